@@ -1,0 +1,112 @@
+"""The only module that touches private torch APIs."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch._functorch.apis
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils._pytree import MappingKey, register_pytree_node
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+__all__ = [
+    "MappingKey",
+    "assert_in_graph",
+    "crossing_vmap",
+    "default_collate_fn_map",
+    "is_compiling",
+    "is_mapped",
+    "ragged_dim",
+    "register_pytree_node",
+    "run_while_tracing",
+    "shares_memory",
+    "view_base",
+]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def shares_memory(left: Tensor, right: Tensor) -> bool:
+    """Whether two tensors are views of one storage."""
+    if is_compiling():
+        return view_base(left) is view_base(right)
+    return bool(torch._C._is_alias_of(_unwrapped(left), _unwrapped(right)))  # type: ignore[attr-defined]
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether `vmap` has hidden a dimension of the tensor."""
+    return bool(torch._C._functorch.is_batchedtensor(tensor))
+
+
+def ragged_dim(jagged: Tensor) -> int:
+    """The dimension in which the rows of a jagged tensor differ."""
+    return int(jagged._ragged_idx)  # type: ignore[attr-defined]
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """Have compiled code raise when a condition on values does not hold."""
+    torch._assert_async(condition, message)
+
+
+def run_while_tracing(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+class _VmapState(threading.local):
+    def __init__(self) -> None:
+        self.crossing = False
+
+
+_vmap = _VmapState()
+
+
+def crossing_vmap() -> bool:
+    """Whether it is `vmap` that is taking a pytree apart, so that every leaf will be mapped."""
+    return _vmap.crossing
+
+
+def _crossing(state: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before = _vmap.crossing
+    _vmap.crossing = state
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _vmap.crossing = before
+
+
+def _hook_vmap() -> None:
+    # An unbatched tensor must be a pytree leaf for grad and export, and must not be one for vmap.
+    # torch does not say who is flattening, so wrap its entry point. tensordict replaces functions
+    # below this one, which is why the order of the two imports does not matter.
+    earlier = torch._functorch.apis.vmap_impl  # type: ignore[attr-defined]
+
+    def vmap_impl(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def mapped(*inputs: Any, **options: Any) -> Any:
+            return _crossing(False, func, *inputs, **options)
+
+        if not is_compiling():
+            functools.update_wrapper(mapped, func, ("__name__",), ())  # for torch's messages
+        return _crossing(True, earlier, mapped, *args, **kwargs)
+
+    torch._functorch.apis.vmap_impl = vmap_impl  # type: ignore[attr-defined, assignment]
+
+
+_hook_vmap()

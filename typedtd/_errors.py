@@ -1,0 +1,130 @@
+"""The exceptions, and the helpers that gather many faults into one error."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+_V = TypeVar("_V")
+_R = TypeVar("_R")
+
+FIRST_ROWS = 5
+"""How many offending rows a fault lists."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing that is wrong with a record."""
+
+    path: tuple[str, ...]
+    """The keys that lead to the field; empty for the record itself."""
+    expected: str
+    found: str
+    hint: str = ""
+    """The remedy, when there is one."""
+    count: int | None = None
+    """For a fault in values, the number of rows that have it."""
+    rows: tuple[int | tuple[int, ...], ...] = ()
+    """The first of those rows: integers at batch rank 1, index tuples above."""
+
+    def __str__(self) -> str:
+        text = f"expected {self.expected}, found {self.found}"
+        if self.count is not None and self.rows:
+            listed = ", ".join(map(str, self.rows)) + ", ..." * (self.count > len(self.rows))
+            text += f" in {plural(self.count, 'row')} ({listed})"
+        if self.hint:
+            text += f". {self.hint}"
+        return f"{dotted(self.path)}: {text}" if self.path else text
+
+
+class ValidationError(TypeError, ValueError):
+    """Data does not fit its schema or its batch. `errors` holds every fault."""
+
+    __module__ = "typedtd"
+
+    def __init__(self, errors: Sequence[Fault], subject: str = "") -> None:
+        super().__init__(errors, subject)
+        self.errors: list[Fault] = list(errors)
+        self.subject: str = subject
+
+    def __str__(self) -> str:
+        title = plural(len(self.errors), "problem") + (self.subject and f" in {self.subject}")
+        return "\n  ".join([title, *map(str, self.errors)])
+
+
+class SchemaError(TypeError):
+    """A record class is declared wrongly."""
+
+    __module__ = "typedtd"
+
+
+class LockedError(RuntimeError):
+    """A write would add, remove or rebind an entry of a locked or frozen record."""
+
+    __module__ = "typedtd"
+
+
+class FileFormatError(ValueError):
+    """A file is damaged, or is not in a format that this version reads."""
+
+    __module__ = "typedtd"
+
+
+def mismatch(expected: str, found: str, hint: str = "") -> ValidationError:
+    """An error of one fault. Callers up the tree add the path."""
+    return ValidationError([Fault((), expected, found, hint)])
+
+
+def under(key: str, faults: Iterable[Fault]) -> list[Fault]:
+    """The faults as seen from the record that holds `key`."""
+    return [replace(fault, path=(key, *fault.path)) for fault in faults]
+
+
+def gather(
+    items: Iterable[tuple[str, _V]],
+    step: Callable[[str, _V], _R],
+    subject: str = "",
+    faults: Sequence[Fault] = (),
+) -> dict[str, _R]:
+    """Run `step` on every item, then raise all of their faults, and `faults`, at once."""
+    results = {}
+    found = list(faults)
+    for key, value in items:
+        try:
+            results[key] = step(key, value)
+        except ValidationError as error:
+            found += under(key, error.errors)
+    if found:
+        raise ValidationError(found, subject)
+    return results
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A question that offers the nearest known name, or nothing."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    near = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    return f"Did you mean {folded[near[0]]!r}?" if near else ""
+
+
+def dotted(path: Iterable[str]) -> str:
+    """A key path for people. Keys that could be misread, or move the cursor, are quoted."""
+    return ".".join(
+        key if key.replace("-", "_").replace("_", "a").isalnum() else repr(key) for key in path
+    )
+
+
+def plural(count: int, noun: str) -> str:
+    """`3 rows`, `1 row`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 70
+
+
+def brief(value: Any) -> str:
+    """A repr that fits on a line."""
+    return " ".join(map(str.strip, _brief.repr(value).splitlines()))

@@ -1,0 +1,74 @@
+"""Replacing a file so that a reader, or a crash, sees the old one or the new one."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block has ended and its data is on disk."""
+    target = Path(os.path.realpath(path))  # through a link, not over it
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "a record is saved as one file; name it", str(path))
+    if target.exists() and not target.is_file():
+        raise OSError(errno.EINVAL, "only a regular file can be replaced", str(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # One name per target, so that the next save takes over what a killed writer left.
+    digest = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
+    draft = target.with_name(f".typedtd-{digest}.tmp")
+    with _claim(draft) as file:
+        try:
+            with contextlib.suppress(OSError):
+                draft.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":  # which renames no open file
+                file.close()
+            draft.replace(target)
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            with contextlib.suppress(OSError):
+                file.close()  # here, so that a second failure to flush does not hide the first
+            if isinstance(error, OSError) and error.filename is None:
+                error.filename = os.fspath(path)
+            raise
+    _sync_directory(target.parent)
+
+
+def _claim(draft: Path) -> BinaryIO:
+    """Open the draft, empty, once no other writer has it."""
+    flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
+    while True:
+        file = os.fdopen(os.open(draft, flags, 0o666), "wb")
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+        # The writer that we waited for has renamed the file that we hold.
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(file.fileno()), draft.stat()):
+                file.truncate(0)
+                return file
+        file.close()
+
+
+def _sync_directory(directory: Path) -> None:
+    with contextlib.suppress(OSError):  # not every system can
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

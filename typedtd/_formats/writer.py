@@ -1,0 +1,148 @@
+"""Writing a record file. docs/files.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from typing import Any
+
+import numpy as np
+import orjson
+import torch
+from torch import Tensor
+
+from .._dtypes import dtype_name
+from .._errors import gather, mismatch
+from .._keys import MAX_DEPTH, Path
+from .._leaves import Branch, Dense, Entry, MetaData, Ragged, Rows, as_leaf, describe
+from .._leaves.rows import map_rows
+from .._schema import RecordSpec, Schema, describe_schema
+from .._values import ValueType
+from . import safetensors
+from .atomic import replacing
+from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
+
+
+def write_record(record: Branch, path: safetensors.FilePath) -> None:
+    """Save a record. What cannot be stored is refused before the disk is touched."""
+    packer = _Packer()
+    tree = packer.record(record, (), record._schema)
+    document = _compact(
+        {
+            "schema": record._schema and describe_schema(record._schema).to_dict(),
+            "tree": tree,
+            # Again, so that an edit of the safetensors entry is noticed, and for disguised dtypes.
+            "tensors": {name: [dtype_name(t.dtype), t.shape] for name, t in packer.tensors.items()},
+        }
+    )
+
+    def metadata(checksums: dict[str, int]) -> dict[str, str]:
+        sums = {
+            "record": f"{zlib.crc32(document.encode()):08x}",
+            "tensors": {name: f"{checksum:08x}" for name, checksum in checksums.items()},
+        }
+        return {
+            "format": "pt",
+            VERSION_KEY: str(VERSION),
+            RECORD_KEY: document,
+            CHECKSUMS_KEY: _compact(sums),
+        }
+
+    with replacing(path) as file:
+        safetensors.write(file, packer.tensors, metadata)
+
+
+def _compact(data: Any) -> str:
+    return json.dumps(data, separators=(",", ":"))
+
+
+class _Packer:
+    """Turns entries into JSON nodes, and collects the tensors that those name."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._offsets: dict[int, str] = {}
+
+    def record(self, branch: Branch, path: Path, declared: Schema | None) -> dict[str, Any]:
+        """`declared` is the schema that a reader will expect here."""
+        if len(path) >= MAX_DEPTH:
+            raise mismatch(f"at most {MAX_DEPTH} levels of nested records", "more")
+        fields = declared.fields if declared else {}
+
+        def pack(key: str, entry: Entry) -> dict[str, Any]:
+            leaf = as_leaf(entry)
+            if not isinstance(leaf, Branch):
+                return {"kind": leaf._kind, **_PACKERS[leaf._kind](self, leaf, (*path, key))}
+            spec = fields[key].spec if key in fields else None
+            schema = spec.cls._schema if isinstance(spec, RecordSpec) else leaf._schema
+            return self.record(leaf, (*path, key), schema)
+
+        node = {
+            "kind": "record",
+            "batch": branch._batch,
+            "names": branch._names,
+            "version": declared and declared.version,
+            "riders": declared and [key for key in branch._data if key not in fields],
+            "unset": [key for key in fields if key not in branch._data],
+        }
+        entries = gather(branch._data.items(), pack, type(branch).__name__)
+        return {k: v for k, v in node.items() if v or k == "batch"} | {"entries": entries}
+
+    def add(self, tensor: Any, path: Path, part: str = "") -> str:
+        """Collect a tensor, under its dotted path where that is free, and give its name."""
+        if not isinstance(tensor, Tensor):
+            raise mismatch("a tensor", describe(tensor))
+        if tensor.is_meta or tensor.is_quantized or tensor.layout is not torch.strided:
+            sort = "meta" if tensor.is_meta else "quantized" if tensor.is_quantized else "sparse"
+            raise mismatch("a dense tensor that holds its own values", f"a {sort} tensor")
+        name = wanted = (".".join(path) + part).encode(errors="replace").decode()
+        count = 1
+        while name in self.tensors or name == "__metadata__":
+            count += 1
+            name = f"{wanted}#{count}"
+        self.tensors[name] = tensor
+        return name
+
+    def dense(self, leaf: Dense, path: Path) -> dict[str, Any]:
+        return {"tensor": self.add(leaf.tensor, path)}
+
+    def ragged(self, leaf: Ragged, path: Path) -> dict[str, Any]:
+        offsets = leaf.partition.offsets
+        if id(offsets) not in self._offsets:
+            self._offsets[id(offsets)] = self.add(offsets.long(), path, ":offsets")
+        return {
+            "batch": leaf.partition.batch,
+            "axis": leaf.axis,
+            "values": self.add(leaf.values, path),
+            "offsets": self._offsets[id(offsets)],
+        }
+
+    def rows(self, leaf: Rows[Any], path: Path) -> dict[str, Any]:
+        declared, batch = leaf._type, tuple(leaf.shape)
+        lines = map_rows(lambda value: orjson.dumps(_stored(value, declared)), leaf._flat(), batch)
+        offsets = np.cumsum([0, *[len(line) + 1 for line in lines]], dtype=np.int64)
+        data = np.frombuffer(bytearray(b"\n").join([*lines, b""]), np.uint8)
+        return {
+            "batch": batch,
+            "type": declared.name,
+            "values": self.add(torch.from_numpy(data), path),
+            "offsets": self.add(torch.from_numpy(offsets), path, ":offsets"),
+        }
+
+    def value(self, leaf: MetaData[Any], path: Path) -> dict[str, Any]:
+        return {"type": leaf._type.name, "value": _stored(leaf.data, leaf._type)}
+
+
+def _stored(value: Any, declared: ValueType) -> Any:
+    declared.check(value)  # its owner may have changed it since it came in
+    return declared.store(value)
+
+
+_PACKERS: dict[str, Any] = {
+    "tensor": _Packer.dense,
+    "unbatched": _Packer.dense,
+    "ragged": _Packer.ragged,
+    "rows": _Packer.rows,
+    "metadata": _Packer.value,
+    "repeated": _Packer.value,
+}

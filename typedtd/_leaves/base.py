@@ -1,0 +1,216 @@
+"""The protocol that every entry of a record follows.
+
+Its names start with an underscore because records, `Rows` and `MetaData` follow it too, and users
+hold those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._errors import FileFormatError, mismatch
+from .index import Index
+from .ops import Join, Names, Rebatch, Shape
+
+Entry: TypeAlias = Any
+"""A `Leaf`, or a bare tensor for the commonest kind. After a pytree unflatten, anything."""
+
+Step: TypeAlias = Callable[[], object]
+"""One part of a write that has passed all of its checks."""
+
+_PICKLE_VERSION = 1
+_KINDS: dict[str, type[Leaf]] = {}
+
+
+class Leaf:
+    """An entry. The defaults suit one that holds no tensor and that the whole batch shares."""
+
+    __slots__ = ()
+
+    _kind: ClassVar[str]
+    """The name under which files and pickles know this kind."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_kind" in vars(cls):
+            _KINDS[cls._kind] = cls
+
+    # Looking at it
+
+    def _describe(self) -> str:
+        """One line for reprs and errors."""
+        raise NotImplementedError
+
+    def _read(self) -> Any:
+        """What `record[key]` gives."""
+        return self
+
+    def _export(self) -> Any:
+        """What `to_dict` gives."""
+        return self._read()
+
+    def _extent(self) -> Shape | None:
+        """The shape that must start with the record's batch size; None if the batch shares it."""
+        return None
+
+    def _payload(self) -> Tensor | None:
+        """The tensor that holds the values, if there is one."""
+        return None
+
+    def _with_payload(self, tensor: Any) -> Entry:
+        """The same leaf around other values."""
+        raise NotImplementedError
+
+    def _same(self, other: Any) -> bool:
+        """Whether another leaf differs from this one in its payload at most."""
+        return type(other) is type(self)
+
+    def _as_rows(self, batch: Shape) -> Any:
+        """The leaf as `Rows`, if it stands for an object in each row; else None."""
+        return None
+
+    # Moving rows
+
+    def _rebatch(self, op: Rebatch) -> Entry:
+        """Follow a batch operation."""
+        return self
+
+    def _pieces(self, cut: Callable[[Tensor], Any], ops: Sequence[Rebatch]) -> Sequence[Entry]:
+        """Follow one batch operation per piece. `cut` does them all to a tensor in one call."""
+        return [self._rebatch(op) for op in ops]
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
+        """Join `parts`, this leaf first, which come from records of these batch sizes."""
+        raise NotImplementedError
+
+    # Computing
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
+        """Apply an elementwise function. The result shares nothing writable that `fn` does not."""
+        payload = self._payload()
+        return self if payload is None else self._with_payload(fn(payload))
+
+    def _moved(self, device: torch.device, non_blocking: bool) -> Entry:
+        """The leaf on another device."""
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def _operand(self, other: Any, batch: Shape) -> Any:
+        """Line up another record's entry with the payload."""
+        raise NotImplementedError
+
+    def _spread(self, per_row: Tensor) -> Tensor:
+        """Line up a tensor of the record's batch size with the payload."""
+        raise NotImplementedError
+
+    def _equals(self, other: Any, batch: Shape) -> Tensor:
+        """Which rows of a leaf without a payload equal another entry's, or a value."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[..., Any], others: Sequence[Any]) -> Entry:
+        """Call a user's function on the tensor that this leaf, and each of `others`, reads as."""
+        raise NotImplementedError
+
+    # Writing in place
+
+    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+        """Check a value for the rows at `index`, and give it the form of those rows."""
+        raise NotImplementedError
+
+    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        """The steps that write what `_incoming` gave, or the leaf that must replace this one."""
+        raise NotImplementedError
+
+    def _check_writable(self) -> None:
+        """Raise if torch would refuse an in-place write, or if it would be lost."""
+
+    def _blank(self, batch: Shape, rank: int) -> Entry:
+        """An empty leaf like this one, with `batch` in place of its first `rank` dimensions."""
+        return self
+
+    # Pickling
+
+    def _parts(self) -> dict[str, Any]:
+        """The state, as tensors and builtins, and no more of it than is visible."""
+        raise NotImplementedError
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        """The inverse of `_parts`."""
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (_PICKLE_VERSION, self._kind, self._parts())
+
+    def _unlike(self, other: str) -> Exception:
+        return mismatch(self._describe(), other)
+
+
+def restore(version: int, kind: str, parts: dict[str, Any]) -> Any:
+    """Rebuild a pickled leaf or record. Pickles call this as `typedtd._restore`."""
+    if version > _PICKLE_VERSION:
+        raise FileFormatError(f"this pickle has version {version}; upgrade typedtd to read it")
+    return _KINDS[kind]._from_parts(parts)
+
+
+restore.__module__ = "typedtd"
+restore.__name__ = restore.__qualname__ = "_restore"
+torch.serialization.add_safe_globals([restore])
+
+
+class Branch(Leaf):
+    """An entry that holds entries: what the lower layers know of a record."""
+
+    __slots__ = ("_batch", "_data")
+
+    _data: Mapping[str, Entry]
+    _batch: Shape
+
+    _schema: ClassVar[Any] = None
+
+    @property
+    def _names(self) -> Names | None:
+        raise NotImplementedError
+
+    def _extent(self) -> Shape:
+        return self._batch
+
+    def _describe(self) -> str:
+        return f"{type(self).__name__} of batch size {list(self._batch)}"
+
+
+class Tree(Branch):
+    """Entries on their way from a file, or from another record, into a record class."""
+
+    __slots__ = ("batched", "names", "riders", "unset", "version")
+
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        batch: Shape | None,
+        names: Names | None = None,
+        *,
+        riders: Collection[str] = (),
+        unset: Collection[str] = (),
+        version: int = 0,
+    ) -> None:
+        self._data = entries
+        self._batch = batch or ()
+        self.batched = batch is not None
+        """False where the source has no notion of a batch, as in a file of weights."""
+        self.names = names
+        self.riders = riders
+        """Keys that the class need not declare."""
+        self.unset = unset
+        """Optional fields that were left out on purpose, and so take no default."""
+        self.version = version
+
+    @property
+    def _names(self) -> Names | None:
+        return self.names
+
+    def _describe(self) -> str:
+        return "a nested record"

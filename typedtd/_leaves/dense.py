@@ -1,0 +1,296 @@
+"""Ordinary tensors, with and without batch dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._compat import is_compiling, shares_memory, view_base
+from .._dtypes import dtype_name, holds
+from .._errors import ValidationError, brief, mismatch
+from .._values import same_value
+from .base import Entry, Leaf, Step
+from .index import Index
+from .ops import Join, Rebatch, Shape, broadcasts
+
+NUMBERS = (bool, int, float, complex)
+
+
+class Dense(Leaf):
+    """The protocol for a bare tensor. Records hold the tensor itself, for speed."""
+
+    __slots__ = ("tensor",)
+    _kind = "tensor"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def _describe(self) -> str:
+        return describe(self.tensor)
+
+    def _read(self) -> Tensor:
+        return self.tensor
+
+    def _extent(self) -> Shape | None:
+        return tuple(self.tensor.shape)
+
+    def _payload(self) -> Tensor:
+        return self.tensor
+
+    def _with_payload(self, tensor: Any) -> Entry:
+        return tensor
+
+    def _rebatch(self, op: Rebatch) -> Entry:
+        return op.fn(self.tensor)
+
+    def _pieces(self, cut: Callable[[Tensor], Any], ops: Sequence[Rebatch]) -> Sequence[Entry]:
+        return cut(self.tensor)  # type: ignore[no-any-return]
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
+        try:
+            return op.fn(list(parts))
+        except (RuntimeError, TypeError):
+            rank = len(batches[0])
+            for at, part in enumerate(parts):
+                if not (
+                    isinstance(part, Tensor)
+                    and part.shape[rank:] == self.tensor.shape[rank:]
+                    and part.device == self.tensor.device
+                ):
+                    raise disagreement(self, part, at) from None
+            raise
+
+    def _operand(self, other: Any, batch: Shape) -> Any:
+        if not isinstance(other, Tensor):
+            raise self._unlike(describe(other))
+        if other.ndim != self.tensor.ndim:  # torch would line a batch dimension up with a feature
+            raise mismatch(f"as many dimensions as {self._describe()}", describe(other))
+        return other
+
+    def _spread(self, per_row: Tensor) -> Tensor:
+        return per_row[(..., *[None] * (self.tensor.ndim - per_row.ndim))]
+
+    def _apply(self, fn: Callable[..., Any], others: Sequence[Any]) -> Entry:
+        result = fn(self.tensor, *[as_leaf(other)._read() for other in others])
+        return None if result is None else self._with_payload(result)
+
+    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+        self._check_writable()
+        row = tuple(self.tensor.shape[len(index.batch) :])
+        return conform(value, self.tensor, index.shape, row, strict)
+
+    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        return [assignment(self.tensor, index.key_for(self.tensor), incoming)]
+
+    def _check_writable(self) -> None:
+        check_writable(self.tensor)
+
+    def _blank(self, batch: Shape, rank: int) -> Entry:
+        return self.tensor.new_zeros((*batch, *self.tensor.shape[rank:]))
+
+    def _parts(self) -> dict[str, Any]:
+        return {"tensor": visible(self.tensor)}
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        return parts["tensor"]
+
+
+class UnbatchedLeaf(Dense):
+    """A tensor without batch dimensions, which every row shares."""
+
+    __slots__ = ()
+    _kind = "unbatched"
+
+    def _describe(self) -> str:
+        return f"unbatched {describe(self.tensor)}"
+
+    def _extent(self) -> None:
+        return None
+
+    def _with_payload(self, tensor: Any) -> Entry:
+        return UnbatchedLeaf(tensor)
+
+    def _rebatch(self, op: Rebatch) -> Entry:
+        return self
+
+    def _pieces(self, cut: Callable[[Tensor], Any], ops: Sequence[Rebatch]) -> Sequence[Entry]:
+        return [self] * len(ops)
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
+        for at, part in enumerate(parts):
+            if not isinstance(part, UnbatchedLeaf):
+                raise disagreement(self, part, at)
+            if not same_value(part.tensor, self.tensor):
+                raise mismatch("one unbatched tensor for all records", f"another in record {at}")
+        return self
+
+    def _operand(self, other: Any, batch: Shape) -> Any:
+        if not isinstance(other, UnbatchedLeaf):
+            raise self._unlike(describe(other))
+        return other.tensor
+
+    def _spread(self, per_row: Tensor) -> Tensor:
+        raise mismatch("an operand without batch dimensions", describe(per_row))
+
+    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+        value = value.tensor if isinstance(value, UnbatchedLeaf) else value
+        if value is self.tensor:
+            return self
+        return UnbatchedLeaf(conform(value, self.tensor, (), tuple(self.tensor.shape), strict))
+
+    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        if not index.key:
+            self._check_writable()
+            return [assignment(self.tensor, (), incoming.tensor)]
+        if not same_value(incoming.tensor, self.tensor):
+            hint = "It is unbatched, so some rows cannot have another; assign it on the record"
+            raise mismatch("the tensor that the batch shares", "another", hint)
+        return []
+
+    def _blank(self, batch: Shape, rank: int) -> Entry:
+        return self
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        return cls(parts["tensor"])
+
+
+def as_leaf(entry: Entry) -> Leaf:
+    """Any entry, with the leaf protocol."""
+    return entry if isinstance(entry, Leaf) else Dense(entry)
+
+
+def describe(value: Any) -> str:
+    """Any entry or value in a few words."""
+    if isinstance(value, Leaf):
+        return value._describe()
+    if isinstance(value, np.ndarray):
+        return f"a NumPy array of {value.dtype} {list(value.shape)}"
+    if not isinstance(value, Tensor):
+        return "None" if value is None else f"{type(value).__name__} {brief(value)}"
+    if value.is_nested:
+        return f"a nested tensor of {dtype_name(value.dtype)}"
+    return f"{dtype_name(value.dtype)} {list(value.shape)}{where(value)}"
+
+
+def where(tensor: Tensor) -> str:
+    """The device, when it is worth a mention."""
+    return "" if tensor.is_cpu or tensor.is_meta else f" on {tensor.device}"
+
+
+def disagreement(first: Entry, other: Entry, at: int) -> ValidationError:
+    """The error for two entries that cannot be joined."""
+    return mismatch(f"{describe(first)} as in record 0", f"{describe(other)} in record {at}")
+
+
+_CASTS = {
+    torch.float32: ".float()",
+    torch.float64: ".double()",
+    torch.int64: ".long()",
+    torch.bool: ".bool()",
+}
+
+
+def wrong_dtype(expected: torch.dtype, found: torch.dtype) -> ValidationError:
+    """The error for a tensor that a typed field will not convert."""
+    cast = _CASTS.get(expected, f".to({expected})")
+    return mismatch(dtype_name(expected), dtype_name(found), f"Convert it with {cast}")
+
+
+def check_cast(found: torch.dtype, target: torch.dtype, strict: bool) -> None:
+    """Typed fields take their own dtype. Others take what torch calls a safe cast."""
+    if found is not target and (strict or not torch.can_cast(found, target)):
+        raise wrong_dtype(target, found)
+
+
+def from_number(
+    number: complex, dtype: torch.dtype, device: torch.device | None, shape: Shape = ()
+) -> Tensor:
+    """A Python number as a tensor, unless that would change it."""
+    if not holds(dtype, number):
+        raise mismatch(f"a value that {dtype_name(dtype)} can hold", brief(number))
+    return torch.full(shape, number, dtype=dtype, device=device)
+
+
+def conform(value: Any, like: Tensor, batch: Shape, row: Shape, strict: bool) -> Tensor:
+    """A value as a tensor of shape `batch + row`, with the dtype and device of `like`."""
+    shape = (*batch, *row)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, NUMBERS):
+        return from_number(value, like.dtype, like.device).expand(shape)
+    if not strict and isinstance(value, (list, tuple, np.ndarray)):
+        value = to_tensor(value)
+    if not isinstance(value, Tensor) or value.is_nested:
+        raise mismatch("a tensor or a number", describe(value))
+    check_cast(value.dtype, like.dtype, strict)
+    if value.shape != shape:
+        found = tuple(value.shape)
+        # A typed row may be repeated over the batch, but is never stretched itself.
+        if not broadcasts(found, shape) or (strict and row and found[-len(row) :] != row):
+            raise mismatch(f"shape {list(shape)}", f"shape {list(found)}")
+        value = value.expand(shape)
+    return value.to(like.device, like.dtype)  # type: ignore[no-any-return]
+
+
+def to_tensor(value: Any) -> Tensor:
+    """Numbers, arrays, tensors and nested lists of them as one tensor."""
+    try:
+        if isinstance(value, (np.ndarray, np.generic)):
+            return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+        if isinstance(value, (list, tuple)) and isinstance(innermost(value), (Tensor, np.ndarray)):
+            return torch.stack([to_tensor(item) for item in value])
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise mismatch("numbers in a regular shape", describe(value), f"Why: {error}") from None
+
+
+def innermost(value: Any) -> Any:
+    """The first item of nested lists."""
+    while isinstance(value, (list, tuple)) and value:
+        value = value[0]
+    return value
+
+
+def check_writable(tensor: Tensor) -> None:
+    """Raise now what torch would raise halfway through a write to several fields."""
+    if is_compiling():  # tracing fails before anything runs
+        return
+    if tensor.requires_grad and torch.is_grad_enabled() and view_base(tensor).is_leaf:
+        found, hint = "a leaf that requires grad", "Write under torch.no_grad()"
+    elif tensor.is_inference() and not torch.is_inference_mode_enabled():
+        found, hint = "one made in inference mode", "Call clone() first"
+    elif not tensor.is_contiguous() and any(
+        stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+    ):
+        found, hint = "an expanded one, whose elements share memory", "Call clone() first"
+    else:
+        return
+    raise mismatch("a tensor that can be written in place", found, hint)
+
+
+def assignment(tensor: Tensor, key: tuple[Any, ...], value: Tensor) -> Step:
+    """The step that does `tensor[key] = value`, even if the two overlap."""
+    if value is not tensor and shares_memory(tensor, value):
+        value = value.clone()
+    return partial(_assign, tensor, key, value)
+
+
+def _assign(tensor: Tensor, key: tuple[Any, ...], value: Tensor) -> None:
+    tensor[key or ...] = value
+
+
+def visible(tensor: Any) -> Any:
+    """A tensor that pickles as its own elements, not as the storage that it is a view of."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_cpu:
+        return tensor
+    storage = tensor.untyped_storage()
+    if storage.is_shared() or storage.nbytes() <= tensor.nbytes:
+        return tensor  # shared memory crosses processes by reference
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

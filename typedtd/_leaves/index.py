@@ -1,0 +1,168 @@
+"""A torch index, made to address a record's batch dimensions and no others."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import brief
+from .ops import Names, Rebatch, Shape, probe
+
+_ALL = slice(None)
+
+
+class Index:
+    """An index without its ellipsis, with lists as tensors and masks as the positions they mark."""
+
+    __slots__ = ("_shape", "batch", "is_mask", "key")
+
+    def __init__(
+        self, key: tuple[Any, ...], batch: Shape, is_mask: bool = False, shape: Shape | None = None
+    ) -> None:
+        self.key = key
+        self.batch = batch
+        self.is_mask = is_mask
+        self._shape = shape
+
+    @classmethod
+    def whole(cls, batch: Shape) -> Index:
+        """The index of every row."""
+        return cls((), batch, shape=batch)
+
+    @classmethod
+    def parse(cls, index: Any, batch: Shape) -> Index:
+        """Read any index that torch takes."""
+        items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+        if sum([item is Ellipsis for item in items]) > 1:
+            raise IndexError("an index can have only one ellipsis")
+        spare = len(batch) - sum([_width(item) for item in items])
+        if spare < 0:
+            raise IndexError(f"too many indices for a record of batch size {list(batch)}")
+        key: list[Any] = []
+        dim, is_mask = 0, False
+        for item in items:
+            if item is Ellipsis:
+                key += [_ALL] * spare
+                dim += spare
+                continue
+            if _is_mask(item):
+                is_mask = True
+                key += _marked(item, batch, dim)
+            else:
+                key.append(item)
+            dim += _width(item)
+        return cls(tuple(key), batch, is_mask)
+
+    @property
+    def shape(self) -> Shape:
+        """The batch size of the rows addressed. Finding it checks the bounds."""
+        if self._shape is None:
+            self._shape = tuple(probe(self.batch, self._device())[self.key].shape)
+        return self._shape
+
+    def _device(self) -> torch.device | None:
+        for item in self.key:
+            if isinstance(item, Tensor) and not item.is_cpu:
+                return item.device
+        return None
+
+    def key_for(self, tensor: Tensor) -> tuple[Any, ...]:
+        """The key, on a device from which it can index `tensor`."""
+        if self._device() is None:
+            return self.key
+        return tuple([i.to(tensor.device) if isinstance(i, Tensor) else i for i in self.key])
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """The addressed rows of a tensor."""
+        return tensor[self.key_for(tensor)]
+
+    def rebatch(self) -> Rebatch:
+        """The operation that reads the addressed rows."""
+        key = self.key
+        return Rebatch(self.take if self._device() else lambda tensor: tensor[key], self.rename)
+
+    def over(self, batch: Shape) -> Index:
+        """The same index for a nested record, whose batch may have more dimensions."""
+        if len(batch) == len(self.batch):
+            return self
+        return Index(self.key, batch, self.is_mask, self.shape + batch[len(self.batch) :])
+
+    def detached(self) -> Index:
+        """A copy that later changes to the caller's index tensors do not reach."""
+        key = tuple([item.clone() if isinstance(item, Tensor) else item for item in self.key])
+        return Index(key, self.batch, self.is_mask, self._shape)
+
+    def then(self, inner: Index) -> Index:
+        """One index for the rows that `inner` picks out of those that this one picks."""
+        if not inner.key:
+            return self
+        key = []
+        for dim, size in enumerate(self.batch):
+            along = torch.arange(size).view(size, *[1] * (len(self.batch) - dim - 1))
+            key.append(inner.take(self.take(along.expand(self.batch))))
+        return Index(tuple(key), self.batch, shape=inner.shape if key else None)
+
+    def rename(self, names: Names) -> Names:
+        """The dimension names of the result."""
+        rest = list(names)
+        kept: list[str | None] = []
+        picked: list[str | None] = []  # the dimensions that index tensors consume
+        places, rank = [], 0
+        for item in self.key:
+            name = rest.pop(0) if _width(item) else None
+            if item is None or isinstance(item, slice):
+                kept.append(name)
+            elif _is_mask(item) or (isinstance(item, Tensor) and item.ndim):
+                picked.append(name)
+                places.append(len(kept))
+                rank = max(rank, 1 if _is_mask(item) else item.ndim)
+        # Like torch: the new dimensions stand where the index tensors stood if those are
+        # adjacent, and first otherwise.
+        at = places[0] if places and places[0] == places[-1] else 0
+        added = picked if len(picked) == rank == 1 else [None] * rank
+        return (*kept[:at], *added, *kept[at:], *rest)
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is Ellipsis or isinstance(item, (int, slice, torch.SymInt)):
+        return item
+    if isinstance(item, (list, tuple, range, np.ndarray, np.bool_)):
+        try:
+            tensor = torch.tensor(np.copy(item) if isinstance(item, np.ndarray) else item)
+        except (TypeError, ValueError, RuntimeError):
+            raise IndexError(f"cannot index a record with {brief(item)}") from None
+        item = tensor if tensor.numel() or tensor.dtype is torch.bool else tensor.long()
+    if isinstance(item, Tensor):
+        if item.is_floating_point() or item.is_complex():
+            raise IndexError(f"an index tensor must hold integers or booleans, not {item.dtype}")
+        return item.bool() if item.dtype is torch.uint8 else item
+    if hasattr(item, "__index__"):
+        return operator.index(item)
+    raise IndexError(f"cannot index a record with {brief(item)}")
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, bool) or (isinstance(item, Tensor) and item.dtype is torch.bool)
+
+
+def _width(item: Any) -> int:
+    """How many dimensions an item consumes."""
+    if item is None or item is Ellipsis or isinstance(item, bool):
+        return 0
+    return int(item.ndim) if _is_mask(item) else 1
+
+
+def _marked(mask: Tensor | bool, batch: Shape, dim: int) -> list[Any]:
+    """Search a mask once, where torch would search it again for every field."""
+    if isinstance(mask, bool) or mask.ndim == 0:
+        return [bool(mask)]
+    if mask.shape != batch[dim : dim + mask.ndim]:
+        raise IndexError(
+            f"a mask of shape {list(mask.shape)} does not match batch size {list(batch)} "
+            f"at dimension {dim}"
+        )
+    return list(mask.nonzero(as_tuple=True))

@@ -1,0 +1,158 @@
+"""One Python object for the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._errors import brief, mismatch
+from .._values import ANY, ValueType, same_value, value_type
+from .base import Entry, Leaf, Step
+from .dense import describe, disagreement
+from .index import Index
+from .ops import Join, Shape
+from .rows import Rows
+
+T = TypeVar("T")
+
+
+class MetaData(Leaf, Generic[T]):
+    """One value for the whole batch, which batch operations leave alone.
+
+    As an annotation, `MetaData[T]` declares a field that takes a `T` or a `MetaData`, and reads as
+    `T`. As a value, `MetaData[int](3)` is checked at once, and a plain `TensorDict` can hold it.
+    """
+
+    __slots__ = ("_type", "_value")
+    _kind = "metadata"
+
+    def __init__(self, data: T) -> None:
+        self._value = data
+        self._type = ANY
+
+    if TYPE_CHECKING:
+
+        def __get__(self, record: object, owner: object = None, /) -> T: ...
+        def __set__(self, record: object, value: T | MetaData[T], /) -> None: ...
+
+    else:
+
+        def __class_getitem__(cls, hint):
+            return _TypedMetaData(cls, hint)
+
+    @staticmethod
+    def _of(value: Any, declared: ValueType) -> MetaData[Any]:
+        declared.check(value)
+        leaf = MetaData(value)
+        leaf._type = declared
+        return leaf
+
+    @property
+    def data(self) -> T:
+        """The value."""
+        return self._value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MetaData) and same_value(self._value, other._value)
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __repr__(self) -> str:
+        return f"MetaData{'' if self._type is ANY else f'[{self._type}]'}({self._value!r})"
+
+    def _describe(self) -> str:
+        return f"metadata {brief(self._value)}"
+
+    def _read(self) -> T:
+        return self._value
+
+    def _same(self, other: Any) -> bool:
+        return type(other) is type(self) and same_value(self._value, other._value)
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
+        for at, part in enumerate(parts):
+            if not isinstance(part, MetaData):
+                raise disagreement(self, part, at)
+            if not same_value(self._value, part._value):
+                raise mismatch(
+                    f"{brief(self._value)} as in record 0",
+                    f"{brief(part._value)} in record {at}",
+                    "Declare it NonTensor[...] to keep one per row, or give it field(merge=...)",
+                )
+        return self
+
+    def _equals(self, other: Any, batch: Shape) -> Tensor:
+        if isinstance(other, Rows):
+            return other._equals(self._value, batch)
+        theirs = other._value if isinstance(other, MetaData) else other
+        return torch.full(batch, same_value(self._value, theirs))
+
+    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+        if isinstance(value, Leaf) and not isinstance(value, MetaData):
+            raise self._unlike(describe(value))
+        if isinstance(value, MetaData) and value._type is self._type:
+            return value
+        return MetaData._of(value._value if isinstance(value, MetaData) else value, self._type)
+
+    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        if same_value(self._value, incoming._value):
+            return []
+        if index.key:
+            hint = "It is metadata, so some rows cannot have another; assign it on the record"
+            raise mismatch(f"the batch's {brief(self._value)}", brief(incoming._value), hint)
+        return incoming  # type: ignore[no-any-return]
+
+    def _parts(self) -> dict[str, Any]:
+        return {"value": self._value}
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        return cls(parts["value"])
+
+
+class _TypedMetaData(GenericAlias):
+    """`MetaData[T]`: an ordinary alias, except that calling it checks the value."""
+
+    def __call__(self, data: Any) -> MetaData[Any]:
+        return MetaData._of(data, value_type(self.__args__[0]))
+
+
+class Repeated(MetaData[Any]):
+    """A bare object in a plain record: every row's value, until some rows get another."""
+
+    __slots__ = ()
+    _kind = "repeated"
+
+    def _describe(self) -> str:
+        return brief(self._value)
+
+    def _as_rows(self, batch: Shape) -> Rows[Any]:
+        return Rows._repeat(self._value, batch)
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
+        if all([self._same(part) for part in parts]):
+            return self
+        return self._as_rows(batches[0])._join(parts, op, batches)
+
+    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+        if isinstance(value, Rows) or (index.shape and isinstance(value, (list, tuple))):
+            return self._as_rows(index.batch)._incoming(index, value, strict)
+        return Repeated(super()._incoming(index, value, strict)._value)
+
+    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        if self._same(incoming):
+            return []
+        if not index.key:
+            return incoming  # type: ignore[no-any-return]
+        rows = self._as_rows(index.batch)
+        [write] = rows._put(index, incoming._as_rows(index.shape))  # type: ignore[misc]
+        write()
+        return rows
+
+    def _blank(self, batch: Shape, rank: int) -> Entry:
+        return Repeated(None)

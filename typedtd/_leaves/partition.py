@@ -1,0 +1,106 @@
+"""How the elements of ragged fields divide into rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._compat import shares_memory
+from .ops import Rebatch, Shape, positions
+
+
+class Choice(NamedTuple):
+    """Some rows of a partition, and the elements that they hold."""
+
+    partition: Partition
+    elements: Tensor | slice
+    is_view: bool = False
+    """Whether a dense tensor would have given a view."""
+
+
+class Partition:
+    """Row `i`, counting through the batch in order, has elements `offsets[i]:offsets[i + 1]`.
+
+    It never changes. Fields share one, as torch combines only jagged tensors whose offsets are the
+    same object.
+    """
+
+    __slots__ = ("_positions", "_twins", "batch", "offsets")
+
+    def __init__(self, offsets: Tensor, batch: Shape) -> None:
+        self.offsets = offsets
+        self.batch = batch
+        self._positions: Tensor | None = None
+        self._twins: dict[torch.device, Partition] = {}
+
+    @classmethod
+    def of(cls, lengths: Tensor) -> Partition:
+        """The partition whose rows, and batch size, are those of `lengths`."""
+        offsets = torch.nn.functional.pad(lengths.reshape(-1).cumsum(0), (1, 0))
+        return cls(offsets, tuple(lengths.shape))
+
+    @classmethod
+    def chain(cls, parts: Sequence[Partition]) -> Partition:
+        """The rows of all parts, end to end."""
+        return cls.of(torch.cat([part.offsets.diff() for part in parts]))
+
+    def key(self) -> tuple[int, Shape]:
+        """Equal for partitions that share their offsets."""
+        return id(self.offsets), self.batch
+
+    def lengths(self) -> Tensor:
+        """The length of each row, in the shape of the batch."""
+        return self.offsets.diff().view(self.batch)
+
+    def positions(self) -> Tensor:
+        """Each row's number. Kept, so that reading a few rows does not cost a pass over all."""
+        if self._positions is None:
+            self._positions = positions(self.batch, self.offsets.device)
+        return self._positions
+
+    def differs(self, other: Partition) -> Tensor | None:
+        """The rows whose lengths differ in a partition of the same batch, if there are any."""
+        if other.offsets is self.offsets or self.offsets.is_meta or other.offsets.is_meta:
+            return None
+        unequal = self.lengths() != other.lengths().to(self.offsets.device)
+        return unequal if unequal.any() else None
+
+    def on(self, device: torch.device) -> Partition:
+        """This partition on a device; the same object for every field that asks."""
+        if self.offsets.device == device:
+            return self
+        if device not in self._twins:
+            self._twins[device] = Partition(self.offsets.to(device), self.batch)
+        return self._twins[device]
+
+    def follow(self, op: Rebatch) -> Choice:
+        """The rows that a batch operation leaves."""
+        if self.key() not in op.memo:
+            picked = op.fn(self.positions())
+            is_view = shares_memory(picked, self.positions())
+            run = is_view and picked.is_contiguous() and picked.numel() > 0
+            choice = self._run(picked) if run else self.choose(picked)
+            op.memo[self.key()] = self, choice._replace(is_view=is_view)  # self pins the id
+        return op.memo[self.key()][1]  # type: ignore[no-any-return]
+
+    def choose(self, picked: Tensor) -> Choice:
+        """The rows with these numbers, in this shape."""
+        rows = picked.reshape(-1)
+        starts = self.offsets[rows].long()
+        lengths = self.offsets[rows + 1] - starts
+        chosen = Partition.of(lengths.view(picked.shape))
+        shifts = (starts - chosen.offsets[:-1]).repeat_interleave(lengths)
+        return Choice(chosen, shifts + torch.arange(len(shifts), device=shifts.device))
+
+    def _run(self, picked: Tensor) -> Choice:
+        """Consecutive rows, whose elements are consecutive too."""
+        batch, count = tuple(picked.shape), picked.numel()
+        if count == len(self.offsets) - 1:
+            return Choice(Partition(self.offsets, batch), slice(None))
+        first = int(picked.storage_offset())
+        offsets = self.offsets[first : first + count + 1]
+        start, stop = int(offsets[0]), int(offsets[-1])
+        return Choice(Partition(offsets - start, batch), slice(start, stop))

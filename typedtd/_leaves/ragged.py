@@ -1,0 +1,286 @@
+"""Rows that differ in the length of one axis."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import is_compiling, ragged_dim
+from .._dtypes import dtype_name
+from .._errors import mismatch
+from .base import Entry, Leaf, Step
+from .dense import (
+    NUMBERS,
+    as_leaf,
+    assignment,
+    check_cast,
+    check_writable,
+    describe,
+    disagreement,
+    from_number,
+    visible,
+    where,
+)
+from .index import Index
+from .ops import Join, Rebatch, Shape, bad_rows, expansion
+from .partition import Partition
+from .rows import map_rows, renest, unnest
+
+_USE_AT = "Write through record.at[index] on the record that it came from, or clone() it"
+
+
+class _Tie(enum.Enum):
+    """How a leaf stands to the one that it was indexed from."""
+
+    NONE = enum.auto()
+    VIEW = enum.auto()  # its values are the other's, so its lengths cannot change
+    LOST = enum.auto()  # dense fields beside it are views, but its rows had to be copied
+
+
+class Ragged(Leaf):
+    """All rows' elements in one tensor, ragged axis first, and a partition of them into rows.
+
+    torch's jagged tensors refuse most batch operations, so one is made only for reading.
+    """
+
+    __slots__ = ("axis", "partition", "tie", "values")
+    _kind = "ragged"
+
+    def __init__(
+        self, values: Tensor, partition: Partition, axis: int, tie: _Tie = _Tie.NONE
+    ) -> None:
+        self.values = values
+        self.partition = partition
+        self.axis = axis
+        """Where the ragged axis stands among a row's dimensions."""
+        self.tie = tie
+
+    @classmethod
+    def of(cls, value: Any, batch: Shape, axis: Callable[[int], int]) -> Ragged:
+        """A leaf from a jagged tensor or lists of rows. `axis` gives the axis for a row's rank."""
+        if isinstance(value, Ragged):
+            return value
+        if is_jagged(value):
+            return cls.from_jagged(value)
+        if batch and not isinstance(value, (list, tuple)):
+            raise mismatch("a list of tensors or a jagged tensor", describe(value))
+        rows = unnest(value, batch)
+        if not rows:
+            raise mismatch("rows to take a dtype and shape from", "none", "Index with [:0]")
+        return cls._from_rows(rows, batch, axis)
+
+    @classmethod
+    def _from_rows(cls, rows: list[Any], batch: Shape, axis: Callable[[int], int]) -> Ragged:
+        first = rows[0]
+        at = axis(first.ndim) if isinstance(first, Tensor) else 0
+
+        def form(row: Tensor) -> tuple[Any, ...]:
+            return row.dtype, row.device, row.ndim, row.shape[:at], row.shape[at + 1 :]
+
+        def turned(row: Any) -> Tensor:
+            if not isinstance(row, Tensor) or row.is_nested or not 0 <= at < row.ndim:
+                raise mismatch("a dense tensor with a ragged axis for each row", describe(row))
+            if row is not first and isinstance(first, Tensor) and form(row) != form(first):
+                expected = f"rows that differ from {describe(first)} only in axis {at}"
+                raise mismatch(expected, describe(row))
+            return row.movedim(at, 0) if at else row
+
+        rows = map_rows(turned, rows, batch)
+        lengths = torch.tensor([row.shape[0] for row in rows], device=first.device)
+        return cls(torch.cat(rows) if batch else rows[0], Partition.of(lengths.view(batch)), at)
+
+    @classmethod
+    def from_jagged(cls, jagged: Any) -> Ragged:
+        """A leaf that shares a jagged tensor's values and offsets, unless it has gaps."""
+        axis = ragged_dim(jagged) - 1
+        values, offsets = jagged.values().movedim(axis, 0), jagged.offsets()
+        packed = jagged.lengths() is None and (
+            is_compiling() or offsets.is_meta or offsets[[0, -1]].tolist() == [0, len(values)]
+        )
+        if packed:
+            return cls(values, Partition(offsets, (jagged.shape[0],)), axis)
+        lengths = offsets.diff() if jagged.lengths() is None else jagged.lengths()
+        spans = zip(offsets.tolist(), lengths.tolist(), strict=False)
+        rows = [values[start : start + length] for start, length in spans]
+        return cls(torch.cat([values[:0], *rows]), Partition.of(lengths), axis)
+
+    def row_shape(self) -> tuple[int | None, ...]:
+        """The shape of a row, with None for the ragged axis."""
+        rest = tuple(self.values.shape[1:])
+        return (*rest[: self.axis], None, *rest[self.axis :])
+
+    def sharing(self, partition: Partition) -> Ragged:
+        """This leaf on an equal partition."""
+        partition = partition.on(self.values.device)
+        if partition.offsets is self.partition.offsets:
+            return self
+        return Ragged(self.values, partition, self.axis, self.tie)
+
+    def _tensor(self) -> Tensor:
+        """The rows as a jagged tensor of batch rank 1, or a single row as a dense one."""
+        values = self.values.movedim(0, self.axis) if self.axis else self.values
+        if not self.partition.batch:
+            return values
+        offsets, dim = self.partition.offsets, self.axis + 1
+        return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=dim)
+
+    def _describe(self) -> str:
+        sizes = [*self.partition.batch, *self.row_shape()]
+        shape = ", ".join("~" if size is None else str(size) for size in sizes)
+        return f"ragged {dtype_name(self.values.dtype)} [{shape}]{where(self.values)}"
+
+    def _read(self) -> Tensor:
+        if len(self.partition.batch) > 1:
+            raise ValueError(
+                f"a ragged field of batch size {list(self.partition.batch)} cannot be read, as a "
+                "jagged tensor has one batch dimension; flatten() or index the record first"
+            )
+        return self._tensor()
+
+    def _export(self) -> Any:
+        if len(self.partition.batch) <= 1:
+            return self._tensor()
+        rows = self.values.split_with_sizes(self.partition.offsets.diff().tolist())
+        return renest([row.movedim(0, self.axis) for row in rows], self.partition.batch)
+
+    def _extent(self) -> Shape:
+        return self.partition.batch
+
+    def _payload(self) -> Tensor:
+        return self.values
+
+    def _with_payload(self, tensor: Any) -> Entry:
+        moved = isinstance(tensor, Tensor)
+        return Ragged(
+            tensor, self.partition.on(tensor.device) if moved else self.partition, self.axis
+        )
+
+    def _same(self, other: Any) -> bool:
+        return (
+            isinstance(other, Ragged)
+            and (self.axis, self.partition.batch) == (other.axis, other.partition.batch)
+            and self.partition.differs(other.partition) is None
+        )
+
+    def _rebatch(self, op: Rebatch) -> Ragged:
+        partition, elements, is_view = self.partition.follow(op)
+        tie = _Tie.NONE
+        if is_view and 0 not in partition.batch:
+            tie = _Tie.VIEW if isinstance(elements, slice) and self.tie != _Tie.LOST else _Tie.LOST
+        return Ragged(self.values[elements], partition, self.axis, tie)
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
+        for at, part in enumerate(parts):
+            if not (
+                isinstance(part, Ragged)
+                and part.row_shape() == self.row_shape()
+                and part.values.device == self.values.device
+            ):
+                raise disagreement(self, part, at)
+        partitions = [part.partition for part in parts]
+        key = tuple([partition.key() for partition in partitions])
+        if key not in op.memo:
+            shapes = [partition.batch for partition in partitions]
+            chain = Partition.chain(partitions)
+            op.memo[key] = (
+                partitions,  # pins the ids
+                (Partition(chain.offsets, op.batch(shapes)), slice(None))
+                if op.dim == 0
+                else chain.choose(op.order(shapes, self.values.device))[:2],
+            )
+        partition, elements = op.memo[key][1]
+        return Ragged(torch.cat([part.values for part in parts])[elements], partition, self.axis)
+
+    def _operand(self, other: Any, batch: Shape) -> Any:
+        if not (
+            isinstance(other, Ragged)
+            and (other.axis, other.values.ndim) == (self.axis, self.values.ndim)
+            and other.partition.batch == self.partition.batch
+        ):
+            raise self._unlike(describe(other))
+        if (unequal := self.partition.differs(other.partition)) is not None:
+            raise bad_rows(unequal, "rows of the same lengths", "another length")
+        return other.values
+
+    def _spread(self, per_row: Tensor) -> Tensor:
+        batch = self.partition.batch
+        per_row = per_row[(..., *[None] * (len(batch) - per_row.ndim))].expand(batch).reshape(-1)
+        spread = per_row.repeat_interleave(self.partition.offsets.diff())
+        return spread[(..., *[None] * (self.values.ndim - 1))]
+
+    def _apply(self, fn: Callable[..., Any], others: Sequence[Any]) -> Entry:
+        theirs = [
+            other.sharing(self.partition)._tensor() if self._same(other) else as_leaf(other)._read()
+            for other in others
+        ]
+        result, batch = fn(self._tensor(), *theirs), self.partition.batch
+        if not isinstance(result, Tensor):
+            return result
+        if is_jagged(result) and result.shape[0] == math.prod(batch):
+            leaf = Ragged.from_jagged(result)
+            return Ragged(leaf.values, Partition(leaf.partition.offsets, batch), leaf.axis)
+        if not batch and result.ndim == self.values.ndim:
+            return Ragged.of(result, (), lambda rank: self.axis)
+        whole_rows = len(batch) > 1 and result.shape[:1] == (math.prod(batch),)
+        return result.reshape(*batch, *result.shape[1:]) if whole_rows else result
+
+    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+        self._check_writable()
+        shape = index.over(self.partition.batch).shape
+        dtype, device = self.values.dtype, self.values.device
+        if isinstance(value, NUMBERS) or (not math.prod(shape) and isinstance(value, list)):
+            number = from_number(value if isinstance(value, NUMBERS) else 0, dtype, device)
+            rows = self._rebatch(index.rebatch())
+            return rows._with_payload(number.expand(rows.values.shape))
+        rows = Ragged.of(value, shape, lambda rank: self.axis)
+        if rows.row_shape() != self.row_shape():
+            raise self._unlike(rows._describe())
+        check_cast(rows.values.dtype, dtype, strict)
+        rows = rows._with_payload(rows.values.to(device, dtype))
+        return rows._rebatch(expansion(rows.partition.batch, shape))
+
+    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        numbers = self.partition.positions()
+        old = self.partition.choose(index.take(numbers))
+        if old.partition.differs(incoming.partition) is None:
+            return [assignment(self.values, (old.elements,), incoming.values)]
+        if self.tie is _Tie.VIEW:
+            raise mismatch("rows of the same lengths in a view", "other lengths", _USE_AT)
+        order = numbers.clone()
+        order[index.key_for(order)] = incoming.partition.positions() + numbers.numel()
+        new = Partition.chain([self.partition, incoming.partition]).choose(order)
+        values = torch.cat([self.values, incoming.values])[new.elements]
+        return Ragged(values, new.partition, self.axis)
+
+    def _check_writable(self) -> None:
+        if self.tie is _Tie.LOST:
+            found = "a copy, as ragged rows that are not consecutive have no view"
+            raise mismatch("a field that can be written in place", found, _USE_AT)
+        check_writable(self.values)
+
+    def _blank(self, batch: Shape, rank: int) -> Entry:
+        lengths = self.partition.offsets.new_zeros((*batch, *self.partition.batch[rank:]))
+        return Ragged(self.values[:0].detach().clone(), Partition.of(lengths), self.axis)
+
+    def _parts(self) -> dict[str, Any]:
+        offsets, batch = self.partition.offsets, self.partition.batch
+        return {
+            "values": visible(self.values),
+            "offsets": offsets,
+            "batch": batch,
+            "axis": self.axis,
+        }
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        return cls(parts["values"], Partition(parts["offsets"], parts["batch"]), parts["axis"])
+
+
+def is_jagged(value: Any) -> bool:
+    """Whether a value is one of torch's jagged tensors."""
+    return isinstance(value, Tensor) and value.layout is torch.jagged

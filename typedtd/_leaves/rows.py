@@ -1,0 +1,322 @@
+"""One Python object per row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from .._compat import is_compiling, shares_memory
+from .._errors import ValidationError, brief, dotted, mismatch
+from .._values import ANY, ValueType, same_value
+from .base import Entry, Leaf, Step
+from .dense import describe, disagreement
+from .index import Index
+from .ops import Join, Rebatch, Shape, bad_rows, expansion, positions
+
+T = TypeVar("T")
+
+
+class _Cells:
+    """The objects behind a `Rows` and its views.
+
+    Compiled code cannot pick objects by a tensor's values, so there a copy is put off: it borrows
+    the list, and the first eager use of either side separates the two.
+    """
+
+    __slots__ = ("borrowed", "items", "lent")
+
+    def __init__(self, items: list[Any], borrowed: bool = False) -> None:
+        self.items = items
+        self.borrowed = borrowed
+        self.lent = False
+
+
+class Rows(Leaf, Sequence[T]):
+    """What a `NonTensor[T]` field reads as: an immutable sequence with the record's batch size.
+
+    Above batch rank 1 its items are `Rows` themselves. A single row, at batch size `[]`, has
+    `item()`, and compares and prints as its value.
+    """
+
+    # A tensor of positions stands in for the objects, so they move exactly as a tensor's rows do:
+    # where it is a view the objects are shared, and where it is a copy they are copied.
+    __slots__ = ("_cells", "_positions", "_type")
+    _kind = "rows"
+
+    _cells: _Cells
+    _positions: Tensor
+    _type: ValueType
+
+    def __init__(self, values: Sequence[T]) -> None:
+        """Mark a list as one value per row, for a record of batch rank 1."""
+        self._cells = _Cells(list(values))
+        self._positions = positions((len(self._cells.items),))
+        self._type = ANY
+
+    @staticmethod
+    def _over(cells: _Cells, places: Tensor, declared: ValueType) -> Rows[Any]:
+        rows: Rows[Any] = object.__new__(Rows)
+        rows._cells, rows._positions, rows._type = cells, places, declared
+        return rows
+
+    @staticmethod
+    def _of(items: list[Any], batch: Shape, declared: ValueType = ANY) -> Rows[Any]:
+        return Rows._over(_Cells(items), positions(batch), declared)
+
+    @staticmethod
+    def _nested(value: Any, batch: Shape) -> Rows[Any]:
+        return Rows._of(unnest(value, batch), batch)
+
+    @staticmethod
+    def _repeat(value: Any, batch: Shape) -> Rows[Any]:
+        return Rows._of([value] * math.prod(batch), batch)
+
+    @property
+    def shape(self) -> torch.Size:
+        """The batch size."""
+        return self._positions.shape
+
+    def tolist(self) -> Any:
+        """The values as lists nested as deep as the batch; the bare value for a single row."""
+        return renest(self._flat(), tuple(self.shape))
+
+    def item(self) -> T:
+        """The value of the only row."""
+        if self._positions.numel() != 1:
+            raise ValueError(f"item() needs one row, and there are {self._positions.numel()}")
+        return self._flat()[0]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a single row has no length; its value is item()")
+        return self.shape[0]
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice | Tensor | list[int]) -> Rows[T]: ...
+    @overload
+    def __getitem__(self, index: tuple[Any, ...]) -> Any: ...
+    def __getitem__(self, index: Any) -> Any:
+        picked = self._rebatch(Index.parse(index, tuple(self.shape)).rebatch())
+        return picked if picked.shape else picked.item()
+
+    def __iter__(self) -> Iterator[T]:
+        rows = range(len(self))
+        return iter(self._flat() if len(self.shape) == 1 else [self[row] for row in rows])
+
+    def __bool__(self) -> bool:
+        return bool(self.shape[0] if self.shape else self.item())
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Rows):
+            return self.shape == other.shape and same_value(self._flat(), other._flat())
+        if self.shape and isinstance(other, tuple):
+            other = list(other)
+        return same_value(self.tolist(), other)
+
+    def __hash__(self) -> int:
+        if self.shape:
+            raise TypeError("only a single row is hashable")
+        return hash(self.item())
+
+    def __repr__(self) -> str:
+        return f"Rows({brief(self.tolist())})" if self.shape else repr(self.item())
+
+    def __str__(self) -> str:
+        return repr(self) if self.shape else str(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self) if self.shape else self.item(), spec)
+
+    def _flat(self) -> list[T]:
+        items = self._cells.items
+        return [items[at] for at in self._positions.reshape(-1).tolist()]
+
+    def _checked(self, declared: ValueType, *, share: bool = False) -> Rows[Any]:
+        """These rows as values of a type, in cells of their own unless `share`."""
+        values = self._flat()
+        check_rows(values, tuple(self.shape), declared)
+        if share:
+            return Rows._over(self._cells, self._positions, declared)
+        return Rows._of(values, tuple(self.shape), declared)
+
+    def _settle(self) -> None:
+        if self._cells.borrowed:
+            self._cells, self._positions = _Cells(self._flat()), positions(tuple(self.shape))
+
+    def _copy(self, places: Tensor) -> Rows[T]:
+        if is_compiling():
+            self._cells.lent = True
+            return Rows._over(_Cells(self._cells.items, borrowed=True), places, self._type)
+        picked = Rows._over(self._cells, places, self._type)
+        return Rows._of(picked._flat(), tuple(places.shape), self._type)
+
+    def _describe(self) -> str:
+        name = "object" if self._type is ANY else self._type.name
+        return f"{name} per row {list(self.shape)}"
+
+    def _export(self) -> Any:
+        return self.tolist()
+
+    def _extent(self) -> Shape:
+        return tuple(self.shape)
+
+    def _same(self, other: Any) -> bool:
+        return self is other or (isinstance(other, Rows) and self == other)
+
+    def _rebatch(self, op: Rebatch) -> Rows[T]:
+        if not is_compiling():
+            self._settle()
+        places = op.fn(self._positions)
+        if shares_memory(places, self._positions):
+            return Rows._over(self._cells, places, self._type)
+        return self._copy(places)
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
+        columns = []
+        for at, (part, batch) in enumerate(zip(parts, batches, strict=True)):
+            column = part._as_rows(batch) if isinstance(part, Leaf) else None
+            if column is None:
+                raise disagreement(self, part, at)
+            columns.append(column)
+        order = op.order([tuple(column.shape) for column in columns])
+        items = [item for column in columns for item in column._flat()]
+        declared = self._type if all(column._type is self._type for column in columns) else ANY
+        return Rows._over(_Cells(items), order, declared)._copy(order)
+
+    def _as_rows(self, batch: Shape) -> Rows[T]:
+        return self
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
+        return self._copy(self._positions)
+
+    def _equals(self, other: Any, batch: Shape) -> Tensor:
+        theirs = other._as_rows(batch) if isinstance(other, Leaf) else None
+        if theirs is None:
+            theirs = Rows._repeat(other, tuple(self.shape))
+        if theirs.shape != self.shape:
+            raise self._unlike(describe(other))
+        flags = list(map(same_value, self._flat(), theirs._flat()))
+        return torch.tensor(flags, dtype=torch.bool).view(self.shape)
+
+    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+        shape = index.over(tuple(self.shape)).shape
+        if isinstance(value, Leaf):
+            rows = value._as_rows(shape)
+            if rows is None:
+                raise self._unlike(describe(value))
+        else:
+            rows = (Rows._nested if isinstance(value, (list, tuple)) else Rows._repeat)(
+                value, shape
+            )
+        return rows._rebatch(expansion(tuple(rows.shape), shape))._checked(self._type)
+
+    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        self._settle()
+        places = index.take(self._positions).reshape(-1).tolist()
+        return [partial(self._write, places, incoming._flat())]
+
+    def _write(self, places: list[int], values: list[Any]) -> None:
+        cells = self._cells
+        if cells.lent:
+            cells.items, cells.lent = list(cells.items), False
+        for at, value in zip(places, values, strict=True):
+            cells.items[at] = value
+
+    def _blank(self, batch: Shape, rank: int) -> Entry:
+        return Rows._repeat(None, (*batch, *self.shape[rank:]))
+
+    def _parts(self) -> dict[str, Any]:
+        return {"values": self._flat(), "batch": tuple(self.shape)}
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        return Rows._of(parts["values"], parts["batch"])
+
+
+class HollowRows(Rows[Any]):
+    """Stands for per-row values that have not been read, as a meta tensor does for numbers."""
+
+    __slots__ = ("_name",)
+
+    def __init__(self, batch: Shape, type_name: str) -> None:
+        self._cells, self._type, self._name = _Cells([]), ANY, type_name
+        self._positions = torch.empty(batch, device="meta")
+
+    def _checked(self, declared: ValueType, *, share: bool = False) -> Rows[Any]:
+        return self
+
+    def _describe(self) -> str:
+        return f"{self._name} per row {list(self.shape)}"
+
+
+class NonTensor(Generic[T]):
+    """Annotates a field that has one `T` per row. It reads as `Rows[T]`.
+
+    It takes lists nested as deep as the batch, and so a bare `T` at batch size `[]`.
+    """
+
+    def __init__(self) -> None:
+        raise TypeError("NonTensor[T] is an annotation; give the field a list, or Rows(list)")
+
+    if TYPE_CHECKING:
+
+        def __get__(self, record: object, owner: object = None, /) -> Rows[T]: ...
+        def __set__(self, record: object, value: T | Nested[T], /) -> None: ...
+
+
+if TYPE_CHECKING:
+    from typing import TypeAlias
+
+    Nested: TypeAlias = Sequence["T | Nested[T]"]
+
+
+def unnest(value: Any, batch: Shape) -> list[Any]:
+    """The items of lists nested as deep as the batch, in order."""
+    level = [value]
+    for dim, size in enumerate(batch):
+        for part in level:
+            if not isinstance(part, (list, tuple)) or len(part) != size:
+                listed = isinstance(part, (list, tuple))
+                found = f"a list of {len(part)}" if listed else describe(part)
+                expected = f"one value per row, in lists nested as {list(batch)}"
+                raise mismatch(expected, found + (f" at depth {dim}" if dim else ""))
+        level = [item for part in level for item in part]
+    return level
+
+
+def renest(items: list[Any], batch: Shape) -> Any:
+    """The inverse of `unnest`."""
+    for dim in range(len(batch) - 1, 0, -1):
+        size = batch[dim]
+        items = [items[at * size : (at + 1) * size] for at in range(math.prod(batch[:dim]))]
+    return items if batch else items[0]
+
+
+def map_rows(fn: Callable[[Any], Any], values: list[Any], batch: Shape) -> list[Any]:
+    """Apply a function that may refuse a row. One fault counts all the rows that it refused."""
+    results, refused, first = [], [], None
+    for at, value in enumerate(values):
+        try:
+            results.append(fn(value))
+        except ValidationError as error:
+            refused.append(at)
+            first = first or error.errors[0]
+    if first is None:
+        return results
+    mask = torch.zeros(len(values), dtype=torch.bool)
+    mask[refused] = True
+    expected = first.expected + (f" at {dotted(first.path)}" if first.path else "")
+    raise bad_rows(mask.view(batch), expected, first.found, first.hint)
+
+
+def check_rows(values: list[Any], batch: Shape, declared: ValueType) -> None:
+    """Raise unless every value is of the declared type."""
+    if declared is not ANY and not all([type(value) in declared.builtins for value in values]):
+        map_rows(declared.check, values, batch)

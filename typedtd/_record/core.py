@@ -1,0 +1,348 @@
+"""A record's state, and the primitives that make new records from it.
+
+A record is a storage, a batch size, traits, and its class's schema if that has one. The library
+calls only underscored methods on records, as a field may hide any public one.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._errors import brief, gather, mismatch
+from .._keys import nest
+from .._leaves import (
+    Branch,
+    Entry,
+    Leaf,
+    Names,
+    Rebatch,
+    Shape,
+    Tree,
+    as_leaf,
+    describe,
+    infer_entry,
+)
+from .._leaves.ops import probe
+from .._schema import Intake, Schema, Scope
+from .._schema.spec import STRICT
+from .._storage import Storage
+
+if TYPE_CHECKING:
+    from .collection import TensorDict
+
+BatchSize: TypeAlias = Sequence[int] | int
+Device: TypeAlias = torch.device | str | int
+
+R = TypeVar("R", bound="Core")
+
+
+class Traits(NamedTuple):
+    """What few records have. The rest hold None instead, which makes them quicker to build."""
+
+    names: Names | None = None
+    device: torch.device | None = None
+    locked: bool = False
+    holders: tuple[weakref.ref[Any], ...] = ()
+    """The records whose `lock_` reached this one."""
+    was_locked: tuple[bool, ...] = ()
+    """For `with`: the state before each enclosing block, then before the last (un)locking."""
+
+
+_set = object.__setattr__  # typed records define __setattr__, which is slower
+
+
+def new(cls: type[R], data: Mapping[str, Entry], batch: Shape, traits: Traits | None = None) -> R:
+    """A record of entries that are known to fit."""
+    record = object.__new__(cls)
+    _set(record, "_data", data)
+    _set(record, "_batch", batch)
+    _set(record, "_traits", traits)
+    return record
+
+
+def traits_of(names: Names | None, device: torch.device | None) -> Traits | None:
+    """The traits of a new record."""
+    if names is not None and all([name is None for name in names]):
+        names = None
+    return None if names is None and device is None else Traits(names, device)
+
+
+class Core(Branch):
+    """The state that every record has."""
+
+    __slots__ = ("__weakref__", "_traits")
+
+    _data: MutableMapping[str, Entry]
+    _traits: Traits | None
+
+    _schema: ClassVar[Schema | None] = None
+    _plain: ClassVar[type[TensorDict]]
+    """The class of results that have no schema."""
+
+    @property
+    def _names(self) -> Names | None:
+        return None if self._traits is None else self._traits.names
+
+    @property
+    def _device(self) -> torch.device | None:
+        return None if self._traits is None else self._traits.device
+
+    @property
+    def _locked(self) -> bool:
+        return (
+            (self._traits is not None and self._traits.locked)
+            or (self._schema is not None and self._schema.frozen)
+            or (type(self._data) is not dict and self._storage.locked)
+        )
+
+    @property
+    def _storage(self) -> Storage:
+        return self._data  # type: ignore[return-value]
+
+    def _change_traits(self, **changes: Any) -> None:
+        traits = (self._traits or Traits())._replace(**changes)
+        _set(self, "_traits", traits)
+
+    def _derived_traits(self, rename: Callable[[Names], Names] | None = None) -> Traits | None:
+        """The traits that a result inherits: names and device, but no lock."""
+        if self._traits is None:
+            return None
+        names = self._traits.names
+        return traits_of(rename(names) if names and rename else names, self._traits.device)
+
+    def _children(self) -> list[Self]:
+        return [entry for entry in self._data.values() if isinstance(entry, Branch)]  # type: ignore[misc]
+
+    def _holds(self, record: Core) -> bool:
+        return self is record or any([child._holds(record) for child in self._children()])
+
+    def _dim(self, dim: int, added: int = 0) -> int:
+        """A batch dimension, counted from the left. `added` is 1 for one that is to be inserted."""
+        rank = len(self._batch) + added
+        if not -rank <= dim < rank:
+            raise IndexError(f"dimension {dim} is out of range for batch size {list(self._batch)}")
+        return dim % rank
+
+    # Taking values in
+
+    @classmethod
+    def _admit(
+        cls, values: Mapping[str, Any], batch: Shape, intake: Intake = STRICT
+    ) -> dict[str, Entry]:
+        """Values as the entries of a new record of this class."""
+        rank = len(batch)
+        entries = {}
+        for key, value in values.items():
+            if type(value) is not Tensor or value.is_nested or value.shape[:rank] != batch:
+                return gather(values.items(), lambda _, v: cls._infer(v, batch), cls.__name__)
+            entries[key] = value
+        return entries
+
+    @classmethod
+    def _infer(cls, value: Any, batch: Shape) -> Entry:
+        """The entry for a value that no schema declares."""
+        if isinstance(value, (Mapping, Tree)):
+            own = value._batch if isinstance(value, Tree) and value.batched else batch
+            value = cls._plain._adopt(value, own, STRICT)
+        elif isinstance(value, Core):
+            rank = len(value._batch)
+            if value._schema is None and rank < len(batch) and batch[:rank] == value._batch:
+                return value._resized(batch)
+            value = value._independent()
+        return infer_entry(value, batch)
+
+    @classmethod
+    def _adopt(cls, value: Any, batch: Shape, intake: Intake) -> Self:
+        """A record, `Tree` or mapping as a record of this class and batch size."""
+        if isinstance(value, cls):
+            return value._independent()
+        if isinstance(value, Core):
+            raise mismatch(cls.__name__, describe(value), "Convert it with to_tensordict()")
+        target: Any = cls._plain if issubclass(cls._plain, cls) else cls
+        if isinstance(value, Tree):
+            return new(target, cls._admit(value._data, batch), batch, traits_of(value.names, None))  # type: ignore[no-any-return]
+        return new(target, cls._admit(nest(value.items()), batch), batch)  # type: ignore[no-any-return]
+
+    def _resized(self, batch: Shape) -> Self:
+        """A plain record's entries under another batch size."""
+        names = self._names and (*self._names, *[None] * len(batch))[: len(batch)]
+        return new(
+            type(self), self._admit(self._data, batch), batch, traits_of(names, self._device)
+        )
+
+    def _independent(self) -> Self:
+        """This record, fit to be nested: without a mask selection's tie to its parent."""
+        return self._copy() if type(self._data) is not dict and self._storage.is_snapshot else self
+
+    def _place(self, device: Device | None, names: Sequence[str | None] | None) -> None:
+        """Finish a new record: move its entries to its device, and pass its names down."""
+        place = None if device is None else to_device(device)
+        _set(self, "_traits", traits_of(to_names(names, self._batch), place))
+        _set(self, "_data", {key: self._placed(entry) for key, entry in self._data.items()})
+
+    def _placed(self, entry: Entry) -> Entry:
+        """An entry with this record's device and names."""
+        names, device = self._names, self._device
+        if device is not None and not (isinstance(entry, Core) and entry._device == device):
+            entry = as_leaf(entry)._moved(device, False)
+        if names is not None and isinstance(entry, Core):
+            own = entry._names or (None,) * len(entry._batch)
+            if own[: len(names)] != names:
+                entry = entry._copy()
+                entry._place(entry._device, names + own[len(names) :])
+        return entry
+
+    @staticmethod
+    def _fits(data: Mapping[str, Entry], batch: Shape) -> bool:
+        """A quick yes or no to whether entries fit the schema. Typed classes generate theirs."""
+        return True
+
+    def _rechecked(self) -> Self:
+        """This new record, once it is known to fit its schema."""
+        if not self._fits(self._data, self._batch):
+            _set(self, "_data", self._check(STRICT))
+        return self
+
+    def _check(self, intake: Intake, schema: Schema | None = None) -> dict[str, Entry]:
+        """Check the entries in the ordinary way, which explains."""
+        schema, data = schema or self._schema, self._data
+        if schema is None:
+            return self._admit(data, self._batch)
+        return schema.admit(data, Scope(self._batch, intake), riders=data, defaults=False)
+
+    # Rebatch: move rows
+
+    def _rebatch(self, op: Rebatch) -> Self:
+        fn = op.fn
+        data = {}
+        key = None
+        for name, entry in self._data.items():
+            if isinstance(entry, Tensor):
+                data[name] = fn(entry)
+                key = name
+                before = entry
+            else:
+                data[name] = entry._rebatch(op)
+        # The new batch size is whatever the operation left in front of a field's own dimensions,
+        # so no operation needs a rule for it, and symbolic sizes stay symbolic.
+        if key is None:
+            batch = tuple(fn(probe(self._batch)).shape)
+        else:
+            shape = tuple(data[key].shape)
+            batch = shape[: len(shape) - before.ndim + len(self._batch)]
+        traits = None if self._traits is None else self._derived_traits(op.rename)
+        return new(type(self), data, batch, traits)
+
+    def _pieces(self, cut: Callable[[Tensor], Any], ops: Sequence[Rebatch]) -> tuple[Self, ...]:
+        keys = list(self._data)
+        columns = [as_leaf(entry)._pieces(cut, ops) for entry in self._data.values()]
+        traits = self._derived_traits(ops[0].rename) if ops else None
+        return tuple(
+            [
+                new(type(self), dict(zip(keys, entries, strict=True)), tuple(part.shape), traits)
+                for part, *entries in zip(cut(probe(self._batch)), *columns, strict=True)
+            ]
+        )
+
+    # Map: change values
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        data = {
+            key: fn(entry) if isinstance(entry, Tensor) else entry._map(fn)
+            for key, entry in self._data.items()
+        }
+        traits = None if self._traits is None else self._derived_traits()
+        return new(type(self), data, self._batch, traits)
+
+    def _moved(self, device: torch.device, non_blocking: bool) -> Self:
+        data = {
+            key: as_leaf(entry)._moved(device, non_blocking) for key, entry in self._data.items()
+        }
+        return new(type(self), data, self._batch, traits_of(self._names, device))
+
+    # Rekey: keep values
+
+    def _copy(self, plain: bool = False) -> Any:
+        """New records, nested ones too, around the same leaves."""
+        data = {
+            key: entry._copy(plain) if isinstance(entry, Core) else entry
+            for key, entry in self._data.items()
+        }
+        return new(self._plain if plain else type(self), data, self._batch, self._derived_traits())
+
+    def _walk(self, path: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Entry]]:
+        """Every entry at every depth; a nested record comes after its own entries."""
+        found: list[tuple[tuple[str, ...], Entry]] = []
+        for key, entry in self._data.items():
+            if isinstance(entry, Core):
+                found += entry._walk((*path, key))
+            found.append(((*path, key), entry))
+        return found
+
+    def _tensors(self) -> list[Tensor]:
+        payloads = [as_leaf(entry)._payload() for _, entry in self._walk()]
+        return [payload for payload in payloads if payload is not None]
+
+
+def read(entry: Entry) -> Any:
+    """An entry as users see it."""
+    return entry._read() if isinstance(entry, Leaf) else entry
+
+
+def holds_values(entry: Entry) -> bool:
+    """Whether arithmetic reaches an entry: it is a tensor of any kind, or a record."""
+    return isinstance(entry, Branch) or as_leaf(entry)._payload() is not None
+
+
+def entries_of(source: Any) -> dict[str, Any]:
+    """A record's entries, or a mapping's values with nested keys grouped."""
+    if isinstance(source, Branch):
+        return dict(source._data)
+    if isinstance(source, Mapping):
+        return nest(source.items())
+    raise TypeError(f"expected a record or a mapping, not {describe(source)}")
+
+
+def to_batch(batch_size: Any) -> Shape:
+    """A user's batch size as a tuple."""
+    sizes = batch_size if isinstance(batch_size, Iterable) else (batch_size,)
+    try:
+        batch = tuple([s if isinstance(s, _SIZES) else s.__index__() for s in sizes])
+    except (AttributeError, TypeError):
+        batch = (-1,)
+    if isinstance(batch_size, str) or any([isinstance(size, bool) or size < 0 for size in batch]):
+        raise mismatch("a batch_size of sizes, such as [128]", brief(batch_size))
+    return batch
+
+
+_SIZES: Any = (int, torch.SymInt)
+
+
+def to_device(device: Device) -> torch.device:
+    """A device as its tensors report it, so that `cuda` equals `cuda:0`."""
+    device = torch.device(device)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    return torch.empty(0, device=device).device if device.index is None else device
+
+
+def to_names(names: Sequence[str | None] | None, batch: Shape) -> Names | None:
+    """A user's dimension names as a tuple."""
+    if names is None:
+        return None
+    given = [name for name in names if name is not None]
+    if (
+        isinstance(names, str)
+        or len(names) != len(batch)
+        or not all([isinstance(name, str) for name in given])
+        or len(set(given)) != len(given)
+    ):
+        expected = f"names: a distinct string, or None, for each dimension of {list(batch)}"
+        raise mismatch(expected, brief(names))
+    return tuple(names)

@@ -1,0 +1,113 @@
+"""The join primitive: `stack` and `cat`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from typing_extensions import Self
+
+from .._errors import Fault, ValidationError, gather, mismatch
+from .._leaves import Entry, Join, Shape, as_leaf, describe
+from .._leaves.dense import disagreement
+from .._schema import Field, Scope, TensorSpec
+from .core import Core, Traits, new, read, traits_of
+
+_Record = TypeVar("_Record", bound="Joins")
+
+
+class Joins(Core):
+    """Records join if they have one class and the same keys. Their metadata must agree."""
+
+    __slots__ = ()
+
+    @classmethod
+    def stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+        """The same as `typedtd.stack`."""
+        return stack(input, dim)
+
+    @classmethod
+    def cat(cls, input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+        """The same as `typedtd.cat`."""
+        return cat(input, dim)
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Self:
+        cls, keys = type(self), self._data.keys()
+        for at, part in enumerate(parts):
+            if type(part) is not cls:
+                raise disagreement(self, part, at)
+        stores = [part._data for part in parts]
+        batches = [part._batch for part in parts]
+        batch = op.batch(batches)
+        try:
+            columns = {key: [store[key] for store in stores] for key in keys}
+        except KeyError:
+            columns = {}
+        if sum([len(store) for store in stores]) != len(columns) * len(stores):
+            raise ValidationError(_key_faults(stores), cls.__name__)
+        fields = {} if self._schema is None else self._schema.fields
+
+        def join(key: str, column: list[Entry]) -> Entry:
+            if key in fields:
+                return _join_field(fields[key], column, op, batches)
+            return as_leaf(column[0])._join(column, op, batches)
+
+        data = gather(columns.items(), join, cls.__name__)
+        return new(cls, data, batch, _joined_traits(parts, op))._rechecked()
+
+
+def _join_field(field: Field, column: list[Entry], op: Join, batches: Sequence[Shape]) -> Entry:
+    spec, first = field.spec, as_leaf(column[0])
+    if field.options.merge is not None:
+        return spec.admit(field.options.merge([read(entry) for entry in column]), Scope(()))
+    if isinstance(spec, TensorSpec) and not isinstance(spec.dtype, torch.dtype):
+        # The field admits several dtypes, and torch would promote them without a word.
+        dtypes = [getattr(as_leaf(entry)._payload(), "dtype", None) for entry in column]
+        for at, dtype in enumerate(dtypes):
+            if dtype is not dtypes[0]:
+                raise disagreement(column[0], column[at], at)
+    return first._join(column, op, batches)
+
+
+def _key_faults(stores: list[Any]) -> list[Fault]:
+    faults = []
+    for key in dict.fromkeys(key for store in stores for key in store):
+        present = [key in store for store in stores]
+        if not all(present):
+            expected = f"a value in every record, as in record {present.index(True)}"
+            faults.append(Fault((key,), expected, f"none in record {present.index(False)}"))
+    return faults
+
+
+def _joined_traits(parts: Sequence[Core], op: Join) -> Traits | None:
+    if all([part._traits is None for part in parts]):
+        return None
+    named = [part._names for part in parts if part._names is not None]
+    for names in named:
+        if names != named[0]:
+            raise mismatch(
+                f"the dimension names {list(named[0])} in every record", str(list(names))
+            )
+    device = parts[0]._device
+    shared = all([part._device == device for part in parts])
+    return traits_of(op.rename(named[0]) if named else None, device if shared else None)
+
+
+def _joined(records: Iterable[_Record], dim: int, stacking: bool) -> _Record:
+    parts = list(records)
+    if not parts:
+        raise ValueError("there are no records to join")
+    if not isinstance(parts[0], Joins):
+        raise TypeError(f"expected records to join, not {describe(parts[0])}")
+    return parts[0]._join(parts, Join(parts[0]._dim(dim, stacking), stacking=stacking), ())
+
+
+def stack(input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+    """Join records of one batch size along a new dimension. `torch.stack` does the same."""
+    return _joined(input, dim, True)
+
+
+def cat(input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+    """Join records along one of their batch dimensions. `torch.cat` does the same."""
+    return _joined(input, dim, False)

@@ -1,0 +1,187 @@
+"""The flatten primitive: records as torch pytrees.
+
+Tensors are leaves, nested records are nodes, and the rest is context. The context holds no batch
+size, which `torch.export` would fix and `vmap` would outdate. It holds how many dimensions each
+tensor has after the batch, and unflattening reads the batch size off whatever tensors come back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._compat import MappingKey, crossing_vmap, is_compiling, is_mapped, register_pytree_node
+from .._leaves import Entry, Leaf, Names, Shape, restore
+from .._leaves.ops import common_start
+from .._leaves.unmapped import Unmapped
+from .._values.codec import decode, encode
+from .core import Core, new, traits_of
+
+
+class _Slot(NamedTuple):
+    """One entry's place in the context."""
+
+    key: str
+    leaf: Leaf | None
+    """What is not a child: a whole leaf, or one without its payload. None for a bare child."""
+    is_child: bool
+    after: int | None = None
+    """A child's dimensions after the batch, if it tells the batch size."""
+
+
+class _Context:
+    def __init__(
+        self,
+        slots: list[_Slot],
+        rank: int,
+        batch: Shape | None,
+        names: Names | None,
+        device: torch.device | None,
+    ) -> None:
+        self.slots = slots
+        self.rank = rank
+        self.batch = batch
+        """Only where no child tells it."""
+        self.names = names
+        self.device = device
+
+    def __eq__(self, other: object) -> bool:
+        # Ranks are left out, so that a record lines up with its own reductions and Jacobians.
+        return (
+            isinstance(other, _Context)
+            and [slot.key for slot in self.slots] == [slot.key for slot in other.slots]
+            and (self.batch is None or other.batch is None or self.batch == other.batch)
+            and all(
+                [
+                    ours.leaf is theirs.leaf
+                    or (ours.leaf is not None and ours.leaf._same(theirs.leaf))
+                    for ours, theirs in zip(self.slots, other.slots, strict=True)
+                ]
+            )
+        )
+
+    def __hash__(self) -> int:
+        return hash(tuple([slot.key for slot in self.slots]))
+
+    def __repr__(self) -> str:
+        parts = [
+            f"{s.key}: {s.leaf._describe()}" if not s.is_child and s.leaf is not None else s.key
+            for s in self.slots
+        ]
+        return f"[{', '.join(parts)}]"
+
+
+def _flatten(record: Core) -> tuple[list[Any], _Context]:
+    data, rank, mapping = record._data, len(record._batch), crossing_vmap()
+    fields = {} if record._schema is None else record._schema.fields
+    children, slots = [], []
+    for key in [key for key in fields if key in data] + [key for key in data if key not in fields]:
+        entry = data[key]
+        if isinstance(entry, Core) or not isinstance(entry, Leaf):
+            shape = _shape_of(entry)
+            children.append(entry)
+            slots.append(_Slot(key, None, True, None if shape is None else len(shape) - rank))
+        elif mapping or entry._payload() is None:  # vmap would map a payload as if it had rows
+            if mapping:
+                _check_unmapped(key, entry)
+            slots.append(_Slot(key, entry, False))
+        else:
+            children.append(entry._payload())
+            slots.append(_Slot(key, entry._with_payload(None), True))
+    told = any([slot.after is not None for slot in slots])
+    return children, _Context(
+        slots, rank, None if told else record._batch, record._names, record._device
+    )
+
+
+def _check_unmapped(key: str, leaf: Leaf) -> None:
+    payload = leaf._payload()
+    if isinstance(payload, Tensor) and not is_compiling() and is_mapped(payload):
+        raise ValueError(f"{key} is {leaf._describe()}, so it cannot depend on what vmap maps over")
+
+
+def _shape_of(child: Any) -> Shape | None:
+    """The shape of a tensor, or the batch size of a record that holds one."""
+    if isinstance(child, Core):
+        told = any([_shape_of(entry) is not None for entry in child._data.values()])
+        return child._batch if told else None
+    return tuple(child.shape) if isinstance(child, (Tensor, np.ndarray)) else None
+
+
+def _unflatten(cls: type[Core], children: Iterable[Any], context: _Context) -> Core:
+    remaining = list(children)[::-1]
+    data, batch = {}, context.batch
+    for key, leaf, is_child, after in context.slots:
+        child = remaining.pop() if is_child else leaf
+        data[key] = leaf._with_payload(child) if is_child and leaf is not None else child
+        if after is not None and (shape := _shape_of(child)) is not None:
+            own = shape[: max(len(shape) - after, 0)]
+            batch = own if batch is None else common_start(batch, own)
+    batch = batch or ()
+    for key, _, _, after in context.slots:
+        if after is None:
+            data[key] = _following(data[key], context.rank, batch)
+    device = context.device
+    if device is not None and any(
+        [isinstance(t, Tensor) and t.device != device for t in data.values()]
+    ):
+        device = None
+    names = context.names if len(batch) == context.rank else None
+    return new(cls, data, batch, traits_of(names, device))
+
+
+def _following(entry: Entry, rank: int, batch: Shape) -> Entry:
+    """An entry that had no say in the batch size, brought in line with it as far as can be."""
+    if isinstance(entry, Core):
+        if _shape_of(entry) is not None:
+            return entry
+        own = batch + entry._batch[rank:]
+        data = {k: _following(e, len(entry._batch), own) for k, e in entry._data.items()}
+        return new(type(entry), data, own, entry._traits if own == entry._batch else None)
+    if not (isinstance(entry, Leaf) and crossing_vmap()):
+        return entry
+    return Unmapped.unless_fitting(entry, rank, batch)
+
+
+def _flatten_with_keys(record: Core) -> tuple[list[tuple[Any, Any]], _Context]:
+    children, context = _flatten(record)
+    keys: list[Any] = [MappingKey(slot.key) for slot in context.slots if slot.is_child]
+    return list(zip(keys, children, strict=True)), context
+
+
+def _dump(context: _Context) -> Any:
+    """The context as JSON data, for `torch.export.save`."""
+    slots = [
+        [key, None if leaf is None else (leaf._kind, leaf._parts()), is_child, after]
+        for key, leaf, is_child, after in context.slots
+    ]
+    return encode([1, slots, context.rank, context.batch, context.names, context.device])
+
+
+def _undump(cls: type[Core], dumped: Any) -> _Context:
+    classes: dict[str, type] = {}
+    for field in cls._schema.fields.values() if cls._schema else ():
+        declared = getattr(field.spec, "type", None)
+        classes |= declared.classes if declared else {}
+    version, slots, *rest = decode(dumped, classes)
+    slots = [_Slot(key, leaf and restore(version, *leaf), *more) for key, leaf, *more in slots]
+    return _Context(slots, *rest)
+
+
+def register(cls: type[Core]) -> None:
+    """Make a record class a pytree node. torch looks nodes up by their exact class."""
+    module = "typedtd" if cls.__module__.startswith("typedtd.") else cls.__module__
+    register_pytree_node(
+        cls,
+        _flatten,
+        partial(_unflatten, cls),
+        serialized_type_name=f"{module}.{cls.__qualname__}",
+        to_dumpable_context=_dump,
+        from_dumpable_context=partial(_undump, cls),
+        flatten_with_keys_fn=_flatten_with_keys,
+    )

@@ -1,0 +1,185 @@
+"""Storages that stand on another record: mask selections, `.at` views and typed views."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar
+
+from .._errors import Fault, ValidationError, under
+from .._leaves import Entry, Index, Step, as_leaf
+from .._schema import Intake, Schema, Scope
+from .._storage import REMOVE, Changes, Here, Mode, Storage, run
+from .core import R, new
+from .writes import Writable
+
+
+class Selection(Storage):
+    """The rows that a mask marked, copied. Assignments and in-place writes reach the parent too."""
+
+    note: ClassVar[str] = (
+        "mask selection: assignments and in-place methods also write to its parent"
+    )
+    is_snapshot: ClassVar[bool] = True
+
+    def __init__(self, parent: Writable, index: Index, entries: dict[str, Entry]) -> None:
+        self._parent = parent
+        self._index = index
+        self._entries = entries
+
+    @staticmethod
+    def tie(snapshot: R, parent: Any, index: Index) -> R:
+        """The rows that were just read from `parent` at `index`, as a selection."""
+        entries = dict(snapshot._data)
+        for key, child in entries.items():
+            if isinstance(child, Writable):
+                source = parent._data[key]
+                entries[key] = Selection.tie(child, source, index.over(source._batch))
+        storage = Selection(parent, index, entries)
+        return new(type(snapshot), storage, snapshot._batch, snapshot._traits)
+
+    def __getitem__(self, key: str) -> Entry:
+        return self._entries[key]
+
+    def __setitem__(self, key: str, entry: Entry) -> None:
+        self._entries[key] = entry
+
+    def __delitem__(self, key: str) -> None:
+        del self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def _shared(self, changes: Changes) -> Changes:
+        parent = self._parent._data
+        return {k: v for k, v in changes.items() if k in self._entries and k in parent}
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        shared = self._shared(changes) if mode.assigning else {}
+        if not shared:
+            return here(changes)[1]
+        self._parent._check_unlocked(shared)
+        steps = self._parent._put_rows(self._index, shared, mode)
+        steps += here({key: value for key, value in changes.items() if key not in shared})[1]
+        return [*steps, partial(self._read_again, list(shared), here)]
+
+    def _read_again(self, keys: list[str], here: Here) -> None:
+        """Writing into the old snapshot instead would spoil what autograd has saved of it."""
+        op = self._index.rebatch()
+        for key in keys:
+            source = self._parent._data[key]
+            entry = as_leaf(source)._rebatch(op)
+            if isinstance(entry, Writable):
+                self._entries[key] = self.tie(entry, source, self._index.over(source._batch))
+            else:
+                run(here({key: entry})[1])
+
+    def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
+        entries, steps = here(values)
+        partly = mode._replace(whole_rows=False)
+        return (
+            self._parent._put_rows(self._index.then(index), self._shared(entries), partly) + steps
+        )
+
+
+class _Window(Storage):
+    """A storage that holds nothing: its keys and its lock are those of another record."""
+
+    def __init__(self, source: Writable) -> None:
+        self._source = source
+
+    def __setitem__(self, key: str, entry: Entry) -> None:
+        raise NotImplementedError("a view stages its writes on its source")
+
+    def __delitem__(self, key: str) -> None:
+        raise NotImplementedError("a view stages its writes on its source")
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._source._data
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._source._data)
+
+    def __len__(self) -> int:
+        return len(self._source._data)
+
+    def is_record(self, key: str) -> bool:
+        return self._source._is_record(key)
+
+    @property
+    def locked(self) -> bool:
+        return self._source._locked
+
+
+class Indexed(_Window):
+    """Some rows of a record. Every read and every write goes to that record."""
+
+    note: ClassVar[str] = "live view of some rows of its parent"
+
+    def __init__(self, source: Writable, index: Index) -> None:
+        super().__init__(source)
+        self._index = index
+        self._op = index.rebatch()
+
+    @staticmethod
+    def view(record: Any, index: Index) -> Any:
+        """`record.at[index]`."""
+        traits = record._derived_traits(index.rename)
+        return new(type(record), Indexed(record, index), index.shape, traits)
+
+    def __getitem__(self, key: str) -> Entry:
+        entry = self._source._data[key]
+        if isinstance(entry, Writable):
+            return self.view(entry, self._index.over(entry._batch))
+        return as_leaf(entry)._rebatch(self._op)
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        hint = "A key cannot be removed from only some rows"
+        if removed := [key for key, value in changes.items() if value is REMOVE]:
+            raise ValidationError(
+                [Fault((key,), "a value", "its removal", hint) for key in removed]
+            )
+        return self._source._put_rows(self._index, changes, mode._replace(creating=True))
+
+    def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
+        partly = mode._replace(whole_rows=False)
+        return self._source._put_rows(self._index.then(index), values, partly)
+
+
+class Live(_Window):
+    """Another record's entries, checked against a schema on the way out and on the way in."""
+
+    note: ClassVar[str] = "live view of another record"
+
+    def __init__(self, source: Writable, schema: Schema) -> None:
+        super().__init__(source)
+        self._schema = schema
+        self._batch = source._batch
+        self._seen: dict[str, tuple[Entry, Entry]] = {}
+
+    def __getitem__(self, key: str) -> Entry:
+        schema, data = self._schema, self._source._data
+        entry = data[key]
+        if key not in schema.fields:
+            return entry
+        if key in self._seen and self._seen[key][0] is entry and key not in schema.linked:
+            return self._seen[key][1]
+        scope = Scope(self._batch, Intake(live=True, scanning=False))
+        if key in schema.linked:
+            schema.bind_dimensions(data, schema.linked, scope)
+        try:
+            checked = schema.take(key, entry, scope)
+        except ValidationError as error:
+            subject = f"the record that this {schema.name} is a view of"
+            raise ValidationError(under(key, error.errors), subject) from None
+        self._seen[key] = entry, checked
+        return checked
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        return self._source._bind(here(changes)[0], mode)
+
+    def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
+        return self._source._put_rows(index, here(values)[0], mode._replace(whole_rows=False))

@@ -1,0 +1,231 @@
+"""The two ways to change a record: binding entries to keys, and putting values into rows.
+
+Each is staged first. Every check runs, all faults are gathered, and only then do the steps run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from .._errors import Fault, LockedError, ValidationError, brief, gather, mismatch, suggest, under
+from .._keys import Patch, nest
+from .._leaves import Branch, Entry, Index, Leaf, Shape, Step, as_leaf, describe, expansion
+from .._schema import Intake, Scope
+from .._schema.spec import STRICT
+from .._storage import REMOVE, Changes, Mode, run
+from .core import Core, entries_of, holds_values, new
+
+BINDING = Mode()
+ASSIGNING = Mode(assigning=True)
+
+
+class Writable(Core):
+    """The write primitives."""
+
+    __slots__ = ()
+
+    def _check_unlocked(self, keys: Iterable[str]) -> None:
+        if self._locked:
+            name = type(self).__name__
+            if self._schema is not None and self._schema.frozen:
+                state, remedy = "frozen", "Use replace() for a changed copy"
+            else:
+                state, remedy = (
+                    "locked",
+                    "Call unlock_(), or write in place with set_() or update_()",
+                )
+            raise LockedError(
+                f"cannot change {', '.join(map(repr, keys))}: this {name} is {state}. {remedy}"
+            )
+
+    def _missing(self, key: str) -> KeyError:
+        """The error for a key that is not there."""
+        name = type(self).__name__
+        if self._schema is None:
+            hint = suggest(key, self._data) or f"It has {brief(list(self._data))}"
+        else:
+            hint = self._schema.suggest(key)
+        return KeyError(f"{name} has no key {key!r}. {hint}")
+
+    def _passed_down(self, mode: Mode) -> Mode:
+        scans = self._schema is not None and self._schema.check_values
+        return mode._replace(scanning=True) if scans else mode
+
+    def _both(
+        self,
+        own: Callable[[], list[Step]],
+        nested: Changes,
+        stage: Callable[[str, Any], list[Step]],
+        faults: Iterable[Fault] = (),
+    ) -> list[Step]:
+        """Stage this record's part of a write and its nested records' parts."""
+        steps, found = [], list(faults)
+        try:
+            steps = own()
+        except ValidationError as error:
+            found = error.errors + found
+        for more in gather(nested.items(), stage, type(self).__name__, found).values():
+            steps += more
+        return steps
+
+    # Bind
+
+    def _assign(self, key: str, value: Any) -> None:
+        """`record[key] = value` and `record.field = value`."""
+        run(self._bind({key: value}, ASSIGNING))
+
+    def _bind(self, changes: Changes, mode: Mode = BINDING) -> list[Step]:
+        """Stage giving keys new values. `REMOVE` deletes, and a `Patch` reaches a nested record."""
+        if not changes:
+            return []
+        if self._schema is not None:
+            changes = self._schema.stored(changes)
+        self._check_unlocked(changes)
+        data, mode = self._data, self._passed_down(mode)
+        patches = {k: v for k, v in changes.items() if isinstance(v, Patch) and k in data}
+        own = {key: value for key, value in changes.items() if key not in patches}
+
+        def bind_own() -> list[Step]:
+            if type(data) is dict or not own:
+                return self._bind_here(own, mode)[1]
+            return self._storage.bind(own, mode, partial(self._bind_here, mode=mode))
+
+        def patch(key: str, inner: Patch) -> list[Step]:
+            child = data[key]
+            if not isinstance(child, Writable):
+                raise mismatch(f"a nested record to hold {brief(list(inner))}", describe(child))
+            return child._bind(nest(inner.items()), mode)
+
+        return self._both(bind_own, patches, patch)
+
+    def _bind_here(self, changes: Changes, mode: Mode) -> tuple[Changes, list[Step]]:
+        schema, data = self._schema, self._data
+        scope = Scope(self._batch, Intake(scanning=True) if mode.scanning else STRICT)
+        if schema is not None and any([key in changes for key in schema.linked]):
+            schema.bind_dimensions(
+                data, [key for key in schema.linked if key not in changes], scope
+            )
+
+        def take(key: str, value: Any) -> Entry:
+            field = None if schema is None else schema.fields.get(key)
+            if schema is not None and field is None and key not in data:
+                raise schema.unknown(key)
+            if value is REMOVE or (field is not None and field.is_unset_by(value)):
+                if field is not None and not field.optional:
+                    raise mismatch(field.spec.describe(), "its removal", "It is not optional")
+                return REMOVE
+            if schema is None or field is None:
+                entry = self._infer(value, self._batch)
+            else:
+                entry = schema.take(key, value, scope)
+            if isinstance(entry, Core) and entry._holds(self):
+                raise mismatch("another record", "the one that would hold it", "Nest a copy()")
+            return entry if self._traits is None else self._placed(entry)
+
+        entries = gather(changes.items(), take, type(self).__name__)
+        return entries, [partial(self._store, entries)]
+
+    def _store(self, entries: Changes) -> None:
+        for key, entry in entries.items():
+            if entry is not REMOVE:
+                self._data[key] = entry
+            elif key in self._data:
+                del self._data[key]
+
+    # Put
+
+    def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
+        """Stage writing in place a record, a mapping, or one value for every tensor."""
+        schema, data, mode = self._schema, self._data, self._passed_down(mode)
+        if isinstance(rows, Core):
+            if rows._batch != index.shape:
+                rows = rows._rebatch(expansion(rows._batch, index.shape))
+        elif not isinstance(rows, Mapping):
+            rows = {key: rows for key, entry in data.items() if holds_values(entry)}
+            mode = mode._replace(whole_rows=False, assigning=False)
+        values = entries_of(rows)
+        faults: list[Fault] = []
+        if schema is not None:
+            values = schema.stored(values)
+            faults = self._drop_unwritable(values, mode)
+        elif not mode.creating:
+            for key in values:
+                if key not in data:
+                    raise self._missing(key)
+        children = {key: data[key] for key in values if key in data and self._is_record(key)}
+        own = {key: value for key, value in values.items() if key not in children}
+        inner = mode._replace(whole_rows=True) if mode.assigning else mode
+
+        def put_own() -> list[Step]:
+            here = partial(self._put_here, index, mode=mode)
+            return here(own)[1] if type(data) is dict else self._storage.put(index, own, mode, here)
+
+        def put_nested(key: str, child: Writable) -> list[Step]:
+            return child._put_rows(index.over(child._batch), values[key], inner)
+
+        return self._both(put_own, children, put_nested, faults)
+
+    def _is_record(self, key: str) -> bool:
+        data = self._data
+        return isinstance(data[key], Branch) if type(data) is dict else self._storage.is_record(key)
+
+    def _drop_unwritable(self, values: Changes, mode: Mode) -> list[Fault]:
+        """Compare the keys of rows with a typed record's, and keep those that can be written."""
+        schema, data = self._schema, self._data
+        assert schema is not None
+        faults = []
+        for key in list(values):
+            field = schema.fields.get(key)
+            if key not in data:
+                value = values.pop(key)
+                if field is None:
+                    faults += under(key, schema.unknown(key).errors)
+                elif not field.is_unset_by(value):
+                    hint = "It is unset in this batch, and cannot be set for only some rows"
+                    faults.append(Fault((key,), "nothing", describe(value), hint))
+        for key, field in schema.fields.items():
+            if mode.whole_rows and field.spec.is_batched and key in data and key not in values:
+                hint = (
+                    "The old value would stay; to write some fields use record.at[index].update_()"
+                )
+                faults.append(Fault((key,), field.spec.describe(), "nothing", hint))
+        return faults
+
+    def _put_here(self, index: Index, values: Changes, mode: Mode) -> tuple[Changes, list[Step]]:
+        fields = {} if self._schema is None else self._schema.fields
+        steps: list[Step] = []
+        replaced: Changes = {}
+
+        def stage(key: str, value: Any) -> Entry:
+            if key not in self._data:
+                value = self._infer(value, index.shape)
+                replaced[key] = as_leaf(value)._blank(self._batch, len(index.shape))
+            leaf = as_leaf(replaced[key] if key in replaced else self._data[key])
+            incoming = leaf._incoming(index, value, key in fields)
+            if mode.scanning and key in fields:
+                fields[key].spec.scan(incoming, len(index.shape))
+            outcome = leaf._put(index, incoming)
+            if isinstance(outcome, Leaf):
+                replaced[key] = outcome
+            elif key in replaced:
+                run(outcome)  # nobody else has the new leaf yet
+            else:
+                steps.extend(outcome)
+            return incoming
+
+        entries = gather(values.items(), stage)
+        return entries, steps + self._bind(replaced)
+
+    # The leaf protocol, for a nested record that a row write adds
+
+    def _blank(self, batch: Shape, rank: int) -> Entry:
+        data = {key: as_leaf(entry)._blank(batch, rank) for key, entry in self._data.items()}
+        return new(self._plain, data, (*batch, *self._batch[rank:]))
+
+    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+        return value
+
+    def _put(self, index: Index, incoming: Entry) -> list[Step]:
+        return self._put_rows(index.over(self._batch), incoming, BINDING)

@@ -1,0 +1,42 @@
+"""What a record class declares, and the checks that follow from it."""
+
+from .annotations import parse_field
+from .audit import audit
+from .columns import to_columns
+from .constraints import Finite, OneHot
+from .info import FieldInfo, SchemaInfo, describe_schema
+from .markers import UNSET, Fill, Options, Unbatched, field, fill, is_validator, validator
+from .model import Field, Schema
+from .objects import MetaSpec, RecordSpec, RowsSpec
+from .spec import Intake, Scope, Spec
+from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
+
+__all__ = [
+    "UNSET",
+    "Field",
+    "FieldInfo",
+    "Fill",
+    "Finite",
+    "Intake",
+    "MetaSpec",
+    "OneHot",
+    "Options",
+    "RaggedSpec",
+    "RecordSpec",
+    "RowsSpec",
+    "Schema",
+    "SchemaInfo",
+    "Scope",
+    "Spec",
+    "TensorSpec",
+    "Unbatched",
+    "UnbatchedSpec",
+    "audit",
+    "describe_schema",
+    "field",
+    "fill",
+    "is_validator",
+    "parse_field",
+    "to_columns",
+    "validator",
+]

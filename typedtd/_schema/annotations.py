@@ -1,0 +1,318 @@
+"""From an annotation and a default to a field. A mistake is an error that shows the fix."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+import types
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
+
+import annotated_types as at
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import NotRequired, Required
+
+from .._dtypes import BY_NAME, INTEGERS, Complex, Family, Floating, Integer, dtype_name, holds
+from .._errors import SchemaError, brief
+from .._leaves import Branch, MetaData, NonTensor, Rows
+from .._shapes import Dims, is_ragged, parse_dims
+from .._values import ValueType, value_type
+from .._values.types import UNIONS, type_name
+from .constraints import Constraints, Finite, OneHot
+from .markers import UNSET, Fill, Marker, Options, Unbatched
+from .model import Field
+from .objects import MetaSpec, RecordSpec, RowsSpec
+from .spec import Spec
+from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
+
+TypeVars = Mapping[Any, Any]
+
+
+class _Malformed(Exception):  # noqa: N818
+    """Becomes a SchemaError once the field's name is known."""
+
+
+def parse_field(owner: str, name: str, annotation: Any, default: Any, typevars: TypeVars) -> Field:
+    """The field that `name: annotation = default` declares in the class named `owner`."""
+    options = default if isinstance(default, Options) else Options(default)
+    try:
+        core, extras, optional = _peel(annotation, typevars)
+        spec = _spec(core, extras)
+        field = Field(
+            name, name if options.key is None else options.key, spec, optional, options, annotation
+        )
+        _check_options(field)
+    except _Malformed as error:
+        raise SchemaError(f"{owner}.{name}: {error}") from None
+    return field
+
+
+class _Peeled(NamedTuple):
+    core: Any
+    extras: tuple[Any, ...]
+    optional: bool
+
+
+def _peel(hint: Any, typevars: TypeVars) -> _Peeled:
+    """Take off `Annotated`, `| None`, `NotRequired` and aliases, in whichever order they come."""
+    origin, args = get_origin(hint), get_args(hint)
+    if isinstance(hint, TypeVar):
+        given = typevars.get(hint, hint)
+        if isinstance(given, TypeVar):
+            limits = given.__constraints__ or (given.__bound__ or Any,)
+            given = functools.reduce(operator.or_, limits)
+        return _peel(given, {})
+    if origin is Annotated:
+        inner = _peel(args[0], typevars)
+        return inner._replace(extras=inner.extras + args[1:])
+    if origin in (Required, NotRequired):
+        inner = _peel(args[0], typevars)
+        return inner._replace(optional=inner.optional or origin is NotRequired)
+    if origin in UNIONS and type(None) in args:
+        rest = functools.reduce(operator.or_, [arg for arg in args if arg is not type(None)])
+        return _peel(rest, typevars)._replace(optional=True)
+    alias = origin or hint
+    if type(alias).__name__ == "TypeAliasType":
+        given = [substitute(arg, typevars) for arg in args]
+        return _peel(alias.__value__, dict(zip(alias.__type_params__, given, strict=False)))
+    if _is_tensor(getattr(hint, "__supertype__", None)):  # a NewType
+        return _peel(hint.__supertype__, typevars)
+    return _Peeled(substitute(hint, typevars), (), False)
+
+
+def substitute(hint: Any, typevars: TypeVars) -> Any:
+    """An annotation with a generic class's arguments in place of its parameters."""
+    if isinstance(hint, TypeVar):
+        return typevars.get(hint, hint)
+    parameters = open_parameters(hint)
+    if not any(parameter in typevars for parameter in parameters):
+        return hint
+    return hint[tuple(typevars.get(parameter, parameter) for parameter in parameters)]
+
+
+def open_parameters(hint: Any) -> tuple[Any, ...]:
+    """The type variables in an annotation. A generic class without a subscript has none."""
+    bare = isinstance(hint, type) and get_origin(hint) is None and "_origin" not in vars(hint)
+    return () if bare else tuple(getattr(hint, "__parameters__", ()))
+
+
+def _is_class(hint: Any, base: type | tuple[type, ...]) -> bool:
+    return isinstance(hint, type) and get_origin(hint) is None and issubclass(hint, base)
+
+
+def _is_tensor(hint: Any) -> bool:
+    return hint is Tensor or (get_origin(hint) is Annotated and get_args(hint)[0] is Tensor)
+
+
+def _spec(core: Any, extras: tuple[Any, ...]) -> Spec:
+    origin = get_origin(core) or core
+    if core is Tensor:
+        return _tensor_spec(extras)
+    if _is_class(core, Branch):
+        shape = _shape(extras) or ()
+        if any(_is_tensor_only(extra) for extra in extras) or any(map(is_ragged, shape)):
+            raise _Malformed(
+                "a nested record takes only its extra batch dimensions, none of them ragged, "
+                f'as in Annotated[{core.__name__}, "agents"]'
+            )
+        return RecordSpec(core, shape)
+    if origin in (MetaData, NonTensor):
+        declared = _value_type((*get_args(core), Any)[0], extras)
+        return MetaSpec(declared) if origin is MetaData else RowsSpec(declared)
+    _refuse_lookalikes(core)
+    return MetaSpec(_value_type(core, extras))
+
+
+def _refuse_lookalikes(core: Any) -> None:
+    """Refuse, as shared metadata, what the author surely meant as something else."""
+    name, origin = type_name(core), get_origin(core) or core
+    if isinstance(getattr(core, "dtype", None), torch.dtype):  # torch.LongTensor and its kin
+        raise _Malformed(f"{name} is not a class of tensors. Write Annotated[Tensor, {core.dtype}]")
+    if getattr(core, "__module__", "").startswith("jaxtyping") or hasattr(core, "dim_str"):
+        raise _Malformed(
+            "jaxtyping annotations are not fields. "
+            'Write Annotated[Tensor, Floating, "dimensions after the batch"]'
+        )
+    if _is_class(origin, (Tensor, np.ndarray)):
+        raise _Malformed(
+            f"batch operations cannot keep a {type_name(origin)}. Write Tensor, "
+            f"or MetaData[{type_name(origin)}] for one value that the batch shares"
+        )
+    if origin is Rows:
+        raise _Malformed("Rows is what a field reads as. Write NonTensor[...]")
+    if _holds_batched(core):
+        raise _Malformed(
+            f"the tensors or records in {name} would not follow the batch. Write a nested record "
+            f'class, a ragged Annotated[Tensor, "~length"], or MetaData[{name}] if that is meant'
+        )
+
+
+def _holds_batched(hint: Any) -> bool:
+    if _is_class(get_origin(hint) or hint, (Tensor, Branch, MetaData, NonTensor)):
+        return True
+    return get_origin(hint) is not type and any(map(_holds_batched, get_args(hint)))
+
+
+def _value_type(hint: Any, extras: tuple[Any, ...]) -> ValueType:
+    if isinstance(hint, (torch.dtype, Family)):
+        raise _Malformed(f"{hint} is a dtype, not a type. Write Annotated[Tensor, {hint}]")
+    if hint is torch.tensor or hint is torch:
+        raise _Malformed(f"{hint.__name__} is not a type. Write torch.Tensor")
+    if isinstance(
+        hint, (int, float, tuple, list, dict, Marker, types.FunctionType, types.ModuleType)
+    ):
+        raise _Malformed(f'{brief(hint)} is not a type. Write Annotated[Tensor, dtype, "shape"]')
+    for extra in extras:
+        if isinstance(extra, (torch.dtype, Family, Marker)):
+            raise _Malformed(f"{extra} applies to tensors. Write Annotated[Tensor, {extra}]")
+    return value_type(Annotated[(hint, *extras)] if extras else hint)
+
+
+def _is_tensor_only(extra: Any) -> bool:
+    return isinstance(extra, (torch.dtype, Family, Marker, at.BaseMetadata, at.GroupedMetadata))
+
+
+def _shape(extras: tuple[Any, ...]) -> Dims | None:
+    texts = list(dict.fromkeys(extra for extra in extras if isinstance(extra, str)))
+    for text in texts:
+        if dtype := BY_NAME.get(text.removeprefix("torch.")):
+            raise _Malformed(f"{text!r} would name a dimension. Write {dtype} without quotes")
+    if len(texts) > 1:
+        raise _Malformed(f"it has two shapes. Write one string, as in {' '.join(texts)!r}")
+    try:
+        return parse_dims(texts[0]) if texts else None
+    except ValueError as error:
+        raise _Malformed(str(error)) from None
+
+
+def _tensor_spec(extras: tuple[Any, ...]) -> TensorSpec:
+    dtype: torch.dtype | Family | None = None
+    constraints = Constraints()
+    for extra in _flattened(extras):
+        if isinstance(extra, (torch.dtype, Family)):
+            dtype = _narrower(dtype, extra)
+        elif not isinstance(extra, str) and extra is not Unbatched:
+            constraints = _constrained(constraints, extra)
+    shape = _shape(extras)
+    ragged = any(map(is_ragged, shape or ()))
+    _check_constraints(constraints, dtype, shape)
+    limits = None if constraints == Constraints() else constraints
+    if any(extra is Unbatched for extra in extras):
+        if ragged:
+            raise _Malformed("an Unbatched tensor has no rows to be ragged. Drop the '~'")
+        return UnbatchedSpec(dtype, shape, limits)
+    return (
+        RaggedSpec(dtype, shape, limits) if ragged and shape else TensorSpec(dtype, shape, limits)
+    )
+
+
+def _flattened(extras: Any) -> Iterator[Any]:
+    for extra in extras:
+        if isinstance(extra, at.GroupedMetadata):
+            yield from _flattened(extra)
+        elif type(extra).__module__ == "pydantic.fields":
+            yield from _flattened(extra.metadata)
+        else:
+            yield extra
+
+
+def _narrower(first: Any, second: Any) -> Any:
+    """An alias may give a family, and its user one dtype of it."""
+    if first is None or first is second or second in getattr(first, "members", ()):
+        return second
+    if first in getattr(second, "members", ()):
+        return first
+    raise _Malformed(f"it has two dtypes, {first} and {second}. Keep one, or use a family")
+
+
+_BOUNDS = {at.Gt: "gt", at.Ge: "ge", at.Lt: "lt", at.Le: "le", at.MultipleOf: "multiple_of"}
+_FAMILIES = {float: Floating, int: Integer, complex: Complex, bool: torch.bool}
+
+
+def _constrained(constraints: Constraints, extra: Any) -> Constraints:
+    if extra is OneHot:
+        return dataclasses.replace(constraints, one_hot=True)
+    if extra is Finite or getattr(extra, "allow_inf_nan", None) is False:
+        return dataclasses.replace(constraints, finite=True)
+    if name := _BOUNDS.get(type(extra)):
+        limit, before = getattr(extra, name), getattr(constraints, name)
+        limit = limit.item() if isinstance(limit, np.generic) else limit
+        if not isinstance(limit, (int, float)) or limit != limit:
+            raise _Malformed(f"the bound {extra} must be a number")
+        if name == "multiple_of" and (before not in (None, limit) or not 0 < limit < math.inf):
+            raise _Malformed("it takes one MultipleOf, of a positive number")
+        if before is not None:
+            limit = max(limit, before) if name[0] == "g" else min(limit, before)
+        changes: dict[str, Any] = {name: limit}
+        return dataclasses.replace(constraints, **changes)
+    if isinstance(extra, (type, np.dtype)):
+        known = _FAMILIES.get(extra) or BY_NAME.get(getattr(extra, "__name__", str(extra)))  # type: ignore[arg-type]
+        fix = (
+            f"Write {known}" if known else "Give a torch dtype, a shape or a constraint's instance"
+        )
+        raise _Malformed(f"{type_name(extra)} is not a torch dtype. {fix}")
+    if isinstance(extra, (int, tuple, list)) or extra is Ellipsis:
+        sizes = extra if isinstance(extra, (tuple, list)) else (extra,)
+        text = " ".join("..." if size is Ellipsis else str(size) for size in sizes)
+        raise _Malformed(f"a shape is a string. Write {text!r}")
+    pydantic_only = hasattr(extra, "__get_pydantic_core_schema__")
+    if (isinstance(extra, at.BaseMetadata) or pydantic_only) and not hasattr(extra, "unit"):
+        raise _Malformed(
+            f"{brief(extra)} cannot be checked on a tensor. Use a shape or a @validator"
+        )
+    return constraints  # another library's note
+
+
+def _check_constraints(limits: Constraints, dtype: Any, shape: Dims | None) -> None:
+    if limits.one_hot and (not shape or is_ragged(shape[-1]) or shape[-1] == "..."):
+        raise _Malformed('OneHot needs a last dimension of one size, as in "classes"')
+    ordered = limits.to_dict().keys() - {"finite", "one_hot"}
+    if ordered and (dtype is Complex or dtype in Complex.members):
+        raise _Malformed("complex numbers have no order, and so no bounds. Use a @validator")
+    if ordered:
+        exact = dtype in INTEGERS or dtype is torch.bool
+        judged = dtype if exact else torch.int64 if dtype is Integer else torch.float64
+        low, high = limits.closed_range(judged)
+        if low > high:
+            raise _Malformed(f"no {dtype_name(dtype or judged)} satisfies {limits.to_dict()}")
+
+
+def _check_options(field: Field) -> None:
+    spec, default = field.spec, field.options.default
+    if field.options.merge and not isinstance(spec, MetaSpec):
+        raise _Malformed("merge combines metadata; other fields are joined row by row. Drop it")
+    if type(default).__module__ in ("dataclasses", "pydantic.fields") and "Field" in repr(
+        type(default)
+    ):
+        raise _Malformed("its default is another library's field. Use typedtd.field(...)")
+    if default is UNSET or (default is None and field.optional):
+        return
+    if isinstance(spec, (MetaSpec, RowsSpec)):
+        _check_value_default(spec.type, default)
+    elif default is None:
+        raise _Malformed("None is its default, but it is not optional. Add `| None`")
+    elif not isinstance(spec, TensorSpec):
+        raise _Malformed("all instances would share this record. Use field(default_factory=...)")
+    elif not isinstance(default, Fill):
+        number = default if isinstance(default, (int, float)) else 0
+        raise _Malformed(f"a tensor's default must fit any batch size. Write fill({number})")
+    elif "_" in (spec.shape or ()):
+        raise _Malformed("fill cannot know the size of '_'. Give that dimension a size or a name")
+    elif not callable(default.value) and spec.dtype is not None:
+        dtype = spec.dtype.default if isinstance(spec.dtype, Family) else spec.dtype
+        if not holds(dtype, default.value):
+            raise _Malformed(f"{dtype_name(dtype)} cannot hold {default}")
+
+
+def _check_value_default(declared: ValueType, default: Any) -> None:
+    if isinstance(default, Fill):
+        raise _Malformed(f"fill is for tensors. Write field(default={default.value!r})")
+    if isinstance(default, (list, dict, set)):
+        raise _Malformed("all instances would share its default. Use field(default_factory=...)")
+    # Other types would import pydantic now; their defaults are checked when they are used.
+    if declared.builtins and not isinstance(default, MetaData) and not declared.accepts(default):
+        raise _Malformed(f"its default {brief(default)} is not {declared}")

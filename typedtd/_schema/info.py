@@ -1,0 +1,105 @@
+"""A schema as plain data, for users and for file headers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from .._dtypes import Family, dtype_name
+from .._shapes import spell
+from .._values.types import type_name
+from .model import Field, Schema
+from .objects import RecordSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class FieldInfo:
+    """One field of a `SchemaInfo`."""
+
+    name: str
+    """The attribute's name."""
+    key: str
+    """The stored name."""
+    kind: Literal["tensor", "ragged", "unbatched", "record", "metadata", "rows"]
+    dtype: torch.dtype | Family | None = None
+    shape: tuple[int | str, ...] | None = None
+    """The dimensions after the batch, or None for any."""
+    constraints: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """Some of `gt`, `ge`, `lt`, `le`, `multiple_of`, `finite` and `one_hot`."""
+    type: Any = None
+    """The `T` of a metadata or per-row field, or the class of a nested record."""
+    schema: SchemaInfo | None = None
+    """That of a nested typed record, unless its class is one of those that enclose it."""
+    optional: bool = False
+    has_default: bool = False
+    was: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The field as JSON data, without what is left at its default."""
+        facts = {
+            "name": self.name,
+            "key": None if self.key == self.name else self.key,
+            "kind": self.kind,
+            "dtype": self.dtype and dtype_name(self.dtype),
+            "shape": None if self.shape is None else spell(self.shape),
+            "constraints": dict(self.constraints) or None,
+            "type": None if self.type is None else type_name(self.type),
+            "schema": self.schema and self.schema.to_dict(),
+            "optional": self.optional or None,
+            "has_default": self.has_default or None,
+            "was": list(self.was) or None,
+        }
+        return {name: fact for name, fact in facts.items() if fact is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemaInfo:
+    """What a record class declares."""
+
+    name: str
+    version: int
+    fields: Mapping[str, FieldInfo]
+    """By attribute name, in the order of declaration."""
+    validators: tuple[str, ...]
+    frozen: bool
+    shadow: bool
+    check_values: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        """The schema as JSON data."""
+        return {
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
+            "fields": [field.to_dict() for field in self.fields.values()],
+            "validators": list(self.validators),
+        }
+
+
+def describe_schema(schema: Schema, enclosing: tuple[Schema, ...] = ()) -> SchemaInfo:
+    """A schema as plain data."""
+    return SchemaInfo(
+        name=schema.name,
+        version=schema.version,
+        fields={f.name: _describe_field(f, (*enclosing, schema)) for f in schema.fields.values()},
+        validators=schema.validators,
+        frozen=schema.frozen,
+        shadow=schema.shadow,
+        check_values=schema.check_values,
+    )
+
+
+def _describe_field(field: Field, enclosing: tuple[Schema, ...]) -> FieldInfo:
+    inner = field.spec.cls._schema if isinstance(field.spec, RecordSpec) else None
+    return FieldInfo(
+        name=field.name,
+        key=field.key,
+        kind=field.spec.kind,  # type: ignore[arg-type]
+        schema=None if inner is None or inner in enclosing else describe_schema(inner, enclosing),
+        optional=field.optional,
+        has_default=field.has_default,
+        was=field.options.was,
+        **field.spec.facts(),
+    )

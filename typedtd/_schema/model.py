@@ -1,0 +1,299 @@
+"""The schema of a record class, and the ordinary check that explains every fault."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._errors import Fault, SchemaError, ValidationError, brief, gather, mismatch, suggest, under
+from .._leaves import Entry, Shape, as_leaf, infer_entry
+from .._leaves.partition import Partition
+from .._shapes import is_ragged
+from .columns import Column
+from .markers import UNSET, Fill, Options
+from .objects import MetaSpec, RecordSpec
+from .spec import Scope, Spec
+
+
+@dataclass(frozen=True)
+class Field:
+    """One declared field."""
+
+    name: str
+    key: str
+    spec: Spec
+    optional: bool
+    options: Options
+    annotation: Any
+
+    @property
+    def has_default(self) -> bool:
+        """Whether leaving the field out gives it a value."""
+        default = self.options.default
+        unset = default is UNSET or (default is None and self.optional)
+        return self.options.factory is not None or not unset
+
+    @property
+    def required(self) -> bool:
+        """Whether the constructor needs it."""
+        return not (self.optional or self.has_default)
+
+    def is_unset_by(self, value: Any) -> bool:
+        """Whether giving this value leaves the field out."""
+        return self.optional and (value is None or (isinstance(value, Column) and value.is_blank()))
+
+
+class Schema:
+    """The fields and options of a record class."""
+
+    def __init__(
+        self,
+        name: str,
+        fields: Iterable[Field],
+        validators: tuple[str, ...] = (),
+        *,
+        frozen: bool = False,
+        shadow: bool = False,
+        check_values: bool = False,
+        version: int = 1,
+    ) -> None:
+        self.name = name
+        self.validators = validators
+        self.frozen = frozen
+        self.shadow = shadow
+        self.check_values = check_values
+        self.version = version
+        declared = _link_dimensions(name, list(fields))
+        _check_spellings(name, declared)
+        self.fields: dict[str, Field] = {field.key: field for field in declared}
+        """By stored key, in the order of declaration."""
+        self.aliases = {field.name: field.key for field in declared if field.name != field.key}
+        self.earlier = {old: field.key for field in declared for old in field.options.was}
+        uses = Counter(dim for field in declared for dim in field.spec.dim_names)
+        self.shared_dims = frozenset(dim for dim, count in uses.items() if count > 1)
+        self.linked = tuple(
+            field.key for field in declared if not self.shared_dims.isdisjoint(field.spec.dim_names)
+        )
+        """The keys of the fields that cannot be checked alone."""
+
+    # Keys
+
+    def stored(self, values: Mapping[str, Any], earlier: bool = False) -> dict[str, Any]:
+        """The values under their stored keys. With `earlier`, `was` names count too."""
+        spellings = {**self.earlier, **self.aliases} if earlier else self.aliases
+        if not spellings:
+            return dict(values)
+        renamed = {}
+        for given, value in values.items():
+            key = spellings.get(given, given)
+            if key in renamed:
+                fault = Fault((key,), "one value", "one under each of two of its names")
+                raise ValidationError([fault], self.name)
+            renamed[key] = value
+        return renamed
+
+    def suggest(self, key: object) -> str:
+        """A question that offers the field that was probably meant."""
+        if key in self.earlier:
+            return f"It is now called {self.earlier[str(key)]!r}"
+        near = suggest(key, [*self.fields, *self.aliases])
+        return near or f"{self.name} has {brief(list(self.fields))}"
+
+    def unknown(self, key: str) -> ValidationError:
+        """The error for a key that is not declared."""
+        return mismatch(f"a field of {self.name}", "an unknown key", self.suggest(key))
+
+    # Batch size
+
+    def implied_batch(self, values: Mapping[str, Any]) -> Shape | None:
+        """The batch size that most fields imply, so that an error blames the odd one out."""
+        implied = []
+        for given, value in values.items():
+            field = self.fields.get(self.aliases.get(given, given))
+            batch = None if field is None else field.spec.settle(value)
+            if batch is not None:
+                implied.append(batch)
+        if all([batch == implied[0] for batch in implied]):
+            return implied[0] if implied else None
+        return max(implied, key=lambda batch: (implied.count(batch), -len(batch)))
+
+    def infer_batch(self, values: Mapping[str, Any]) -> Shape:
+        """The batch size when the caller gave none."""
+        batch = self.implied_batch(values)
+        if batch is None:
+            given = [self.fields[key] for key in self.stored(values) if key in self.fields]
+            doomed = any(
+                [field.required and field.spec.is_ranked for field in self.fields.values()]
+            )
+            if doomed or not any([field.spec.is_batched for field in given]):
+                return ()
+            found, hint = "none", "No field declares its rank, so pass batch_size=[...]"
+        elif len(batch) > 1 and batch[-1] == 1:
+            found = f"fields that imply {list(batch)}"
+            hint = f"Drop their extra dimension, or pass batch_size={list(batch)} if it is meant"
+        else:
+            return batch
+        raise ValidationError([Fault((), "a batch size", found, hint)], self.name)
+
+    # Checking
+
+    def admit(
+        self,
+        values: Mapping[str, Any],
+        scope: Scope,
+        *,
+        riders: Collection[str] = (),
+        unset: Collection[str] = (),
+        defaults: bool = True,
+    ) -> dict[str, Entry]:
+        """All of a record's entries, from values by stored key. One error lists every fault.
+
+        Args:
+            values: What was given.
+            scope: The batch size, and how to take the values in.
+            riders: Undeclared keys that are let through.
+            unset: Optional fields that take no default.
+            defaults: Whether any field takes one.
+        """
+        faults = self._seed(scope)
+        given, wanted = {}, []
+        for key, field in self.fields.items():
+            if key in values and not field.is_unset_by(values[key]):
+                given[key] = values[key]
+            elif field.optional and (key in values or key in unset or not field.has_default):
+                continue
+            elif defaults and (field.has_default or scope.intake.draw):
+                wanted.append(key)
+            elif not field.optional:
+                faults.append(Fault((key,), field.spec.describe(), "nothing"))
+        given.update({key: value for key, value in values.items() if key not in self.fields})
+
+        def take(key: str, value: Any) -> Entry:
+            if key in self.fields:
+                return self.take(key, value, scope)
+            if key not in riders:
+                raise self.unknown(key)
+            return infer_entry(value, scope.batch)
+
+        entries = gather(given.items(), take, self.name, faults)
+        if not wanted:
+            return entries
+        # A metadata default may bind a dimension that a tensor's default needs.
+        wanted = sorted(wanted, key=lambda key: self.fields[key].spec.is_batched)
+        made = gather(
+            [(key, None) for key in wanted],
+            lambda key, _: self.make(key, scope, entries),
+            self.name,
+        )
+        entries.update(made)
+        return {key: entries[key] for key in [*self.fields, *entries] if key in entries}
+
+    def take(self, key: str, value: Any, scope: Scope) -> Entry:
+        """One field's entry."""
+        spec, intake = self.fields[key].spec, scope.intake
+        scope.key = key
+        scanning = self.check_values if intake.scanning is None else intake.scanning
+        if intake.converting:
+            if isinstance(value, Column):
+                value.require_every_row()
+            value = spec.convert(value, scope)
+        elif scanning and intake.scanning is None:
+            scope.intake = intake._replace(scanning=True)  # for nested records
+        entry = spec.admit(value, scope)
+        if scanning:
+            spec.scan(entry, len(scope.batch))
+        return entry
+
+    def make(self, key: str, scope: Scope, siblings: Mapping[str, Any]) -> Entry:
+        """The entry of a field that was left out: its default, or a value for `zeros` or `rand`."""
+        field, intake = self.fields[key], scope.intake
+        if intake.device is None:
+            scope.intake = intake._replace(device=_device_of(siblings.values()))
+        randomised = intake.draw == "rand" and isinstance(field.options.default, Fill)
+        if field.has_default and not randomised:
+            value = field.spec.default(field.options, scope)
+        else:
+            value = field.spec.draw(scope)
+        return self.take(key, value, scope)
+
+    def bind_dimensions(
+        self, entries: Mapping[str, Entry], keys: Iterable[str], scope: Scope
+    ) -> None:
+        """Let fields that are already there bind their dimension names."""
+        for key in keys:
+            if key in entries:
+                scope.key = key
+                try:  # noqa: SIM105 (Dynamo)
+                    self.fields[key].spec.admit(entries[key], scope)
+                except ValidationError:
+                    pass  # an unchecked record: validate() reports it
+
+    def _seed(self, scope: Scope) -> list[Fault]:
+        """Bind the `dims=` of `zeros` and `rand`."""
+        if not scope.intake.dims:
+            return []
+        names = {dim.lstrip("~"): dim for f in self.fields.values() for dim in f.spec.dim_names}
+        nested = [key for key, field in self.fields.items() if isinstance(field.spec, RecordSpec)]
+        faults = []
+        for given, size in scope.intake.dims.items():
+            name = names.get(given.lstrip("~"))
+            try:
+                if name is not None and not isinstance(size, Mapping):
+                    scope.dims[name], scope.owners[name] = _dimension(name, size, scope), "dims"
+                elif given not in nested or not isinstance(size, Mapping):
+                    hint = suggest(given, names) or "Reach nested ones as ('field', 'name')"
+                    raise mismatch(f"a dimension of {self.name}", "an unknown name", hint)
+            except ValidationError as error:
+                faults += under("dims", under(given, error.errors))
+        return faults
+
+
+def _dimension(name: str, size: Any, scope: Scope) -> Any:
+    ragged = is_ragged(name)
+    try:
+        sizes = torch.as_tensor(size)
+        if sizes.dtype in (torch.int32, torch.int64) and (sizes >= 0).all():
+            return Partition.of(sizes.expand(scope.batch)) if ragged else int(sizes.view(()))
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise mismatch("a length, or one per row" if ragged else "a size", brief(size))
+
+
+def _device_of(entries: Iterable[Any]) -> torch.device | None:
+    for entry in entries:
+        payload = as_leaf(entry)._payload()
+        if isinstance(payload, torch.Tensor):
+            return payload.device
+        if device := _device_of(getattr(entry, "_data", {}).values()):
+            return device
+    return None
+
+
+def _link_dimensions(name: str, fields: list[Field]) -> list[Field]:
+    """Tie each integer metadata field to the dimension of its name."""
+    used = {dim for field in fields for dim in field.spec.dim_names}
+    for dim in used:
+        if f"~{dim}" in used:
+            raise SchemaError(f"{name} uses both '{dim}' and '~{dim}'. Give each its own name")
+    return [
+        dataclasses.replace(field, spec=MetaSpec(field.spec.type, field.name))
+        if isinstance(field.spec, MetaSpec) and field.name in used and field.spec.type.is_integer
+        else field
+        for field in fields
+    ]
+
+
+def _check_spellings(name: str, fields: list[Field]) -> None:
+    owners: dict[str, str] = {}
+    for field in fields:
+        for spelling in {field.name, field.key, *field.options.was}:
+            if owners.setdefault(spelling, field.name) != field.name:
+                raise SchemaError(
+                    f"{name}.{field.name}: {spelling!r} already names the field "
+                    f"{owners[spelling]!r}. Give each its own name, key and earlier names"
+                )

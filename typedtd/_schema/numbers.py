@@ -1,0 +1,124 @@
+"""Lists, arrays and tensors as tensors of a declared dtype, without changing any number."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._dtypes import Family, dtype_name, holds, integer_range
+from .._errors import brief, mismatch
+from .._leaves import Shape, describe
+from .._leaves.dense import NUMBERS, innermost, to_tensor
+from .._leaves.ops import bad_rows
+from .._leaves.rows import map_rows, unnest
+from .constraints import Constraints
+
+_ARRAYS = (Tensor, np.ndarray, np.generic)
+
+
+def measure(value: Any) -> Shape | None:
+    """The shape of a tensor, an array or nested lists, going by their first items."""
+    shape: Shape = ()
+    while isinstance(value, (list, tuple)):
+        shape += (len(value),)
+        value = value[0] if value else 0
+    if isinstance(value, _ARRAYS) and not getattr(value, "is_nested", False):
+        return (*shape, *value.shape)
+    return shape if isinstance(value, NUMBERS) else None
+
+
+def convert(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Tensor:
+    """The value as a tensor of the declared dtype. Fractions may round; nothing else changes."""
+    tensor = _read(value, declared, batch)
+    dtype = _target(tensor, declared, chosen=isinstance(innermost(value), _ARRAYS))
+    if tensor.dtype is dtype or tensor.numel() == 0:
+        return tensor.to(dtype)
+    if tensor.is_complex() and not dtype.is_complex:
+        raise mismatch(dtype_name(dtype), dtype_name(tensor.dtype))
+    result = tensor.to(dtype)
+    lost = _lost(tensor, result)
+    if lost.any():
+        rows = lost.reshape(*lost.shape[: len(batch)], -1).any(-1)
+        found = brief(tensor.reshape(-1)[int(lost.reshape(-1).byte().argmax())].item())
+        raise bad_rows(rows, f"values that {dtype_name(dtype)} can hold", found)
+    return result
+
+
+def _read(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Tensor:
+    """The numbers in whichever dtype holds them as they are."""
+    if isinstance(innermost(value), Tensor):
+        return value if isinstance(value, Tensor) else to_tensor(value)
+    try:
+        array = np.array(value)  # always a copy: environments reuse their buffers
+    except (TypeError, ValueError, RuntimeError):
+        array = np.array(None)
+    exact = isinstance(declared, torch.dtype) and not (
+        declared.is_floating_point or declared.is_complex
+    )
+    if array.dtype.kind == "O" and array.ndim and all(type(x) in NUMBERS for x in array.flat):
+        array = _from_objects(array, declared if exact else None)
+    elif exact and isinstance(value, (list, tuple)) and _may_have_rounded(array):
+        array = _from_objects(np.array(value, dtype=object), declared)
+    if array.dtype.kind not in "biufc":
+        _blame_rows(value, batch)
+        raise mismatch("numbers in a regular shape", describe(value))
+    return to_tensor(array)
+
+
+def _may_have_rounded(array: Any) -> bool:
+    """NumPy makes floats of integers that stand beside a float."""
+    return array.dtype.kind == "f" and bool((np.abs(array) >= 2**53).any())
+
+
+def _from_objects(array: Any, dtype: Any) -> Any:
+    for number in array.flat:
+        if not holds(dtype or torch.float64, number):
+            name = dtype_name(dtype or torch.float64)
+            raise mismatch(f"values that {name} can hold", brief(number))
+    return array.astype(dtype_name(dtype or torch.float64))
+
+
+def _blame_rows(value: Any, batch: Shape) -> None:
+    """Raise for the rows that are not numbers, or whose shape is not the first row's."""
+    if not batch or not isinstance(value, (list, tuple)):
+        return
+    rows = unnest(value, batch)
+
+    def check(row: Any) -> None:
+        shape, first = tuple(_read(row, None, ()).shape), measure(rows[0])
+        if first is not None and shape != first:
+            raise mismatch(f"the first row's shape {list(first)}", f"shape {list(shape)}")
+
+    map_rows(check, rows, batch)
+
+
+def _target(tensor: Tensor, declared: torch.dtype | Family | None, *, chosen: bool) -> torch.dtype:
+    """`chosen`: the dtype came with the data, where Python numbers have none."""
+    if isinstance(declared, torch.dtype):
+        return declared
+    if declared is not None:
+        return tensor.dtype if chosen and tensor.dtype in declared.members else declared.default
+    if chosen or not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor.dtype
+    real = torch.get_default_dtype()
+    return real.to_complex() if tensor.is_complex() else real
+
+
+def _lost(source: Tensor, result: Tensor) -> Tensor:
+    if result.is_floating_point() or result.is_complex():
+        wide = source.to(torch.complex128 if source.is_complex() else torch.float64)
+        if result.is_complex():
+            return wide.isfinite() & ~result.to(torch.complex128).isfinite()
+        overflows = (wide.abs() > torch.finfo(result.dtype).max) & wide.isfinite()
+        return overflows & (result.itemsize == 1 or ~result.isfinite())
+    low, high = integer_range(result.dtype)
+    if source.is_floating_point():
+        wide = source.double()
+        return ~((wide >= float(low)) & (wide < float(high + 1)) & (wide == wide.floor()))
+    lost = torch.zeros_like(source, dtype=torch.bool)
+    for offence in Constraints(ge=low, le=high).offences(source, source.ndim):
+        lost |= offence.rows
+    return lost

@@ -1,0 +1,179 @@
+"""Fields that hold Python objects, and nested records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from .._errors import mismatch
+from .._keys import nest
+from .._leaves import Branch, Entry, Leaf, MetaData, Rows, Shape, Tree, as_leaf, describe
+from .._leaves.rows import check_rows, map_rows, unnest
+from .._shapes import Dims, is_name, rank_of
+from .._values import ValueType
+from .columns import Column, to_columns
+from .markers import Options
+from .numbers import measure
+from .spec import Scope, Spec
+
+
+@dataclass(frozen=True)
+class MetaSpec(Spec):
+    """One value for the whole batch."""
+
+    kind: ClassVar[str] = "metadata"
+    is_batched: ClassVar[bool] = False
+
+    type: ValueType
+    dim: str | None = None
+    """The dimension whose size this integer is, when one has the field's name."""
+
+    @property
+    def dim_names(self) -> tuple[str, ...]:
+        return () if self.dim is None else (self.dim,)
+
+    def describe(self) -> str:
+        return self.type.name
+
+    def facts(self) -> dict[str, Any]:
+        return {"type": self.type.hint}
+
+    def admit(self, value: Any, scope: Scope) -> Entry:
+        if not isinstance(value, Leaf):
+            value = MetaData._of(value, self.type)
+        elif not isinstance(value, MetaData):
+            raise mismatch(f"one {self.type} for the whole batch", describe(value))
+        elif value._type is not self.type:
+            value = MetaData._of(value._value, self.type)
+        if self.dim is not None and isinstance(value._value, int):
+            scope.bind(self.dim, value._value)
+        return value
+
+    def scan(self, entry: Entry, rank: int) -> None:
+        self.type.check(entry._value)  # its owner may have changed it since
+
+    def convert(self, value: Any, scope: Scope) -> Any:
+        if isinstance(value, Column):
+            value = value.only_value()
+        return self.type.convert(value._value if isinstance(value, MetaData) else value)
+
+    def draw(self, scope: Scope) -> Any:
+        return super().draw(scope) if self.dim is None else scope.size(self.dim)
+
+
+@dataclass(frozen=True)
+class RowsSpec(Spec):
+    """One value per row."""
+
+    kind: ClassVar[str] = "rows"
+
+    type: ValueType
+
+    def describe(self) -> str:
+        return f"one {self.type} per row"
+
+    def facts(self) -> dict[str, Any]:
+        return {"type": self.type.hint}
+
+    def settle(self, value: Any) -> Shape | None:
+        return tuple(value.shape) if isinstance(value, Rows) else None
+
+    def admit(self, value: Any, scope: Scope) -> Entry:
+        if not isinstance(value, Leaf):
+            if scope.intake.draw and not isinstance(value, (list, tuple)):
+                values = [value] * math.prod(scope.batch)
+            else:
+                values = unnest(value, scope.batch)
+            check_rows(values, scope.batch, self.type)
+            return Rows._of(values, scope.batch, self.type)
+        rows = value._as_rows(scope.batch)
+        if rows is None or rows.shape != scope.batch:
+            raise mismatch(f"{self.describe()} {list(scope.batch)}", describe(value))
+        return (
+            rows if rows._type is self.type else rows._checked(self.type, share=scope.intake.live)
+        )
+
+    def scan(self, entry: Entry, rank: int) -> None:
+        check_rows(entry._flat(), tuple(entry.shape), self.type)
+
+    def convert(self, value: Any, scope: Scope) -> Any:
+        if scope.batch and hasattr(value, "tolist"):
+            value = value.tolist()
+        elif isinstance(value, Leaf):
+            return value
+        values = map_rows(self.type.convert, unnest(value, scope.batch), scope.batch)
+        return Rows._of(values, scope.batch, self.type)
+
+    def default(self, options: Options, scope: Scope) -> Any:
+        make = options.factory or (lambda: options.default)
+        return Rows._of([make() for _ in range(math.prod(scope.batch))], scope.batch)
+
+
+@dataclass(frozen=True)
+class RecordSpec(Spec):
+    """A nested record, whose batch size is its parent's followed by `shape`."""
+
+    kind: ClassVar[str] = "record"
+
+    cls: Any
+    shape: Dims = ()
+
+    @property
+    def dim_names(self) -> tuple[str, ...]:
+        return tuple([str(dim) for dim in self.shape if is_name(dim)])
+
+    def describe(self) -> str:
+        return str(self.cls.__name__)
+
+    def facts(self) -> dict[str, Any]:
+        return {"type": self.cls, "shape": self.shape}
+
+    def settle(self, value: Any) -> Shape | None:
+        own, extra = self._own_batch(value), rank_of(self.shape)
+        return None if own is None or extra is None else own[: max(len(own) - extra, 0)]
+
+    def _own_batch(self, value: Any) -> Shape | None:
+        if isinstance(value, Branch) and getattr(value, "batched", True) is not False:
+            return value._batch
+        if self.cls._schema is None or not isinstance(value, (Mapping, Tree)):
+            return None
+        values = value._data if isinstance(value, Tree) else nest(value.items())
+        return self.cls._schema.implied_batch(values)  # type: ignore[no-any-return]
+
+    def batch_of(self, value: Any, batch: Shape) -> Shape:
+        """The batch size that a value will have as this field, in a parent of size `batch`."""
+        own = self._own_batch(value) if self.shape or isinstance(value, Branch) else None
+        if own is not None and (self.shape or not isinstance(value, Tree) or value.batched):
+            return own
+        if self.shape:
+            for item in (value._data if isinstance(value, Tree) else value).values():
+                sizes = as_leaf(item)._extent() if isinstance(item, Leaf) else measure(item)
+                if sizes is not None:
+                    return sizes[: len(batch) + (rank_of(self.shape) or 0)]
+        return batch
+
+    def admit(self, value: Any, scope: Scope) -> Entry:
+        if not isinstance(value, (Branch, Mapping)):
+            raise mismatch(self.describe(), describe(value))
+        drawn = scope.intake.draw and not isinstance(value, Branch)
+        outer = scope.batch
+        batch = (*outer, *scope.sizes(self.shape)) if drawn else self.batch_of(value, outer)
+        if batch[: len(outer)] != outer or not scope.fits(self.shape, batch[len(outer) :]):
+            longer = len(batch) > len(outer) and not self.shape
+            raise mismatch(
+                f"batch size [{', '.join(map(str, (*outer, *self.shape)))}]",
+                f"batch size {list(batch)}",
+                f'Declare extra dimensions: Annotated[{self.describe()}, "n"]' if longer else "",
+            )
+        intake = scope.intake
+        if intake.dims:
+            intake = intake._replace(dims=intake.dims.get(scope.key, {}))
+        return self.cls._adopt(value, batch, intake)
+
+    def convert(self, value: Any, scope: Scope) -> Any:
+        return to_columns(value)[0] if isinstance(value, (list, tuple)) else value
+
+    def draw(self, scope: Scope) -> Any:
+        return {}

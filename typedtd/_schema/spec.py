@@ -1,0 +1,148 @@
+"""What every kind of field can do, and the context in which values are checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+
+from .._errors import mismatch
+from .._leaves import Entry, Shape
+from .._leaves.ops import bad_rows
+from .._leaves.partition import Partition
+from .._shapes import Dims, align, is_name
+from .markers import Options
+
+
+class Intake(NamedTuple):
+    """How values are taken in. It passes down to nested records."""
+
+    converting: bool = False
+    """Convert lists, arrays and other dtypes, as `parse` does."""
+    scanning: bool | None = None
+    """Whether to scan values; None leaves it to each class's `check_values`."""
+    live: bool = False
+    """Give views of what was passed, never copies."""
+    draw: Literal["zeros", "rand"] | None = None
+    """Make up the fields that are missing."""
+    dims: Mapping[str, Any] = MappingProxyType({})
+    """Sizes for the fields that are made up, and a dict of them per nested record."""
+    device: torch.device | None = None
+    """Where defaults are made."""
+
+
+STRICT = Intake()
+
+
+class Scope:
+    """One record's batch size, and the dimension names that its fields have bound so far."""
+
+    __slots__ = ("batch", "dims", "intake", "key", "owners")
+
+    def __init__(self, batch: Shape, intake: Intake = STRICT) -> None:
+        self.batch = batch
+        self.intake = intake
+        self.dims: dict[str, Any] = {}
+        """A size for each name, and a partition for each `~name`."""
+        self.owners: dict[str, str] = {}
+        self.key = ""
+        """The field that is being checked."""
+
+    def bind(self, name: str, size: int) -> None:
+        """Record the size of a named dimension, or raise if another field gave another."""
+        if name not in self.dims:
+            self.dims[name], self.owners[name] = size, self.key
+        elif self.dims[name] != size:
+            expected = f"{name} = {self.dims[name]} as in {self.owners.get(name)}"
+            raise mismatch(expected, f"{name} = {size}")
+
+    def share(self, name: str, partition: Partition) -> Partition:
+        """The one partition of a ragged dimension. Raises if this one's lengths differ from it."""
+        if name not in self.dims:
+            self.dims[name], self.owners[name] = partition, self.key
+        bound: Partition = self.dims[name]
+        if (unequal := bound.differs(partition)) is not None:
+            found = "another length" if self.batch else f"length {int(partition.lengths())}"
+            length = "" if self.batch else f" {int(bound.lengths())}"
+            raise bad_rows(unequal, f"the {name} length{length} of {self.owners.get(name)}", found)
+        return bound
+
+    def fits(self, dims: Dims, sizes: tuple[Any, ...]) -> bool:
+        """Whether sizes have the declared rank and fixed sizes. If so, binds the names."""
+        pairs = align(dims, sizes)
+        if pairs is None or any([isinstance(dim, int) and dim != size for dim, size in pairs]):
+            return False
+        for dim, size in pairs:
+            if size is not None and is_name(dim):
+                self.bind(str(dim), size)
+        return True
+
+    def sizes(self, dims: Dims) -> Shape:
+        """The sizes that a shape stands for here, with `...` as no dimensions."""
+        return tuple([self.size(dim) for dim in dims if dim != "..."])
+
+    def size(self, dim: int | str) -> Any:
+        """What a dimension is bound to. Raises if it is not."""
+        if isinstance(dim, int):
+            return dim
+        if dim in self.dims:
+            return self.dims[dim]
+        hint = "Give this field a value"
+        if self.intake.draw and dim != "_":
+            hint = f"Pass dims={{{dim.lstrip('~')!r}: ...}}"
+        raise mismatch(f"a size for the dimension {dim!r}", "none", hint)
+
+
+class Spec:
+    """The declared form of one field."""
+
+    kind: ClassVar[str]
+
+    @property
+    def dim_names(self) -> tuple[str, ...]:
+        """The named dimensions that this field binds, once for each use."""
+        return ()
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether a valid value always tells the batch size."""
+        return False
+
+    is_batched: ClassVar[bool] = True
+
+    def describe(self) -> str:
+        """What the field takes, in a few words."""
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, Any]:
+        """The attributes of the field's `FieldInfo` that depend on its kind."""
+        raise NotImplementedError
+
+    def settle(self, value: Any) -> Shape | None:
+        """The batch size that a value implies, if it does."""
+        return None
+
+    def admit(self, value: Any, scope: Scope) -> Entry:
+        """The value as an entry. Raises if it does not fit; reads no tensor's values."""
+        raise NotImplementedError
+
+    def scan(self, entry: Entry, rank: int) -> None:
+        """Raise if the values of an admitted entry break the field's constraints."""
+
+    def convert(self, value: Any, scope: Scope) -> Any:
+        """What `parse` makes of a value, ready for `admit`."""
+        return value
+
+    def default(self, options: Options, scope: Scope) -> Any:
+        """The field's default value."""
+        return options.factory() if options.factory else options.default
+
+    def draw(self, scope: Scope) -> Any:
+        """A value for `zeros` or `rand`."""
+        raise mismatch(self.describe(), "nothing", "Pass it by keyword")
+
+    def admits_dtype(self, dtype: torch.dtype) -> bool:
+        """Whether a cast to `dtype` leaves the field valid."""
+        return True

@@ -1,0 +1,271 @@
+"""Fields that hold tensors: dense, unbatched and ragged."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._dtypes import Family, dtype_name
+from .._errors import Fault, ValidationError, mismatch
+from .._leaves import Entry, Ragged, Shape, UnbatchedLeaf, as_leaf, describe
+from .._leaves.dense import from_number, wrong_dtype
+from .._leaves.ops import bad_rows
+from .._leaves.partition import Partition
+from .._leaves.ragged import is_jagged
+from .._leaves.rows import map_rows, renest, unnest
+from .._shapes import Dims, is_name, is_ragged, rank_of
+from .columns import Column
+from .constraints import Constraints
+from .markers import Fill, Options
+from .numbers import convert, measure
+from .spec import Scope, Spec
+
+
+@dataclass(frozen=True)
+class TensorSpec(Spec):
+    """A tensor whose shape starts with the batch size."""
+
+    kind: ClassVar[str] = "tensor"
+
+    dtype: torch.dtype | Family | None = None
+    shape: Dims | None = None
+    constraints: Constraints | None = None
+
+    @property
+    def dim_names(self) -> tuple[str, ...]:
+        return tuple([str(dim) for dim in self.shape or () if is_name(dim)])
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.is_batched and rank_of(self.shape) is not None
+
+    def describe(self) -> str:
+        dtype = "" if self.dtype is None else f" of {dtype_name(self.dtype)}"
+        return f"a {'ragged ' * (self.kind == 'ragged')}tensor{dtype}"
+
+    def facts(self) -> dict[str, Any]:
+        limits = self.constraints.to_dict() if self.constraints else {}
+        return {"dtype": self.dtype, "shape": self.shape, "constraints": limits}
+
+    def admits_dtype(self, dtype: torch.dtype) -> bool:
+        if isinstance(self.dtype, Family):
+            return dtype in self.dtype.members
+        return self.dtype is None or self.dtype is dtype
+
+    def settle(self, value: Any) -> Shape | None:
+        shape = measure(value) if self.is_ranked else None
+        rank = len(self.shape or ())
+        if shape is None or (rank and isinstance(value, list) and shape[-1] == 0):
+            return None  # an empty list has lost its inner dimensions
+        return shape[: max(len(shape) - rank, 0)]
+
+    def admit(self, value: Any, scope: Scope) -> Entry:
+        if not isinstance(value, Tensor) or value.is_nested:
+            raise self._not_a_tensor(value)
+        self._check(value.dtype, tuple(value.shape), self._batch(scope), scope)
+        return value
+
+    def _batch(self, scope: Scope) -> Shape:
+        return scope.batch if self.is_batched else ()
+
+    def _not_a_tensor(self, value: Any) -> ValidationError:
+        hint = ""
+        if isinstance(value, (list, tuple, int, float, np.ndarray, np.generic)):
+            hint = "Only parse() converts"
+        elif isinstance(value, Ragged) or is_jagged(value):
+            hint = "Declare a ragged dimension as '~name'"
+        return mismatch(self.describe(), describe(value), hint)
+
+    def _check(
+        self, dtype: torch.dtype, sizes: tuple[Any, ...], batch: Shape, scope: Scope
+    ) -> None:
+        faults: list[Fault] = []
+        if isinstance(self.dtype, torch.dtype) and self.dtype is not dtype:
+            faults += wrong_dtype(self.dtype, dtype).errors
+        elif isinstance(self.dtype, Family) and not self.admits_dtype(dtype):
+            faults += mismatch(f"a dtype that is {self.dtype}", dtype_name(dtype)).errors
+        dims = ("...",) if self.shape is None else self.shape
+        try:
+            if sizes[: len(batch)] != batch or not scope.fits(dims, sizes[len(batch) :]):
+                expected = f"shape {_bracketed((*batch, *dims))}"
+                raise mismatch(expected, f"shape {_bracketed(sizes)}", _remedy(dims, sizes, batch))
+        except ValidationError as error:
+            faults += error.errors
+        if faults:
+            raise ValidationError(faults)
+
+    def scan(self, entry: Entry, rank: int) -> None:
+        if self.constraints is not None:
+            faults = [
+                fault
+                for expected, found, rows in self._offences(self.constraints, entry, rank)
+                for fault in bad_rows(rows, expected, found).errors
+            ]
+            if faults:
+                raise ValidationError(faults)
+
+    def _offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
+        values = as_leaf(entry)._read()
+        return list(constraints.offences(values, rank if self.is_batched else 0))
+
+    def convert(self, value: Any, scope: Scope) -> Any:
+        batch = self._batch(scope)
+        if isinstance(value, (list, tuple)) and math.prod(batch) == 0:
+            unnest(value, batch)
+            return torch.empty((*batch, *self._known_sizes(scope)), dtype=self._made_dtype())
+        return convert(value, self.dtype, batch)
+
+    def _known_sizes(self, scope: Scope) -> Shape:
+        """A row's shape where there is no row to measure: what nothing binds is 0."""
+        dims = [dim for dim in self.shape or () if dim != "..." and not is_ragged(dim)]
+        return tuple([dim if isinstance(dim, int) else scope.dims.get(dim, 0) for dim in dims])
+
+    def _made_dtype(self) -> torch.dtype:
+        if isinstance(self.dtype, Family):
+            return self.dtype.default
+        return self.dtype or torch.get_default_dtype()
+
+    def default(self, options: Options, scope: Scope) -> Any:
+        if not isinstance(options.default, Fill):
+            return super().default(options, scope)
+        value, dtype, device = options.default.value, self._made_dtype(), scope.intake.device
+        if callable(value):
+            place = device or torch.empty(()).device
+            return self._make(scope, lambda shape: value(torch.Size(shape), dtype, place))
+        return self._make(scope, lambda shape: from_number(value, dtype, device, shape))
+
+    def draw(self, scope: Scope) -> Any:
+        dtype, device = self._made_dtype(), scope.intake.device
+        if scope.intake.draw == "zeros":
+            return self._make(scope, lambda shape: torch.zeros(shape, dtype=dtype, device=device))
+        constraints = self.constraints or Constraints()
+        return self._make(scope, lambda shape: constraints.draw(shape, dtype, device))
+
+    def _make(self, scope: Scope, factory: Any) -> Any:
+        return factory((*self._batch(scope), *scope.sizes(self.shape or ())))
+
+
+@dataclass(frozen=True)
+class UnbatchedSpec(TensorSpec):
+    """A tensor without batch dimensions."""
+
+    kind: ClassVar[str] = "unbatched"
+    is_batched: ClassVar[bool] = False
+
+    def admit(self, value: Any, scope: Scope) -> Entry:
+        if isinstance(value, UnbatchedLeaf):
+            super().admit(value.tensor, scope)
+            return value
+        return UnbatchedLeaf(super().admit(value, scope))
+
+    def convert(self, value: Any, scope: Scope) -> Any:
+        return super().convert(value.only_value() if isinstance(value, Column) else value, scope)
+
+
+@dataclass(frozen=True)
+class RaggedSpec(TensorSpec):
+    """A tensor whose rows differ in the length of one axis."""
+
+    kind: ClassVar[str] = "ragged"
+
+    shape: Dims = ()
+
+    @property
+    def name(self) -> str:
+        """The ragged dimension, with its tilde."""
+        return str(self.shape[self._place()])
+
+    def _place(self) -> int:
+        return [is_ragged(dim) for dim in self.shape].index(True)
+
+    def _axis(self, rank: int) -> int:
+        at = self._place()
+        return rank - (len(self.shape) - at) if "..." in self.shape[:at] else at
+
+    def settle(self, value: Any) -> Shape | None:
+        if isinstance(value, Ragged):
+            return value.partition.batch
+        if is_jagged(value):
+            return (value.shape[0],)
+        outer: Shape = ()
+        level = value
+        while isinstance(level, (list, tuple)):
+            outer, level = (*outer, len(level)), max(level, key=_depth, default=None)
+        if isinstance(level, (Tensor, np.ndarray)) and level.ndim:
+            return outer
+        if not (outer and self.is_ranked):
+            return None
+        return outer if level is None and outer == (0,) else outer[: -len(self.shape)]
+
+    def admit(self, value: Any, scope: Scope) -> Entry:
+        if isinstance(value, (list, tuple)) and math.prod(scope.batch) == 0:
+            unnest(value, scope.batch)
+            value = self._no_rows(scope)
+        leaf = Ragged.of(value, scope.batch, self._axis)
+        row = leaf.row_shape()
+        if leaf.partition.batch != scope.batch or leaf.axis != self._axis(len(row)):
+            raise mismatch(f"shape {_bracketed((*scope.batch, *self.shape))}", describe(leaf))
+        self._check(leaf.values.dtype, (*scope.batch, *row), scope.batch, scope)
+        return leaf.sharing(scope.share(self.name, leaf.partition))
+
+    def _no_rows(self, scope: Scope) -> Ragged:
+        rest, device = self._known_sizes(scope), scope.intake.device
+        values = torch.empty((0, *rest), dtype=self._made_dtype(), device=device)
+        lengths = torch.zeros(scope.batch, dtype=torch.int64, device=device)
+        return Ragged(values, Partition.of(lengths), self._axis(len(rest) + 1))
+
+    def _offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
+        offences = []
+        for expected, found, elements in constraints.offences(entry.values, 1):
+            before = torch.nn.functional.pad(elements.cumsum(0), (1, 0))
+            rows = before[entry.partition.offsets].diff().view(entry.partition.batch) > 0
+            offences.append((expected, found, rows))
+        return offences
+
+    def convert(self, value: Any, scope: Scope) -> Any:
+        if is_jagged(value) or isinstance(value, Ragged):
+            leaf = Ragged.of(value, scope.batch, self._axis)
+            return leaf._with_payload(convert(leaf.values, self.dtype, ()))
+        given = unnest(value, scope.batch)
+        rows = map_rows(lambda row: convert(row, self.dtype, ()), given, scope.batch)
+        # An empty list has lost its inner dimensions and has no dtype; the other rows have both.
+        model = next((row for row in rows if row.numel()), None)
+        for at, row in enumerate(given):
+            if isinstance(row, (list, tuple)) and not row and self._place() == 0:
+                rest = self._known_sizes(scope)
+                rows[at] = rows[at].new_empty((0, *rest)) if model is None else model[:0]
+        return renest(rows, scope.batch)
+
+    def _make(self, scope: Scope, factory: Any) -> Any:
+        partition = scope.size(self.name)
+        rest = scope.sizes(tuple([dim for dim in self.shape if not is_ragged(dim)]))
+        values = factory((int(partition.offsets[-1]), *rest))
+        return Ragged(values, partition.on(values.device), self._axis(len(rest) + 1))
+
+
+def _depth(value: Any) -> int:
+    shape = measure(value)
+    return len(shape) + all(shape) if shape else 0
+
+
+def _bracketed(sizes: tuple[Any, ...]) -> str:
+    return f"[{', '.join('~' if size is None else str(size) for size in sizes)}]"
+
+
+def _remedy(dims: Dims, sizes: tuple[Any, ...], batch: Shape) -> str:
+    """The likely fix for a wrong shape."""
+    rank, row = rank_of(dims), sizes[len(batch) :]
+    if rank is None or sizes[: len(batch)] != batch:
+        return ""
+    if len(row) == rank + 1 and row[-1] == 1:
+        return "Drop the last dimension with .squeeze(-1)"
+    if len(row) == rank > 1 and row[-1] == dims[0]:
+        return f"Bring the last dimension forward with .movedim(-1, {-rank})"
+    if batch and len(sizes) == rank:
+        return "A declared shape lists only the dimensions after the batch"
+    return ""

@@ -1,0 +1,71 @@
+"""Where a record's entries live.
+
+The ordinary storage is a `dict`, which the record reads and writes directly. Any other is a
+`Storage`: a mapping that also gets a say in each write. None implements an operation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from ._leaves import Branch, Entry, Index, Step
+
+
+class Mode(NamedTuple):
+    """What sort of write this is."""
+
+    assigning: bool = False
+    """Item or attribute assignment, as opposed to `set` and `update`."""
+    whole_rows: bool = False
+    """`record[index] = rows`, which must give every field of a typed record."""
+    creating: bool = False
+    """A write to rows may add keys to a plain record."""
+    scanning: bool = False
+    """A record further up checks values on every write."""
+
+
+REMOVE: Any = object()
+"""In place of a value: delete the entry."""
+
+Changes: TypeAlias = dict[str, Any]
+
+Here: TypeAlias = Callable[[Changes], tuple[Changes, list[Step]]]
+"""Stages a write in the ordinary way: it checks values against the record, and gives the entries
+that they become and the steps that store those."""
+
+
+class Storage(MutableMapping[str, Entry]):
+    """Entries by key. A write is staged as steps, which run only if nobody refuses it.
+
+    Writes to nested records do not pass through here, but through those records' own storages.
+    """
+
+    note: ClassVar[str]
+    """What a record's repr says of this storage."""
+
+    is_snapshot: ClassVar[bool] = False
+    """Whether a record on it is copied, cutting its ties, when it is nested in another."""
+
+    def is_record(self, key: str) -> bool:
+        """Whether an entry is a nested record."""
+        return isinstance(self[key], Branch)
+
+    @property
+    def locked(self) -> bool:
+        """Whether whatever lies behind this storage is locked."""
+        return False
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        """Stage replacing or removing entries, ordinarily by `__setitem__` and `__delitem__`."""
+        return here(changes)[1]
+
+    def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
+        """Stage writing rows in place, ordinarily into the leaves that this storage gives."""
+        return here(values)[1]
+
+
+def run(steps: list[Step]) -> None:
+    """Carry out a staged write."""
+    for step in steps:
+        step()

@@ -1,0 +1,307 @@
+"""The base class of typed records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import torch
+from typing_extensions import Self
+
+from .._errors import Fault, ValidationError, mismatch, under
+from .._keys import Patch, nest
+from .._leaves import Shape, Tree, describe
+from .._record import Core, Live, TensorCollection
+from .._record.core import BatchSize, Device, entries_of, new, to_batch, to_device, traits_of
+from .._schema import Intake, Schema, SchemaInfo, Scope, describe_schema, to_columns
+from .._schema.spec import STRICT
+from .._storage import run
+from .builder import RecordMeta
+from .codegen import present
+
+if TYPE_CHECKING:
+
+    class _BatchSizeField:
+        def __get__(self, record: object, owner: object = None, /) -> torch.Size: ...
+        def __set__(self, record: object, value: BatchSize | None, /) -> None: ...
+
+    class _DeviceField:
+        def __get__(self, record: object, owner: object = None, /) -> torch.device | None: ...
+        def __set__(self, record: object, value: Device | None, /) -> None: ...
+
+    class _NamesField:
+        def __get__(self, record: object, owner: object = None, /) -> list[str | None]: ...
+        def __set__(self, record: object, value: Sequence[str | None] | None, /) -> None: ...
+
+
+_PARSING = Intake(converting=True, scanning=True)
+
+
+class _Typed(TensorCollection):
+    """What a schema adds to a record."""
+
+    __slots__ = ()
+
+    _schema: ClassVar[Schema]
+    _setters: ClassVar[dict[str, Callable[[Any, Any], None]]]
+
+    if TYPE_CHECKING:
+        # To checkers, these three are arguments of every constructor. See TypedTensorDict.
+        batch_size: Any
+        device: Any
+        names: Any
+    else:
+
+        def __setattr__(self, name, value):
+            setter = self._setters.get(name)
+            if setter is not None:
+                setter(self, value)
+            elif name not in self._schema.fields and hasattr(type(self), name):
+                object.__setattr__(self, name, value)
+            else:
+                raise ValidationError(self._no_attribute(name), type(self).__name__)
+
+    def _no_attribute(self, name: str) -> list[Fault]:
+        if field := self._schema.fields.get(name):
+            hint = f"Assign to the attribute {field.name!r}"
+            return [Fault((name,), "an attribute's name", "a stored key", hint)]
+        return under(name, self._schema.unknown(name).errors)
+
+    # Making records
+
+    def _construct(
+        self,
+        values: dict[str, Any],
+        batch_size: Any,
+        device: Any,
+        names: Any,
+        intake: Intake = STRICT,
+    ) -> None:
+        schema, values = self._schema, present(values)
+        batch = schema.infer_batch(values) if batch_size is None else to_batch(batch_size)
+        self._data = self._admit(values, batch, intake)
+        self._batch = batch
+        self._traits = None
+        if device is not None or names is not None:
+            self._place(device, names)
+        if hook := getattr(self, "__post_init__", None):
+            hook()
+
+    @classmethod
+    def _admit(
+        cls, values: Mapping[str, Any], batch: Shape, intake: Intake = STRICT
+    ) -> dict[str, Any]:
+        return cls._schema.admit(cls._schema.stored(values), Scope(batch, intake))
+
+    @classmethod
+    def _built(
+        cls, values: dict[str, Any], batch_size: Any, device: Any, names: Any, intake: Intake
+    ) -> Self:
+        record = object.__new__(cls)
+        record._construct(values, batch_size, device, names, intake)
+        return record
+
+    @classmethod
+    def _adopt(cls, value: Any, batch: Shape, intake: Intake) -> Self:
+        if isinstance(value, cls):
+            if type(value) is not cls:  # a subclass may have declared a field anew
+                value._check(Intake(scanning=False), cls._schema)
+            if intake.scanning:
+                value._check(Intake(scanning=True))
+            return value._independent()
+        if isinstance(value, Tree):
+            return cls._restored(value, batch, intake)
+        if not isinstance(value, Core):
+            return cls._built(entries_of(value), batch, None, None, intake)
+        if intake.live:
+            return cls._view(value)
+        if isinstance(value, vars(cls).get("_origin", ())):  # `Box(...)` for a field of `Box[int]`
+            return cls._restored(Tree(value._data, batch, value._names), batch, intake)
+        if value._schema is not None and not intake.converting:
+            raise mismatch(cls.__name__, describe(value))
+        return cls._built(dict(value._data), batch, value._device, value._names, intake)
+
+    @classmethod
+    def _restored(cls, tree: Tree, batch: Shape, intake: Intake) -> Self:
+        """A record that was constructed before, perhaps by an earlier version of its class."""
+        schema = cls._schema
+        if tree.version > schema.version:
+            expected = f"version {schema.version} of {schema.name}, or an earlier one"
+            raise mismatch(expected, f"version {tree.version}", "Update the class")
+        values = schema.stored(tree._data, earlier=True)
+        for key in tree.riders:
+            if isinstance(values.get(key), Tree) and key not in schema.fields:
+                values[key] = cls._infer(values[key], batch)
+        unset = [schema.earlier.get(key, key) for key in tree.unset]
+        entries = schema.admit(values, Scope(batch, intake), riders=tree.riders, unset=unset)
+        return new(cls, entries, batch, traits_of(tree.names, None))
+
+    @classmethod
+    def _view(cls, source: Any) -> Self:
+        return new(cls, Live(source, cls._schema), source._batch, source._derived_traits())
+
+    @classmethod
+    def from_tensordict(cls, tensordict: TensorCollection) -> Self:
+        """A checked, zero-copy view of another record. A change to either shows in both.
+
+        Keys that this class does not declare ride along unchecked. Defaults for fields that the
+        record lacks are added to it.
+        """
+        if not isinstance(tensordict, TensorCollection):
+            raise TypeError(
+                f"expected a typedtd record, not {describe(tensordict)}; see from_dict()"
+            )
+        checked = cls._restored(_as_tree(tensordict), tensordict._batch, Intake(live=True))
+        run(tensordict._bind(_additions(tensordict, checked)))
+        return cls._view(tensordict)
+
+    @classmethod
+    def parse(
+        cls,
+        data: Mapping[Any, Any] | Sequence[Any] | TensorCollection,
+        /,
+        *,
+        batch_size: BatchSize | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        **values: Any,
+    ) -> Self:
+        """Convert loose data, then validate it.
+
+        Fractions may round to the declared dtype, but no number changes otherwise: 0.7 for an
+        integer and 300 for `uint8` are errors. Other values are converted by pydantic.
+
+        Args:
+            data: A mapping of lists, arrays and tensors, or rows of dicts in (nested) lists.
+            batch_size: By default, what the rows or the fields' declared ranks imply.
+            device: Where to move the tensors.
+            names: A name, or None, for each batch dimension.
+            values: More fields, such as the metadata that rows do not repeat.
+        """
+        given: dict[str, Any]
+        if isinstance(data, (list, tuple)):
+            given, batch = to_columns(data)
+            if 0 in batch:
+                wanted = [
+                    f for f in cls._schema.fields.values() if f.required and f.spec.is_batched
+                ]
+                given = {
+                    f.key: data for f in wanted if f.name not in values and f.key not in values
+                }
+            batch_size = batch if batch_size is None else batch_size
+        else:
+            given = entries_of(data)
+            if batch_size is None and isinstance(data, Core):
+                batch_size = data._batch
+        values = nest([*given.items(), *values.items()])
+        return cls._built(values, batch_size, device, names, _PARSING)._validated()
+
+    @classmethod
+    def zeros(
+        cls,
+        batch_size: BatchSize = (),
+        *,
+        dims: Mapping[Any, Any] | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        **values: Any,
+    ) -> Self:
+        """A record whose required tensors are zeros. Values are not scanned.
+
+        Fields with defaults take them, and optional ones stay unset.
+
+        Args:
+            batch_size: The batch size.
+            dims: The sizes of named dimensions that `values` do not bind. Those of a nested
+                record go under nested keys. A ragged one takes a length, or one for each row.
+            device: Where to make the tensors.
+            names: A name, or None, for each batch dimension.
+            values: Fields to use as given. A per-row field repeats what is not a list, and a
+                nested record takes a dict of such values.
+        """
+        return cls._drawn("zeros", batch_size, dims, device, names, values)
+
+    @classmethod
+    def rand(
+        cls,
+        batch_size: BatchSize = (),
+        *,
+        dims: Mapping[Any, Any] | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        **values: Any,
+    ) -> Self:
+        """Like `zeros`, with uniform random values that satisfy each field's constraints.
+
+        Where bounds leave a side open, floats span 1 and integers 100. `torch.manual_seed` makes
+        it repeatable. Fields with `fill` are random too.
+        """
+        return cls._drawn("rand", batch_size, dims, device, names, values)
+
+    @classmethod
+    def _drawn(
+        cls,
+        draw: Literal["zeros", "rand"],
+        batch_size: Any,
+        dims: Any,
+        device: Any,
+        names: Any,
+        values: Any,
+    ) -> Self:
+        place = None if device is None else to_device(device)
+        scanning = False if draw == "zeros" else None
+        intake = Intake(draw=draw, scanning=scanning, dims=nest((dims or {}).items()), device=place)
+        return cls._built(values, batch_size, device, names, intake)
+
+    @property
+    def dims(self) -> dict[str, int]:
+        """The size of each of this class's named dimensions; of ragged ones, in a single row."""
+        scope = Scope(self._batch)
+        named = [key for key, field in self._schema.fields.items() if field.spec.dim_names]
+        self._schema.bind_dimensions(self._data, named, scope)
+        return {
+            name.lstrip("~"): int(size.lengths()) if name[0] == "~" else size
+            for name, size in scope.dims.items()
+            if name[0] != "~" or not self._batch
+        }
+
+
+class TypedTensorDict(_Typed, metaclass=RecordMeta):
+    """A record whose class declares its fields, and which always fits them.
+
+    Subclass it, and annotate each field. The constructor takes the fields by keyword, with
+    `batch_size`, `device` and `names`. `batch_size` may be left out when a field's declared rank
+    settles it.
+
+    The class options `frozen`, `shadow`, `check_values` and `version` are keywords of the class
+    statement, and are inherited.
+    """
+
+    if TYPE_CHECKING:
+        batch_size: _BatchSizeField = _BatchSizeField()
+        device: _DeviceField = _DeviceField()
+        names: _NamesField = _NamesField()
+
+
+def schema_of(record: type[TypedTensorDict] | TypedTensorDict) -> SchemaInfo:
+    """What a record class declares, as plain data."""
+    cls = record if isinstance(record, type) else type(record)
+    if not issubclass(cls, TypedTensorDict):
+        raise TypeError(f"{cls.__name__} has no schema: it is not a TypedTensorDict")
+    return describe_schema(cls._schema)
+
+
+def _as_tree(record: Core) -> Tree:
+    entries = {k: _as_tree(e) if isinstance(e, Core) else e for k, e in record._data.items()}
+    return Tree(entries, record._batch, riders=entries)
+
+
+def _additions(source: Core, checked: Core) -> dict[str, Any]:
+    """The entries that checking added, as a write to the source."""
+    added: dict[str, Any] = {}
+    for key, entry in checked._data.items():
+        if key not in source._data:
+            added[key] = entry
+        elif isinstance(entry, Core) and (inner := _additions(source._data[key], entry)):
+            added[key] = Patch(inner)
+    return added

@@ -1,0 +1,322 @@
+"""Straight-line code for each class: `__init__`, `_fits`, and a getter and setter per field.
+
+It only answers yes or no. On no, it calls the ordinary checks, which explain. The only text of the
+user's in the source is field names, which are identifiers; all else goes through its globals.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import linecache
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dtypes import Family
+from .._errors import ValidationError
+from .._record.core import read as read_entry
+from .._record.core import to_batch
+from .._schema import UNSET, Field, RecordSpec, Schema, Scope, TensorSpec
+from .._schema.markers import Marker
+from .._shapes import is_name
+
+_serial = itertools.count(1)
+
+# Every name in the source that is not a field starts with an underscore, which no field does.
+_GLOBALS: dict[str, Any] = {
+    "_Tensor": Tensor,
+    "_Scope": Scope,
+    "_UNSET": UNSET,
+    "_Misfit": (ValidationError, RuntimeError),  # the latter: a nested tensor has no shape
+    "_set": object.__setattr__,
+    "_to_batch": to_batch,
+    "_type": type,
+    "_len": len,
+    "_int": int,
+    "_dict": dict,
+    "_tuple": tuple,
+    "_SEQUENCES": (list, torch.Size, tuple),
+}
+
+_INIT = """\
+def __init__(_self, /, *, {parameters}batch_size=None, device=None, names=None, **_others):
+    _data = None
+    try:
+        if (
+            _type(batch_size) in _SEQUENCES
+            and _len(batch_size) == 1
+            and _type(_size := batch_size[0]) is _int
+            and _size >= 0
+        ):
+            _batch = (_size,)
+        elif batch_size is not None:
+            _batch = _to_batch(batch_size)
+        else:
+            _batch = {implied}
+{prelude}
+        if (
+            not _others{conditions}
+        ):
+            _entries = {{{entries}}}{defaults}
+            _data = _entries
+    except _Misfit:
+        pass
+    if _data is None:
+        _self._construct({{{given}**_others}}, batch_size, device, names)
+        return
+    _set(_self, "_data", _data)
+    _set(_self, "_batch", _batch)
+    _set(_self, "_traits", None)
+    if device is not None or names is not None:
+        _self._place(device, names){hook}
+"""
+
+_FITS = """\
+def _fits(_data, _batch):{reads}
+    try:
+{prelude}
+        return (
+            {scans}{conditions}
+        )
+    except _Misfit:
+        return False
+"""
+
+_SETTER = """\
+def _set_{name}(_self, {name}):
+    _data, _batch, _traits = _self._data, _self._batch, _self._traits
+    try:
+        if (
+            _type(_data) is _dict
+            and {condition}
+            and (_traits is None or not _traits.locked and _traits.device in (None, {name}.device))
+        ):
+            _data[_key_{at}] = {name}
+            return
+    except _Misfit:
+        pass
+    _self._assign(_key_{at}, {name})
+"""
+
+
+class Generated:
+    """The compiled functions of one class."""
+
+    def __init__(self, schema: Schema, qualname: str, *, has_hook: bool) -> None:
+        self._schema = schema
+        self._fields = list(schema.fields.values())
+        self._globals = {**_GLOBALS, "_schema": schema}
+        self._tails: dict[tuple[Any, ...], str] = {}
+        for at, field in enumerate(self._fields):
+            self._globals[f"_key_{at}"] = field.key
+        self._conditions = [self._condition(at, field) for at, field in enumerate(self._fields)]
+        accessors = [self._accessors(at, field) for at, field in enumerate(self._fields)]
+        source = "\n\n".join([self._init(has_hook), self._fits(), *accessors])
+        filename = f"<typedtd generated {qualname} #{next(_serial)}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        exec(compile(source, filename, "exec"), self._globals)  # noqa: S102
+        self.init = self._globals["__init__"]
+        self.init.__qualname__ = f"{qualname}.__init__"
+        self.init.__signature__ = _signature(self._fields)
+        self.fits = self._globals["_fits"]
+
+    def accessor(self, field: Field) -> property:
+        """The property of a field."""
+        getter, setter = (self._globals[f"_{verb}_{field.name}"] for verb in ("get", "set"))
+        return property(
+            getter, setter, lambda record: record.__delitem__(field.key), field.spec.describe()
+        )
+
+    # Conditions
+
+    @staticmethod
+    def _is_inline(field: Field) -> bool:
+        return type(field.spec) is TensorSpec
+
+    def _condition(self, at: int, field: Field) -> str:
+        """True if the local that has the field's name holds a valid value."""
+        if not self._is_inline(field):
+            taken = self._taken(at, field)
+            return f"{field.name} is not _UNSET and (_entry_{at} := {taken}) is not None"
+        return " and ".join([*self._dtype_tests(at, field), *self._shape_tests(at, field)])
+
+    def _taken(self, at: int, field: Field) -> str:
+        """The entry of a field that is not a dense tensor."""
+        name, spec = field.name, field.spec
+        taken = f"_schema.take(_key_{at}, {name}, _scope)"
+        if not isinstance(spec, RecordSpec) or spec.shape:
+            return taken
+        self._globals[f"_class_{at}"] = spec.cls
+        fits = f"_type({name}) is _class_{at} and {name}._batch == _batch"
+        fits += f" and _type({name}._data) is _dict"
+        return f"({name} if {fits} else {taken})"
+
+    def _dtype_tests(self, at: int, field: Field) -> list[str]:
+        dtype = field.spec.facts()["dtype"]
+        tests = [f"_type({field.name}) is _Tensor"]
+        if dtype is not None:
+            is_family = isinstance(dtype, Family)
+            self._globals[f"_dtype_{at}"] = dtype.members if is_family else dtype
+            tests.append(f"{field.name}.dtype {'in' if is_family else 'is'} _dtype_{at}")
+        return tests
+
+    def _shape_tests(self, at: int, field: Field, hoist: bool = True) -> list[str]:
+        dims = field.spec.facts()["shape"]
+        dims = ("...",) if dims is None else dims
+        if all(isinstance(dim, int) for dim in dims):
+            shape = f"_batch + {dims}" if dims else "_batch"
+            if hoist and dims:
+                shape = self._tails.setdefault(dims, f"_shape_{len(self._tails)}")
+            return [f"{field.name}.shape == {shape}"]
+        open_ended = "..." in dims
+        tests = [
+            f"_len(_sizes := _tuple({field.name}.shape)) {'>=' if open_ended else '=='} "
+            f"_len(_batch) + {len(dims) - open_ended}",
+            "_sizes[: _len(_batch)] == _batch",
+        ]
+        for place, dim in enumerate(dims):
+            from_left = "..." in dims[place:]
+            size = f"_sizes[{f'_len(_batch) + {place}' if from_left else place - len(dims)}]"
+            if isinstance(dim, int):
+                tests.append(f"{size} == {dim}")
+            elif is_name(dim) and dim in self._schema.shared_dims:
+                self._globals[f"_name_{at}_{place}"] = dim
+                tests.append(f"_dims.setdefault(_name_{at}_{place}, {size}) == {size}")
+        return tests
+
+    def _prelude(self) -> str:
+        lines = [f"{local} = _batch + {dims}" for dims, local in self._tails.items()]
+        if any(field.has_default or not self._is_inline(field) for field in self._fields):
+            lines += ["_scope = _Scope(_batch)", "_dims = _scope.dims"]
+        elif self._schema.shared_dims:
+            lines.append("_dims = {}")
+        return "\n".join(f"        {line}" for line in lines)
+
+    # Functions
+
+    def _init(self, has_hook: bool) -> str:
+        conditions, entries, defaults = [], [], []
+        for at, field in enumerate(self._fields):
+            name, key, test = field.name, f"_key_{at}", self._conditions[at]
+            absent = [f"{name} is _UNSET"] * (not field.required) + [
+                f"{name} is None"
+            ] * field.optional
+            # Tensors first: they are the cheapest to refuse, and have no hooks to run twice.
+            conditions.append(
+                (
+                    not self._is_inline(field),
+                    f"({' or '.join([*absent, test])})" if absent else test,
+                )
+            )
+            value = name if self._is_inline(field) else f"_entry_{at}"
+            if absent and not self._is_inline(field):
+                value = f"None if {' or '.join(absent)} else {value}"
+            entries.append(f"{key}: {value}")
+            if field.optional:
+                unset = absent[1:] if field.has_default else absent
+                defaults.append((0, f"if {' or '.join(unset)}:\n    del _entries[{key}]"))
+            if field.has_default:
+                make = f"_entries[{key}] = _schema.make({key}, _scope, _entries)"
+                defaults.append((1 + field.spec.is_batched, f"if {name} is _UNSET:\n    {make}"))
+        if self._schema.check_values:
+            conditions.insert(0, (False, "False  # only the ordinary checks scan values"))
+        steps = "".join(f"\n{step}" for step in _in_order(defaults))
+        return _INIT.format(
+            parameters="".join(f"{field.name}=_UNSET, " for field in self._fields),
+            implied=self._implied_batch(),
+            prelude=self._prelude(),
+            conditions="".join(f"\n            and {test}" for test in _in_order(conditions)),
+            entries=", ".join(entries),
+            defaults=steps.replace("\n", "\n            "),
+            given=self._given(),
+            hook="\n    _self.__post_init__()" * has_hook,
+        )
+
+    def _given(self) -> str:
+        for at, field in enumerate(self._fields):
+            self._globals[f"_field_{at}"] = field.name
+        return "".join(f"_field_{at}: {field.name}, " for at, field in enumerate(self._fields))
+
+    def _implied_batch(self) -> str:
+        for field in self._fields:
+            if field.required and self._is_inline(field) and field.spec.is_ranked:
+                self._globals["_leading"] = _leading
+                return f"_leading({field.name}, {len(field.spec.facts()['shape'])})"
+        return f"_schema.infer_batch(_present({{{self._given()}}}))"
+
+    def _fits(self) -> str:
+        conditions = []
+        for at, field in enumerate(self._fields):
+            test = self._conditions[at]
+            if not self._is_inline(field):
+                test = f"{field.name} is not _UNSET and {self._taken(at, field)} is {field.name}"
+            conditions.append(f"({field.name} is _UNSET or {test})" if field.optional else test)
+        return _FITS.format(
+            reads="".join(
+                f"\n    {f.name} = _data.get(_key_{at}, _UNSET)"
+                for at, f in enumerate(self._fields)
+            ),
+            prelude=self._prelude(),
+            scans=not self._schema.check_values,
+            conditions="".join(f"\n            and {condition}" for condition in conditions),
+        )
+
+    def _accessors(self, at: int, field: Field) -> str:
+        name, read = field.name, "" if self._is_inline(field) else "_read"
+        self._globals["_read"] = read_entry
+        lookup = f"_self._data.get(_key_{at})" if field.optional else f"_self._data[_key_{at}]"
+        getter = (
+            f"def _get_{name}(_self):\n    return {f'{read}({lookup})' if read else lookup}\n\n\n"
+        )
+        if not self._is_inline(field) or self._schema.frozen or self._schema.check_values:
+            return (
+                f"{getter}def _set_{name}(_self, {name}):\n    _self._assign(_key_{at}, {name})\n"
+            )
+        if field.key in self._schema.linked:  # its old shape is known to suit the other fields
+            shape_tests = [f"_key_{at} in _data", f"{name}.shape == _data[_key_{at}].shape"]
+        else:
+            shape_tests = self._shape_tests(at, field, hoist=False)
+        condition = " and ".join([*self._dtype_tests(at, field), *shape_tests])
+        return getter + _SETTER.format(name=name, at=at, condition=condition)
+
+
+def _in_order(ranked: Sequence[tuple[int, str]]) -> list[str]:
+    return [text for _, text in sorted(ranked, key=lambda item: item[0])]
+
+
+def _leading(value: Any, rank: int) -> tuple[int, ...]:
+    """The batch size that one field implies. Raises where the ordinary checks must decide."""
+    if type(value) is Tensor:
+        batch = tuple(value.shape)[: max(value.ndim - rank, 0)]
+        if len(batch) < 2 or batch[-1] != 1:
+            return batch
+    raise ValidationError([])
+
+
+def present(values: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were given."""
+    return {name: value for name, value in values.items() if value is not UNSET}
+
+
+def _signature(fields: Sequence[Field]) -> inspect.Signature:
+    """What users may pass. The real parameters all have defaults, so that one error lists all."""
+    parameter, keyword = inspect.Parameter, inspect.Parameter.KEYWORD_ONLY
+    parameters = [parameter("_self", parameter.POSITIONAL_ONLY)]
+    for field in fields:
+        default = field.options.default
+        if default is UNSET:
+            default = parameter.empty if field.required else _FACTORY if field.has_default else None
+        parameters.append(
+            parameter(field.name, keyword, default=default, annotation=field.annotation)
+        )
+    parameters += [
+        parameter(name, keyword, default=None) for name in ("batch_size", "device", "names")
+    ]
+    return inspect.Signature(parameters, return_annotation=None)
+
+
+_FACTORY = Marker("<factory>")
+_GLOBALS["_present"] = present

@@ -1,0 +1,183 @@
+"""Python values as JSON, without loss and without naming code to import.
+
+What JSON lacks is written as `{"$tag": payload}`. An instance is written with its class's name,
+which the reader looks up only among the classes that it was given.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import datetime as dt
+import enum
+import math
+import pathlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import numpy as np
+import torch
+
+from .._dtypes import BY_NAME, dtype_name
+from .._errors import brief
+from .._keys import MAX_DEPTH
+from .equality import fields_of
+
+
+class Unstorable(ValueError):  # noqa: N818
+    """A value has no stored form."""
+
+
+class _Form(NamedTuple):
+    """How one type is written as simpler values, and read back."""
+
+    tag: str
+    split: Callable[[Any], Any]
+    build: Callable[[Any], Any]
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _data(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+def _pairs(mapping: Mapping[Any, Any]) -> list[list[Any]]:
+    return [[key, value] for key, value in mapping.items()]
+
+
+def _sorted(members: set[Any]) -> list[Any]:
+    return sorted(members, key=repr)
+
+
+def _iso(moment: dt.datetime | dt.time) -> str:
+    if moment.tzinfo is not None and moment.tzinfo.utcoffset(None) is None:
+        raise Unstorable(f"the time zone {moment.tzinfo} is not a fixed offset; convert to UTC")
+    return moment.isoformat()
+
+
+def _split_array(array: Any) -> list[Any]:
+    if array.dtype.kind not in "biufcSUmM":
+        raise Unstorable(f"NumPy values of dtype {array.dtype} have no stored form")
+    return [array.dtype.str, list(array.shape), _text(array.tobytes())]
+
+
+def _build_array(parts: list[Any]) -> Any:
+    dtype, shape, data = parts
+    return np.frombuffer(_data(data), np.dtype(str(dtype))).reshape(shape).copy()
+
+
+_FORMS: dict[type, _Form] = {
+    int: _Form("$int", hex, lambda text: int(text, 16)),
+    float: _Form("$float", repr, float),
+    str: _Form(
+        "$str",
+        lambda text: _text(text.encode(errors="surrogatepass")),
+        lambda text: _data(text).decode(errors="surrogatepass"),
+    ),
+    dict: _Form("$dict", _pairs, dict),
+    OrderedDict: _Form("$ordered", _pairs, OrderedDict),
+    tuple: _Form("$tuple", list, tuple),
+    set: _Form("$set", _sorted, set),
+    frozenset: _Form("$frozenset", _sorted, frozenset),
+    deque: _Form("$deque", lambda queue: [list(queue), queue.maxlen], lambda args: deque(*args)),
+    bytes: _Form("$bytes", _text, _data),
+    complex: _Form("$complex", lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    Decimal: _Form("$decimal", str, Decimal),
+    UUID: _Form("$uuid", str, UUID),
+    dt.datetime: _Form("$datetime", _iso, dt.datetime.fromisoformat),
+    dt.date: _Form("$date", dt.date.isoformat, dt.date.fromisoformat),
+    dt.time: _Form("$time", _iso, dt.time.fromisoformat),
+    dt.timedelta: _Form(
+        "$timedelta",
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: dt.timedelta(*parts),
+    ),
+    type(pathlib.Path()): _Form("$path", pathlib.Path.as_posix, pathlib.Path),
+    torch.Size: _Form("$size", list, torch.Size),
+    torch.dtype: _Form("$dtype", dtype_name, BY_NAME.__getitem__),
+    torch.device: _Form("$device", str, lambda text: torch.device(str(text))),
+    np.ndarray: _Form("$array", _split_array, _build_array),
+    np.generic: _Form("$scalar", _split_array, lambda parts: _build_array(parts)[()]),
+}
+_BUILDERS = {form.tag: form.build for form in _FORMS.values()}
+
+
+def _is_utf8(text: str) -> bool:
+    return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    """The value as JSON data."""
+    cls = type(value)
+    if (
+        value is None
+        or cls is bool
+        or (cls is str and _is_utf8(value))
+        or (cls is int and abs(value) <= 2**53)
+        or (cls is float and math.isfinite(value))
+    ):
+        return value
+    if depth >= MAX_DEPTH:
+        raise Unstorable(f"it nests more than {MAX_DEPTH} levels deep")
+    if cls is list:
+        return [encode(item, depth + 1) for item in value]
+    if cls is dict and all(type(key) is str and key[:1] != "$" and _is_utf8(key) for key in value):
+        return {key: encode(item, depth + 1) for key, item in value.items()}
+    if form := _FORMS.get(np.generic if isinstance(value, np.generic) else cls):
+        return {form.tag: encode(form.split(value), depth + 1)}
+    state = value.value if isinstance(value, enum.Enum) else fields_of(value)
+    if state is None and not isinstance(value, enum.Enum):
+        raise Unstorable(f"values of type {cls.__qualname__} have no stored form")
+    return {"$object": encode([cls.__qualname__, state], depth + 1)}
+
+
+def decode(data: Any, classes: Mapping[str, type], depth: int = 0) -> Any:
+    """The value that `encode` wrote. An instance of an unknown class comes back as its state."""
+    if not isinstance(data, (list, dict)):
+        return data
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"a value nests more than {MAX_DEPTH} levels deep")
+    if isinstance(data, list):
+        return [decode(item, classes, depth + 1) for item in data]
+    decoded = {key: decode(item, classes, depth + 1) for key, item in data.items()}
+    tag = next((key for key in decoded if key[:1] == "$"), None)
+    if tag is None:
+        return decoded
+    try:
+        [payload] = decoded.values()
+        if tag != "$object":
+            return _BUILDERS[tag](payload)
+        name, state = payload
+        return _instance(classes.get(name), state)
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        raise ValueError(f"the stored value {brief(data)} is malformed") from None
+
+
+def _instance(cls: Any, state: Any) -> Any:
+    """Rebuild an instance without running its hooks again, if its class still fits the state."""
+    if cls is None:
+        return state
+    if issubclass(cls, enum.Enum):
+        try:
+            return cls(state)
+        except ValueError:
+            return state
+    if dataclasses.is_dataclass(cls):
+        if state.keys() != {field.name for field in dataclasses.fields(cls)}:
+            return state
+        instance = object.__new__(cls)  # type: ignore[arg-type]
+        for name, value in state.items():
+            object.__setattr__(instance, name, value)
+        return instance
+    if hasattr(cls, "__pydantic_fields__"):
+        declared = cls.__pydantic_fields__.keys()
+        extensible = cls.model_config.get("extra") == "allow"
+        fits = declared <= state.keys() if extensible else declared == state.keys()
+        return cls.model_construct(**state) if fits else state
+    return cls._make(state.values()) if tuple(state) == getattr(cls, "_fields", None) else state

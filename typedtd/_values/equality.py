@@ -1,0 +1,60 @@
+"""Equality that copes with what metadata holds: NaN, arrays and objects made of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass, pydantic model or named tuple; None for anything else."""
+    cls = type(value)
+    if dataclasses.is_dataclass(cls):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(cls)}
+    if hasattr(cls, "__pydantic_fields__"):
+        return dict(iter(value))
+    if isinstance(value, tuple) and hasattr(cls, "_fields"):
+        return dict(zip(cls._fields, value, strict=True))
+    return None
+
+
+def same_value(left: Any, right: Any, *, exact: bool = False) -> bool:
+    """Whether two values are equal, NaN included. With `exact`, their types must match too."""
+    if left is right:
+        return True
+    alike = type(left) is type(right)
+    if exact and not alike:
+        return False
+    if isinstance(left, str):
+        return isinstance(right, str) and left == right
+    if isinstance(left, _ARRAYS) or isinstance(right, _ARRAYS):
+        return alike and _same_array(left, right)
+    if alike and isinstance(left, (list, tuple, deque)):
+        return len(left) == len(right) and all(
+            same_value(a, b, exact=exact) for a, b in zip(left, right, strict=True)
+        )
+    if alike and isinstance(left, dict):
+        return left.keys() == right.keys() and all(
+            same_value(value, right[key], exact=exact) for key, value in left.items()
+        )
+    if alike and (fields := fields_of(left)) is not None:
+        private = getattr(left, "__pydantic_private__", None)
+        return same_value(fields, fields_of(right), exact=exact) and same_value(
+            private, getattr(right, "__pydantic_private__", None)
+        )
+    return bool(left == right) or bool(left != left and right != right)
+
+
+_ARRAYS = (np.ndarray, torch.Tensor)
+
+
+def _same_array(left: Any, right: Any) -> bool:
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    if isinstance(left, torch.Tensor):
+        right = right.to(left.device)
+    return bool(((left == right) | ((left != left) & (right != right))).all())
