@@ -88,9 +88,13 @@ def gather(
     step: Callable[[str, _V], _R],
     subject: str = "",
     faults: Sequence[Fault] = (),
+    into: dict[str, _R] | None = None,
 ) -> dict[str, _R]:
-    """Run `step` on every item, then raise all of their faults, and `faults`, at once."""
-    results = {}
+    """Run `step` on every item, then raise all of their faults, and `faults`, at once.
+
+    `into` gets the results, even of a run that raises.
+    """
+    results = {} if into is None else into
     found = list(faults)
     for key, value in items:
         try:

@@ -3,13 +3,14 @@
 python test/benchmarks/core.py
 """
 
+from statistics import median
 from typing import Annotated
 
 import tensordict
 import torch
 from beartype import beartype
 from jaxtyping import Float32, jaxtyped
-from timing import interleaved, machine, print_table
+from timing import interleaved, machine, print_table, ratio
 from torch import Tensor
 
 import typedtd
@@ -60,7 +61,14 @@ CASES = [
     ("Slice", "R[4:20]", each("v[4:20]"), "dict", 1.2),
     ("Tensor index", "R[index]", each("v[index]"), "dict", 1.2),
     ("clone", "R.clone()", each("v.clone()"), "dict", 1.2),
-    ("reshape", "R.reshape(4, 8)", each("v.reshape(4, 8, 4)"), "dict", 1.2),
+    ("reshape", "R.reshape(4, 8)", each("v.reshape(4, 8, *v.shape[1:])"), "dict", 1.2),
+    (
+        "reshape, dict with literal sizes",
+        "R.reshape(4, 8)",
+        each("v.reshape(4, 8, 4)"),
+        "dict",
+        1.2,
+    ),
     ("a + b, re-checked", "R + R2", each("v + plain2[k]"), "dict", 1.5),
     ("stack of 64", "torch.stack(R_many)", joined("stack"), "dict", 1.4),
     ("cat of 64", "torch.cat(R_many)", joined("cat"), "dict", 1.4),
@@ -68,10 +76,11 @@ CASES = [
 
 
 def row(name, ours, peer, plain, rival, target):
-    met = peer / ours >= target if rival == "peer" else ours / plain <= target
+    speedup, cost = ratio(peer, ours), ratio(ours, plain)
+    met = speedup >= target if rival == "peer" else cost <= target
     goal = f"{target}x faster" if rival == "peer" else f"{target}x the dict"
-    times = [f"{time:.2f}" for time in (ours, peer, plain)]
-    ratios = [f"{peer / ours:.1f}x", f"{ours / plain:.2f}x"]
+    times = [f"{median(rounds):.2f}" for rounds in (ours, peer, plain)]
+    ratios = [f"{speedup:.1f}x", f"{cost:.2f}x"]
     return [name, *times, *ratios, f"{goal}: {'met' if met else 'MISSED'}"]
 
 

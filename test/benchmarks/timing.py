@@ -2,23 +2,29 @@
 
 import os
 import platform
+import statistics
 import timeit
 from importlib.metadata import version
 from pathlib import Path
 
-ROUNDS = 41
-ROUND_SECONDS = 0.004
+ROUNDS = 301
+ROUND_SECONDS = 0.001
 
 
 def interleaved(statements, namespace):
-    """Each statement's time in microseconds: its quickest round."""
+    """For each statement, its time in microseconds in each of many short, alternating rounds."""
     timers = [timeit.Timer(statement, globals=namespace) for statement in statements]
-    counts = [max(1, int(ROUND_SECONDS / (min(t.repeat(3, 3)) / 3))) for t in timers]
-    best = [float("inf")] * len(timers)
+    counts = [max(1, int(ROUND_SECONDS / (min(t.repeat(3, 20)) / 20))) for t in timers]
+    times = [[] for _ in timers]
     for _ in range(ROUNDS):
-        for at, (timer, count) in enumerate(zip(timers, counts, strict=True)):
-            best[at] = min(best[at], timer.timeit(count) / count * 1e6)
-    return best
+        for rounds, timer, count in zip(times, timers, counts, strict=True):
+            rounds.append(timer.timeit(count) / count * 1e6)
+    return times
+
+
+def ratio(numerators, denominators):
+    """The median ratio of neighbouring rounds, which a drifting machine does not disturb."""
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
 def machine():

@@ -61,6 +61,8 @@ class RecordFile:
                 with self._explaining():
                     self._read_document()
                     _Unpacker(self, None, hollow=True).record(self._root, (), None, ())
+                    for name in self._tensors.keys() - self._owners.keys():
+                        raise Damage(f"the tensor {brief(name)} is not part of the record")
         except BaseException:
             file.close()
             raise

@@ -59,6 +59,8 @@ class Join:
         """The batch size of the result. Raises if the parts do not line up."""
         first, dim = batches[0], self.dim
         head, tail = first[:dim], first[dim if self.stacking else dim + 1 :]
+        if list(batches) == [first] * len(batches):
+            return (*head, len(batches) * (1 if self.stacking else first[dim]), *tail)
         for at, batch in enumerate(batches):
             if batch != first and (
                 self.stacking
@@ -67,8 +69,7 @@ class Join:
             ):
                 expected = f"batch size {list(first)} as in record 0"
                 raise mismatch(expected, f"{list(batch)} in record {at}")
-        size = len(batches) if self.stacking else sum([batch[dim] for batch in batches])
-        return (*head, size, *tail)
+        return (*head, sum([batch[dim] for batch in batches]), *tail)
 
     def order(self, batches: Sequence[Shape], device: torch.device | None = None) -> Tensor:
         """Where each row of the result lies when the parts' rows are laid end to end."""

@@ -21,17 +21,26 @@ from .ops import Join, Rebatch, Shape, bad_rows, expansion, positions
 T = TypeVar("T")
 
 
+class _Page:
+    """A list, out of the sight of Dynamo, which would recompile whenever an item differs."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+
 class _Cells:
     """The objects behind a `Rows` and its views.
 
     Compiled code cannot pick objects by a tensor's values, so there a copy is put off: it borrows
-    the list, and the first eager use of either side separates the two.
+    the page, and the first eager use of either side separates the two.
     """
 
-    __slots__ = ("borrowed", "items", "lent")
+    __slots__ = ("borrowed", "lent", "page")
 
-    def __init__(self, items: list[Any], borrowed: bool = False) -> None:
-        self.items = items
+    def __init__(self, items: list[Any] | _Page, borrowed: bool = False) -> None:
+        self.page = items if isinstance(items, _Page) else _Page(items)
         self.borrowed = borrowed
         self.lent = False
 
@@ -55,7 +64,7 @@ class Rows(Leaf, Sequence[T]):
     def __init__(self, values: Sequence[T]) -> None:
         """Mark a list as one value per row, for a record of batch rank 1."""
         self._cells = _Cells(list(values))
-        self._positions = positions((len(self._cells.items),))
+        self._positions = positions((len(values),))
         self._type = ANY
 
     @staticmethod
@@ -135,7 +144,7 @@ class Rows(Leaf, Sequence[T]):
         return format(str(self) if self.shape else self.item(), spec)
 
     def _flat(self) -> list[T]:
-        items = self._cells.items
+        items = self._cells.page.items
         return [items[at] for at in self._positions.reshape(-1).tolist()]
 
     def _checked(self, declared: ValueType, *, share: bool = False) -> Rows[Any]:
@@ -153,7 +162,7 @@ class Rows(Leaf, Sequence[T]):
     def _copy(self, places: Tensor) -> Rows[T]:
         if is_compiling():
             self._cells.lent = True
-            return Rows._over(_Cells(self._cells.items, borrowed=True), places, self._type)
+            return Rows._over(_Cells(self._cells.page, borrowed=True), places, self._type)
         picked = Rows._over(self._cells, places, self._type)
         return Rows._of(picked._flat(), tuple(places.shape), self._type)
 
@@ -225,9 +234,9 @@ class Rows(Leaf, Sequence[T]):
     def _write(self, places: list[int], values: list[Any]) -> None:
         cells = self._cells
         if cells.lent:
-            cells.items, cells.lent = list(cells.items), False
+            cells.page, cells.lent = _Page(list(cells.page.items)), False
         for at, value in zip(places, values, strict=True):
-            cells.items[at] = value
+            cells.page.items[at] = value
 
     def _blank(self, batch: Shape, rank: int) -> Entry:
         return Rows._repeat(None, (*batch, *self.shape[rank:]))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import gather, mismatch
+from .._errors import mismatch
 from .._leaves import Entry, Index, Shape, as_leaf, describe
 from .._storage import run
 from .core import BatchSize, Core, holds_values, new, to_batch, traits_of
@@ -275,7 +275,7 @@ class Arithmetic(Pointwise):
                 return entry._results(fn, theirs, None)
             return entry._applied(fn, theirs, batch + entry._batch[len(self._batch) :])
 
-        results = gather(self._data.items(), result, type(self).__name__)
+        results = self._compute(result, batch)
         return {key: entry for key, entry in results.items() if entry is not None}
 
     def _applied(self, fn: Any, others: tuple[Any, ...], batch: Shape) -> Self:

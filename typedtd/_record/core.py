@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import brief, gather, mismatch
+from .._errors import ValidationError, brief, gather, mismatch
 from .._keys import nest
 from .._leaves import (
     Branch,
@@ -218,24 +218,22 @@ class Core(Branch):
 
     # Rebatch: move rows
 
-    def _rebatch(self, op: Rebatch) -> Self:
+    def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Self:
+        """`batch` is the new batch size, where the caller knows it anyway."""
         fn = op.fn
         data = {}
-        key = None
-        for name, entry in self._data.items():
-            if isinstance(entry, Tensor):
-                data[name] = fn(entry)
-                key = name
-                before = entry
+        for key, entry in self._data.items():
+            data[key] = fn(entry) if isinstance(entry, Tensor) else entry._rebatch(op)
+        if batch is None:
+            # It is whatever the operation left in front of a field's own dimensions. So no
+            # operation needs a rule for it, and symbolic sizes stay symbolic.
+            for key, entry in self._data.items():
+                if isinstance(entry, Tensor):
+                    shape = tuple(data[key].shape)
+                    batch = shape[: len(shape) - entry.ndim + len(self._batch)]
+                    break
             else:
-                data[name] = entry._rebatch(op)
-        # The new batch size is whatever the operation left in front of a field's own dimensions,
-        # so no operation needs a rule for it, and symbolic sizes stay symbolic.
-        if key is None:
-            batch = tuple(fn(probe(self._batch)).shape)
-        else:
-            shape = tuple(data[key].shape)
-            batch = shape[: len(shape) - before.ndim + len(self._batch)]
+                batch = tuple(fn(probe(self._batch)).shape)
         traits = None if self._traits is None else self._derived_traits(op.rename)
         return new(type(self), data, batch, traits)
 
@@ -259,6 +257,22 @@ class Core(Branch):
         }
         traits = None if self._traits is None else self._derived_traits()
         return new(type(self), data, self._batch, traits)
+
+    def _compute(
+        self, step: Callable[[str, Entry], Entry], batch: Shape | None
+    ) -> dict[str, Entry]:
+        """`step` of every entry, for a record of this class and `batch`, or if None of no class."""
+        data: dict[str, Entry] = {}
+        try:
+            return gather(self._data.items(), step, type(self).__name__, (), data)
+        except ValidationError as error:
+            faults, schema = error.errors, self._schema
+            if schema is None or batch is None:
+                raise
+        # The result will not be checked, so say now what that check would have added.
+        scope = Scope(batch)
+        declared = [(k, e) for k, e in data.items() if k in schema.fields and e is not None]
+        return gather(declared, lambda k, e: schema.take(k, e, scope), schema.name, faults)
 
     def _moved(self, device: torch.device, non_blocking: bool) -> Self:
         data = {

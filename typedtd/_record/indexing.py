@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
 
@@ -59,13 +60,13 @@ class Indexing(Entries):
             except KeyError:
                 entry = self._find((index,))
             return entry._read() if isinstance(entry, Leaf) else entry
-        if self._batch:
+        if batch := self._batch:  # the commonest indices need no parsing
             if kind is int:
-                return self._rebatch(Rebatch(lambda tensor: tensor[index], _without_first))
-            if kind is slice or (
-                kind is Tensor and index.dtype is torch.int64 and index.ndim == 1 and index.is_cpu
-            ):
-                return self._rebatch(Rebatch(lambda tensor: tensor[index]))
+                return self._rebatch(Rebatch(itemgetter(index), _without_first), batch[1:])
+            if kind is slice:
+                return self._rebatch(Rebatch(itemgetter(index)))
+            if kind is Tensor and index.dtype is torch.int64 and index.ndim == 1 and index.is_cpu:
+                return self._rebatch(Rebatch(itemgetter(index)), (index.numel(),) + batch[1:])
         if is_key(index):
             return read(self._find(to_path(index)))
         rows = Index.parse(index, self._batch)

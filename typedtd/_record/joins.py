@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
+from operator import itemgetter
 from typing_extensions import Self
 
 from .._errors import Fault, ValidationError, gather, mismatch
@@ -33,18 +35,20 @@ class Joins(Core):
         return cat(input, dim)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Self:
-        cls, keys = type(self), self._data.keys()
-        for at, part in enumerate(parts):
+        cls, size = type(self), len(self._data)
+        stores, batches, columns = [], [], {}
+        for part in parts:
             if type(part) is not cls:
-                raise disagreement(self, part, at)
-        stores = [part._data for part in parts]
-        batches = [part._batch for part in parts]
+                raise disagreement(self, part, len(stores))
+            stores.append(part._data)
+            batches.append(part._batch)
         batch = op.batch(batches)
         try:
-            columns = {key: [store[key] for store in stores] for key in keys}
+            for key in self._data:
+                columns[key] = list(map(itemgetter(key), stores))
         except KeyError:
-            columns = {}
-        if sum([len(store) for store in stores]) != len(columns) * len(stores):
+            pass
+        if len(columns) != size or sum(map(len, stores)) != size * len(stores):
             raise ValidationError(_key_faults(stores), cls.__name__)
         fields = {} if self._schema is None else self._schema.fields
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._compat import is_compiling, shares_memory
@@ -31,7 +30,7 @@ class Pointwise(Writable):
         """The operand with this record's batch size."""
         batch = self._batch
         if isinstance(other, Core):
-            if len(other._data) != len(self._data) or other._data.keys() != self._data.keys():
+            if other._data.keys() != self._data.keys():
                 self._check_keys(other)
             return (
                 other if other._batch == batch else other._rebatch(expansion(other._batch, batch))
@@ -70,18 +69,21 @@ class Pointwise(Writable):
         """A new record of `fn(tensor, operand)`. Other fields are this record's."""
         other = self._aligned(other)
         theirs = other._data if isinstance(other, Core) else None
+        ranked = self._schema.ranked if self._schema and type(other) is type(self) else ()
 
         def combine(key: str, entry: Entry) -> Entry:
             try:
                 if theirs is not None and isinstance(entry, Tensor):
                     operand = theirs[key]
-                    if isinstance(operand, Tensor) and operand.ndim == entry.ndim:
+                    if key in ranked or (
+                        isinstance(operand, Tensor) and operand.ndim == entry.ndim
+                    ):
                         return fn(entry, operand)
                 return self._combine_leaf(fn, key, as_leaf(entry), other, plain)
             except (RuntimeError, NotImplementedError) as error:
                 raise _unsupported(entry, error) from error
 
-        data = gather(self._data.items(), combine, type(self).__name__)
+        data = self._compute(combine, None if plain else self._batch)
         cls = self._plain if plain else type(self)
         return new(cls, data, self._batch, self._derived_traits())._rechecked()
 
@@ -101,7 +103,8 @@ class Pointwise(Writable):
         other, mode = self._aligned(other), self._passed_down(mode)
         fields = {} if self._schema is None else self._schema.fields
         # A storage may give copies, and a scan must see the values before they are written.
-        direct = type(self._data) is dict and not mode.scanning
+        # Compiled code computes out of place in any case, and a rehearsal would add to its graph.
+        direct = type(self._data) is dict and not mode.scanning and not is_compiling()
         computed: Changes = {}
 
         def stage(key: str, entry: Entry) -> list[Step]:
@@ -135,12 +138,8 @@ def _rehearsed(fn: Binary, tensor: Tensor, operand: Any, strict: bool) -> Any:
             raise mismatch(f"an operand that broadcasts to {list(tensor.shape)}", describe(operand))
         if operand is not tensor and shares_memory(operand, tensor):
             operand = operand.clone()
-        sample = operand.new_empty(0) if operand.ndim and not is_compiling() else operand
-    if is_compiling():  # a rehearsal would add to the graph
-        dtype = torch.result_type(tensor, operand)
-    else:
-        dtype = fn(tensor.new_empty(0), sample).dtype
-    check_cast(dtype, tensor.dtype, strict)
+        sample = operand.new_empty(0) if operand.ndim else operand
+    check_cast(fn(tensor.new_empty(0), sample).dtype, tensor.dtype, strict)
     return operand
 
 

@@ -34,21 +34,16 @@ class _Slot(NamedTuple):
     """A child's dimensions after the batch, if it tells the batch size."""
 
 
-class _Context:
-    def __init__(
-        self,
-        slots: list[_Slot],
-        rank: int,
-        batch: Shape | None,
-        names: Names | None,
-        device: torch.device | None,
-    ) -> None:
-        self.slots = slots
-        self.rank = rank
-        self.batch = batch
-        """Only where no child tells it."""
-        self.names = names
-        self.device = device
+class _Context(NamedTuple):
+    slots: list[_Slot]
+    rank: int
+    batch: Shape | None
+    """Only where no child tells it."""
+    names: Names | None
+    device: torch.device | None
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __eq__(self, other: object) -> bool:
         # Ranks are left out, so that a record lines up with its own reductions and Jacobians.

@@ -54,20 +54,21 @@ class Shapes(Core):
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same rows in another batch size. One size may be -1. Names are dropped."""
-        sizes: Any = shape if not shape or type(shape[0]) is int else _sizes(shape)
-        rank = len(self._batch)
-        if -1 in sizes or rank != 1 or not sizes:
+        rank, rows = len(self._batch), math.prod(self._batch)
+        sizes: Any = shape if shape and type(shape[0]) is int else _sizes(shape)
+        if -1 in sizes or math.prod(sizes) != rows:
             sizes = _resolved(sizes, self._batch)
-        kept = sizes == self._batch
+        vectors = (*sizes, -1)
 
         def reshaped(tensor: Tensor) -> Tensor:
-            if rank == 1 and sizes:  # a third quicker than working out the whole shape
-                return torch.unflatten(tensor, 0, sizes)
+            if tensor.ndim == rank + 1 and rows:  # slicing a shape takes half as long as reshaping
+                return tensor.reshape(*vectors)
             return tensor.reshape((*sizes, *tensor.shape[rank:]))
 
-        return self._rebatch(
-            Rebatch(reshaped, lambda names: names if kept else (None,) * len(sizes) + names[rank:])
-        )
+        def rename(names: Names) -> Names:
+            return names if sizes == self._batch else (None,) * len(sizes) + names[rank:]
+
+        return self._rebatch(Rebatch(reshaped, rename), sizes)
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """Merge batch dimensions, by default all of them."""

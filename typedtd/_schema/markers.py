@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
@@ -24,7 +25,14 @@ class Marker:
         return self.name
 
 
-UNSET: Final[Any] = Marker("<unset>")
+class _Unset(enum.Enum):  # Dynamo can trace an enum member as a parameter's default
+    UNSET = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<unset>"
+
+
+UNSET: Final[Any] = _Unset.UNSET
 
 Unbatched: Final[Marker] = Marker("Unbatched")
 """In `Annotated`: the tensor has no batch dimensions, and the shape is its whole shape."""

@@ -74,6 +74,7 @@ class Schema:
         """By stored key, in the order of declaration."""
         self.aliases = {field.name: field.key for field in declared if field.name != field.key}
         self.earlier = {old: field.key for field in declared for old in field.options.was}
+        self.ranked = frozenset(field.key for field in declared if field.spec.is_ranked)
         uses = Counter(dim for field in declared for dim in field.spec.dim_names)
         self.shared_dims = frozenset(dim for dim, count in uses.items() if count > 1)
         self.linked = tuple(

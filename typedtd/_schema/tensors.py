@@ -164,7 +164,8 @@ class UnbatchedSpec(TensorSpec):
         return UnbatchedLeaf(super().admit(value, scope))
 
     def convert(self, value: Any, scope: Scope) -> Any:
-        return super().convert(value.only_value() if isinstance(value, Column) else value, scope)
+        value = value.only_value() if isinstance(value, Column) else value
+        return super().convert(value.tensor if isinstance(value, UnbatchedLeaf) else value, scope)
 
 
 @dataclass(frozen=True)

@@ -142,10 +142,9 @@ def _check_body(cls: RecordMeta, body: dict[str, Any]) -> None:
         ):
             problem = "a field's name must be an identifier. Give other text to field(key=...)"
         elif (
-            (inspect.isfunction(declared.default)
-            and declared.default.__qualname__ == f"{cls.__qualname__}.{name}")
-            or isinstance(declared.default, property)
-        ):
+            inspect.isfunction(declared.default)
+            and declared.default.__qualname__ == f"{cls.__qualname__}.{name}"
+        ) or isinstance(declared.default, property):
             problem = "it is both a field and a method. Rename one"
         if problem:
             raise SchemaError(f"{cls.__name__}.{name}: {problem}")

@@ -38,7 +38,8 @@ _GLOBALS: dict[str, Any] = {
     "_int": int,
     "_dict": dict,
     "_tuple": tuple,
-    "_SEQUENCES": (list, torch.Size, tuple),
+    "_list": list,
+    "_TUPLES": (torch.Size, tuple),
 }
 
 _INIT = """\
@@ -46,7 +47,7 @@ def __init__(_self, /, *, {parameters}batch_size=None, device=None, names=None, 
     _data = None
     try:
         if (
-            _type(batch_size) in _SEQUENCES
+            (_type(batch_size) is _list or _type(batch_size) in _TUPLES)
             and _len(batch_size) == 1
             and _type(_size := batch_size[0]) is _int
             and _size >= 0
@@ -60,10 +61,9 @@ def __init__(_self, /, *, {parameters}batch_size=None, device=None, names=None, 
         if (
             not _others{conditions}
         ):
-            _entries = {{{entries}}}{defaults}
-            _data = _entries
+            _data = {{{entries}}}{defaults}
     except _Misfit:
-        pass
+        _data = None
     if _data is None:
         _self._construct({{{given}**_others}}, batch_size, device, names)
         return
@@ -200,7 +200,8 @@ class Generated:
     def _init(self, has_hook: bool) -> str:
         conditions, entries, defaults = [], [], []
         for at, field in enumerate(self._fields):
-            name, key, test = field.name, f"_key_{at}", self._conditions[at]
+            name, test = field.name, self._conditions[at]
+            key = repr(name) if field.key == name else f"_key_{at}"  # constants build quicker
             absent = [f"{name} is _UNSET"] * (not field.required) + [
                 f"{name} is None"
             ] * field.optional
@@ -217,9 +218,9 @@ class Generated:
             entries.append(f"{key}: {value}")
             if field.optional:
                 unset = absent[1:] if field.has_default else absent
-                defaults.append((0, f"if {' or '.join(unset)}:\n    del _entries[{key}]"))
+                defaults.append((0, f"if {' or '.join(unset)}:\n    del _data[{key}]"))
             if field.has_default:
-                make = f"_entries[{key}] = _schema.make({key}, _scope, _entries)"
+                make = f"_data[{key}] = _schema.make({key}, _scope, _data)"
                 defaults.append((1 + field.spec.is_batched, f"if {name} is _UNSET:\n    {make}"))
         if self._schema.check_values:
             conditions.insert(0, (False, "False  # only the ordinary checks scan values"))

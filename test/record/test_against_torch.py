@@ -1,0 +1,221 @@
+"""Every storage and kind of leaf must do what torch does to a tensor of row ids."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from support import Inner, Mixed, assert_rows, ids_of, mixed
+
+import typedtd
+
+batches = st.lists(st.integers(0, 3) | st.integers(2, 4), max_size=3).map(tuple)
+
+
+@st.composite
+def indices(draw, batch):
+    """Any index that torch takes, as (ours, the same in torch's own spelling)."""
+    items, dim, ellipsis = [], 0, False
+    count = draw(st.integers(0, 3))
+    while dim < len(batch) and (ellipsis or draw(st.integers(0, 4))):
+        size = batch[dim]
+        kinds = ["slice", "none", "bool", "mask"] + ["int", "tensor", "list", "array"] * (size > 0)
+        kind = draw(st.sampled_from(kinds + ["..."] * (not ellipsis)))
+        position = st.integers(-size, max(size - 1, 0))
+        if kind == "...":
+            items.append((..., ...))
+            ellipsis, dim = True, draw(st.integers(dim, len(batch)))
+        elif kind in ("none", "bool"):
+            items += [(None, None) if kind == "none" else (True, True)] * (len(items) < 5)
+        elif kind == "mask":
+            shape = batch[dim : dim + draw(st.integers(1, 2))]
+            flags = draw(st.lists(st.booleans(), min_size=(n := int(np.prod(shape))), max_size=n))
+            mask = torch.tensor(flags, dtype=torch.bool).view(shape)
+            items.append((mask.numpy() if draw(st.booleans()) else mask, mask))
+            dim += len(shape)
+        else:
+            if kind == "slice":
+                ends = st.none() | st.integers(-5, 5)
+                item = theirs = slice(draw(ends), draw(ends), draw(st.sampled_from([None, 1, 2])))
+            elif kind == "int":
+                theirs = draw(position)
+                item = draw(st.sampled_from([int, np.int64, torch.tensor]))(theirs)
+            else:
+                rows = draw(st.lists(position, min_size=count, max_size=count))
+                theirs = torch.tensor(rows, dtype=torch.int64)
+                theirs = theirs[:, None] if kind == "tensor" and draw(st.booleans()) else theirs
+                item = {"tensor": theirs, "list": rows, "array": theirs.numpy()}[kind]
+            items.append((item, theirs))
+            dim += 1
+    ours, theirs = (tuple(item[side] for item in items) for side in (0, 1))
+    return (ours[0], theirs[0]) if len(items) == 1 else (ours, theirs)
+
+
+@st.composite
+def indexed(draw):
+    ids = ids_of(*draw(batches))
+    ours, theirs = draw(indices(ids.shape))
+    try:
+        ids[theirs]
+    except IndexError:  # index tensors that do not broadcast
+        assume(False)
+    return ids, ours, theirs
+
+
+@given(indexed())
+def test_reading_rows(build, case):
+    ids, ours, theirs = case
+    assert_rows(build(ids)[ours], ids[theirs])
+
+
+@given(indexed())
+def test_reading_through_at(case):
+    ids, ours, theirs = case
+    assert_rows(mixed(ids).at[ours], ids[theirs])
+
+
+@given(indexed(), st.sampled_from([100, 101]), st.booleans())
+def test_writing_rows(build, case, start, broadcast):
+    ids, ours, theirs = case
+    assume(ids[theirs].unique().numel() == ids[theirs].numel())
+    record = build(ids)
+    incoming = torch.tensor(start) if broadcast else ids[theirs] + start
+    record[ours] = mixed(incoming)
+    ids[theirs] = incoming
+    assert_rows(record, ids)
+
+
+@given(indexed())
+def test_writing_through_at(case):
+    ids, ours, theirs = case
+    assume(ids[theirs].unique().numel() == ids[theirs].numel())
+    record = mixed(ids)
+    record.at[ours].update_(mixed(ids[theirs] + 101))
+    ids[theirs] += 101
+    assert_rows(record, ids)
+
+
+@given(indexed())
+def test_names_stay_with_their_dimensions(case):
+    ids, ours, theirs = case
+    assume(ids[theirs].numel())
+    record = mixed(ids, names=list("abc"[: ids.ndim]))[ours]
+    assert record.crowd.names == [*record.names, None]
+    assert len(record.names) == ids[theirs].ndim
+    for dim, name in enumerate(record.names):
+        if name is not None:  # then its coordinate varies along that dimension alone
+            coordinate = torch.unravel_index(ids, ids.shape)["abc".index(name)][theirs]
+            along = coordinate.movedim(dim, 0).reshape(coordinate.shape[dim], -1)
+            assert (along == along[:, :1]).all()
+
+
+@given(batches, st.integers(1, 3), st.data())
+def test_stack(build, batch, count, data):
+    dim = data.draw(st.integers(-len(batch) - 1, len(batch)))
+    parts = [ids_of(*batch, start=101 * at) for at in range(count)]
+    assert_rows(torch.stack([build(ids) for ids in parts], dim), torch.stack(parts, dim))
+
+
+@given(batches.filter(len), st.lists(st.integers(0, 3), min_size=1, max_size=3), st.data())
+def test_cat(build, batch, sizes, data):
+    dim = data.draw(st.integers(-len(batch), len(batch) - 1))
+    shapes = [[n if d == dim % len(batch) else s for d, s in enumerate(batch)] for n in sizes]
+    parts = [ids_of(*shape, start=101 * at) for at, shape in enumerate(shapes)]
+    assert_rows(typedtd.cat([build(ids) for ids in parts], dim), torch.cat(parts, dim))
+
+
+OPERATIONS = {
+    "reshape": lambda x: x.reshape(2, -1, 3),
+    "reshape by a list": lambda x: x.reshape([12]),
+    "reshape a slice": lambda x: x[:, ::2].reshape(-1),
+    "reshape to a single row": lambda x: x[:1, :1].reshape(()),
+    "reshape a single row": lambda x: x[1, 1].reshape(1, 1),
+    "reshape no rows": lambda x: x[:0].reshape(2, 0),
+    "flatten": lambda x: x.flatten(),
+    "flatten a single row": lambda x: x[0, 1].flatten(),
+    "clone": lambda x: x.clone(),
+    "detach": lambda x: x.detach(),
+    "to": lambda x: x.to("cpu"),
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda x: pickle.loads(pickle.dumps(x[1:])),
+    "add nothing": lambda x: x + 0,
+    "multiply by ones": lambda x: x * 1 - x + x,
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_operations(build, operation):
+    ids = ids_of(3, 4)
+    record = build(ids)
+    result = operation(record)
+    assert type(result) is type(record)
+    assert_rows(result, operation(ids))
+
+
+CUTS = {
+    "unbind": lambda x: x.unbind(-1),
+    "iterate": list,
+    "split": lambda x: x.split(2),
+    "split by sizes": lambda x: x.split([1, 0, 3], dim=1),
+    "chunk": lambda x: x.chunk(3, 1),
+    "unbind nothing": lambda x: x[:0].unbind(0),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+def test_cuts(build, cut):
+    ids = ids_of(3, 4)
+    for piece, expected in zip(cut(build(ids)), cut(ids), strict=True):
+        assert_rows(piece, expected)
+
+
+@given(batch=batches)
+def test_file_round_trip(build, tmp_path_factory, batch):
+    path, ids = tmp_path_factory.mktemp("trip") / "r.safetensors", ids_of(*batch)
+    build(ids).save(path)
+    assert_rows(Mixed.load(path, verify=True), ids)
+    assert_rows(typedtd.load(path), ids)
+
+
+def test_torch_load_with_weights_only(build):
+    ids, buffer = ids_of(2, 3), io.BytesIO()
+    torch.save(build(ids), buffer)
+    with torch.serialization.safe_globals([Mixed, Inner]):
+        assert_rows(torch.load(io.BytesIO(buffer.getvalue())), ids)
+
+
+def test_slices_are_views_and_index_tensors_copy():
+    ids = ids_of(6)
+    record = mixed(ids)
+    record[torch.tensor([0, 1])][0] = mixed(torch.tensor(40))
+    record.clone()[1] = mixed(torch.tensor(41))
+    (record + 0)[1] = mixed(torch.tensor(41))
+    assert_rows(record, ids)
+    record[2:5][1] = mixed(torch.tensor(43))
+    ids[3] = 43
+    assert_rows(record, ids)
+
+
+def test_overlapping_write():
+    ids = ids_of(5) * 4 + 1
+    record = mixed(ids)
+    record[1:] = record[:-1]
+    assert_rows(record, torch.cat([ids[:1], ids[:-1]]))
+
+
+@pytest.mark.parametrize(
+    "index", [3, (0, 0, 0), (..., ...), torch.tensor([0, 7]), torch.ones(4).bool(), 1.5, [0.5]]
+)
+def test_bad_indices_change_nothing(index):
+    ids = ids_of(3, 2)
+    record = mixed(ids)
+    with pytest.raises(IndexError):
+        record[index]
+    with pytest.raises(IndexError):
+        record[index] = 0
+    assert_rows(record, ids)

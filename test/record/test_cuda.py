@@ -1,0 +1,24 @@
+import pytest
+import torch
+from support import Mixed, assert_rows, ids_of, mixed
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def test_operations_on_the_device(tmp_path):
+    ids = ids_of(6)
+    record = mixed(ids).pin_memory().to("cuda", non_blocking=True)
+    record[torch.tensor([0], device="cuda")] = mixed(torch.tensor([9]))
+    ids[0] = 9
+    torch.cat([record[record.id > 2], record + 0]).save(tmp_path / "r")
+    assert_rows(Mixed.load(tmp_path / "r", device="cuda").cpu(), torch.cat([ids[ids > 2], ids]))
+
+
+def test_checks_do_not_synchronise():
+    inner = mixed(ids_of(6)).cuda().inner
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        inner.x = (inner + inner).x
+        assert torch.stack([inner, type(inner)(x=inner.x)])[1:].batch_size == (1, 6)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,173 @@
+"""Mask selections, `.at` and `from_tensordict`."""
+
+import pickle
+from typing import Annotated
+
+import pytest
+import torch
+from support import Inner, Mixed, assert_rows, ids_of, mixed, refused
+from torch import Tensor
+
+from typedtd import LockedError, TensorDict, TypedTensorDict, fill
+
+MASK = torch.tensor([True, False, True])
+
+
+@pytest.fixture
+def td():
+    return TensorDict({"a": torch.ones(3, 4), "n": {"b": torch.ones(3, 4)}}, [3, 4])
+
+
+def column(tensor):
+    return tensor[:, 0].tolist()
+
+
+REACHING = {
+    "item": lambda s: s.__setitem__("a", torch.zeros(2, 4)),
+    "number": lambda s: s.__setitem__("a", 0),
+    "set_": lambda s: s.set_("a", torch.zeros(2, 4)),
+    "update_": lambda s: s.update_({"a": torch.zeros(2, 4)}),
+    "fill_": lambda s: s.fill_("a", 0),
+    "zero_": lambda s: s.zero_(),
+    "mul_": lambda s: s.mul_(0),
+    "apply_": lambda s: s.apply_(lambda t: t * 0),
+    "rows": lambda s: s.__setitem__(slice(None), 0),
+    "a mask of it": lambda s: s[[True, True]].zero_(),
+    "at of it": lambda s: s.at[[1, 0]].zero_(),
+}
+
+
+@pytest.mark.parametrize("write", REACHING.values(), ids=REACHING)
+@pytest.mark.parametrize(
+    "pick", [lambda td: td[MASK], lambda td: td.at[[0, 2]]], ids=["mask", "at"]
+)
+def test_writes_reach_the_parent(td, pick, write):
+    picked = pick(td)
+    write(picked)
+    assert (column(td["a"]), column(picked["a"])) == ([0, 1, 0], [0, 0])
+
+
+LOCAL = {
+    "set": lambda s: s.set("a", torch.zeros(2, 4)),
+    "update": lambda s: s.update({"n": {"b": torch.zeros(2, 4)}}),
+    "new key": lambda s: s.__setitem__("c", torch.zeros(2, 4)),
+    "removal": lambda s: s.pop("a"),
+    "clone": lambda s: s.clone().zero_(),
+    "slice": lambda s: s[:].zero_(),
+    "pickle": lambda s: pickle.loads(pickle.dumps(s)).zero_(),
+    "nested in another": lambda s: TensorDict({"s": s}, [2]).zero_(),
+}
+
+
+@pytest.mark.parametrize("write", LOCAL.values(), ids=LOCAL)
+def test_what_stays_local(td, write):
+    write(td[MASK])
+    td.masked_select(MASK).zero_()
+    assert list(td.keys()) == ["a", "n"]
+    assert (td == 1).all()
+
+
+def test_nested_and_augmented_assignment(td):
+    td[MASK]["n", "b"] = 2
+    td[MASK]["n"]["b"] += 1
+    td[MASK] *= 2
+    td.at[1] += 4
+    assert (column(td["n", "b"]), column(td["a"])) == ([6, 5, 6], [2, 5, 2])
+
+
+def test_a_selection_is_a_snapshot_with_its_own_mask(td):
+    mask = MASK.clone()
+    selection = td[mask]
+    mask.fill_(True)
+    td["a"].mul_(5)
+    assert column(selection["a"]) == [1, 1]
+    selection["a"] = 0
+    assert column(td["a"]) == [0, 5, 0]
+    assert "also write to its parent" in repr(selection)
+
+
+def test_assignment_through_a_mask_keeps_gradients():
+    weight = torch.tensor(2.0, requires_grad=True)
+    td = TensorDict({"a": torch.ones(3) * weight}, [3])
+    selection = td[MASK]
+    selection["a"] = selection["a"] ** 2
+    td["a"].sum().backward()
+    assert weight.grad == 9
+
+
+def test_the_parents_lock_and_schema_apply(td):
+    td.lock_()
+    for picked in (td[MASK], td.at[MASK]):
+        with refused("locked", unchanged=td, error=LockedError):
+            picked["a"] = 0
+    assert column(td[MASK].zero_()["a"]) == [0, 0]
+    record = mixed(ids_of(3))
+    with refused("expected int64", unchanged=record):
+        record[MASK].id = torch.zeros(2)
+    with refused("tag", unchanged=record):
+        record[MASK].tag = "other"
+
+
+def test_every_kind_of_field_through_a_mask():
+    record, rows = mixed(ids_of(3)), mixed(torch.tensor([8, 10]))
+    selection = record[MASK]
+    for key, value in rows.items():
+        selection[key] = value
+    assert_rows(selection, rows.id)
+    assert_rows(record, torch.tensor([8, 1, 10]))
+
+
+def test_at_is_live(td):
+    view = td.at[torch.tensor([2])]
+    td["a"] = torch.arange(12.0).view(3, 4)
+    assert column(view["a"]) == [8]
+    view["c"] = torch.ones(1, 4)
+    assert column(td["c"]) == [0, 0, 1]
+    with refused("only some rows", unchanged=td):
+        view.pop("a")
+
+
+class Outer(TypedTensorDict):
+    inner: Inner
+    gain: Annotated[Tensor, ""] = fill(1.0)
+
+
+def test_from_tensordict_is_live_both_ways():
+    source = TensorDict({"inner": {"x": torch.zeros(3, 2)}, "rider": torch.arange(3)}, [3])
+    view = Outer.from_tensordict(source)
+    assert (type(view.inner), type(view[0].inner)) == (Inner, Inner)
+    assert view.inner.x is source["inner", "x"]
+    assert view.gain is source["gain"]
+    view.inner.x = torch.ones(3, 2)
+    source["gain"] = torch.zeros(3)
+    view["rider"] = ["a", "b", "c"]
+    assert (source["inner", "x"].sum(), view.gain.sum(), view[1]["rider"]) == (6, 0, "b")
+
+
+def test_from_tensordict_is_checked(tmp_path):
+    source = TensorDict({"inner": {"x": torch.zeros(3, 5)}, "rider": torch.arange(3)}, [3])
+    with refused("inner.x", unchanged=source):
+        Outer.from_tensordict(source)
+    view = Outer.from_tensordict(source.set(("inner", "x"), torch.zeros(3, 2)))
+    view.save(tmp_path / "r")
+    assert "rider" in Outer.load(tmp_path / "r")
+    with refused("x: expected shape", unchanged=source):
+        view.inner.x = torch.zeros(3, 5)
+    with refused("x: expected float32", unchanged=source):
+        view.at[0].inner.x = torch.zeros(2).double()
+    source["gain"] = torch.zeros(3, 9)
+    with refused("gain", "is a view of"):
+        view.gain  # noqa: B018
+    source.lock_()
+    with refused("locked", error=LockedError):
+        view.gain = torch.zeros(3)
+
+
+def test_a_view_obeys_its_sources_schema_too():
+    class Loose(TypedTensorDict):
+        id: Tensor
+
+    record = mixed(ids_of(3))
+    with refused("expected int64", unchanged=record):
+        Loose.from_tensordict(record).id = torch.zeros(3)
+    assert_rows(Mixed.from_tensordict(record.at[[2, 0]]), torch.tensor([2, 0]))
