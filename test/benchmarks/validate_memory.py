@@ -36,10 +36,9 @@ def main():
         peak("-c", WRITE, path)
         base, startup = peak("-c", "import torch")
         used, seconds = peak("-m", "typedtd", "validate", "schemas/rl.py:Step", path)
-        print(
-            f"{path.stat().st_size / 1e9:.2f} GB: {used - base:.0f} MB and {seconds - startup:.1f} s "
-            f"beyond import torch (target: under 300 MB, {'met' if used - base < 300 else 'MISSED'})"
-        )
+        extra, size = used - base, path.stat().st_size / 1e9
+        print(f"{size:.2f} GB: {extra:.0f} MB and {seconds - startup:.1f} s beyond import torch")
+        print(f"Target, under 300 MB: {'met' if extra < 300 else 'MISSED'}")
 
 
 if __name__ == "__main__":

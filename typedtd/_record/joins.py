@@ -7,7 +7,6 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
-from operator import itemgetter
 from typing_extensions import Self
 
 from .._errors import Fault, ValidationError, gather, mismatch
