@@ -25,6 +25,7 @@ __all__ = [
     "register_pytree_node",
     "run_while_tracing",
     "shares_memory",
+    "storage_of",
     "view_base",
 ]
 
@@ -35,7 +36,15 @@ def shares_memory(left: Tensor, right: Tensor) -> bool:
     """Whether two tensors are views of one storage."""
     if is_compiling():
         return view_base(left) is view_base(right)
-    return bool(torch._C._is_alias_of(_unwrapped(left), _unwrapped(right)))  # type: ignore[attr-defined]
+    return storage_of(left) == storage_of(right)
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that is equal for the views of one storage."""
+    tensor = _unwrapped(tensor)
+    if not torch._C._has_storage(tensor):
+        return id(tensor)
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined, no-any-return]
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ class ValidationError(TypeError, ValueError):
     __module__ = "typedtd"
 
     def __init__(self, errors: Sequence[Fault], subject: str = "") -> None:
-        super().__init__(errors, subject)
+        # Dynamo cannot trace super().__init__ with two bases.
+        self.args: tuple[Any, ...] = (errors, subject)
         self.errors: list[Fault] = list(errors)
         self.subject: str = subject
 
@@ -106,10 +107,10 @@ def gather(
     return results
 
 
-def suggest(name: object, known: Iterable[str]) -> str:
+def suggest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A question that offers the nearest known name, or nothing."""
     folded = {candidate.casefold(): candidate for candidate in known}
-    near = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    near = difflib.get_close_matches(str(name).casefold(), folded, 1, cutoff)
     return f"Did you mean {folded[near[0]]!r}?" if near else ""
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
 from ._errors import brief
 
-NestedKey: TypeAlias = "str | tuple[NestedKey, ...]"
+NestedKey: TypeAlias = str | tuple["NestedKey", ...]
 Path: TypeAlias = tuple[str, ...]
 
 MAX_DEPTH = 64
@@ -33,6 +33,12 @@ def to_path(key: object) -> Path:
 def from_path(path: Path) -> NestedKey:
     """The shortest spelling of a path."""
     return path[0] if len(path) == 1 else path
+
+
+def nested_spelling(key: object, known: Container[str]) -> str:
+    """The remedy for a nested key that was written with dots, as errors print it; else nothing."""
+    path = tuple(str(key).split("."))
+    return f"A nested key is a tuple: {path!r}" if len(path) > 1 and path[0] in known else ""
 
 
 class Patch(dict[str, Any]):

@@ -12,7 +12,7 @@ RESERVED: Final = CONSTRUCTOR_ARGUMENTS | frozenset(
     dims div div_ exclude fill_ flatten from_dict from_tensordict get is_locked items keys load
     lock_ masked_select mul mul_ ndim neg numel parse pin_memory pop pow pow_ rand replace reshape
     save select set set_ shape size split stack sub sub_ to to_dict to_tensordict unbind unlock_
-    update update_ validate values zero_ zeros
+    untyped update update_ validate values zero_ zeros
     """.split()  # noqa: SIM905
 )
 

@@ -63,9 +63,3 @@ class Storage(MutableMapping[str, Entry]):
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         """Stage writing rows in place, ordinarily into the leaves that this storage gives."""
         return here(values)[1]
-
-
-def run(steps: list[Step]) -> None:
-    """Carry out a staged write."""
-    for step in steps:
-        step()

@@ -24,7 +24,7 @@ torch.manual_seed(0)
 
 steps = []
 resetting = torch.zeros(ENVS, dtype=torch.bool)
-for _ in range(LENGTH):
+for _step in range(LENGTH):
     action = torch.randint(info.actions, [ENVS])
     next_obs, reward, terminated, truncated, _ = envs.step(action.numpy())
     outcome = Outcome(

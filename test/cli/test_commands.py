@@ -12,25 +12,10 @@ from torch import Tensor
 
 from schemas.rl import EnvInfo, Step
 from typedtd import Finite, NonTensor, TypedTensorDict, ValidationError, validator
-from typedtd._cli import main
 from typedtd._formats import RecordFile, reader
 from typedtd._record import validate_file
 
 STEP = f"{ROOT / 'schemas' / 'rl.py'}:Step"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*arguments):
-        status = main(list(arguments))
-        output = capsys.readouterr()
-        assert "Traceback" not in output.out + output.err
-        return status, output.out + output.err
-
-    return run
 
 
 def steps(*batch):
@@ -83,6 +68,7 @@ HEAD = "from typedtd import *\nfrom torch import Tensor\nclass A(TypedTensorDict
         (None, [STEP[:-1], "a"], "Did you mean 'Step'?"),
         (None, [STEP[:-5], "a"], "It defines Outcome, Step"),
         (None, ["schemas.rl:EnvInfo", "a"], "not a subclass of TypedTensorDict"),
+        (None, ["schemas.rl.Step", "a"], "is written schemas.rl:Step"),
         (None, ["nowhere.py:A", "a"], "no such file"),
         (None, ["no.such.module:A", "a"], "No module named 'no'"),
         ("class A(:", [], "SyntaxError"),

@@ -219,3 +219,13 @@ def test_bad_indices_change_nothing(index):
     with pytest.raises(IndexError):
         record[index] = 0
     assert_rows(record, ids)
+
+
+@pytest.mark.parametrize("alias", [lambda x: x.detach(), lambda x: x.to("cpu")])
+def test_a_result_that_shares_tensors_shares_whole_rows(alias):
+    ids = ids_of(3)
+    record = mixed(ids)
+    alias(record)[1] = mixed(torch.tensor(41))
+    with pytest.raises(typedtd.ValidationError, match="in a view"):
+        alias(record[1:])[0] = mixed(torch.tensor(42))
+    assert_rows(record, torch.tensor([0, 41, 2]))

@@ -256,3 +256,55 @@ def test_repr():
         "    batch_size=[2], names=['time'],\n"
         ")"
     )
+
+
+def pair():
+    return TensorDict(a=torch.tensor([1.0, 2.0]), n={"b": torch.tensor([10.0, 20.0])}, batch_size=2)
+
+
+@pytest.mark.parametrize(
+    ("write", "a", "b"),
+    [
+        (lambda td: td.sub_(td["a"]), [0, 0], [9, 18]),
+        (lambda td: td.div_(td["a"][1]), [0.5, 1], [5, 10]),
+        (lambda td: td.update_({"a": td["n", "b"], ("n", "b"): td["a"]}), [10, 20], [1, 2]),
+        (lambda td: td.set(("n", "b"), td["a"]).add_(1), [2, 3], [2, 3]),
+    ],
+)
+def test_a_write_reads_the_values_from_before_it(write, a, b):
+    td = write(pair())
+    assert (td["a"].tolist(), td["n", "b"].tolist()) == (a, b)
+
+
+def test_a_division_by_zero_changes_nothing():
+    td = pair().set("count", torch.arange(2))
+    with refused("count: ", unchanged=td):
+        td %= 0
+
+
+def test_rows_of_unsigned_integers_can_be_written():
+    td = TensorDict(ids=torch.zeros(3, dtype=torch.uint16), batch_size=3)
+    td[torch.tensor([0, 2])] = 65535
+    assert td["ids"].tolist() == [65535, 0, 65535]
+
+
+def test_an_object_is_not_lost_in_a_view():
+    td = pair().set("text", "x")
+    with refused(".at[index]", unchanged=td):
+        td[0].update_(a=9.0, text="y")
+    td[[0, 1]][0] = {"text": "in a copy"}
+    td.at[0].update_(text="y")
+    assert td["text"] == ["y", "x"]
+
+
+def test_augmented_assignment_works_when_locked():
+    td = pair().lock_()
+    td["a"] += 1
+    assert td["a"].tolist() == [2, 3]
+
+
+def test_loose_arguments():
+    assert pair().reshape(torch.tensor(2), -1).batch_size == torch.Size([2, 1])
+    assert len(pair().split(np.int64(1))) == 2
+    with refused("('n', 'b')", error=KeyError):
+        pair()["n.b"]

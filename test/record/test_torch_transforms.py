@@ -1,6 +1,7 @@
 """Pytrees, torch.func, export, compile and the DataLoader."""
 
 import io
+import operator
 import subprocess
 import sys
 from typing import Annotated
@@ -16,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, default_collate
 
 import typedtd
+from schemas.rl import EnvInfo
 from typedtd import Floating, MetaData, NonTensor, TensorDict, TypedTensorDict, Unbatched, fill
 
 
@@ -201,6 +203,10 @@ COMPILED = {
     "reshape": lambda r: r.reshape(2, -1),
     "clone": lambda r: r.clone(),
     "arithmetic": lambda r: r * 2 + r,
+    "tensor operand": lambda r: r.mul(r.pos[:, 0]).add(r.pos.sum()),
+    "own field in place": lambda r: (own := r.clone()).sub_(own.pos[:, 0]),
+    "swap": lambda r: (own := r.clone()).update_(pos=own.vel, vel=own.pos),
+    "zeros": lambda r: Point.zeros(r.batch_size, dims={"dim": 2}, scale=r.scale),
     "in place": lambda r: r.clone().mul_(2),
     "stack": lambda r: torch.stack([r, r]),
     "cat": lambda r: typedtd.cat([r, r]),
@@ -282,3 +288,28 @@ def test_data_loader_with_workers():
     loader = DataLoader(mixed(ids_of(6)), batch_size=4, num_workers=1)
     for batch, ids in zip(loader, ids_of(6).split(4), strict=True):
         assert_rows(batch, ids)
+
+
+def test_an_operator_with_a_tensor_falls_back_to_eager():
+    """Dynamo presents `record *= t` as `t.mul(record)`, so tracing it would lose the write."""
+    record = Inner(x=torch.ones(2, 2))
+    torch.compiler.reset()
+    torch.compile(lambda r, t: operator.imul(r, t), backend="eager")(record, torch.tensor([2, 3]))
+    assert record.x.tolist() == [[2, 2], [3, 3]]
+
+
+def test_joining_dataclass_metadata_compiles():
+    class Tagged(TypedTensorDict):
+        env: EnvInfo
+
+    parts = [Tagged(env=EnvInfo("e", 2), batch_size=[1]) for _ in range(2)]
+    assert len(compiled(typedtd.cat)[0](parts)) == 2
+
+
+def test_vmap_never_transposes_rows_that_it_only_carries():
+    assert vmap(lambda row: row.apply(torch.neg))(Lookup.rand([2], note=["a", "b"])).note == [
+        "a",
+        "b",
+    ]
+    with pytest.raises(ValueError, match="flatten"):
+        vmap(lambda row: row, in_dims=1)(Lookup.rand([2, 2], note=""))

@@ -8,14 +8,14 @@ import torch
 from support import Inner, Mixed, assert_rows, ids_of, mixed, refused
 from torch import Tensor
 
-from typedtd import LockedError, TensorDict, TypedTensorDict, fill
+from typedtd import LockedError, TensorDict, TypedTensorDict, field, fill
 
 MASK = torch.tensor([True, False, True])
 
 
 @pytest.fixture
 def td():
-    return TensorDict({"a": torch.ones(3, 4), "n": {"b": torch.ones(3, 4)}}, [3, 4])
+    return TensorDict({"a": torch.ones(3, 4), "n": {"b": torch.ones(3, 4)}}, [3, 4], "cpu")
 
 
 def column(tensor):
@@ -53,6 +53,7 @@ LOCAL = {
     "new key": lambda s: s.__setitem__("c", torch.zeros(2, 4)),
     "removal": lambda s: s.pop("a"),
     "clone": lambda s: s.clone().zero_(),
+    "to": lambda s: s.to("cpu").zero_(),
     "slice": lambda s: s[:].zero_(),
     "pickle": lambda s: pickle.loads(pickle.dumps(s)).zero_(),
     "nested in another": lambda s: TensorDict({"s": s}, [2]).zero_(),
@@ -171,3 +172,21 @@ def test_a_view_obeys_its_sources_schema_too():
     with refused("expected int64", unchanged=record):
         Loose.from_tensordict(record).id = torch.zeros(3)
     assert_rows(Mixed.from_tensordict(record.at[[2, 0]]), torch.tensor([2, 0]))
+
+
+def test_a_view_of_a_record_that_lost_a_field():
+    source = TensorDict(x=torch.zeros(3, 2), batch_size=[3])
+    view = Inner.from_tensordict(source)
+    del source["x"]
+    for use in (view.clone, lambda: view.x):
+        with refused("x: ", "found nothing"):
+            use()
+
+
+def test_both_spellings_of_a_key():
+    class Values(TypedTensorDict):
+        values_: Annotated[Tensor, ""] = field(key="values")
+
+    source = TensorDict(values_=torch.zeros(2), batch_size=[2])
+    Values.from_tensordict(source).update({"values_": torch.ones(2)}, keys_to_update=["values"])
+    assert {key: value.tolist() for key, value in source.items()} == {"values": [1, 1]}

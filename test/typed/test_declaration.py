@@ -1,3 +1,4 @@
+import abc
 import dataclasses
 import inspect
 import pickle
@@ -205,6 +206,18 @@ def test_a_nested_subclass_must_fit_its_base():
 
     with refused("x.x: expected float32"):
         declare(Inner)(x=Loose(x=torch.zeros(3, 2).long(), batch_size=[3]))
+    holder = declare(Inner)(x=Loose(x=torch.zeros(3, 2), batch_size=[3]))
+    with refused("x: expected float32", unchanged=holder):
+        holder.x.x = torch.zeros(3, 2).long()
+
+
+def test_abstract_classes():
+    class Shape(TypedTensorDict, abc.ABC):
+        @abc.abstractmethod
+        def area(self): ...
+
+    with pytest.raises(TypeError, match="abstract"):
+        Shape()
 
 
 @pytest.mark.parametrize("method", ["__init__", "__new__", "__setattr__"])

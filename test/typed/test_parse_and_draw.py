@@ -60,6 +60,7 @@ def test_parse_rows_of_dicts():
 
 
 def test_parse_no_rows():
+    assert Step.parse([], env=EnvInfo("e", 2)).next.reward.shape == (0,)
     empty = TokenBatch.parse([], tokenizer="t")
     some = TokenBatch.parse(
         [{"ids": [1, 2], "prompt": "a"}, {"ids": [], "prompt": ""}], tokenizer="t"
@@ -264,3 +265,26 @@ def test_example_schemas():
         torch.stack([sample, flipped]).validate()
     assert schema_of(Step).fields["next"].schema.fields["reward"].constraints == {"finite": True}
     assert Inner.parse({"x": [1, 2]}).batch_size == ()
+
+
+def test_parse_lists_that_mix_tensors_and_numbers():
+    parsed = one_field(torch.int64, "").parse({"x": [torch.tensor(2**24 + 1), 2.0]})
+    assert parsed.x.tolist() == [2**24 + 1, 2]
+
+
+def test_parse_ragged_rows_from_arrays():
+    uneven = np.array([np.arange(2), np.arange(1)], dtype=object)
+    for ids, lengths in [(np.ones((2, 3)), [3, 3]), (uneven, [2, 1])]:
+        batch = TokenBatch.parse({"ids": ids, "prompt": ["a", "b"], "tokenizer": ""})
+        assert [len(row) for row in batch.ids.unbind()] == lengths
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+def test_a_validator_may_return_a_list_or_an_array(form):
+    class Judged(TypedTensorDict):
+        @validator
+        def judge(self):
+            return form([True, False])
+
+    with refused("in 1 row (1)"):
+        Judged(batch_size=[2]).validate()

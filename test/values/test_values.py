@@ -253,3 +253,18 @@ def test_values_outlive_changes_to_their_class(tmp_path):
     assert holder(Renamed).load(tmp_path / "r").shared == Renamed((1, 2), Colour.RED)
     with refused("shared: "):
         holder(Shrunk).load(tmp_path / "r")
+
+
+@dataclasses.dataclass
+class Derived:
+    n: int
+
+    def __post_init__(self):
+        self.twice = 2 * self.n
+
+
+def test_state_beside_the_fields_comes_back(tmp_path):
+    cls = holder(tuple[Derived, Model])
+    cls(shared=(Derived(2), Model(lr=1.0)), each=[], batch_size=[0]).save(tmp_path / "r")
+    derived, model = cls.load(tmp_path / "r").shared
+    assert (derived.twice, model.model_dump(exclude_unset=True)) == (4, {"rate": 1.0})

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import inspect, validate
+from . import inspect, stubs, validate
 from .outcome import CannotRun, Exit, complain
 
 __all__ = ["main"]
 
-_COMMANDS = {"validate": validate, "inspect": inspect}
+_COMMANDS = {"validate": validate, "inspect": inspect, "stubs": stubs}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

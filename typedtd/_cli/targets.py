@@ -25,6 +25,8 @@ def split_target(target: str) -> tuple[str, str]:
 
 def import_module(source: str) -> ModuleType:
     """Import `file.py` or `package.module`, which may lie under the current directory."""
+    if Path(source, "__init__.py").is_file():
+        source = str(Path(source, "__init__.py"))
     is_file = source.endswith(".py") or Path(source).name != source
     if is_file and not Path(source).is_file():
         raise CannotRun(f"{source}: no such file")

@@ -32,6 +32,11 @@ def run(arguments: argparse.Namespace) -> Exit:
     if not _is_target(first):
         if misplaced := next(filter(_is_target, rest), None):
             raise CannotRun(f"the class comes first: typedtd validate {misplaced} FILE")
+        module, _, name = first.rpartition(".")
+        if rest and name[:1].isupper() and not Path(first).exists():
+            raise CannotRun(
+                f"{first}: no such file. A class is written {module or 'file.py'}:{name}"
+            )
         return each_file(paths, partial(_validate, TensorDict))
     cls = find_class(first)
     if not rest:

@@ -1,6 +1,6 @@
 """What a record holds. Each kind of leaf knows how to follow each primitive operation."""
 
-from .base import Branch, Entry, Leaf, Step, Tree, restore
+from .base import Branch, Entry, Leaf, Tree, restore
 from .coerce import check_batch, infer_entry
 from .dense import Dense, UnbatchedLeaf, as_leaf, describe
 from .index import Index
@@ -8,6 +8,7 @@ from .metadata import MetaData, Repeated
 from .ops import Join, Names, Rebatch, Shape, expansion
 from .ragged import Ragged
 from .rows import NonTensor, Rows
+from .steps import Step, run
 
 __all__ = [
     "Branch",
@@ -33,4 +34,5 @@ __all__ = [
     "expansion",
     "infer_entry",
     "restore",
+    "run",
 ]

@@ -15,12 +15,10 @@ from torch import Tensor
 from .._errors import FileFormatError, mismatch
 from .index import Index
 from .ops import Join, Names, Rebatch, Shape
+from .steps import Step
 
 Entry: TypeAlias = Any
 """A `Leaf`, or a bare tensor for the commonest kind. After a pytree unflatten, anything."""
-
-Step: TypeAlias = Callable[[], object]
-"""One part of a write that has passed all of its checks."""
 
 _PICKLE_VERSION = 1
 _KINDS: dict[str, type[Leaf]] = {}
@@ -94,9 +92,9 @@ class Leaf:
         payload = self._payload()
         return self if payload is None else self._with_payload(fn(payload))
 
-    def _moved(self, device: torch.device, non_blocking: bool) -> Entry:
-        """The leaf on another device."""
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+    def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Entry:
+        """Like `_map`, for a result whose rows are still this record's, as `detach` gives."""
+        return self if self._payload() is None else self._map(fn)
 
     def _operand(self, other: Any, batch: Shape) -> Any:
         """Line up another record's entry with the payload."""

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, shares_memory, view_base
+from .._compat import is_compiling, view_base
 from .._dtypes import dtype_name, holds
 from .._errors import ValidationError, brief, mismatch
 from .._values import same_value
-from .base import Entry, Leaf, Step
+from .base import Entry, Leaf
 from .index import Index
 from .ops import Join, Rebatch, Shape, broadcasts
+from .steps import Assignment, Step
 
 NUMBERS = (bool, int, float, complex)
 
@@ -85,7 +85,7 @@ class Dense(Leaf):
         return conform(value, self.tensor, index.shape, row, strict)
 
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
-        return [assignment(self.tensor, index.key_for(self.tensor), incoming)]
+        return [Assignment(self.tensor, index.key_for(self.tensor), incoming)]
 
     def _check_writable(self) -> None:
         check_writable(self.tensor)
@@ -147,7 +147,7 @@ class UnbatchedLeaf(Dense):
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
         if not index.key:
             self._check_writable()
-            return [assignment(self.tensor, (), incoming.tensor)]
+            return [Assignment(self.tensor, (), incoming.tensor)]
         if not same_value(incoming.tensor, self.tensor):
             hint = "It is unbatched, so some rows cannot have another; assign it on the record"
             raise mismatch("the tensor that the batch shares", "another", hint)
@@ -273,17 +273,6 @@ def check_writable(tensor: Tensor) -> None:
     else:
         return
     raise mismatch("a tensor that can be written in place", found, hint)
-
-
-def assignment(tensor: Tensor, key: tuple[Any, ...], value: Tensor) -> Step:
-    """The step that does `tensor[key] = value`, even if the two overlap."""
-    if value is not tensor and shares_memory(tensor, value):
-        value = value.clone()
-    return partial(_assign, tensor, key, value)
-
-
-def _assign(tensor: Tensor, key: tuple[Any, ...], value: Tensor) -> None:
-    tensor[key or ...] = value
 
 
 def visible(tensor: Any) -> Any:

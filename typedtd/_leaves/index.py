@@ -12,6 +12,8 @@ from torch import Tensor
 from .._errors import brief
 from .ops import Names, Rebatch, Shape, probe
 
+USE_AT = "Write through record.at[index] on the record that it came from, or clone() it"
+
 _ALL = slice(None)
 
 
@@ -83,7 +85,9 @@ class Index:
     def rebatch(self) -> Rebatch:
         """The operation that reads the addressed rows."""
         key = self.key
-        return Rebatch(self.take if self._device() else lambda tensor: tensor[key], self.rename)
+        copies = any([_is_mask(item) or (isinstance(item, Tensor) and item.ndim) for item in key])
+        fn = self.take if self._device() else lambda tensor: tensor[key]
+        return Rebatch(fn, self.rename, copies)
 
     def over(self, batch: Shape) -> Index:
         """The same index for a nested record, whose batch may have more dimensions."""

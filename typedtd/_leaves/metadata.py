@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._errors import brief, mismatch
 from .._values import ANY, ValueType, same_value, value_type
-from .base import Entry, Leaf, Step
+from .base import Entry, Leaf
 from .dense import describe, disagreement
-from .index import Index
-from .ops import Join, Shape
+from .index import USE_AT, Index
+from .ops import Join, Rebatch, Shape
 from .rows import Rows
+from .steps import Step
 
 T = TypeVar("T")
 
@@ -34,15 +35,16 @@ class MetaData(Leaf, Generic[T]):
         self._value = data
         self._type = ANY
 
-    if TYPE_CHECKING:
+    # These two tell checkers what the field reads as and takes. A record never calls them.
 
-        def __get__(self, record: object, owner: object = None, /) -> T: ...
-        def __set__(self, record: object, value: T | MetaData[T], /) -> None: ...
+    def __get__(self, record: object, owner: object = None, /) -> T:
+        return self._value
 
-    else:
+    def __set__(self, record: object, value: T | MetaData[T], /) -> None:
+        raise AttributeError("a MetaData cannot be assigned to")
 
-        def __class_getitem__(cls, hint):
-            return _TypedMetaData(cls, hint)
+    def __class_getitem__(cls, hint: Any) -> Any:
+        return _TypedMetaData(cls, hint)
 
     @staticmethod
     def _of(value: Any, declared: ValueType) -> MetaData[Any]:
@@ -125,8 +127,18 @@ class _TypedMetaData(GenericAlias):
 class Repeated(MetaData[Any]):
     """A bare object in a plain record: every row's value, until some rows get another."""
 
-    __slots__ = ()
+    __slots__ = ("_in_view",)
     _kind = "repeated"
+
+    def __init__(self, data: Any, in_view: bool = False) -> None:
+        super().__init__(data)
+        self._in_view = in_view  # then a write would not reach the record that it came from
+
+    def _rebatch(self, op: Rebatch) -> Entry:
+        return Repeated(self._value, in_view=not op.copies)
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
+        return Repeated(self._value)
 
     def _describe(self) -> str:
         return brief(self._value)
@@ -136,7 +148,7 @@ class Repeated(MetaData[Any]):
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         if all([self._same(part) for part in parts]):
-            return self
+            return Repeated(self._value)
         return self._as_rows(batches[0])._join(parts, op, batches)
 
     def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
@@ -147,6 +159,8 @@ class Repeated(MetaData[Any]):
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
         if self._same(incoming):
             return []
+        if self._in_view:
+            raise mismatch(f"{self._describe()} in a view", describe(incoming), USE_AT)
         if not index.key:
             return incoming  # type: ignore[no-any-return]
         rows = self._as_rows(index.batch)

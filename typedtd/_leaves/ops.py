@@ -25,15 +25,20 @@ class Rebatch:
 
     `fn` does it to one tensor. Leaves that are not tensors apply it to their rows' positions.
     `rename` does it to a record's dimension names.
+    `copies` promises that the result is never a view.
     """
 
-    __slots__ = ("fn", "memo", "rename")
+    __slots__ = ("copies", "fn", "memo", "rename")
 
     def __init__(
-        self, fn: Callable[[Tensor], Tensor], rename: Callable[[Names], Names] = same_names
+        self,
+        fn: Callable[[Tensor], Tensor],
+        rename: Callable[[Names], Names] = same_names,
+        copies: bool = False,
     ) -> None:
         self.fn = fn
         self.rename = rename
+        self.copies = copies
         self.memo: dict[Any, Any] = {}  # work that leaves share, such as new ragged offsets
 
 

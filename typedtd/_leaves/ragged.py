@@ -5,19 +5,18 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, ragged_dim
+from .._compat import is_compiling, ragged_dim, shares_memory
 from .._dtypes import dtype_name
 from .._errors import mismatch
-from .base import Entry, Leaf, Step
+from .base import Entry, Leaf
 from .dense import (
     NUMBERS,
     as_leaf,
-    assignment,
     check_cast,
     check_writable,
     describe,
@@ -26,20 +25,19 @@ from .dense import (
     visible,
     where,
 )
-from .index import Index
+from .index import USE_AT, Index
 from .ops import Join, Rebatch, Shape, bad_rows, expansion
 from .partition import Partition
-from .rows import map_rows, renest, unnest
-
-_USE_AT = "Write through record.at[index] on the record that it came from, or clone() it"
+from .rows import NestedList, T, map_rows, renest, unnest
+from .steps import Assignment, Step
 
 
 class _Tie(enum.Enum):
     """How a leaf stands to the one that it was indexed from."""
 
-    NONE = enum.auto()
-    VIEW = enum.auto()  # its values are the other's, so its lengths cannot change
-    LOST = enum.auto()  # dense fields beside it are views, but its rows had to be copied
+    NONE = 0
+    VIEW = 1  # its values are the other's, so its lengths cannot change
+    LOST = 2  # dense fields beside it are views, but its rows had to be copied
 
 
 class Ragged(Leaf):
@@ -155,10 +153,11 @@ class Ragged(Leaf):
         return self.values
 
     def _with_payload(self, tensor: Any) -> Entry:
-        moved = isinstance(tensor, Tensor)
-        return Ragged(
-            tensor, self.partition.on(tensor.device) if moved else self.partition, self.axis
-        )
+        if not isinstance(tensor, Tensor):
+            return Ragged(tensor, self.partition, self.axis)
+        tied = self.tie is not _Tie.NONE and shares_memory(tensor, self.values)
+        partition = self.partition.on(tensor.device)
+        return Ragged(tensor, partition, self.axis, self.tie if tied else _Tie.NONE)
 
     def _same(self, other: Any) -> bool:
         return (
@@ -248,9 +247,9 @@ class Ragged(Leaf):
         numbers = self.partition.positions()
         old = self.partition.choose(index.take(numbers))
         if old.partition.differs(incoming.partition) is None:
-            return [assignment(self.values, (old.elements,), incoming.values)]
+            return [Assignment(self.values, (old.elements,), incoming.values)]
         if self.tie is _Tie.VIEW:
-            raise mismatch("rows of the same lengths in a view", "other lengths", _USE_AT)
+            raise mismatch("rows of the same lengths in a view", "other lengths", USE_AT)
         order = numbers.clone()
         order[index.key_for(order)] = incoming.partition.positions() + numbers.numel()
         new = Partition.chain([self.partition, incoming.partition]).choose(order)
@@ -260,7 +259,7 @@ class Ragged(Leaf):
     def _check_writable(self) -> None:
         if self.tie is _Tie.LOST:
             found = "a copy, as ragged rows that are not consecutive have no view"
-            raise mismatch("a field that can be written in place", found, _USE_AT)
+            raise mismatch("a field that can be written in place", found, USE_AT)
         check_writable(self.values)
 
     def _blank(self, batch: Shape, rank: int) -> Entry:
@@ -279,6 +278,18 @@ class Ragged(Leaf):
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
         return cls(parts["values"], Partition(parts["offsets"], parts["batch"]), parts["axis"])
+
+
+class RaggedField(Generic[T]):
+    """In a stub: a ragged field, which reads as `T` and also takes lists of rows."""
+
+    # These two tell checkers what the field reads as and takes. A record never calls them.
+
+    def __get__(self, record: object, owner: object = None, /) -> T:
+        raise NotImplementedError
+
+    def __set__(self, record: object, value: T | NestedList[Tensor], /) -> None:
+        raise NotImplementedError
 
 
 def is_jagged(value: Any) -> bool:

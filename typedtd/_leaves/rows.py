@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeAlias, TypeVar, Union, overload
 
 import torch
 from torch import Tensor
@@ -13,12 +13,16 @@ from torch import Tensor
 from .._compat import is_compiling, shares_memory
 from .._errors import ValidationError, brief, dotted, mismatch
 from .._values import ANY, ValueType, same_value
-from .base import Entry, Leaf, Step
+from .base import Entry, Leaf
 from .dense import describe, disagreement
 from .index import Index
 from .ops import Join, Rebatch, Shape, bad_rows, expansion, positions
+from .steps import Step
 
 T = TypeVar("T")
+
+NestedList: TypeAlias = Sequence[Union[T, "NestedList[T]"]]
+"""Values in lists nested to any depth."""
 
 
 class _Page:
@@ -274,16 +278,13 @@ class NonTensor(Generic[T]):
     def __init__(self) -> None:
         raise TypeError("NonTensor[T] is an annotation; give the field a list, or Rows(list)")
 
-    if TYPE_CHECKING:
+    # These two tell checkers what the field reads as and takes. A record never calls them.
 
-        def __get__(self, record: object, owner: object = None, /) -> Rows[T]: ...
-        def __set__(self, record: object, value: T | Nested[T], /) -> None: ...
+    def __get__(self, record: object, owner: object = None, /) -> Rows[T]:
+        raise NotImplementedError
 
-
-if TYPE_CHECKING:
-    from typing import TypeAlias
-
-    Nested: TypeAlias = Sequence["T | Nested[T]"]
+    def __set__(self, record: object, value: T | NestedList[T], /) -> None:
+        raise NotImplementedError
 
 
 def unnest(value: Any, batch: Shape) -> list[Any]:

@@ -17,11 +17,20 @@ class Unmapped(Leaf):
         self.leaf = leaf
 
     @staticmethod
-    def unless_fitting(leaf: Leaf, rank: int, batch: Shape) -> Entry:
+    def across(leaf: Leaf, rank: int, batch: Shape) -> Entry:
         """A leaf whose record had `rank` dimensions, now that vmap has made those `batch`."""
-        if isinstance(leaf, Unmapped):
-            return leaf.leaf if leaf.leaf._extent() == batch else leaf
-        return leaf if leaf._extent() is None or rank == len(batch) else Unmapped(leaf)
+        inner = leaf.leaf if isinstance(leaf, Unmapped) else leaf
+        if inner._extent() is None or rank == len(batch):
+            return leaf
+        # With more dimensions, nothing tells which was mapped, and rows could come back transposed.
+        if inner is leaf and rank == 1 and not batch:
+            return Unmapped(leaf)
+        if inner is not leaf and rank == 0 and inner._extent() == batch:
+            return inner
+        raise ValueError(
+            f"vmap cannot map over {inner._describe()}, and only carries it through unchanged in "
+            "a record of one batch dimension; flatten() the record, or exclude() the field"
+        )
 
     def _describe(self) -> str:
         return f"{self.leaf._describe()}, which vmap cannot map over"

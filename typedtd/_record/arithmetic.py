@@ -13,8 +13,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._errors import mismatch
-from .._leaves import Entry, Index, Shape, as_leaf, describe
-from .._storage import run
+from .._leaves import Entry, Index, Shape, as_leaf, describe, run
 from .core import BatchSize, Core, holds_values, new, to_batch, traits_of
 from .pointwise import Binary, Pointwise
 from .writes import BINDING
@@ -22,7 +21,7 @@ from .writes import BINDING
 if TYPE_CHECKING:
     from .collection import TensorCollection, TensorDict
 
-    Operand: TypeAlias = TensorCollection | Tensor | complex
+    _Operand: TypeAlias = TensorCollection | Tensor | complex
 
 
 class Arithmetic(Pointwise):
@@ -51,45 +50,45 @@ class Arithmetic(Pointwise):
     def _compared(self, fn: Binary, other: Any) -> TensorDict:
         return self._combine(fn, other, plain=True)  # type: ignore[no-any-return]
 
-    def add(self, other: Operand, *, alpha: complex = 1) -> Self:
+    def add(self, other: _Operand, *, alpha: complex = 1) -> Self:
         """`self + alpha * other`."""
         return self._binary(partial(torch.add, alpha=alpha), other)
 
-    def add_(self, other: Operand, *, alpha: complex = 1) -> Self:
+    def add_(self, other: _Operand, *, alpha: complex = 1) -> Self:
         """`self += alpha * other`."""
         fn, fn_ = partial(torch.add, alpha=alpha), partial(Tensor.add_, alpha=alpha)
         return self._in_place(fn, fn_, other)
 
-    def sub(self, other: Operand, *, alpha: complex = 1) -> Self:
+    def sub(self, other: _Operand, *, alpha: complex = 1) -> Self:
         """`self - alpha * other`."""
         return self._binary(partial(torch.sub, alpha=alpha), other)
 
-    def sub_(self, other: Operand, *, alpha: complex = 1) -> Self:
+    def sub_(self, other: _Operand, *, alpha: complex = 1) -> Self:
         """`self -= alpha * other`."""
         fn, fn_ = partial(torch.sub, alpha=alpha), partial(Tensor.sub_, alpha=alpha)
         return self._in_place(fn, fn_, other)
 
-    def mul(self, other: Operand) -> Self:
+    def mul(self, other: _Operand) -> Self:
         """`self * other`."""
         return self._binary(operator.mul, other)
 
-    def mul_(self, other: Operand) -> Self:
+    def mul_(self, other: _Operand) -> Self:
         """`self *= other`."""
         return self._in_place(operator.mul, operator.imul, other)
 
-    def div(self, other: Operand) -> Self:
+    def div(self, other: _Operand) -> Self:
         """`self / other`."""
         return self._binary(operator.truediv, other)
 
-    def div_(self, other: Operand) -> Self:
+    def div_(self, other: _Operand) -> Self:
         """`self /= other`."""
         return self._in_place(operator.truediv, operator.itruediv, other)
 
-    def pow(self, other: Operand) -> Self:
+    def pow(self, other: _Operand) -> Self:
         """`self ** other`."""
         return self._binary(operator.pow, other)
 
-    def pow_(self, other: Operand) -> Self:
+    def pow_(self, other: _Operand) -> Self:
         """`self **= other`."""
         return self._in_place(operator.pow, operator.ipow, other)
 
@@ -101,94 +100,94 @@ class Arithmetic(Pointwise):
         """The absolute values."""
         return self._unary(torch.abs)
 
-    def __add__(self, other: Operand) -> Self:
+    def __add__(self, other: _Operand) -> Self:
         return self._binary(operator.add, other)
 
     def __radd__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.add, other)
 
-    def __iadd__(self, other: Operand) -> Self:
+    def __iadd__(self, other: _Operand) -> Self:
         return self._in_place(operator.add, operator.iadd, other)
 
-    def __sub__(self, other: Operand) -> Self:
+    def __sub__(self, other: _Operand) -> Self:
         return self._binary(operator.sub, other)
 
     def __rsub__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.sub, other)
 
-    def __isub__(self, other: Operand) -> Self:
+    def __isub__(self, other: _Operand) -> Self:
         return self._in_place(operator.sub, operator.isub, other)
 
-    def __mul__(self, other: Operand) -> Self:
+    def __mul__(self, other: _Operand) -> Self:
         return self._binary(operator.mul, other)
 
     def __rmul__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.mul, other)
 
-    def __imul__(self, other: Operand) -> Self:
+    def __imul__(self, other: _Operand) -> Self:
         return self._in_place(operator.mul, operator.imul, other)
 
-    def __truediv__(self, other: Operand) -> Self:
+    def __truediv__(self, other: _Operand) -> Self:
         return self._binary(operator.truediv, other)
 
     def __rtruediv__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.truediv, other)
 
-    def __itruediv__(self, other: Operand) -> Self:
+    def __itruediv__(self, other: _Operand) -> Self:
         return self._in_place(operator.truediv, operator.itruediv, other)
 
-    def __floordiv__(self, other: Operand) -> Self:
+    def __floordiv__(self, other: _Operand) -> Self:
         return self._binary(operator.floordiv, other)
 
     def __rfloordiv__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.floordiv, other)
 
-    def __ifloordiv__(self, other: Operand) -> Self:
+    def __ifloordiv__(self, other: _Operand) -> Self:
         return self._in_place(operator.floordiv, operator.ifloordiv, other)
 
-    def __mod__(self, other: Operand) -> Self:
+    def __mod__(self, other: _Operand) -> Self:
         return self._binary(operator.mod, other)
 
     def __rmod__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.mod, other)
 
-    def __imod__(self, other: Operand) -> Self:
+    def __imod__(self, other: _Operand) -> Self:
         return self._in_place(operator.mod, operator.imod, other)
 
-    def __pow__(self, other: Operand) -> Self:
+    def __pow__(self, other: _Operand) -> Self:
         return self._binary(operator.pow, other)
 
     def __rpow__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.pow, other)
 
-    def __ipow__(self, other: Operand) -> Self:
+    def __ipow__(self, other: _Operand) -> Self:
         return self._in_place(operator.pow, operator.ipow, other)
 
-    def __and__(self, other: Operand) -> Self:
+    def __and__(self, other: _Operand) -> Self:
         return self._binary(operator.and_, other)
 
     def __rand__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.and_, other)
 
-    def __iand__(self, other: Operand) -> Self:
+    def __iand__(self, other: _Operand) -> Self:
         return self._in_place(operator.and_, operator.iand, other)
 
-    def __or__(self, other: Operand) -> Self:
+    def __or__(self, other: _Operand) -> Self:
         return self._binary(operator.or_, other)
 
     def __ror__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.or_, other)
 
-    def __ior__(self, other: Operand) -> Self:
+    def __ior__(self, other: _Operand) -> Self:
         return self._in_place(operator.or_, operator.ior, other)
 
-    def __xor__(self, other: Operand) -> Self:
+    def __xor__(self, other: _Operand) -> Self:
         return self._binary(operator.xor, other)
 
     def __rxor__(self, other: Tensor | complex) -> Self:
         return self._reflected(operator.xor, other)
 
-    def __ixor__(self, other: Operand) -> Self:
+    def __ixor__(self, other: _Operand) -> Self:
         return self._in_place(operator.xor, operator.ixor, other)
 
     def __neg__(self) -> Self:
@@ -206,16 +205,16 @@ class Arithmetic(Pointwise):
     def __ne__(self, other: object) -> TensorDict:  # type: ignore[override]
         return self._compared(operator.ne, other) if _is_operand(other) else NotImplemented
 
-    def __lt__(self, other: Operand) -> TensorDict:
+    def __lt__(self, other: _Operand) -> TensorDict:
         return self._compared(operator.lt, other)
 
-    def __le__(self, other: Operand) -> TensorDict:
+    def __le__(self, other: _Operand) -> TensorDict:
         return self._compared(operator.le, other)
 
-    def __gt__(self, other: Operand) -> TensorDict:
+    def __gt__(self, other: _Operand) -> TensorDict:
         return self._compared(operator.gt, other)
 
-    def __ge__(self, other: Operand) -> TensorDict:
+    def __ge__(self, other: _Operand) -> TensorDict:
         return self._compared(operator.ge, other)
 
     def __hash__(self) -> int:

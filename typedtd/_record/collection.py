@@ -138,6 +138,8 @@ class TensorCollection(Indexing, Shapes, Joins, Arithmetic, Conversion, Files):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        # Not Tensor.mul and its kin: Dynamo turns `record *= t` into `t.mul(record)`, and
+        # answering that would lose the write, where declining makes it run the operator eagerly.
         if func not in _TORCH_FUNCTIONS:
             return NotImplemented
         spelling = {"tensors": "input", "axis": "dim"}

@@ -39,7 +39,7 @@ class Conversion(Locking):
 
     def detach(self) -> Self:
         """The same tensors, without their autograd history."""
-        return self._map(torch.detach)
+        return self._aliased(torch.detach)
 
     def pin_memory(self) -> Self:
         """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
@@ -84,7 +84,9 @@ class Conversion(Locking):
 
     def _on(self, device: Device, non_blocking: bool) -> Self:
         device = to_device(device)
-        return self if device == self._device else self._moved(device, non_blocking)
+        if device == self._device and type(self._data) is dict:
+            return self
+        return self._moved(device, non_blocking)
 
     def _cast(self, dtype: torch.dtype, in_typed: bool) -> tuple[Self, int, list[Fault]]:
         """The result, how many fields were cast, and the floating fields that refused."""
@@ -101,10 +103,10 @@ class Conversion(Locking):
             payload = leaf._payload()
             casts = payload is not None and (payload.is_floating_point() or not in_typed)
             if casts and key in fields and not fields[key].spec.admits_dtype(dtype):
-                hint = "Declare it Floating to let it be cast"
+                hint = "Declare it Floating to let it be cast" * dtype.is_floating_point
                 refused.append(Fault((key,), fields[key].spec.describe(), dtype_name(dtype), hint))
                 casts = False
-            data[key] = leaf._map((lambda t: t.to(dtype)) if casts else (lambda t: t))
+            data[key] = leaf._map(lambda tensor: tensor.to(dtype)) if casts else entry
             cast += casts
         record = new(type(self), data, self._batch, self._derived_traits())
         return record._rechecked(), cast, refused

@@ -189,8 +189,10 @@ class Core(Branch):
     def _placed(self, entry: Entry) -> Entry:
         """An entry with this record's device and names."""
         names, device = self._names, self._device
-        if device is not None and not (isinstance(entry, Core) and entry._device == device):
-            entry = as_leaf(entry)._moved(device, False)
+        if device is not None and not isinstance(entry, Core):
+            entry = as_leaf(entry)._aliased(lambda tensor: tensor.to(device))
+        elif device is not None and entry._device != device:
+            entry = entry._moved(device)
         if names is not None and isinstance(entry, Core):
             own = entry._names or (None,) * len(entry._batch)
             if own[: len(names)] != names:
@@ -209,9 +211,9 @@ class Core(Branch):
             _set(self, "_data", self._check(STRICT))
         return self
 
-    def _check(self, intake: Intake, schema: Schema | None = None) -> dict[str, Entry]:
+    def _check(self, intake: Intake) -> dict[str, Entry]:
         """Check the entries in the ordinary way, which explains."""
-        schema, data = schema or self._schema, self._data
+        schema, data = self._schema, self._data
         if schema is None:
             return self._admit(data, self._batch)
         return schema.admit(data, Scope(self._batch, intake), riders=data, defaults=False)
@@ -274,11 +276,24 @@ class Core(Branch):
         declared = [(k, e) for k, e in data.items() if k in schema.fields and e is not None]
         return gather(declared, lambda k, e: schema.take(k, e, scope), schema.name, faults)
 
-    def _moved(self, device: torch.device, non_blocking: bool) -> Self:
-        data = {
-            key: as_leaf(entry)._moved(device, non_blocking) for key, entry in self._data.items()
-        }
-        return new(type(self), data, self._batch, traits_of(self._names, device))
+    def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        data = {key: as_leaf(entry)._aliased(fn) for key, entry in self._data.items()}
+        return new(type(self), data, self._batch, self._derived_traits())
+
+    def _moved(self, device: torch.device, non_blocking: bool = False) -> Self:
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        stays = all([tensor.device == device for tensor in self._tensors()])
+        record = self._aliased(move) if stays else self._map(move)
+        record._label(device)
+        return record
+
+    def _label(self, device: torch.device) -> None:
+        """Give a new record, and its nested ones, the device that their tensors are on."""
+        _set(self, "_traits", traits_of(self._names, device))
+        for child in self._children():
+            child._label(device)
 
     # Rekey: keep values
 
@@ -300,8 +315,15 @@ class Core(Branch):
         return found
 
     def _tensors(self) -> list[Tensor]:
-        payloads = [as_leaf(entry)._payload() for _, entry in self._walk()]
-        return [payload for payload in payloads if payload is not None]
+        found = []
+        for entry in self._data.values():
+            if isinstance(entry, Tensor):
+                found.append(entry)
+            elif isinstance(entry, Core):
+                found += entry._tensors()
+            elif (payload := as_leaf(entry)._payload()) is not None:
+                found.append(payload)
+        return found
 
 
 def read(entry: Entry) -> Any:
@@ -327,7 +349,7 @@ def to_batch(batch_size: Any) -> Shape:
     """A user's batch size as a tuple."""
     sizes = batch_size if isinstance(batch_size, Iterable) else (batch_size,)
     try:
-        batch = tuple([s if isinstance(s, _SIZES) else s.__index__() for s in sizes])
+        batch = tuple([s if isinstance(s, SIZES) else s.__index__() for s in sizes])
     except (AttributeError, TypeError):
         batch = (-1,)
     if isinstance(batch_size, str) or any([isinstance(size, bool) or size < 0 for size in batch]):
@@ -335,7 +357,7 @@ def to_batch(batch_size: Any) -> Shape:
     return batch
 
 
-_SIZES: Any = (int, torch.SymInt)
+SIZES: Any = (int, torch.SymInt)
 
 
 def to_device(device: Device) -> torch.device:

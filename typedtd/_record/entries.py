@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, KeysView, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
 from typing_extensions import Self
 
 from .._errors import dotted
 from .._keys import NestedKey, Patch, Path, from_path, nest, to_path
-from .._leaves import Entry, Index, Leaf, as_leaf, describe
+from .._leaves import Entry, Index, Leaf, as_leaf, describe, run
 from .._schema import UNSET
-from .._storage import REMOVE, Changes, run
+from .._storage import REMOVE, Changes
 from .core import Core, entries_of, holds_values, new, read
 from .writes import BINDING, Writable
 
 if TYPE_CHECKING:
     from .collection import TensorCollection, TensorDict
 
-    Source = Mapping[Any, Any] | TensorCollection
+    _Source: TypeAlias = Mapping[Any, Any] | TensorCollection
 
 
 class Entries(Writable):
@@ -119,7 +119,7 @@ class Entries(Writable):
 
     def update(
         self,
-        input_dict_or_td: Source | None = None,
+        input_dict_or_td: _Source | None = None,
         clone: bool = False,
         inplace: bool = False,
         *,
@@ -135,25 +135,25 @@ class Entries(Writable):
             keys_to_update: Take only these keys.
             values: More new values.
         """
-        changes = _given(input_dict_or_td, values, keys_to_update)
+        changes = self._only(_given(input_dict_or_td, values), keys_to_update)
         return self._update(_cloned(changes) if clone else changes, inplace, merging=True)
 
     def update_(
         self,
-        input_dict_or_td: Source | None = None,
+        input_dict_or_td: _Source | None = None,
         *,
         keys_to_update: Sequence[NestedKey] | None = None,
         **values: Any,
     ) -> Self:
         """Copy values into existing entries. It works on a locked record."""
-        return self._write(_given(input_dict_or_td, values, keys_to_update))
+        return self._write(self._only(_given(input_dict_or_td, values), keys_to_update))
 
-    def replace(self, changes: Source | None = None, /, **values: Any) -> Self:
+    def replace(self, changes: _Source | None = None, /, **values: Any) -> Self:
         """A shallow copy with other values at some keys. It works on a frozen record.
 
         A dict merges into a nested record, and a typed record takes its place.
         """
-        given = self._merging(_given(changes, values, None), typed_too=False)
+        given = self._merging(_given(changes, values), typed_too=False)
         return self._replaced(given)
 
     def _replaced(self, changes: Changes) -> Self:
@@ -166,6 +166,19 @@ class Entries(Writable):
         }
         run(record._bind_here({**changes, **nested}, self._passed_down(BINDING))[1])
         return record
+
+    def _only(self, changes: Changes, keys: Sequence[NestedKey] | None) -> Changes:
+        if keys is None:
+            return changes
+        groups, kept = self._grouped([to_path(key) for key in keys]), {}
+        for name, value in changes.items():
+            rests, child = groups.get(self._key(name)), self._data.get(self._key(name))
+            if rests and all(rests):
+                child = child if isinstance(child, Entries) else self._plain()
+                kept[name] = child._only(entries_of(value), rests)
+            elif rests:
+                kept[name] = value
+        return kept
 
     def _write(self, values: Any) -> Self:
         run(self._put_rows(Index.whole(self._batch), values, BINDING))
@@ -280,19 +293,8 @@ class Entries(Writable):
         return new(self._plain, data, self._batch, self._derived_traits())
 
 
-def _given(source: Any, values: Changes, only: Sequence[NestedKey] | None) -> Changes:
-    changes = {} if source is None else entries_of(source)
-    changes.update(values)
-    return changes if only is None else _only(changes, [to_path(key) for key in only])
-
-
-def _only(changes: Changes, paths: list[Path]) -> Changes:
-    kept = {}
-    for key, value in changes.items():
-        rests = [path[1:] for path in paths if path[0] == key]
-        if rests:
-            kept[key] = _only(entries_of(value), rests) if all(rests) else value
-    return kept
+def _given(source: Any, values: Changes) -> Changes:
+    return {**({} if source is None else entries_of(source)), **values}
 
 
 def _cloned(value: Any) -> Any:

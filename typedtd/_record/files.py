@@ -58,7 +58,7 @@ class Files(Core):
             record = cls._adopt(tree, _batch_of(cls, tree), Intake())
         except ValidationError as error:
             raise ValidationError(error.errors, f"{file.path} as {cls.__name__}") from None
-        return record if device is None else record._moved(to_device(device), False)
+        return record if device is None else record._moved(to_device(device))
 
 
 def _batch_of(cls: type[Core], tree: Tree) -> Shape:

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from operator import itemgetter
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
+from typing import Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
 from .._keys import NestedKey, is_key, nest, to_path
-from .._leaves import Index, Leaf, Names, Rebatch
-from .._storage import Mode, run
+from .._leaves import Index, Leaf, Names, Rebatch, describe, run
+from .._storage import Mode
 from .core import read
 from .entries import Entries
 from .views import Indexed, Selection
 from .writes import ASSIGNING
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    _Item: TypeAlias = (
-        SupportsIndex | slice | EllipsisType | Tensor | NDArray[Any] | list[Any] | range | None
-    )
-    RowIndex: TypeAlias = _Item | tuple[_Item | Sequence[int], ...]
+_Item: TypeAlias = (
+    SupportsIndex | slice | EllipsisType | Tensor | NDArray[Any] | list[Any] | range | None
+)
+RowIndex: TypeAlias = _Item | tuple[_Item | tuple[int, ...], ...]
+"""Whatever addresses rows, as opposed to a key."""
 
 _Record = TypeVar("_Record", bound="Indexing")
 
@@ -66,7 +65,9 @@ class Indexing(Entries):
             if kind is slice:
                 return self._rebatch(Rebatch(itemgetter(index)))
             if kind is Tensor and index.dtype is torch.int64 and index.ndim == 1 and index.is_cpu:
-                return self._rebatch(Rebatch(itemgetter(index)), (index.numel(),) + batch[1:])
+                return self._rebatch(
+                    Rebatch(itemgetter(index), copies=True), (index.numel(),) + batch[1:]
+                )
         if is_key(index):
             return read(self._find(to_path(index)))
         rows = Index.parse(index, self._batch)
@@ -87,8 +88,8 @@ class Indexing(Entries):
 
     def masked_select(self, mask: Tensor) -> Self:
         """An independent copy of the rows that a boolean mask marks."""
-        if mask.dtype is not torch.bool:
-            raise TypeError(f"a mask must be boolean, not {mask.dtype}")
+        if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
+            raise TypeError(f"a mask must be a boolean tensor, not {describe(mask)}")
         return self._rebatch(Index.parse(mask, self._batch).rebatch())
 
     def __len__(self) -> int:

@@ -35,7 +35,8 @@ class Joins(Core):
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Self:
         cls, size = type(self), len(self._data)
-        stores, batches, columns = [], [], {}
+        stores: list[Any] = []
+        batches, columns = [], {}
         for part in parts:
             if type(part) is not cls:
                 raise disagreement(self, part, len(stores))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from .._compat import is_compiling, shares_memory
+from .._compat import is_compiling
 from .._errors import Fault, ValidationError, gather, mismatch
 from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion
 from .._leaves.dense import check_cast
 from .._leaves.ops import broadcasts
+from .._leaves.steps import Update
 from .._storage import Changes, Mode
 from .core import Core, holds_values, new
 from .writes import Writable
@@ -115,9 +115,11 @@ class Pointwise(Writable):
                 return []
             operand = self._part(other, key, leaf)
             try:
-                if direct:
+                # Integers can fail on their values, as in a division by zero, so compute first.
+                if direct and (payload.is_floating_point() or payload.is_complex()):
                     leaf._check_writable()
-                    return [partial(fn_, payload, _rehearsed(fn, payload, operand, key in fields))]
+                    _rehearse(fn, payload, operand, key in fields)
+                    return [Update(fn_, payload, operand)]
                 computed[key] = leaf._with_payload(fn(payload, operand))
             except (RuntimeError, NotImplementedError) as error:
                 raise _unsupported(entry, error) from error
@@ -130,17 +132,14 @@ class Pointwise(Writable):
         )
 
 
-def _rehearsed(fn: Binary, tensor: Tensor, operand: Any, strict: bool) -> Any:
-    """The operand, once it is known that torch will take it and the result will fit."""
+def _rehearse(fn: Binary, tensor: Tensor, operand: Any, strict: bool) -> None:
+    """Raise unless torch will take the operand and the result will fit."""
     sample = operand
     if isinstance(operand, Tensor):
         if not broadcasts(tuple(operand.shape), tuple(tensor.shape)):
             raise mismatch(f"an operand that broadcasts to {list(tensor.shape)}", describe(operand))
-        if operand is not tensor and shares_memory(operand, tensor):
-            operand = operand.clone()
         sample = operand.new_empty(0) if operand.ndim else operand
     check_cast(fn(tensor.new_empty(0), sample).dtype, tensor.dtype, strict)
-    return operand
 
 
 def _unsupported(entry: Entry, error: Exception) -> Exception:

@@ -140,7 +140,7 @@ def _following(entry: Entry, rank: int, batch: Shape) -> Entry:
         return new(type(entry), data, own, entry._traits if own == entry._batch else None)
     if not (isinstance(entry, Leaf) and crossing_vmap()):
         return entry
-    return Unmapped.unless_fitting(entry, rank, batch)
+    return Unmapped.across(entry, rank, batch)
 
 
 def _flatten_with_keys(record: Core) -> tuple[list[tuple[Any, Any]], _Context]:

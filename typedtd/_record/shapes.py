@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -13,7 +14,7 @@ from typing_extensions import Self
 from .._errors import brief
 from .._leaves import Names, Rebatch, Shape
 from .._leaves.ops import probe
-from .core import Core, to_names, traits_of
+from .core import SIZES, Core, to_names, traits_of
 
 
 class Shapes(Core):
@@ -56,8 +57,9 @@ class Shapes(Core):
         """The same rows in another batch size. One size may be -1. Names are dropped."""
         rank, rows = len(self._batch), math.prod(self._batch)
         sizes: Any = shape if shape and type(shape[0]) is int else _sizes(shape)
-        if -1 in sizes or math.prod(sizes) != rows:
-            sizes = _resolved(sizes, self._batch)
+        count = math.prod(sizes)
+        if type(count) is not int or -1 in sizes or count != rows:
+            sizes = _resolved(_sizes(sizes), self._batch)
         vectors = (*sizes, -1)
 
         def reshaped(tensor: Tensor) -> Tensor:
@@ -96,7 +98,7 @@ class Shapes(Core):
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of one size, of which the last may be smaller, or of the sizes given."""
         dim = self._dim(dim)
-        size = split_size if isinstance(split_size, int) else list(split_size)
+        size: Any = list(split_size) if isinstance(split_size, Sequence) else int(split_size)
         return self._cut(torch.split(probe(self._batch), size, dim), dim)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
@@ -130,7 +132,8 @@ class Shapes(Core):
 
 def _sizes(shape: tuple[Any, ...]) -> Shape:
     """Sizes given one by one, or as one sequence."""
-    return tuple(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+    return tuple([s if isinstance(s, SIZES) else operator.index(s) for s in sizes])
 
 
 def _resolved(sizes: Shape, batch: Shape) -> Shape:

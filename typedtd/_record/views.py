@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, ClassVar
 
 from .._errors import Fault, ValidationError, under
-from .._leaves import Entry, Index, Step, as_leaf
+from .._leaves import Entry, Index, Step, as_leaf, run
 from .._schema import Intake, Schema, Scope
-from .._storage import REMOVE, Changes, Here, Mode, Storage, run
+from .._storage import REMOVE, Changes, Here, Mode, Storage
 from .core import R, new
 from .writes import Writable
 
@@ -160,8 +160,22 @@ class Live(_Window):
         self._batch = source._batch
         self._seen: dict[str, tuple[Entry, Entry]] = {}
 
+    def _misfit(self, faults: list[Fault]) -> ValidationError:
+        return ValidationError(faults, f"the record that this {self._schema.name} is a view of")
+
+    def _check_present(self, keys: Iterable[str]) -> None:
+        fields = [self._schema.fields.get(key) for key in keys if key not in self._source._data]
+        if lost := [field for field in fields if field and not field.optional]:
+            raise self._misfit([Fault((f.key,), f.spec.describe(), "nothing") for f in lost])
+
+    def __iter__(self) -> Iterator[str]:
+        self._check_present(self._schema.fields)
+        return super().__iter__()
+
     def __getitem__(self, key: str) -> Entry:
         schema, data = self._schema, self._source._data
+        if key not in data:
+            self._check_present([key])
         entry = data[key]
         if key not in schema.fields:
             return entry
@@ -173,8 +187,7 @@ class Live(_Window):
         try:
             checked = schema.take(key, entry, scope)
         except ValidationError as error:
-            subject = f"the record that this {schema.name} is a view of"
-            raise ValidationError(under(key, error.errors), subject) from None
+            raise self._misfit(under(key, error.errors)) from None
         self._seen[key] = entry, checked
         return checked
 

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 from .._errors import Fault, LockedError, ValidationError, brief, gather, mismatch, suggest, under
-from .._keys import Patch, nest
-from .._leaves import Branch, Entry, Index, Leaf, Shape, Step, as_leaf, describe, expansion
+from .._keys import Patch, nest, nested_spelling
+from .._leaves import Branch, Entry, Index, Leaf, Shape, Step, as_leaf, describe, expansion, run
 from .._schema import Intake, Scope
 from .._schema.spec import STRICT
-from .._storage import REMOVE, Changes, Mode, run
+from .._storage import REMOVE, Changes, Mode
 from .core import Core, entries_of, holds_values, new
 
 BINDING = Mode()
@@ -44,7 +44,8 @@ class Writable(Core):
         """The error for a key that is not there."""
         name = type(self).__name__
         if self._schema is None:
-            hint = suggest(key, self._data) or f"It has {brief(list(self._data))}"
+            hint = nested_spelling(key, self._data) or suggest(key, self._data)
+            hint = hint or f"It has {brief(list(self._data))}"
         else:
             hint = self._schema.suggest(key)
         return KeyError(f"{name} has no key {key!r}. {hint}")
@@ -82,8 +83,12 @@ class Writable(Core):
             return []
         if self._schema is not None:
             changes = self._schema.stored(changes)
-        self._check_unlocked(changes)
         data, mode = self._data, self._passed_down(mode)
+        # `record.x += 1` ends by binding x to the tensor that it already is.
+        if self._locked and not (
+            type(data) is dict and all([k in data and data[k] is v for k, v in changes.items()])
+        ):
+            self._check_unlocked(changes)
         patches = {k: v for k, v in changes.items() if isinstance(v, Patch) and k in data}
         own = {key: value for key, value in changes.items() if key not in patches}
 

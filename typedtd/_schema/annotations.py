@@ -8,7 +8,7 @@ import math
 import operator
 import types
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Final, NamedTuple, TypeVar, get_args, get_origin
 
 import annotated_types as at
 import numpy as np
@@ -69,7 +69,7 @@ def _peel(hint: Any, typevars: TypeVars) -> _Peeled:
     if origin is Annotated:
         inner = _peel(args[0], typevars)
         return inner._replace(extras=inner.extras + args[1:])
-    if origin in (Required, NotRequired):
+    if origin in (Required, NotRequired, Final):
         inner = _peel(args[0], typevars)
         return inner._replace(optional=inner.optional or origin is NotRequired)
     if origin in UNIONS and type(None) in args:
@@ -182,7 +182,7 @@ def _shape(extras: tuple[Any, ...]) -> Dims | None:
         if dtype := BY_NAME.get(text.removeprefix("torch.")):
             raise _Malformed(f"{text!r} would name a dimension. Write {dtype} without quotes")
     if len(texts) > 1:
-        raise _Malformed(f"it has two shapes. Write one string, as in {' '.join(texts)!r}")
+        raise _Malformed(f"it has two shapes. Write one string, as in {' '.join(texts).strip()!r}")
     try:
         return parse_dims(texts[0]) if texts else None
     except ValueError as error:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._errors import Fault, ValidationError, mismatch, under
 from .._leaves import Branch, Entry, Shape, Tree, check_batch, describe
+from .._leaves.dense import to_tensor
 from .._leaves.ops import bad_rows
 from .model import Schema
 from .objects import RecordSpec
-from .spec import Scope
+from .spec import Intake, Scope
 
 
 def audit(schema: Schema | None, branch: Branch, batch: Shape | None = None) -> list[Fault]:
@@ -50,6 +53,9 @@ class _Audit:
             if isinstance(entry, Tree):
                 declared = isinstance(spec, RecordSpec)
                 batch = spec.batch_of(entry, scope.batch) if declared else entry._batch
+                if declared:  # if it is sound by itself, its validators can run
+                    with contextlib.suppress(ValidationError):
+                        entry = spec.cls._adopt(entry, batch, Intake(scanning=False))
                 self._nested(key, _Audit(spec.cls._schema if declared else None, entry, batch))
                 return
             if spec is None:
@@ -84,6 +90,10 @@ def _run_validator(record: Branch, name: str) -> list[Fault]:
         return mismatch(expected, f"{type(error).__name__}: {error}".rstrip(": ."), hint).errors
     if verdict is None or verdict is record:
         return []
+    if isinstance(verdict, (list, tuple, np.ndarray)):
+        verdict = (
+            to_tensor(verdict) if len(verdict) else torch.ones(record._batch, dtype=torch.bool)
+        )
     if not isinstance(verdict, Tensor) or verdict.ndim == 0:
         return [] if verdict else mismatch(expected, "False", hint).errors
     batch = record._batch

@@ -52,7 +52,7 @@ def _mapping(row: Any) -> Mapping[str, Any]:
     return row if all(type(key) is str for key in row) else nest(row.items())
 
 
-def to_columns(rows: list[Any] | tuple[Any, ...]) -> tuple[dict[str, Column], Shape]:
+def to_columns(rows: list[Any] | tuple[Any, ...], schema: Any) -> tuple[dict[str, Column], Shape]:
     """The columns of dicts that lie in nested lists, and the shape of those lists."""
     batch: Shape = ()
     level: Any = rows
@@ -61,4 +61,6 @@ def to_columns(rows: list[Any] | tuple[Any, ...]) -> tuple[dict[str, Column], Sh
         level = level[0] if level else None
     dicts = map_rows(_mapping, unnest(rows, batch), batch)
     keys = dict.fromkeys(key for row in dicts for key in row)
+    if not dicts and schema is not None:  # no row names the keys
+        keys = {key: None for key, f in schema.fields.items() if f.required and f.spec.is_batched}
     return {key: Column([row.get(key, UNSET) for row in dicts], batch) for key in keys}, batch

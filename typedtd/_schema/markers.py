@@ -26,7 +26,7 @@ class Marker:
 
 
 class _Unset(enum.Enum):  # Dynamo can trace an enum member as a parameter's default
-    UNSET = enum.auto()
+    UNSET = 0
 
     def __repr__(self) -> str:
         return "<unset>"

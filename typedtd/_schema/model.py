@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from .._errors import Fault, SchemaError, ValidationError, brief, gather, mismatch, suggest, under
+from .._keys import nested_spelling
 from .._leaves import Entry, Shape, as_leaf, infer_entry
 from .._leaves.partition import Partition
+from .._leaves.unmapped import Unmapped
 from .._shapes import is_ragged
 from .columns import Column
 from .markers import UNSET, Fill, Options
@@ -82,6 +84,17 @@ class Schema:
         )
         """The keys of the fields that cannot be checked alone."""
 
+    def extends(self, base: Schema) -> bool:
+        """Whether this schema has all of another's fields, declared alike."""
+        return all(
+            [
+                key in self.fields
+                and (self.fields[key].spec, self.fields[key].optional)
+                == (field.spec, field.optional)
+                for key, field in base.fields.items()
+            ]
+        )
+
     # Keys
 
     def stored(self, values: Mapping[str, Any], earlier: bool = False) -> dict[str, Any]:
@@ -102,7 +115,7 @@ class Schema:
         """A question that offers the field that was probably meant."""
         if key in self.earlier:
             return f"It is now called {self.earlier[str(key)]!r}"
-        near = suggest(key, [*self.fields, *self.aliases])
+        near = nested_spelling(key, self.fields) or suggest(key, [*self.fields, *self.aliases])
         return near or f"{self.name} has {brief(list(self.fields))}"
 
     def unknown(self, key: str) -> ValidationError:
@@ -196,6 +209,8 @@ class Schema:
 
     def take(self, key: str, value: Any, scope: Scope) -> Entry:
         """One field's entry."""
+        if type(value) is Unmapped:  # it was checked before vmap, and cannot have changed
+            return value
         spec, intake = self.fields[key].spec, scope.intake
         scope.key = key
         scanning = self.check_values if intake.scanning is None else intake.scanning
@@ -256,6 +271,8 @@ class Schema:
 
 def _dimension(name: str, size: Any, scope: Scope) -> Any:
     ragged = is_ragged(name)
+    if isinstance(size, (int, torch.SymInt)) and size >= 0 and not ragged:
+        return size
     try:
         sizes = torch.as_tensor(size)
         if sizes.dtype in (torch.int32, torch.int64) and (sizes >= 0).all():

@@ -1,4 +1,4 @@
-"""Lists, arrays and tensors as tensors of a declared dtype, without changing any number."""
+"""Lists, arrays and tensors as tensors of a declared dtype, refusing what would not survive."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def measure(value: Any) -> Shape | None:
 
 
 def convert(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Tensor:
-    """The value as a tensor of the declared dtype. Fractions may round; nothing else changes."""
+    """The value as a tensor of the declared dtype. A floating dtype rounds; no other changes it."""
     tensor = _read(value, declared, batch)
     dtype = _target(tensor, declared, chosen=isinstance(innermost(value), _ARRAYS))
     if tensor.dtype is dtype or tensor.numel() == 0:
@@ -49,8 +49,12 @@ def convert(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> 
 
 def _read(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Tensor:
     """The numbers in whichever dtype holds them as they are."""
+    if isinstance(value, Tensor):
+        return value
     if isinstance(innermost(value), Tensor):
-        return value if isinstance(value, Tensor) else to_tensor(value)
+        if len(set(_dtypes_in(value))) == 1:
+            return to_tensor(value)
+        value = _as_numbers(value)  # torch would promote them, and round
     try:
         array = np.array(value)  # always a copy: environments reuse their buffers
     except (TypeError, ValueError, RuntimeError):
@@ -66,6 +70,18 @@ def _read(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Te
         _blame_rows(value, batch)
         raise mismatch("numbers in a regular shape", describe(value))
     return to_tensor(array)
+
+
+def _dtypes_in(value: Any) -> list[Any]:
+    if isinstance(value, (list, tuple)):
+        return [dtype for item in value for dtype in _dtypes_in(item)]
+    return [getattr(value, "dtype", None)]
+
+
+def _as_numbers(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_as_numbers(item) for item in value]
+    return value.tolist() if isinstance(value, _ARRAYS) else value
 
 
 def _may_have_rounded(array: Any) -> bool:

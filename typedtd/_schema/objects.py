@@ -173,7 +173,7 @@ class RecordSpec(Spec):
         return self.cls._adopt(value, batch, intake)
 
     def convert(self, value: Any, scope: Scope) -> Any:
-        return to_columns(value)[0] if isinstance(value, (list, tuple)) else value
+        return to_columns(value, self.cls._schema)[0] if isinstance(value, (list, tuple)) else value
 
     def draw(self, scope: Scope) -> Any:
         return {}

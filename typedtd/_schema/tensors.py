@@ -194,11 +194,12 @@ class RaggedSpec(TensorSpec):
         if is_jagged(value):
             return (value.shape[0],)
         outer: Shape = ()
-        level = value
+        level = _listed(value)
         while isinstance(level, (list, tuple)):
             outer, level = (*outer, len(level)), max(level, key=_depth, default=None)
         if isinstance(level, (Tensor, np.ndarray)) and level.ndim:
-            return outer
+            extra = level.ndim - len(self.shape) if self.is_ranked and not outer else 0
+            return (*outer, *level.shape[: max(extra, 0)])
         if not (outer and self.is_ranked):
             return None
         return outer if level is None and outer == (0,) else outer[: -len(self.shape)]
@@ -232,7 +233,7 @@ class RaggedSpec(TensorSpec):
         if is_jagged(value) or isinstance(value, Ragged):
             leaf = Ragged.of(value, scope.batch, self._axis)
             return leaf._with_payload(convert(leaf.values, self.dtype, ()))
-        given = unnest(value, scope.batch)
+        given = unnest(_listed(value, len(scope.batch)), scope.batch)
         rows = map_rows(lambda row: convert(row, self.dtype, ()), given, scope.batch)
         # An empty list has lost its inner dimensions and has no dtype; the other rows have both.
         model = next((row for row in rows if row.numel()), None)
@@ -247,6 +248,15 @@ class RaggedSpec(TensorSpec):
         rest = scope.sizes(tuple([dim for dim in self.shape if not is_ragged(dim)]))
         values = factory((int(partition.offsets[-1]), *rest))
         return Ragged(values, partition.on(values.device), self._axis(len(rest) + 1))
+
+
+def _listed(value: Any, rank: int = 0) -> Any:
+    """An array of rows as lists of them: its first `rank` dimensions, or all if it has objects."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        return value.tolist()
+    if rank and isinstance(value, (Tensor, np.ndarray)) and value.ndim:
+        return [_listed(row, rank - 1) for row in value]
+    return value
 
 
 def _depth(value: Any) -> int:

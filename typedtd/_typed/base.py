@@ -10,12 +10,12 @@ from typing_extensions import Self
 
 from .._errors import Fault, ValidationError, mismatch, under
 from .._keys import Patch, nest
-from .._leaves import Shape, Tree, describe
+from .._leaves import Shape, Tree, describe, run
 from .._record import Core, Live, TensorCollection
 from .._record.core import BatchSize, Device, entries_of, new, to_batch, to_device, traits_of
 from .._schema import Intake, Schema, SchemaInfo, Scope, describe_schema, to_columns
 from .._schema.spec import STRICT
-from .._storage import run
+from .._storage import REMOVE
 from .builder import RecordMeta
 from .codegen import present
 
@@ -42,7 +42,7 @@ class _Typed(TensorCollection):
 
     __slots__ = ()
 
-    _schema: ClassVar[Schema]
+    _schema: ClassVar[Schema] = Schema("TypedTensorDict", [])
     _setters: ClassVar[dict[str, Callable[[Any, Any], None]]]
 
     if TYPE_CHECKING:
@@ -51,6 +51,10 @@ class _Typed(TensorCollection):
         device: Any
         names: Any
     else:
+
+        @TensorCollection.device.setter
+        def device(self, device):  # checkers cannot refuse this, as the constructor takes it
+            raise AttributeError("a record's device cannot be assigned; use to(device)")
 
         def __setattr__(self, name, value):
             setter = self._setters.get(name)
@@ -104,8 +108,10 @@ class _Typed(TensorCollection):
     @classmethod
     def _adopt(cls, value: Any, batch: Shape, intake: Intake) -> Self:
         if isinstance(value, cls):
-            if type(value) is not cls:  # a subclass may have declared a field anew
-                value._check(Intake(scanning=False), cls._schema)
+            if type(value) is not cls and not value._schema.extends(cls._schema):
+                # As its own class it could later take values that this one refuses.
+                tree = Tree(value._data, batch, value._names, riders=value._data)
+                return cls._restored(tree, batch, intake)
             if intake.scanning:
                 value._check(Intake(scanning=True))
             return value._independent()
@@ -145,7 +151,8 @@ class _Typed(TensorCollection):
         """A checked, zero-copy view of another record. A change to either shows in both.
 
         Keys that this class does not declare ride along unchecked. Defaults for fields that the
-        record lacks are added to it.
+        record lacks are added to it, and a field that it holds under another of its names is
+        renamed to the stored one.
         """
         if not isinstance(tensordict, TensorCollection):
             raise TypeError(
@@ -168,7 +175,7 @@ class _Typed(TensorCollection):
     ) -> Self:
         """Convert loose data, then validate it.
 
-        Fractions may round to the declared dtype, but no number changes otherwise: 0.7 for an
+        A floating field rounds to its precision, and no number changes otherwise: 0.7 for an
         integer and 300 for `uint8` are errors. Other values are converted by pydantic.
 
         Args:
@@ -180,14 +187,9 @@ class _Typed(TensorCollection):
         """
         given: dict[str, Any]
         if isinstance(data, (list, tuple)):
-            given, batch = to_columns(data)
+            given, batch = to_columns(data, cls._schema)
             if 0 in batch:
-                wanted = [
-                    f for f in cls._schema.fields.values() if f.required and f.spec.is_batched
-                ]
-                given = {
-                    f.key: data for f in wanted if f.name not in values and f.key not in values
-                }
+                given = {k: v for k, v in given.items() if k not in cls._schema.stored(values)}
             batch_size = batch if batch_size is None else batch_size
         else:
             given = entries_of(data)
@@ -254,6 +256,11 @@ class _Typed(TensorCollection):
         return cls._built(values, batch_size, device, names, intake)
 
     @property
+    def untyped(self) -> TensorCollection:
+        """This record, as a type whose keys no checker knows: for keys that are computed."""
+        return self
+
+    @property
     def dims(self) -> dict[str, int]:
         """The size of each of this class's named dimensions; of ragged ones, in a single row."""
         scope = Scope(self._batch)
@@ -297,8 +304,8 @@ def _as_tree(record: Core) -> Tree:
 
 
 def _additions(source: Core, checked: Core) -> dict[str, Any]:
-    """The entries that checking added, as a write to the source."""
-    added: dict[str, Any] = {}
+    """The defaults and stored names that checking gave, as a write to the source."""
+    added: dict[str, Any] = {key: REMOVE for key in source._data if key not in checked._data}
     for key, entry in checked._data.items():
         if key not in source._data:
             added[key] = entry

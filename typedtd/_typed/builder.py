@@ -8,8 +8,9 @@ import keyword
 import operator
 import threading
 import unicodedata
+from abc import ABCMeta
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from typing_extensions import dataclass_transform
 
@@ -41,7 +42,7 @@ class _Declared(NamedTuple):
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(field,))
-class RecordMeta(type):
+class RecordMeta(ABCMeta):
     """Builds a typed record class when it is defined, or at first use if it names a later class."""
 
     _options: dict[str, Any]
@@ -55,6 +56,7 @@ class RecordMeta(type):
     _origin: RecordMeta
     _arguments: tuple[Any, ...]
     __parameters__: tuple[Any, ...]
+    __dataclass_transform__: ClassVar[dict[str, Any]]
 
     def __new__(
         mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any

@@ -24,7 +24,7 @@ import torch
 from .._dtypes import BY_NAME, dtype_name
 from .._errors import brief
 from .._keys import MAX_DEPTH
-from .equality import fields_of
+from .equality import fields_of, hidden_state
 
 
 class Unstorable(ValueError):  # noqa: N818
@@ -58,6 +58,8 @@ def _sorted(members: set[Any]) -> list[Any]:
 def _iso(moment: dt.datetime | dt.time) -> str:
     if moment.tzinfo is not None and moment.tzinfo.utcoffset(None) is None:
         raise Unstorable(f"the time zone {moment.tzinfo} is not a fixed offset; convert to UTC")
+    if moment.fold:
+        raise Unstorable("a time with fold=1 has no stored form; convert to UTC")
     return moment.isoformat()
 
 
@@ -134,7 +136,8 @@ def encode(value: Any, depth: int = 0) -> Any:
     state = value.value if isinstance(value, enum.Enum) else fields_of(value)
     if state is None and not isinstance(value, enum.Enum):
         raise Unstorable(f"values of type {cls.__qualname__} have no stored form")
-    return {"$object": encode([cls.__qualname__, state], depth + 1)}
+    hidden = {} if isinstance(value, enum.Enum) else hidden_state(value)
+    return {"$object": encode([cls.__qualname__, state, *[hidden] * bool(hidden)], depth + 1)}
 
 
 def decode(data: Any, classes: Mapping[str, type], depth: int = 0) -> Any:
@@ -153,8 +156,13 @@ def decode(data: Any, classes: Mapping[str, type], depth: int = 0) -> Any:
         [payload] = decoded.values()
         if tag != "$object":
             return _BUILDERS[tag](payload)
-        name, state = payload
-        return _instance(classes.get(name), state)
+        name, state, *hidden = payload
+        instance = _instance(classes.get(name), state)
+        for attribute, value in hidden[0].items() if hidden and instance is not state else ():
+            if attribute.startswith("__") and not attribute.startswith("__pydantic_"):
+                raise ValueError(attribute)
+            object.__setattr__(instance, attribute, value)
+        return instance
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         raise ValueError(f"the stored value {brief(data)} is malformed") from None
 

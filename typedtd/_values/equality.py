@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import deque
 from typing import Any
 
@@ -14,12 +15,31 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     """The fields of a dataclass, pydantic model or named tuple; None for anything else."""
     cls = type(value)
     if dataclasses.is_dataclass(cls):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(cls)}
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(cls, "__pydantic_fields__"):
         return dict(iter(value))
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
         return dict(zip(cls._fields, value, strict=True))
     return None
+
+
+def hidden_state(value: Any) -> dict[str, Any]:
+    """What a dataclass or a pydantic model holds beside its fields."""
+    fields = fields_of(value) or {}
+    if hasattr(value, "__pydantic_fields_set__"):
+        state = {name: getattr(value, name) for name in _PYDANTIC_STATE}
+        usual = dict(zip(_PYDANTIC_STATE, (set(fields), None), strict=True))
+        return {name: item for name, item in state.items() if item != usual[name]}
+    return {
+        name: item
+        for name, item in getattr(value, "__dict__", {}).items()
+        if name not in fields
+        and name != "__orig_class__"
+        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
+
+
+_PYDANTIC_STATE = ("__pydantic_fields_set__", "__pydantic_private__")
 
 
 def same_value(left: Any, right: Any, *, exact: bool = False) -> bool:
@@ -42,9 +62,8 @@ def same_value(left: Any, right: Any, *, exact: bool = False) -> bool:
             same_value(value, right[key], exact=exact) for key, value in left.items()
         )
     if alike and (fields := fields_of(left)) is not None:
-        private = getattr(left, "__pydantic_private__", None)
-        return same_value(fields, fields_of(right), exact=exact) and same_value(
-            private, getattr(right, "__pydantic_private__", None)
+        return same_value(fields, fields_of(right), exact=exact) and (
+            not exact or same_value(hidden_state(left), hidden_state(right), exact=True)
         )
     return bool(left == right) or bool(left != left and right != right)
 

@@ -257,9 +257,10 @@ def value_type(hint: Any) -> ValueType:
     return _shared(hint, repr(hint))
 
 
-@functools.lru_cache(maxsize=1024)
-def _shared(hint: Any, _spelling: str) -> ValueType:  # `int | str` equals `str | int`
-    return ValueType(hint)
+# The spelling is part of the key because `int | str` equals `str | int`.
+_shared: Callable[[Any, str], ValueType] = functools.lru_cache(1024)(
+    lambda hint, _: ValueType(hint)
+)
 
 
 ANY = value_type(Any)

@@ -1,0 +1,103 @@
+"""Each checker underlines the mistakes that its set-up should catch, and no correct line."""
+
+import ast
+import json
+import runpy
+import sys
+import textwrap
+
+import pytest
+from checkers import CASES, CHECKERS, MISTAKES, errors, excused, python, set_up
+from support import ROOT
+
+
+@pytest.fixture(scope="module")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
+def assert_verdicts(found, needs, excuses):
+    expected = {place for place, match in MISTAKES.items() if match[1] in needs}
+    assert expected - found.keys() == set()
+    assert {place: found[place] for place in found.keys() - MISTAKES.keys() - excuses} == {}
+    assert excuses <= found.keys()  # or the manual's list of false errors is out of date
+
+
+@pytest.mark.parametrize("stubs", [False, True], ids=["bare", "stubs"])
+@pytest.mark.parametrize("checker", CHECKERS)
+def test_without_the_plugin(checker, stubs, tmp_path, caches):
+    found = errors(checker, set_up(tmp_path, stubs=stubs), cache=caches / "bare")
+    needs = ["bare", "stubs"] if stubs else ["bare"]
+    assert_verdicts(found, needs, excused(checker, stubs=stubs, plugin=False))
+
+
+@pytest.mark.parametrize(
+    "plugins",
+    [["typedtd.mypy"], ["pydantic.mypy", "typedtd.mypy"], ["typedtd.mypy", "pydantic.mypy"]],
+    ids="+".join,
+)
+def test_with_the_plugin(plugins, tmp_path, caches):
+    set_up(tmp_path, plugins=plugins)
+    (tmp_path / "model.py").write_text(
+        "import pydantic\nclass Model(pydantic.BaseModel):\n    n: int\nModel.model_construct()\n"
+    )
+    files = ["correct.py", "mistakes.py", "declarations.py", "model.py"]
+    found = errors("mypy", tmp_path, files, caches / plugins[0] / plugins[-1])
+    assert bool(found.pop(("model.py", 4), None)) == ("pydantic.mypy" in plugins)
+    assert_verdicts(found, ["bare", "stubs", "plugin", "tensor"], set())
+    for place, match in MISTAKES.items():
+        assert f"[{match[2]}]" in found[place]
+
+
+def test_with_the_plugin_and_stubs(tmp_path, caches):
+    set_up(tmp_path, stubs=True, plugins=["typedtd.mypy"])
+    found = errors("mypy", tmp_path, cache=caches / "typedtd.mypy" / "typedtd.mypy")
+    assert_verdicts(found, ["bare", "stubs", "plugin", "tensor"], set())
+
+
+@pytest.fixture
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(CASES)
+    yield
+    sys.modules.pop("models", None)
+
+
+def test_the_correct_lines_run(importable):
+    assert runpy.run_path(str(CASES / "correct.py"))["step"].validate().names == ["time"]
+
+
+def test_the_mistakes_are_real(importable):
+    """Each raises at run time, but for assignments to temporaries, which change nothing."""
+    lines = (CASES / "mistakes.py").read_text().splitlines()
+    namespace = runpy.run_path(str(CASES / "mistakes.py"))
+    step = namespace["step"]
+    for (name, number), match in MISTAKES.items():
+        if name != "mistakes.py":
+            continue
+        statement = compile(textwrap.dedent(lines[number - 1]), name, "exec")
+        if match[2] == "typedtd-temporary":
+            exec(statement, {**namespace, "obs": step.obs + 1, "action": step.action + 1})
+            assert not step.any()
+        else:
+            with pytest.raises((TypeError, KeyError, AttributeError, RuntimeError)):
+                exec(statement, dict(namespace))
+
+
+def test_there_are_enough_cases():
+    assert len(MISTAKES) >= 60
+    assert len(ast.parse((CASES / "correct.py").read_text()).body) >= 100
+
+
+def test_the_public_api_is_completely_typed(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    result = python(
+        "pyright", "--verifytypes", "typedtd", "--ignoreexternal", "--outputjson", cwd=tmp_path
+    )
+    assert json.loads(result.stdout)["typeCompleteness"]["completenessScore"] == 1
+
+
+def test_stubtest_agrees_with_the_run_time(tmp_path):
+    # Checkers that saw this would no longer read `Box[int]` as a generic class.
+    (tmp_path / "hidden").write_text("typedtd._typed.builder.RecordMeta.__getitem__")
+    result = python("mypy.stubtest", "--concise", "--allowlist=hidden", "typedtd", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,159 @@
+"""Reading dtypes and shapes out of annotations, and of the aliases that they use.
+
+An annotation is first made a small tree that JSON can hold: a dotted name is a string, a string
+literal is `{"text": ...}`, `A[B]` is `[A, B]`, `A | B` is `["|", A, B]`, and the rest is None.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mypy import nodes, types
+from mypy.semanal import SemanticAnalyzer
+
+from ._notes import read_note, trigger, write_note
+
+TENSOR = "torch._tensor.Tensor"
+FAMILIES = ("Floating", "Integer", "Complex")
+
+_DTYPE = re.compile(r"torch(?:\._C)?\.(bool|(?:u?int|b?float|complex)\d+\w*)")
+_SYNONYMS = {
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+}
+_WRAPPERS = re.compile(r"typing(_extensions)?\.(Optional|Union|NotRequired|Required)")
+
+
+def dtype_named(fullname: str) -> str | None:
+    """The dtype, or the family, that a full name refers to."""
+    module, _, name = fullname.rpartition(".")
+    if module == "typedtd._dtypes" and name in FAMILIES:
+        return name
+    match = _DTYPE.fullmatch(f"{module}.{_SYNONYMS.get(name, name)}")
+    return match[1] if match else None
+
+
+def from_type(hint: types.Type | None, *, is_extra: bool = False) -> Any:
+    """The tree of an unanalysed annotation. After `Annotated`'s first argument, quotes are text."""
+    raw: object = hint
+    text = getattr(raw, "original_str_expr", None)
+    if isinstance(raw, types.RawExpressionType) and raw.base_type_name == "builtins.str":
+        text = raw.literal_value
+    if is_extra and isinstance(text, str):
+        return {"text": text}
+    if isinstance(raw, types.UnionType):
+        return ["|", *map(from_type, raw.items)]
+    if not isinstance(raw, types.UnboundType):
+        return None
+    annotated = raw.name.endswith("Annotated")
+    args = [from_type(arg, is_extra=annotated and at > 0) for at, arg in enumerate(raw.args)]
+    return [raw.name, *args] if args else raw.name
+
+
+def from_expression(expr: nodes.Expression) -> Any:
+    """The tree of an alias's right-hand side."""
+    if isinstance(expr, nodes.StrExpr):
+        return {"text": expr.value}
+    if isinstance(expr, nodes.NameExpr):
+        return expr.name
+    if isinstance(expr, nodes.MemberExpr):
+        return nodes.get_member_expr_fullname(expr)
+    if isinstance(expr, nodes.OpExpr) and expr.op == "|":
+        return ["|", from_expression(expr.left), from_expression(expr.right)]
+    if isinstance(expr, nodes.IndexExpr):
+        items = expr.index.items if isinstance(expr.index, nodes.TupleExpr) else [expr.index]
+        return [from_expression(expr.base), *map(from_expression, items)]
+    return None
+
+
+def note_aliases(api: SemanticAnalyzer) -> None:
+    """Keep the current module's `Annotated` aliases, for classes in this module and in others."""
+    aliases = {}
+    for statement in api.cur_mod_node.defs:
+        if isinstance(statement, nodes.TypeAliasStmt):
+            name, value = statement.name.name, statement.value.expr()
+        elif isinstance(statement, nodes.AssignmentStmt):
+            name, value = getattr(statement.lvalues[0], "name", ""), statement.rvalue
+        else:
+            continue
+        tree = from_expression(value)
+        if isinstance(tree, list) and "Annotated" in str(tree):
+            aliases[name] = tree
+    if aliases:
+        write_note(api.cur_mod_node, aliases, api)
+
+
+@dataclass
+class Reading:
+    """What an annotation says, as far as it can be followed."""
+
+    api: SemanticAnalyzer
+    core: nodes.SymbolNode | None = None
+    """The class that is annotated, if the way to it is clear."""
+    dtypes: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    unbatched: bool = False
+    complete: bool = True
+    """False if a name in it could stand for more than was read."""
+    _seen: set[str] = field(default_factory=set)
+
+    def follow(self, tree: Any, module: nodes.MypyFile | None, context: nodes.Context) -> None:
+        """Read a tree, whose names are those of `module`, or if None of the current scope."""
+        head, *args = tree if isinstance(tree, list) else [tree]
+        node = self._lookup(head, module, context)
+        fullname = node.fullname if node else ""
+        if fullname in types.ANNOTATED_TYPE_NAMES and args:
+            self.follow(args[0], module, context)
+            self._extras(args[1:], module, context)
+        elif head == "|" or _WRAPPERS.fullmatch(fullname):
+            members = [arg for arg in args if arg != "None"]
+            if len(members) == 1:
+                self.follow(members[0], module, context)
+        elif isinstance(node, nodes.TypeInfo):
+            self.core = node
+        elif isinstance(node, nodes.TypeAlias) and not args:
+            self._alias(node, context)
+
+    def _alias(self, alias: nodes.TypeAlias, context: nodes.Context) -> None:
+        name, _, short = alias.fullname.rpartition(".")
+        module = self.api.modules.get(name)
+        if module is None:
+            return
+        self.api.add_plugin_dependency(trigger(name))
+        self.api.cur_mod_node.module_refs.add(name)
+        if short in (aliases := read_note(module) or {}) and alias.fullname not in self._seen:
+            self._seen.add(alias.fullname)
+            self.follow(aliases[short], module, context)
+
+    def _extras(self, extras: Iterable[Any], module: Any, context: nodes.Context) -> None:
+        for extra in extras:
+            node = self._lookup(extra, module, context)
+            if isinstance(extra, dict):
+                self.texts += [extra["text"]] * (extra["text"] not in self.texts)
+            elif node and (dtype := dtype_named(node.fullname)):
+                self.dtypes.append(dtype)
+            elif node and node.fullname.startswith("typedtd."):
+                self.unbatched |= node.name == "Unbatched"
+            elif isinstance(extra, str):  # the user's own name for a shape, say
+                self.complete = False
+
+    def _lookup(self, name: Any, module: Any, context: nodes.Context) -> nodes.SymbolNode | None:
+        if not isinstance(name, str) or name == "|":
+            return None
+        if module is None:
+            symbol = self.api.lookup_qualified(name, context, suppress_errors=True)
+            return symbol.node if symbol else None
+        node = module
+        for part in name.split("."):
+            symbol = getattr(node, "names", {}).get(part)
+            node = symbol.node if symbol else None
+        return node  # type: ignore[no-any-return]

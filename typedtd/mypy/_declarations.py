@@ -1,0 +1,122 @@
+"""Checking a record class's body, and noting its fields."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from mypy import nodes
+from mypy.plugin import AnalyzeTypeContext, ClassDefContext
+from mypy.semanal import SemanticAnalyzer
+from mypy.typeanal import TypeAnalyser
+from mypy.types import Instance, Type, UnionType, get_proper_type
+
+from .._reserved import RESERVED, name_problem
+from .._shapes import parse_dims
+from . import _codes as codes
+from ._annotations import FAMILIES, TENSOR, Reading, from_type, note_aliases
+from ._notes import read_note, trigger, write_note
+from ._records import COLLECTION, is_typed
+
+_USES = (*RESERVED, "__init__", "__getitem__", "__setitem__", "__delitem__")
+
+
+def analyse_tensor(ctx: AnalyzeTypeContext) -> Type:
+    """Analyse `Tensor` as usual. No other hook runs in a module that only defines aliases."""
+    analyser = cast(TypeAnalyser, ctx.api)
+    api = analyser.api
+    if (
+        analyser.defining_alias
+        and isinstance(api, SemanticAnalyzer)
+        and not api.cur_mod_id.startswith("torch")
+        and read_note(api.cur_mod_node) is None
+    ):
+        note_aliases(api)
+    info = cast(nodes.TypeInfo, api.lookup_fully_qualified(TENSOR).node)
+    return analyser.analyze_type_with_type_info(
+        info, ctx.type.args, ctx.type, ctx.type.empty_tuple_index
+    )
+
+
+def declare(ctx: ClassDefContext) -> None:
+    """Run for each base of a class that is a typed record class."""
+    api, info = cast(SemanticAnalyzer, ctx.api), ctx.cls.info
+    if read_note(api.cur_mod_node) is None:
+        note_aliases(api)
+    shadow = _shadows(ctx.cls, api)
+    fields = {}
+    for statement in ctx.cls.defs.body:
+        if not (isinstance(statement, nodes.AssignmentStmt) and statement.new_syntax):
+            continue
+        name = getattr(statement.lvalues[0], "name", "")
+        var = info.names[name].node if name in info.names else None
+        if isinstance(var, nodes.Var) and not var.is_classvar:
+            if problem := name_problem(name, shadow=shadow is not False):
+                api.fail(problem[0].upper() + problem[1:], statement, code=codes.NAME)
+            fields[name] = {"key": _key(name, statement.rvalue), **_facts(statement, api)}
+            _depend(api, info, [name], _records_in(var.type))
+    write_note(info, {"fields": fields, "shadow": shadow}, api)
+    bases = [base for base in info.mro[1:] if is_typed(base)]
+    inherited = [name for base in bases for name in (read_note(base) or {}).get("fields", ())]
+    _depend(api, info, [*_USES, *inherited], bases)
+
+
+def _depend(api: SemanticAnalyzer, info: nodes.TypeInfo, members: Any, others: Any) -> None:
+    """Tell dmypy that users of these members depend on all of this class, and of the others."""
+    hub = trigger(info.fullname)
+    api.add_plugin_dependency(f"<{info.fullname}[wildcard]>", hub)
+    for other in others:
+        api.add_plugin_dependency(trigger(other.fullname), hub)
+    for member in members:
+        api.add_plugin_dependency(hub, trigger(info.fullname, member))
+
+
+def _records_in(hint: Type | None) -> list[nodes.TypeInfo]:
+    proper = get_proper_type(hint)
+    if isinstance(proper, UnionType):
+        return [info for item in proper.items for info in _records_in(item)]
+    return [proper.type] if isinstance(proper, Instance) and is_typed(proper.type) else []
+
+
+def _shadows(cls: nodes.ClassDef, api: SemanticAnalyzer) -> bool | None:
+    """The class option `shadow`; None if it is computed."""
+    if "shadow" in cls.keywords:
+        return api.parse_bool(cls.keywords["shadow"])
+    notes = [note for base in cls.info.mro[1:] if (note := read_note(base))]
+    return next((note["shadow"] for note in notes if note["shadow"] is not False), False)
+
+
+def _key(name: str, default: nodes.Expression) -> str | None:
+    """The stored name; None if it is computed."""
+    callee = getattr(getattr(default, "callee", None), "fullname", "")
+    if isinstance(default, nodes.CallExpr) and callee == "typedtd._schema.markers.field":
+        for keyword, value in zip(default.arg_names, default.args, strict=True):
+            if keyword in ("key", None):
+                return value.value if isinstance(value, nodes.StrExpr) else None
+    return name
+
+
+def _facts(statement: nodes.AssignmentStmt, api: SemanticAnalyzer) -> dict[str, Any]:
+    reading = Reading(api)
+    reading.follow(from_type(statement.unanalyzed_type), None, statement)
+    core = reading.core
+    if not isinstance(core, nodes.TypeInfo):
+        return {}
+    is_tensor = core.fullname in (TENSOR, "typedtd._leaves.ragged.RaggedField")
+    if not (is_tensor or core.has_base(COLLECTION)):
+        return {}
+    try:
+        if len(reading.texts) > 1:
+            raise ValueError(f"it has two shapes, {reading.texts[0]!r} and {reading.texts[1]!r}")
+        shape = parse_dims(reading.texts[0]) if reading.texts else None
+    except ValueError as error:
+        api.fail(f"Malformed annotation: {error}", statement, code=codes.ANNOTATION)
+        return {}
+    if not is_tensor:
+        return {}
+    dtype = min(reading.dtypes, key=lambda name: name in FAMILIES, default=None)
+    return {
+        "dtype": dtype,
+        "shape": shape,
+        "unbatched": reading.unbatched,
+        "sure": reading.complete,
+    }

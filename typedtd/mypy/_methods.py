@@ -1,0 +1,149 @@
+"""The record's methods that take keys or fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from mypy import nodes
+from mypy.plugin import MethodContext
+from mypy.typeops import make_simplified_union
+from mypy.types import NoneType, TupleType, Type, get_proper_type
+
+from . import _codes as codes
+from ._annotations import TENSOR
+from ._assignments import check_not_temporary
+from ._keys import Writing, check_item, check_mapping, check_value, paths_of, resolve
+from ._records import Record, instance_of, type_of, without_none
+from ._tensors import Batch, sizes_of
+
+Hook = Callable[[MethodContext], Type]
+
+_OPTIONS = ("batch_size", "clone", "device", "dims", "inplace", "names", "batch_dims")
+
+
+def _argument(ctx: MethodContext, formal: int | str) -> nodes.Expression | None:
+    """The expression given for a parameter, if there is exactly one."""
+    if isinstance(formal, str):
+        if formal not in ctx.callee_arg_names:
+            return None
+        formal = ctx.callee_arg_names.index(formal)
+    given = ctx.args[formal] if formal < len(ctx.args) else []
+    return given[0] if len(given) == 1 and not ctx.arg_kinds[formal][0].is_star() else None
+
+
+def _receiver(ctx: MethodContext) -> nodes.Expression | None:
+    if isinstance(ctx.context, nodes.IndexExpr):
+        return ctx.context.base
+    return getattr(getattr(ctx.context, "callee", None), "expr", None)
+
+
+def _reads(record: Record, ctx: MethodContext) -> Type | None:
+    """`[key]`, `get` and `pop`: the result has the field's type."""
+    key, default = _argument(ctx, 0), _argument(ctx, "default")
+    results: list[Type] = []
+    paths = paths_of(ctx.arg_types[0][0]) if key else []
+    found = [
+        resolve(record, path, key or ctx.context, probing=default is not None) for path in paths
+    ]
+    if not found or not all(found):
+        return None
+    for fields in found:
+        types = [field.read_type for field in fields]
+        may_lack = [without_none(hint) != make_simplified_union([hint]) for hint in types]
+        if default is not None and any(may_lack):
+            # `MetaData[str | None]` is there even when it is None.
+            unset = fields[-1].is_tensor or fields[-1].is_record
+            results += [
+                without_none(types[-1]) if unset else types[-1],
+                type_of(default, record.checker),
+            ]
+        else:
+            results += [types[-1], *[NoneType()] * any(may_lack[:-1])]
+    return make_simplified_union(results)
+
+
+def _names_keys(record: Record, ctx: MethodContext) -> None:
+    """`select`, `exclude`, `del_` and `fill_`. Not `in`, where mypy replaces our errors."""
+    strict = _argument(ctx, "strict")
+    probing = strict is not None and getattr(strict, "fullname", "") != "builtins.True"
+    for key, hint, kind in zip(ctx.args[0], ctx.arg_types[0], ctx.arg_kinds[0], strict=True):
+        for path in () if kind.is_star() else paths_of(hint):
+            resolve(record, path, key, probing=probing)
+
+
+def _sets(record: Record, ctx: MethodContext) -> None:
+    """`[key] = value`, `set` and `set_`. The record may be a view, which takes numbers."""
+    key, value = _argument(ctx, 0), _argument(ctx, 1)
+    batch, writing = Batch(owner=_receiver(ctx), shared=False), Writing(numbers=True)
+    if key is None or value is None:
+        return
+    if paths_of(ctx.arg_types[0][0]):
+        check_item(record, key, value, writing, batch)
+    elif isinstance(value, nodes.DictExpr) and _is_rows(ctx.arg_types[0][0]):
+        check_mapping(record, value, writing, Batch(shared=False))
+
+
+def _takes_fields(record: Record, ctx: MethodContext, writing: Writing) -> None:
+    """Methods that take a mapping, keywords or both."""
+    size = _argument(ctx, "batch_size")
+    sizes = None if size is None else sizes_of(size, record.checker)
+    batch = Batch(sizes, _receiver(ctx), shared=not writing.numbers)
+    mapping = _argument(ctx, 0)
+    if isinstance(mapping, nodes.DictExpr) and _argument(ctx, "keys_to_update") is None:
+        check_mapping(record, mapping, writing, batch)
+    for name, value in _keywords(record, ctx):
+        if fields := resolve(record, (name,), value, code=codes.KEYWORD):
+            check_value(fields[0], value, writing, batch)
+    only = _argument(ctx, "keys_to_update")
+    for key in only.items if isinstance(only, (nodes.ListExpr, nodes.TupleExpr)) else ():
+        for path in (
+            () if isinstance(key, nodes.StarExpr) else paths_of(type_of(key, record.checker))
+        ):
+            resolve(record, path, key)
+
+
+def _keywords(record: Record, ctx: MethodContext) -> Iterator[tuple[str, nodes.Expression]]:
+    """What goes to `**values`, or in a stub to the parameters that stand for it."""
+    for formal, names, values in zip(ctx.callee_arg_names, ctx.arg_names, ctx.args, strict=True):
+        for name, value in zip(names, values, strict=True):
+            if name and (formal == "values" or (record.find(name) and name not in _OPTIONS)):
+                yield name, value
+
+
+def _hook(check: Callable[[Record, MethodContext], Type | None]) -> Hook:
+    def hook(ctx: MethodContext) -> Type:
+        record = Record.of(ctx.type, ctx.api)
+        return (check(record, ctx) if record else None) or ctx.default_return_type
+
+    return hook
+
+
+def _item_assignment(ctx: MethodContext) -> Type:
+    if isinstance(ctx.context, nodes.IndexExpr) and not _is_rows(ctx.arg_types[0][0]):
+        check_not_temporary(ctx.context, ctx.api)
+    return _hook(_sets)(ctx)
+
+
+def _is_rows(index: Type) -> bool:
+    """Whether an index is surely not a key."""
+    proper = get_proper_type(index)
+    if isinstance(proper, TupleType) and proper.items:
+        return _is_rows(proper.items[0])
+    classes = ("builtins.int", "builtins.slice", "builtins.list", "types.EllipsisType", TENSOR)
+    return any(instance_of(index, name) for name in classes)
+
+
+HOOKS: dict[str, Hook] = {
+    **dict.fromkeys(["__getitem__", "get", "pop"], _hook(_reads)),
+    **dict.fromkeys(["select", "exclude", "del_", "__delitem__", "fill_"], _hook(_names_keys)),
+    "__setitem__": _item_assignment,
+    **dict.fromkeys(["set", "set_"], _hook(_sets)),
+    **dict.fromkeys(
+        ["update", "update_"], _hook(partial(_takes_fields, writing=Writing(numbers=True)))
+    ),
+    **dict.fromkeys(
+        ["replace", "zeros", "rand", "from_dict"], _hook(partial(_takes_fields, writing=Writing()))
+    ),
+    "parse": _hook(partial(_takes_fields, writing=Writing(anything=True))),
+}

@@ -1,0 +1,96 @@
+"""Which hook runs where. mypy asks for every name in the program, so each answer is quick."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from mypy import nodes
+from mypy.plugin import (
+    AnalyzeTypeContext,
+    AttributeContext,
+    ClassDefContext,
+    FunctionContext,
+    FunctionSigContext,
+    MethodContext,
+    Plugin,
+    ReportConfigContext,
+)
+from mypy.types import FunctionLike, Type
+
+from ._annotations import TENSOR
+from ._assignments import assign_attribute
+from ._calls import construct, constructor_signature, join_signature
+from ._declarations import analyse_tensor, declare
+from ._methods import HOOKS
+from ._records import is_typed
+
+_JOINS = {f"torch._C._VariableFunctions.{n}" for n in ("stack", "cat", "concat", "concatenate")}
+
+
+class _Plugin(Plugin):
+    def _class(self, fullname: str) -> nodes.TypeInfo | None:
+        if "." not in fullname or fullname.startswith(("torch.", "builtins.", "typing.")):
+            return None
+        symbol = self.lookup_fully_qualified(fullname)
+        return symbol.node if symbol and isinstance(symbol.node, nodes.TypeInfo) else None
+
+    def _is_typed(self, fullname: str) -> bool:
+        info = self._class(fullname)
+        return info is not None and is_typed(info)
+
+    def get_type_analyze_hook(self, fullname: str) -> Callable[[AnalyzeTypeContext], Type] | None:
+        return analyse_tensor if fullname == TENSOR and self._tensor_is_ready() else None
+
+    def _tensor_is_ready(self) -> bool:
+        """False while torch itself is analysed, when Tensor may still be a placeholder."""
+        symbol = self.lookup_fully_qualified(TENSOR)
+        return symbol is not None and isinstance(symbol.node, nodes.TypeInfo)
+
+    def get_base_class_hook(self, fullname: str) -> Callable[[ClassDefContext], None] | None:
+        return declare if self._is_typed(fullname) else None
+
+    def get_function_signature_hook(
+        self, fullname: str
+    ) -> Callable[[FunctionSigContext], FunctionLike] | None:
+        if fullname in _JOINS:
+            return join_signature
+        return constructor_signature if self._is_typed(fullname) else None
+
+    def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
+        return construct if self._is_typed(fullname) else None
+
+    def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
+        owner, _, name = fullname.rpartition(".")
+        if name not in HOOKS or (info := self._class(owner)) is None:
+            return None
+        definer = info.get_containing_type_info(name)
+        if definer is None or definer.name == "At":
+            return None
+        # A user's override speaks for itself. One in a stub was generated, and means the same.
+        ours = definer.module_name.startswith(("typedtd._record.", "typedtd._typed."))
+        module = (self._modules or {}).get(definer.module_name)
+        generated = is_typed(definer) and module is not None and module.is_stub
+        return HOOKS[name] if ours or generated else None
+
+    def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
+        return assign_attribute if self._is_typed(fullname.rpartition(".")[0]) else None
+
+    def report_config_data(self, ctx: ReportConfigContext) -> str:
+        return _DIGEST
+
+
+def _digest() -> str:
+    """Changes with the plugin, of which mypy itself watches only the entry module."""
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("*.py")), here.parent / "_reserved.py", here.parent / "_shapes.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+_DIGEST = _digest()
+
+
+def plugin(version: str) -> type[Plugin]:
+    """The entry point that mypy looks for."""
+    return _Plugin

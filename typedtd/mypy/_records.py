@@ -1,0 +1,162 @@
+"""A record's fields, as the checker sees them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, cast
+
+from mypy import nodes
+from mypy.checker import TypeChecker
+from mypy.subtypes import find_member
+from mypy.typeops import make_simplified_union
+from mypy.types import (
+    AnyType,
+    FunctionLike,
+    Instance,
+    NoneType,
+    Type,
+    TypeOfAny,
+    TypeType,
+    TypeVarType,
+    flatten_nested_unions,
+    get_proper_type,
+    get_proper_types,
+)
+
+from .._errors import suggest
+from .._shapes import Dims, is_ragged
+from ._annotations import TENSOR
+from ._notes import read_note
+
+COLLECTION = "typedtd._record.collection.TensorCollection"
+TYPED = "typedtd._typed.base.TypedTensorDict"
+ANY = AnyType(TypeOfAny.special_form)
+
+
+def is_typed(info: nodes.TypeInfo) -> bool:
+    """Whether a class declares fields, or may."""
+    return info.has_base(TYPED)
+
+
+def instance_of(hint: Type | None, base: str) -> Instance | None:
+    """The instance type behind a type, if its class derives from `base`."""
+    proper = get_proper_type(hint)
+    if isinstance(proper, TypeVarType):
+        return instance_of(proper.upper_bound, base)
+    return proper if isinstance(proper, Instance) and proper.type.has_base(base) else None
+
+
+def without_none(hint: Type) -> Type:
+    """An optional type's other member."""
+    members = get_proper_types(flatten_nested_unions([hint]))
+    return make_simplified_union([item for item in members if not isinstance(item, NoneType)])
+
+
+class Field(NamedTuple):
+    """One field of one record type."""
+
+    record: Record
+    name: str
+    key: str | None
+    dtype: str | None = None
+    shape: Dims | None = None
+    unbatched: bool = False
+    sure: bool = False
+    """Whether it is a tensor, all of whose annotation has been read."""
+
+    def __str__(self) -> str:
+        return f'Field "{self.name}" of "{self.record.name}"'
+
+    @property
+    def read_type(self) -> Type:
+        """What reading it gives."""
+        return find_member(self.name, self.record.instance, self.record.instance) or ANY
+
+    @property
+    def write_type(self) -> Type:
+        """What the constructor takes for it."""
+        instance = self.record.instance
+        return find_member(self.name, instance, instance, is_lvalue=True) or ANY
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether it holds a tensor of any kind."""
+        var = self.record.instance.type.get(self.name)
+        wrapped = var and instance_of(var.type, "typedtd._leaves.metadata.MetaData")
+        return not wrapped and instance_of(without_none(self.read_type), TENSOR) is not None
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether it is known to be ragged."""
+        return any(map(is_ragged, self.shape or ()))
+
+    @property
+    def may_be_ragged(self) -> bool:
+        """Whether lists of rows might be right for it."""
+        return self.is_ragged or (self.is_tensor and not self.sure and self.shape is None)
+
+    @property
+    def is_record(self) -> bool:
+        """Whether it is a nested record, typed or plain."""
+        return instance_of(without_none(self.read_type), COLLECTION) is not None
+
+    @property
+    def nested(self) -> Record | None:
+        """Its fields, if it is a typed record."""
+        return Record.of(without_none(self.read_type), self.record.checker)
+
+
+class Record:
+    """The type of a typed record."""
+
+    def __init__(self, instance: Instance, checker: TypeChecker) -> None:
+        self.instance = instance
+        self.checker = checker
+        self.name = instance.type.name
+        self.fields: dict[str, Field] = {}
+        self.is_open = instance.type.fallback_to_any
+        """Whether it may have keys that are not known."""
+        for owner in reversed(instance.type.mro):
+            if is_typed(owner) and owner.fullname != TYPED:
+                # A warm cache must see a change to a class that this module never names.
+                checker.module_refs.add(owner.module_name)
+                note = read_note(owner)
+                self.is_open |= note is None
+                for name, facts in (note["fields"] if note else {}).items():
+                    shape = None if facts.get("shape") is None else tuple(facts["shape"])
+                    self.fields[name] = Field(self, name, **{**facts, "shape": shape})
+        self.is_open |= not self.fields or any(f.key is None for f in self.fields.values())
+
+    @staticmethod
+    def of(hint: Type | None, api: Any) -> Record | None:
+        """The record that a value of this type is, or that a class of this type makes."""
+        proper = get_proper_type(hint)
+        if isinstance(proper, TypeType):
+            hint = proper.item
+        elif isinstance(proper, FunctionLike) and proper.is_type_obj():
+            hint = proper.items[0].ret_type
+        instance = instance_of(hint, TYPED)
+        return None if instance is None else Record(instance, cast(TypeChecker, api))
+
+    def find(self, key: str) -> Field | None:
+        """The field with this name or stored key."""
+        by_key = (field for field in self.fields.values() if field.key == key)
+        return self.fields.get(key) or next(by_key, None)
+
+    def suggest(self, key: str, cutoff: float = 0.6) -> str:
+        """A question that offers the field that was probably meant, or nothing."""
+        spellings = [*self.fields, *[field.key for field in self.fields.values() if field.key]]
+        return suggest(key, spellings, cutoff).replace("'", '"')
+
+    def lacks(self, key: str) -> str:
+        """The message for a key that is not a field."""
+        return f'"{self.name}" has no field "{key}". {self.suggest(key)}'.removesuffix(". ")
+
+
+def type_of(expr: nodes.Expression, checker: TypeChecker) -> Type:
+    """An expression's type, without a word about its faults, which mypy reports in its turn."""
+    known = checker.lookup_type_or_none(expr)
+    if known is not None:
+        return known
+    silence = checker.msg.filter_errors(filter_deprecated=True, filter_revealed_type=True)
+    with silence, checker.local_type_map:
+        return checker.get_expression_type(expr)
