@@ -3,6 +3,7 @@
 python test/benchmarks/static.py
 """
 
+import compileall
 import resource
 import shutil
 import statistics
@@ -88,6 +89,7 @@ def cpu_seconds(folder, plugins, cold):
 
 
 def main(root):
+    compileall.compile_dir(Path(__file__).parents[2] / "typedtd", quiet=1)  # as pip does
     folders = {
         "tensordict's TypedTensorDict": set_up_peer(root / "peer"),
         "typedtd, no set-up": set_up(root / "bare"),

@@ -2,12 +2,13 @@
 
 import ast
 import json
+import re
 import runpy
 import sys
 import textwrap
 
 import pytest
-from checkers import CASES, CHECKERS, MISTAKES, errors, excused, python, set_up
+from checkers import CASES, CHECKERS, MISTAKES, configure, errors, excused, python, set_up
 from support import ROOT
 
 
@@ -101,3 +102,14 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     (tmp_path / "hidden").write_text("typedtd._typed.builder.RecordMeta.__getitem__")
     result = python("mypy.stubtest", "--concise", "--allowlist=hidden", "typedtd", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_manuals_examples_are_clean_under_the_plugin(tmp_path, caches):
+    """Lines that show an error are the exception. `.ci/run` checks schemas/ and docs/examples/."""
+    configure(tmp_path, ["typedtd.mypy"])
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    for page in pages:
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+        code = re.sub(r".*\n(?=# ValidationError)", "", "\n".join(blocks))
+        (tmp_path / f"page_{page.stem.replace('-', '_')}.py").write_text(code)
+    assert errors("mypy", tmp_path, ["."], caches / "typedtd.mypy" / "typedtd.mypy") == {}

@@ -53,7 +53,7 @@ class Dense(Leaf):
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         try:
-            return op.fn(list(parts))
+            return op.fn(parts)
         except (RuntimeError, TypeError):
             rank = len(batches[0])
             for at, part in enumerate(parts):

@@ -52,7 +52,7 @@ class Join:
         self.stacking = stacking
         self.memo: dict[Any, Any] = {}
 
-    def fn(self, tensors: list[Tensor]) -> Tensor:
+    def fn(self, tensors: Any) -> Tensor:
         """Join tensors."""
         return torch.stack(tensors, self.dim) if self.stacking else torch.cat(tensors, self.dim)
 

@@ -36,7 +36,7 @@ class Joins(Core):
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Self:
         cls, size = type(self), len(self._data)
         stores: list[Any] = []
-        batches, columns = [], {}
+        batches = []
         for part in parts:
             if type(part) is not cls:
                 raise disagreement(self, part, len(stores))
@@ -44,15 +44,14 @@ class Joins(Core):
             batches.append(part._batch)
         batch = op.batch(batches)
         try:
-            for key in self._data:
-                columns[key] = list(map(itemgetter(key), stores))
+            columns = _columns(list(self._data), stores)
         except KeyError:
-            pass
+            columns = {}
         if len(columns) != size or sum(map(len, stores)) != size * len(stores):
             raise ValidationError(_key_faults(stores), cls.__name__)
         fields = {} if self._schema is None else self._schema.fields
 
-        def join(key: str, column: list[Entry]) -> Entry:
+        def join(key: str, column: Sequence[Entry]) -> Entry:
             if key in fields:
                 return _join_field(fields[key], column, op, batches)
             return as_leaf(column[0])._join(column, op, batches)
@@ -61,7 +60,13 @@ class Joins(Core):
         return new(cls, data, batch, _joined_traits(parts, op))._rechecked()
 
 
-def _join_field(field: Field, column: list[Entry], op: Join, batches: Sequence[Shape]) -> Entry:
+def _columns(keys: list[str], stores: list[Any]) -> dict[str, Sequence[Entry]]:
+    if len(keys) < 2:  # for which itemgetter gives no tuple
+        return {key: [store[key] for store in stores] for key in keys}
+    return dict(zip(keys, zip(*map(itemgetter(*keys), stores), strict=True), strict=True))
+
+
+def _join_field(field: Field, column: Sequence[Entry], op: Join, batches: Sequence[Shape]) -> Entry:
     spec, first = field.spec, as_leaf(column[0])
     if field.options.merge is not None:
         return spec.admit(field.options.merge([read(entry) for entry in column]), Scope(()))
