@@ -8,14 +8,25 @@ __version__ = "0.1.0"
 
 # mypy imports this package on its way to the plugin, and must not wait for torch.
 if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
+    from . import _data  # noqa: F401 (it teaches `load` the other formats)
     from ._dtypes import Complex, Floating, Integer
     from ._errors import Fault, FileFormatError, LockedError, SchemaError, ValidationError
     from ._keys import NestedKey
     from ._leaves import MetaData, NonTensor, Rows
     from ._leaves import restore as _restore  # noqa: F401 (pickles name it)
     from ._record import TensorCollection, TensorDict, cat, load, stack
-    from ._schema import FieldInfo, Finite, OneHot, SchemaInfo, Unbatched, field, fill, validator
-    from ._typed import TypedTensorDict, schema_of
+    from ._schema import (
+        FieldInfo,
+        Finite,
+        OneHot,
+        SchemaInfo,
+        Unbatched,
+        field,
+        fill,
+        migration,
+        validator,
+    )
+    from ._typed import TypedTensorDict, derive, schema_of
 
     TensorDictBase = TensorCollection
 else:
@@ -50,9 +61,11 @@ __all__ = [
     "Unbatched",
     "ValidationError",
     "cat",
+    "derive",
     "field",
     "fill",
     "load",
+    "migration",
     "schema_of",
     "stack",
     "validator",

@@ -29,11 +29,20 @@ class Fault:
     """For a fault in values, the number of rows that have it."""
     rows: tuple[int | tuple[int, ...], ...] = ()
     """The first of those rows: integers at batch rank 1, index tuples above."""
+    lines: tuple[int, ...] = ()
+    """For a text file, the lines on which those rows end."""
+
+    def _at(self, path: tuple[str, ...]) -> Fault:
+        """This fault as seen from further up."""
+        return replace(self, path=path + self.path)
 
     def __str__(self) -> str:
         text = f"expected {self.expected}, found {self.found}"
         if self.count is not None and self.rows:
-            listed = ", ".join(map(str, self.rows)) + ", ..." * (self.count > len(self.rows))
+            listed = ", ".join(map(str, self.lines or self.rows))
+            listed += ", ..." * (self.count > len(self.rows))
+            if self.lines:
+                listed = f"line{'s' * (self.count > 1)} {listed}"
             text += f" in {plural(self.count, 'row')} ({listed})"
         if self.hint:
             text += f". {self.hint}"
@@ -79,9 +88,14 @@ def mismatch(expected: str, found: str, hint: str = "") -> ValidationError:
     return ValidationError([Fault((), expected, found, hint)])
 
 
+def missing_extra(extra: str, error: ImportError) -> ImportError:
+    """The error for an optional dependency that is not installed."""
+    return ImportError(f"this needs typedtd's `{extra}` extra: pip install {extra} ({error})")
+
+
 def under(key: str, faults: Iterable[Fault]) -> list[Fault]:
     """The faults as seen from the record that holds `key`."""
-    return [replace(fault, path=(key, *fault.path)) for fault in faults]
+    return [fault._at((key,)) for fault in faults]
 
 
 def gather(

@@ -67,7 +67,7 @@ HEAD = "from typedtd import *\nfrom torch import Tensor\nclass A(TypedTensorDict
         (None, ["a", STEP], "the class comes first"),
         (None, [STEP[:-1], "a"], "Did you mean 'Step'?"),
         (None, [STEP[:-5], "a"], "It defines Outcome, Step"),
-        (None, ["schemas.rl:EnvInfo", "a"], "not a subclass of TypedTensorDict"),
+        (None, ["schemas.rl:Flag", "a"], "not a record class"),
         (None, ["schemas.rl.Step", "a"], "is written schemas.rl:Step"),
         (None, ["nowhere.py:A", "a"], "no such file"),
         (None, ["no.such.module:A", "a"], "No module named 'no'"),

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import inspect, stubs, validate
-from .outcome import CannotRun, Exit, complain
+from . import check, convert, diff, generate, infer, inspect, lock, migrate, stubs, validate
+from .outcome import CannotRun, Exit, complain, failure
 
 __all__ = ["main"]
 
-_COMMANDS = {"validate": validate, "inspect": inspect, "stubs": stubs}
+_COMMANDS = (validate, inspect, convert, migrate, lock, check, diff, generate, infer, stubs)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"typedtd {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        summary = module.__doc__
+    for module in _COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         module.configure(command)
         command.set_defaults(run=module.run)
@@ -46,4 +46,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.COULD_NOT_RUN
+    except Exception as error:
+        return failure(error)
     return status

@@ -7,8 +7,11 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
-from .._errors import FileFormatError, SchemaError
+from tqdm import tqdm
+
+from .._errors import FileFormatError, SchemaError, ValidationError
 
 _LIBRARY = Path(__file__).parents[1]
 
@@ -51,19 +54,38 @@ def explain(error: BaseException) -> str:
     ) + place
 
 
+def failure(error: Exception, path: str = "") -> Exit:
+    """Speak of an exception. Bad data is a problem that was found; the rest stopped the command."""
+    if isinstance(error, (FileFormatError, ValidationError)):
+        print(error)
+        return Exit.PROBLEM
+    if isinstance(error, OSError) and error.filename:
+        return complain(f"{error.filename}: {error.strerror}")
+    return complain(f"{path}{': ' * bool(path)}{explain(error)}")
+
+
+def progress(path: str | Path, total: float | None = None) -> tqdm[Any]:
+    """A bar of fractions of `total`, or without one a count of rows. It shows only on a terminal."""
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else None
+    return tqdm(
+        total=total,
+        desc=Path(path).name,
+        unit=" rows",
+        bar_format=layout,
+        disable=None,
+        leave=False,
+    )
+
+
 def each_file(paths: Iterable[str], handle: Callable[[str], Exit]) -> Exit:
     """Handle every file, whatever becomes of the others."""
     worst = Exit.OK
     for path in paths:
         try:
             status = handle(path)
-        except FileFormatError as error:
-            print(error)
-            status = Exit.PROBLEM
         except BrokenPipeError:
             raise
         except Exception as error:
-            ours = isinstance(error, OSError) and error.filename == path
-            status = complain(f"{path}: {error.strerror if ours else explain(error)}")  # type: ignore[attr-defined]
+            status = failure(error, path)
         worst = max(worst, status)
     return worst

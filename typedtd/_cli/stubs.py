@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import pkgutil
 from pathlib import Path
 from types import ModuleType
 
-from .._errors import SchemaError, plural
+from .._errors import plural
 from .._formats.atomic import replacing
 from .._stubs import HEADER, stub_of
 from .outcome import CannotRun, Exit
-from .targets import import_module, module_name, split_target
+from .targets import import_module, module_name, split_target, with_submodules
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,52 +30,47 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Exit:
     """Bring the stubs up to date, or say whether they are."""
-    return refresh(
-        arguments.modules, None if arguments.beside else Path(arguments.out), arguments.check
-    )
-
-
-def refresh(targets: list[str], out: Path | None, check: bool) -> Exit:
-    """The command. Nothing is written unless everything can be."""
-    wanted: dict[Path, str | None] = {}
-    try:
-        for target in targets:
-            wanted |= _stubs(target, out)
-        current = {path: _read(path) for path in wanted}
-        stale = [path for path, text in wanted.items() if current[path] != text]
-        for path in stale:
-            if not (current[path] or HEADER).startswith(HEADER):
-                raise CannotRun(
-                    f"{path} is not a generated stub, and is left alone. Move it, or use --out"
-                )
-        for path in stale:
-            text = wanted[path]
-            if check:
-                state = (
-                    "missing"
-                    if current[path] is None
-                    else "stale"
-                    if text
-                    else "left from a deleted module"
-                )
-                print(f"{path}: {state}")
-            elif text is None:
-                path.unlink()
-                print(f"{path}: removed")
-            else:
-                with replacing(path) as file:
-                    file.write(text.encode())
-                print(f"{path}: written")
-    except OSError as error:
-        raise CannotRun(f"{error.filename}: {error.strerror}") from None
-    except SchemaError as error:
-        raise CannotRun(str(error)) from None
-    if check and stale:
+    stale, count = stale_stubs(arguments.modules, None if arguments.beside else Path(arguments.out))
+    for path, (state, text) in stale.items():
+        if arguments.check:
+            print(f"{path}: {state}")
+        elif text is None:
+            path.unlink()
+            print(f"{path}: removed")
+        else:
+            with replacing(path) as file:
+                file.write(text.encode())
+            print(f"{path}: written")
+    if arguments.check and stale:
         print("Run `typedtd stubs` without --check to update them.")
         return Exit.PROBLEM
     if not stale:
-        print(f"{plural(len(wanted), 'stub')}: up to date")
+        print(f"{plural(count, 'stub')}: up to date")
     return Exit.OK
+
+
+def stale_stubs(
+    targets: list[str], out: Path | None
+) -> tuple[dict[Path, tuple[str, str | None]], int]:
+    """The state and the right text of each stub that is wrong, and the number of all stubs."""
+    wanted = {path: text for target in targets for path, text in _stubs(target, out).items()}
+    stale = {}
+    for path, text in wanted.items():
+        current = _read(path)
+        if _is_hand_written(current):
+            raise CannotRun(
+                f"{path} is not a generated stub, and is left alone. Move it, or use --out"
+            )
+        if current != text:
+            stale[path] = (
+                "missing" if current is None else "stale" if text else "left from a deleted module",
+                text,
+            )
+    return stale, len(wanted)
+
+
+def _is_hand_written(text: str | None) -> bool:
+    return text is not None and not text.startswith(HEADER)
 
 
 def _read(path: Path) -> str | None:
@@ -90,29 +84,25 @@ def _stubs(target: str, out: Path | None) -> dict[Path, str | None]:
         raise CannotRun(f"a stub covers a whole module: write {source}")
     module = import_module(source)
     stubs: dict[Path, str | None] = {}
-    for member in _with_submodules(module):
+    if not (vars(module).get("__file__") or ".py" * _is_package(module)).endswith(".py"):
+        raise CannotRun(f"{module.__name__} has no Python source")
+    for member in with_submodules(module):
         if member.__file__ or out:
             stubs[_place(member, out)] = stub_of(member)
-    if hasattr(module, "__path__") and (module.__file__ or out):
+    if _is_package(module) and (module.__file__ or out):
         for path in sorted(_place(module, out).parent.rglob("*.pyi")):
             if path not in stubs and (_read(path) or "").startswith(HEADER):
                 stubs[path] = None
     # Checkers look for the enclosing packages there too, and would find them empty.
     for package in _packages(module) if out else ():
         path = _place(package, out)
-        if (_read(path) or HEADER).startswith(HEADER):
+        if not _is_hand_written(_read(path)):
             stubs[path] = stub_of(package)
     return stubs
 
 
-def _with_submodules(module: ModuleType) -> list[ModuleType]:
-    if not (getattr(module, "__file__", "") or ".py" * hasattr(module, "__path__")).endswith(".py"):
-        raise CannotRun(f"{module.__name__} has no Python source")
-    found = [module]
-    for _, name, _ in pkgutil.iter_modules(getattr(module, "__path__", [])):
-        if name != "__main__":
-            found += _with_submodules(import_module(f"{module.__name__}.{name}"))
-    return found
+def _is_package(module: ModuleType) -> bool:
+    return "__path__" in vars(module)
 
 
 def _packages(module: ModuleType) -> list[ModuleType]:
@@ -125,5 +115,5 @@ def _place(module: ModuleType, out: Path | None) -> Path:
         path = Path(str(module.__file__)).with_suffix(".pyi")
         return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     name = module.__name__ if module.__spec__ else module_name(Path(str(module.__file__)))[1]
-    parts = name.split(".") + ["__init__"] * hasattr(module, "__path__")
+    parts = name.split(".") + ["__init__"] * _is_package(module)
     return out.joinpath(*parts[:-1], f"{parts[-1]}.pyi")

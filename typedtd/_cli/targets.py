@@ -11,8 +11,10 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from .._errors import SchemaError, suggest
-from .._typed import TypedTensorDict, schema_of
+from .._contract import build_class, is_snapshot, read_snapshot, unheld
+from .._errors import FileFormatError, SchemaError, suggest
+from .._typed import TypedTensorDict, derive, schema_of
+from .._values.structures import form_of
 from .outcome import CannotRun, explain
 
 
@@ -73,12 +75,26 @@ def _origin(name: str) -> Path | None:
     return Path(spec.origin).resolve() if spec and spec.origin else None
 
 
+def with_submodules(module: ModuleType) -> list[ModuleType]:
+    """A module, and if it is a package all that are in it."""
+    found = [module]
+    for folder in vars(module).get("__path__", ()):
+        for path in sorted(Path(folder).iterdir()):
+            is_module = path.suffix == ".py" and path.stem not in ("__init__", "__main__")
+            if path.stem.isidentifier() and (
+                is_module or (path.is_dir() and any(path.rglob("*.py")))
+            ):
+                found += with_submodules(import_module(f"{module.__name__}.{path.stem}"))
+    return found
+
+
 def record_classes(module: ModuleType) -> dict[str, type[TypedTensorDict]]:
-    """The record classes that a module defines."""
+    """The record classes that a module defines or derives."""
     return {
         name: member
         for name, member in vars(module).items()
-        if _is_record_class(member) and member.__module__ == module.__name__
+        if _is_record_class(member)
+        and (member.__module__ == module.__name__ or "_source" in vars(member))
     }
 
 
@@ -86,8 +102,42 @@ def _is_record_class(member: object) -> bool:
     return isinstance(member, type) and issubclass(member, TypedTensorDict)
 
 
+def is_target(argument: str) -> bool:
+    """Whether an argument names a class, as opposed to a data file."""
+    source, name = split_target(argument)
+    return (
+        source.endswith(".py")
+        or (bool(name) and not Path(argument).exists())
+        or is_snapshot(Path(argument))
+    )
+
+
+def find_classes(target: str) -> list[type[TypedTensorDict]]:
+    """The class that a target names, or all that its module or package defines."""
+    source, name = split_target(target)
+    if name:
+        return [find_class(target)]
+    modules = with_submodules(import_module(source))
+    found = [cls for module in modules for cls in record_classes(module).values()]
+    if not found:
+        raise CannotRun(f"{source} defines no record class")
+    return found
+
+
 def find_class(target: str) -> type[TypedTensorDict]:
-    """The class that `file.py:Class` or `package.module:Class` names."""
+    """The class of `file.py:Class`, `package.module:Class` or a snapshot. A dataclass is derived."""
+    if is_snapshot(Path(target)):
+        try:
+            schema = read_snapshot(Path(target))
+        except FileFormatError as error:
+            raise CannotRun(str(error)) from None
+        for lack in unheld(schema):
+            print(f"typedtd: not in the snapshot, and so not used: {lack}", file=sys.stderr)
+        return build_class(schema)
+    if target.lower().endswith(".json"):
+        raise CannotRun(
+            f"{target}: {'not a snapshot' if Path(target).exists() else 'no such file'}"
+        )
     source, name = split_target(target)
     module = import_module(source)
     known = record_classes(module)
@@ -98,10 +148,11 @@ def find_class(target: str) -> type[TypedTensorDict]:
         cls = operator.attrgetter(name)(module)
     except AttributeError:
         raise CannotRun(f"{source} has no class {name}. {suggest(name, known) or offer}") from None
-    if not _is_record_class(cls):
-        raise CannotRun(f"{target} is not a subclass of TypedTensorDict. {offer}")
+    if not (_is_record_class(cls) or form_of(cls)):
+        raise CannotRun(f"{target} is not a record class, nor a dataclass or the like. {offer}")
     try:
+        cls = cls if _is_record_class(cls) else derive(cls)
         schema_of(cls)
     except SchemaError as error:
         raise CannotRun(str(error)) from None
-    return cls  # type: ignore[no-any-return]
+    return cls

@@ -6,31 +6,34 @@ import argparse
 import math
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from tqdm import tqdm
-
-from .._errors import ValidationError, plural
+from .._data import Source
+from .._errors import Fault, ValidationError, plural
 from .._formats import RecordFile
+from .._formats.kinds import format_of
 from .._record import Core, TensorDict, validate_file
-from .outcome import CannotRun, Exit, each_file
-from .targets import find_class, split_target
+from .._typed.migrations import needs_migration
+from .outcome import CannotRun, Exit, each_file, progress
+from .targets import find_class, is_target
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     parser.usage = "%(prog)s [-h] [CLASS] FILE [FILE ...]"
     parser.epilog = (
-        "CLASS is file.py:Class or package.module:Class. Without it, only the files' own "
+        "CLASS is file.py:Class, package.module:Class or a snapshot. Without "
+        " it, only the files' own "
         "integrity is checked. Files are read a window of rows at a time."
     )
-    parser.add_argument("paths", nargs="+", metavar="FILE", help="a safetensors file")
+    parser.add_argument("paths", nargs="+", metavar="FILE", help="a data file")
 
 
 def run(arguments: argparse.Namespace) -> Exit:
     """Validate each file."""
     first, *rest = paths = arguments.paths
-    if not _is_target(first):
-        if misplaced := next(filter(_is_target, rest), None):
+    if not is_target(first):
+        if misplaced := next(filter(is_target, rest), None):
             raise CannotRun(f"the class comes first: typedtd validate {misplaced} FILE")
         module, _, name = first.rpartition(".")
         if rest and name[:1].isupper() and not Path(first).exists():
@@ -44,24 +47,36 @@ def run(arguments: argparse.Namespace) -> Exit:
     return each_file(rest, partial(_validate, cls))
 
 
-def _is_target(argument: str) -> bool:
-    source, name = split_target(argument)
-    return source.endswith(".py") or (bool(name) and not Path(argument).exists())
+def faults_of(cls: Any, path: str) -> tuple[list[Fault], str]:
+    """Every way in which a file does not fit a class, and what was checked."""
+    if format_of(path) == "safetensors":
+        with RecordFile(path) as file:
+            size = (
+                plural(math.prod(file.batch), "row")
+                if file.batch
+                else plural(file.tensor_count, "tensor")
+            )
+            facts = (
+                f"{size}, {'checksums match' if file.has_checksums else 'no checksums to compare'}"
+            )
+            if not (cls._schema and needs_migration(cls._schema, file.outline(cls._schema))):
+                with progress(path, 1 + 1e-9) as bar:
+                    return validate_file(cls, file, bar.update), facts
+    source = Source(path, cls)
+    try:
+        with progress(path) as bar:
+            for _ in source.records(scan=True, advance=bar.update):
+                pass
+    except ValidationError as error:
+        return error.errors, ""
+    return [], plural(source.rows, "row") + ", once migrated" * (source.kind == "safetensors")
 
 
 def _validate(cls: type[Core], path: str) -> Exit:
-    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    # disable=None: only on a terminal.
-    bar = tqdm(total=1 + 1e-9, desc=Path(path).name, bar_format=layout, disable=None, leave=False)
-    with bar, RecordFile(path) as file:
-        faults = validate_file(cls, file, bar.update)
+    faults, facts = faults_of(cls, path)
     if faults:
         print(f"{path}: {ValidationError(faults, cls.__name__)}")
         return Exit.PROBLEM
-    facts = [
-        plural(math.prod(file.batch), "row") if file.batch else plural(file.tensor_count, "tensor")
-    ]
-    facts.append("checksums match" if file.has_checksums else "no checksums to compare")
     verdict = f"a valid {cls.__name__}" if cls._schema else "well formed; no class was given"
-    print(f"{path}: ok, {verdict} ({', '.join(facts)})")
+    print(f"{path}: ok, {verdict} ({facts})")
     return Exit.OK

@@ -10,7 +10,7 @@ import os
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import torch
@@ -74,8 +74,12 @@ def write(
     file: BinaryIO,
     tensors: Mapping[str, Tensor],
     metadata: Callable[[dict[str, int]], dict[str, str]],
+    data: Callable[[str], Iterable[Any]] | None = None,
 ) -> None:
-    """Write tensors. `metadata` gets their checksums, and gives text of one length for any."""
+    """Write tensors. `metadata` gets their checksums, and gives text of one length for any.
+
+    `data` gives a tensor's bytes by its name, where `tensors` only have its dtype and shape.
+    """
     # With the widest items first, every tensor is aligned although there are no gaps.
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
     table, end = {}, 0
@@ -98,19 +102,19 @@ def write(
     checksums = dict.fromkeys(names, 0)
     file.write(header(checksums))
     for name in names:
-        for block in _blocks(tensors[name].detach()):
+        for block in data(name) if data else blocks(tensors[name].detach()):
             checksums[name] = zlib.crc32(block, checksums[name])
             file.write(block)
     file.seek(0)
     file.write(header(checksums))
 
 
-def _blocks(tensor: Tensor) -> Iterator[memoryview]:
+def blocks(tensor: Tensor) -> Iterator[memoryview]:
     """A tensor's bytes in row order, never copying more than a block of them at a time."""
     if tensor.nbytes > _BLOCK:
         rows = _BLOCK * len(tensor) // tensor.nbytes
         for part in tensor.split_with_sizes(_sizes(len(tensor), rows)) if rows else tensor.unbind():
-            yield from _blocks(part)
+            yield from blocks(part)
     elif tensor.nbytes:
         tensor = tensor.resolve_conj().resolve_neg()
         if not tensor.is_complex():  # some dtypes cannot even be copied, but integers can

@@ -25,14 +25,25 @@ from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
 
 def write_record(record: Branch, path: safetensors.FilePath) -> None:
     """Save a record. What cannot be stored is refused before the disk is touched."""
-    packer = _Packer()
+    packer = Packer()
     tree = packer.record(record, (), record._schema)
+    write_packed(path, record._schema, tree, packer.tensors)
+
+
+def write_packed(
+    path: safetensors.FilePath,
+    schema: Schema | None,
+    tree: Any,
+    tensors: dict[str, Tensor],
+    data: Any = None,
+) -> None:
+    """Write what a `Packer` made. See `safetensors.write` for `data`."""
     document = _compact(
         {
-            "schema": record._schema and describe_schema(record._schema).to_dict(),
+            "schema": schema and describe_schema(schema).to_dict(),
             "tree": tree,
             # Again, so that an edit of the safetensors entry is noticed, and for disguised dtypes.
-            "tensors": {name: [dtype_name(t.dtype), t.shape] for name, t in packer.tensors.items()},
+            "tensors": {name: [dtype_name(t.dtype), t.shape] for name, t in tensors.items()},
         }
     )
 
@@ -49,14 +60,14 @@ def write_record(record: Branch, path: safetensors.FilePath) -> None:
         }
 
     with replacing(path) as file:
-        safetensors.write(file, packer.tensors, metadata)
+        safetensors.write(file, tensors, metadata, data)
 
 
 def _compact(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"))
 
 
-class _Packer:
+class Packer:
     """Turns entries into JSON nodes, and collects the tensors that those name."""
 
     def __init__(self) -> None:
@@ -103,10 +114,10 @@ class _Packer:
         self.tensors[name] = tensor
         return name
 
-    def dense(self, leaf: Dense, path: Path) -> dict[str, Any]:
+    def _dense(self, leaf: Dense, path: Path) -> dict[str, Any]:
         return {"tensor": self.add(leaf.tensor, path)}
 
-    def ragged(self, leaf: Ragged, path: Path) -> dict[str, Any]:
+    def _ragged(self, leaf: Ragged, path: Path) -> dict[str, Any]:
         offsets = leaf.partition.offsets
         if id(offsets) not in self._offsets:
             self._offsets[id(offsets)] = self.add(offsets.long(), path, ":offsets")
@@ -117,7 +128,7 @@ class _Packer:
             "offsets": self._offsets[id(offsets)],
         }
 
-    def rows(self, leaf: Rows[Any], path: Path) -> dict[str, Any]:
+    def _rows(self, leaf: Rows[Any], path: Path) -> dict[str, Any]:
         declared, batch = leaf._type, tuple(leaf.shape)
         lines = map_rows(lambda value: orjson.dumps(_stored(value, declared)), leaf._flat(), batch)
         offsets = np.cumsum([0, *[len(line) + 1 for line in lines]], dtype=np.int64)
@@ -129,7 +140,7 @@ class _Packer:
             "offsets": self.add(torch.from_numpy(offsets), path, ":offsets"),
         }
 
-    def value(self, leaf: MetaData[Any], path: Path) -> dict[str, Any]:
+    def _value(self, leaf: MetaData[Any], path: Path) -> dict[str, Any]:
         return {"type": leaf._type.name, "value": _stored(leaf.data, leaf._type)}
 
 
@@ -139,10 +150,10 @@ def _stored(value: Any, declared: ValueType) -> Any:
 
 
 _PACKERS: dict[str, Any] = {
-    "tensor": _Packer.dense,
-    "unbatched": _Packer.dense,
-    "ragged": _Packer.ragged,
-    "rows": _Packer.rows,
-    "metadata": _Packer.value,
-    "repeated": _Packer.value,
+    "tensor": Packer._dense,
+    "unbatched": Packer._dense,
+    "ragged": Packer._ragged,
+    "rows": Packer._rows,
+    "metadata": Packer._value,
+    "repeated": Packer._value,
 }

@@ -112,6 +112,11 @@ class Ragged(Leaf):
         rest = tuple(self.values.shape[1:])
         return (*rest[: self.axis], None, *rest[self.axis :])
 
+    def rows(self) -> list[Tensor]:
+        """Each row as a dense view, in order."""
+        rows = self.values.split_with_sizes(self.partition.offsets.diff().tolist())
+        return [row.movedim(0, self.axis) for row in rows]
+
     def sharing(self, partition: Partition) -> Ragged:
         """This leaf on an equal partition."""
         partition = partition.on(self.values.device)
@@ -143,8 +148,7 @@ class Ragged(Leaf):
     def _export(self) -> Any:
         if len(self.partition.batch) <= 1:
             return self._tensor()
-        rows = self.values.split_with_sizes(self.partition.offsets.diff().tolist())
-        return renest([row.movedim(0, self.axis) for row in rows], self.partition.batch)
+        return renest(self.rows(), self.partition.batch)
 
     def _extent(self) -> Shape:
         return self.partition.batch

@@ -95,7 +95,7 @@ class TensorCollection(Indexing, Shapes, Joins, Arithmetic, Conversion, Files):
         """
         values = entries_of(input_dict)
         if batch_size is None and (auto_batch_size or batch_dims is not None):
-            batch_size = (_shared_start(values) or ())[:batch_dims]
+            batch_size = (shared_start(values) or ())[:batch_dims]
         elif batch_size is None and isinstance(input_dict, Core):
             batch_size = input_dict._batch
         record = object.__new__(cls)
@@ -194,11 +194,12 @@ def load(path: FilePath, *, device: Device | None = None, verify: bool = False) 
     return TensorDict.load(path, device=device, verify=verify)
 
 
-def _shared_start(values: Mapping[str, Any]) -> Shape | None:
+def shared_start(values: Mapping[str, Any]) -> Shape | None:
+    """The leading sizes that all numbers, arrays and tensors in nested mappings share."""
     shared = None
     for value in values.values():
         if isinstance(value, Mapping):
-            shape = _shared_start(value)
+            shape = shared_start(value)
         else:
             shape = value._extent() if isinstance(value, Leaf) else measure(value)
         if shape is not None:

@@ -5,7 +5,17 @@ from .audit import audit
 from .columns import to_columns
 from .constraints import Finite, OneHot
 from .info import FieldInfo, SchemaInfo, describe_schema
-from .markers import UNSET, Fill, Options, Unbatched, field, fill, is_validator, validator
+from .markers import (
+    UNSET,
+    Fill,
+    Options,
+    Unbatched,
+    field,
+    fill,
+    is_validator,
+    migration,
+    validator,
+)
 from .model import Field, Schema
 from .objects import MetaSpec, RecordSpec, RowsSpec
 from .spec import Intake, Scope, Spec
@@ -36,6 +46,7 @@ __all__ = [
     "field",
     "fill",
     "is_validator",
+    "migration",
     "parse_field",
     "to_columns",
     "validator",

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Final, NamedTuple, TypeVar, get_args, get_origin
 
 import annotated_types as at
@@ -21,6 +21,7 @@ from .._errors import SchemaError, brief
 from .._leaves import Branch, MetaData, NonTensor, Rows
 from .._shapes import Dims, is_ragged, parse_dims
 from .._values import ValueType, value_type
+from .._values.typedata import flattened
 from .._values.types import UNIONS, type_name
 from .constraints import Constraints, Finite, OneHot
 from .markers import UNSET, Fill, Marker, Options, Unbatched
@@ -81,7 +82,37 @@ def _peel(hint: Any, typevars: TypeVars) -> _Peeled:
         return _peel(alias.__value__, dict(zip(alias.__type_params__, given, strict=False)))
     if _is_tensor(getattr(hint, "__supertype__", None)):  # a NewType
         return _peel(hint.__supertype__, typevars)
+    if _is_jaxtyping(hint):
+        return _Peeled(hint.array_type, _from_jaxtyping(hint), False)
     return _Peeled(substitute(hint, typevars), (), False)
+
+
+def _is_jaxtyping(hint: Any) -> bool:
+    return isinstance(hint, type) and hasattr(hint, "dim_str") and hasattr(hint, "array_type")
+
+
+_JAXTYPING = {
+    "Float": Floating,
+    "Int": Integer,
+    "UInt": Integer,
+    "Integer": Integer,
+    "Complex": Complex,
+}
+
+
+def _from_jaxtyping(hint: Any) -> tuple[Any, ...]:
+    """`Float[Tensor, "*batch 3"]` is `Annotated[Tensor, Floating, "3"]`."""
+    sort = hint.dtype.__name__
+    dtype = _JAXTYPING.get(sort) or BY_NAME.get(sort.lower())
+    first, *rest = [dim.rpartition("=")[2] for dim in hint.dim_str.split()] or [""]
+    shape = " ".join("_" if dim.startswith("_") else dim for dim in rest)
+    if not (first == "..." or first.startswith("*")):
+        variadic, typed = f"*batch {shape}".strip(), f"{dtype}, " * bool(dtype)
+        raise _Malformed(
+            f"a jaxtyping shape must start with the batch, as a variadic. If {first!r} is the "
+            f'batch, write {sort}[Tensor, "{variadic}"], or Annotated[Tensor, {typed}"{shape}"]'
+        )
+    return (shape, dtype) if dtype else (shape,)
 
 
 def substitute(hint: Any, typevars: TypeVars) -> Any:
@@ -132,11 +163,6 @@ def _refuse_lookalikes(core: Any) -> None:
     name, origin = type_name(core), get_origin(core) or core
     if isinstance(getattr(core, "dtype", None), torch.dtype):  # torch.LongTensor and its kin
         raise _Malformed(f"{name} is not a class of tensors. Write Annotated[Tensor, {core.dtype}]")
-    if getattr(core, "__module__", "").startswith("jaxtyping") or hasattr(core, "dim_str"):
-        raise _Malformed(
-            "jaxtyping annotations are not fields. "
-            'Write Annotated[Tensor, Floating, "dimensions after the batch"]'
-        )
     if _is_class(origin, (Tensor, np.ndarray)):
         raise _Malformed(
             f"batch operations cannot keep a {type_name(origin)}. Write Tensor, "
@@ -144,17 +170,20 @@ def _refuse_lookalikes(core: Any) -> None:
         )
     if origin is Rows:
         raise _Malformed("Rows is what a field reads as. Write NonTensor[...]")
-    if _holds_batched(core):
+    if holds_batched(core):
         raise _Malformed(
             f"the tensors or records in {name} would not follow the batch. Write a nested record "
             f'class, a ragged Annotated[Tensor, "~length"], or MetaData[{name}] if that is meant'
         )
 
 
-def _holds_batched(hint: Any) -> bool:
+def holds_batched(hint: Any) -> bool:
+    """Whether an annotation names a tensor, a record, or one of typedtd's wrappers."""
+    if _is_jaxtyping(hint):
+        return True
     if _is_class(get_origin(hint) or hint, (Tensor, Branch, MetaData, NonTensor)):
         return True
-    return get_origin(hint) is not type and any(map(_holds_batched, get_args(hint)))
+    return get_origin(hint) is not type and any(map(holds_batched, get_args(hint)))
 
 
 def _value_type(hint: Any, extras: tuple[Any, ...]) -> ValueType:
@@ -192,7 +221,7 @@ def _shape(extras: tuple[Any, ...]) -> Dims | None:
 def _tensor_spec(extras: tuple[Any, ...]) -> TensorSpec:
     dtype: torch.dtype | Family | None = None
     constraints = Constraints()
-    for extra in _flattened(extras):
+    for extra in flattened(extras):
         if isinstance(extra, (torch.dtype, Family)):
             dtype = _narrower(dtype, extra)
         elif not isinstance(extra, str) and extra is not Unbatched:
@@ -208,16 +237,6 @@ def _tensor_spec(extras: tuple[Any, ...]) -> TensorSpec:
     return (
         RaggedSpec(dtype, shape, limits) if ragged and shape else TensorSpec(dtype, shape, limits)
     )
-
-
-def _flattened(extras: Any) -> Iterator[Any]:
-    for extra in extras:
-        if isinstance(extra, at.GroupedMetadata):
-            yield from _flattened(extra)
-        elif type(extra).__module__ == "pydantic.fields":
-            yield from _flattened(extra.metadata)
-        else:
-            yield extra
 
 
 def _narrower(first: Any, second: Any) -> Any:

@@ -47,7 +47,7 @@ def _present(cell: Any) -> None:
 
 
 def _mapping(row: Any) -> Mapping[str, Any]:
-    if not isinstance(row, Mapping):
+    if type(row) is not dict and not isinstance(row, Mapping):
         raise mismatch("a dict for each row", describe(row))
     return row if all(type(key) is str for key in row) else nest(row.items())
 

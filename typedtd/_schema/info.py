@@ -10,8 +10,11 @@ from typing import Any, Literal
 import torch
 
 from .._dtypes import Family, dtype_name
+from .._leaves import MetaData
 from .._shapes import spell
-from .._values.types import type_name
+from .._values.codec import encode
+from .._values.typedata import class_name, default_data, type_data
+from .markers import Fill
 from .model import Field, Schema
 from .objects import RecordSpec
 
@@ -35,7 +38,9 @@ class FieldInfo:
     schema: SchemaInfo | None = None
     """That of a nested typed record, unless its class is one of those that enclose it."""
     optional: bool = False
-    has_default: bool = False
+    default: Mapping[str, Any] | None = None
+    """As a snapshot has it: `{"fill": 0.0}`, `{"value": "a"}`, or `{"opaque": "default"}`."""
+    merges: bool = False
     was: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
@@ -46,14 +51,21 @@ class FieldInfo:
             "kind": self.kind,
             "dtype": self.dtype and dtype_name(self.dtype),
             "shape": None if self.shape is None else spell(self.shape),
-            "constraints": dict(self.constraints) or None,
-            "type": None if self.type is None else type_name(self.type),
+            "constraints": {name: encode(limit) for name, limit in self.constraints.items()}
+            or None,
+            "type": self._type_data(),
             "schema": self.schema and self.schema.to_dict(),
             "optional": self.optional or None,
-            "has_default": self.has_default or None,
+            "default": self.default and dict(self.default),
+            "merges": self.merges or None,
             "was": list(self.was) or None,
         }
         return {name: fact for name, fact in facts.items() if fact is not None}
+
+    def _type_data(self) -> Any:
+        if self.kind == "record":
+            return class_name(self.type.__name__)
+        return type_data(self.type) if self.kind in ("metadata", "rows") else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +85,7 @@ class SchemaInfo:
         """The schema as JSON data."""
         return {
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
+            "name": class_name(self.name),
             "fields": [field.to_dict() for field in self.fields.values()],
             "validators": list(self.validators),
         }
@@ -99,7 +112,15 @@ def _describe_field(field: Field, enclosing: tuple[Schema, ...]) -> FieldInfo:
         kind=field.spec.kind,  # type: ignore[arg-type]
         schema=None if inner is None or inner in enclosing else describe_schema(inner, enclosing),
         optional=field.optional,
-        has_default=field.has_default,
+        default=_default(field) if field.has_default else None,
+        merges=field.options.merge is not None,
         was=field.options.was,
         **field.spec.facts(),
     )
+
+
+def _default(field: Field) -> dict[str, Any]:
+    value = field.options.default
+    if isinstance(value, Fill) and not callable(value.value):
+        return {"fill": encode(value.value)}
+    return default_data(value.data if isinstance(value, MetaData) else value, field.options.factory)

@@ -20,6 +20,7 @@ from .columns import Column
 from .markers import UNSET, Fill, Options
 from .objects import MetaSpec, RecordSpec
 from .spec import Scope, Spec
+from .tensors import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Schema:
         name: str,
         fields: Iterable[Field],
         validators: tuple[str, ...] = (),
+        migrations: Mapping[int, Any] | None = None,
         *,
         frozen: bool = False,
         shadow: bool = False,
@@ -66,6 +68,8 @@ class Schema:
     ) -> None:
         self.name = name
         self.validators = validators
+        self.migrations = dict(migrations or {})
+        """The function that upgrades from each version to the next."""
         self.frozen = frozen
         self.shadow = shadow
         self.check_values = check_values
@@ -214,7 +218,7 @@ class Schema:
         spec, intake = self.fields[key].spec, scope.intake
         scope.key = key
         scanning = self.check_values if intake.scanning is None else intake.scanning
-        if intake.converting:
+        if intake.converting and not (intake.keeping_dtypes and isinstance(spec, TensorSpec)):
             if isinstance(value, Column):
                 value.require_every_row()
             value = spec.convert(value, scope)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from .._leaves.ops import bad_rows
 from .._leaves.rows import map_rows, unnest
 from .constraints import Constraints
 
+_NOT_IN_JSON = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
 
@@ -59,6 +62,9 @@ def _read(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Te
         array = np.array(value)  # always a copy: environments reuse their buffers
     except (TypeError, ValueError, RuntimeError):
         array = np.array(None)
+    if array.dtype.kind == "U" and isinstance(value, (str, list)):
+        with contextlib.suppress(ValueError):
+            array = np.array(_as_numbers(value))
     exact = isinstance(declared, torch.dtype) and not (
         declared.is_floating_point or declared.is_complex
     )
@@ -81,6 +87,8 @@ def _dtypes_in(value: Any) -> list[Any]:
 def _as_numbers(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_as_numbers(item) for item in value]
+    if isinstance(value, str):
+        return _NOT_IN_JSON.get(value.lower(), value)
     return value.tolist() if isinstance(value, _ARRAYS) else value
 
 

@@ -21,6 +21,8 @@ class Intake(NamedTuple):
 
     converting: bool = False
     """Convert lists, arrays and other dtypes, as `parse` does."""
+    keeping_dtypes: bool = False
+    """With `converting`: leave tensors as they are, as they come from a format that has dtypes."""
     scanning: bool | None = None
     """Whether to scan values; None leaves it to each class's `check_values`."""
     live: bool = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
 
 import torch
 from typing_extensions import Self
@@ -18,6 +18,9 @@ from .._schema.spec import STRICT
 from .._storage import REMOVE
 from .builder import RecordMeta
 from .codegen import present
+from .instances import instance_of, values_of
+from .migrations import needs_migration, upgraded
+from .pydantic_field import core_schema
 
 if TYPE_CHECKING:
 
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
         def __get__(self, record: object, owner: object = None, /) -> list[str | None]: ...
         def __set__(self, record: object, value: Sequence[str | None] | None, /) -> None: ...
 
+
+_T = TypeVar("_T")
 
 _PARSING = Intake(converting=True, scanning=True)
 
@@ -134,6 +139,8 @@ class _Typed(TensorCollection):
         if tree.version > schema.version:
             expected = f"version {schema.version} of {schema.name}, or an earlier one"
             raise mismatch(expected, f"version {tree.version}", "Update the class")
+        if needs_migration(schema, tree):
+            tree = upgraded(schema, tree, batch)
         values = schema.stored(tree._data, earlier=True)
         for key in tree.riders:
             if isinstance(values.get(key), Tree) and key not in schema.fields:
@@ -185,6 +192,12 @@ class _Typed(TensorCollection):
             names: A name, or None, for each batch dimension.
             values: More fields, such as the metadata that rows do not repeat.
         """
+        return cls._parsed(data, batch_size, device, names, values)
+
+    @classmethod
+    def _parsed(
+        cls, data: Any, batch_size: Any, device: Any, names: Any, values: dict[str, Any]
+    ) -> Self:
         given: dict[str, Any]
         if isinstance(data, (list, tuple)):
             given, batch = to_columns(data, cls._schema)
@@ -197,6 +210,30 @@ class _Typed(TensorCollection):
                 batch_size = data._batch
         values = nest([*given.items(), *values.items()])
         return cls._built(values, batch_size, device, names, _PARSING)._validated()
+
+    @classmethod
+    def from_instance(cls, instance: object, *, batch_size: BatchSize | None = None) -> Self:
+        """A record of the values of a dataclass, TypedDict, NamedTuple or pydantic model."""
+        return cls._built(values_of(instance, cls._schema), batch_size, None, None, STRICT)
+
+    @overload
+    def to_instance(self, cls: None = None) -> Any: ...
+    @overload
+    def to_instance(self, cls: type[_T]) -> _T: ...
+    def to_instance(self, cls: type[Any] | None = None) -> Any:
+        """An instance of such a class; by default, of the one that this class was derived from."""
+        source = cls or getattr(self, "_source", None)
+        if source is None:
+            raise TypeError(f"{type(self).__name__} was not derived; pass the class to convert to")
+        return instance_of(self, source)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        return core_schema(cls, handler)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
+        return {**handler(schema["json_schema_input_schema"]), "title": cls.__name__}
 
     @classmethod
     def zeros(

@@ -52,7 +52,8 @@ class RecordMeta(ABCMeta):
     """Kept until every annotation has been evaluated."""
     _subclasses: list[tuple[tuple[Any, ...], RecordMeta]]
     """Those that subscripts have made."""
-    _subscript: tuple[RecordMeta, tuple[Any, ...]]
+    _recipe: tuple[Any, tuple[Any, ...]]
+    """A function and its arguments that give a class which has no name in its module."""
     _origin: RecordMeta
     _arguments: tuple[Any, ...]
     __parameters__: tuple[Any, ...]
@@ -206,7 +207,7 @@ def _build(cls: Any) -> None:
     members = [item for owner in reversed(cls.__mro__) for item in vars(owner).items()]
     validators = tuple(dict.fromkeys(name for name, member in members if is_validator(member)))
     options = {name: _option(cls, name) for name in OPTIONS}
-    schema = Schema(cls.__name__, fields, validators, **options)
+    schema = Schema(cls.__name__, fields, validators, _migrations(cls, members), **options)
     code = Generated(schema, cls.__qualname__, has_hook=hasattr(cls, "__post_init__"))
     cls._setters = {}
     for declared in schema.fields.values():
@@ -218,6 +219,23 @@ def _build(cls: Any) -> None:
     if not is_compiling() or "__init__" not in vars(cls):  # Dynamo guards on the one it has entered
         cls.__init__ = code.init
     cls._schema = schema
+
+
+def _migrations(cls: Any, members: list[tuple[str, Any]]) -> dict[int, Any]:
+    found: dict[int, Any] = {}
+    for name, member in dict(members).items():
+        function = getattr(member, "__func__", None) if isinstance(member, staticmethod) else None
+        function = getattr(function, "__func__", function)  # under a second @staticmethod
+        old = getattr(function, "_migrates_from", None)
+        if old is None:
+            continue
+        if old >= _option(cls, "version"):
+            raise SchemaError(
+                f"{cls.__name__}.{name} migrates from version {old}. Pass version={old + 1}"
+            )
+        if found.setdefault(old, function) is not function:
+            raise SchemaError(f"{cls.__name__} has two migrations from version {old}. Keep one")
+    return found
 
 
 class _Pending:
@@ -255,7 +273,10 @@ def _subscripted(cls: Any, arguments: tuple[Any, ...]) -> RecordMeta:
     parameters = getattr(cls, "__parameters__", ())
     if arguments == parameters and "_origin" in vars(cls):
         return cls  # type: ignore[no-any-return]
-    body: dict[str, Any] = {"__module__": cls.__module__, "_subscript": (cls, arguments)}
+    body: dict[str, Any] = {
+        "__module__": cls.__module__,
+        "_recipe": (operator.getitem, (cls, arguments)),
+    }
     options = {}
     if not parameters and all(isinstance(argument, str) for argument in arguments):
         options = dict.fromkeys(arguments, True)
@@ -285,8 +306,7 @@ def _free_parameters(hints: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _pickled(cls: RecordMeta) -> Any:
-    """A subscripted class has no name in its module, so it is pickled as its subscript."""
-    return (operator.getitem, cls._subscript) if "_subscript" in vars(cls) else cls.__qualname__
+    return vars(cls).get("_recipe", cls.__qualname__)
 
 
 copyreg.pickle(RecordMeta, _pickled)

@@ -98,6 +98,18 @@ class ValueType:
         except (TypeError, ValueError):
             return value
 
+    def loosen(self, value: Any) -> Any:
+        """The value as untagged JSON data. Raises unless `convert` would give it back."""
+        if type(value) in (str, int, bool, type(None)):
+            return value
+        try:
+            data = json.loads(self._adapter.dump_json((value,), warnings=False))[0]
+            if same_value(self.convert(data), value):
+                return data
+        except (TypeError, ValueError):
+            pass
+        raise mismatch("a value that plain JSON can hold", brief(value), "Use a safetensors file")
+
     def _encode(self, value: Any) -> Any:
         try:
             return encode(value)

@@ -1,0 +1,147 @@
+"""Compare classes with their snapshots; with no TARGET, also check stubs and data files."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import glob
+import inspect
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._contract import Change, changes, is_snapshot, read_snapshot
+from .._contract.changes import key_of, pairs_of
+from .._errors import FileFormatError, plural
+from .._schema import RecordSpec, Schema
+from .._typed import schema_of
+from .outcome import CannotRun, Exit
+from .project import add_targets, classes_and_folder, settings
+from .report import Finding, add_format, report
+from .stubs import stale_stubs
+from .targets import find_class
+from .validate import faults_of
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    add_targets(parser)
+    add_format(parser)
+
+
+def run(arguments: argparse.Namespace) -> Exit:
+    """Check, and report."""
+    classes, folder = classes_and_folder(arguments)
+    findings = [
+        finding for name, cls in classes.items() for finding in _class(cls, folder / f"{name}.json")
+    ]
+    done = [plural(len(classes), "snapshot")]
+    if not arguments.targets and (project := settings()):
+        root, table = project
+        for path in sorted(folder.glob("*.json")) if table["targets"] else ():
+            if path.stem not in classes and is_snapshot(path):
+                message = (
+                    "its class is gone (breaks code and stored data). If that is meant, delete it"
+                )
+                findings.append(
+                    Finding("error", str(path), message, str(path), 0, ("code", "data"))
+                )
+        with contextlib.chdir(root):
+            findings += _stubs(table)
+            files = [
+                (target, path)
+                for target, patterns in table["data"].items()
+                for path in _matches(patterns)
+            ]
+            findings += [finding for target, path in files for finding in _data(target, path)]
+        done += ["stubs"] * bool(table["stubs"]) + [plural(len(files), "data file")] * bool(files)
+    return report(findings, arguments.format, f"ok: {', '.join(done)}")
+
+
+def _class(cls: Any, snapshot: Path) -> Iterator[Finding]:
+    file, line = _place(cls)
+
+    def finding(level: Any, message: str, breaks: Any = ()) -> Finding:
+        return Finding(level, cls.__name__, message, file, line, sorted(breaks))
+
+    if not snapshot.exists():
+        yield finding("error", f"there is no snapshot {snapshot}. Run `typedtd lock`")
+        return
+    try:
+        old = read_snapshot(snapshot)
+    except FileFormatError as error:
+        raise CannotRun(str(error)) from None
+    new = schema_of(cls).to_dict()
+    found, remedies = list(changes(old, new)), []
+    for change in found:
+        remedy = (
+            _remedy(change, old, new, cls._schema, change.path[: change.depth])
+            if change.breaks
+            else None
+        )
+        remedies += [remedy] if remedy else []
+        yield finding("error" if remedy else "notice", str(change), change.breaks)
+    # The remedy for stored data includes the one for code.
+    for remedy in dict.fromkeys(
+        r for r in remedies if not any(o != r and o.startswith(r) for o in remedies)
+    ):
+        yield finding("notice", f"To go ahead, {remedy}; then run `typedtd lock`")
+    if found and not remedies:
+        yield finding("notice", "Run `typedtd lock` to record this")
+
+
+def _remedy(
+    change: Change, old: Any, new: Any, schema: Schema, path: tuple[str, ...]
+) -> str | None:
+    """What is missing, unless a class around the change has a new version and can migrate to it."""
+    lacking = [v for v in range(old["version"], new["version"]) if v not in schema.migrations]
+    bumped, of_data = new["version"] > old["version"], "data" in change.breaks
+    if bumped and not (of_data and lacking):
+        return None
+    for was, now in pairs_of(old, new) if path else ():
+        if was and now and key_of(now) == path[0] and "schema" in was and "schema" in now:
+            spec = schema.fields[path[0]].spec
+            assert isinstance(spec, RecordSpec)
+            return _remedy(change, was["schema"], now["schema"], spec.cls._schema, path[1:])
+    steps = [f"give {schema.name} version={max(old['version'] + 1, new['version'])}"] * (not bumped)
+    if of_data:
+        steps.append(
+            f"add to {schema.name} a @typedtd.migration(from_version={(*lacking, old['version'])[0]})"
+        )
+    return ", and ".join(steps)
+
+
+def _place(cls: type) -> tuple[str, int]:
+    try:
+        return os.path.relpath(inspect.getfile(cls)), inspect.getsourcelines(cls)[1]
+    except (OSError, TypeError, ValueError):
+        return "", 0
+
+
+def _stubs(table: dict[str, Any]) -> list[Finding]:
+    out = None if table["stubs-dir"] == "beside" else Path(table["stubs-dir"])
+    command = f"typedtd stubs {' '.join(table['stubs'])} " + (f"--out {out}" if out else "--beside")
+    return [
+        Finding("error", str(path), f"the stub is {state}. Run `{command}`", str(path))
+        for path, (state, _) in stale_stubs(table["stubs"], out)[0].items()
+    ]
+
+
+def _matches(patterns: list[str]) -> list[str]:
+    paths = []
+    for pattern in patterns:
+        found = [pattern] if Path(pattern).is_file() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        if not found:
+            raise CannotRun(f"no data file matches {pattern!r}")
+        paths += found
+    return paths
+
+
+def _data(target: str, path: str) -> list[Finding]:
+    cls = find_class(target)
+    try:
+        faults, _ = faults_of(cls, path)
+    except FileFormatError as error:
+        return [Finding("error", path, str(error).removeprefix(f"{path}: "), path)]
+    return [Finding("error", path, str(fault), path, (*fault.lines, 0)[0]) for fault in faults]

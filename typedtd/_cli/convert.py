@@ -1,0 +1,62 @@
+"""Write a data file in another format, which its suffix names."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .._data import Source, write_chunks
+from .._data.writing import ROW_FORMATS
+from .._errors import ValidationError, plural
+from .._formats.kinds import BY_SUFFIX
+from .._record import TensorDict
+from .outcome import CannotRun, Exit, progress
+from .targets import find_class
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    add_arguments(parser, "convert to this class's dtypes, and validate (default: the file's own)")
+
+
+def add_arguments(parser: argparse.ArgumentParser, about_schema: str) -> None:
+    """Declare SRC, DST and their options."""
+    parser.add_argument("source", metavar="SRC", help="the file to read, which is never changed")
+    parser.add_argument(
+        "destination", metavar="DST", help=f"the file to write: {' '.join(BY_SUFFIX)}"
+    )
+    parser.add_argument("--schema", metavar="CLASS", help=about_schema)
+    parser.add_argument("--force", action="store_true", help="replace DST if it exists")
+
+
+def run(arguments: argparse.Namespace) -> Exit:
+    """Convert the file."""
+    cls = find_class(arguments.schema) if arguments.schema else TensorDict
+    return rewrite(arguments, cls, converting=True)
+
+
+def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exit:
+    """Stream SRC to DST as records of a class. If any row is wrong, nothing is written."""
+    origin, destination = Path(arguments.source), Path(arguments.destination)
+    kind = BY_SUFFIX.get(destination.suffix.lower())
+    if kind is None:
+        raise CannotRun(f"{destination}: its suffix must be one of {' '.join(BY_SUFFIX)}")
+    if destination.exists() and origin.exists() and destination.samefile(origin):
+        raise CannotRun(f"{destination} is the source, which is never changed")
+    if destination.exists() and not arguments.force:
+        raise CannotRun(f"{destination} exists; pass --force to replace it")
+    try:
+        source = Source(origin, cls, converting=converting)
+        with progress(origin) as bar:
+            records = source.records(scan=cls is not TensorDict, advance=bar.update)
+            write_chunks(records, source.batch, destination, kind)
+    except ValidationError as error:
+        print(f"{origin}: {error}\nNothing was written.")
+        return Exit.PROBLEM
+    flattened = kind in ROW_FORMATS and source.rank != 1
+    print(
+        f"{destination}: {plural(source.rows, 'row')} written"
+        + "; this format has one batch dimension" * flattened
+    )
+    return Exit.OK

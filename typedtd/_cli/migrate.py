@@ -1,0 +1,36 @@
+"""Rewrite a file at its class's current version. The source is never changed."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from typing import Any
+
+from .._data import stored_schema
+from .._values.typedata import class_name
+from .convert import add_arguments, rewrite
+from .outcome import CannotRun, Exit
+from .project import settings
+from .targets import find_class, find_classes
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    add_arguments(parser, "default: the class in [tool.typedtd]'s targets that the file names")
+
+
+def run(arguments: argparse.Namespace) -> Exit:
+    """Migrate the file."""
+    cls = find_class(arguments.schema) if arguments.schema else _class_for(arguments.source)
+    return rewrite(arguments, cls, converting=False)
+
+
+def _class_for(path: str) -> Any:
+    """The file's name for its class only picks among the project's; it is never imported."""
+    name, project = (stored_schema(path) or {}).get("name"), settings()
+    if name and project:
+        with contextlib.chdir(project[0]):
+            known = {cls for target in project[1]["targets"] for cls in find_classes(target)}
+        if len(matches := [cls for cls in known if class_name(cls.__name__) == name]) == 1:
+            return matches[0]
+    raise CannotRun(f"say which class to migrate to: --schema file.py:{name or 'Class'}")

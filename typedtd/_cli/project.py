@@ -1,0 +1,91 @@
+"""`[tool.typedtd]` in pyproject.toml, and the arguments that stand in for it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import tomllib
+
+from .._errors import brief, suggest
+from .._formats.text import read_text
+from .._typed import TypedTensorDict
+from .._values.typedata import class_name
+from .outcome import CannotRun
+from .targets import find_classes
+
+_DEFAULTS: dict[str, Any] = {
+    "targets": [],
+    "dir": "schemas",
+    "stubs": [],
+    "stubs-dir": "stubs",
+    "data": {},
+}
+
+
+def add_targets(parser: argparse.ArgumentParser) -> None:
+    """Declare TARGET and --dir."""
+    text = "file.py or package.module, perhaps with :Class (default: from [tool.typedtd])"
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=text)
+    parser.add_argument("--dir", help="where the snapshots are (default: schemas)")
+
+
+def settings() -> tuple[Path, dict[str, Any]] | None:
+    """The nearest `[tool.typedtd]`, and its folder."""
+    for folder in [Path.cwd(), *Path.cwd().parents]:
+        path = folder / "pyproject.toml"
+        try:
+            table = (
+                tomllib.loads(read_text(path)).get("tool", {}).get("typedtd")
+                if path.is_file()
+                else None
+            )
+        except ValueError as error:
+            raise CannotRun(f"{path}: {error}") from None
+        if table is not None:
+            for name, value in table.items():
+                _check_setting(path, name, value)
+            return folder, _DEFAULTS | table
+    return None
+
+
+def _check_setting(path: Path, name: str, value: Any) -> None:
+    if name not in _DEFAULTS:
+        hint = suggest(name, _DEFAULTS) or f"It takes {', '.join(_DEFAULTS)}"
+        raise CannotRun(f"{path}: [tool.typedtd] has no setting {name!r}. {hint}")
+    kind: Any = type(_DEFAULTS[name])
+    lists = [] if kind is str else list(value.values()) if isinstance(value, dict) else [value]
+    if type(value) is not kind or not all(
+        isinstance(items, list) and all(isinstance(i, str) for i in items) for items in lists
+    ):
+        wanted = {str: "a string", list: "a list of strings", dict: "a table of lists of paths"}[
+            kind
+        ]
+        raise CannotRun(f"{path}: [tool.typedtd] {name} must be {wanted}, not {brief(value)}")
+
+
+def classes_and_folder(
+    arguments: argparse.Namespace,
+) -> tuple[dict[str, type[TypedTensorDict]], Path]:
+    """The classes by their snapshots' names, and the snapshots' folder."""
+    root, table = settings() or (Path.cwd(), _DEFAULTS)
+    if not (arguments.targets or table["targets"] or table["stubs"] or table["data"]):
+        raise CannotRun("name a TARGET, or list `targets` under [tool.typedtd] in pyproject.toml")
+    with contextlib.chdir(Path.cwd() if arguments.targets else root):
+        found = [
+            cls for target in arguments.targets or table["targets"] for cls in find_classes(target)
+        ]
+    classes: dict[str, type[TypedTensorDict]] = {}
+    folded: dict[str, type[TypedTensorDict]] = {}  # some file systems ignore letter case
+    for cls in found:
+        other = folded.setdefault(cls.__name__.casefold(), cls)
+        if other is not cls:
+            raise CannotRun(
+                f"{other.__module__}:{other.__name__} and {cls.__module__}:{cls.__name__} would "
+                "share a snapshot. Rename one, or lock them with different --dir"
+            )
+        classes[class_name(cls.__name__)] = cls
+    return classes, Path(arguments.dir or os.path.relpath(root / table["dir"]))

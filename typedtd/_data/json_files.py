@@ -1,0 +1,89 @@
+"""JSON Lines, which streams, and JSON: a list of rows, or an object of columns."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import orjson
+
+from .._errors import FileFormatError, brief
+from .._formats import FilePath
+from .._formats.text import open_text, read_text
+from .tables import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows
+
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+def _is_safe_for_orjson(text: str) -> bool:
+    """It turns an integer of more than 64 bits into a float."""
+    digits = text.encode(errors="replace").translate(_DIGITS_AS_ZERO)
+    return b"0" * 19 not in digits.replace(b"." + b"0" * 19, b".")  # long fractions are fine
+
+
+def _parsed(text: str, path: FilePath, line: int, quick: bool) -> Any:
+    if quick:
+        try:
+            return orjson.loads(text)
+        except orjson.JSONDecodeError:
+            pass  # perhaps NaN, which the standard library reads
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {line + text.count(chr(10), 0, min(error.pos, len(text.rstrip())))}"
+        hint = ". For one object a line, name it .jsonl" * (
+            error.msg == "Extra data" and error.lineno > 1
+        )
+        raise FileFormatError(f"{path}: {place} is not JSON: {error.msg}{hint}") from None
+    except (RecursionError, ValueError):
+        raise FileFormatError(
+            f"{path}: line {line} nests too deeply, or has too long a number"
+        ) from None
+
+
+def read_lines(path: FilePath) -> Iterator[Table]:
+    """One object a line."""
+    with open_text(path) as file:
+        done = 0
+        while block := file.readlines(CHUNK_BYTES // 4):
+            quick = _is_safe_for_orjson("".join(block))
+            numbers = [at for at, text in enumerate(block, done + 1) if not text.isspace()]
+            rows = [_parsed(block[at - done - 1], path, at, quick) for at in numbers]
+            done += len(block)
+            for at, row in zip(numbers, rows, strict=True):
+                if type(row) is not dict:
+                    hint = ". A list of rows belongs in a .json file" * isinstance(row, list)
+                    raise FileFormatError(f"{path}: line {at} is {brief(row)}, not an object{hint}")
+            if rows:
+                yield Table(from_rows(rows), len(rows), numbers)
+
+
+def read_document(path: FilePath) -> Iterator[Table] | dict[str, Any]:
+    """Tables for a list of rows; the object itself for columns."""
+    text = read_text(path)
+    document = _parsed(text, path, 1, _is_safe_for_orjson(text))
+    return document if isinstance(document, dict) else tables_of(document, path)
+
+
+def tables_of(rows: Any, path: FilePath) -> Iterator[Table]:
+    """A list of dicts that is already in memory."""
+    if not isinstance(rows, list):
+        raise FileFormatError(
+            f"{path}: it holds {brief(rows)}, not a list of rows or a dict of fields"
+        )
+    for at, row in enumerate(rows):
+        if not isinstance(row, dict) or not all(isinstance(key, str) for key in row):
+            raise FileFormatError(f"{path}: row {at} is {brief(row)}, not an object")
+    parts = [rows[start : start + CHUNK_ROWS] for start in range(0, len(rows), CHUNK_ROWS)]
+    return (Table(from_rows(part), len(part)) for part in parts)
+
+
+def write(file: BinaryIO, rows: Iterable[dict[str, Any]], *, as_list: bool) -> None:
+    """One row a line, in a list or not."""
+    separator = b"[\n" if as_list else b""
+    for row in rows:
+        file.write(separator + json.dumps(row).encode() + (b"" if as_list else b"\n"))
+        separator = b",\n" if as_list else b""
+    if as_list:
+        file.write(b"[]\n" if separator == b"[\n" else b"\n]\n")

@@ -1,0 +1,110 @@
+"""A file of any format as records of a class, a chunk at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .._contract import build_class
+from .._errors import Fault, ValidationError
+from .._formats import FilePath, RecordFile
+from .._formats.kinds import format_of
+from .._leaves import Shape
+from .._record import TensorCollection, cat
+from .._record.files import batch_of, merge_fault
+from .._schema import audit
+from .chunks import CONVERTING, Chunk, chunks_of, located
+from .inference import infer_schema, stored_schema
+
+
+class Source:
+    """A file, and the class to read it as. Without a schema, the file's own is used or inferred."""
+
+    def __init__(self, path: FilePath, cls: Any, *, converting: bool = False) -> None:
+        self.path, self.kind = path, format_of(path)
+        self.cls: Any = (
+            cls if cls._schema else build_class(stored_schema(path) or infer_schema([path]))
+        )
+        self.rows = 0
+        """How many have been read."""
+        self.rank = 1
+        self.batch: Shape | None = None
+        """That of the whole file, where its header tells."""
+        self._converting = converting or not cls._schema
+        if self.kind == "safetensors":
+            with RecordFile(path) as file:
+                self.batch = file.batch if file.is_record else None
+
+    def records(self, *, scan: bool, advance: Callable[[int], object] = int) -> Iterator[Any]:
+        """Each chunk's record, as long as all is well. Then raises one error for the whole file."""
+        found: dict[tuple[Any, ...], Fault] = {}
+        first = None
+        for chunk in chunks_of(self.path, self.kind, self.cls):
+            record, faults = self._record(chunk, scan)
+            if record is not None and record._batch:
+                empty = TensorCollection.flatten(record)[:0]._map(lambda tensor: tensor.clone())
+                first = empty if first is None else first
+                faults += _disagreements(first, empty, self.rows)
+            blamed = {fault.path for fault in found.values() if fault.count is None}
+            for fault in located(chunk, self.rows, faults):
+                # A fault in a field's structure would come again with each chunk's sizes.
+                if fault.count is not None or fault.path not in blamed:
+                    merge_fault(found, fault)
+            count = math.prod(chunk.tree._batch if record is None else record._batch)
+            self.rows += count
+            self.rank = self.rank if record is None else len(record._batch)
+            advance(count)
+            if not found:
+                yield record
+        if found:
+            raise ValidationError(list(found.values()), self.cls.__name__)
+
+    def _record(self, chunk: Chunk, scan: bool) -> tuple[Any, list[Fault]]:
+        intake = CONVERTING if self._converting else chunk.intake
+        try:
+            batch = batch_of(self.cls, chunk.tree)
+            try:
+                record = self.cls._adopt(
+                    chunk.tree, batch, intake._replace(scanning=False if scan else None)
+                )
+            except ValidationError:
+                self.cls._adopt(
+                    chunk.tree, batch, intake._replace(scanning=scan or None)
+                )  # to hear all
+                raise
+        except ValidationError as error:
+            unread = [fault.path for fault in chunk.faults]
+            others = [
+                f
+                for f in error.errors
+                if f.found != "nothing" or not any(p[: len(f.path)] == f.path for p in unread)
+            ]
+            return None, [*chunk.faults, *others]
+        return record, [*chunk.faults, *(audit(self.cls._schema, record) if scan else ())]
+
+
+def _disagreements(first: Any, later: Any, row: int) -> list[Fault]:
+    """What keeps a chunk from joining the first: another size, metadata value or set of keys."""
+    try:
+        cat([first, later])
+    except ValidationError as error:
+        return [
+            Fault(
+                f.path,
+                f.expected.replace("record 0", "the first rows"),
+                f.found.replace("record 1", f"the rows from {row} on"),
+            )
+            for f in error.errors
+        ]
+    return []
+
+
+def load_foreign(cls: Any, path: FilePath) -> Any:
+    """`load`, for the formats that are not ours."""
+    try:
+        records = list(Source(path, cls).records(scan=False))
+    except ValidationError as error:
+        raise ValidationError(error.errors, f"{path} as {cls.__name__}") from None
+    record = records[0] if len(records) == 1 else cat(records)
+    return record if cls._schema else record._copy(plain=True)

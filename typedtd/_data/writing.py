@@ -1,0 +1,76 @@
+"""Records, a chunk at a time, as a file of any format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._errors import gather, mismatch
+from .._formats import FilePath
+from .._formats.atomic import replacing
+from .._formats.spool import write_parts
+from .._leaves import Branch, Entry, Shape, as_leaf
+from .._record import TensorCollection, cat
+from .._typed.loose import loosened
+from . import array_files, arrow_files, csv_files, json_files
+
+ROW_FORMATS = ("json", "jsonl", "csv", "tsv", "parquet", "arrow")
+
+
+def write_chunks(records: Iterable[Any], batch: Shape | None, path: FilePath, kind: str) -> None:
+    """Write consecutive rows, which make up `batch` if it is known. A failure leaves no file."""
+    if kind == "safetensors":
+        write_parts(records, batch, path)
+        return
+    with replacing(path) as file:
+        if kind not in ROW_FORMATS:
+            whole = _whole(list(records), batch)
+            array_files.write_pt(file, whole) if kind == "pt" else array_files.write_npz(
+                file, _by_name(whole)
+            )
+            return
+        flat = map(TensorCollection.flatten, records)
+        if kind in ("json", "jsonl"):
+            json_files.write(
+                file,
+                (row for part in flat for row in _rows(part, len(part))),
+                as_list=kind == "json",
+            )
+        elif kind in ("csv", "tsv"):
+            tables = (_columns(_by_name(part), len(part)) for part in flat)
+            csv_files.write(file, tables, "," if kind == "csv" else "\t")
+        else:
+            arrow_files.write(
+                file, ((len(part), _by_name(part)) for part in flat), parquet=kind == "parquet"
+            )
+
+
+def _whole(parts: list[Any], batch: Shape | None) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    joined = cat([TensorCollection.flatten(part) for part in parts])
+    return joined if batch is None else TensorCollection.reshape(joined, batch)
+
+
+def _by_name(record: Any) -> dict[str, Entry]:
+    named: dict[str, Entry] = {}
+    for path, entry in record._walk():
+        if not isinstance(entry, Branch) and named.setdefault(".".join(path), entry) is not entry:
+            raise mismatch("a name for each column", f"two fields called {'.'.join(path)!r}")
+    return named
+
+
+def _columns(entries: Any, count: int) -> dict[str, list[Any]]:
+    """Each entry's value in each row. What the batch shares is repeated."""
+
+    def column(key: str, entry: Entry) -> list[Any]:
+        if isinstance(entry, Branch):
+            return list(_rows(entry, count))
+        return [loosened(entry)] * count if as_leaf(entry)._extent() is None else loosened(entry)
+
+    return gather(entries.items(), column)
+
+
+def _rows(record: Branch, count: int) -> Iterator[dict[str, Any]]:
+    columns = _columns(record._data, count)
+    return ({key: column[at] for key, column in columns.items()} for at in range(count))

@@ -1,0 +1,47 @@
+"""A record's fields as JSON data, which `parse` reads back."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import gather, mismatch
+from .._leaves import Branch, Entry, MetaData, Ragged, Rows, as_leaf, describe
+from .._leaves.rows import map_rows, renest
+
+_SPELLINGS = {math.inf: "Infinity", -math.inf: "-Infinity"}
+
+
+def loosened(entry: Entry) -> Any:
+    """Lists, dicts, numbers and text. NaN and the infinities, which JSON lacks, are strings."""
+    if isinstance(entry, Branch):
+        return gather(entry._data.items(), lambda _, item: loosened(item), type(entry).__name__)
+    if isinstance(entry, MetaData):
+        return entry._type.loosen(entry.data)
+    if isinstance(entry, Rows):
+        batch = tuple(entry.shape)
+        return renest(map_rows(entry._type.loosen, entry._flat(), batch), batch)
+    if isinstance(entry, Ragged):
+        return renest([_numbers(row) for row in entry.rows()], entry.partition.batch)
+    return _numbers(as_leaf(entry)._read())
+
+
+def _numbers(tensor: Tensor) -> Any:
+    if tensor.is_complex():
+        raise mismatch("real numbers, as JSON has no others", describe(tensor))
+    if not tensor.is_floating_point():
+        return tensor.tolist()
+    tensor = tensor.detach().cpu()
+    if tensor.dtype is not torch.float64:  # 0.1, where tolist() gives 0.10000000149011612
+        shortest = tensor.float().numpy().astype(str).astype(float)
+        tensor = torch.as_tensor(shortest)
+    return tensor.tolist() if tensor.isfinite().all() else _spelled(tensor.tolist())
+
+
+def _spelled(numbers: Any) -> Any:
+    if isinstance(numbers, list):
+        return [_spelled(item) for item in numbers]
+    return numbers if math.isfinite(numbers) else _SPELLINGS.get(numbers, "NaN")

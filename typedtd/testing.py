@@ -1,0 +1,102 @@
+"""Helpers for the tests of programs that use records."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from ._errors import brief, dotted, missing_extra, plural
+from ._leaves import Branch, Entry, as_leaf, describe
+from ._record import TensorCollection
+from ._typed import TypedTensorDict
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+__all__ = ["assert_close", "records"]
+
+_R = TypeVar("_R", bound=TypedTensorDict)
+
+
+def assert_close(
+    actual: TensorCollection,
+    expected: TensorCollection,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_device: bool = True,
+    check_dtype: bool = True,
+) -> None:
+    """Assert that two records have one batch size, the same keys, and close values.
+
+    Tensors are compared by `torch.testing.assert_close`, whose options these are, and other values
+    exactly. The records' classes need not match. The failure lists the path of every difference.
+    """
+    __tracebackhide__ = True
+    for record in (actual, expected):
+        if not isinstance(record, TensorCollection):
+            raise TypeError(f"expected a record, not {describe(record)}")
+    if (rtol is None) != (atol is None):
+        raise ValueError("give both rtol and atol, or neither")
+    options = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}
+    options |= {"check_device": check_device, "check_dtype": check_dtype}
+    if found := _differences(actual, expected, (), options):
+        lines = [f"{dotted(path) or 'the record'}: {text}" for path, text in found]
+        raise AssertionError("\n  ".join([plural(len(found), "difference"), *lines]))
+
+
+def _differences(actual: Entry, expected: Entry, path: tuple[str, ...], options: Any) -> list[Any]:
+    ours, theirs = as_leaf(actual), as_leaf(expected)
+    if isinstance(ours, Branch) and isinstance(theirs, Branch) and ours._batch == theirs._batch:
+        found = []
+        for key in dict.fromkeys([*theirs._data, *ours._data]):
+            if key in ours._data and key in theirs._data:
+                found += _differences(ours._data[key], theirs._data[key], (*path, key), options)
+            else:
+                found.append(((*path, key), "missing" if key in theirs._data else "not expected"))
+        return found
+    if isinstance(ours, Branch) or not ours._same(theirs):
+        shown = [
+            brief(leaf._export()) if leaf._kind == "rows" else leaf._describe()
+            for leaf in (theirs, ours)
+        ]
+        lengths = ", of other lengths" * (shown[0] == shown[1] and ours._kind == "ragged")
+        return [(path, f"expected {shown[0]}, found {shown[1]}{lengths}")]
+    if ours._payload() is not None:
+        try:
+            torch.testing.assert_close(ours._payload(), theirs._payload(), **options)
+        except AssertionError as error:
+            return [
+                (path, "; ".join(line.rstrip("!.") for line in str(error).splitlines() if line))
+            ]
+    return []
+
+
+def records(
+    cls: type[_R],
+    /,
+    batch_size: Sequence[int] | SearchStrategy[Sequence[int]] | None = None,
+    *,
+    dims: Mapping[Any, int] | None = None,
+    **fields: SearchStrategy[Any],
+) -> SearchStrategy[_R]:
+    """A Hypothesis strategy for records of a class that pass `validate()`.
+
+    It varies the batch size, named and ragged dimensions, dtypes within a family and which optional
+    fields are set, and often draws the edges of bounds. Records that a validator rejects are
+    filtered out, so give a strategy for a field where few would pass.
+
+    Args:
+        cls: The record class.
+        batch_size: A size, or a strategy of them. By default small, of rank 0 to 2.
+        dims: Fixed sizes for named dimensions, under nested keys for a nested record's.
+        fields: Strategies for fields; for a per-row field, of one row's value.
+    """
+    try:
+        from ._strategies import record_strategy
+    except ImportError as error:
+        raise missing_extra("hypothesis", error) from error
+    return record_strategy(cls, batch_size, dims or {}, fields)  # type: ignore[no-any-return]
