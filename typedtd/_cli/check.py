@@ -94,7 +94,7 @@ def _class(cls: Any, snapshot: Path) -> Iterator[Finding]:
 def _remedy(
     change: Change, old: Any, new: Any, schema: Schema, path: tuple[str, ...]
 ) -> str | None:
-    """What is missing, unless a class around the change has a new version and can migrate to it."""
+    """What is missing, unless a class around the change has a new version and migrates to it."""
     lacking = [v for v in range(old["version"], new["version"]) if v not in schema.migrations]
     bumped, of_data = new["version"] > old["version"], "data" in change.breaks
     if bumped and not (of_data and lacking):

@@ -65,7 +65,7 @@ def failure(error: Exception, path: str = "") -> Exit:
 
 
 def progress(path: str | Path, total: float | None = None) -> tqdm[Any]:
-    """A bar of fractions of `total`, or without one a count of rows. It shows only on a terminal."""
+    """A bar of fractions of `total`, or else a count of rows. It shows only on a terminal."""
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else None
     return tqdm(
         total=total,

@@ -125,7 +125,7 @@ def find_classes(target: str) -> list[type[TypedTensorDict]]:
 
 
 def find_class(target: str) -> type[TypedTensorDict]:
-    """The class of `file.py:Class`, `package.module:Class` or a snapshot. A dataclass is derived."""
+    """The class of `file.py:Class`, `module:Class` or a snapshot. A dataclass is derived."""
     if is_snapshot(Path(target)):
         try:
             schema = read_snapshot(Path(target))

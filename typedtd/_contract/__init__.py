@@ -1,4 +1,4 @@
-"""Schemas as JSON data: snapshots, classes and source code made from them, and their differences."""
+"""Schemas as JSON data: snapshots, classes and source made from them, and their differences."""
 
 from .build import build_class
 from .changes import Change, changes

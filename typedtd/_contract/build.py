@@ -8,6 +8,7 @@ import enum
 import functools
 import keyword
 import operator
+import types
 from typing import Annotated, Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -44,7 +45,7 @@ def _unavailable(*arguments: Any) -> Any:
 def build_class(schema: dict[str, Any], *, exact: bool = False) -> type[TypedTensorDict]:
     """A class that checks what the schema says, and has no validators.
 
-    Unless `exact`, a field whose default is not in the data becomes optional, and `merge` is dropped.
+    Unless `exact`, `merge` is dropped, and a field whose default is not held becomes optional.
     """
     return _Builder(exact).record(schema)  # type: ignore[no-any-return]
 
@@ -160,8 +161,13 @@ class _Builder:
             identifier(f["name"]): self._default(f.get("default"), f["type"]) for f in fields
         }
         if form == "namedtuple":
-            cls: Any = NamedTuple(name, list(hints.items()))  # type: ignore[misc]
-            return cls
+            body = {
+                f: make() if make and make is not _unavailable else value
+                for f, (value, make) in defaults.items()
+            }
+            body = {field: value for field, value in body.items() if value is not UNSET}
+            body |= {"__annotations__": hints, "__module__": __name__}
+            return types.new_class(name, (NamedTuple,), {}, lambda space: space.update(body))
         options = {
             field: {"default_factory": factory}
             if factory

@@ -74,7 +74,8 @@ def unheld(data: Any, path: str = "") -> Iterator[str]:
         if data.get("merges"):
             yield f"{path}: its merge function"
         if "opaque" in data:
-            yield f"{path}: {'its default' if data['opaque'] == 'default' else brief(data['opaque'])}"
+            what = "its default" if data["opaque"] == "default" else brief(data["opaque"])
+            yield f"{path}: {what}"
         for name, item in data.items():
             if name not in ("value", "fill"):
                 yield from unheld(item, path)

@@ -1,4 +1,4 @@
-"""A schema's data as a Python module. Names are checked identifiers, and all other text is quoted."""
+"""A schema's data as a Python module. Names are checked identifiers, and other text is quoted."""
 
 from __future__ import annotations
 
@@ -205,7 +205,8 @@ class _Writer:
         return [
             self._name("typedtd", repr(MARKERS[name]))
             if name in MARKERS
-            else f"{self._name('annotated_types', BOUNDS[name].__name__)}({quoted(decode(limit, {}))})"
+            else self._name("annotated_types", BOUNDS[name].__name__)
+            + f"({quoted(decode(limit, {}))})"
             for name, limit in data.get("constraints", {}).items()
         ]
 
@@ -213,9 +214,8 @@ class _Writer:
         if default is None:
             return {}
         if "fill" in default:
-            return {
-                "default": f"{self._name('typedtd', 'fill')}({quoted(decode(default['fill'], {}))})"
-            }
+            number = quoted(decode(default["fill"], {}))
+            return {"default": f"{self._name('typedtd', 'fill')}({number})"}
         if "member" in default and (owner := enum_in(type_data, default["member"])):
             return {"default": f"{self._type(owner)}.{identifier(default['member'])}"}
         if "value" not in default:

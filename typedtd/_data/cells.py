@@ -7,13 +7,15 @@ import math
 import re
 from typing import Any
 
-from .._errors import brief, mismatch
+from .._errors import ValidationError, brief, mismatch
 from .._leaves.rows import map_rows
 from .._schema import UNSET, MetaSpec, RowsSpec
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _INTEGER = re.compile(r"[+-]?\d{1,4000}")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"[+-]?\d{1,3}([,.'\s]\d{3})+([.,]\d+)?")
+_UNGROUP = "Save the file without thousands separators"
 _CODE = re.compile(r"0\d+|\d{19,}")  # an identifier, which would not survive as a number
 _WORDS: dict[str, Any] = {
     **dict.fromkeys(["nan", "-nan", "na", "n/a", "#n/a", "<na>", "null"], math.nan),
@@ -57,11 +59,9 @@ class Cells:
     def decode(self, cells: list[str], spec: Any) -> list[Any]:
         """A column's values for a field, or without one for inference."""
         if spec is None:
-            values = self._each(self._value, cells)
-            is_text = any(type(value) is str for value in values) or any(
-                map(_CODE.fullmatch, cells)
-            )
-            return [unguarded(cell) if cell else UNSET for cell in cells] if is_text else values
+            if any(map(self._is_text, cells)):
+                return [unguarded(cell) if cell else UNSET for cell in cells]
+            return self._each(self._value, cells)
         if not isinstance(spec, (MetaSpec, RowsSpec)):
             return self._each(self._value, cells)
         takes = set(spec.type.builtins)
@@ -76,6 +76,12 @@ class Cells:
 
         return self._each(decode, cells)
 
+    def _is_text(self, cell: str) -> bool:
+        try:
+            return bool(_CODE.fullmatch(cell)) or type(self._value(cell)) is str
+        except ValidationError:  # a number, though an unclear one
+            return False
+
     @staticmethod
     def _each(decode: Any, cells: list[str]) -> list[Any]:
         return map_rows(decode, cells, (len(cells),))
@@ -89,6 +95,8 @@ class Cells:
             if _THOUSANDS.fullmatch(text):
                 self._check_decimal(text)
             return float(text.replace(",", "."))
+        if _GROUPED.fullmatch(text):
+            raise mismatch("a plain number", brief(text), _UNGROUP)
         if text[:1] in ("[", "{"):
             try:
                 return json.loads(text)
@@ -100,5 +108,5 @@ class Cells:
         mark = "," if "," in text else "."
         usual = mark == "." and self._delimiter != ";"
         if self._marks != {mark} and (self._marks or not usual):
-            hint = f"Its {mark!r} may mark decimals or thousands; save the file without thousands separators"
+            hint = f"Its {mark!r} may mark decimals or thousands. {_UNGROUP}"
             raise mismatch("a number with one meaning", brief(text), hint)

@@ -11,10 +11,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from .._errors import FileFormatError, brief
+from .._errors import FileFormatError, brief, plural
 from .._formats import FilePath
 from .._formats.text import open_text
 from .._keys import Path
+from .._typed.loose import Spelled
 from .cells import Cells, guarded, unguarded
 from .tables import CHUNK_BYTES, CHUNK_ROWS, Layout, Table
 
@@ -28,9 +29,10 @@ def read(path: FilePath, layout: Layout) -> Iterator[Table]:
     with open_text(path) as file:
         sample = list(itertools.islice(file, _SAMPLE))
         delimiter, skipped = _find_header(sample, layout)
-        reader = csv.reader(
-            itertools.chain(sample[skipped:], file), delimiter=delimiter, strict=True
-        )
+        header = "".join(sample[skipped : skipped + 1])
+        spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # `a, b, c`
+        lines = itertools.chain(sample[skipped:], file)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         try:
             yield from _tables(reader, skipped, Cells(delimiter))
         except csv.Error as error:
@@ -64,7 +66,7 @@ def _find_header(sample: list[str], layout: Layout) -> tuple[str, int]:
         )
         for start, size, names in rows:
             known = sum(bool(layout.find([name]) or layout.element([name])) for name in names)
-            # Without a field's name to go by: the first row that is as wide as most, and well filled.
+            # With no field's name to go by: the first row that is as wide as most, and well filled.
             plausible = size == width and 2 * len(names) > width
             candidates.append(
                 ((known, plausible, width > 1, alike, width, -start), delimiter, start)
@@ -87,7 +89,8 @@ def _tables(reader: Any, skipped: int, cells: Cells) -> Iterator[Table]:
         if text and not text.isspace():
             if len(row) != width and (len(row) < named or "".join(row[width:]).strip()):
                 raise _Malformed(
-                    f"line {skipped + reader.line_num} has {len(row)} cells, and the header has {width}"
+                    f"line {skipped + reader.line_num} has {plural(len(row), 'cell')}, "
+                    f"and the header has {width}"
                 )
             rows.append(row if len(row) == width else (row + [""] * width)[:width])
             lines.append(skipped + reader.line_num)
@@ -122,5 +125,5 @@ def write(file: BinaryIO, tables: Iterable[dict[str, list[Any]]], delimiter: str
 
 def _cell(value: Any) -> str:
     if isinstance(value, str):
-        return guarded(value)
+        return value if isinstance(value, Spelled) else guarded(value)
     return "" if value is None else json.dumps(value)

@@ -45,7 +45,7 @@ def _parsed(text: str, path: FilePath, line: int, quick: bool) -> Any:
 def read_lines(path: FilePath) -> Iterator[Table]:
     """One object a line."""
     with open_text(path) as file:
-        done = 0
+        done, empty = 0, True
         while block := file.readlines(CHUNK_BYTES // 4):
             quick = _is_safe_for_orjson("".join(block))
             numbers = [at for at, text in enumerate(block, done + 1) if not text.isspace()]
@@ -57,6 +57,9 @@ def read_lines(path: FilePath) -> Iterator[Table]:
                     raise FileFormatError(f"{path}: line {at} is {brief(row)}, not an object{hint}")
             if rows:
                 yield Table(from_rows(rows), len(rows), numbers)
+                empty = False
+        if empty:
+            raise FileFormatError(f"{path}: it is empty")
 
 
 def read_document(path: FilePath) -> Iterator[Table] | dict[str, Any]:

@@ -1,6 +1,6 @@
 """Writing one record file from consecutive parts, in bounded memory.
 
-The header comes first and each tensor's bytes are contiguous, so the parts wait in a temporary file.
+The header comes first and a tensor's bytes are contiguous, so the parts wait in a temporary file.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .writer import Packer, write_packed, write_record
 
 
 def write_parts(parts: Iterable[Branch], batch: Shape | None, path: FilePath) -> None:
-    """Save rows that come in order, and make up `batch` if it is known. There is at least one part."""
+    """Save one or more parts that come in order, and make up `batch` if that is known."""
     remaining = iter(parts)
     head = list(itertools.islice(remaining, 2))
     if len(head) == 1:

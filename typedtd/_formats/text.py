@@ -42,7 +42,7 @@ def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
             line = next((at for at, text in enumerate(file, 1) if "\ufffd" in text), 1)
         name, byte = encoding.removesuffix("-sig").upper(), error.object[error.start]
         raise FileFormatError(
-            f"{path}: line {line} is not {name} (it has the byte {byte:#04x}). Save the file as UTF-8"
+            f"{path}: line {line} is not {name} (it has the byte {byte:#04x}). Save it as UTF-8"
         ) from None
 
 

@@ -122,8 +122,8 @@ def migration(*, from_version: int) -> Callable[[_Method], _Method]:
     """Mark a static method as the upgrade of stored records from one version to the next.
 
     It takes a plain `TensorDict`, in which `was` has been applied, and returns a record of the same
-    rows. Defaults are added afterwards. It must treat each row by itself, as a large file reaches it
-    in chunks.
+    rows. Defaults are added afterwards. It must treat each row by itself, as a large file reaches
+    it in chunks.
     """
     if type(from_version) is not int or from_version < 1:
         raise SchemaError(f"from_version is an integer from 1 up, not {brief(from_version)}")

@@ -61,7 +61,7 @@ def instance_of(record: Branch, cls: Any) -> Any:
     if faults:
         raise ValidationError(faults, type(record).__name__)
     if form == "model":
-        return cls.model_validate(values, by_name=True)
+        return cls.model_construct(**values)  # pydantic cannot apply a bound to a tensor
     late = [f.name for f in dataclasses.fields(cls) if not f.init] if form == "dataclass" else []
     instance = cls(**{name: value for name, value in values.items() if name not in late})
     for name in values.keys() & late:

@@ -12,6 +12,13 @@ from .._errors import gather, mismatch
 from .._leaves import Branch, Entry, MetaData, Ragged, Rows, as_leaf, describe
 from .._leaves.rows import map_rows, renest
 
+
+class Spelled(str):
+    """A number that JSON lacks, as opposed to text."""
+
+    __slots__ = ()
+
+
 _SPELLINGS = {math.inf: "Infinity", -math.inf: "-Infinity"}
 
 
@@ -44,4 +51,4 @@ def _numbers(tensor: Tensor) -> Any:
 def _spelled(numbers: Any) -> Any:
     if isinstance(numbers, list):
         return [_spelled(item) for item in numbers]
-    return numbers if math.isfinite(numbers) else _SPELLINGS.get(numbers, "NaN")
+    return numbers if math.isfinite(numbers) else Spelled(_SPELLINGS.get(numbers, "NaN"))

@@ -15,7 +15,7 @@ from .loose import loosened
 
 
 def core_schema(cls: Any, handler: Any) -> Any:
-    """Instances are validated, and anything else is parsed. JSON holds the fields and batch size."""
+    """Instances are validated, and all else is parsed. JSON holds the fields and batch size."""
     from pydantic_core import PydanticCustomError
     from pydantic_core import core_schema as core
 

@@ -1,0 +1,218 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, Mixed, assert_rows, ids_of, mixed, refused
+
+import typedtd
+from typedtd._formats import reader
+
+HEAD = """
+from typing import Annotated
+import torch
+from torch import Tensor
+from typedtd import *
+X = Annotated[Tensor, torch.float32, ""]
+"""
+V1 = """
+class Inner(TypedTensorDict):
+    x: X
+
+class Step(TypedTensorDict):
+    rew: X
+    inner: Inner
+"""
+V3 = """
+class Inner(TypedTensorDict, version=2):
+    x: Annotated[Tensor, torch.int64, ""]
+
+    @migration(from_version=1)
+    def rounded(old):
+        return old.set("x", old["x"].long())
+
+class Step(TypedTensorDict, version=4):
+    reward: X = field(was="rew")
+    inner: Inner
+    total: X
+    weight: X = fill(1.0)
+
+    @migration(from_version=3)
+    @staticmethod
+    def summed(old):
+        return old.set("total", old["reward"] + old["inner", "x"])
+
+    @staticmethod
+    @migration(from_version=1)
+    def scaled(old):
+        return old.set("reward", old["reward"] * 10)
+
+    @migration(from_version=2)
+    def nothing(old):
+        return old
+"""
+
+
+def write(source):
+    Path("steps.py").write_text(HEAD + source)
+
+
+def classes():
+    namespace = {"__name__": "steps"}
+    exec(Path("steps.py").read_text(), namespace)
+    return namespace["Step"]
+
+
+def test_this_repository_keeps_its_contract(run, monkeypatch):
+    monkeypatch.chdir(ROOT / "docs")
+    assert run("check") == (0, "ok: 4 snapshots, stubs\n")
+
+
+def test_lock_change_check_migrate(run, monkeypatch):
+    write(V1)
+    assert "Run `typedtd lock`" in run("check", "steps.py")[1]
+    assert run("lock", "steps.py") == (
+        0,
+        "schemas/Inner.json: written\nschemas/Step.json: written\n",
+    )
+    assert run("lock", "steps:Step")[1] == "schemas/Step.json: unchanged\n"
+    assert run("check", "steps") == (0, "ok: 2 snapshots\n")
+    classes()(rew=torch.arange(20.0), inner={"x": torch.ones(20)}).save("old.safetensors")
+    before = Path("old.safetensors").read_bytes()
+
+    write(V1 + "    extra: X | None = None")
+    assert run("check", "steps")[0] == 0
+    write(V1.replace("rew: X", "reward: X"))
+    status, output = run("check", "steps")
+    assert status == 1
+    assert "error: rew: removed (breaks code and stored data)" in output
+    assert "give Step version=2, and add to Step a @typedtd.migration(from_version=1)" in output
+    write(
+        V1.replace("rew: X", "reward: X").replace(
+            "Step(TypedTensorDict", "Step(TypedTensorDict, version=2"
+        )
+    )
+    assert run("check", "steps")[0] == 1
+    write(
+        V1.replace("rew: X", "r: X = field(was='rew')").replace(
+            "Step(TypedTensorDict", "Step(TypedTensorDict, version=2"
+        )
+    )
+    assert run("check", "steps")[0] == 0
+    write(V3)
+    assert run("check", "steps")[0] == 0
+    assert run("diff", "old.safetensors", "schemas/Step.json") == (0, "ok: no differences\n")
+    assert (
+        "inner.x: dtype float32 became int64" in run("diff", "schemas/Step.json", "steps:Step")[1]
+    )
+
+    monkeypatch.setattr(reader, "_WINDOW_ROWS", 7)
+    assert "once migrated" in run("validate", "steps:Step", "old.safetensors")[1]
+    assert run("migrate", "old.safetensors", "new.safetensors")[0] == 2
+    Path("pyproject.toml").write_text("[tool.typedtd]\ntargets = ['steps']")
+    assert run("migrate", "old.safetensors", "new.safetensors") == (
+        0,
+        "new.safetensors: 20 rows written\n",
+    )
+    for name in ("old", "new"):
+        step = classes().load(f"{name}.safetensors", verify=True)
+        assert (step.total.tolist(), step.weight.sum()) == (list(range(1, 200, 10)), 20)
+    assert run("migrate", "old.safetensors", "./old.safetensors", "--force")[0] == 2
+    assert Path("old.safetensors").read_bytes() == before
+
+    write(V3.replace('old["reward"] * 10', 'old["rewrd"]'))
+    status, output = run("migrate", "old.safetensors", "bad.safetensors")
+    assert (
+        status,
+        "scaled() to migrate version 1" in output,
+        Path("bad.safetensors").exists(),
+    ) == (1, True, False)
+
+
+def test_a_migration_needs_its_version():
+    with refused("version=2", error=typedtd.SchemaError):
+
+        class Early(typedtd.TypedTensorDict):
+            @typedtd.migration(from_version=1)
+            def up(old): ...  # noqa: N805
+
+
+@pytest.mark.parametrize("batch", [(20,), (4, 5), (2, 9)])
+def test_streaming_keeps_every_kind_of_field(run, monkeypatch, batch):
+    monkeypatch.setattr(reader, "_WINDOW_ROWS", 7)
+    mixed(ids_of(*batch)).save("a.safetensors")
+    assert run("migrate", "a.safetensors", "b.safetensors", "--schema", "support:Mixed")[0] == 0
+    assert_rows(Mixed.load("b.safetensors", verify=True), ids_of(*batch))
+
+
+def test_a_whole_project_in_each_format(run):
+    write(V1)
+    Path("pyproject.toml").write_text(
+        "[tool.typedtd]\ntargets = ['steps.py']\nstubs = ['steps']\n"
+        "data = {'steps:Step' = ['*.csv']}"
+    )
+    Path("a,b.csv").write_text("rew,inner.x\n1,2\n")
+    assert run("lock")[0] == run("stubs", "steps")[0] == 0
+    assert run("check") == (0, "ok: 2 snapshots, stubs, 1 data file\n")
+    write("class Step(TypedTensorDict):\n    rew: X\n    a: X = field(key='%\\n::error::')")
+    Path("a,b.csv").write_text("rew\n\n1\nx\n")
+    status, output = run("check", "--format", "json")
+    errors = [f for f in json.loads(output)["findings"] if f["level"] == "error"]
+    assert status == 1
+    assert {f["file"] for f in errors} == {
+        "steps.py",
+        "schemas/Inner.json",
+        "stubs/steps.pyi",
+        "a,b.csv",
+    }
+    lines = run("check", "--format", "github")[1].splitlines()
+    assert len(lines) == len(json.loads(output)["findings"])
+    assert any(
+        line.startswith("::error file=a%2Cb.csv,line=4,title=a%2Cb.csv::rew: ") for line in lines
+    )
+    Path("pyproject.toml").write_text("[tool.typedtd]\ntarget = ['steps.py']")
+    assert "Did you mean 'targets'" in run("check")[1]
+
+
+def test_a_snapshot_checks_data_without_the_code(run):
+    mixed(ids_of(3)).save("a")
+    assert run("lock", "support:Mixed", "--dir", "locks")[0] == 0
+    assert run("validate", "locks/Mixed.json", "a")[0] == 0
+    mixed(ids_of(3)).to_tensordict().set("id", torch.ones(3)).save("a")
+    assert "id: expected int64" in run("validate", "locks/Mixed.json", "a")[1]
+
+
+def test_generate(run):
+    write(
+        "import dataclasses\n@dataclasses.dataclass\nclass Row:\n    shape: X\n    name: str = 'a'"
+    )
+    assert run("generate", "steps:Row", "-o", "made.py") == (0, "")
+    assert (
+        'shape_: Annotated[Tensor, torch.float32, ""] = field(key="shape")'
+        in Path("made.py").read_text()
+    )
+    assert run("diff", "steps:Row", "made.py:Row") == (0, "ok: no differences\n")
+    assert run("generate", "steps:Row", "-o", "made.py")[0] == 2
+    assert "action_exists()" in run("generate", ROOT / "schemas" / "Step.json")[1]
+
+
+def test_infer(run):
+    for name, size in (("a", 3), ("b", 5)):
+        fields = {
+            "obs": torch.ones(2, size, 2),
+            "next": {"obs": torch.ones(2, size).long()},
+            "note": ["x", None],
+        }
+        typedtd.TensorDict(fields | ({"only": torch.ones(2)} if size == 3 else {}), [2]).save(name)
+    assert run("infer", "a", "b", "--name", "Step", "-o", "made.py")[0] == 0
+    assert run("validate", "made.py:Step", "a", "b")[0] == 0
+    text = Path("made.py").read_text()
+    assert 'obs: Annotated[Tensor, torch.float32, "obs_dim0 2"]' in text
+    assert "note: NonTensor[str | None]" in text
+    assert 'only: Annotated[Tensor, torch.float32, ""] | None = None' in text
+    Path("c.jsonl").write_text(
+        '{"Token ids": [1, 2], "p": [0.1, 1], "n": 1e-60}\n{"Token ids": [], "p": [], "n": 2}'
+    )
+    output = run("infer", "c.jsonl")[1]
+    assert 'p: Annotated[Tensor, torch.float32, "~token_ids_length"]' in output
+    assert 'n: Annotated[Tensor, torch.float64, ""]' in output
