@@ -352,7 +352,7 @@ def test_schema_of_is_plain_data():
                 "constraints": {"finite": True},
                 "was": ["w"],
             },
-            {"name": "tag", "kind": "rows", "type": "int | None"},
+            {"name": "tag", "kind": "rows", "type": {"of": "union", "args": ["int", "None"]}},
             {"name": "left", "kind": "record", "shape": "", "type": "Tree", "optional": True},
         ],
         "validators": ["balanced"],

@@ -106,9 +106,8 @@ def _remedy(
             return _remedy(change, was["schema"], now["schema"], spec.cls._schema, path[1:])
     steps = [f"give {schema.name} version={max(old['version'] + 1, new['version'])}"] * (not bumped)
     if of_data:
-        steps.append(
-            f"add to {schema.name} a @typedtd.migration(from_version={(*lacking, old['version'])[0]})"
-        )
+        first = lacking[0] if lacking else old["version"]
+        steps.append(f"add to {schema.name} a @typedtd.migration(from_version={first})")
     return ", and ".join(steps)
 
 

@@ -22,9 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     parser.usage = "%(prog)s [-h] [CLASS] FILE [FILE ...]"
     parser.epilog = (
-        "CLASS is file.py:Class, package.module:Class or a snapshot. Without "
-        " it, only the files' own "
-        "integrity is checked. Files are read a window of rows at a time."
+        "CLASS is file.py:Class, package.module:Class or a snapshot. Without it, only the files' "
+        "own integrity is checked. Files are read a window of rows at a time."
     )
     parser.add_argument("paths", nargs="+", metavar="FILE", help="a data file")
 

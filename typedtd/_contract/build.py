@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import enum
 import functools
@@ -114,8 +113,7 @@ class _Builder:
             return fill(decode(default["fill"], {})), None
         if "value" in default:
             value = decode(default["value"], {})
-            mutable = isinstance(value, (list, dict, set))
-            return (UNSET, functools.partial(copy.deepcopy, value)) if mutable else (value, None)
+            return (UNSET, type(value)) if is_empty_container(value) else (value, None)
         if "member" in default and (owner := enum_in(type_data, default["member"])):
             return self._type(owner)[default["member"]], None
         return UNSET, _unavailable
@@ -188,6 +186,11 @@ class _Builder:
         }
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         return pydantic.create_model(name, __config__=config, **declared)
+
+
+def is_empty_container(value: Any) -> bool:
+    """Whether a default is one that its class makes anew, as `default_factory=list` does."""
+    return isinstance(value, (list, dict, set)) and not value
 
 
 def _constraints(data: dict[str, Any]) -> list[Any]:

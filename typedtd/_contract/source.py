@@ -15,7 +15,7 @@ from typing import Any
 
 from .._values.codec import decode
 from .._values.typedata import BOUNDS, NAMED
-from .build import DTYPES, MARKERS, OPTIONS, PLAIN, enum_in, identifier
+from .build import DTYPES, MARKERS, OPTIONS, PLAIN, enum_in, identifier, is_empty_container
 
 Data = dict[str, Any]
 
@@ -221,13 +221,9 @@ class _Writer:
         if "value" not in default:
             return {"default_factory": self._unwritten()}
         value = decode(default["value"], {})
-        if not isinstance(value, (list, dict, set)):
-            return {"default": quoted(value)}
-        return {
-            "default_factory": f"lambda: {value!r}"
-            if value
-            else self._name("builtins", type(value).__name__)
-        }
+        if is_empty_container(value):
+            return {"default_factory": self._name("builtins", type(value).__name__)}
+        return {"default": quoted(value)}
 
     def _type(self, data: Any) -> str:
         if isinstance(data, str):
@@ -313,5 +309,5 @@ def _folded(line: str, indent: int = 4) -> str:
     )
     head, tail = line[:start], line[stop:]
     if indent + len(head) > _WIDTH:
-        head = _folded(head[:-1], indent) + head[-1]
+        head = _folded(head[:-1], indent + 1) + head[-1]
     return f"{head}\n{body}{tail[0]}{_folded(tail[1:], indent + 1) if tail[1:].strip() else ''}"

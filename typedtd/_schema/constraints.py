@@ -64,21 +64,21 @@ class Constraints:
 
     def offences(self, values: Tensor, rank: int) -> Iterator[Offence]:
         """Each broken rule, with a mask over the first `rank` dimensions."""
+        summaries: dict[Any, Tensor] = {}  # rules share them
         for rule in self._rules():
             if is_compiling():
                 assert_in_graph(rule.holds(values).all(), f"expected {rule.text}")
             elif values.numel() and not values.is_meta:
-                yield from _scan(rule, values.detach(), rank)
+                yield from _scan(rule, values.detach(), rank, summaries)
 
     def _rules(self) -> list[_Rule]:
-        rules = []
+        rules = [
+            _Rule(f"values {symbol} {limit}", functools.partial(_within, name, limit), _extremes)
+            for name, symbol in _SYMBOLS.items()
+            if (limit := getattr(self, name)) is not None
+        ]
         if self.finite:
-            rules.append(_Rule("finite values", _is_finite, lambda t: _widened(t).sum()))
-        for name, symbol in _SYMBOLS.items():
-            if (limit := getattr(self, name)) is not None:
-                extreme = functools.partial(_extreme, least=name[0] == "g")
-                within = functools.partial(_within, name, limit)
-                rules.append(_Rule(f"values {symbol} {limit}", within, extreme))
+            rules.insert(0, _Rule("finite values", _is_finite, _extremes if rules else _total))
         if (step := self.multiple_of) is not None:
             rules.append(_Rule(f"multiples of {step}", functools.partial(_is_multiple, step)))
         if self.one_hot:
@@ -131,15 +131,20 @@ class Constraints:
         return low, high if has_high else min(high, low + span)
 
 
-def _scan(rule: _Rule, values: Tensor, rank: int) -> Iterator[Offence]:
+def _scan(
+    rule: _Rule, values: Tensor, rank: int, summaries: dict[Any, Tensor]
+) -> Iterator[Offence]:
     rows = values if rank or values.ndim > 1 else values[None]
     lead = max(rank, 1)
     mask, found = None, ""
     step = max(1, _PIECE * len(rows) // rows.numel())
     for start in range(0, len(rows), step):
         piece = rows[start : start + step]
-        if rule.summary and rule.holds(rule.summary(piece)):
-            continue
+        if rule.summary:
+            if (rule.summary, start) not in summaries:
+                summaries[rule.summary, start] = rule.summary(piece)
+            if all(rule.holds(summaries[rule.summary, start]).tolist()):
+                continue
         bad = ~rule.holds(piece)
         if bad.any():
             if mask is None:
@@ -169,12 +174,17 @@ def _is_finite(tensor: Tensor) -> Tensor:
     return _widened(tensor).isfinite()
 
 
-def _extreme(tensor: Tensor, *, least: bool) -> Tensor:
+def _total(tensor: Tensor) -> Tensor:
+    return _widened(tensor).sum()[None]
+
+
+def _extremes(tensor: Tensor) -> Tensor:
+    """The least and the greatest element, both NaN if any is."""
     if tensor.is_complex():
-        return tensor.new_zeros(())
+        return _total(tensor)
     if tensor.dtype is torch.uint64:
-        return _flip_sign(_extreme(_flip_sign(tensor), least=least)).view(torch.uint64)
-    return _widened(tensor).amin() if least else _widened(tensor).amax()
+        return _flip_sign(_extremes(_flip_sign(tensor))).view(torch.uint64)
+    return torch.stack(_widened(tensor).aminmax())
 
 
 def _flip_sign(tensor: Tensor) -> Tensor:
