@@ -11,10 +11,41 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from . import _data  # noqa: F401 (it teaches `load` the other formats)
     from ._dtypes import Complex, Floating, Integer
     from ._errors import Fault, FileFormatError, LockedError, SchemaError, ValidationError
-    from ._keys import NestedKey
-    from ._leaves import MetaData, NonTensor, Rows
+    from ._keys import NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
+    from ._leaves import (
+        MetaData,
+        NonTensor,
+        NonTensorData,
+        NonTensorStack,
+        Rows,
+        UnbatchedTensor,
+        is_non_tensor,
+    )
     from ._leaves import restore as _restore  # noqa: F401 (pickles name it)
     from ._record import TensorCollection, TensorDict, cat, load, stack
+    from ._record.casts import is_bool, is_floating, is_inexact, is_integer
+    from ._record.display import get_printoptions, set_printoptions
+    from ._record.functions import (
+        collate,
+        default_is_leaf,
+        dense_stack_tds,
+        from_any,
+        from_dict,
+        from_namedtuple,
+        from_pytree,
+        from_struct_array,
+        from_tuple,
+        fromkeys,
+        group_by,
+        is_leaf_nontensor,
+        is_tensor_collection,
+        merge_tensordicts,
+        pad,
+        save,
+    )
+    from ._record.joins import lazy_stack, maybe_dense_stack
+    from ._record.lazy import LazyStackedTensorDict
+    from ._record.padding import pad_sequence
     from ._schema import (
         FieldInfo,
         Finite,
@@ -27,6 +58,8 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         validator,
     )
     from ._typed import TypedTensorDict, derive, schema_of
+    from ._typed.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
+    from .testing import assert_close
 
     TensorDictBase = TensorCollection
 else:
@@ -46,27 +79,65 @@ __all__ = [
     "Finite",
     "Floating",
     "Integer",
+    "LazyStackedTensorDict",
     "LockedError",
     "MetaData",
     "NestedKey",
     "NonTensor",
+    "NonTensorData",
+    "NonTensorStack",
     "OneHot",
     "Rows",
     "SchemaError",
     "SchemaInfo",
+    "TensorClass",
     "TensorCollection",
     "TensorDict",
     "TensorDictBase",
     "TypedTensorDict",
     "Unbatched",
+    "UnbatchedTensor",
     "ValidationError",
+    "assert_close",
     "cat",
+    "collate",
+    "default_is_leaf",
+    "dense_stack_tds",
     "derive",
     "field",
     "fill",
+    "from_any",
+    "from_dataclass",
+    "from_dict",
+    "from_namedtuple",
+    "from_pytree",
+    "from_struct_array",
+    "from_tuple",
+    "fromkeys",
+    "get_printoptions",
+    "group_by",
+    "is_bool",
+    "is_floating",
+    "is_inexact",
+    "is_integer",
+    "is_leaf_nontensor",
+    "is_non_tensor",
+    "is_tensor_collection",
+    "is_tensorclass",
+    "lazy_stack",
     "load",
+    "maybe_dense_stack",
+    "merge_tensordicts",
     "migration",
+    "pad",
+    "pad_sequence",
+    "save",
     "schema_of",
+    "set_printoptions",
     "stack",
+    "tensorclass",
+    "unravel_key",
+    "unravel_key_list",
+    "unravel_key_to_tuple",
     "validator",
 ]

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 import torch._functorch.apis
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.utils._pytree import MappingKey, register_pytree_node
+from torch.utils._pytree import (
+    MappingKey,
+    register_pytree_node,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "MappingKey",
     "assert_in_graph",
+    "can_fuse",
     "crossing_vmap",
     "default_collate_fn_map",
+    "foreach",
+    "has_storage",
     "is_compiling",
     "is_mapped",
     "ragged_dim",
@@ -26,10 +37,37 @@ __all__ = [
     "run_while_tracing",
     "shares_memory",
     "storage_of",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
     "view_base",
+    "without_subclasses",
 ]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def foreach(name: str) -> Any:
+    """The kernel that does a tensor method to lists of tensors, or None."""
+    return getattr(torch, f"_foreach_{name}", None)
+
+
+def can_fuse(tensors: Iterable[Tensor]) -> bool:
+    """Whether a `foreach` kernel would do just what a loop does.
+
+    It has no rules for `torch.func`, and under autograd it ties all of its results to one node.
+    """
+    return not (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (torch.is_grad_enabled() and any(map(_requires_grad, tensors)))
+    )
 
 
 def shares_memory(left: Tensor, right: Tensor) -> bool:
@@ -37,6 +75,11 @@ def shares_memory(left: Tensor, right: Tensor) -> bool:
     if is_compiling():
         return view_base(left) is view_base(right)
     return storage_of(left) == storage_of(right)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether a tensor has memory of its own, unlike a sparse one or one inside `vmap`."""
+    return _unwrapped(tensor) is tensor and torch._C._has_storage(tensor)
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -26,6 +26,11 @@ def to_path(key: object) -> Path:
     if isinstance(key, str):
         return (key,)
     if isinstance(key, tuple) and key:
+        for part in key:
+            if type(part) is not str:
+                break
+        else:
+            return key
         return tuple([name for part in key for name in to_path(part)])
     raise TypeError(f"a key is a string or a tuple of strings, not {brief(key)}")
 
@@ -33,6 +38,21 @@ def to_path(key: object) -> Path:
 def from_path(path: Path) -> NestedKey:
     """The shortest spelling of a path."""
     return path[0] if len(path) == 1 else path
+
+
+def unravel_key(key: NestedKey) -> NestedKey:
+    """A nested key as one string, or as a flat tuple of them."""
+    return from_path(to_path(key))
+
+
+def unravel_key_list(keys: Iterable[NestedKey]) -> list[NestedKey]:
+    """`unravel_key` of each."""
+    return [unravel_key(key) for key in keys]
+
+
+def unravel_key_to_tuple(key: NestedKey) -> tuple[str, ...]:
+    """A nested key as a flat tuple of strings."""
+    return to_path(key)
 
 
 def nested_spelling(key: object, known: Container[str]) -> str:
@@ -49,6 +69,9 @@ def nest(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Group values under nested keys by their first name: `("a", "b")` goes in a patch at `a`."""
     tree: dict[str, Any] = {}
     for key, value in items:
+        if type(key) is str and key not in tree:
+            tree[key] = value
+            continue
         path = to_path(key)
         node = tree
         for name in path[:-1]:

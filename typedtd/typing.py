@@ -2,7 +2,20 @@
 
 from ._leaves.ragged import RaggedField
 from ._leaves.rows import NestedList
+from ._record.casts import CastFilter
 from ._record.core import BatchSize, Device
 from ._record.indexing import At, RowIndex
+from ._record.pieces import Shards
+from ._record.reducing import Extremes
 
-__all__ = ["At", "BatchSize", "Device", "NestedList", "RaggedField", "RowIndex"]
+__all__ = [
+    "At",
+    "BatchSize",
+    "CastFilter",
+    "Device",
+    "Extremes",
+    "NestedList",
+    "RaggedField",
+    "RowIndex",
+    "Shards",
+]

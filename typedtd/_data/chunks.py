@@ -13,8 +13,8 @@ from .._errors import Fault, ValidationError, brief
 from .._formats import FilePath, RecordFile
 from .._keys import Path
 from .._leaves import Branch, Tree
-from .._record.collection import shared_start
 from .._record.core import to_batch, to_names
+from .._record.importing import shared_start
 from .._schema import UNSET, Intake, MetaSpec, RowsSpec, Schema, to_columns
 from .._schema.columns import Column
 from . import array_files, arrow_files, csv_files, json_files

@@ -194,7 +194,8 @@ class _Unpacker:
             raise Damage(f"its records nest more than {MAX_DEPTH} levels deep")
         batch = self._batch(node, path, parent)
         names = _strings(node, "names", (str, type(None))) or None
-        if names and len(names) != len(batch):
+        ragged = parse_shape(node["ragged"], "a ragged batch") if "ragged" in node else None
+        if names and len(names) != len(batch) + (0 if ragged is None else 1 + len(ragged)):
             raise Damage(f"it has {len(names)} names for the batch size {list(batch)}")
         entries = {}
         for key, child in _member(node, "entries", dict).items():
@@ -213,6 +214,7 @@ class _Unpacker:
             riders=_strings(node, "riders"),
             unset=_strings(node, "unset"),
             version=_member(node, "version", (int, type(None))) or 0,
+            ragged=ragged,
         )
 
     def dotted(self, names: dict[str, str], schema: Schema | None, depth: int) -> Tree:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._dtypes import dtype_name
 from .._errors import gather, mismatch
 from .._keys import MAX_DEPTH, Path
-from .._leaves import Branch, Dense, Entry, MetaData, Ragged, Rows, as_leaf, describe
+from .._leaves import Branch, Dense, Entry, MetaData, Ragged, Rows, Tree, as_leaf, describe
 from .._leaves.rows import map_rows
 from .._schema import RecordSpec, Schema, describe_schema
 from .._values import ValueType
@@ -79,10 +79,12 @@ class Packer:
         if len(path) >= MAX_DEPTH:
             raise mismatch(f"at most {MAX_DEPTH} levels of nested records", "more")
         fields = declared.fields if declared else {}
+        branch = branch._as_stored()
 
         def pack(key: str, entry: Entry) -> dict[str, Any]:
             leaf = as_leaf(entry)
             if not isinstance(leaf, Branch):
+                leaf._extent()  # raises for an entry that a lazy stack cannot put together
                 return {"kind": leaf._kind, **_PACKERS[leaf._kind](self, leaf, (*path, key))}
             spec = fields[key].spec if key in fields else None
             schema = spec.cls._schema if isinstance(spec, RecordSpec) else leaf._schema
@@ -97,7 +99,10 @@ class Packer:
             "unset": [key for key in fields if key not in branch._data],
         }
         entries = gather(branch._data.items(), pack, type(branch).__name__)
-        return {k: v for k, v in node.items() if v or k == "batch"} | {"entries": entries}
+        node = {name: value for name, value in node.items() if value or name == "batch"}
+        if isinstance(branch, Tree) and branch.ragged is not None:
+            node["ragged"] = branch.ragged
+        return node | {"entries": entries}
 
     def add(self, tensor: Any, path: Path, part: str = "") -> str:
         """Collect a tensor, under its dotted path where that is free, and give its name."""

@@ -2,13 +2,15 @@
 
 from .base import Branch, Entry, Leaf, Tree, restore
 from .coerce import check_batch, infer_entry
-from .dense import Dense, UnbatchedLeaf, as_leaf, describe
+from .dense import Dense, as_leaf, describe
 from .index import Index
-from .metadata import MetaData, Repeated
-from .ops import Join, Names, Rebatch, Shape, expansion
+from .metadata import MetaData
+from .nontensor import NonTensorData, NonTensorStack, Repeated, is_non_tensor
+from .ops import Join, Names, Rebatch, Reduction, Shape, expansion
 from .ragged import Ragged
 from .rows import NonTensor, Rows
 from .steps import Step, run
+from .unbatched import UnbatchedLeaf, UnbatchedTensor
 
 __all__ = [
     "Branch",
@@ -20,19 +22,24 @@ __all__ = [
     "MetaData",
     "Names",
     "NonTensor",
+    "NonTensorData",
+    "NonTensorStack",
     "Ragged",
     "Rebatch",
+    "Reduction",
     "Repeated",
     "Rows",
     "Shape",
     "Step",
     "Tree",
     "UnbatchedLeaf",
+    "UnbatchedTensor",
     "as_leaf",
     "check_batch",
     "describe",
     "expansion",
     "infer_entry",
+    "is_non_tensor",
     "restore",
     "run",
 ]

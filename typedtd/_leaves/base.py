@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._errors import FileFormatError, mismatch
 from .index import Index
-from .ops import Join, Names, Rebatch, Shape
+from .ops import Cut, Join, Names, Rebatch, Reduction, Shape
 from .steps import Step
 
 Entry: TypeAlias = Any
@@ -32,6 +32,9 @@ class Leaf:
     _kind: ClassVar[str]
     """The name under which files and pickles know this kind."""
 
+    _numeric: ClassVar[bool] = False
+    """Whether arithmetic reaches it."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "_kind" in vars(cls):
@@ -46,6 +49,10 @@ class Leaf:
     def _read(self) -> Any:
         """What `record[key]` gives."""
         return self
+
+    def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
+        """The same where no field declares it. `wrapped`: in a form that says what kind it is."""
+        return self._read()
 
     def _export(self) -> Any:
         """What `to_dict` gives."""
@@ -77,9 +84,9 @@ class Leaf:
         """Follow a batch operation."""
         return self
 
-    def _pieces(self, cut: Callable[[Tensor], Any], ops: Sequence[Rebatch]) -> Sequence[Entry]:
-        """Follow one batch operation per piece. `cut` does them all to a tensor in one call."""
-        return [self._rebatch(op) for op in ops]
+    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+        """Follow one batch operation per piece."""
+        return [self._rebatch(op) for op in cut.ops()]
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         """Join `parts`, this leaf first, which come from records of these batch sizes."""
@@ -95,6 +102,10 @@ class Leaf:
     def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Entry:
         """Like `_map`, for a result whose rows are still this record's, as `detach` gives."""
         return self if self._payload() is None else self._map(fn)
+
+    def _reduce(self, op: Reduction, batch: Shape) -> Entry:
+        """Follow a reduction, in a record of this batch size."""
+        return self
 
     def _operand(self, other: Any, batch: Shape) -> Any:
         """Line up another record's entry with the payload."""
@@ -168,10 +179,20 @@ class Branch(Leaf):
     _batch: Shape
 
     _schema: ClassVar[Any] = None
+    _numeric = True
 
     @property
     def _names(self) -> Names | None:
         raise NotImplementedError
+
+    @property
+    def _members(self) -> Sequence[Any]:
+        """The records that this one is made of, if it has no entries of its own."""
+        return ()
+
+    def _as_stored(self) -> Branch:
+        """The form in which a file holds it."""
+        return self
 
     def _extent(self) -> Shape:
         return self._batch
@@ -183,7 +204,7 @@ class Branch(Leaf):
 class Tree(Branch):
     """Entries on their way from a file, or from another record, into a record class."""
 
-    __slots__ = ("batched", "names", "riders", "unset", "version")
+    __slots__ = ("batched", "names", "ragged", "riders", "unset", "version")
 
     def __init__(
         self,
@@ -194,6 +215,7 @@ class Tree(Branch):
         riders: Collection[str] = (),
         unset: Collection[str] = (),
         version: int = 0,
+        ragged: Shape | None = None,
     ) -> None:
         self._data = entries
         self._batch = batch or ()
@@ -205,6 +227,8 @@ class Tree(Branch):
         self.unset = unset
         """Optional fields that were left out on purpose, and so take no default."""
         self.version = version
+        self.ragged = ragged
+        """If the entries' ragged axis is a batch dimension, the batch dimensions after it."""
 
     @property
     def _names(self) -> Names | None:

@@ -10,10 +10,11 @@ from torch import Tensor
 from .._errors import ValidationError, mismatch
 from .base import Entry, Leaf
 from .dense import NUMBERS, as_leaf, describe, innermost, to_tensor
-from .metadata import Repeated
+from .nontensor import NonTensorData, Repeated
 from .ops import Shape
 from .ragged import Ragged, is_jagged
 from .rows import Rows
+from .unbatched import UnbatchedLeaf, UnbatchedTensor, unmarked
 
 
 def infer_entry(value: Any, batch: Shape) -> Entry:
@@ -21,7 +22,13 @@ def infer_entry(value: Any, batch: Shape) -> Entry:
     entry: Entry
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "OSU":
         value = value.tolist()
-    if isinstance(value, Tensor):
+    if isinstance(value, UnbatchedTensor):
+        entry = UnbatchedLeaf(unmarked(value), marked=True)
+    elif isinstance(value, UnbatchedLeaf):
+        entry = value if value.marked else UnbatchedLeaf(value.tensor, marked=True)
+    elif isinstance(value, NonTensorData):
+        entry = Repeated(value._value)
+    elif isinstance(value, Tensor):
         if value.is_nested and not is_jagged(value):
             raise mismatch("a dense or jagged tensor", describe(value), "Use layout=torch.jagged")
         entry = Ragged.from_jagged(value) if value.is_nested else value

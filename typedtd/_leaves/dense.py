@@ -12,10 +12,9 @@ from torch import Tensor
 from .._compat import is_compiling, view_base
 from .._dtypes import dtype_name, holds
 from .._errors import ValidationError, brief, mismatch
-from .._values import same_value
 from .base import Entry, Leaf
 from .index import Index
-from .ops import Join, Rebatch, Shape, broadcasts
+from .ops import Cut, Join, Rebatch, Reduction, Shape, broadcasts
 from .steps import Assignment, Step
 
 NUMBERS = (bool, int, float, complex)
@@ -26,6 +25,7 @@ class Dense(Leaf):
 
     __slots__ = ("tensor",)
     _kind = "tensor"
+    _numeric = True
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -48,8 +48,8 @@ class Dense(Leaf):
     def _rebatch(self, op: Rebatch) -> Entry:
         return op.fn(self.tensor)
 
-    def _pieces(self, cut: Callable[[Tensor], Any], ops: Sequence[Rebatch]) -> Sequence[Entry]:
-        return cut(self.tensor)  # type: ignore[no-any-return]
+    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+        return cut.fn(self.tensor)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         try:
@@ -64,6 +64,9 @@ class Dense(Leaf):
                 ):
                     raise disagreement(self, part, at) from None
             raise
+
+    def _reduce(self, op: Reduction, batch: Shape) -> Entry:
+        return op.of(self.tensor, len(batch))
 
     def _operand(self, other: Any, batch: Shape) -> Any:
         if not isinstance(other, Tensor):
@@ -99,66 +102,6 @@ class Dense(Leaf):
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
         return parts["tensor"]
-
-
-class UnbatchedLeaf(Dense):
-    """A tensor without batch dimensions, which every row shares."""
-
-    __slots__ = ()
-    _kind = "unbatched"
-
-    def _describe(self) -> str:
-        return f"unbatched {describe(self.tensor)}"
-
-    def _extent(self) -> None:
-        return None
-
-    def _with_payload(self, tensor: Any) -> Entry:
-        return UnbatchedLeaf(tensor)
-
-    def _rebatch(self, op: Rebatch) -> Entry:
-        return self
-
-    def _pieces(self, cut: Callable[[Tensor], Any], ops: Sequence[Rebatch]) -> Sequence[Entry]:
-        return [self] * len(ops)
-
-    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
-        for at, part in enumerate(parts):
-            if not isinstance(part, UnbatchedLeaf):
-                raise disagreement(self, part, at)
-            if not same_value(part.tensor, self.tensor):
-                raise mismatch("one unbatched tensor for all records", f"another in record {at}")
-        return self
-
-    def _operand(self, other: Any, batch: Shape) -> Any:
-        if not isinstance(other, UnbatchedLeaf):
-            raise self._unlike(describe(other))
-        return other.tensor
-
-    def _spread(self, per_row: Tensor) -> Tensor:
-        raise mismatch("an operand without batch dimensions", describe(per_row))
-
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
-        value = value.tensor if isinstance(value, UnbatchedLeaf) else value
-        if value is self.tensor:
-            return self
-        return UnbatchedLeaf(conform(value, self.tensor, (), tuple(self.tensor.shape), strict))
-
-    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
-        if not index.key:
-            self._check_writable()
-            return [Assignment(self.tensor, (), incoming.tensor)]
-        if not same_value(incoming.tensor, self.tensor):
-            hint = "It is unbatched, so some rows cannot have another; assign it on the record"
-            raise mismatch("the tensor that the batch shares", "another", hint)
-        return []
-
-    def _blank(self, batch: Shape, rank: int) -> Entry:
-        return self
-
-    @classmethod
-    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        return cls(parts["tensor"])
 
 
 def as_leaf(entry: Entry) -> Leaf:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import GenericAlias
 from typing import Any, Generic, TypeVar
 
@@ -13,8 +13,8 @@ from .._errors import brief, mismatch
 from .._values import ANY, ValueType, same_value, value_type
 from .base import Entry, Leaf
 from .dense import describe, disagreement
-from .index import USE_AT, Index
-from .ops import Join, Rebatch, Shape
+from .index import Index
+from .ops import Join, Shape
 from .rows import Rows
 from .steps import Step
 
@@ -73,6 +73,9 @@ class MetaData(Leaf, Generic[T]):
     def _read(self) -> T:
         return self._value
 
+    def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
+        return self if wrapped else self._value
+
     def _same(self, other: Any) -> bool:
         return type(other) is type(self) and same_value(self._value, other._value)
 
@@ -122,51 +125,3 @@ class _TypedMetaData(GenericAlias):
 
     def __call__(self, data: Any) -> MetaData[Any]:
         return MetaData._of(data, value_type(self.__args__[0]))
-
-
-class Repeated(MetaData[Any]):
-    """A bare object in a plain record: every row's value, until some rows get another."""
-
-    __slots__ = ("_in_view",)
-    _kind = "repeated"
-
-    def __init__(self, data: Any, in_view: bool = False) -> None:
-        super().__init__(data)
-        self._in_view = in_view  # then a write would not reach the record that it came from
-
-    def _rebatch(self, op: Rebatch) -> Entry:
-        return Repeated(self._value, in_view=not op.copies)
-
-    def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
-        return Repeated(self._value)
-
-    def _describe(self) -> str:
-        return brief(self._value)
-
-    def _as_rows(self, batch: Shape) -> Rows[Any]:
-        return Rows._repeat(self._value, batch)
-
-    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
-        if all([self._same(part) for part in parts]):
-            return Repeated(self._value)
-        return self._as_rows(batches[0])._join(parts, op, batches)
-
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
-        if isinstance(value, Rows) or (index.shape and isinstance(value, (list, tuple))):
-            return self._as_rows(index.batch)._incoming(index, value, strict)
-        return Repeated(super()._incoming(index, value, strict)._value)
-
-    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
-        if self._same(incoming):
-            return []
-        if self._in_view:
-            raise mismatch(f"{self._describe()} in a view", describe(incoming), USE_AT)
-        if not index.key:
-            return incoming  # type: ignore[no-any-return]
-        rows = self._as_rows(index.batch)
-        [write] = rows._put(index, incoming._as_rows(index.shape))  # type: ignore[misc]
-        write()
-        return rows
-
-    def _blank(self, batch: Shape, rank: int) -> Entry:
-        return Repeated(None)

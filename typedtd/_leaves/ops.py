@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -40,6 +40,38 @@ class Rebatch:
         self.rename = rename
         self.copies = copies
         self.memo: dict[Any, Any] = {}  # work that leaves share, such as new ragged offsets
+
+
+def selection(dim: int, position: int) -> Rebatch:
+    """The operation that takes one position along a dimension."""
+    return Rebatch(lambda t: t.select(dim, position), lambda names: names[:dim] + names[dim + 1 :])
+
+
+class Cut:
+    """Several batch operations at once: `fn` does them all to a tensor, and `piece` gives one."""
+
+    __slots__ = ("_ops", "batches", "fn", "piece")
+
+    def __init__(
+        self,
+        fn: Callable[[Tensor], Sequence[Tensor]],
+        piece: Callable[[int], Rebatch],
+        batches: list[Shape],
+    ) -> None:
+        self.fn, self.piece, self.batches = fn, piece, batches
+        self._ops: list[Rebatch] = []
+
+    def ops(self) -> list[Rebatch]:
+        """One for each piece; the same for every leaf, so that they share work."""
+        if not self._ops:
+            self._ops += [self.piece(at) for at in range(len(self.batches))]
+        return self._ops
+
+    def followed_by(self, extra: Shape) -> Cut:
+        """This cut, for a nested record that has more dimensions."""
+        return (
+            Cut(self.fn, self.piece, [batch + extra for batch in self.batches]) if extra else self
+        )
 
 
 class Join:
@@ -84,6 +116,41 @@ class Join:
         return self.fn([block.view(batch) for block, batch in zip(blocks, batches, strict=True)])
 
 
+class Reduction(NamedTuple):
+    """`fn(tensor)` reduces all of a tensor, and `fn(tensor, dim, keepdim)` one dimension."""
+
+    fn: Callable[..., Tensor]
+    dims: tuple[int, ...] | Literal["feature"] | None
+    """Batch dimensions in rising order, all of those after the batch, or None for everything."""
+    keepdim: bool = False
+    lead: Shape = ()
+    """The dimensions that `fn` puts in front, as `quantile` does for several quantiles."""
+
+    def of(self, tensor: Tensor, rank: int) -> Tensor:
+        """Reduce a tensor that has `rank` batch dimensions."""
+        if self.dims is None and not self.keepdim:
+            return self.fn(tensor)
+        first = rank if self.dims == "feature" else 0
+        dims = self.dims if isinstance(self.dims, tuple) else tuple(range(first, tensor.ndim))
+        if len(dims) == 1:
+            return self.fn(tensor, dims[0], self.keepdim)
+        kept = tensor.ndim - len(dims)
+        merged = tensor.movedim(dims, tuple(range(kept, tensor.ndim)))[..., None].flatten(kept)
+        result = self.fn(merged, kept, False)
+        for dim in dims if self.keepdim else ():
+            result = result.unsqueeze(len(self.lead) + dim)
+        return result
+
+    def left_of(self, items: tuple[Any, ...], kept: Any = None) -> tuple[Any, ...]:
+        """The names that the result has; or, with `kept` in reduced places, its sizes."""
+        dims = range(len(items)) if self.dims is None else self.dims
+        if isinstance(dims, str):
+            return items
+        if not self.keepdim:
+            return tuple([item for dim, item in enumerate(items) if dim not in dims])
+        return tuple([kept or item if dim in dims else item for dim, item in enumerate(items)])
+
+
 def positions(batch: Shape, device: torch.device | None = None) -> Tensor:
     """Each row's number, in the shape of the batch."""
     return torch.arange(math.prod(batch), device=device or "cpu").view(batch)
@@ -91,7 +158,8 @@ def positions(batch: Shape, device: torch.device | None = None) -> Tensor:
 
 def probe(batch: Shape, device: torch.device | None = None) -> Tensor:
     """A tensor of this shape that takes no memory, to learn what an operation does to a batch."""
-    return torch.empty((), dtype=torch.bool, device=device or "cpu").expand(batch)
+    sizes = [1 if type(size) is int and size < 0 else size for size in batch]  # a ragged dimension
+    return torch.empty((), dtype=torch.bool, device=device or "cpu").expand(sizes)
 
 
 def broadcasts(shape: Shape, target: Shape) -> bool:
@@ -114,7 +182,7 @@ def expansion(batch: Shape, target: Shape) -> Rebatch:
     if not broadcasts(batch, target):
         raise mismatch(f"batch size {list(target)}", f"batch size {list(batch)}")
     rank, added = len(batch), (None,) * (len(target) - len(batch))
-    return Rebatch(lambda t: t.expand((*target, *t.shape[rank:])), lambda names: added + names)
+    return Rebatch(lambda t: t.expand(target + t.shape[rank:]), lambda names: added + names)
 
 
 def bad_rows(mask: Tensor, expected: str, found: str, hint: str = "") -> ValidationError:

@@ -55,6 +55,18 @@ class Partition:
         """The length of each row, in the shape of the batch."""
         return self.offsets.diff().view(self.batch)
 
+    def mask(self) -> Tensor:
+        """Which places hold an element, when every row is padded to the longest."""
+        lengths = self.lengths()
+        longest = int(lengths.max()) if lengths.numel() else 0
+        return torch.arange(longest, device=lengths.device) < lengths[..., None]
+
+    def places(self) -> Tensor:
+        """In the shape of `mask`, each element's number, and -1 for padding."""
+        mask = self.mask()
+        starts = self.offsets[:-1].view(*self.batch, 1)
+        return (starts + torch.arange(mask.shape[-1], device=mask.device)).masked_fill(~mask, -1)
+
     def positions(self) -> Tensor:
         """Each row's number. Kept, so that reading a few rows does not cost a pass over all."""
         if self._positions is None:

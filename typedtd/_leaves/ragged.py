@@ -26,7 +26,7 @@ from .dense import (
     where,
 )
 from .index import USE_AT, Index
-from .ops import Join, Rebatch, Shape, bad_rows, expansion
+from .ops import Join, Rebatch, Reduction, Shape, bad_rows, expansion
 from .partition import Partition
 from .rows import NestedList, T, map_rows, renest, unnest
 from .steps import Assignment, Step
@@ -48,6 +48,7 @@ class Ragged(Leaf):
 
     __slots__ = ("axis", "partition", "tie", "values")
     _kind = "ragged"
+    _numeric = True
 
     def __init__(
         self, values: Tensor, partition: Partition, axis: int, tie: _Tie = _Tie.NONE
@@ -198,6 +199,35 @@ class Ragged(Leaf):
             )
         partition, elements = op.memo[key][1]
         return Ragged(torch.cat([part.values for part in parts])[elements], partition, self.axis)
+
+    def _reduce(self, op: Reduction, batch: Shape) -> Entry:
+        if op.dims is None:
+            kept = (1,) * (len(batch) + self.values.ndim) * op.keepdim
+            return op.fn(self.values).reshape(op.lead + kept)
+        if op.dims != "feature":
+            hint = "Reduce over 'feature', or call to_padded_tensor() first"
+            raise mismatch("rows of one shape to reduce", self._describe(), hint)
+        rows = self.rows() or [self.values.new_zeros([size or 1 for size in self.row_shape()])]
+        each = op._replace(dims=None)
+        reduced = torch.stack([each.of(row, 0) for row in rows], len(op.lead))
+        if 0 in self.partition.batch:
+            reduced = reduced.narrow(len(op.lead), 0, 0)
+        return reduced.reshape((*op.lead, *batch, *reduced.shape[len(op.lead) + 1 :]))
+
+    def padded(self, padding: complex) -> Tensor:
+        """The rows in one dense tensor, as long as the longest."""
+        rank = len(self.partition.batch)
+        fill = from_number(padding, self.values.dtype, self.values.device)
+        values = torch.cat([self.values, fill.expand(1, *self.values.shape[1:])])
+        return values[self.partition.places()].movedim(rank, rank + self.axis)
+
+    @classmethod
+    def from_padded(cls, padded: Tensor, mask: Tensor, partition: Partition, axis: int) -> Ragged:
+        """The inverse of `padded`. `partition` has the row lengths of `mask`."""
+        rank = len(partition.batch)
+        if padded.ndim <= rank + axis or padded.shape[rank + axis] != mask.shape[-1]:
+            raise mismatch(f"size {mask.shape[-1]} at dimension {rank + axis}", describe(padded))
+        return cls(padded.movedim(rank + axis, rank)[mask], partition, axis)
 
     def _operand(self, other: Any, batch: Shape) -> Any:
         if not (

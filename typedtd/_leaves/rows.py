@@ -16,7 +16,7 @@ from .._values import ANY, ValueType, same_value
 from .base import Entry, Leaf
 from .dense import describe, disagreement
 from .index import Index
-from .ops import Join, Rebatch, Shape, bad_rows, expansion, positions
+from .ops import Join, Rebatch, Reduction, Shape, bad_rows, expansion, positions
 from .steps import Step
 
 T = TypeVar("T")
@@ -86,11 +86,16 @@ class Rows(Leaf, Sequence[T]):
         return Rows._of(unnest(value, batch), batch)
 
     @staticmethod
-    def _repeat(value: Any, batch: Shape) -> Rows[Any]:
-        return Rows._of([value] * math.prod(batch), batch)
+    def _repeat(value: Any, batch: Shape, declared: ValueType = ANY) -> Rows[Any]:
+        return Rows._of([value] * math.prod(batch), batch, declared)
 
     @property
     def shape(self) -> torch.Size:
+        """The batch size."""
+        return self._positions.shape
+
+    @property
+    def batch_size(self) -> torch.Size:
         """The batch size."""
         return self._positions.shape
 
@@ -174,6 +179,9 @@ class Rows(Leaf, Sequence[T]):
         name = "object" if self._type is ANY else self._type.name
         return f"{name} per row {list(self.shape)}"
 
+    def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
+        return self if wrapped or self.shape else self.item()
+
     def _export(self) -> Any:
         return self.tolist()
 
@@ -207,6 +215,11 @@ class Rows(Leaf, Sequence[T]):
         return self
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
+        return self._copy(self._positions)
+
+    def _reduce(self, op: Reduction, batch: Shape) -> Entry:
+        if op.left_of(batch, 1) != batch or op.lead:
+            raise mismatch("numbers to reduce", self._describe(), "Call exclude() first")
         return self._copy(self._positions)
 
     def _equals(self, other: Any, batch: Shape) -> Tensor:

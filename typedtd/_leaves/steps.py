@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, shares_memory, storage_of
+from .._compat import can_fuse, is_compiling, shares_memory, storage_of
 
 Step: TypeAlias = Callable[[], object]
+_Writers: TypeAlias = Callable[[Tensor], int]
+"""Counts the steps that write to a tensor's memory."""
 
 # torch cannot assign to some rows of these, but their bits are those of the signed dtype.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -22,7 +24,7 @@ class Assignment:
 
     __slots__ = ("key", "source", "target")
 
-    def __init__(self, target: Tensor, key: tuple[Any, ...], source: Any) -> None:
+    def __init__(self, target: Tensor, key: tuple[Any, ...], source: Tensor) -> None:
         self.target = target
         self.key = key
         self.source = source
@@ -33,52 +35,76 @@ class Assignment:
             target, source = target.view(_SIGNED[target.dtype]), source.view(_SIGNED[target.dtype])
         target[self.key or ...] = source
 
-    def apart(self, target_is_shared: bool) -> Step:
-        """This step, with what it reads copied now."""
-        return Assignment(self.target, self.key, self.source.clone())
+    def apart(self, writers: _Writers) -> Step:
+        """This step, with a copy of what it reads if another may overwrite that."""
+        if writers(self.source):
+            return Assignment(self.target, self.key, self.source.clone())
+        return self
 
 
-class Update(Assignment):
-    """The step `fn(target, source)`, where `fn` works in place."""
+class Update:
+    """The step `fn(target, *operands, **options)`. `fused` does the same to lists of tensors."""
 
-    __slots__ = ("fn",)
+    __slots__ = ("fn", "fused", "operands", "options", "target")
 
-    def __init__(self, fn: Callable[[Any, Any], Any], target: Tensor, source: Any) -> None:
-        super().__init__(target, (), source)
-        self.fn = fn
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        fused: Callable[..., Any] | None,
+        target: Tensor,
+        operands: Sequence[Any],
+        options: Mapping[str, Any],
+    ) -> None:
+        self.fn, self.fused = fn, fused
+        self.target, self.operands, self.options = target, operands, options
 
     def __call__(self) -> None:
-        self.fn(self.target, self.source)
+        self.fn(self.target, *self.operands, **self.options)
 
-    def apart(self, target_is_shared: bool) -> Step:
-        source = self.source.clone() if isinstance(self.source, Tensor) else self.source
-        if target_is_shared:  # one tensor in two fields must change once
-            return Assignment(self.target, (), self.fn(self.target.clone(), source))
-        return Update(self.fn, self.target, source)
+    def apart(self, writers: _Writers) -> Step:
+        """This step, with copies of what it reads if another may overwrite that."""
+        if writers(self.target) > 1:  # one tensor in two fields must change once
+            result = self.fn(self.target.clone(), *self.operands, **self.options)
+            return Assignment(self.target, (), result)
+        self.operands = [
+            other.clone() if isinstance(other, Tensor) and writers(other) else other
+            for other in self.operands
+        ]
+        return self
 
 
 def run(steps: list[Step]) -> None:
     """Carry out a staged write. Every step reads the values from before the first."""
-    targets = [step.target for step in steps if isinstance(step, Assignment)]
+    targets = [step.target for step in steps if isinstance(step, (Assignment, Update))]
     if targets:
         writers = _writer_count(targets)
-        steps = [
-            _guarded(step, writers) if isinstance(step, Assignment) else step for step in steps
-        ]
+        steps = [s.apart(writers) if isinstance(s, (Assignment, Update)) else s for s in steps]
+        updates = [step for step in steps if isinstance(step, Update)]
+        if len(updates) > 1 and _run_fused(updates):
+            steps = [step for step in steps if not isinstance(step, Update)]
     for step in steps:
         step()
 
 
-def _writer_count(targets: list[Tensor]) -> Callable[[Tensor], int]:
-    """A function that counts the steps which write to a tensor's memory."""
+def _writer_count(targets: list[Tensor]) -> _Writers:
     if is_compiling():
         return lambda tensor: sum([shares_memory(tensor, target) for target in targets])
     counts = Counter(map(storage_of, targets))
     return lambda tensor: counts.get(storage_of(tensor), 0)
 
 
-def _guarded(step: Assignment, writers: Callable[[Tensor], int]) -> Step:
-    shared = isinstance(step, Update) and writers(step.target) > 1
-    if shared or (isinstance(step.source, Tensor) and writers(step.source)):
-        return step.apart(shared)
-    return step
+def _run_fused(updates: list[Update]) -> bool:
+    """Do the updates of one write, which have one function, in one call if there is one."""
+    first, targets = updates[0], [update.target for update in updates]
+    columns = [list(column) for column in zip(*[u.operands for u in updates], strict=True)]
+    tensors = [
+        item for column in [targets, *columns] for item in column if isinstance(item, Tensor)
+    ]
+    if first.fused is None or not can_fuse(tensors):
+        return False
+    operands = [column if isinstance(column[0], Tensor) else column[0] for column in columns]
+    try:
+        first.fused(targets, *operands, **first.options)
+    except TypeError:  # it has no form for such operands, and has not begun
+        return False
+    return True

@@ -1,8 +1,10 @@
-"""The record: a few primitives in `core` and `writes`, and families of methods built on them."""
+"""The record: a few primitives, and families of methods built on them."""
 
-from .collection import TensorCollection, TensorDict, load
+from . import jagged, lazy, torch_functions  # noqa: F401 (they register themselves)
+from .collection import TensorCollection, TensorDict
 from .core import Core
 from .files import validate_file
+from .functions import load
 from .joins import cat, stack
 from .views import Live
 

@@ -1,291 +1,190 @@
-"""Arithmetic, comparisons and `apply`."""
+"""Arithmetic methods that take operands."""
 
 from __future__ import annotations
 
-import builtins
 import operator
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import mismatch
-from .._leaves import Entry, Index, Shape, as_leaf, describe, run
-from .core import BatchSize, Core, holds_values, new, to_batch, traits_of
-from .pointwise import Binary, Pointwise
-from .writes import BINDING
+from .._leaves import as_leaf
+from .core import Core, holds_values, new
+from .pointwise import Function, Pointwise
 
 if TYPE_CHECKING:
-    from .collection import TensorCollection, TensorDict
+    from .collection import TensorCollection
 
     _Operand: TypeAlias = TensorCollection | Tensor | complex
+
+_Default: TypeAlias = Tensor | float | Literal["intersection"] | None
 
 
 class Arithmetic(Pointwise):
     """These methods act on every tensor, and keep the left operand's other fields.
 
     A typed result is checked again. Those that end in `_` write in place, to all fields or none.
+    `default` stands in for a tensor that only one record has; "intersection" drops such tensors.
     """
 
     __slots__ = ()
 
-    __array_ufunc__ = None  # so that `numpy_number * record` comes here, and does not iterate
+    def _binary(self, fn: Function, other: Any, default: Any, **options: Any) -> Self:
+        if default is None or not isinstance(other, Core):
+            return self._computed(fn, other, **options)
+        ours, theirs = matched(self, other, default), matched(other, self, default)
+        return ours._computed(fn, theirs, **options)  # type: ignore[no-any-return]
 
-    def _binary(self, fn: Binary, other: Any) -> Self:
-        return self._combine(fn, other)  # type: ignore[no-any-return]
-
-    def _reflected(self, fn: Binary, other: Any) -> Self:
-        return self._binary(lambda tensor, operand: fn(operand, tensor), other)
-
-    def _unary(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        return self._binary(lambda tensor, _: fn(tensor), None)
-
-    def _in_place(self, fn: Binary, fn_: Binary, other: Any) -> Self:
-        run(self._combine_in_place(fn, fn_, other, BINDING))
-        return self
-
-    def _compared(self, fn: Binary, other: Any) -> TensorDict:
-        return self._combine(fn, other, plain=True)  # type: ignore[no-any-return]
-
-    def add(self, other: _Operand, *, alpha: complex = 1) -> Self:
+    def add(
+        self, other: _Operand, *, alpha: complex | None = None, default: _Default = None
+    ) -> Self:
         """`self + alpha * other`."""
-        return self._binary(partial(torch.add, alpha=alpha), other)
+        return self._binary(torch.add, other, default, **_scaled(alpha))
 
-    def add_(self, other: _Operand, *, alpha: complex = 1) -> Self:
+    def add_(self, other: _Operand, *, alpha: complex | None = None) -> Self:
         """`self += alpha * other`."""
-        fn, fn_ = partial(torch.add, alpha=alpha), partial(Tensor.add_, alpha=alpha)
-        return self._in_place(fn, fn_, other)
+        return self._updated(torch.add, other, **_scaled(alpha))
 
-    def sub(self, other: _Operand, *, alpha: complex = 1) -> Self:
+    def sub(
+        self, other: _Operand, *, alpha: complex | None = None, default: _Default = None
+    ) -> Self:
         """`self - alpha * other`."""
-        return self._binary(partial(torch.sub, alpha=alpha), other)
+        return self._binary(torch.sub, other, default, **_scaled(alpha))
 
-    def sub_(self, other: _Operand, *, alpha: complex = 1) -> Self:
+    def sub_(self, other: _Operand, *, alpha: complex | None = None) -> Self:
         """`self -= alpha * other`."""
-        fn, fn_ = partial(torch.sub, alpha=alpha), partial(Tensor.sub_, alpha=alpha)
-        return self._in_place(fn, fn_, other)
+        return self._updated(torch.sub, other, **_scaled(alpha))
 
-    def mul(self, other: _Operand) -> Self:
+    def rsub(
+        self, other: _Operand, *, alpha: complex | None = None, default: _Default = None
+    ) -> Self:
+        """`other - alpha * self`."""
+        return self._binary(torch.rsub, other, default, **_scaled(alpha))
+
+    def mul(self, other: _Operand, *, default: _Default = None) -> Self:
         """`self * other`."""
-        return self._binary(operator.mul, other)
+        return self._binary(torch.mul, other, default)
 
     def mul_(self, other: _Operand) -> Self:
         """`self *= other`."""
-        return self._in_place(operator.mul, operator.imul, other)
+        return self._updated(torch.mul, other)
 
-    def div(self, other: _Operand) -> Self:
+    def div(self, other: _Operand, *, default: _Default = None) -> Self:
         """`self / other`."""
-        return self._binary(operator.truediv, other)
+        return self._binary(torch.div, other, default)
 
     def div_(self, other: _Operand) -> Self:
         """`self /= other`."""
-        return self._in_place(operator.truediv, operator.itruediv, other)
+        return self._updated(torch.div, other)
 
-    def pow(self, other: _Operand) -> Self:
+    def pow(self, other: _Operand, *, default: _Default = None) -> Self:
         """`self ** other`."""
-        return self._binary(operator.pow, other)
+        return self._binary(torch.pow, other, default)
 
     def pow_(self, other: _Operand) -> Self:
         """`self **= other`."""
-        return self._in_place(operator.pow, operator.ipow, other)
+        return self._updated(torch.pow, other)
 
-    def neg(self) -> Self:
-        """`-self`."""
-        return self._unary(operator.neg)
+    def maximum(self, other: _Operand, *, default: _Default = None) -> Self:
+        """The greater of each element and the operand."""
+        return self._binary(torch.clamp_min, other, default)
 
-    def abs(self) -> Self:
-        """The absolute values."""
-        return self._unary(torch.abs)
+    def maximum_(self, other: _Operand) -> Self:
+        """`maximum`, in place."""
+        return self._updated(torch.clamp_min, other)
 
-    def __add__(self, other: _Operand) -> Self:
-        return self._binary(operator.add, other)
+    def minimum(self, other: _Operand, *, default: _Default = None) -> Self:
+        """The lesser of each element and the operand."""
+        return self._binary(torch.clamp_max, other, default)
 
-    def __radd__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.add, other)
+    def minimum_(self, other: _Operand) -> Self:
+        """`minimum`, in place."""
+        return self._updated(torch.clamp_max, other)
 
-    def __iadd__(self, other: _Operand) -> Self:
-        return self._in_place(operator.add, operator.iadd, other)
+    def clamp_min(self, other: _Operand, *, default: _Default = None) -> Self:
+        """The same as `maximum`."""
+        return self._binary(torch.clamp_min, other, default)
 
-    def __sub__(self, other: _Operand) -> Self:
-        return self._binary(operator.sub, other)
+    def clamp_min_(self, other: _Operand) -> Self:
+        """`clamp_min`, in place."""
+        return self._updated(torch.clamp_min, other)
 
-    def __rsub__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.sub, other)
+    def clamp_max(self, other: _Operand, *, default: _Default = None) -> Self:
+        """The same as `minimum`."""
+        return self._binary(torch.clamp_max, other, default)
 
-    def __isub__(self, other: _Operand) -> Self:
-        return self._in_place(operator.sub, operator.isub, other)
+    def clamp_max_(self, other: _Operand) -> Self:
+        """`clamp_max`, in place."""
+        return self._updated(torch.clamp_max, other)
 
-    def __mul__(self, other: _Operand) -> Self:
-        return self._binary(operator.mul, other)
+    def mod(self, other: _Operand) -> Self:
+        """`self % other`."""
+        return self._computed(operator.mod, other)
 
-    def __rmul__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.mul, other)
+    def bitwise_and(self, other: _Operand, *, default: _Default = None) -> Self:
+        """`self & other`."""
+        return self._binary(operator.and_, other, default)
 
-    def __imul__(self, other: _Operand) -> Self:
-        return self._in_place(operator.mul, operator.imul, other)
+    def logical_and(self, other: _Operand, *, default: _Default = None) -> Self:
+        """Whether each element and the operand are both other than zero."""
+        return self._binary(lambda t, o: t.logical_and(torch.as_tensor(o)), other, default)
 
-    def __truediv__(self, other: _Operand) -> Self:
-        return self._binary(operator.truediv, other)
+    def clamp(self, min: _Operand | None = None, max: _Operand | None = None) -> Self:  # noqa: A002
+        """Each element, brought within the bounds that are given."""
+        if min is None and max is None:
+            raise ValueError("clamp needs min, max or both")
+        record = self if min is None else self._computed(torch.clamp_min, min)
+        return record if max is None else record._computed(torch.clamp_max, max)
 
-    def __rtruediv__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.truediv, other)
+    def lerp(self, end: _Operand, weight: _Operand) -> Self:
+        """`self + weight * (end - self)`."""
+        return self._computed(torch.lerp, self._as_tensor(end), weight)
 
-    def __itruediv__(self, other: _Operand) -> Self:
-        return self._in_place(operator.truediv, operator.itruediv, other)
+    def lerp_(self, end: _Operand, weight: _Operand) -> Self:
+        """`lerp`, in place."""
+        return self._updated(torch.lerp, self._as_tensor(end), weight)
 
-    def __floordiv__(self, other: _Operand) -> Self:
-        return self._binary(operator.floordiv, other)
+    def addcmul(self, other1: _Operand, other2: _Operand, *, value: complex = 1) -> Self:
+        """`self + value * other1 * other2`."""
+        operands = self._as_tensor(other1), self._as_tensor(other2)
+        return self._computed(torch.addcmul, *operands, value=value)
 
-    def __rfloordiv__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.floordiv, other)
+    def addcmul_(self, other1: _Operand, other2: _Operand, *, value: complex = 1) -> Self:
+        """`self += value * other1 * other2`."""
+        operands = self._as_tensor(other1), self._as_tensor(other2)
+        return self._updated(torch.addcmul, *operands, value=value)
 
-    def __ifloordiv__(self, other: _Operand) -> Self:
-        return self._in_place(operator.floordiv, operator.ifloordiv, other)
+    def addcdiv(self, other1: _Operand, other2: _Operand, *, value: complex = 1) -> Self:
+        """`self + value * other1 / other2`."""
+        operands = self._as_tensor(other1), self._as_tensor(other2)
+        return self._computed(torch.addcdiv, *operands, value=value)
 
-    def __mod__(self, other: _Operand) -> Self:
-        return self._binary(operator.mod, other)
+    def addcdiv_(self, other1: _Operand, other2: _Operand, *, value: complex = 1) -> Self:
+        """`self += value * other1 / other2`."""
+        operands = self._as_tensor(other1), self._as_tensor(other2)
+        return self._updated(torch.addcdiv, *operands, value=value)
 
-    def __rmod__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.mod, other)
-
-    def __imod__(self, other: _Operand) -> Self:
-        return self._in_place(operator.mod, operator.imod, other)
-
-    def __pow__(self, other: _Operand) -> Self:
-        return self._binary(operator.pow, other)
-
-    def __rpow__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.pow, other)
-
-    def __ipow__(self, other: _Operand) -> Self:
-        return self._in_place(operator.pow, operator.ipow, other)
-
-    def __and__(self, other: _Operand) -> Self:
-        return self._binary(operator.and_, other)
-
-    def __rand__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.and_, other)
-
-    def __iand__(self, other: _Operand) -> Self:
-        return self._in_place(operator.and_, operator.iand, other)
-
-    def __or__(self, other: _Operand) -> Self:
-        return self._binary(operator.or_, other)
-
-    def __ror__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.or_, other)
-
-    def __ior__(self, other: _Operand) -> Self:
-        return self._in_place(operator.or_, operator.ior, other)
-
-    def __xor__(self, other: _Operand) -> Self:
-        return self._binary(operator.xor, other)
-
-    def __rxor__(self, other: Tensor | complex) -> Self:
-        return self._reflected(operator.xor, other)
-
-    def __ixor__(self, other: _Operand) -> Self:
-        return self._in_place(operator.xor, operator.ixor, other)
-
-    def __neg__(self) -> Self:
-        return self._unary(operator.neg)
-
-    def __abs__(self) -> Self:
-        return self._unary(torch.abs)
-
-    def __invert__(self) -> Self:
-        return self._unary(operator.invert)
-
-    def __eq__(self, other: object) -> TensorDict:  # type: ignore[override]
-        return self._compared(operator.eq, other) if _is_operand(other) else NotImplemented
-
-    def __ne__(self, other: object) -> TensorDict:  # type: ignore[override]
-        return self._compared(operator.ne, other) if _is_operand(other) else NotImplemented
-
-    def __lt__(self, other: _Operand) -> TensorDict:
-        return self._compared(operator.lt, other)
-
-    def __le__(self, other: _Operand) -> TensorDict:
-        return self._compared(operator.le, other)
-
-    def __gt__(self, other: _Operand) -> TensorDict:
-        return self._compared(operator.gt, other)
-
-    def __ge__(self, other: _Operand) -> TensorDict:
-        return self._compared(operator.ge, other)
-
-    def __hash__(self) -> int:
-        return id(self)
-
-    def all(self) -> bool:
-        """Whether every element of every tensor is true, as after `a == b`."""
-        return builtins.all(tensor.all() for tensor in self._tensors())
-
-    def any(self) -> bool:
-        """Whether any element of any tensor is true."""
-        return builtins.any(tensor.any() for tensor in self._tensors())
-
-    def apply(
-        self,
-        fn: Callable[..., Tensor | None],
-        *others: TensorCollection,
-        batch_size: BatchSize | None = None,
-        inplace: bool = False,
-    ) -> Self:
-        """A record of `fn(tensor, *the others' tensors)` for every tensor, checked again.
-
-        Args:
-            fn: Gets a ragged field as a jagged tensor. Where it returns None the key is left out.
-            others: Records with the same keys.
-            batch_size: That of the result, if `fn` changes it.
-            inplace: Copy the results into this record instead.
-        """
-        if inplace:
-            return self._apply_in_place(fn, others)
-        batch = self._batch if batch_size is None else to_batch(batch_size)
-        return self._applied(fn, others, batch)
-
-    def apply_(self, fn: Callable[..., Tensor | None], *others: TensorCollection) -> Self:
-        """Copy the results of `apply` into this record."""
-        return self._apply_in_place(fn, others)
-
-    def _apply_in_place(self, fn: Callable[..., Any], others: tuple[Any, ...]) -> Self:
-        results = self._results(fn, others, None)
-        run(self._put_rows(Index.whole(self._batch), results, BINDING))
-        return self
-
-    def _results(self, fn: Any, others: tuple[Any, ...], batch: Shape | None) -> dict[str, Entry]:
-        """The results by key. Nested ones are records of size `batch`, or without it dicts."""
-        for other in others:
-            if not isinstance(other, Core):
-                raise mismatch(self._describe(), describe(other))
-            self._check_keys(other)
-
-        def result(key: str, entry: Entry) -> Entry:
-            if not holds_values(entry):
-                return None if batch is None else entry._map(Tensor.clone)
-            theirs = tuple([other._data[key] for other in others])
-            if not isinstance(entry, Arithmetic):
-                return as_leaf(entry)._apply(fn, theirs)
-            if batch is None:
-                return entry._results(fn, theirs, None)
-            return entry._applied(fn, theirs, batch + entry._batch[len(self._batch) :])
-
-        results = self._compute(result, batch)
-        return {key: entry for key, entry in results.items() if entry is not None}
-
-    def _applied(self, fn: Any, others: tuple[Any, ...], batch: Shape) -> Self:
-        record = new(type(self), self._results(fn, others, batch), batch)
-        data = record._rechecked()._data if self._schema else self._admit(record._data, batch)
-        device = self._device
-        if device is not None and builtins.any([t.device != device for t in record._tensors()]):
-            device = None
-        names = self._names if len(batch) == len(self._batch) else None
-        return new(type(self), data, batch, traits_of(names, device))
+    def _as_tensor(self, other: Any) -> Any:
+        """An operand for a function that takes no number."""
+        if isinstance(other, (Core, Tensor)):
+            return other
+        return self._map(lambda tensor: tensor.new_full((), other).expand_as(tensor))
 
 
-def _is_operand(other: object) -> bool:
-    return isinstance(other, (Core, Tensor, int, float, complex))
+def _scaled(alpha: complex | None) -> dict[str, Any]:
+    return {} if alpha is None else {"alpha": alpha}
+
+
+def matched(record: Any, other: Core, default: Any) -> Any:
+    """A record, not yet checked, with the keys that it and another have between them."""
+    record, data = record._dense(), {}
+    for key, entry in record._data.items():
+        if isinstance(entry, Core) and isinstance(other._data.get(key), Core):
+            data[key] = matched(entry, other._data[key], default)
+        elif key in other._data or not (isinstance(default, str) and holds_values(entry)):
+            data[key] = entry
+    for key, entry in () if isinstance(default, str) else other._data.items():
+        if key not in data and holds_values(entry):
+            data[key] = as_leaf(entry)._map(lambda tensor: torch.zeros_like(tensor) + default)
+    return new(type(record), data, record._batch, record._derived_traits())

@@ -6,6 +6,7 @@ calls only underscored methods on records, as a field may hide any public one.
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
@@ -28,7 +29,8 @@ from .._leaves import (
     describe,
     infer_entry,
 )
-from .._leaves.ops import probe
+from .._leaves.dense import innermost
+from .._leaves.ops import Cut, probe
 from .._schema import Intake, Schema, Scope
 from .._schema.spec import STRICT
 from .._storage import Storage
@@ -50,8 +52,8 @@ class Traits(NamedTuple):
     locked: bool = False
     holders: tuple[weakref.ref[Any], ...] = ()
     """The records whose `lock_` reached this one."""
-    was_locked: tuple[bool, ...] = ()
-    """For `with`: the state before each enclosing block, then before the last (un)locking."""
+    undos: tuple[Callable[[Any], object], ...] = ()
+    """For `with`: what ends each enclosing block, then what undoes the last operation."""
 
 
 _set = object.__setattr__  # typed records define __setattr__, which is slower
@@ -84,6 +86,15 @@ class Core(Branch):
     _schema: ClassVar[Schema | None] = None
     _plain: ClassVar[type[TensorDict]]
     """The class of results that have no schema."""
+    # Later modules, which stand on the finished class, supply these.
+    _ragged: ClassVar[staticmethod[[Any, Any, Any], Any]]
+    _ragged_of: ClassVar[staticmethod[[Any, Shape, Shape, Any], Any]]
+    _stacked: ClassVar[staticmethod[[list[Any], int, Any], Any]]
+
+    @property
+    def _kin(self) -> type[Any]:
+        """The class that the record would have on ordinary storage."""
+        return type(self)
 
     @property
     def _names(self) -> Names | None:
@@ -106,8 +117,11 @@ class Core(Branch):
         return self._data  # type: ignore[return-value]
 
     def _change_traits(self, **changes: Any) -> None:
-        traits = (self._traits or Traits())._replace(**changes)
-        _set(self, "_traits", traits)
+        _set(
+            self,
+            "_traits",
+            Traits(**changes) if self._traits is None else self._traits._replace(**changes),
+        )
 
     def _derived_traits(self, rename: Callable[[Names], Names] | None = None) -> Traits | None:
         """The traits that a result inherits: names and device, but no lock."""
@@ -115,6 +129,25 @@ class Core(Branch):
             return None
         names = self._traits.names
         return traits_of(rename(names) if names and rename else names, self._traits.device)
+
+    def _all_names(self) -> Names:
+        return self._names or (None,) * len(self._batch)
+
+    def _named(self, names: Sequence[str | None] | None) -> Names:
+        """Set the dimension names of this record alone, and return them."""
+        checked = to_names(names, self._batch) or (None,) * len(self._batch)
+        self._change_traits(names=checked if any([name is not None for name in checked]) else None)
+        return checked
+
+    def _rename(self, names: Sequence[str | None] | None) -> None:
+        """Set the dimension names here and in nested records."""
+        own = self._named(names)
+        for child in self._children():
+            extra = [None if name in own else name for name in child._all_names()[len(own) :]]
+            child._rename([*own, *extra])
+
+    def _count(self) -> int:
+        return math.prod(self._batch)
 
     def _children(self) -> list[Self]:
         return [entry for entry in self._data.values() if isinstance(entry, Branch)]  # type: ignore[misc]
@@ -136,17 +169,15 @@ class Core(Branch):
         cls, values: Mapping[str, Any], batch: Shape, intake: Intake = STRICT
     ) -> dict[str, Entry]:
         """Values as the entries of a new record of this class."""
-        rank = len(batch)
-        entries = {}
-        for key, value in values.items():
-            if type(value) is not Tensor or value.is_nested or value.shape[:rank] != batch:
-                return gather(values.items(), lambda _, v: cls._infer(v, batch), cls.__name__)
-            entries[key] = value
-        return entries
+        if are_tensors_of(batch, values.values()):
+            return dict(values)
+        return gather(values.items(), lambda _, value: cls._infer(value, batch), cls.__name__)
 
     @classmethod
     def _infer(cls, value: Any, batch: Shape) -> Entry:
         """The entry for a value that no schema declares."""
+        if batch and type(value) is list and isinstance(innermost(value), Core):
+            value = cls._listed_records(value)
         if isinstance(value, (Mapping, Tree)):
             own = value._batch if isinstance(value, Tree) and value.batched else batch
             value = cls._plain._adopt(value, own, STRICT)
@@ -157,6 +188,16 @@ class Core(Branch):
             value = value._independent()
         return infer_entry(value, batch)
 
+    @staticmethod
+    def _listed_records(records: list[Any]) -> Core:
+        """Records in nested lists, stacked; lazily if they differ."""
+        parts = [Core._listed_records(item) if type(item) is list else item for item in records]
+        lazy: Core = Core._stacked(parts, 0, None)
+        try:
+            return lazy._dense()  # type: ignore[no-any-return]
+        except ValidationError:
+            return lazy
+
     @classmethod
     def _adopt(cls, value: Any, batch: Shape, intake: Intake) -> Self:
         """A record, `Tree` or mapping as a record of this class and batch size."""
@@ -165,6 +206,8 @@ class Core(Branch):
         if isinstance(value, Core):
             raise mismatch(cls.__name__, describe(value), "Convert it with to_tensordict()")
         target: Any = cls._plain if issubclass(cls._plain, cls) else cls
+        if isinstance(value, Tree) and value.ragged is not None:
+            return cls._ragged_of(value._data, batch, value.ragged, value.names)  # type: ignore[no-any-return]
         if isinstance(value, Tree):
             return new(target, cls._admit(value._data, batch), batch, traits_of(value.names, None))  # type: ignore[no-any-return]
         return new(target, cls._admit(nest(value.items()), batch), batch)  # type: ignore[no-any-return]
@@ -194,7 +237,7 @@ class Core(Branch):
         elif device is not None and entry._device != device:
             entry = entry._moved(device)
         if names is not None and isinstance(entry, Core):
-            own = entry._names or (None,) * len(entry._batch)
+            own = entry._all_names()
             if own[: len(names)] != names:
                 entry = entry._copy()
                 entry._place(entry._device, names + own[len(names) :])
@@ -218,6 +261,25 @@ class Core(Branch):
             return self._admit(data, self._batch)
         return schema.admit(data, Scope(self._batch, intake), riders=data, defaults=False)
 
+    def _check_deeply(self) -> None:
+        """The same at every depth, for what has never been checked, as after `tree_map`."""
+        self._check(Intake(scanning=False))
+        for child in self._children():
+            child._check_deeply()
+
+    # Lazy stacks, which override these
+
+    def _dense(self) -> Any:
+        """This record, for an operation that has to see its entries whole."""
+        return self
+
+    def _densified(self, layout: torch.layout) -> Any:
+        """The same at every depth."""
+        data = {
+            k: e._densified(layout) if isinstance(e, Core) else e for k, e in self._data.items()
+        }
+        return new(type(self), data, self._batch, self._derived_traits())
+
     # Rebatch: move rows
 
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Self:
@@ -239,14 +301,22 @@ class Core(Branch):
         traits = None if self._traits is None else self._derived_traits(op.rename)
         return new(type(self), data, batch, traits)
 
-    def _pieces(self, cut: Callable[[Tensor], Any], ops: Sequence[Rebatch]) -> tuple[Self, ...]:
-        keys = list(self._data)
-        columns = [as_leaf(entry)._pieces(cut, ops) for entry in self._data.values()]
-        traits = self._derived_traits(ops[0].rename) if ops else None
+    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+        rank, cls = len(self._batch), type(self)
+        columns = [
+            cut.fn(entry)
+            if isinstance(entry, Tensor)
+            else entry._pieces(
+                cut.followed_by(entry._batch[rank:]) if isinstance(entry, Core) else cut
+            )
+            for entry in self._data.values()
+        ]
+        keys, traits = list(self._data), self._traits and self._derived_traits(cut.piece(0).rename)
+        rows = zip(*columns, strict=True) if keys else [()] * len(cut.batches)
         return tuple(
             [
-                new(type(self), dict(zip(keys, entries, strict=True)), tuple(part.shape), traits)
-                for part, *entries in zip(cut(probe(self._batch)), *columns, strict=True)
+                new(cls, dict(zip(keys, row)), batch, traits)  # noqa: B905 (strict takes time)
+                for batch, row in zip(cut.batches, rows, strict=True)
             ]
         )
 
@@ -289,9 +359,9 @@ class Core(Branch):
         record._label(device)
         return record
 
-    def _label(self, device: torch.device) -> None:
-        """Give a new record, and its nested ones, the device that their tensors are on."""
-        _set(self, "_traits", traits_of(self._names, device))
+    def _label(self, device: torch.device | None) -> None:
+        """Give a record, and its nested ones, the device that their tensors are on."""
+        self._change_traits(device=device)
         for child in self._children():
             child._label(device)
 
@@ -304,6 +374,12 @@ class Core(Branch):
             for key, entry in self._data.items()
         }
         return new(self._plain if plain else type(self), data, self._batch, self._derived_traits())
+
+    def _drop(self, unwanted: Callable[[Entry], bool]) -> None:
+        """Remove entries, at any depth, from a new plain record."""
+        for child in self._children():
+            child._drop(unwanted)
+        _set(self, "_data", {k: e for k, e in self._data.items() if not unwanted(e)})
 
     def _walk(self, path: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Entry]]:
         """Every entry at every depth; a nested record comes after its own entries."""
@@ -326,6 +402,20 @@ class Core(Branch):
         return found
 
 
+def are_tensors_of(batch: Shape, values: Iterable[Any]) -> bool:
+    """Whether values are ordinary dense tensors whose shapes start with a batch size."""
+    rank, known = len(batch), None
+    for value in values:
+        if type(value) is not Tensor or value.is_nested:
+            return False
+        shape = value.shape
+        if shape != known:  # slicing a shape takes as long as all the rest
+            if tuple(shape)[:rank] != batch:
+                return False
+            known = shape
+    return True
+
+
 def read(entry: Entry) -> Any:
     """An entry as users see it."""
     return entry._read() if isinstance(entry, Leaf) else entry
@@ -333,7 +423,15 @@ def read(entry: Entry) -> Any:
 
 def holds_values(entry: Entry) -> bool:
     """Whether arithmetic reaches an entry: it is a tensor of any kind, or a record."""
-    return isinstance(entry, Branch) or as_leaf(entry)._payload() is not None
+    return entry._numeric if isinstance(entry, Leaf) else True
+
+
+def unsupported(entry: Entry, error: Exception) -> Exception:
+    """The error for an entry that torch has refused to compute with."""
+    if type(error) not in (RuntimeError, NotImplementedError, IndexError):  # out of memory, say
+        return error
+    reason = str(error).partition("\n")[0]
+    return mismatch("values that torch can do this to", describe(entry), f"Why: {reason}")
 
 
 def entries_of(source: Any) -> dict[str, Any]:
@@ -343,6 +441,12 @@ def entries_of(source: Any) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return nest(source.items())
     raise TypeError(f"expected a record or a mapping, not {describe(source)}")
+
+
+def as_tree(record: Core, riding: bool = False) -> Tree:
+    """A record's entries, on their way into another class. `riding`: undeclared keys may stay."""
+    entries = {k: as_tree(e, riding) if isinstance(e, Core) else e for k, e in record._data.items()}
+    return Tree(entries, record._batch, record._names, riders=entries if riding else ())
 
 
 def to_batch(batch_size: Any) -> Shape:

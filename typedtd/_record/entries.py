@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import dotted
+from .._errors import ValidationError, dotted, mismatch, under
 from .._keys import NestedKey, Patch, Path, from_path, nest, to_path
-from .._leaves import Entry, Index, Leaf, as_leaf, describe, run
+from .._leaves import Entry, Index, Leaf, NonTensorData, as_leaf, describe, run
 from .._schema import UNSET
 from .._storage import REMOVE, Changes
-from .core import Core, entries_of, holds_values, new, read
+from .core import Core, entries_of, holds_values, new
 from .writes import BINDING, Writable
 
 if TYPE_CHECKING:
     from .collection import TensorCollection, TensorDict
 
     _Source: TypeAlias = Mapping[Any, Any] | TensorCollection
+
+IsLeaf: TypeAlias = Callable[[type[Any]], bool] | None
 
 
 class Entries(Writable):
@@ -30,26 +32,57 @@ class Entries(Writable):
     def _key(self, name: str) -> str:
         return name if self._schema is None else self._schema.aliases.get(name, name)
 
+    def _owner(self, path: Path) -> tuple[Entries, str]:
+        """The record that has, or may have, the entry at a path, and its key there."""
+        record = self
+        for at, name in enumerate(path, 1):
+            schema = record._schema
+            key = name if schema is None else schema.aliases.get(name, name)
+            if key not in record._data:
+                if schema is None or key not in schema.fields:
+                    raise record._missing(key)
+                break
+            if at < len(path):
+                record = record._data[key]
+                if not isinstance(record, Entries):
+                    raise KeyError(f"{dotted(path)} is not there: {key!r} is {describe(record)}")
+        return record, key
+
     def _find(self, path: Path) -> Entry:
         """The entry at a path; None for an optional field that is unset."""
-        key = self._key(path[0])
-        if key not in self._data:
-            if self._schema is None or key not in self._schema.fields:
-                raise self._missing(key)
-            return None
-        entry = self._data[key]
-        if len(path) == 1:
+        owner, key = self._owner(path)
+        return owner._data.get(key)
+
+    def _value_at(self, path: Path, wrapped: bool) -> Any:
+        owner, key = self._owner(path)
+        return owner._value(key, owner._data.get(key), wrapped)
+
+    def _value(self, key: str, entry: Entry, wrapped: bool) -> Any:
+        """An entry as users see it. `wrapped`: as a plain record's `get` gives it."""
+        if not isinstance(entry, Leaf):
             return entry
-        if not isinstance(entry, Entries):
-            raise KeyError(f"{dotted(path)} is not there: {key!r} is {describe(entry)}")
-        return entry._find(path[1:])
+        schema = self._schema
+        try:
+            if schema is None or key in schema.loose:
+                return entry._undeclared(self._batch, wrapped and schema is None)
+            return entry._read()
+        except ValidationError as error:
+            raise ValidationError(under(key, error.errors), type(self).__name__) from None
+
+    def _stored_path(self, path: Path) -> Path:
+        key = self._key(path[0])
+        child = self._data.get(key) if len(path) > 1 else None
+        return (key, *(child._stored_path(path[1:]) if isinstance(child, Entries) else path[1:]))
 
     def _has(self, path: Path) -> bool:
-        key = self._key(path[0])
-        if len(path) == 1 or key not in self._data:
-            return key in self._data
+        key, keys = self._key(path[0]), self._data.keys()
+        if len(path) == 1 or key not in keys:
+            return key in keys
         child = self._data[key]
         return isinstance(child, Entries) and child._has(path[1:])
+
+    def _is_empty(self) -> bool:
+        return all([isinstance(e, Entries) and e._is_empty() for e in self._data.values()])
 
     def _is_declared(self, path: Path) -> bool:
         """Whether a schema has the last word on a path that is not there."""
@@ -63,47 +96,127 @@ class Entries(Writable):
         """The value at a key, or `default`.
 
         Without a default, a key that is not there gives None in a plain record. In a typed one, a
-        key that its class does not declare raises `KeyError`.
+        key that its class does not declare raises `KeyError`. Unlike `[key]`, a plain record gives
+        what is not a tensor as `NonTensorData`, `MetaData` or `Rows`.
         """
+        if type(key) is str and type(entry := self._data.get(key)) is Tensor:
+            return entry
         return self._get(to_path(key), default)
 
-    def _get(self, path: Path, default: Any) -> Any:
+    def _get(self, path: Path, default: Any, wrapped: bool = True) -> Any:
         if self._has(path) or (default is UNSET and self._is_declared(path)):
-            return read(self._find(path))
+            return self._value_at(path, wrapped)
         return None if default is UNSET else default
 
-    def _listed(self, nested: bool, leaves_only: bool, sort: bool) -> list[tuple[Any, Entry]]:
-        found = self._walk() if nested else [((key,), entry) for key, entry in self._data.items()]
-        if leaves_only:
-            found = [(p, e) for p, e in found if holds_values(e) and not isinstance(e, Core)]
-        if sort:
-            found.sort(key=lambda item: item[0])
-        return [(from_path(path), entry) for path, entry in found]
+    def get_non_tensor(self, key: NestedKey, default: Any = UNSET) -> Any:
+        """Like `get`, without the wrapper of a value that is not a tensor."""
+        return self._get(to_path(key), default, False)
+
+    def set_non_tensor(self, key: NestedKey, value: Any) -> Self:
+        """Bind a key to an object as every row's value, even if it is a number or a list."""
+        return self._update(nest([(key, NonTensorData(value))]), False, False)
+
+    def is_non_tensor(self, key: NestedKey) -> bool:
+        """Whether an entry is metadata, or has an object for each row."""
+        return not holds_values(self._find(to_path(key)))
+
+    def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
+        """The `items` that are metadata, or have an object for each row."""
+        listed = self._listed(include_nested, False, None, False)
+        return tuple(
+            [(k, o._value(name, e, True)) for k, o, name, e in listed if not holds_values(e)]
+        )
+
+    def _listed(
+        self, nested: bool, leaves_only: bool, is_leaf: IsLeaf, sort: bool, path: Path = ()
+    ) -> list[tuple[Any, Entries, str, Entry]]:
+        """Each entry with its nested key, the record that has it, and its key there."""
+        found: list[tuple[Any, Entries, str, Entry]] = []
+        for key in sorted(self._data.keys()) if sort else self._data.keys():
+            entry = self._data[key]
+            is_record = isinstance(entry, Entries)
+            if is_leaf is None:
+                leaf = not is_record and holds_values(entry)
+            else:
+                leaf = is_leaf(type(self._value(key, entry, True)))
+            item = ((*path, key) if path else key, self, key, entry)
+            inner = (
+                entry._listed(nested, leaves_only, is_leaf, sort, (*path, key))
+                if nested and is_record and not leaf
+                else []
+            )
+            own = [item] if leaf or not leaves_only else []
+            found += own + inner if sort else inner + own
+        return found
 
     def keys(
-        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf = None,
+        *,
+        sort: bool = False,
     ) -> KeysView[Any]:
-        """The stored keys. Nested ones are tuples; `leaves_only` keeps those of tensors."""
+        """The stored keys. Nested ones are tuples.
+
+        `leaves_only` keeps those of tensors, or of the values whose class `is_leaf` takes.
+        """
         if not (include_nested or leaves_only or sort):
             return self._data.keys()
-        return dict(self._listed(include_nested, leaves_only, sort)).keys()
+        listed = self._listed(include_nested, leaves_only, is_leaf, sort)
+        return {item[0]: None for item in listed}.keys()
+
+    @property
+    def sorted_keys(self) -> list[str]:
+        """The keys in alphabetical order."""
+        return sorted(self._data.keys())
 
     def values(
-        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf = None,
+        *,
+        sort: bool = False,
     ) -> Iterator[Any]:
-        """The values of `keys()`."""
-        return iter([read(entry) for _, entry in self._listed(include_nested, leaves_only, sort)])
+        """What `get` gives for each of `keys()`."""
+        listed = self._listed(include_nested, leaves_only, is_leaf, sort)
+        return iter([owner._value(name, entry, True) for _, owner, name, entry in listed])
 
     def items(
-        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf = None,
+        *,
+        sort: bool = False,
     ) -> Iterator[tuple[Any, Any]]:
         """The pairs of `keys()` and `values()`."""
-        listed = self._listed(include_nested, leaves_only, sort)
-        return iter([(key, read(entry)) for key, entry in listed])
+        listed = self._listed(include_nested, leaves_only, is_leaf, sort)
+        return iter([(key, owner._value(name, entry, True)) for key, owner, name, entry in listed])
 
     def set(self, key: NestedKey, item: Any, inplace: bool = False) -> Self:
         """Bind a key to a value. With `inplace`, copy into the entry if there is one."""
+        if not inplace and self._set_quickly(key, item):
+            return self
         return self._update(nest([(key, item)]), inplace, merging=False)
+
+    def _set_quickly(self, key: Any, value: Any) -> bool:
+        """Bind a tensor in a plain record, if nothing stands in the way."""
+        if type(self._data) is not dict or self._schema is not None:
+            return False
+        if type(key) is str:
+            if taken := self._takes_as_they_are((value,)):
+                self._data[key] = value
+            return taken
+        child = self._data.get(key[0]) if type(key) is tuple and len(key) > 1 else None
+        return isinstance(child, Entries) and child._set_quickly(from_path(key[1:]), value)
+
+    def setdefault(self, key: NestedKey, default: Any) -> Any:
+        """The value at a key, which is first bound to `default` if it is not there."""
+        if not self._has(path := to_path(key)):
+            self._update(nest([(key, default)]), False, False)
+        return self._value_at(path, True)
 
     def set_(self, key: NestedKey, item: Any) -> Self:
         """Copy a value into an existing entry."""
@@ -124,6 +237,8 @@ class Entries(Writable):
         inplace: bool = False,
         *,
         keys_to_update: Sequence[NestedKey] | None = None,
+        non_blocking: bool = False,
+        update_batch_size: bool = False,
         **values: Any,
     ) -> Self:
         """Bind every key of a mapping or a record, and of the keywords. Nested records merge.
@@ -133,8 +248,18 @@ class Entries(Writable):
             clone: Bind copies of them.
             inplace: Copy into the entries that are there, and bind only the others.
             keys_to_update: Take only these keys.
+            non_blocking: Taken for tensordict's sake; a move to the record's device still blocks.
+            update_batch_size: Let a plain record take the batch size of the one that is given.
             values: More new values.
         """
+        source = input_dict_or_td
+        if update_batch_size and isinstance(source, Core) and source._batch != self._batch:
+            self._check_resizable(source._batch)
+            kept = {key: entry for key, entry in self._data.items() if key not in source._data}
+            resized = self._plain(kept, source._batch, self._device, source._names)
+            return self._become(
+                resized.update(source, clone, keys_to_update=keys_to_update, **values)
+            )
         changes = self._only(_given(input_dict_or_td, values), keys_to_update)
         return self._update(_cloned(changes) if clone else changes, inplace, merging=True)
 
@@ -143,10 +268,39 @@ class Entries(Writable):
         input_dict_or_td: _Source | None = None,
         *,
         keys_to_update: Sequence[NestedKey] | None = None,
+        non_blocking: bool = False,
         **values: Any,
     ) -> Self:
         """Copy values into existing entries. It works on a locked record."""
         return self._write(self._only(_given(input_dict_or_td, values), keys_to_update))
+
+    def copy_(self, tensordict: _Source, non_blocking: bool = False) -> Self:
+        """The same as `update_`."""
+        return self._write(entries_of(tensordict))
+
+    def _check_resizable(self, batch: tuple[int, ...]) -> None:
+        if self._schema is not None or type(self._data) is not dict:
+            hint = "A typed record's, or a view's, changes only through reshape() and the like"
+            raise mismatch(f"batch size {list(self._batch)}", str(list(batch)), hint)
+        self._check_unlocked(["batch_size"])
+
+    def _become(self, other: Core) -> Self:
+        """Take the entries, batch size and names of a new plain record."""
+        self._data, self._batch = dict(other._data), other._batch
+        self._change_traits(names=other._names)
+        return self
+
+    def _receive(self, result: Core, replacing: bool) -> Self:
+        """Hold a result, as for `out=`: copied in, or with `replacing`, in place of all there is."""
+        if not replacing:
+            if result._batch != self._batch:
+                raise mismatch(f"an out of batch size {list(result._batch)}", describe(self))
+            return self._update(dict(result._data), True, True)
+        if result._batch != self._batch:
+            self._check_resizable(result._batch)
+            return self._become(result)
+        run(self._bind({**dict.fromkeys(self._data, REMOVE), **result._data}))
+        return self
 
     def replace(self, changes: _Source | None = None, /, **values: Any) -> Self:
         """A shallow copy with other values at some keys. It works on a frozen record.
@@ -185,6 +339,9 @@ class Entries(Writable):
         return self
 
     def _update(self, changes: Changes, inplace: bool, merging: bool) -> Self:
+        if not inplace and self._takes_as_they_are(changes.values()):
+            self._data.update(changes)
+            return self
         steps = []
         if inplace:
             existing, changes = self._split_by_presence(changes)
@@ -223,7 +380,7 @@ class Entries(Writable):
         path = to_path(key)
         if not self._has(path):
             return self._find(path) if default is UNSET else default
-        value = read(self._find(path))
+        value = self._value_at(path, True)
         self._remove([path])
         return value
 
@@ -240,16 +397,39 @@ class Entries(Writable):
     def _remove(self, paths: Sequence[Path]) -> None:
         run(self._bind(nest([(path, REMOVE) for path in paths])))
 
-    def select(self, *keys: NestedKey, inplace: bool = False, strict: bool = True) -> TensorDict:
+    def select(
+        self,
+        *keys: NestedKey,
+        inplace: bool = False,
+        strict: bool = True,
+        as_tensordict: bool = True,
+    ) -> TensorDict:
         """A plain record of these keys alone, around the same tensors.
 
-        With `strict`, a key that is not there raises `KeyError`. With `inplace`, the other keys
-        are removed from this record instead.
+        Args:
+            keys: The keys.
+            inplace: Remove the others from this record instead.
+            strict: Raise `KeyError` for a key that is not there.
+            as_tensordict: If false, keep the class, which refuses unless the others are optional.
         """
+        data = self._data
+        if not inplace and as_tensordict and type(data) is dict:
+            chosen = {key: data.get(key) for key in keys}
+            if all([type(entry) is Tensor for entry in chosen.values()]):
+                return new(
+                    self._plain, chosen, self._batch, self._traits and self._derived_traits()
+                )  # type: ignore[arg-type]
         paths = [to_path(key) for key in keys]
         for path in paths if strict else ():
-            self._find(path)
-        return self._without(self._others([path for path in paths if self._has(path)]), inplace)
+            self._owner(path)
+        if not inplace and as_tensordict:
+            return self._kept(paths, True)
+        others = self._others([path for path in paths if self._has(path)])
+        return (
+            self._without(others, True)
+            if inplace
+            else self._replaced(nest([(p, REMOVE) for p in others]))
+        )  # type: ignore[return-value]
 
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> TensorDict:
         """A plain record without these keys, around the same tensors.
@@ -259,8 +439,8 @@ class Entries(Writable):
         paths = [to_path(key) for key in keys]
         for path in paths:
             if self._is_declared(path):
-                self._find(path)
-        return self._without([path for path in paths if self._has(path)], inplace)
+                self._owner(path)
+        return self._without(paths, inplace)
 
     def _grouped(self, paths: Sequence[Path]) -> dict[str, list[Path]]:
         """The rests of paths, by their first key."""
@@ -279,18 +459,33 @@ class Entries(Writable):
         return others
 
     def _without(self, paths: Sequence[Path], inplace: bool) -> TensorDict:
-        if inplace:
-            outermost = {p for p in paths if not any([p[:n] in paths for n in range(1, len(p))])}
-            self._remove(list(outermost))
-            return self  # type: ignore[return-value]
-        groups, data = self._grouped(paths), {}
-        for key in self._data:
-            if key not in groups:
-                entry = self._data[key]
-                data[key] = entry._copy() if isinstance(entry, Core) else entry
-            elif all(groups[key]):
-                data[key] = self._data[key]._without(groups[key], False)
-        return new(self._plain, data, self._batch, self._derived_traits())
+        if not inplace:
+            return self._kept(paths, False)
+        paths = [
+            path
+            for path in paths
+            if (len(path) == 1 and self._key(path[0]) in self._data) or self._has(path)
+        ]
+        outermost = {p for p in paths if not any([p[:n] in paths for n in range(1, len(p))])}
+        self._remove(list(outermost))
+        return self  # type: ignore[return-value]
+
+    def _kept(self, paths: Sequence[Path], keeping: bool) -> TensorDict:
+        """A plain record with only what is at these paths, or with all else. Some may be absent."""
+        groups, source, data = self._grouped(paths), self._data, {}
+        for key in [key for key in groups if key in source] if keeping else source:
+            rests = groups.get(key)
+            if rests and not all(rests) and not keeping:
+                continue
+            entry = source[key]
+            if type(entry) is Tensor or not isinstance(entry, Entries):
+                if not (keeping and all(rests or ())):
+                    data[key] = entry
+            elif not (rests and all(rests)):
+                data[key] = entry._copy()
+            elif (child := entry._kept(rests, keeping))._data or not keeping:
+                data[key] = child
+        return new(self._plain, data, self._batch, self._traits and self._derived_traits())
 
 
 def _given(source: Any, values: Changes) -> Changes:

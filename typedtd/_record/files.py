@@ -35,12 +35,6 @@ class Files(Core):
         write_record(self, path)
         return self
 
-    def _check_deeply(self) -> None:
-        """What `tree_map` gave has never been checked."""
-        self._check(_UNSCANNED)
-        for child in self._children():
-            child._check_deeply()
-
     @classmethod
     def load(cls, path: FilePath, *, device: Device | None = None, verify: bool = False) -> Self:
         """Read a file that `save` wrote, or any data file, as a record of this class.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from types import EllipsisType
-from typing import Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
 
 import torch
 from numpy.typing import NDArray
@@ -13,12 +13,17 @@ from torch import Tensor
 from typing_extensions import Self, Unpack
 
 from .._keys import NestedKey, is_key, nest, to_path
-from .._leaves import Index, Leaf, Names, Rebatch, describe, run
+from .._leaves import Index, Leaf, Names, Rebatch, run
+from .._leaves.dense import innermost
+from .._schema import UNSET
 from .._storage import Mode
-from .core import read
+from .core import Core, entries_of
 from .entries import Entries
 from .views import Indexed, Selection
-from .writes import ASSIGNING
+from .writes import ASSIGNING, BINDING
+
+if TYPE_CHECKING:
+    from .collection import TensorCollection
 
 _Item: TypeAlias = (
     SupportsIndex | slice | EllipsisType | Tensor | NDArray[Any] | list[Any] | range | None
@@ -57,8 +62,8 @@ class Indexing(Entries):
             try:
                 entry = self._data[index]
             except KeyError:
-                entry = self._find((index,))
-            return entry._read() if isinstance(entry, Leaf) else entry
+                return self._value_at((index,), False)
+            return self._value(index, entry, False) if isinstance(entry, Leaf) else entry
         if batch := self._batch:  # the commonest indices need no parsing
             if kind is int:
                 return self._rebatch(Rebatch(itemgetter(index), _without_first), batch[1:])
@@ -69,28 +74,63 @@ class Indexing(Entries):
                     Rebatch(itemgetter(index), copies=True), (index.numel(),) + batch[1:]
                 )
         if is_key(index):
-            return read(self._find(to_path(index)))
+            return self._value_at(to_path(index), False)
         rows = Index.parse(index, self._batch)
         picked = self._rebatch(rows.rebatch())
-        return Selection.tie(picked, self, rows.detached()) if rows.is_mask else picked
+        return self._selected(picked, rows.detached()) if rows.is_mask else picked
 
     def __setitem__(self, index: NestedKey | RowIndex, value: Any, /) -> None:
         """Bind a key, or write rows in place from a record, a mapping or a number."""
-        if is_key(index):
+        if not is_key(index):
+            self._set_rows(index, value)
+        elif not self._set_quickly(index, value):
             run(self._bind(nest([(index, value)]), ASSIGNING))
-        else:
-            run(self._put_rows(Index.parse(index, self._batch), value, _ROW_WRITE))
+
+    def _set_rows(self, index: Any, rows: Any) -> None:
+        if type(rows) is list and isinstance(innermost(rows), Core):
+            rows = self._listed_records(rows)
+        run(self._put_rows(Index.parse(index, self._batch), rows, _ROW_WRITE))
 
     @property
     def at(self) -> At[Self]:
         """`record.at[index]` is a live, writable view of some rows, for every kind of index."""
         return At(self)
 
-    def masked_select(self, mask: Tensor) -> Self:
-        """An independent copy of the rows that a boolean mask marks."""
-        if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
-            raise TypeError(f"a mask must be a boolean tensor, not {describe(mask)}")
-        return self._rebatch(Index.parse(mask, self._batch).rebatch())
+    def _at(self, index: Index) -> Any:
+        return Indexed.view(self, index)
+
+    def _selected(self, snapshot: Any, index: Index) -> Any:
+        """The rows that were just read at a mask, tied to this record."""
+        return Selection.tie(snapshot, self, index)
+
+    def get_at(self, key: NestedKey, index: RowIndex, default: Any = UNSET) -> Any:
+        """Some rows of the value at a key."""
+        path = to_path(key)
+        if not self._has(path):
+            return self._get(path, default)
+        return self._kept([path], True)[index]._value_at(self._stored_path(path), False)
+
+    def set_at_(self, key: NestedKey, value: Any, index: RowIndex) -> Self:
+        """Copy a value into some rows of an entry."""
+        return self._write_at(nest([(key, value)]), index)
+
+    def update_at_(
+        self,
+        input_dict_or_td: Mapping[Any, Any] | TensorCollection,
+        idx: RowIndex,
+        *,
+        keys_to_update: Sequence[NestedKey] | None = None,
+    ) -> Self:
+        """Copy values into some rows of existing entries."""
+        return self._write_at(self._only(entries_of(input_dict_or_td), keys_to_update), idx)
+
+    def copy_at_(self, tensordict: TensorCollection, idx: RowIndex) -> Self:
+        """The same as `update_at_`."""
+        return self._write_at(tensordict, idx)
+
+    def _write_at(self, values: Any, index: Any) -> Self:
+        run(self._put_rows(Index.parse(index, self._batch), values, BINDING))
+        return self
 
     def __len__(self) -> int:
         return self._batch[0] if self._batch else 0
@@ -114,7 +154,7 @@ class At(Generic[_Record]):
 
     def __getitem__(self, index: RowIndex, /) -> _Record:
         rows = Index.parse(index, self._record._batch).detached()
-        return Indexed.view(self._record, rows)  # type: ignore[no-any-return]
+        return self._record._at(rows)  # type: ignore[no-any-return]
 
     def __setitem__(self, index: RowIndex, value: Any, /) -> None:
-        run(self._record._put_rows(Index.parse(index, self._record._batch), value, _ROW_WRITE))
+        self._record._set_rows(index, value)

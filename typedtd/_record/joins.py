@@ -12,7 +12,7 @@ from typing_extensions import Self
 from .._errors import Fault, ValidationError, gather, mismatch
 from .._leaves import Entry, Join, Shape, as_leaf, describe
 from .._leaves.dense import disagreement
-from .._schema import Field, Scope, TensorSpec
+from .._schema import Schema, Scope, TensorSpec
 from .core import Core, Traits, new, read, traits_of
 
 _Record = TypeVar("_Record", bound="Joins")
@@ -33,12 +33,24 @@ class Joins(Core):
         """The same as `typedtd.cat`."""
         return cat(input, dim)
 
+    @classmethod
+    def lazy_stack(
+        cls, input: Iterable[_Record], dim: int = 0, *, stack_dim_name: str | None = None
+    ) -> _Record:  # noqa: A002
+        """The same as `typedtd.lazy_stack`."""
+        return lazy_stack(input, dim, stack_dim_name=stack_dim_name)
+
+    @classmethod
+    def maybe_dense_stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+        """The same as `typedtd.maybe_dense_stack`."""
+        return maybe_dense_stack(input, dim)
+
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Self:
         cls, size = type(self), len(self._data)
         stores: list[Any] = []
         batches = []
         for part in parts:
-            if type(part) is not cls:
+            if type(part) is not cls and getattr(part, "_kin", None) is not cls:
                 raise disagreement(self, part, len(stores))
             stores.append(part._data)
             batches.append(part._batch)
@@ -49,12 +61,10 @@ class Joins(Core):
             columns = {}
         if len(columns) != size or sum(map(len, stores)) != size * len(stores):
             raise ValidationError(_key_faults(stores), cls.__name__)
-        fields = {} if self._schema is None else self._schema.fields
+        schema = self._schema
 
         def join(key: str, column: Sequence[Entry]) -> Entry:
-            if key in fields:
-                return _join_field(fields[key], column, op, batches)
-            return as_leaf(column[0])._join(column, op, batches)
+            return join_column(schema, key, column, op, batches)
 
         data = gather(columns.items(), join, cls.__name__)
         return new(cls, data, batch, _joined_traits(parts, op))._rechecked()
@@ -66,8 +76,14 @@ def _columns(keys: list[str], stores: list[Any]) -> dict[str, Sequence[Entry]]:
     return dict(zip(keys, zip(*map(itemgetter(*keys), stores), strict=True), strict=True))
 
 
-def _join_field(field: Field, column: Sequence[Entry], op: Join, batches: Sequence[Shape]) -> Entry:
-    spec, first = field.spec, as_leaf(column[0])
+def join_column(
+    schema: Schema | None, key: str, column: Sequence[Entry], op: Join, batches: Sequence[Shape]
+) -> Entry:
+    """Join the entries that records of these batch sizes have under one key."""
+    first, field = as_leaf(column[0]), schema and schema.fields.get(key)
+    if not field:
+        return first._join(column, op, batches)
+    spec = field.spec
     if field.options.merge is not None:
         return spec.admit(field.options.merge([read(entry) for entry in column]), Scope(()))
     if isinstance(spec, TensorSpec) and not isinstance(spec.dtype, torch.dtype):
@@ -103,20 +119,51 @@ def _joined_traits(parts: Sequence[Core], op: Join) -> Traits | None:
     return traits_of(op.rename(named[0]) if named else None, device if shared else None)
 
 
-def _joined(records: Iterable[_Record], dim: int, stacking: bool) -> _Record:
+def _joined(records: Iterable[_Record], dim: int, stacking: bool, out: Any) -> _Record:
     parts = list(records)
     if not parts:
         raise ValueError("there are no records to join")
     if not isinstance(parts[0], Joins):
         raise TypeError(f"expected records to join, not {describe(parts[0])}")
-    return parts[0]._join(parts, Join(parts[0]._dim(dim, stacking), stacking=stacking), ())
+    record = parts[0]._join(parts, Join(parts[0]._dim(dim, stacking), stacking=stacking), ())
+    return record if out is None else out._receive(record, False)
 
 
-def stack(input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+def stack(input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:  # noqa: A002
     """Join records of one batch size along a new dimension. `torch.stack` does the same."""
-    return _joined(input, dim, True)
+    return _joined(input, dim, True, out)
 
 
-def cat(input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+def cat(input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:  # noqa: A002
     """Join records along one of their batch dimensions. `torch.cat` does the same."""
-    return _joined(input, dim, False)
+    return _joined(input, dim, False, out)
+
+
+def lazy_stack(
+    input: Iterable[_Record],  # noqa: A002
+    dim: int = 0,
+    *,
+    stack_dim_name: str | None = None,
+) -> _Record:
+    """Stack records without a copy. They may differ in shapes and keys, and writes reach them.
+
+    The result is a `LazyStackedTensorDict`, and if the records have one typed class, of that too.
+    """
+    members = list(input)
+    if not members or not isinstance(members[0], Core):
+        raise TypeError("a lazy stack needs at least one record")
+    record = Core._stacked(members, members[0]._dim(dim, 1), None)
+    if stack_dim_name is not None:
+        names, at = list(record._all_names()), record.stack_dim
+        record._named([*names[:at], stack_dim_name, *names[at + 1 :]])
+        record._data.names = record._names
+    return record  # type: ignore[no-any-return]
+
+
+def maybe_dense_stack(input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+    """`stack` if the records allow it, and `lazy_stack` if not."""
+    members = list(input)
+    try:
+        return stack(members, dim)
+    except ValidationError:
+        return lazy_stack(members, dim)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 from typing_extensions import Self
 
 from .._errors import LockedError
-from .core import Core, Traits
+from .core import Core
 
 
 class Locking(Core):
@@ -33,13 +35,18 @@ class Locking(Core):
         return self._switch(False)
 
     def _switch(self, locked: bool) -> Self:
-        traits = self._traits or Traits()
-        self._change_traits(was_locked=(*traits.was_locked[:-1], traits.locked))
+        was_locked = self._traits is not None and self._traits.locked
+        self._undo_with(Locking._lock if was_locked else Locking._unlock)
         if locked:
             self._lock()
         else:
             self._unlock()
         return self
+
+    def _undo_with(self, undo: Callable[[Any], object]) -> None:
+        """Say what the end of a `with` block on the operation that has just run does."""
+        undos = self._traits.undos if self._traits else ()
+        self._change_traits(undos=(*undos[:-1], undo))
 
     def _holders(self, but: Core | None) -> tuple[weakref.ref[Core], ...]:
         holders = self._traits.holders if self._traits else ()
@@ -60,13 +67,13 @@ class Locking(Core):
                 child._unlock()
 
     def __enter__(self) -> Self:
-        history = self._traits.was_locked if self._traits else ()
-        if not history:
-            raise TypeError("use `with record.lock_():` or `with record.unlock_():`")
-        self._change_traits(was_locked=(*history, history[-1]))
+        undos = self._traits.undos if self._traits else ()
+        if not undos:
+            raise TypeError("`with` works on what lock_(), unlock_() and to() return")
+        self._change_traits(undos=(*undos, undos[-1]))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        history = self._traits.was_locked[:-1] if self._traits else ()
-        self._switch(history[-1])
-        self._change_traits(was_locked=history)
+        undos = self._traits.undos[:-1] if self._traits else ()
+        self._change_traits(undos=undos)
+        undos[-1](self)

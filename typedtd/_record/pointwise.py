@@ -1,37 +1,80 @@
-"""The primitives of arithmetic: combining a record with an operand, anew or in place."""
+"""The primitives of arithmetic: combining a record with operands, anew or in place."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from .._compat import is_compiling
+from .._compat import can_fuse, is_compiling
 from .._errors import Fault, ValidationError, gather, mismatch
-from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion
+from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion, run
 from .._leaves.dense import check_cast
 from .._leaves.ops import broadcasts
 from .._leaves.steps import Update
 from .._storage import Changes, Mode
-from .core import Core, holds_values, new
-from .writes import Writable
+from .core import Core, holds_values, new, unsupported
+from .kernels import FORMS
+from .writes import BINDING, Writable
 
-Binary = Callable[[Any, Any], Any]
+if TYPE_CHECKING:
+    from .collection import TensorDict
+
+Function: TypeAlias = Callable[..., Any]
+Options: TypeAlias = Mapping[str, Any]
+
+_NUMBERS = (int, float, bool)
 
 
 class Pointwise(Writable):
-    """An operand is a number, a tensor that broadcasts to the batch size, or a record."""
+    """An operand is a number, a tensor that broadcasts with the batch size, or a record."""
 
     __slots__ = ()
 
+    def _computed(self, fn: Function, *operands: Any, **options: Any) -> Self:
+        """A record of this class, of `fn(tensor, *operands, **options)`."""
+        return self._widened(operands)._combine(fn, operands, options, False)  # type: ignore[no-any-return]
+
+    def _tested(self, fn: Function, *operands: Any, **options: Any) -> TensorDict:
+        """The same as a plain record."""
+        return self._widened(operands)._combine(fn, operands, options, True)  # type: ignore[no-any-return]
+
+    def _updated(self, fn: Function, *operands: Any, **options: Any) -> Self:
+        """The same, written into this record."""
+        run(self._combine_in_place(fn, operands, options, BINDING))
+        return self
+
+    # Lining operands up
+
+    def _widened(self, operands: Sequence[Any]) -> Self:
+        """This record, broadcast if an operand has more rows."""
+        record = self
+        for other in operands:
+            # Against a tensor, a typed record keeps its batch: [B] with [B, 1] is a mistake.
+            if isinstance(other, Core):
+                shape = other._batch
+            elif isinstance(other, Tensor) and self._schema is None and not other.is_nested:
+                shape = tuple(other.shape) if self._batch else ()
+            else:
+                continue
+            batch = record._batch
+            if shape != batch and not broadcasts(shape, batch):
+                pairs = zip((1,) * len(shape) + batch, (1,) * len(batch) + shape, strict=True)
+                sizes = [theirs if ours == 1 else ours for ours, theirs in pairs]
+                common = tuple(sizes[min(len(batch), len(shape)) :])
+                if broadcasts(shape, common):
+                    record = record._rebatch(expansion(batch, common))
+        return record
+
     def _aligned(self, other: Any) -> Any:
-        """The operand with this record's batch size."""
+        """An operand with this record's batch size."""
         batch = self._batch
         if isinstance(other, Core):
-            if other._data.keys() != self._data.keys():
-                self._check_keys(other)
             return (
                 other if other._batch == batch else other._rebatch(expansion(other._batch, batch))
             )
@@ -40,6 +83,12 @@ class Pointwise(Writable):
                 raise mismatch(f"an operand that broadcasts to {list(batch)}", describe(other))
             return other.expand(batch)
         return other
+
+    def _lined_up(self, operands: Sequence[Any]) -> list[Any]:
+        for other in operands:
+            if isinstance(other, Core) and other._data.keys() != self._data.keys():
+                self._check_keys(other)
+        return [self._aligned(other) for other in operands]
 
     def _check_keys(self, other: Core) -> None:
         faults = [
@@ -65,85 +114,130 @@ class Pointwise(Writable):
     def _spread(self, per_row: Tensor) -> Tensor:
         return per_row[(..., *[None] * (len(self._batch) - per_row.ndim))]
 
-    def _combine(self, fn: Binary, other: Any, plain: bool = False) -> Any:
-        """A new record of `fn(tensor, operand)`. Other fields are this record's."""
-        other = self._aligned(other)
-        theirs = other._data if isinstance(other, Core) else None
+    # Anew
+
+    def _combine(self, fn: Function, operands: Sequence[Any], options: Options, plain: bool) -> Any:
+        """A new record of `fn` of each tensor. Other fields are this record's."""
+        operands = self._lined_up(operands)
+        data = {} if is_compiling() else self._fused(fn, operands, options)
+        if len(data) < len(self._data):
+            fused = data
+
+            def combine(key: str, entry: Entry) -> Entry:
+                if key in fused:
+                    return fused[key]
+                try:
+                    return self._combine_leaf(fn, key, as_leaf(entry), operands, options, plain)
+                except RuntimeError as error:
+                    raise unsupported(entry, error) from error
+
+            data = self._compute(combine, None if plain else self._batch)
+        traits = None if self._traits is None else self._derived_traits()
+        return new(self._plain if plain else type(self), data, self._batch, traits)._rechecked()
+
+    def _fused(self, fn: Function, operands: list[Any], options: Options) -> dict[str, Entry]:
+        """The results for the dense tensors, in one call. Where that fails, the loop explains."""
+        forms, data = FORMS.get(fn), self._data
+        if forms is None or forms.fused is None or type(data) is not dict:
+            return {}
+        keys = [key for key, entry in data.items() if type(entry) is Tensor]
+        tensors = [*data.values()] if len(keys) == len(data) else [data[key] for key in keys]
+        columns = []
+        for other in operands:
+            if type(other) in _NUMBERS:
+                columns.append(other)
+            elif isinstance(other, Core) and (column := self._column(other, keys)):
+                columns.append(column)
+            else:
+                return {}
+        try:
+            fusing = keys and can_fuse(tensors)
+            return dict(zip(keys, forms.fused(tensors, *columns, **options))) if fusing else {}  # noqa: B905
+        except (RuntimeError, TypeError):
+            return {}
+
+    def _column(self, other: Core, keys: list[str]) -> list[Tensor]:
+        """Another record's tensors at these keys, if a fused kernel can take them all."""
+        data, theirs = self._data, other._data
+        column = [theirs[key] for key in keys]
         ranked = self._schema.ranked if self._schema and type(other) is type(self) else ()
+        for key, tensor in zip(keys, column):  # noqa: B905
+            if key not in ranked and (type(tensor) is not Tensor or tensor.ndim != data[key].ndim):
+                return []
+        return column if can_fuse(column) else []
 
-        def combine(key: str, entry: Entry) -> Entry:
-            try:
-                if theirs is not None and isinstance(entry, Tensor):
-                    operand = theirs[key]
-                    if key in ranked or (
-                        isinstance(operand, Tensor) and operand.ndim == entry.ndim
-                    ):
-                        return fn(entry, operand)
-                return self._combine_leaf(fn, key, as_leaf(entry), other, plain)
-            except (RuntimeError, NotImplementedError) as error:
-                raise _unsupported(entry, error) from error
-
-        data = self._compute(combine, None if plain else self._batch)
-        cls = self._plain if plain else type(self)
-        return new(cls, data, self._batch, self._derived_traits())._rechecked()
-
-    def _combine_leaf(self, fn: Binary, key: str, leaf: Leaf, other: Any, plain: bool) -> Entry:
-        if isinstance(leaf, Pointwise):
-            return leaf._combine(fn, self._part(other, key, leaf), plain)
-        if (payload := leaf._payload()) is not None:
-            return leaf._with_payload(fn(payload, self._part(other, key, leaf)))
+    def _combine_leaf(
+        self, fn: Function, key: str, leaf: Leaf, operands: list[Any], options: Options, plain: bool
+    ) -> Entry:
+        if holds_values(leaf):
+            parts = [self._part(other, key, leaf) for other in operands]
+            if isinstance(leaf, Pointwise):
+                return leaf._combine(fn, parts, options, plain)
+            return leaf._with_payload(fn(leaf._payload(), *parts, **options))
         if fn in (operator.eq, operator.ne):
+            [other] = operands
             theirs = other._data.get(key) if isinstance(other, Core) else other
             equal = leaf._equals(theirs, self._batch)
             return (equal if fn is operator.eq else ~equal).to(self._device)
         return leaf._map(Tensor.clone)
 
-    def _combine_in_place(self, fn: Binary, fn_: Binary, other: Any, mode: Mode) -> list[Step]:
-        """Stage `fn_(tensor, operand)`, of which `fn` is the out-of-place form."""
-        other, mode = self._aligned(other), self._passed_down(mode)
+    # In place
+
+    def _combine_in_place(
+        self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
+    ) -> list[Step]:
+        """Stage writing `fn` of each tensor into that tensor."""
+        operands, mode = self._lined_up(operands), self._passed_down(mode)
         fields = {} if self._schema is None else self._schema.fields
         # A storage may give copies, and a scan must see the values before they are written.
         # Compiled code computes out of place in any case, and a rehearsal would add to its graph.
         direct = type(self._data) is dict and not mode.scanning and not is_compiling()
+        forms = FORMS.get(fn) if direct else None
+        rehearsal = _Rehearsal(partial(fn, **options) if options else fn)
         computed: Changes = {}
 
         def stage(key: str, entry: Entry) -> list[Step]:
             leaf = as_leaf(entry)
-            if isinstance(leaf, Pointwise):
-                return leaf._combine_in_place(fn, fn_, self._part(other, key, leaf), mode)
-            if (payload := leaf._payload()) is None:
+            if not holds_values(leaf):
                 return []
-            operand = self._part(other, key, leaf)
+            parts = [self._part(other, key, leaf) for other in operands]
+            if isinstance(leaf, Pointwise):
+                return leaf._combine_in_place(fn, parts, options, mode)
+            payload: Any = leaf._payload()
             try:
                 # Integers can fail on their values, as in a division by zero, so compute first.
-                if direct and (payload.is_floating_point() or payload.is_complex()):
+                if forms and (payload.is_floating_point() or payload.is_complex()):
                     leaf._check_writable()
-                    _rehearse(fn, payload, operand, key in fields)
-                    return [Update(fn_, payload, operand)]
-                computed[key] = leaf._with_payload(fn(payload, operand))
-            except (RuntimeError, NotImplementedError) as error:
-                raise _unsupported(entry, error) from error
+                    rehearsal.check(payload, parts, key in fields)
+                    return [Update(forms.in_place, forms.fused_in_place, payload, parts, options)]
+                computed[key] = leaf._with_payload(fn(payload, *parts, **options))
+            except RuntimeError as error:
+                raise unsupported(entry, error) from error
             return []
 
         staged = gather(self._data.items(), stage, type(self).__name__)
         steps = [step for more in staged.values() for step in more]
-        return (
-            steps + self._put_rows(Index.whole(self._batch), computed, mode) if computed else steps
-        )
+        if computed:
+            steps += self._put_rows(Index.whole(self._batch), computed, mode)
+        return steps
 
 
-def _rehearse(fn: Binary, tensor: Tensor, operand: Any, strict: bool) -> None:
-    """Raise unless torch will take the operand and the result will fit."""
-    sample = operand
-    if isinstance(operand, Tensor):
-        if not broadcasts(tuple(operand.shape), tuple(tensor.shape)):
-            raise mismatch(f"an operand that broadcasts to {list(tensor.shape)}", describe(operand))
-        sample = operand.new_empty(0) if operand.ndim else operand
-    check_cast(fn(tensor.new_empty(0), sample).dtype, tensor.dtype, strict)
+class _Rehearsal:
+    """Raises unless torch will take the operands and the result will fit."""
 
+    def __init__(self, fn: Function) -> None:
+        self._fn = fn
+        self._dtypes: dict[Any, torch.dtype] = {}
 
-def _unsupported(entry: Entry, error: Exception) -> Exception:
-    if type(error) not in (RuntimeError, NotImplementedError):  # out of memory, say
-        return error
-    reason = str(error).partition("\n")[0]
-    return mismatch("operands that torch can combine", describe(entry), f"Why: {reason}")
+    def check(self, tensor: Tensor, operands: list[Any], strict: bool) -> None:
+        sort: tuple[Any, ...] = (tensor.dtype, tensor.device)
+        for other in operands:
+            if isinstance(other, Tensor):
+                shape = tensor.shape
+                if other.shape != shape and not broadcasts(tuple(other.shape), tuple(shape)):
+                    raise mismatch(f"an operand that broadcasts to {list(shape)}", describe(other))
+                sort += (other.dtype, other.device, other.ndim == 0)
+        if sort not in self._dtypes:
+            samples = [o.new_empty(0) if isinstance(o, Tensor) and o.ndim else o for o in operands]
+            self._dtypes[sort] = self._fn(tensor.new_empty(0), *samples).dtype
+        check_cast(self._dtypes[sort], tensor.dtype, strict)

@@ -71,7 +71,28 @@ class _Context(NamedTuple):
         return f"[{', '.join(parts)}]"
 
 
-def _flatten(record: Core) -> tuple[list[Any], _Context]:
+class _Arrangement(NamedTuple):
+    """The context of a record that is made of records, which are its children."""
+
+    model: Any
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Arrangement) and self.model._arranged_as(other.model)
+
+    def __hash__(self) -> int:
+        return len(self.model._members)
+
+    def __repr__(self) -> str:
+        return str(self.model._describe())
+
+
+def _flatten(record: Core) -> tuple[list[Any], Any]:
+    if record._members and not crossing_vmap():
+        return list(record._members), _Arrangement(record)
+    record = record._dense()
     data, rank, mapping = record._data, len(record._batch), crossing_vmap()
     fields = {} if record._schema is None else record._schema.fields
     children, slots = [], []
@@ -103,13 +124,17 @@ def _check_unmapped(key: str, leaf: Leaf) -> None:
 def _shape_of(child: Any) -> Shape | None:
     """The shape of a tensor, or the batch size of a record that holds one."""
     if isinstance(child, Core):
+        if child._members:
+            return child._batch
         told = any([_shape_of(entry) is not None for entry in child._data.values()])
         return child._batch if told else None
     return tuple(child.shape) if isinstance(child, (Tensor, np.ndarray)) else None
 
 
-def _unflatten(cls: type[Core], children: Iterable[Any], context: _Context) -> Core:
-    remaining = list(children)[::-1]
+def _unflatten(cls: type[Core], children: Iterable[Any], context: Any) -> Core:
+    if isinstance(context, _Arrangement):
+        return context.model._around(list(children))  # type: ignore[no-any-return]
+    cls, remaining = getattr(cls, "_dense_class", cls), list(children)[::-1]
     data, batch = {}, context.batch
     for key, leaf, is_child, after in context.slots:
         child = remaining.pop() if is_child else leaf
@@ -143,8 +168,10 @@ def _following(entry: Entry, rank: int, batch: Shape) -> Entry:
     return Unmapped.across(entry, rank, batch)
 
 
-def _flatten_with_keys(record: Core) -> tuple[list[tuple[Any, Any]], _Context]:
+def _flatten_with_keys(record: Core) -> tuple[list[tuple[Any, Any]], Any]:
     children, context = _flatten(record)
+    if isinstance(context, _Arrangement):
+        return [(MappingKey(at), member) for at, member in enumerate(children)], context
     keys: list[Any] = [MappingKey(slot.key) for slot in context.slots if slot.is_child]
     return list(zip(keys, children, strict=True)), context
 

@@ -1,20 +1,22 @@
-"""The batch size, and the operations that change it. Each is a function of one tensor."""
+"""The batch size, and the operations that change it and keep the rows in order."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, overload
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from .._errors import brief
-from .._leaves import Names, Rebatch, Shape
-from .._leaves.ops import probe
-from .core import SIZES, Core, to_names, traits_of
+from .._leaves import Names, Rebatch, Shape, expansion
+from .core import SIZES, Core
+
+if TYPE_CHECKING:
+    from .collection import TensorCollection
 
 
 class Shapes(Core):
@@ -41,6 +43,10 @@ class Shapes(Core):
         """The number of batch dimensions."""
         return len(self._batch)
 
+    def ndimension(self) -> int:
+        """The number of batch dimensions."""
+        return len(self._batch)
+
     @overload
     def size(self, dim: None = None) -> torch.Size: ...
     @overload
@@ -51,21 +57,32 @@ class Shapes(Core):
 
     def numel(self) -> int:
         """The number of rows."""
-        return math.prod(self._batch)
+        return self._count()
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same rows in another batch size. One size may be -1. Names are dropped."""
+        return self._reshaped(Tensor.reshape, shape)
+
+    def view(self, *shape: int | Sequence[int] | torch.dtype) -> Self:
+        """Like `reshape`, but it raises rather than copy. Given a dtype, it reads the bits as that."""
+        if shape and isinstance(dtype := shape[0], torch.dtype):
+            record = self._aliased(lambda tensor: tensor.view(dtype))
+            record._check_deeply()
+            return record
+        return self._reshaped(Tensor.view, shape)
+
+    def _reshaped(self, method: Callable[..., Tensor], shape: tuple[Any, ...]) -> Self:
         rank, rows = len(self._batch), math.prod(self._batch)
-        sizes: Any = shape if shape and type(shape[0]) is int else _sizes(shape)
+        sizes: Any = shape if shape and type(shape[0]) is int else to_sizes(shape)
         count = math.prod(sizes)
         if type(count) is not int or -1 in sizes or count != rows:
-            sizes = _resolved(_sizes(sizes), self._batch)
+            sizes = _resolved(to_sizes(sizes), self._batch)
         vectors = (*sizes, -1)
 
         def reshaped(tensor: Tensor) -> Tensor:
             if tensor.ndim == rank + 1 and rows:  # slicing a shape takes half as long as reshaping
-                return tensor.reshape(*vectors)
-            return tensor.reshape((*sizes, *tensor.shape[rank:]))
+                return method(tensor, *vectors)
+            return method(tensor, (*sizes, *tensor.shape[rank:]))
 
         def rename(names: Names) -> Names:
             return names if sizes == self._batch else (None,) * len(sizes) + names[rank:]
@@ -74,8 +91,11 @@ class Shapes(Core):
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """Merge batch dimensions, by default all of them."""
+        return self._flattened(start_dim, end_dim)
+
+    def _flattened(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         if not self._batch:
-            return self._rebatch(Rebatch(lambda tensor: tensor[None], lambda names: (None, *names)))
+            return self._unsqueezed(0)
         start, end = self._dim(start_dim), self._dim(end_dim)
 
         def rename(names: Names) -> Names:
@@ -83,56 +103,75 @@ class Shapes(Core):
 
         return self._rebatch(Rebatch(lambda tensor: tensor.flatten(start, end), rename))
 
-    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
-        """The records at each position along a dimension."""
+    def unflatten(self, dim: int, unflattened_size: Sequence[int]) -> Self:
+        """Split a batch dimension into several, of which the last keeps its name."""
         dim = self._dim(dim)
+        sizes = _resolved(to_sizes((unflattened_size,)), self._batch[dim : dim + 1])
 
         def rename(names: Names) -> Names:
-            return names[:dim] + names[dim + 1 :]
+            return names[:dim] + (None,) * (len(sizes) - 1) + names[dim:]
 
-        def at(position: int) -> Rebatch:
-            return Rebatch(lambda tensor: tensor.select(dim, position), rename)
+        return self._rebatch(Rebatch(lambda tensor: tensor.unflatten(dim, sizes), rename))
 
-        return self._pieces(lambda tensor: tensor.unbind(dim), [*map(at, range(self._batch[dim]))])
+    def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
+        """Drop the batch dimensions of size 1: all of them, or those among `dim`."""
+        batch = self._batch
+        given = range(len(batch)) if dim is None else map(self._dim, to_sizes((dim,)))
+        dims = tuple([at for at in given if batch[at] == 1])
 
-    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
-        """Pieces of one size, of which the last may be smaller, or of the sizes given."""
-        dim = self._dim(dim)
-        size: Any = list(split_size) if isinstance(split_size, Sequence) else int(split_size)
-        return self._cut(torch.split(probe(self._batch), size, dim), dim)
+        def rest(items: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple([item for at, item in enumerate(items) if at not in dims])
 
-    def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
-        """At most `chunks` pieces, of the sizes that `torch.chunk` gives."""
-        dim = self._dim(dim)
-        return self._cut(probe(self._batch).chunk(chunks, dim), dim)
+        return self._rebatch(Rebatch(lambda tensor: tensor.squeeze(dims), rest), rest(batch))
 
-    def _cut(self, models: Sequence[Tensor], dim: int) -> tuple[Self, ...]:
-        """Consecutive pieces along `dim`, as long as each of `models`."""
-        sizes = [model.shape[dim] for model in models]
+    def unsqueeze(self, dim: int) -> Self:
+        """Insert a batch dimension of size 1."""
+        return self._unsqueezed(self._dim(dim, 1))
 
-        def at(start: int, size: int) -> Rebatch:
-            return Rebatch(lambda tensor: tensor.narrow(dim, start, size))
+    def _unsqueezed(self, dim: int) -> Self:
+        op = Rebatch(
+            lambda tensor: tensor.unsqueeze(dim), lambda names: (*names[:dim], None, *names[dim:])
+        )
+        return self._rebatch(op, (*self._batch[:dim], 1, *self._batch[dim:]))
 
-        ops, start = [], 0
-        for size in sizes:
-            ops.append(at(start, size))
-            start += size
-        return self._pieces(lambda tensor: tensor.split_with_sizes(sizes, dim), ops)
+    def atleast_1d(self) -> Self:
+        """The record with a batch dimension of size 1 if it has none."""
+        return self._at_least(1)
 
-    def _rename(self, names: Sequence[str | None] | None) -> None:
-        """Set the dimension names here and in nested records."""
-        checked = to_names(names, self._batch) or (None,) * len(self._batch)
-        for child in self._children():
-            own = child._names or (None,) * len(child._batch)
-            extra = [None if name in checked else name for name in own[len(checked) :]]
-            child._rename([*checked, *extra])
-        traits = traits_of(checked, None)
-        self._change_traits(names=traits and traits.names)
+    def atleast_2d(self) -> Self:
+        """The record with dimensions of size 1 in front, until it has two."""
+        return self._at_least(2)
+
+    def atleast_3d(self) -> Self:
+        """The record with dimensions of size 1 in front, until it has three."""
+        return self._at_least(3)
+
+    def _at_least(self, rank: int) -> Self:
+        return self if len(self._batch) >= rank else self._unsqueezed(0)._at_least(rank)
+
+    def expand(self, *shape: int | Sequence[int]) -> Self:
+        """A view that repeats the rows to a larger batch size. -1 keeps a dimension's size."""
+        return self._expanded(to_sizes(shape))
+
+    def expand_as(self, other: TensorCollection | Tensor) -> Self:
+        """`expand` to another record's batch size, or to a tensor's shape."""
+        return self._expanded(other._batch if isinstance(other, Core) else tuple(other.shape))
+
+    def broadcast_to(self, shape: Sequence[int]) -> Self:
+        """The same as `expand`."""
+        return self._expanded(to_sizes((shape,)))
+
+    def _expanded(self, sizes: Shape) -> Self:
+        batch = self._batch
+        if -1 in sizes and len(sizes) >= len(batch):
+            own = (-1,) * (len(sizes) - len(batch)) + batch
+            sizes = tuple([old if new == -1 else new for old, new in zip(own, sizes, strict=True)])
+        return self._rebatch(expansion(batch, sizes), sizes)
 
 
-def _sizes(shape: tuple[Any, ...]) -> Shape:
-    """Sizes given one by one, or as one sequence."""
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+def to_sizes(shape: tuple[Any, ...]) -> Shape:
+    """Integers that are given one by one, or as one sequence."""
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list, range)) else shape
     return tuple([s if isinstance(s, SIZES) else operator.index(s) for s in sizes])
 
 

@@ -34,7 +34,7 @@ class Selection(Storage):
         for key, child in entries.items():
             if isinstance(child, Writable):
                 source = parent._data[key]
-                entries[key] = Selection.tie(child, source, index.over(source._batch))
+                entries[key] = source._selected(child, index.over(source._batch))
         storage = Selection(parent, index, entries)
         return new(type(snapshot), storage, snapshot._batch, snapshot._traits)
 
@@ -73,7 +73,7 @@ class Selection(Storage):
             source = self._parent._data[key]
             entry = as_leaf(source)._rebatch(op)
             if isinstance(entry, Writable):
-                self._entries[key] = self.tie(entry, source, self._index.over(source._batch))
+                self._entries[key] = source._selected(entry, self._index.over(source._batch))
             else:
                 run(here({key: entry})[1])
 
@@ -128,12 +128,12 @@ class Indexed(_Window):
     def view(record: Any, index: Index) -> Any:
         """`record.at[index]`."""
         traits = record._derived_traits(index.rename)
-        return new(type(record), Indexed(record, index), index.shape, traits)
+        return new(record._kin, Indexed(record, index), index.shape, traits)
 
     def __getitem__(self, key: str) -> Entry:
         entry = self._source._data[key]
         if isinstance(entry, Writable):
-            return self.view(entry, self._index.over(entry._batch))
+            return entry._at(self._index.over(entry._batch))  # type: ignore[attr-defined]
         return as_leaf(entry)._rebatch(self._op)
 
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:

@@ -12,10 +12,10 @@ from typing import Any
 from .._errors import Fault, LockedError, ValidationError, brief, gather, mismatch, suggest, under
 from .._keys import Patch, nest, nested_spelling
 from .._leaves import Branch, Entry, Index, Leaf, Shape, Step, as_leaf, describe, expansion, run
-from .._schema import Intake, Scope
+from .._schema import Scope
 from .._schema.spec import STRICT
 from .._storage import REMOVE, Changes, Mode
-from .core import Core, entries_of, holds_values, new
+from .core import Core, are_tensors_of, entries_of, holds_values, new
 
 BINDING = Mode()
 ASSIGNING = Mode(assigning=True)
@@ -73,6 +73,16 @@ class Writable(Core):
 
     # Bind
 
+    def _takes_as_they_are(self, values: Iterable[Any]) -> bool:
+        """Whether this is an ordinary plain record, and these are tensors that it can simply hold."""
+        traits = self._traits
+        if self._schema is not None or type(self._data) is not dict or (traits and traits.locked):
+            return False
+        device = traits and traits.device
+        return are_tensors_of(self._batch, values) and (
+            device is None or all([value.device == device for value in values])
+        )
+
     def _assign(self, key: str, value: Any) -> None:
         """`record[key] = value` and `record.field = value`."""
         run(self._bind({key: value}, ASSIGNING))
@@ -107,7 +117,8 @@ class Writable(Core):
 
     def _bind_here(self, changes: Changes, mode: Mode) -> tuple[Changes, list[Step]]:
         schema, data = self._schema, self._data
-        scope = Scope(self._batch, Intake(scanning=True) if mode.scanning else STRICT)
+        intake = STRICT if schema is None else schema.intake
+        scope = Scope(self._batch, intake._replace(scanning=True) if mode.scanning else intake)
         if schema is not None and any([key in changes for key in schema.linked]):
             schema.bind_dimensions(
                 data, [key for key in schema.linked if key not in changes], scope

@@ -26,7 +26,7 @@ from .._values.types import UNIONS, type_name
 from .constraints import Constraints, Finite, OneHot
 from .markers import UNSET, Fill, Marker, Options, Unbatched
 from .model import Field
-from .objects import MetaSpec, RecordSpec, RowsSpec
+from .objects import MetaSpec, ObjectSpec, RecordSpec, RowsSpec
 from .spec import Spec
 from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 
@@ -37,12 +37,26 @@ class _Malformed(Exception):  # noqa: N818
     """Becomes a SchemaError once the field's name is known."""
 
 
-def parse_field(owner: str, name: str, annotation: Any, default: Any, typevars: TypeVars) -> Field:
-    """The field that `name: annotation = default` declares in the class named `owner`."""
+def parse_field(
+    owner: str,
+    name: str,
+    annotation: Any,
+    default: Any,
+    typevars: TypeVars,
+    *,
+    lenient: bool = False,
+) -> Field:
+    """The field that `name: annotation = default` declares in the class named `owner`.
+
+    `lenient` follows the conventions of a `TensorClass`.
+    """
     options = default if isinstance(default, Options) else Options(default)
     try:
         core, extras, optional = _peel(annotation, typevars)
         spec = _spec(core, extras)
+        if lenient and (get_origin(core) or core) is not MetaData:
+            spec = ObjectSpec(spec.type) if isinstance(spec, MetaSpec) else spec
+            optional = optional or options.default is None
         field = Field(
             name, name if options.key is None else options.key, spec, optional, options, annotation
         )

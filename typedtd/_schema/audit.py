@@ -30,6 +30,11 @@ class _Audit:
         self.sound = not isinstance(branch, Tree)
         """Whether validators can rely on the record's structure."""
         self._scope = Scope(batch)
+        for at, member in enumerate(branch._members):
+            inner = _Audit(member._schema, member, member._batch)
+            self._nested(str(at), inner)
+        if branch._members:
+            return
         fields = schema.fields if schema else {}
         for key, field in fields.items():
             if key not in branch._data and not field.optional and not isinstance(branch, Tree):

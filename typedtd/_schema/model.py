@@ -18,8 +18,8 @@ from .._leaves.unmapped import Unmapped
 from .._shapes import is_ragged
 from .columns import Column
 from .markers import UNSET, Fill, Options
-from .objects import MetaSpec, RecordSpec
-from .spec import Scope, Spec
+from .objects import MetaSpec, ObjectSpec, RecordSpec
+from .spec import STRICT, Intake, Scope, Spec
 from .tensors import TensorSpec
 
 
@@ -65,6 +65,8 @@ class Schema:
         shadow: bool = False,
         check_values: bool = False,
         version: int = 1,
+        autocast: bool = False,
+        lenient: bool = False,
     ) -> None:
         self.name = name
         self.validators = validators
@@ -74,12 +76,18 @@ class Schema:
         self.shadow = shadow
         self.check_values = check_values
         self.version = version
+        self.lenient = lenient
+        """Whether the batch size is `[]` when nothing tells it, as for a `TensorClass`."""
+        self.intake = Intake(converting=True) if autocast else STRICT
+        """How the constructor and assignments take values in."""
         declared = _link_dimensions(name, list(fields))
         _check_spellings(name, declared)
         self.fields: dict[str, Field] = {field.key: field for field in declared}
         """By stored key, in the order of declaration."""
         self.aliases = {field.name: field.key for field in declared if field.name != field.key}
         self.earlier = {old: field.key for field in declared for old in field.options.was}
+        self.loose = frozenset(f.key for f in declared if isinstance(f.spec, ObjectSpec))
+        """The keys of the fields that read as they would in a plain record."""
         self.ranked = frozenset(field.key for field in declared if field.spec.is_ranked)
         uses = Counter(dim for field in declared for dim in field.spec.dim_names)
         self.shared_dims = frozenset(dim for dim, count in uses.items() if count > 1)
@@ -148,7 +156,7 @@ class Schema:
             doomed = any(
                 [field.required and field.spec.is_ranked for field in self.fields.values()]
             )
-            if doomed or not any([field.spec.is_batched for field in given]):
+            if doomed or self.lenient or not any([field.spec.is_batched for field in given]):
                 return ()
             found, hint = "none", "No field declares its rank, so pass batch_size=[...]"
         elif len(batch) > 1 and batch[-1] == 1:

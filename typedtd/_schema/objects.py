@@ -9,7 +9,19 @@ from typing import Any, ClassVar
 
 from .._errors import mismatch
 from .._keys import nest
-from .._leaves import Branch, Entry, Leaf, MetaData, Rows, Shape, Tree, as_leaf, describe
+from .._leaves import (
+    Branch,
+    Entry,
+    Leaf,
+    MetaData,
+    NonTensorData,
+    Repeated,
+    Rows,
+    Shape,
+    Tree,
+    as_leaf,
+    describe,
+)
 from .._leaves.rows import check_rows, map_rows, unnest
 from .._shapes import Dims, is_name, rank_of
 from .._values import ValueType
@@ -109,6 +121,41 @@ class RowsSpec(Spec):
     def default(self, options: Options, scope: Scope) -> Any:
         make = options.factory or (lambda: options.default)
         return Rows._of([make() for _ in range(math.prod(scope.batch))], scope.batch)
+
+
+@dataclass(frozen=True)
+class ObjectSpec(RowsSpec):
+    """A `TensorClass`'s bare `T`: one value for all rows, until they differ."""
+
+    def describe(self) -> str:
+        return f"{self.type}, or one per row"
+
+    def _is_one(self, value: Any, scope: Scope) -> bool:
+        return not (scope.batch and isinstance(value, (list, tuple))) or self.type.accepts(value)
+
+    def admit(self, value: Any, scope: Scope) -> Entry:
+        if type(value) is Repeated and value._type is self.type:
+            return value
+        if isinstance(value, MetaData):
+            value = value._value
+        elif isinstance(value, Leaf) or not self._is_one(value, scope):
+            return super().admit(value, scope)
+        self.type.check(value)
+        return Repeated(value, self.type)
+
+    def scan(self, entry: Entry, rank: int) -> None:
+        if isinstance(entry, MetaData):
+            self.type.check(entry._value)
+        else:
+            super().scan(entry, rank)
+
+    def convert(self, value: Any, scope: Scope) -> Any:
+        if isinstance(value, Leaf) or not self._is_one(value, scope):
+            return super().convert(value, scope)
+        return NonTensorData(self.type.convert(value))
+
+    def default(self, options: Options, scope: Scope) -> Any:
+        return NonTensorData(options.factory() if options.factory else options.default)
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from .._dtypes import Family, dtype_name
 from .._errors import Fault, ValidationError, mismatch
-from .._leaves import Entry, Ragged, Shape, UnbatchedLeaf, as_leaf, describe
+from .._leaves import Entry, Ragged, Shape, UnbatchedLeaf, UnbatchedTensor, as_leaf, describe
 from .._leaves.dense import from_number, wrong_dtype
 from .._leaves.ops import bad_rows
 from .._leaves.partition import Partition
 from .._leaves.ragged import is_jagged
 from .._leaves.rows import map_rows, renest, unnest
+from .._leaves.unbatched import unmarked
 from .._shapes import Dims, is_name, is_ragged, rank_of
 from .columns import Column
 from .constraints import Constraints
@@ -67,6 +68,8 @@ class TensorSpec(Spec):
     def admit(self, value: Any, scope: Scope) -> Entry:
         if not isinstance(value, Tensor) or value.is_nested:
             raise self._not_a_tensor(value)
+        if isinstance(value, UnbatchedTensor):
+            raise mismatch(self.describe(), "an UnbatchedTensor", "Declare the field Unbatched")
         self._check(value.dtype, tuple(value.shape), self._batch(scope), scope)
         return value
 
@@ -110,7 +113,7 @@ class TensorSpec(Spec):
                 raise ValidationError(faults)
 
     def _offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
-        values = as_leaf(entry)._read()
+        values: Any = as_leaf(entry)._payload()
         return list(constraints.offences(values, rank if self.is_batched else 0))
 
     def convert(self, value: Any, scope: Scope) -> Any:
@@ -160,8 +163,8 @@ class UnbatchedSpec(TensorSpec):
     def admit(self, value: Any, scope: Scope) -> Entry:
         if isinstance(value, UnbatchedLeaf):
             super().admit(value.tensor, scope)
-            return value
-        return UnbatchedLeaf(super().admit(value, scope))
+            return UnbatchedLeaf(value.tensor) if value.marked else value
+        return UnbatchedLeaf(super().admit(unmarked(value), scope))
 
     def convert(self, value: Any, scope: Scope) -> Any:
         value = value.only_value() if isinstance(value, Column) else value
@@ -184,7 +187,8 @@ class RaggedSpec(TensorSpec):
     def _place(self) -> int:
         return [is_ragged(dim) for dim in self.shape].index(True)
 
-    def _axis(self, rank: int) -> int:
+    def axis(self, rank: int) -> int:
+        """Where the ragged dimension stands in a row of this rank."""
         at = self._place()
         return rank - (len(self.shape) - at) if "..." in self.shape[:at] else at
 
@@ -208,9 +212,9 @@ class RaggedSpec(TensorSpec):
         if isinstance(value, (list, tuple)) and math.prod(scope.batch) == 0:
             unnest(value, scope.batch)
             value = self._no_rows(scope)
-        leaf = Ragged.of(value, scope.batch, self._axis)
+        leaf = Ragged.of(value, scope.batch, self.axis)
         row = leaf.row_shape()
-        if leaf.partition.batch != scope.batch or leaf.axis != self._axis(len(row)):
+        if leaf.partition.batch != scope.batch or leaf.axis != self.axis(len(row)):
             raise mismatch(f"shape {_bracketed((*scope.batch, *self.shape))}", describe(leaf))
         self._check(leaf.values.dtype, (*scope.batch, *row), scope.batch, scope)
         return leaf.sharing(scope.share(self.name, leaf.partition))
@@ -219,7 +223,7 @@ class RaggedSpec(TensorSpec):
         rest, device = self._known_sizes(scope), scope.intake.device
         values = torch.empty((0, *rest), dtype=self._made_dtype(), device=device)
         lengths = torch.zeros(scope.batch, dtype=torch.int64, device=device)
-        return Ragged(values, Partition.of(lengths), self._axis(len(rest) + 1))
+        return Ragged(values, Partition.of(lengths), self.axis(len(rest) + 1))
 
     def _offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
         offences = []
@@ -231,7 +235,7 @@ class RaggedSpec(TensorSpec):
 
     def convert(self, value: Any, scope: Scope) -> Any:
         if is_jagged(value) or isinstance(value, Ragged):
-            leaf = Ragged.of(value, scope.batch, self._axis)
+            leaf = Ragged.of(value, scope.batch, self.axis)
             return leaf._with_payload(convert(leaf.values, self.dtype, ()))
         given = unnest(_listed(value, len(scope.batch)), scope.batch)
         rows = map_rows(lambda row: convert(row, self.dtype, ()), given, scope.batch)
@@ -247,7 +251,7 @@ class RaggedSpec(TensorSpec):
         partition = scope.size(self.name)
         rest = scope.sizes(tuple([dim for dim in self.shape if not is_ragged(dim)]))
         values = factory((int(partition.offsets[-1]), *rest))
-        return Ragged(values, partition.on(values.device), self._axis(len(rest) + 1))
+        return Ragged(values, partition.on(values.device), self.axis(len(rest) + 1))
 
 
 def _listed(value: Any, rank: int = 0) -> Any:

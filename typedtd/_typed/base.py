@@ -12,7 +12,17 @@ from .._errors import Fault, ValidationError, mismatch, under
 from .._keys import Patch, nest
 from .._leaves import Shape, Tree, describe, run
 from .._record import Core, Live, TensorCollection
-from .._record.core import BatchSize, Device, entries_of, new, to_batch, to_device, traits_of
+from .._record.core import (
+    BatchSize,
+    Device,
+    as_tree,
+    entries_of,
+    new,
+    to_batch,
+    to_device,
+    traits_of,
+)
+from .._record.lazy import LazyStackedTensorDict
 from .._schema import Intake, Schema, SchemaInfo, Scope, describe_schema, to_columns
 from .._schema.spec import STRICT
 from .._storage import REMOVE
@@ -48,6 +58,7 @@ class _Typed(TensorCollection):
     __slots__ = ()
 
     _schema: ClassVar[Schema] = Schema("TypedTensorDict", [])
+    _lenient: ClassVar[bool] = False
     _setters: ClassVar[dict[str, Callable[[Any, Any], None]]]
 
     if TYPE_CHECKING:
@@ -84,11 +95,11 @@ class _Typed(TensorCollection):
         batch_size: Any,
         device: Any,
         names: Any,
-        intake: Intake = STRICT,
+        intake: Intake | None = None,
     ) -> None:
         schema, values = self._schema, present(values)
         batch = schema.infer_batch(values) if batch_size is None else to_batch(batch_size)
-        self._data = self._admit(values, batch, intake)
+        self._data = self._admit(values, batch, intake or schema.intake)
         self._batch = batch
         self._traits = None
         if device is not None or names is not None:
@@ -165,7 +176,11 @@ class _Typed(TensorCollection):
             raise TypeError(
                 f"expected a typedtd record, not {describe(tensordict)}; see from_dict()"
             )
-        checked = cls._restored(_as_tree(tensordict), tensordict._batch, Intake(live=True))
+        if isinstance(tensordict, LazyStackedTensorDict):
+            return tensordict._around([cls.from_tensordict(m) for m in tensordict._members])  # type: ignore[return-value]
+        checked = cls._restored(
+            as_tree(tensordict, riding=True), tensordict._batch, Intake(live=True)
+        )
         run(tensordict._bind(_additions(tensordict, checked)))
         return cls._view(tensordict)
 
@@ -333,11 +348,6 @@ def schema_of(record: type[TypedTensorDict] | TypedTensorDict) -> SchemaInfo:
     if not issubclass(cls, TypedTensorDict):
         raise TypeError(f"{cls.__name__} has no schema: it is not a TypedTensorDict")
     return describe_schema(cls._schema)
-
-
-def _as_tree(record: Core) -> Tree:
-    entries = {k: _as_tree(e) if isinstance(e, Core) else e for k, e in record._data.items()}
-    return Tree(entries, record._batch, riders=entries)
 
 
 def _additions(source: Core, checked: Core) -> dict[str, Any]:

@@ -17,13 +17,15 @@ from typing_extensions import dataclass_transform
 from .._compat import is_compiling, run_while_tracing
 from .._errors import SchemaError, brief, plural, suggest
 from .._reserved import name_problem
-from .._schema import UNSET, Fill, Options, Schema, field, is_validator, parse_field
+from .._schema import UNSET, Field, Fill, Options, Schema, field, is_validator, parse_field
 from .._schema.annotations import open_parameters, substitute
 from .._values.types import type_name
 from .codegen import Generated
 from .namespace import Namespace, is_class_variable, own_annotations
 
 OPTIONS: dict[str, Any] = {"frozen": False, "shadow": False, "check_values": False, "version": 1}
+CONVENTIONS = dict.fromkeys(["autocast", "nocast", "tensor_only", "kw_only"], False)
+"""The further options of a `TensorClass`."""
 
 _GENERATED = {
     "__init__": "Put your code in __post_init__, or in a classmethod that calls the constructor",
@@ -46,6 +48,9 @@ class RecordMeta(ABCMeta):
     """Builds a typed record class when it is defined, or at first use if it names a later class."""
 
     _options: dict[str, Any]
+    _body: dict[str, Any]
+    _lenient: bool
+    """Whether it is a `TensorClass`."""
     _declared: dict[str, _Declared]
     """The fields of the class's own body."""
     _namespace: Namespace | None
@@ -62,10 +67,13 @@ class RecordMeta(ABCMeta):
     def __new__(
         mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], /, **keywords: Any
     ) -> RecordMeta:
-        options = {option: keywords.pop(option) for option in OPTIONS if option in keywords}
-        _check_keywords(name, bases, options, keywords)
+        known = (
+            OPTIONS | CONVENTIONS if any(getattr(b, "_lenient", False) for b in bases) else OPTIONS
+        )
+        options = {option: keywords.pop(option) for option in known if option in keywords}
+        _check_keywords(name, bases, options, keywords, known)
         cls = super().__new__(mcs, name, bases, {"__slots__": (), **body}, **keywords)
-        cls._options, cls._subclasses = options, []
+        cls._options, cls._subclasses, cls._body = options, [], body
         if not vars(cls).get("__parameters__"):
             cls.__parameters__ = _free_parameters(body.get("_arguments", bases))
         annotations = own_annotations(cls)
@@ -101,14 +109,18 @@ def _option(cls: RecordMeta, name: str) -> Any:
     for owner in cls.__mro__:
         if name in vars(owner).get("_options", ()):
             return vars(owner)["_options"][name]
-    return OPTIONS[name]
+    return (OPTIONS | CONVENTIONS)[name]
 
 
 def _check_keywords(
-    name: str, bases: tuple[type, ...], options: dict[str, Any], others: dict[str, Any]
+    name: str,
+    bases: tuple[type, ...],
+    options: dict[str, Any],
+    others: dict[str, Any],
+    known: dict[str, Any],
 ) -> None:
     for option, value in options.items():
-        if type(value) is not type(OPTIONS[option]) or (option == "version" and value < 1):
+        if type(value) is not type(known[option]) or (option == "version" and value < 1):
             wanted = "an integer from 1 up" if option == "version" else "True or False"
             raise SchemaError(f"{name}: the option {option} is {wanted}, not {brief(value)}")
     hooked = any(
@@ -118,7 +130,7 @@ def _check_keywords(
         if owner.__module__.partition(".")[0] not in ("typedtd", "typing", "builtins")
     )
     for other in () if hooked else others:
-        hint = suggest(other, OPTIONS) or f"The options are {', '.join(OPTIONS)}"
+        hint = suggest(other, known) or f"The options are {', '.join(known)}"
         raise SchemaError(f"{name}: there is no class option {other!r}. {hint}")
 
 
@@ -182,7 +194,7 @@ def _evaluate(cls: RecordMeta) -> None:
     evaluated = {name: d for name, d in evaluated.items() if not is_class_variable(d.annotation)}
     if undefined:
         for name, declared in evaluated.items():
-            parse_field(cls.__name__, name, *declared)
+            parse_field(cls.__name__, name, *declared, lenient=cls._lenient)
         raise _Undefined(undefined)
     if "_origin" in vars(cls):
         given = dict(zip(cls._origin.__parameters__, cls._arguments, strict=True))
@@ -203,12 +215,19 @@ def _all_declared(cls: RecordMeta) -> dict[str, _Declared]:
 
 
 def _build(cls: Any) -> None:
-    fields = [parse_field(cls.__name__, name, *d) for name, d in _all_declared(cls).items()]
+    fields = [
+        parse_field(cls.__name__, name, *declared, lenient=cls._lenient)
+        for name, declared in _all_declared(cls).items()
+    ]
+    _check_conventions(cls, fields)
     members = [item for owner in reversed(cls.__mro__) for item in vars(owner).items()]
     validators = tuple(dict.fromkeys(name for name, member in members if is_validator(member)))
     options = {name: _option(cls, name) for name in OPTIONS}
+    options |= {"autocast": _option(cls, "autocast"), "lenient": cls._lenient}
     schema = Schema(cls.__name__, fields, validators, _migrations(cls, members), **options)
-    code = Generated(schema, cls.__qualname__, has_hook=hasattr(cls, "__post_init__"))
+    positional = cls._lenient and not _option(cls, "kw_only")
+    has_hook, lazy = hasattr(cls, "__post_init__"), hasattr(cls, "_dense_class")
+    code = Generated(schema, cls.__qualname__, has_hook=has_hook, positional=positional, lazy=lazy)
     cls._setters = {}
     for declared in schema.fields.values():
         accessor = code.accessor(declared)
@@ -216,9 +235,18 @@ def _build(cls: Any) -> None:
         cls._setters[declared.name] = accessor.fset
     cls._fits = staticmethod(code.fits)
     cls._init = code.init
-    if not is_compiling() or "__init__" not in vars(cls):  # Dynamo guards on the one it has entered
+    # Dynamo guards on the one that it has entered, and a lazy stack is made of records.
+    if not (lazy or (is_compiling() and "__init__" in vars(cls))):
         cls.__init__ = code.init
     cls._schema = schema
+
+
+def _check_conventions(cls: Any, fields: list[Field]) -> None:
+    if _option(cls, "autocast") and _option(cls, "nocast"):
+        raise SchemaError(f"{cls.__name__} has both autocast and nocast. Keep one")
+    for declared in fields if _option(cls, "tensor_only") else ():
+        if declared.spec.kind in ("metadata", "rows"):
+            raise SchemaError(f"{cls.__name__}.{declared.name}: the class is tensor_only")
 
 
 def _migrations(cls: Any, members: list[tuple[str, Any]]) -> dict[int, Any]:
@@ -260,9 +288,9 @@ def _complete(cls: Any) -> None:
 
 
 def _defer(cls: Any) -> None:
-    def __init__(self: Any, /, **values: Any) -> None:  # noqa: N807
+    def __init__(self: Any, /, *given: Any, **values: Any) -> None:  # noqa: N807
         _complete(cls)
-        cls._init(self, **values)
+        cls._init(self, *given, **values)
 
     cls.__init__ = __init__
     cls._schema, cls.__signature__ = _Pending("_schema"), _Pending("__signature__")

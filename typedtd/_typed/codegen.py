@@ -17,7 +17,6 @@ from torch import Tensor
 
 from .._dtypes import Family
 from .._errors import ValidationError
-from .._record.core import read as read_entry
 from .._record.core import to_batch
 from .._schema import UNSET, Field, RecordSpec, Schema, Scope, TensorSpec
 from .._schema.markers import Marker
@@ -43,7 +42,7 @@ _GLOBALS: dict[str, Any] = {
 }
 
 _INIT = """\
-def __init__(_self, /, *, {parameters}batch_size=None, device=None, names=None, **_others):
+def __init__(_self, /, {parameters}batch_size=None, device=None, names=None, **_others):
     _data = None
     try:
         if (
@@ -105,8 +104,11 @@ def _set_{name}(_self, {name}):
 class Generated:
     """The compiled functions of one class."""
 
-    def __init__(self, schema: Schema, qualname: str, *, has_hook: bool) -> None:
+    def __init__(
+        self, schema: Schema, qualname: str, *, has_hook: bool, positional: bool, lazy: bool
+    ) -> None:
         self._schema = schema
+        self._positional, self._lazy = positional, lazy
         self._fields = list(schema.fields.values())
         self._globals = {**_GLOBALS, "_schema": schema}
         self._tails: dict[tuple[Any, ...], str] = {}
@@ -120,7 +122,7 @@ class Generated:
         exec(compile(source, filename, "exec"), self._globals)  # noqa: S102
         self.init = self._globals["__init__"]
         self.init.__qualname__ = f"{qualname}.__init__"
-        self.init.__signature__ = _signature(self._fields)
+        self.init.__signature__ = _signature(self._fields, positional)
         self.fits = self._globals["_fits"]
 
     def accessor(self, field: Field) -> property:
@@ -225,8 +227,9 @@ class Generated:
         if self._schema.check_values:
             conditions.insert(0, (False, "False  # only the ordinary checks scan values"))
         steps = "".join(f"\n{step}" for step in _in_order(defaults))
+        parameters = "".join(f"{field.name}=_UNSET, " for field in self._fields)
         return _INIT.format(
-            parameters="".join(f"{field.name}=_UNSET, " for field in self._fields),
+            parameters=f"{parameters}*, " if self._positional else f"*, {parameters}",
             implied=self._implied_batch(),
             prelude=self._prelude(),
             conditions="".join(f"\n            and {test}" for test in _in_order(conditions)),
@@ -266,12 +269,10 @@ class Generated:
         )
 
     def _accessors(self, at: int, field: Field) -> str:
-        name, read = field.name, "" if self._is_inline(field) else "_read"
-        self._globals["_read"] = read_entry
+        name, read = field.name, self._lazy or not self._is_inline(field)
         lookup = f"_self._data.get(_key_{at})" if field.optional else f"_self._data[_key_{at}]"
-        getter = (
-            f"def _get_{name}(_self):\n    return {f'{read}({lookup})' if read else lookup}\n\n\n"
-        )
+        value = f"_self._value(_key_{at}, {lookup}, False)" if read else lookup
+        getter = f"def _get_{name}(_self):\n    return {value}\n\n\n"
         if not self._is_inline(field) or self._schema.frozen or self._schema.check_values:
             return (
                 f"{getter}def _set_{name}(_self, {name}):\n    _self._assign(_key_{at}, {name})\n"
@@ -302,17 +303,18 @@ def present(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not UNSET}
 
 
-def _signature(fields: Sequence[Field]) -> inspect.Signature:
+def _signature(fields: Sequence[Field], positional: bool) -> inspect.Signature:
     """What users may pass. The real parameters all have defaults, so that one error lists all."""
     parameter, keyword = inspect.Parameter, inspect.Parameter.KEYWORD_ONLY
     parameters = [parameter("_self", parameter.POSITIONAL_ONLY)]
+    kind = parameter.POSITIONAL_OR_KEYWORD if positional else keyword
     for field in fields:
         default = field.options.default
         if default is UNSET:
             default = parameter.empty if field.required else _FACTORY if field.has_default else None
-        parameters.append(
-            parameter(field.name, keyword, default=default, annotation=field.annotation)
-        )
+        if default is parameter.empty and parameters[-1].default is not parameter.empty:
+            kind = keyword  # a signature cannot show it by position, after one with a default
+        parameters.append(parameter(field.name, kind, default=default, annotation=field.annotation))
     parameters += [
         parameter(name, keyword, default=None) for name in ("batch_size", "device", "names")
     ]

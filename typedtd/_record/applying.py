@@ -1,0 +1,181 @@
+"""Calling a user's function on every tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+from typing_extensions import Self
+
+from .._errors import mismatch
+from .._keys import Path, from_path
+from .._leaves import Entry, Index, Leaf, Shape, as_leaf, describe, run
+from .._schema import UNSET
+from .core import BatchSize, Core, Device, holds_values, new, to_batch, traits_of
+from .entries import Entries
+from .pointwise import Pointwise
+from .writes import BINDING
+
+if TYPE_CHECKING:
+    from .collection import TensorCollection
+
+
+class Call(NamedTuple):
+    """A user's function, and how to call it."""
+
+    fn: Callable[..., Any]
+    key: Callable[[Path], Any] | None = None
+    """What it takes before the tensors, from their path."""
+    default: Any = UNSET
+    on_nested: bool = False
+    filter_empty: bool | None = None
+
+
+class Applying(Pointwise, Entries):
+    """`apply` and its kin."""
+
+    __slots__ = ()
+
+    def apply(
+        self,
+        fn: Callable[..., Any],
+        *others: TensorCollection,
+        batch_size: BatchSize | None = None,
+        device: Device | None = UNSET,
+        names: Sequence[str | None] | None = UNSET,
+        inplace: bool = False,
+        default: Any = UNSET,
+        filter_empty: bool | None = None,
+        call_on_nested: bool = False,
+        out: TensorCollection | None = None,
+    ) -> Self:
+        """A record of `fn(tensor, *the others' tensors)` for every tensor, checked again.
+
+        Args:
+            fn: Gets a ragged field as a jagged tensor. Where it returns None the key is left out.
+            others: Records with the same keys.
+            batch_size: That of the result, if `fn` changes it.
+            device: That of the result, if not this record's.
+            names: Those of the result, if not this record's.
+            inplace: Copy the results into this record instead.
+            default: What `fn` gets for a key that one of `others` lacks.
+            filter_empty: Whether to leave out nested records in which nothing is left. By default
+                only those that were not empty before.
+            call_on_nested: Give `fn` nested records, and not their tensors.
+            out: A record to update with the results, and return.
+        """
+        call = Call(fn, None, default, call_on_nested, filter_empty)
+        return self._call(call, others, batch_size, device, names, inplace, out)
+
+    def named_apply(
+        self,
+        fn: Callable[..., Any],
+        *others: TensorCollection,
+        nested_keys: bool = False,
+        batch_size: BatchSize | None = None,
+        device: Device | None = UNSET,
+        names: Sequence[str | None] | None = UNSET,
+        inplace: bool = False,
+        default: Any = UNSET,
+        filter_empty: bool | None = None,
+        call_on_nested: bool = False,
+        out: TensorCollection | None = None,
+    ) -> Self:
+        """Like `apply`, but `fn` first gets the entry's name, or with `nested_keys` its whole key."""
+        key = from_path if nested_keys else lambda path: path[-1]
+        call = Call(fn, key, default, call_on_nested, filter_empty)
+        return self._call(call, others, batch_size, device, names, inplace, out)
+
+    def apply_(
+        self, fn: Callable[..., Any], *others: TensorCollection, default: Any = UNSET
+    ) -> Self:
+        """Copy the results of `apply` into this record."""
+        return self._call(Call(fn, None, default), others, None, UNSET, UNSET, True, None)
+
+    def _call(
+        self,
+        call: Call,
+        others: Sequence[Any],
+        batch_size: Any,
+        device: Any,
+        names: Any,
+        inplace: bool,
+        out: Any,
+    ) -> Self:
+        if inplace:
+            run(self._apply_in_place(call, others, ()))
+            return self
+        batch = self._batch if batch_size is None else to_batch(batch_size)
+        record = self._applied(call, others, (), batch)
+        if device is not UNSET or names is not UNSET:
+            record._place(
+                record._device if device is UNSET else device,
+                record._names if names is UNSET else names,
+            )
+        return record if out is None else out._update(dict(record._data), False, True)
+
+    def _apply_in_place(self, call: Call, others: Sequence[Any], path: Path) -> list[Any]:
+        results = self._results(call, others, path, None)
+        nested = [key for key, entry in results.items() if type(entry) is _Steps]
+        steps = [step for key in nested for step in results.pop(key)]
+        return steps + self._put_rows(Index.whole(self._batch), results, BINDING)
+
+    def _results(
+        self, call: Call, others: Sequence[Any], path: Path, batch: Shape | None
+    ) -> dict[str, Entry]:
+        """The results by key. Nested ones are records of size `batch`, or without it writes."""
+        for other in others:
+            if not isinstance(other, Core):
+                raise mismatch(self._describe(), describe(other))
+            if call.default is UNSET and other._data.keys() != self._data.keys():
+                self._check_keys(other)
+        simple = None if others or call.key else call.fn
+
+        def result(key: str, entry: Entry) -> Entry:
+            if simple and type(entry) is Tensor:
+                return simple(entry)
+            if not holds_values(entry):
+                return None if batch is None else entry._map(Tensor.clone)
+            here = (*path, key)
+            if not isinstance(entry, Applying) or call.on_nested:
+                return _called(
+                    call, here, as_leaf(entry), [o._data.get(key, UNSET) for o in others]
+                )
+            theirs = [other._data.get(key, self._plain()) for other in others]
+            if batch is None:
+                return _Steps(entry._apply_in_place(call, theirs, here))
+            child = entry._applied(call, theirs, here, batch + entry._batch[len(self._batch) :])
+            dropping = bool(entry._data) if call.filter_empty is None else call.filter_empty
+            return None if dropping and not child._data else child
+
+        results = self._compute(result, batch)
+        return {key: entry for key, entry in results.items() if entry is not None}
+
+    def _applied(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
+        data = self._results(call, others, path, batch)
+        record = new(type(self), data if self._schema else self._admit(data, batch), batch)
+        record._rechecked()
+        if self._traits is None:
+            return record
+        device = self._device
+        if device is not None and any([t.device != device for t in record._tensors()]):
+            device = None
+        names = self._names if len(batch) == len(self._batch) else None
+        return new(type(self), record._data, batch, traits_of(names, device))
+
+
+class _Steps(list[Any]):
+    """A nested record's staged writes, among the results for tensors."""
+
+
+def _called(call: Call, path: Path, leaf: Leaf, theirs: list[Any]) -> Entry:
+    lacking = [entry is UNSET for entry in theirs]
+
+    def fn(tensor: Any, *present: Any) -> Any:
+        rest = list(present)[::-1]
+        others = [call.default if lacks else rest.pop() for lacks in lacking]
+        return call.fn(*([call.key(path)] if call.key else []), tensor, *others)
+
+    given = [entry for entry in theirs if entry is not UNSET]
+    return fn(leaf, *given) if isinstance(leaf, Core) else leaf._apply(fn, given)

@@ -1,0 +1,201 @@
+"""Records that are made of other records, and do each primitive to those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._errors import Fault, ValidationError, mismatch
+from .._keys import Path
+from .._leaves import Entry, Leaf, Shape, Step
+from .._schema import Intake
+from .._storage import Changes, Mode, Storage
+from .applying import Call
+from .casts import Cast, CastFilter
+from .collection import TensorCollection
+from .core import Traits
+from .pointwise import Function, Options
+from .writes import BINDING
+
+
+class Parts(Storage):
+    """A composite's entries, put together from its members' when they are read."""
+
+    def __init__(self, members: list[Any]) -> None:
+        self.members = members
+
+    def __setitem__(self, key: str, entry: Entry) -> None:
+        raise NotImplementedError("a composite stages its writes on its members")
+
+    def __delitem__(self, key: str) -> None:
+        raise NotImplementedError("a composite stages its writes on its members")
+
+    def __contains__(self, key: object) -> bool:
+        return any([key in member._data for member in self.members])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({key: None for member in self.members for key in member._data})
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def is_record(self, key: str) -> bool:
+        """Whether an entry is a nested record."""
+        return all([key in m._data and m._is_record(key) for m in self.members])
+
+
+class Uneven(Leaf):
+    """An entry that cannot be put together. It says why whenever it is used."""
+
+    __slots__ = ("_faults", "_text")
+    _kind = "uneven"
+    _numeric = True
+
+    def __init__(self, text: str, faults: list[Fault]) -> None:
+        self._text, self._faults = text, faults
+
+    def _describe(self) -> str:
+        return self._text
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise ValidationError(self._faults)
+
+    _read = _rebatch = _join = _map = _aliased = _reduce = _refuse
+    _incoming = _blank = _parts = _apply = _operand = _equals = _extent = _refuse
+
+
+class Composite(TensorCollection):
+    """A subclass says how its members are arranged, and follows the operations that move rows."""
+
+    __slots__ = ()
+
+    _data: Parts
+
+    def _around(self, members: list[Any]) -> Self:
+        """A composite of other members in the same arrangement."""
+        raise NotImplementedError
+
+    def _arranged_as(self, other: Any) -> bool:
+        """Whether another composite's members line up with this one's."""
+        raise NotImplementedError
+
+    def _shares(self, operand: Any) -> Sequence[Any]:
+        """Each member's part of a record or a tensor that has this batch size, or of a number."""
+        raise NotImplementedError
+
+    def _bound(self, changes: Changes) -> Sequence[Changes]:
+        """Each member's part of some new values."""
+        raise NotImplementedError
+
+    @property
+    def _members(self) -> list[Any]:
+        return self._data.members
+
+    def _children(self) -> list[Any]:
+        return self._members
+
+    @property
+    def _locked(self) -> bool:
+        own = self._traits is not None and self._traits.locked
+        return own or all([member._locked for member in self._members])
+
+    def _each(self, step: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+        """`step` of each member, and of its part of each column."""
+        return [step(*parts) for parts in zip(self._members, *columns, strict=True)]
+
+    def _operands(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
+        return [self._shares(self._aligned(other)) for other in operands]
+
+    def _construct(self, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
+        raise TypeError(f"a {type(self).__name__} like this is made of records, not of values")
+
+    def _resized(self, batch: Shape) -> Self:
+        raise mismatch(f"batch size {list(batch)}", self._describe(), "Call contiguous() first")
+
+    def _place(self, device: Any, names: Any) -> None:
+        self._data.members = self._each(lambda m: m if device is None else m._on(device, False))
+        self._traits = Traits(None, self._members[0]._device)
+        self._rename(names)
+
+    # Primitives that go member by member
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for member in self._members for tensor in member._tensors()]
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        return self._around(self._each(lambda member: member._map(fn)))
+
+    def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        return self._around(self._each(lambda member: member._aliased(fn)))
+
+    def _copy(self, plain: bool = False) -> Any:
+        return self._around(self._each(lambda member: member._copy(plain)))
+
+    def _drop(self, unwanted: Callable[[Entry], bool]) -> None:
+        self._each(lambda member: member._drop(unwanted))
+
+    def _flat(self, separator: str) -> Any:
+        return self._around(self._each(lambda member: member._flat(separator)))
+
+    def _unflat(self, separator: str) -> Any:
+        return self._around(self._each(lambda member: member._unflat(separator)))
+
+    def _kept(self, paths: Sequence[Path], keeping: bool) -> Any:
+        return self._around(self._each(lambda member: member._kept(paths, keeping)))
+
+    def _cast(self, dtype: torch.dtype, only: CastFilter, path: Path, in_typed: bool) -> Cast:
+        records, counts, refused = zip(
+            *self._each(lambda member: member._cast(dtype, only, path, in_typed)), strict=True
+        )
+        return self._around(list(records)), sum(counts), refused[0]
+
+    def _combine(self, fn: Function, operands: Sequence[Any], options: Options, plain: bool) -> Any:
+        def combine(member: Any, *parts: Any) -> Any:
+            return member._combine(fn, parts, options, plain)
+
+        return self._around(self._each(combine, *self._operands(operands)))
+
+    def _combine_in_place(
+        self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
+    ) -> list[Step]:
+        def stage(member: Any, *parts: Any) -> Any:
+            return member._combine_in_place(fn, parts, options, mode)
+
+        return flattened(self._each(stage, *self._operands(operands)))
+
+    def _applied(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
+        if batch != self._batch:
+            return self._dense()._applied(call, others, path, batch)  # type: ignore[no-any-return]
+
+        def apply(member: Any, *parts: Any) -> Any:
+            return member._applied(call, parts, path, member._batch)
+
+        return self._around(self._each(apply, *self._operands(others)))
+
+    def _apply_in_place(self, call: Call, others: Sequence[Any], path: Path) -> list[Step]:
+        def stage(member: Any, *parts: Any) -> Any:
+            return member._apply_in_place(call, parts, path)
+
+        return flattened(self._each(stage, *self._operands(others)))
+
+    def _bind(self, changes: Changes, mode: Mode = BINDING) -> list[Step]:
+        return flattened(self._each(lambda m, own: m._bind(own, mode), self._bound(changes)))
+
+    def _replaced(self, changes: Changes) -> Self:
+        return self._around(self._each(lambda m, own: m._replaced(own), self._bound(changes)))
+
+    def _rechecked(self) -> Self:
+        return self
+
+    def _check(self, intake: Intake) -> dict[str, Entry]:
+        self._each(lambda member: member._check(intake))
+        return {}
+
+
+def flattened(steps: list[list[Step]]) -> list[Step]:
+    """The steps of several staged writes, as one."""
+    return [step for more in steps for step in more]

@@ -1,0 +1,143 @@
+"""New records in the likeness of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._leaves import Entry, Shape, as_leaf
+from .._leaves.dense import from_number
+from .._schema import UNSET, Scope
+from .core import BatchSize, Core, Device, new, to_batch, to_device, traits_of
+from .shapes import to_sizes
+
+if TYPE_CHECKING:
+    from .collection import TensorDict
+
+
+class Creation(Core):
+    """`new_zeros` and its kin keep the keys, and each tensor's dimensions after the batch.
+
+    What the batch shares stays. Ragged rows are empty, and a per-row value is its field's default,
+    or None.
+    """
+
+    __slots__ = ()
+
+    def new_zeros(
+        self,
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Self:
+        """A record of zeros, of another batch size."""
+        return self._new(to_sizes(size), torch.zeros, dtype, device, requires_grad)
+
+    def new_ones(
+        self,
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Self:
+        """A record of ones, of another batch size."""
+        return self._new(to_sizes(size), torch.ones, dtype, device, requires_grad)
+
+    def new_empty(
+        self,
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Self:
+        """A record of tensors that are not initialised, of another batch size."""
+        return self._new(to_sizes(size), torch.empty, dtype, device, requires_grad)
+
+    def new_full(
+        self,
+        size: BatchSize,
+        fill_value: complex,
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Self:
+        """A record of one number, of another batch size."""
+        return self._new(to_batch(size), filled_with(fill_value), dtype, device, requires_grad)
+
+    def _new(self, batch: Shape, make: Any, dtype: Any, device: Any, requires_grad: bool) -> Self:
+        place = None if device is None else to_device(device)
+
+        def like(model: Tensor, shape: Shape) -> Tensor:
+            made: Tensor = make(shape, dtype=dtype or model.dtype, device=place or model.device)
+            return made.requires_grad_() if requires_grad and made.is_floating_point() else made
+
+        record = self._fresh(to_batch(batch), len(self._batch), like)
+        return record if place is None else record._moved(place)
+
+    def _fresh(self, batch: Shape, rank: int, like: Callable[[Tensor, Shape], Tensor]) -> Self:
+        """A record with `batch` in place of the first `rank` dimensions, and nothing in its rows."""
+        record, own = self._dense(), batch + self._batch[rank:]
+        fields = self._schema.fields if self._schema else {}
+
+        def fresh(key: str, entry: Entry) -> Entry:
+            leaf = as_leaf(entry)
+            if isinstance(entry, Tensor):
+                return like(entry, batch + entry.shape[rank:])
+            if isinstance(entry, Creation):
+                return entry._fresh(batch, rank, like)
+            if leaf._extent() is None:
+                return leaf._map(Tensor.clone)
+            if leaf._kind == "rows" and key in fields and fields[key].has_default:
+                return fields[key].spec.default(fields[key].options, Scope(own))
+            return leaf._blank(batch, rank)._map(lambda values: like(values, values.shape))
+
+        names = self._names if len(batch) == rank else None
+        traits = traits_of(names, self._device)
+        return new(type(record), record._compute(fresh, own), own, traits)._rechecked()
+
+    def new_tensor(
+        self,
+        data: Any,
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> TensorDict:
+        """A plain record with a copy of `data` in place of each tensor, in that tensor's dtype."""
+        given = torch.as_tensor(data).detach()
+        pairs = [
+            (path, given.to(device or payload.device, dtype or payload.dtype, copy=True))
+            for path, entry in self._walk()
+            if (payload := as_leaf(entry)._payload()) is not None
+        ]
+        return self._plain({k: t.requires_grad_(requires_grad) for k, t in pairs}, given.shape)
+
+    def empty(
+        self,
+        recurse: bool = False,
+        *,
+        batch_size: BatchSize | None = None,
+        device: Device | None = UNSET,
+        names: Sequence[str | None] | None = UNSET,
+    ) -> TensorDict:
+        """A plain record with no entries; with `recurse`, with empty nested records."""
+        batch = self._batch if batch_size is None else to_batch(batch_size)
+        children = {
+            key: Creation.empty(entry, True, batch_size=batch + entry._batch[len(self._batch) :])
+            for key, entry in (self._data.items() if recurse else ())
+            if isinstance(entry, Creation)
+        }
+        if names is UNSET:
+            names = self._names if len(batch) == len(self._batch) else None
+        return self._plain(children, batch, self._device if device is UNSET else device, names)
+
+
+def filled_with(value: complex) -> Callable[..., Tensor]:
+    """A factory like `torch.zeros`, which refuses a dtype that cannot hold the value."""
+    return lambda shape, dtype, device: from_number(value, dtype, device, shape)

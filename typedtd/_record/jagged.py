@@ -1,0 +1,295 @@
+"""Records with a ragged batch dimension, such as trajectories of several lengths."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._errors import Fault, gather, mismatch
+from .._keys import Patch, nest
+from .._leaves import (
+    Branch,
+    Entry,
+    Index,
+    Join,
+    Names,
+    Ragged,
+    Rebatch,
+    Reduction,
+    Rows,
+    Shape,
+    Step,
+    Tree,
+    UnbatchedTensor,
+    describe,
+)
+from .._leaves.ops import Cut, bad_rows
+from .._leaves.partition import Partition
+from .._leaves.ragged import is_jagged
+from .._leaves.rows import unnest
+from .._storage import Changes, Mode
+from .collection import TensorDict
+from .composite import Composite, Parts, Uneven
+from .core import Core, new, traits_of
+from .joins import cat, stack
+
+_REGULAR = "Call to_padded_tensor() or flatten() first"
+
+
+class Divided(Parts):
+    """One flat record, and a partition of its first dimension."""
+
+    note: ClassVar[str] = "ragged batch"
+
+    def __init__(self, flat: Any, partition: Partition, names: Names | None) -> None:
+        super().__init__([flat])
+        self.partition, self.names = partition, names
+
+    def __getitem__(self, key: str) -> Entry:
+        entry, partition = self.members[0]._data[key], self.partition
+        if isinstance(entry, Tensor):
+            return Ragged(entry, partition.on(entry.device), 0)
+        if isinstance(entry, Core):
+            return jagged(entry, partition, self.names)
+        if isinstance(entry, Rows):
+            items, offsets = entry.tolist(), partition.offsets.tolist()
+            return Rows._of([items[a:b] for a, b in itertools.pairwise(offsets)], partition.batch)
+        if entry._extent() is None:
+            return entry
+        fault = Fault((), "one ragged dimension", "two", _REGULAR)
+        return Uneven(f"{describe(entry)} when flattened", [fault])
+
+
+class Jagged(Composite, TensorDict):
+    """A plain record whose batch size has -1. Its rows lie end to end in a flat record.
+
+    Operations move whole runs of rows, and cannot address the ragged dimension.
+    """
+
+    __slots__ = ()
+    _kind = "jagged"
+
+    _data: Divided
+
+    @property
+    def _kin(self) -> type[Any]:
+        return TensorDict
+
+    @property
+    def _whole(self) -> Any:
+        return self._members[0]
+
+    def _around(self, members: list[Any]) -> Self:
+        return jagged(members[0], self._data.partition, self._names)  # type: ignore[no-any-return]
+
+    def _arranged_as(self, other: Any) -> bool:
+        ours, theirs = self._data.partition, other._data.partition
+        return ours.batch == theirs.batch and ours.differs(theirs) is None
+
+    def _count(self) -> int:
+        return self._whole._count()  # type: ignore[no-any-return]
+
+    def _rename(self, names: Sequence[str | None] | None) -> None:
+        self._named(names)
+        self._data.names = self._names
+
+    def _dense(self) -> Any:
+        raise mismatch("a batch of one shape", f"batch size {list(self._batch)}", _REGULAR)
+
+    def _densified(self, layout: torch.layout) -> Self:
+        return self._around([self._whole._densified(layout)])
+
+    def _as_stored(self) -> Tree:
+        rank = len(self._data.partition.batch)
+        return Tree(self._data, self._batch[:rank], self._names, ragged=self._whole._batch[1:])
+
+    def _parts(self) -> dict[str, Any]:
+        partition = self._data.partition
+        return {"flat": self._whole, "lengths": partition.lengths(), "names": self._names}
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        return jagged(parts["flat"], Partition.of(parts["lengths"]), parts["names"])
+
+    # Moving rows
+
+    def _flattened(self, start_dim: int = 0, end_dim: int = -1) -> Any:
+        rank = len(self._data.partition.batch)
+        if self._dim(start_dim) > 0 or self._dim(end_dim) < rank:
+            return super()._flattened(start_dim, end_dim)
+        return self._whole._copy()._flattened(0, self._dim(end_dim) - rank)
+
+    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+        return [self._rebatch(op) for op in cut.ops()]
+
+    def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Any:
+        try:
+            partition, elements, is_view = self._data.partition.follow(op)
+        except (IndexError, RuntimeError) as error:
+            kind = IndexError if isinstance(error, IndexError) else RuntimeError
+            reason = f"only the dimensions before -1 in {list(self._batch)} can be addressed"
+            raise kind(f"{error}; {reason}. {_REGULAR}") from None
+        return self._chosen_rows(partition, elements, is_view, op)
+
+    def _chosen_rows(self, partition: Partition, elements: Any, live: bool, op: Rebatch) -> Any:
+        index = Index((elements,), self._whole._batch)
+        gathering = live and not isinstance(elements, slice)
+        flat = self._whole._at(index) if gathering else self._whole._rebatch(index.rebatch())
+        return jagged(flat, partition, self._names and op.rename(self._names))
+
+    def _at(self, index: Index) -> Any:
+        op = index.rebatch()
+        return self._chosen_rows(*self._data.partition.follow(op)[:2], True, op)
+
+    def _selected(self, snapshot: Any, index: Index) -> Any:
+        elements = self._data.partition.follow(index.rebatch()).elements
+        flat = self._whole._selected(snapshot._whole, Index((elements,), self._whole._batch))
+        return snapshot._around([flat])
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
+        rank = len(self._data.partition.batch)
+        for at, part in enumerate(parts):
+            if not isinstance(part, Jagged) or op.dim >= rank + op.stacking:
+                expected = "ragged batches to join before their ragged dimension"
+                raise mismatch(expected, f"{describe(part)} in record {at}", _REGULAR)
+        partitions = [part._data.partition for part in parts]
+        order = op.order(
+            [partition.batch for partition in partitions], partitions[0].offsets.device
+        )
+        partition, elements, _ = Partition.chain(partitions).choose(order)
+        flat = cat([part._whole for part in parts])
+        names = self._names and op.rename(self._names)
+        return jagged(flat[elements] if op.dim else flat, partition, names)
+
+    def _reduce(self, op: Reduction, batch: Shape) -> Any:
+        outer, whole = self._data.partition.batch, self._whole
+        if op.dims is None:
+            return whole._reduce(op, batch)
+        if op.dims == "feature" and not op.lead:
+            return self._around([whole._reduce(op, batch)])
+        if op.dims == tuple(range(len(outer) + 1)) and not op.keepdim:
+            return whole._reduce(op._replace(dims=(0,)), batch)
+        if op.dims != (len(outer),) or op.lead or 0 in outer:
+            return self._dense()
+        runs = whole._cut(self._data.partition.offsets.diff().tolist(), 0)
+        record = stack([run._reduce(op._replace(dims=(0,)), batch) for run in runs])
+        return record._reshaped(Tensor.reshape, outer + record._batch[1:])
+
+    def _padded(self, padding: float) -> tuple[Any, dict[Any, Partition]]:
+        partition, whole = self._data.partition, self._whole
+        rows = cat([whole, whole._filler(0, 1, padding)])
+        record = rows._rebatch(Index((partition.places(),), rows._batch).rebatch())
+        record._rename(self._names)
+        return record, {(): partition}
+
+    # Writing
+
+    def _aligned(self, other: Any) -> Any:
+        return other
+
+    def _shares(self, operand: Any) -> Sequence[Any]:
+        partition = self._data.partition
+        if isinstance(operand, Tensor) and operand.ndim and not operand.is_nested:
+            if operand.shape != (*partition.batch, 1):
+                expected = f"a jagged operand, or one of shape {[*partition.batch, 1]}"
+                raise mismatch(expected, describe(operand))
+            lengths = partition.offsets.diff().to(operand.device)
+            return [self._whole._spread(operand.reshape(-1).repeat_interleave(lengths))]
+        is_number = not isinstance(operand, Core) and not is_jagged(operand)
+        return [operand if is_number else _flat(operand, partition)]
+
+    def _bound(self, changes: Changes) -> Sequence[Changes]:
+        return [_flat(changes, self._data.partition)]
+
+    def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
+        whole, partition = self._whole, self._data.partition
+        own = Index.whole(whole._batch)
+        if index.key:
+            partition, elements, _ = partition.choose(index.take(partition.positions()))
+            own = Index((elements,), whole._batch)
+        return whole._put_rows(own, _flat(rows, partition) if partition.batch else rows, mode)  # type: ignore[no-any-return]
+
+
+def jagged(flat: Any, partition: Partition, names: Names | None) -> Any:
+    """A flat record's rows, divided. One run of rows is an ordinary record."""
+    batch = (*partition.batch, -1, *flat._batch[1:])
+    names = names and (*names, *[None] * len(batch))[: len(batch)]
+    if not partition.batch:
+        flat._rename(names)
+        return flat
+    traits = traits_of(names, flat._device)
+    return new(Jagged, Divided(flat, partition, traits and traits.names), batch, traits)
+
+
+def jagged_of(values: Mapping[str, Any], outer: Shape, inner: Shape, names: Any) -> Any:
+    """A record of batch size `[*outer, -1, *inner]`, from values that are ragged there."""
+    partition = _partition_in(values, outer)
+    if partition is None:
+        raise mismatch(f"a ragged tensor for batch size {[*outer, -1, *inner]}", "none")
+    flat = TensorDict(_flat(values, partition), (int(partition.offsets[-1]), *inner))
+    record = jagged(flat, partition, None)
+    record._rename(names)
+    return record
+
+
+def _is_ragged(value: Any, outer: Shape) -> bool:
+    for _ in outer if isinstance(value, (list, tuple)) else ():
+        value = value[0] if isinstance(value, (list, tuple)) and value else None
+        if isinstance(value, Tensor):
+            return True
+    return isinstance(value, Ragged) or is_jagged(value)
+
+
+def _partition_in(value: Any, outer: Shape) -> Partition | None:
+    if isinstance(value, Jagged):
+        return value._data.partition
+    if isinstance(value, (Mapping, Branch)):
+        items = (value._data if isinstance(value, Branch) else value).values()
+        return next(filter(None, (_partition_in(item, outer) for item in items)), None)
+    return Ragged.of(value, outer, lambda rank: 0).partition if _is_ragged(value, outer) else None
+
+
+def _check_lengths(found: Partition, partition: Partition) -> None:
+    if found.batch != partition.batch:
+        raise mismatch(f"batch size {[*partition.batch, -1]}", str([*found.batch, -1]))
+    if (unequal := partition.differs(found)) is not None:
+        raise bad_rows(unequal, "the batch's lengths", "another length")
+
+
+def _flat(value: Any, partition: Partition) -> Any:
+    """A value for a ragged batch, as one for its flat record."""
+    outer = partition.batch
+    if isinstance(value, Jagged):
+        _check_lengths(value._data.partition, partition)
+        return value._whole
+    if isinstance(value, Tree) and value.ragged:
+        return TensorDict(
+            _flat(value._data, partition), (int(partition.offsets[-1]), *value.ragged)
+        )
+    if isinstance(value, (Mapping, Branch)):
+        items = value._data if isinstance(value, Branch) else nest(value.items())
+        flat = gather(items.items(), lambda _, item: _flat(item, partition))
+        return Patch(flat) if isinstance(value, Patch) else flat
+    if _is_ragged(value, outer):
+        leaf = Ragged.of(value, outer, lambda rank: 0)
+        if leaf.axis:
+            raise mismatch("a tensor that is ragged right after the batch", describe(leaf))
+        _check_lengths(leaf.partition, partition)
+        return leaf.values
+    if isinstance(value, (Rows, list, tuple)):
+        runs = value._flat() if isinstance(value, Rows) else unnest(value, outer)
+        lengths = torch.tensor([len(run) if isinstance(run, (list, tuple)) else -1 for run in runs])
+        _check_lengths(Partition.of(lengths.long().view(outer)), partition)
+        return [item for run in runs for item in run]
+    if isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor):
+        raise mismatch(f"a jagged tensor for batch size {[*outer, -1]}", describe(value))
+    return value
+
+
+Core._ragged = staticmethod(jagged)
+Core._ragged_of = staticmethod(jagged_of)

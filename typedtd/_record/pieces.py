@@ -1,0 +1,202 @@
+"""Cutting a record into several."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._errors import mismatch, plural
+from .._keys import NestedKey, to_path
+from .._leaves import Index, Ragged, Rebatch, describe
+from .._leaves.ops import Cut, probe, selection
+from .entries import Entries
+from .joins import Joins, cat
+
+_Record = TypeVar("_Record", bound=Joins)
+_Result = TypeVar("_Result", bound=Joins | Tensor)
+
+
+class Pieces(Entries, Joins):
+    """The pieces are views, unless rows have to be reordered."""
+
+    __slots__ = ()
+
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        """The records at each position along a dimension."""
+        return self._unbound(self._dim(dim))
+
+    def _unbound(self, dim: int) -> tuple[Self, ...]:
+        batch = self._batch
+        if batch[dim] < 0:
+            raise mismatch("a dimension of one size", f"dimension {dim} of {list(batch)}")
+        batches = [batch[:dim] + batch[dim + 1 :]] * batch[dim]
+        cut = Cut(lambda tensor: tensor.unbind(dim), lambda at: selection(dim, at), batches)
+        return self._pieces(cut)  # type: ignore[return-value]
+
+    def to_lazystack(self, dim: int = 0) -> Self:
+        """A lazy stack of the views that `unbind` gives."""
+        dim = self._dim(dim)
+        if not self._batch[dim]:
+            raise ValueError("a lazy stack needs at least one record")
+        return self._stacked(list(self._unbound(dim)), dim, self._names)  # type: ignore[no-any-return]
+
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        """Pieces of one size, of which the last may be smaller, or of the sizes given."""
+        dim = self._dim(dim)
+        length = self._batch[dim]
+        if type(split_size) is int and split_size > 0 and type(length) is int and length > 0:
+            whole, rest = divmod(length, split_size)
+            return self._cut([split_size] * whole + [rest] * (rest > 0), dim)
+        size: Any = list(split_size) if isinstance(split_size, Sequence) else int(split_size)
+        return self._cut([len(part) for part in probe((length,)).split(size)], dim)  # type: ignore[no-untyped-call]
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        """At most `chunks` pieces, of the sizes that `torch.chunk` gives. See also `shard`."""
+        dim = self._dim(dim)
+        return self._cut([len(part) for part in probe((self._batch[dim],)).chunk(chunks)], dim)
+
+    def tensor_split(
+        self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
+    ) -> tuple[Self, ...]:
+        """So many pieces of nearly equal size, or the pieces between these positions."""
+        dim = self._dim(dim)
+        models = probe((self._batch[dim],)).tensor_split(indices_or_sections)
+        if not isinstance(indices_or_sections, int) and torch.as_tensor(indices_or_sections).ndim:
+            edges = [0, *map(int, indices_or_sections)]
+            starts = [slice(edge, None).indices(self._batch[dim])[0] for edge in edges]
+            return tuple(
+                [
+                    self._rebatch(_narrowing(dim, start, len(model)))
+                    for start, model in zip(starts, models, strict=True)
+                ]
+            )
+        return self._cut([len(model) for model in models], dim)
+
+    def _cut(self, sizes: list[int], dim: int) -> tuple[Self, ...]:
+        """Consecutive pieces along a dimension."""
+        head, tail = self._batch[:dim], self._batch[dim + 1 :]
+        starts = [0, *itertools.accumulate(sizes)]
+        cut = Cut(
+            lambda tensor: tensor.split_with_sizes(sizes, dim),
+            lambda at: _narrowing(dim, starts[at], sizes[at]),
+            [(*head, size, *tail) for size in sizes],
+        )
+        return self._pieces(cut)  # type: ignore[return-value]
+
+    def _taken(self, rows: Tensor, dim: int = 0) -> Self:
+        return self._rebatch(Index.parse((slice(None),) * dim + (rows,), self._batch).rebatch())
+
+    def minibatches(
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        generator: torch.Generator | None = None,
+        dim: int = 0,
+    ) -> Iterator[Self]:
+        """Every row once, `size` at a time. Shuffled ones are copied as they are needed."""
+        dim = self._dim(dim)
+        length = self._batch[dim]
+        if size < 1:
+            raise ValueError(f"a minibatch has at least one row, not {size}")
+        starts = range(0, length - size + 1 if drop_last else length, size)
+        if not shuffle:
+            return (self._rebatch(_narrowing(dim, at, min(size, length - at))) for at in starts)
+        order = torch.randperm(
+            length, generator=generator, device=getattr(generator, "device", None)
+        )
+        return (self._taken(order[at : at + size], dim) for at in starts)
+
+    def shard(
+        self, n: int, *, pad: bool = False, balance: NestedKey | Tensor | None = None
+    ) -> Shards[Self]:
+        """Exactly `n` parts along the first dimension, whose row counts differ by one at most.
+
+        Args:
+            n: How many.
+            pad: Repeat rows from the start until all parts have equally many.
+            balance: Deal the rows so that the parts' totals are close: of the lengths of this
+                ragged field, of this field's values, or of a tensor with a cost for each row.
+        """
+        length = self._batch[self._dim(0)]
+        if n < 1:
+            raise ValueError(f"there is at least one shard, not {n}")
+        slots = torch.arange(length + -length % n * pad)
+        if balance is None:
+            groups = list(slots.tensor_split(n))
+        else:
+            groups = _balanced(self._costs(balance)[slots % max(length, 1)].tolist(), n)
+        if balance is None and len(slots) == length:
+            return Shards(self._cut([len(group) for group in groups], 0), groups, length)
+        return Shards([self._taken(group % max(length, 1)) for group in groups], groups, length)
+
+    def _costs(self, balance: NestedKey | Tensor) -> Tensor:
+        entry = balance if isinstance(balance, Tensor) else self._find(to_path(balance))
+        costs = entry.partition.lengths() if isinstance(entry, Ragged) else entry
+        if not isinstance(costs, Tensor) or costs.is_nested or costs.shape[:1] != self._batch[:1]:
+            raise mismatch("a ragged field, or a cost for each row", describe(entry))
+        return costs[..., None].flatten(1).sum(1).cpu()
+
+
+def _narrowing(dim: int, start: int, length: int) -> Rebatch:
+    return Rebatch(lambda tensor: tensor.narrow(dim, start, length))
+
+
+def _balanced(costs: list[float], n: int) -> list[Tensor]:
+    """Deal the costliest row that is left to the lightest part that has room."""
+    least, larger = divmod(len(costs), n)
+    groups: list[list[int]] = [[] for _ in range(n)]
+    loads = [(0.0, part) for part in range(n)]
+    for row in sorted(range(len(costs)), key=lambda row: -costs[row]):
+        load, part = heapq.heappop(loads)
+        while len(groups[part]) >= least + (larger > 0):
+            load, part = heapq.heappop(loads)
+        larger -= len(groups[part]) == least
+        groups[part].append(row)
+        heapq.heappush(loads, (load + costs[row], part))
+    return [torch.tensor(sorted(group), dtype=torch.int64) for group in groups]
+
+
+class Shards(Sequence[_Record]):
+    """What `shard` gives: a sequence of the parts, which remembers where their rows came from."""
+
+    def __init__(self, parts: Sequence[_Record], slots: list[Tensor], rows: int) -> None:
+        self._parts, self._slots, self._rows = tuple(parts), slots, rows
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    @overload
+    def __getitem__(self, index: int) -> _Record: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[_Record, ...]: ...
+    def __getitem__(self, index: int | slice) -> _Record | tuple[_Record, ...]:
+        return self._parts[index]
+
+    def __repr__(self) -> str:
+        return f"Shards({[len(slots) for slots in self._slots]} of {plural(self._rows, 'row')})"
+
+    @property
+    def masks(self) -> tuple[Tensor, ...]:
+        """For each part, which of its rows are not padding."""
+        return tuple([slots < self._rows for slots in self._slots])
+
+    @overload
+    def unshard(self, results: None = None) -> _Record: ...
+    @overload
+    def unshard(self, results: Sequence[_Result]) -> _Result: ...
+    def unshard(self, results: Sequence[Any] | None = None) -> Any:
+        """The parts, or a record or tensor computed from each, in the first order and unpadded."""
+        parts = list(self._parts if results is None else results)
+        expected, found = [len(slots) for slots in self._slots], [len(part) for part in parts]
+        if found != expected:
+            raise mismatch(f"results of {expected} rows", f"{found}")
+        order = torch.cat(self._slots).argsort()[: self._rows]
+        return (torch.cat(parts) if isinstance(parts[0], Tensor) else cat(parts))[order]

@@ -1,0 +1,145 @@
+"""The reduce primitive, and other operations that mix rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._errors import gather, mismatch
+from .._keys import NestedKey
+from .._leaves import Dense, Entry, Reduction, as_leaf, describe
+from .core import Core, holds_values, new, traits_of, unsupported
+
+if TYPE_CHECKING:
+    from .collection import TensorDict
+
+Dim: TypeAlias = int | Sequence[int] | Literal["feature"] | None
+KeyTransform: TypeAlias = Callable[[str], NestedKey] | None
+
+
+class Extremes(NamedTuple):
+    """The values that `max`, `min`, `cummax` or `cummin` found, and where they lie."""
+
+    values: TensorDict
+    indices: TensorDict
+
+
+class Reducing(Core):
+    """The reduce primitive."""
+
+    __slots__ = ()
+
+    def _reduction(
+        self,
+        fn: Callable[..., Any],
+        dim: Any,
+        keepdim: bool = False,
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+        lead: tuple[int, ...] = (),
+    ) -> Any:
+        op = Reduction(fn, self._reduced_dims(dim), keepdim, lead)
+        if reduce:
+            return self._reduce_together(op)
+        record = self._reduce(op, ())
+        return record if key_transform is None else _rekeyed(record, key_transform)
+
+    def _reduced_dims(self, dim: Any) -> Any:
+        if dim is None or dim == "feature":
+            return dim
+        if isinstance(dim, str):
+            raise ValueError(f"dim is an integer, several, 'feature' or None, not {dim!r}")
+        dims = sorted([self._dim(at) for at in (dim if isinstance(dim, Sequence) else [dim])])
+        if len(set(dims)) < len(dims):
+            raise ValueError(f"a dimension is repeated in {dim}")
+        return tuple(dims)
+
+    def _reduce(self, op: Reduction, batch: tuple[int, ...]) -> Any:
+        own = self._batch
+        whole = op.fn if op.dims is None and not op.keepdim else None
+
+        def reduced(key: str, entry: Entry) -> Entry:
+            try:
+                if whole and type(entry) is Tensor:
+                    return whole(entry)
+                return as_leaf(entry)._reduce(op, own)
+            except (RuntimeError, IndexError) as error:
+                raise unsupported(entry, error) from error
+
+        data = gather(self._data.items(), reduced, type(self).__name__)
+        lead, traits = op.lead * (op.dims is not None), self._traits
+        if traits is not None:
+            names = traits.names and (None,) * len(lead) + op.left_of(traits.names)
+            traits = traits_of(names, traits.device)
+        return new(self._plain, data, lead + op.left_of(own, 1), traits)
+
+    def _reduce_together(self, op: Reduction) -> Tensor:
+        """Reduce the elements of all tensors as if they were one."""
+        if op.dims is None:
+            return op.of(torch.cat([tensor.reshape(-1) for tensor in self._tensors()]), 0)
+        rank, tensors = len(self._batch), self._batched_tensors()
+        if op.dims == "feature":
+            return op.of(torch.cat([t[..., None].flatten(rank) for t in tensors], rank), rank)
+        return op.of(torch.cat(tensors, op.dims[0]), rank)
+
+    def _batched_tensors(self) -> list[Tensor]:
+        """The tensors at every depth, which must all be dense and have the batch dimensions."""
+        leaves = [(".".join(p), e) for p, e in self._walk() if not isinstance(e, Core)]
+        tensors = gather([item for item in leaves if holds_values(item[1])], lambda _, e: _dense(e))
+        return list(tensors.values())
+
+    def _along(self, fn: Callable[[Tensor], Tensor], plain: bool) -> Any:
+        """A record of a function that mixes rows, and keeps the shape."""
+
+        def along(key: str, entry: Entry) -> Entry:
+            if isinstance(entry, Reducing):
+                return entry._along(fn, plain)
+            if as_leaf(entry)._extent() is None or not holds_values(entry):
+                return entry._map(Tensor.clone)
+            try:
+                return fn(_dense(entry))
+            except RuntimeError as error:
+                raise unsupported(entry, error) from error
+
+        record = self._dense()
+        data = record._compute(along, None if plain else self._batch)
+        cls = self._plain if plain else type(record)
+        return new(cls, data, self._batch, self._derived_traits())._rechecked()
+
+    def _extreme(self, fn: Any, dim: Any, keepdim: bool, reduce: Any, return_indices: bool) -> Any:
+        if dim is None:
+            whole = torch.amax if fn is torch.max else torch.amin
+            return self._reduction(whole, dim, keepdim, reduce)
+        if reduce and return_indices:
+            return self._reduction(fn, dim, keepdim, reduce)
+        values = self._reduction(lambda *args: fn(*args).values, dim, keepdim, reduce)
+        if not return_indices:
+            return values
+        return Extremes(values, self._reduction(lambda *args: fn(*args).indices, dim, keepdim))
+
+    def _running(self, fn: Any, dim: int, reduce: Any, return_indices: bool) -> Any:
+        dim = self._dim(dim)
+        if reduce:
+            found = fn(torch.cat(self._batched_tensors(), dim), dim)
+            return found if return_indices else found.values
+        values = self._along(lambda tensor: fn(tensor, dim).values, True)
+        if not return_indices:
+            return values
+        return Extremes(values, self._along(lambda tensor: fn(tensor, dim).indices, True))
+
+
+def _dense(entry: Entry) -> Tensor:
+    if type(as_leaf(entry)) is not Dense:
+        raise mismatch("a dense tensor with batch dimensions", describe(entry), "exclude() it")
+    return entry  # type: ignore[no-any-return]
+
+
+def _rekeyed(record: Any, key_transform: Callable[[str], NestedKey]) -> Any:
+    pairs = [
+        (key_transform(key), _rekeyed(entry, key_transform) if isinstance(entry, Core) else entry)
+        for key, entry in record._data.items()
+    ]
+    return record._plain_of(pairs)

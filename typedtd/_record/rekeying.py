@@ -1,0 +1,214 @@
+"""Moving entries to other keys, and between records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._errors import dotted, gather, mismatch
+from .._keys import NestedKey, Path, nest, to_path
+from .._leaves import Entry, as_leaf, describe, run
+from .._storage import REMOVE
+from .._values import same_value
+from .core import Core, holds_values, new
+from .entries import Entries
+
+if TYPE_CHECKING:
+    from .collection import TensorCollection, TensorDict
+
+
+class Rekeying(Entries):
+    """None copies a tensor. A typed record refuses to change in place unless it still fits."""
+
+    __slots__ = ()
+
+    def _plain_of(self, pairs: Iterable[tuple[NestedKey, Entry]]) -> TensorDict:
+        """A plain record of these entries, with this one's batch size, names and device."""
+        try:
+            values = nest(pairs)
+        except ValueError as error:
+            raise KeyError(str(error)) from None
+        return self._plain(values, self._batch, self._device, self._names)
+
+    def flatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
+        """A plain record without nested ones, whose keys are the joined paths."""
+        record = self._flat(separator)
+        return self._receive(record, True) if inplace else record  # type: ignore[return-value]
+
+    def _flat(self, separator: str) -> TensorDict:
+        data: dict[str, Entry] = {}
+        for key, entry in self._data.items():
+            if type(entry) is Tensor or not isinstance(entry, Rekeying):
+                found = {key: entry}
+            else:
+                found = {f"{key}{separator}{k}": e for k, e in entry._flat(separator)._data.items()}
+            size = len(data)
+            data.update(found)
+            if len(data) < size + len(found):
+                raise KeyError(f"two entries would have one key, at {key!r}; try another separator")
+        return new(self._plain, data, self._batch, self._derived_traits())
+
+    def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
+        """A plain record in which keys that hold the separator are nested keys."""
+        record = self._unflat(separator)
+        return self._receive(record, True) if inplace else record  # type: ignore[return-value]
+
+    def _unflat(self, separator: str) -> TensorDict:
+        data = self._copy(plain=True)._data
+        record = self._plain_of([(key, e) for key, e in data.items() if separator not in key])
+        split = [(tuple(key.split(separator)), e) for key, e in data.items() if separator in key]
+        record._add(split)
+        return record
+
+    def _add(self, pairs: Sequence[tuple[Path, Entry]], gone: Sequence[Path] = ()) -> None:
+        """Bind entries to keys that must be free once those that are `gone` have been removed."""
+        for path, _ in pairs:
+            for length in range(1, len(path) + 1):
+                head = path[:length]
+                taken = self._has(head) and head not in gone
+                if taken and (head == path or not isinstance(self._find(head), Core)):
+                    raise KeyError(f"{dotted(path)} would overwrite {dotted(head)}")
+        removed = [path for path in gone if not any([p[: len(path)] == path for p, _ in pairs])]
+        try:
+            changes = nest([*[(path, REMOVE) for path in removed], *pairs])
+        except ValueError as error:
+            raise KeyError(str(error)) from None
+        for path in gone:  # a record takes the place of a tensor of its name
+            if len(path) == 1 and isinstance(changes.get(path[0]), dict):
+                changes[path[0]] = dict(changes[path[0]])
+        run(self._bind(changes))
+
+    def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:
+        """Move an entry to another key. With `safe`, one that is there is not overwritten."""
+        old, path = self._stored_path(to_path(old_key)), to_path(new_key)
+        self._add([(path, self._find(old))], [old] if safe or not self._has(path) else [old, path])
+        return self
+
+    def rename_keys(self, mapping: Mapping[Any, NestedKey], *, strict: bool = True) -> TensorDict:
+        """A plain record with entries under other keys. Without `strict`, old ones may be absent."""
+        moves = {self._stored_path(to_path(old)): to_path(key) for old, key in mapping.items()}
+        moves = {old: path for old, path in moves.items() if strict or self._has(old)}
+        record: TensorDict = self._copy(plain=True)
+        record._add([(path, record._find(old)) for old, path in moves.items()], list(moves))
+        return record
+
+    def split_keys(
+        self, *key_sets: Sequence[NestedKey], inplace: bool = False, strict: bool = True
+    ) -> tuple[TensorDict, ...]:
+        """A plain record for each set of keys, and last the rest; with `inplace`, this record."""
+        parts = [Entries.select(self, *keys, strict=strict) for keys in key_sets]
+        paths = [path for keys in key_sets for path in map(to_path, keys) if self._has(path)]
+        return (*parts, self._without(self._with_emptied(paths), inplace))
+
+    def separates(self, *keys: NestedKey, strict: bool = True) -> TensorDict:
+        """Remove these keys, and return them as a plain record."""
+        return Rekeying.split_keys(self, keys, inplace=True, strict=strict)[0]
+
+    def _with_emptied(self, paths: list[Path]) -> list[Path]:
+        """The paths, and those of the nested records that would be left with nothing."""
+        gone = {self._stored_path(path) for path in paths}
+        for path, entry in self._walk():
+            keys = entry._data if isinstance(entry, Core) else ()
+            if keys and all([(*path, key) in gone for key in keys]):
+                gone.add(path)
+        return list(gone)
+
+    def union(self, *others: TensorCollection) -> TensorDict:
+        """A plain record of the entries of all. Those under one key must be equal."""
+        record: TensorDict = self._dense()._copy(plain=True)
+        for other in others:
+            record._unite(other)
+        return record
+
+    def _unite(self, other: Any) -> None:
+        if not isinstance(other, Core) or other._batch != self._batch:
+            raise mismatch(f"a record of batch size {list(self._batch)}", describe(other))
+
+        def unite(key: str, theirs: Entry) -> None:
+            if key not in self._data:
+                self._data[key] = self._placed(theirs)
+            elif isinstance(ours := self._data[key], Rekeying):
+                ours._unite(theirs)
+            elif not _equal(ours, theirs, self._batch):
+                raise mismatch(f"the same {describe(ours)} in both", f"another {describe(theirs)}")
+
+        gather(other._dense()._copy(plain=True)._data.items(), unite, "union")
+
+    def filter_non_tensor_data(self) -> TensorDict:
+        """A plain record of the tensors alone."""
+        return self._without([p for p, e in self._walk() if not holds_values(e)], False)
+
+    def filter_empty_(self) -> Self:
+        """Remove the nested records that hold nothing."""
+        empty = [p for p, e in self._walk() if isinstance(e, Entries) and e._is_empty()]
+        self._without(empty, True)
+        return self
+
+    def create_nested(self, key: NestedKey) -> Self:
+        """Bind a key to an empty record."""
+        run(self._bind(nest([(key, {})])))
+        return self
+
+    def clear(self) -> Self:
+        """Remove every entry."""
+        self._remove([(key,) for key in self._data])
+        return self
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the last entry, and return its key and value."""
+        if not self._data:
+            raise KeyError("the record is empty")
+        key = list(self._data)[-1]
+        return key, Entries.pop(self, key)
+
+    def cat_tensors(
+        self, *keys: NestedKey, out_key: NestedKey, dim: int = 0, keep_entries: bool = False
+    ) -> Self:
+        """Put the concatenation of some tensors at a key, and remove them unless `keep_entries`."""
+        return self._merge_tensors(torch.cat, keys, out_key, dim, keep_entries)
+
+    def stack_tensors(
+        self, *keys: NestedKey, out_key: NestedKey, dim: int = 0, keep_entries: bool = False
+    ) -> Self:
+        """Like `cat_tensors`, along a new dimension."""
+        return self._merge_tensors(torch.stack, keys, out_key, dim, keep_entries)
+
+    def _merge_tensors(self, join: Any, keys: Any, out_key: Any, dim: int, keep: bool) -> Self:
+        paths, out = [self._stored_path(to_path(key)) for key in keys], to_path(out_key)
+        joined = join([self._value_at(path, False) for path in paths], dim)
+        self._add([(out, joined)], [*([] if keep else paths), *[out] * self._has(out)])
+        return self
+
+    def cat_from_tensordict(
+        self,
+        dim: int = 0,
+        *,
+        sorted: bool | Sequence[NestedKey] | None = None,  # noqa: A002
+    ) -> Tensor:
+        """The concatenation of all tensors: as they come, by key if `sorted`, or of those keys."""
+        return torch.cat(self._ordered(sorted), dim)
+
+    def stack_from_tensordict(
+        self,
+        dim: int = 0,
+        *,
+        sorted: bool | Sequence[NestedKey] | None = None,  # noqa: A002
+    ) -> Tensor:
+        """Like `cat_from_tensordict`, along a new dimension."""
+        return torch.stack(self._ordered(sorted), dim)
+
+    def _ordered(self, order: Any) -> list[Tensor]:
+        if not isinstance(order, Sequence):
+            order = Entries.keys(self, True, True, sort=bool(order))
+        return [self._value_at(to_path(key), False) for key in order]
+
+
+def _equal(ours: Entry, theirs: Entry, batch: tuple[int, ...]) -> bool:
+    one, other = as_leaf(ours), as_leaf(theirs)
+    if not (holds_values(one) or holds_values(other)):
+        return bool(one._equals(other, batch).all())
+    return ours is theirs or (one._same(other) and same_value(one._payload(), other._payload()))

@@ -1,0 +1,157 @@
+"""Operations that reorder or repeat rows. Each is a function of one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from typing_extensions import Self
+
+from .._errors import mismatch
+from .._leaves import Rebatch, describe
+from .shapes import Shapes, to_sizes
+
+
+class Reordering(Shapes):
+    """Each does to the batch dimensions what the tensor method of its name does."""
+
+    __slots__ = ()
+
+    def _dims(self, dims: int | Sequence[int]) -> tuple[int, ...]:
+        found = tuple([self._dim(dim) for dim in to_sizes((dims,))])
+        if len(set(found)) < len(found):
+            raise ValueError(f"a dimension is repeated in {dims}")
+        return found
+
+    def permute(self, *dims: int | Sequence[int]) -> Self:
+        """A view with the batch dimensions in another order."""
+        order = self._dims(to_sizes(dims))
+        if len(order) != len(self._batch):
+            raise ValueError(f"{list(order)} is no order of the dimensions of {list(self._batch)}")
+        return self._permuted(order)
+
+    def _permuted(self, order: Sequence[int]) -> Self:
+        rank = len(order)
+
+        def permuted(tensor: Tensor) -> Tensor:
+            return tensor.permute((*order, *range(rank, tensor.ndim)))
+
+        op = Rebatch(permuted, lambda names: (*[names[at] for at in order], *names[rank:]))
+        return self._rebatch(op, tuple([self._batch[at] for at in order]))
+
+    def transpose(self, dim0: int, dim1: int) -> Self:
+        """A view with two batch dimensions swapped."""
+        return self._swapped(dim0, dim1)
+
+    def swapaxes(self, axis0: int, axis1: int) -> Self:
+        """The same as `transpose`."""
+        return self._swapped(axis0, axis1)
+
+    def swapdims(self, axis0: int, axis1: int) -> Self:
+        """The same as `transpose`."""
+        return self._swapped(axis0, axis1)
+
+    def _swapped(self, one: int, other: int) -> Self:
+        order, one, other = list(range(len(self._batch))), self._dim(one), self._dim(other)
+        order[one], order[other] = other, one
+        return self._permuted(order)
+
+    def movedim(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
+        """A view with batch dimensions moved to other places."""
+        sources, places = self._dims(source), self._dims(destination)
+        if len(sources) != len(places):
+            raise ValueError(f"cannot move the dimensions {source} to {destination}")
+        order = [dim for dim in range(len(self._batch)) if dim not in sources]
+        for place, dim in sorted(zip(places, sources, strict=True)):
+            order.insert(place, dim)
+        return self._permuted(order)
+
+    def moveaxis(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
+        """The same as `movedim`."""
+        return Reordering.movedim(self, source, destination)
+
+    def flip(self, dims: int | Sequence[int]) -> Self:
+        """A copy with the rows reversed along some dimensions."""
+        return self._flipped(dims)
+
+    def fliplr(self) -> Self:
+        """`flip(1)`."""
+        return self._flipped(1)
+
+    def flipud(self) -> Self:
+        """`flip(0)`."""
+        return self._flipped(0)
+
+    def _flipped(self, dims: int | Sequence[int]) -> Self:
+        along = self._dims(dims)
+        return self._rebatch(Rebatch(lambda tensor: tensor.flip(along), copies=True), self._batch)
+
+    def rot90(self, k: int = 1, dims: Sequence[int] = (0, 1)) -> Self:
+        """A copy turned by `k` quarter turns in the plane of two batch dimensions."""
+        one, other = self._dims(dims)
+        flipped = self._flipped([(), (other,), (one, other), (one,)][k % 4])
+        return flipped._swapped(one, other) if k % 2 else flipped
+
+    def roll(self, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Self:
+        """A copy with the rows shifted round; without `dims`, through the whole batch."""
+        batch = self._batch
+        along = None if dims is None else [self._dim(dim) for dim in to_sizes((dims,))]
+
+        def rolled(tensor: Tensor) -> Tensor:
+            if along is not None:
+                return tensor.roll(shifts, along)
+            return tensor[None].flatten(0, len(batch)).roll(shifts, 0).view(tensor.shape)
+
+        return self._rebatch(Rebatch(rolled, copies=True), batch)
+
+    def narrow(self, dim: int, start: int, length: int) -> Self:
+        """A view of `length` consecutive positions along a dimension."""
+        dim = self._dim(dim)
+        return self._rebatch(Rebatch(lambda tensor: tensor.narrow(dim, start, length)))
+
+    def repeat(self, *repeats: int | Sequence[int]) -> Self:
+        """A copy with the whole batch repeated so many times along each dimension."""
+        counts = to_sizes(repeats)
+        if len(counts) < len(self._batch):
+            raise ValueError(f"batch size {list(self._batch)} needs a count for each dimension")
+        return self._repeated(counts)
+
+    def tile(self, dims: int | Sequence[int]) -> Self:
+        """Like `repeat`, with 1 for the first dimensions if there are too few counts."""
+        counts = to_sizes((dims,))
+        return self._repeated((1,) * (len(self._batch) - len(counts)) + counts)
+
+    def _repeated(self, counts: tuple[int, ...]) -> Self:
+        rank, added = len(self._batch), (None,) * (len(counts) - len(self._batch))
+
+        def repeated(tensor: Tensor) -> Tensor:
+            return tensor.repeat(counts + (1,) * (tensor.ndim - rank))
+
+        return self._rebatch(Rebatch(repeated, lambda names: added + names, copies=True))
+
+    def repeat_interleave(
+        self, repeats: int | Tensor, dim: int | None = None, *, output_size: int | None = None
+    ) -> Self:
+        """A copy with each row repeated in its place; without `dim`, of the flattened batch."""
+        record = self._flattened() if dim is None else self
+        along = record._dim(dim or 0)
+
+        def repeated(tensor: Tensor) -> Tensor:
+            counts = repeats.to(tensor.device) if isinstance(repeats, Tensor) else repeats
+            return tensor.repeat_interleave(counts, along, output_size=output_size)
+
+        return record._rebatch(Rebatch(repeated, copies=True))
+
+    def gather(self, dim: int, index: Tensor) -> Self:
+        """The rows that `index` names along a dimension. It may leave out the dimensions after."""
+        dim = self._dim(dim)
+        if not dim < index.ndim <= len(self._batch):
+            expected = f"an index of {dim + 1} to {len(self._batch)} dimensions"
+            raise mismatch(expected, describe(index))
+
+        def gathered(tensor: Tensor) -> Tensor:
+            row = tensor.shape[index.ndim :]
+            spread = index.to(tensor.device)[(..., *[None] * len(row))]
+            return tensor.gather(dim, spread.expand(index.shape + row))
+
+        return self._rebatch(Rebatch(gathered, copies=True))
