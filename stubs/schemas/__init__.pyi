@@ -2,5 +2,8 @@
 # fmt: off
 # ruff: noqa
 # mypy: ignore-errors
+# pyrefly: ignore-errors
+# ty: ignore
+# pyright: basic, reportIncompatibleMethodOverride=false, reportIncompatibleVariableOverride=false, reportOverlappingOverload=false, reportInvalidTypeVarUse=false, reportSelfClsParameterName=false, reportArgumentType=false, reportAssignmentType=false, reportAttributeAccessIssue=false, reportMissingImports=false
 
 """Example schemas."""

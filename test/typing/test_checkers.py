@@ -8,7 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from checkers import CASES, CHECKERS, MISTAKES, configure, errors, excused, python, set_up
+from checkers import CASES, CHECKERS, FILES, MISTAKES, configure, errors, excused, python, set_up
 from support import ROOT
 
 
@@ -27,7 +27,8 @@ def assert_verdicts(found, needs, excuses):
 @pytest.mark.parametrize("stubs", [False, True], ids=["bare", "stubs"])
 @pytest.mark.parametrize("checker", CHECKERS)
 def test_without_the_plugin(checker, stubs, tmp_path, caches):
-    found = errors(checker, set_up(tmp_path, stubs=stubs), cache=caches / "bare")
+    files = FILES + ["stubs/models.pyi"] * stubs  # a run over a whole project checks it too
+    found = errors(checker, set_up(tmp_path, stubs=stubs), files, caches / "bare")
     needs = ["bare", "stubs"] if stubs else ["bare"]
     assert_verdicts(found, needs, excused(checker, stubs=stubs, plugin=False))
 
@@ -100,7 +101,9 @@ def test_the_public_api_is_completely_typed(tmp_path, monkeypatch):
 def test_stubtest_agrees_with_the_run_time(tmp_path):
     # Checkers that saw this would no longer read `Box[int]` as a generic class.
     (tmp_path / "hidden").write_text("typedtd._typed.builder.RecordMeta.__getitem__")
-    result = python("mypy.stubtest", "--concise", "--allowlist=hidden", "typedtd", cwd=tmp_path)
+    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-pyarrow.*]\nignore_missing_imports = true")
+    options = ["--concise", "--allowlist=hidden", "--mypy-config-file=mypy.ini"]
+    result = python("mypy.stubtest", *options, "typedtd", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -13,7 +13,7 @@ from .._record import TensorCollection
 from .._schema import FieldInfo, SchemaInfo
 from .._shapes import spell
 from .._values.types import type_name
-from .spelling import Speller
+from .spelling import Speller, unused
 
 _SYMBOLS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<=", "multiple_of": "multiples of"}
 
@@ -62,7 +62,7 @@ class Methods:
         for field in schema.fields.values():
             path = (*above, speller.literal(*dict.fromkeys([field.key, field.name])))
             lacking = optional or field.optional
-            key = self._tuple(path) if above else path[0]
+            key = self._tuple(path) if above else f"{path[0]} | {self._tuple(path)}"
             yield _Entry(key, self._reads(field), self._takes(field, numbers=True), lacking)
             if field.schema is not None:
                 yield from self._walk(field.schema, path, lacking)
@@ -96,6 +96,10 @@ class Methods:
             members.append(speller.hint(complex))
         return " | ".join(dict.fromkeys(members + ["None"] * field.optional))
 
+    def _positional(self, name: str) -> str:
+        """A parameter's name that is no field's keyword."""
+        return unused(name, [field.key for field in self._schema.fields.values()])
+
     def _mapping(self) -> str:
         return f"{self._speller.name('collections.abc', 'Mapping')}[{self._any}, {self._any}]"
 
@@ -119,10 +123,11 @@ class Methods:
         sequence = speller.name("collections.abc", "Sequence")
         only = f"keys_to_update: {sequence}[{keys}] | None = ..."
         results = [(e.key, e.reads + " | None" * e.optional) for e in entries]
+        other = speller.type_variable()
         lookups = [
             *[([f"key: {key}"], result) for key, result in results],
             *[
-                ([f"key: {e.key}", "default: _D"], f"{e.reads} | _D" if e.optional else e.reads)
+                ([f"key: {e.key}", f"default: {other}"], e.reads + f" | {other}" * e.optional)
                 for e in entries
             ],
             ([f"key: {any_key}", f"default: {self._any}"], self._any),
@@ -135,6 +140,7 @@ class Methods:
             f"names: {sequence}[{speller.hint(str)} | None] | None = ...",
             *self._keywords(numbers=False, but=("batch_size", "dims", "device", "names")),
         ]
+        changes = f"{self._positional('_changes')}: {source}"
         updating = ("input_dict_or_td", "keys_to_update")
         return {
             "__getitem__": [
@@ -169,9 +175,7 @@ class Methods:
                 ),
             ],
             "exclude": [([f"*keys: {keys}", f"inplace: {flag} = ..."], plain)],
-            "replace": [
-                ([f"_changes: {source}", "/", "*", *self._keywords(numbers=False)], itself)
-            ],
+            "replace": [([changes, "/", "*", *self._keywords(numbers=False)], itself)],
             "update": [
                 (
                     [
@@ -206,7 +210,7 @@ class Methods:
         for name, overloads in self.signatures().items():
             decorators = [self._speller.typing("overload")] * (len(overloads) > 1)
             decorators += [self._speller.hint(classmethod)] * (name in ("zeros", "rand"))
-            first = "_cls" if name in ("zeros", "rand") else "_self"
+            first = self._positional("_cls" if name in ("zeros", "rand") else "_self")
             for parameters, result in () if name in skip else overloads:
                 head = "".join(f"@{decorator}\n" for decorator in decorators)
                 definitions.append(

@@ -6,7 +6,7 @@ import builtins
 import enum
 import operator
 import sys
-from collections.abc import Collection
+from collections.abc import Container
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from .._values.types import UNIONS
@@ -14,12 +14,21 @@ from .._values.types import UNIONS
 _ALIASES = {"typing_extensions": "_t", "typedtd": "_td", "typedtd.typing": "_tdt"}
 
 
+def unused(name: str, taken: Container[str]) -> str:
+    """A name, with as many underscores after it as make it free."""
+    while name in taken:
+        name += "_"
+    return name
+
+
 class Speller:
     """Spells types for one module's stub, and collects the imports that they need."""
 
-    def __init__(self, module: str, taken: Collection[str]) -> None:
+    def __init__(self, module: str, words: Container[str]) -> None:
         self.module = module
-        self.taken = set(taken)
+        self.words = words
+        """Every name that the module's own source may use."""
+        self.taken: set[str] = set()
         """Names that would hide a builtin, or a class of this module."""
         self._imports: dict[str, str] = {}
 
@@ -30,11 +39,15 @@ class Speller:
     def name(self, module: str, name: str) -> str:
         """A name from another module."""
         alias = _ALIASES.get(module) or "_" + module.replace("_", "__").replace(".", "_")
-        return f"{self._imports.setdefault(module, alias)}.{name}"
+        return f"{self._imports.setdefault(module, unused(alias, self.words))}.{name}"
 
     def typing(self, name: str) -> str:
         """A name from `typing`, in any version of Python."""
         return self.name("typing_extensions", name)
+
+    def type_variable(self) -> str:
+        """The name of the stub's own type variable."""
+        return unused("_D", self.words)
 
     def literal(self, *values: Any) -> str:
         """`Literal[...]`."""
