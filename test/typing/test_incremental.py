@@ -14,12 +14,20 @@ from torch import Tensor
 from typedtd import TypedTensorDict, field
 """
 MODULES = {
-    "aliases": HEAD + "Row = Annotated[Tensor, torch.float32, '4']",
+    "aliases": HEAD
+    + "Row = Annotated[Tensor, torch.float32, '4']\n"
+    + "Wide = Annotated[Tensor, torch.float32, '9']",
+    "shapes": "from aliases import Row\n__all__ = ['Row']",
+    "rows": "from shapes import *",
+    "other": HEAD
+    + "class Inner(TypedTensorDict):\n    row: Tensor\n"
+    + "class Base(TypedTensorDict):\n    flag: Annotated[Tensor, torch.int8]",
+    "records": "import inner, other\nfrom base import Base as Base\nInner = inner.Inner",
     "inner": HEAD
-    + "from aliases import Row\nclass Inner(TypedTensorDict):\n    row: Row\n"
+    + "from rows import Row\nclass Inner(TypedTensorDict):\n    row: Row\n"
     + "    a: Tensor = field(key='k')",
     "base": HEAD + "class Base(TypedTensorDict):\n    flag: Annotated[Tensor, torch.bool]",
-    "outer": "from base import Base\nfrom inner import Inner\nclass Outer(Base):\n    inner: Inner",
+    "outer": "from records import Base, Inner\nclass Outer(Base):\n    inner: Inner",
     "source": "from outer import Outer\ndef make() -> Outer:\n    return Outer.zeros([2])",
     "use": """import torch
 from source import make
@@ -40,6 +48,9 @@ EDITS = [
     ("inner", "'other')", "'k')\n    later: Tensor", {4, 5, 6, 7}),
     ("aliases", "'5'", "'_'", {6, 7}),
     ("base", "torch.int64", "torch.bool", set()),
+    ("shapes", "import Row", "import Wide as Row", {4, 5}),
+    ("records", "inner.Inner", "other.Inner", {3, 8}),
+    ("records", "from base", "from other", {3, 6, 7, 8}),
 ]
 
 

@@ -3,12 +3,13 @@
 from checkers import errors, set_up
 
 PROGRAM = """
-from typing import Annotated, Any, Final, Literal, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Annotated as A, Any, Final, Literal, TypeAlias, TypeVar
 import torch
 import torch as th
 from torch import Tensor, zeros
-from typing_extensions import assert_type
-from models import Box, Config, EnvInfo, Image, Outcome, Scored, Step, Tokens
+from typing_extensions import Self, assert_type
+from models import Box, Config, EnvInfo, Image, Outcome, Scored, Step, Text, Tokens
 from typedtd import Rows, TensorDict, TypedTensorDict, field
 
 S = TypeVar("S", bound=Step)
@@ -85,6 +86,104 @@ def temporaries(plain: TensorDict, step: Step, at: int) -> None:
     for _ in range(2):
         if at:
             step[..., None]["next"].done = step.next.done  # .at[...]
+
+class Made(TypedTensorDict):
+    ids: Annotated[Tensor, "~n"]
+    keys_: Annotated[Tensor, torch.bool, ""] = field(key="keys")
+
+    @classmethod
+    def make(cls, x: Tensor) -> Self:
+        cls(ids=[x], keys=zeros(1))  # is bool
+        cls(ids="x", keys=x)  # arg-type
+        cls(ids=x)  # Missing named argument "keys_"
+        cls(ids=x, keys=x, keys_=x)  # given twice
+        return cls(ids=[x], keys=x)
+
+    def again(self, x: Tensor, kind: "type[Remade]") -> Self:
+        kind(ids=(x, x), keys=x)
+        Remade(ids=[x], keys_=x)
+        return type(self)(ids=[x], keys=x)
+
+class Remade(Made):
+    pass
+
+Renamed = A[Tensor, torch.bool, "3"]
+def ragged() -> str: return "~n"
+
+class Spelled(TypedTensorDict):
+    formatted: Annotated[Tensor, torch.float32, f"{SHAPE} 2"]
+    called: Annotated[Tensor, ragged()]
+    renamed: A[Tensor, "~n 2"]
+    aliased: Renamed
+    if SHAPE:
+        maybe: Annotated[Tensor, torch.bool, ""]
+
+def spelled(record: Spelled, x: Tensor) -> None:
+    Spelled(formatted=[x], called=[x], renamed=[x], aliased=x, maybe=x)
+    record.formatted = record.called = record.renamed = [x]
+    record.formatted = x.long()  # is float32
+    record.aliased = zeros(2, 4).bool()  # typedtd-shape
+    record["maybe"] = x
+    record.replace(maybe=zeros(2))  # is bool
+
+def joins(
+    step: Step,
+    x: Any,
+    either: Step | Outcome,
+    lists: list[Step] | tuple[Outcome, ...],
+    mixed: list[Step] | list[Tensor],
+    gaps: list[Step | None],
+    batches: list[list[Step]],
+) -> None:
+    assert_type(torch.stack([step, x]), Step)
+    assert_type(torch.cat((x, step, *batches[0])), Step)
+    assert_type(torch.stack([step.obs, x]), Tensor)
+    assert_type(torch.stack(x), Tensor)
+    step = torch.stack([x, x])
+    assert_type(torch.stack([either, either]), Step | Outcome)
+    assert_type(torch.cat(lists), Step | Outcome)
+    assert_type(torch.cat(mixed), Step | Tensor)
+    assert_type(list(map(lambda rows: torch.stack(rows), batches)), list[Step])
+    assert_type(list(map(lambda row: torch.stack([row, row]), batches[0])), list[Step])
+    sorted(batches, key=lambda rows: torch.cat(rows).obs.numel())
+    collate: Callable[[list[Step]], Step] = lambda rows: torch.stack(rows)
+    list(map(lambda rows: torch.cat(rows).ob, batches))  # "Step" has no attribute
+    torch.stack([step, step.obs])  # list-item
+    torch.stack(gaps)  # arg-type
+    torch.stack([step, step.ob])  # attr-defined
+
+class Optional(TypedTensorDict):
+    a: Tensor | None = None
+
+class Required(TypedTensorDict):
+    a: Tensor
+
+def writes(step: Step, key: Literal["obs", "env"], tensor: Literal["obs", "action"]) -> None:
+    step[key] = step[key]
+    step[tensor] = zeros(2).long()
+    step[tensor] = "a"  # typedtd-value
+    Outcome(reward=torch.arange(0, end=2.0), done=zeros(2).bool())
+    Tokens(ids=torch.arange(0, end=2), mask=zeros(2).bool())
+    step.update({"extra": 1}, other=1, env=3, keys_to_update=["obs", "absent"])
+    step.update(env=3, keys_to_update=["env"])  # typedtd-value
+    step.update(extra=3, keys_to_update=["extra"])  # typedtd-key
+
+def narrowed(record: Optional) -> None:
+    Required(**record)  # typedtd-spread
+    if record.a is not None:
+        Required(**record)
+
+def values(step: Step, text: Text, x: Tensor, pair: tuple[list[Tensor], Tensor]) -> None:
+    step.action = step["next", "reward"]  # typedtd-dtype
+    step.action = step.get(("next", "done"))  # typedtd-dtype
+    step.obs = step.get("hidden")  # typedtd-shape
+    step.obs = step["next", "reward"]
+    step.action = step.get("logp", x)
+    step.obs, step.action = zeros(2, 4), zeros(2)  # typedtd-dtype
+    x, [step.obs, step["action"]] = x, (zeros(2, 5), x)  # typedtd-shape
+    step[0].obs, x = x, x  # typedtd-temporary
+    text.ids, step.obs = [x], x
+    text.ids, step.obs = pair
 """
 
 

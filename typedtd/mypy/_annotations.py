@@ -1,7 +1,8 @@
 """Reading dtypes and shapes out of annotations, and of the aliases that they use.
 
 An annotation is first made a small tree that JSON can hold: a dotted name is a string, a string
-literal is `{"text": ...}`, `A[B]` is `[A, B]`, `A | B` is `["|", A, B]`, and the rest is None.
+literal is `{"text": ..., "type": ...}` with its reading as a type, `A[B]` is `[A, B]`, `A | B` is
+`["|", A, B]`, and the rest is None.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 from mypy import nodes, types
 from mypy.semanal import SemanticAnalyzer
 
+from ._imports import exported
 from ._notes import read_note, trigger, write_note
 
 TENSOR = "torch._tensor.Tensor"
@@ -42,27 +44,24 @@ def dtype_named(fullname: str) -> str | None:
     return match[1] if match else None
 
 
-def from_type(hint: types.Type | None, *, is_extra: bool = False) -> Any:
-    """The tree of an unanalysed annotation. After `Annotated`'s first argument, quotes are text."""
+def from_type(hint: types.Type | None) -> Any:
+    """The tree of an unanalysed annotation."""
     raw: object = hint
     text = getattr(raw, "original_str_expr", None)
+    tree: Any = None
     if isinstance(raw, types.RawExpressionType) and raw.base_type_name == "builtins.str":
         text = raw.literal_value
-    if is_extra and isinstance(text, str):
-        return {"text": text}
-    if isinstance(raw, types.UnionType):
-        return ["|", *map(from_type, raw.items)]
-    if not isinstance(raw, types.UnboundType):
-        return None
-    annotated = raw.name.endswith("Annotated")
-    args = [from_type(arg, is_extra=annotated and at > 0) for at, arg in enumerate(raw.args)]
-    return [raw.name, *args] if args else raw.name
+    elif isinstance(raw, types.UnionType):
+        tree = ["|", *map(from_type, raw.items)]
+    elif isinstance(raw, types.UnboundType):
+        tree = [raw.name, *map(from_type, raw.args)] if raw.args else raw.name
+    return {"text": text, "type": tree} if isinstance(text, str) else tree
 
 
 def from_expression(expr: nodes.Expression) -> Any:
     """The tree of an alias's right-hand side."""
     if isinstance(expr, nodes.StrExpr):
-        return {"text": expr.value}
+        return {"text": expr.value, "type": None}
     if isinstance(expr, nodes.NameExpr):
         return expr.name
     if isinstance(expr, nodes.MemberExpr):
@@ -77,7 +76,7 @@ def from_expression(expr: nodes.Expression) -> Any:
 
 def note_aliases(api: SemanticAnalyzer) -> None:
     """Keep the current module's `Annotated` aliases, for classes in this module and in others."""
-    aliases = {}
+    aliases, spellings = {}, _names_of_annotated(api.cur_mod_node)
     for statement in api.cur_mod_node.defs:
         if isinstance(statement, nodes.TypeAliasStmt):
             name, value = statement.name.name, statement.value.expr()
@@ -86,10 +85,16 @@ def note_aliases(api: SemanticAnalyzer) -> None:
         else:
             continue
         tree = from_expression(value)
-        if isinstance(tree, list) and "Annotated" in str(tree):
+        if isinstance(tree, list) and any(word in str(tree) for word in spellings):
             aliases[name] = tree
     if aliases:
         write_note(api.cur_mod_node, aliases, api)
+
+
+def _names_of_annotated(module: nodes.MypyFile) -> set[str]:
+    imports = [item for item in module.imports if isinstance(item, nodes.ImportFrom)]
+    renamed = {new for item in imports for old, new in item.names if old == "Annotated" and new}
+    return {"Annotated", *renamed}
 
 
 @dataclass
@@ -102,12 +107,19 @@ class Reading:
     dtypes: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     unbatched: bool = False
-    complete: bool = True
-    """False if a name in it could stand for more than was read."""
+    _has_unknown_name: bool = False
+    _has_expression: bool = False
     _seen: set[str] = field(default_factory=set)
+
+    @property
+    def complete(self) -> bool:
+        """Whether all was read. A call or an f-string may be the shape, if there is no other."""
+        return not self._has_unknown_name and (bool(self.texts) or not self._has_expression)
 
     def follow(self, tree: Any, module: nodes.MypyFile | None, context: nodes.Context) -> None:
         """Read a tree, whose names are those of `module`, or if None of the current scope."""
+        while isinstance(tree, dict):
+            tree = tree["type"]
         head, *args = tree if isinstance(tree, list) else [tree]
         node = self._lookup(head, module, context)
         fullname = node.fullname if node else ""
@@ -144,16 +156,29 @@ class Reading:
             elif node and node.fullname.startswith("typedtd."):
                 self.unbatched |= node.name == "Unbatched"
             elif isinstance(extra, str):  # the user's own name for a shape, say
-                self.complete = False
+                self._has_unknown_name = True
+            else:
+                self._has_expression = True
 
     def _lookup(self, name: Any, module: Any, context: nodes.Context) -> nodes.SymbolNode | None:
         if not isinstance(name, str) or name == "|":
             return None
-        if module is None:
-            symbol = self.api.lookup_qualified(name, context, suppress_errors=True)
-            return symbol.node if symbol else None
-        node = module
-        for part in name.split("."):
-            symbol = getattr(node, "names", {}).get(part)
-            node = symbol.node if symbol else None
-        return node  # type: ignore[no-any-return]
+        first, *parts = name.split(".")
+        if module is not None:
+            node = exported(module, first, self.api)
+        elif (symbol := self.api.lookup(first, context, suppress_errors=True)) is None:
+            return None
+        elif symbol is self.api.globals.get(first):
+            node = exported(self.api.cur_mod_node, first, self.api)
+        else:
+            node = symbol.node
+        for part in parts:
+            node = self._member(node, part)
+        return node
+
+    def _member(self, owner: nodes.SymbolNode | None, name: str) -> nodes.SymbolNode | None:
+        if isinstance(owner, nodes.MypyFile):
+            submodule = self.api.modules.get(f"{owner.fullname}.{name}")
+            return exported(owner, name, self.api) or submodule
+        symbol = owner.get(name) if isinstance(owner, nodes.TypeInfo) else None
+        return symbol.node if symbol else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from mypy import nodes
@@ -12,8 +12,8 @@ from mypy.subtypes import is_subtype
 from mypy.types import Type
 
 from . import _codes as codes
-from ._keys import Writing, accepted_type, paths_of
-from ._records import COLLECTION, Record, instance_of, type_of
+from ._keys import Writing, accepted_type
+from ._records import ANY, COLLECTION, Record, instance_of, paths_of, type_of
 from ._tensors import Batch, know
 
 _INNER = (
@@ -27,6 +27,8 @@ _INNER = (
     "items",
     "impl",
 )
+_UNPACKED = nodes.TempNode(ANY)
+"""Stands for a value that has no expression of its own, as in `a, b = pair`."""
 
 
 def assign_attribute(ctx: AttributeContext) -> Type:
@@ -40,13 +42,15 @@ def assign_attribute(ctx: AttributeContext) -> Type:
         return ctx.default_attr_type
     check_not_temporary(target, ctx.api)
     checker = field.record.checker
-    statement = _assignment_to(target, checker.tree)
-    if statement is None or not field.is_tensor:
+    value = _assigned_to(target, checker.tree)
+    if value is None or not field.is_tensor:
         return ctx.default_attr_type
-    Batch(owner=target.expr).check(field, know(statement.rvalue, checker), statement.rvalue)
-    # Widen only where it helps, so that other errors name the field's own type.
+    Batch(owner=target.expr).check(field, know(value, checker), value)
     wider = accepted_type(field, Writing(numbers=_is_indexed(target.expr)))
-    found = type_of(statement.rvalue, checker)
+    if value is _UNPACKED:
+        return wider if field.may_be_ragged else ctx.default_attr_type
+    found = type_of(value, checker)
+    # Widen only where it helps, so that other errors name the field's own type.
     helps = not is_subtype(found, ctx.default_attr_type) and is_subtype(found, wider)
     return wider if helps else ctx.default_attr_type
 
@@ -67,7 +71,7 @@ def check_not_temporary(target: nodes.MemberExpr | nodes.IndexExpr, api: Any) ->
             return
         if isinstance(expr, nodes.IndexExpr) and not paths_of(type_of(expr.index, checker)):
             # `record[0].a += x` works on the view's own tensor, and is no AssignmentStmt.
-            if _is_basic(expr.index, checker) and _assignment_to(target, checker.tree):
+            if _is_basic(expr.index, checker) and _assigned_to(target, checker.tree):
                 message = "This assigns to a temporary record, and is lost. Index with .at[...]"
                 checker.fail(message, target, code=codes.TEMPORARY)
             return
@@ -86,13 +90,11 @@ def _is_basic(index: nodes.Expression, checker: TypeChecker) -> bool:
     return bool(is_integer or getattr(index, "fullname", "") == "builtins.None")
 
 
-def _assignment_to(target: nodes.Expression, node: Any) -> nodes.AssignmentStmt | None:
-    """The statement `target = value`, which no hook is given."""
+def _assigned_to(target: nodes.Expression, node: Any) -> nodes.Expression | None:
+    """The value in the statement that assigns to a target, which no hook is given."""
     if isinstance(node, nodes.AssignmentStmt):
-        place = (target.line, target.column, target.end_column)
-        return (
-            node if any((v.line, v.column, v.end_column) == place for v in node.lvalues) else None
-        )
+        pairs = [pair for lvalue in node.lvalues for pair in _pairs(lvalue, node.rvalue)]
+        return next((value for each, value in pairs if _place(each) == _place(target)), None)
     if isinstance(node, (nodes.FuncDef, nodes.ClassDef)) and not (
         node.line <= target.line <= (node.end_line or target.line)
     ):
@@ -102,7 +104,26 @@ def _assignment_to(target: nodes.Expression, node: Any) -> nodes.AssignmentStmt 
     )
     for child in inner:
         if isinstance(child, (list, nodes.Statement, nodes.Block)) and (
-            found := _assignment_to(target, child)
+            found := _assigned_to(target, child)
         ):
             return found
     return None
+
+
+def _place(expr: nodes.Expression) -> tuple[int | None, ...]:
+    return expr.line, expr.column, expr.end_column
+
+
+def _pairs(
+    target: nodes.Expression, value: nodes.Expression
+) -> Iterator[tuple[nodes.Expression, nodes.Expression]]:
+    """Each single target in a target, and its value."""
+    if not isinstance(target, (nodes.TupleExpr, nodes.ListExpr)):
+        yield target, value
+        return
+    values = value.items if isinstance(value, (nodes.TupleExpr, nodes.ListExpr)) else []
+    starred = any(isinstance(item, nodes.StarExpr) for item in target.items + values)
+    if starred or len(values) != len(target.items):
+        values = [_UNPACKED] * len(target.items)
+    for pair in zip(target.items, values, strict=True):
+        yield from _pairs(*pair)

@@ -1,38 +1,17 @@
-"""Constructors, and `torch.stack` and `torch.cat`."""
+"""Calls to constructors."""
 
 from __future__ import annotations
 
-from typing import cast
-
-from mypy import nodes
-from mypy.checker import TypeChecker
-from mypy.maptype import map_instance_to_supertype
+from mypy import errorcodes, nodes
 from mypy.messages import format_type_distinctly
-from mypy.plugin import FunctionContext, FunctionSigContext
+from mypy.plugin import FunctionContext
 from mypy.subtypes import is_subtype
-from mypy.typeops import tuple_fallback
-from mypy.types import CallableType, FunctionLike, NoneType, TupleType, Type, get_proper_type
+from mypy.types import NoneType, Type
 
+from .._reserved import CONSTRUCTOR_ARGUMENTS
 from . import _codes as codes
-from ._keys import Writing, accepted_type
-from ._records import ANY, COLLECTION, Field, Record, instance_of, type_of, without_none
+from ._records import Field, Record, infer, type_of, without_none
 from ._tensors import Batch, know, of_field, sizes_of
-
-
-def constructor_signature(ctx: FunctionSigContext) -> FunctionLike:
-    """Let a ragged field take lists, and any field its stored name."""
-    signature = ctx.default_signature
-    record = Record.of(signature.ret_type, ctx.api)
-    if record is None or not isinstance(ctx.context, nodes.CallExpr):
-        return signature
-    names, types = list(signature.arg_names), list(signature.arg_types)
-    for at, name in enumerate(signature.arg_names):
-        field = record.fields.get(name or "")
-        if field and field.may_be_ragged:
-            types[at] = accepted_type(field, Writing())
-        if field and field.key in ctx.context.arg_names and name not in ctx.context.arg_names:
-            names[at] = field.key
-    return signature.copy_modified(arg_names=names, arg_types=types)
 
 
 def construct(ctx: FunctionContext) -> Type:
@@ -44,12 +23,27 @@ def construct(ctx: FunctionContext) -> Type:
     given = {name: arg for name, arg in zip(call.arg_names, call.args, strict=True) if name}
     spread = [arg for kind, arg in zip(call.arg_kinds, call.args, strict=True) if kind.is_star()]
     batch = Batch(sizes_of(given["batch_size"], checker) if "batch_size" in given else None)
+    given = {name: arg for name, arg in given.items() if name not in CONSTRUCTOR_ARGUMENTS}
     for name, value in given.items():
         if (field := record.find(name)) and field.is_tensor:
             batch.check(field, know(value, checker), value)
     if spread:
         _check_spread(record, spread, {f.name for f in map(record.find, given) if f}, call)
+    else:
+        _check_spellings(record, set(given), call)
     return ctx.default_return_type
+
+
+def _check_spellings(record: Record, given: set[str], call: nodes.CallExpr) -> None:
+    """A field with a stored name has two optional parameters, and takes one of them."""
+    fail, code = record.checker.fail, errorcodes.CALL_ARG
+    for field in record.fields.values():
+        if field.key is None or field.key in (*record.fields, *CONSTRUCTOR_ARGUMENTS):
+            continue
+        if given >= {field.name, field.key}:
+            fail(f'{field} is given twice, once as "{field.key}"', call, code=code)
+        elif field.required and given.isdisjoint([field.name, field.key]):
+            fail(f'Missing named argument "{field.name}" for "{record.name}"', call, code=code)
 
 
 def _check_spread(
@@ -75,8 +69,8 @@ def _check_spread(
                 checker.fail(
                     f"{ours} is both spread and given. Use replace()", expr, code=codes.SPREAD
                 )
-    for name in _required(record) if certain else ():
-        if name not in provided:
+    for name, field in record.fields.items() if certain else ():
+        if field.required and name not in provided:
             checker.fail(f'Missing field "{name}" for "{record.name}"', call, code=codes.SPREAD)
 
 
@@ -86,40 +80,11 @@ def _may_be_unset(field: Field) -> bool:
 
 def _check_passed(theirs: Field, ours: Field, expr: nodes.Expression) -> None:
     checker = ours.record.checker
-    # An unset field is not spread at all, so it suits one that has a default.
-    found = (
-        theirs.read_type if ours.name in _required(ours.record) else without_none(theirs.read_type)
-    )
+    found = infer(nodes.MemberExpr(expr, theirs.name), checker)  # as tests have narrowed it
+    if not ours.required:  # an unset field is not spread at all
+        found = without_none(found)
     if not is_subtype(found, ours.write_type):
         got, expected = format_type_distinctly(found, ours.write_type, options=checker.options)
         checker.fail(f"{ours} takes {expected}, and {got} is spread", expr, code=codes.SPREAD)
     elif ours.is_tensor:
         Batch().check(ours, of_field(theirs, expr), expr)
-
-
-def _required(record: Record) -> list[str]:
-    init = record.instance.type.get("__init__")
-    signature = get_proper_type(init.type) if init else None
-    if not isinstance(signature, CallableType):
-        return []
-    pairs = zip(signature.arg_names, signature.arg_kinds, strict=True)
-    return [name for name, kind in pairs if name in record.fields and name and kind.is_required()]
-
-
-def join_signature(ctx: FunctionSigContext) -> FunctionLike:
-    """`torch.stack` and `torch.cat` of records give their type."""
-    signature, checker = ctx.default_signature, cast(TypeChecker, ctx.api)
-    if not ctx.args or len(ctx.args[0]) != 1:
-        return signature
-    given = get_proper_type(type_of(ctx.args[0][0], checker))
-    sequence = instance_of(
-        tuple_fallback(given) if isinstance(given, TupleType) else given, "typing.Sequence"
-    )
-    if sequence is None:
-        return signature
-    item = map_instance_to_supertype(
-        sequence, checker.named_generic_type("typing.Sequence", [ANY]).type
-    ).args[0]
-    if instance_of(item, COLLECTION) is None:
-        return signature
-    return signature.copy_modified(arg_types=[given, *signature.arg_types[1:]], ret_type=item)

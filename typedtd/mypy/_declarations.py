@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 from mypy import nodes
@@ -14,6 +15,7 @@ from .._reserved import RESERVED, name_problem
 from .._shapes import parse_dims
 from . import _codes as codes
 from ._annotations import FAMILIES, TENSOR, Reading, from_type, note_aliases
+from ._constructors import widen_constructor
 from ._notes import read_note, trigger, write_note
 from ._records import COLLECTION, is_typed
 
@@ -43,21 +45,33 @@ def declare(ctx: ClassDefContext) -> None:
     if read_note(api.cur_mod_node) is None:
         note_aliases(api)
     shadow = _shadows(ctx.cls, api)
-    fields = {}
-    for statement in ctx.cls.defs.body:
-        if not (isinstance(statement, nodes.AssignmentStmt) and statement.new_syntax):
-            continue
+    fields: dict[str, Any] = {}
+    for statement in _annotated(ctx.cls.defs):
         name = getattr(statement.lvalues[0], "name", "")
         var = info.names[name].node if name in info.names else None
-        if isinstance(var, nodes.Var) and not var.is_classvar:
-            if problem := name_problem(name, shadow=shadow is not False):
-                api.fail(problem[0].upper() + problem[1:], statement, code=codes.NAME)
-            fields[name] = {"key": _key(name, statement.rvalue), **_facts(statement, api)}
-            _depend(api, info, [name], _records_in(var.type))
+        if not isinstance(var, nodes.Var) or var.is_classvar:
+            continue
+        if problem := name_problem(name, shadow=shadow is not False):
+            api.fail(problem[0].upper() + problem[1:], statement, code=codes.NAME)
+        facts = {**_options(name, statement.rvalue), **_facts(statement, api)}
+        if fields.setdefault(name, facts) != facts:  # branches that disagree
+            fields[name] = {"key": facts["key"] if facts["key"] == fields[name]["key"] else None}
+        _depend(api, info, [name], _records_in(var.type))
     write_note(info, {"fields": fields, "shadow": shadow}, api)
     bases = [base for base in info.mro[1:] if is_typed(base)]
     inherited = [name for base in bases for name in (read_note(base) or {}).get("fields", ())]
     _depend(api, info, [*_USES, *inherited], bases)
+    widen_constructor(ctx.cls, api)
+
+
+def _annotated(block: nodes.Block | None) -> Iterator[nodes.AssignmentStmt]:
+    """The annotated assignments in a class body, and in the branches that it may take."""
+    for statement in block.body if block and not block.is_unreachable else ():
+        if isinstance(statement, nodes.AssignmentStmt) and statement.new_syntax:
+            yield statement
+        elif isinstance(statement, nodes.IfStmt):
+            for branch in [*statement.body, statement.else_body]:
+                yield from _annotated(branch)
 
 
 def _depend(api: SemanticAnalyzer, info: nodes.TypeInfo, members: Any, others: Any) -> None:
@@ -85,14 +99,17 @@ def _shadows(cls: nodes.ClassDef, api: SemanticAnalyzer) -> bool | None:
     return next((note["shadow"] for note in notes if note["shadow"] is not False), False)
 
 
-def _key(name: str, default: nodes.Expression) -> str | None:
-    """The stored name; None if it is computed."""
+def _options(name: str, default: nodes.Expression) -> dict[str, Any]:
+    """The stored name, which is None if it is computed, and whether a value must be given."""
     callee = getattr(getattr(default, "callee", None), "fullname", "")
-    if isinstance(default, nodes.CallExpr) and callee == "typedtd._schema.markers.field":
-        for keyword, value in zip(default.arg_names, default.args, strict=True):
-            if keyword in ("key", None):
-                return value.value if isinstance(value, nodes.StrExpr) else None
-    return name
+    if not (isinstance(default, nodes.CallExpr) and callee == "typedtd._schema.markers.field"):
+        return {"key": name, "required": isinstance(default, nodes.TempNode)}
+    given = dict(zip(default.arg_names, default.args, strict=True))
+    key = given.get("key") or given.get(None) or nodes.StrExpr(name)
+    return {
+        "key": key.value if isinstance(key, nodes.StrExpr) else None,
+        "required": given.keys().isdisjoint(["default", "default_factory", None]),
+    }
 
 
 def _facts(statement: nodes.AssignmentStmt, api: SemanticAnalyzer) -> dict[str, Any]:

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
 from mypy import nodes
 from mypy.errorcodes import ErrorCode
 from mypy.messages import format_type_distinctly
 from mypy.subtypes import is_subtype
-from mypy.typeops import make_simplified_union, try_getting_str_literals_from_type
-from mypy.types import AnyType, TupleType, Type, get_proper_type
+from mypy.typeops import make_simplified_union
+from mypy.types import AnyType, Type, get_proper_type
 
 from . import _codes as codes
-from ._records import ANY, COLLECTION, Field, Record, instance_of, type_of
+from ._records import (
+    ANY,
+    COLLECTION,
+    Field,
+    Path,
+    Record,
+    infer,
+    instance_of,
+    members_of,
+    paths_of,
+    type_of,
+)
 from ._tensors import Batch, know
 
-Path = tuple[str, ...]
-
 _NEAR_MISS = 0.8
-
-
-def paths_of(key: Type) -> list[Path]:
-    """The paths that a key's type allows; none unless it is made of literals."""
-    proper = get_proper_type(key)
-    if isinstance(proper, TupleType) and proper.items:
-        parts = itertools.product(*map(paths_of, proper.items))
-        return [tuple(itertools.chain(*part)) for part in itertools.islice(parts, 64)]
-    return [(name,) for name in try_getting_str_literals_from_type(key) or ()]
 
 
 def resolve(
@@ -85,8 +84,7 @@ def check_value(field: Field, value: nodes.Expression, writing: Writing, batch: 
         check_mapping(nested, value, writing, Batch(shared=not writing.numbers))
     if writing.anything:
         return
-    with checker.msg.filter_errors(), checker.local_type_map:
-        found = checker.get_expression_type(value)
+    found = infer(value, checker)
     is_plain = instance_of(found, COLLECTION) and not Record.of(found, checker)
     if not (
         (is_plain and field.is_record) or _fits(value, found, accepted_type(field, writing), field)
@@ -118,6 +116,22 @@ def check_item(
     record: Record, key: nodes.Expression, value: nodes.Expression, writing: Writing, batch: Batch
 ) -> None:
     """Check a value against the field at a key."""
-    for path in paths_of(type_of(key, record.checker)):
-        if fields := resolve(record, path, key):
-            check_value(fields[-1], value, writing, batch if len(fields) == 1 else Batch())
+    found = [resolve(record, path, key) for path in paths_of(type_of(key, record.checker))]
+    if not found or not all(found):
+        return
+    if len(found) == 1:
+        check_value(found[0][-1], value, writing, batch if len(found[0]) == 1 else Batch())
+    elif not any(_may_suit(fields[-1], value, writing) for fields in found):
+        check_value(found[0][-1], value, writing, Batch())
+
+
+def _may_suit(field: Field, value: nodes.Expression, writing: Writing) -> bool:
+    """Under a key that may be one of several, the value may go with the key."""
+    checker = field.record.checker
+    members = members_of(infer(value, checker))
+    for candidate in map(nodes.TempNode, members) if len(members) > 1 else [value]:
+        with checker.msg.filter_errors() as watcher:
+            check_value(field, candidate, writing, Batch())
+        if not watcher.has_new_errors():
+            return True
+    return False

@@ -13,8 +13,8 @@ from mypy.types import NoneType, TupleType, Type, get_proper_type
 from . import _codes as codes
 from ._annotations import TENSOR
 from ._assignments import check_not_temporary
-from ._keys import Writing, check_item, check_mapping, check_value, paths_of, resolve
-from ._records import Record, instance_of, type_of, without_none
+from ._keys import Writing, check_item, check_mapping, check_value, resolve
+from ._records import Record, instance_of, paths_of, type_of, without_none
 from ._tensors import Batch, sizes_of
 
 Hook = Callable[[MethodContext], Type]
@@ -86,21 +86,32 @@ def _sets(record: Record, ctx: MethodContext) -> None:
 
 def _takes_fields(record: Record, ctx: MethodContext, writing: Writing) -> None:
     """Methods that take a mapping, keywords or both."""
+    if only := _argument(ctx, "keys_to_update"):
+        _takes_only(record, ctx, only, writing)
+        return
     size = _argument(ctx, "batch_size")
     sizes = None if size is None else sizes_of(size, record.checker)
     batch = Batch(sizes, _receiver(ctx), shared=not writing.numbers)
     mapping = _argument(ctx, 0)
-    if isinstance(mapping, nodes.DictExpr) and _argument(ctx, "keys_to_update") is None:
+    if isinstance(mapping, nodes.DictExpr):
         check_mapping(record, mapping, writing, batch)
     for name, value in _keywords(record, ctx):
         if fields := resolve(record, (name,), value, code=codes.KEYWORD):
             check_value(fields[0], value, writing, batch)
-    only = _argument(ctx, "keys_to_update")
+
+
+def _takes_only(
+    record: Record, ctx: MethodContext, only: nodes.Expression, writing: Writing
+) -> None:
+    """With `keys_to_update`, what is given and not listed is ignored, and the other way round."""
+    keywords = dict(_keywords(record, ctx))
     for key in only.items if isinstance(only, (nodes.ListExpr, nodes.TupleExpr)) else ():
-        for path in (
-            () if isinstance(key, nodes.StarExpr) else paths_of(type_of(key, record.checker))
-        ):
-            resolve(record, path, key)
+        paths = [] if isinstance(key, nodes.StarExpr) else paths_of(type_of(key, record.checker))
+        for path in paths:
+            value = keywords.get(path[0]) if len(paths) == len(path) == 1 else None
+            fields = resolve(record, path, key, probing=value is None)
+            if fields and value:
+                check_value(fields[0], value, writing, Batch(owner=_receiver(ctx), shared=False))
 
 
 def _keywords(record: Record, ctx: MethodContext) -> Iterator[tuple[str, nodes.Expression]]:

@@ -20,14 +20,16 @@ SYMBOL = "__typedtd__"
 _parsed: Callable[[Any], Any] = functools.lru_cache(4096)(json.loads)
 
 
-def write_note(owner: TypeInfo | MypyFile, data: Any, api: SemanticAnalyzerPluginInterface) -> None:
+def write_note(
+    owner: TypeInfo | MypyFile, data: Any, api: SemanticAnalyzerPluginInterface, name: str = SYMBOL
+) -> None:
     """Attach data to a class or a module."""
-    var = Var(SYMBOL, LiteralType(json.dumps(data), api.named_type("builtins.str")))
-    var._fullname = f"{owner.fullname}.{SYMBOL}"
+    var = Var(name, LiteralType(json.dumps(data), api.named_type("builtins.str")))
+    var._fullname = f"{owner.fullname}.{name}"
     if isinstance(owner, TypeInfo):
         var.info, var.is_classvar = owner, True
     kind = MDEF if isinstance(owner, TypeInfo) else GDEF
-    owner.names[SYMBOL] = SymbolTableNode(kind, var, module_public=False, plugin_generated=True)
+    owner.names[name] = SymbolTableNode(kind, var, module_public=False, plugin_generated=True)
 
 
 def read_note(owner: TypeInfo | MypyFile) -> Any:

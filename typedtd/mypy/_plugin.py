@@ -21,10 +21,11 @@ from mypy.types import FunctionLike, Type
 
 from ._annotations import TENSOR
 from ._assignments import assign_attribute
-from ._calls import construct, constructor_signature, join_signature
+from ._calls import construct
 from ._declarations import analyse_tensor, declare
+from ._joins import join_signature
 from ._methods import HOOKS
-from ._records import is_typed
+from ._records import is_standard, is_typed
 
 _JOINS = {f"torch._C._VariableFunctions.{n}" for n in ("stack", "cat", "concat", "concatenate")}
 
@@ -54,9 +55,7 @@ class _Plugin(Plugin):
     def get_function_signature_hook(
         self, fullname: str
     ) -> Callable[[FunctionSigContext], FunctionLike] | None:
-        if fullname in _JOINS:
-            return join_signature
-        return constructor_signature if self._is_typed(fullname) else None
+        return join_signature if fullname in _JOINS else None
 
     def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
         return construct if self._is_typed(fullname) else None
@@ -65,14 +64,7 @@ class _Plugin(Plugin):
         owner, _, name = fullname.rpartition(".")
         if name not in HOOKS or (info := self._class(owner)) is None:
             return None
-        definer = info.get_containing_type_info(name)
-        if definer is None or definer.name == "At":
-            return None
-        # A user's override speaks for itself. One in a stub was generated, and means the same.
-        ours = definer.module_name.startswith(("typedtd._record.", "typedtd._typed."))
-        module = (self._modules or {}).get(definer.module_name)
-        generated = is_typed(definer) and module is not None and module.is_stub
-        return HOOKS[name] if ours or generated else None
+        return HOOKS[name] if is_standard(info, name, self._modules or {}) else None
 
     def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
         return assign_attribute if self._is_typed(fullname.rpartition(".")[0]) else None

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from mypy import nodes
 from mypy.checker import TypeChecker
 from mypy.subtypes import find_member
-from mypy.typeops import make_simplified_union
+from mypy.typeops import make_simplified_union, try_getting_str_literals_from_type
 from mypy.types import (
     AnyType,
     FunctionLike,
     Instance,
     NoneType,
+    ProperType,
+    TupleType,
     Type,
     TypeOfAny,
     TypeType,
@@ -31,10 +35,22 @@ COLLECTION = "typedtd._record.collection.TensorCollection"
 TYPED = "typedtd._typed.base.TypedTensorDict"
 ANY = AnyType(TypeOfAny.special_form)
 
+Path = tuple[str, ...]
+
 
 def is_typed(info: nodes.TypeInfo) -> bool:
     """Whether a class declares fields, or may."""
     return info.has_base(TYPED)
+
+
+def is_standard(info: nodes.TypeInfo, method: str, modules: Mapping[str, nodes.MypyFile]) -> bool:
+    """Whether a class's method is ours. An override in a stub was generated, and means the same."""
+    definer = info.get_containing_type_info(method)
+    if definer is None or definer.name == "At":
+        return False
+    module = modules.get(definer.module_name)
+    generated = is_typed(definer) and module is not None and module.is_stub
+    return generated or definer.module_name.startswith(("typedtd._record.", "typedtd._typed."))
 
 
 def instance_of(hint: Type | None, base: str) -> Instance | None:
@@ -45,10 +61,23 @@ def instance_of(hint: Type | None, base: str) -> Instance | None:
     return proper if isinstance(proper, Instance) and proper.type.has_base(base) else None
 
 
+def members_of(hint: Type) -> list[ProperType]:
+    """The members of a union, or the type alone."""
+    return get_proper_types(flatten_nested_unions([hint]))
+
+
 def without_none(hint: Type) -> Type:
     """An optional type's other member."""
-    members = get_proper_types(flatten_nested_unions([hint]))
-    return make_simplified_union([item for item in members if not isinstance(item, NoneType)])
+    return make_simplified_union([m for m in members_of(hint) if not isinstance(m, NoneType)])
+
+
+def paths_of(key: Type) -> list[Path]:
+    """The paths that a key's type allows; none unless it is made of literals."""
+    proper = get_proper_type(key)
+    if isinstance(proper, TupleType) and proper.items:
+        parts = itertools.product(*map(paths_of, proper.items))
+        return [tuple(itertools.chain(*part)) for part in itertools.islice(parts, 64)]
+    return [(name,) for name in try_getting_str_literals_from_type(key) or ()]
 
 
 class Field(NamedTuple):
@@ -57,6 +86,7 @@ class Field(NamedTuple):
     record: Record
     name: str
     key: str | None
+    required: bool = False
     dtype: str | None = None
     shape: Dims | None = None
     unbatched: bool = False
@@ -142,6 +172,13 @@ class Record:
         by_key = (field for field in self.fields.values() if field.key == key)
         return self.fields.get(key) or next(by_key, None)
 
+    def at(self, path: Path) -> Field | None:
+        """The field at a nested key."""
+        field = self.find(path[0])
+        if field is None or len(path) == 1:
+            return field
+        return field.nested.at(path[1:]) if field.nested else None
+
     def suggest(self, key: str, cutoff: float = 0.6) -> str:
         """A question that offers the field that was probably meant, or nothing."""
         spellings = [*self.fields, *[field.key for field in self.fields.values() if field.key]]
@@ -155,8 +192,11 @@ class Record:
 def type_of(expr: nodes.Expression, checker: TypeChecker) -> Type:
     """An expression's type, without a word about its faults, which mypy reports in its turn."""
     known = checker.lookup_type_or_none(expr)
-    if known is not None:
-        return known
+    return infer(expr, checker) if known is None else known
+
+
+def infer(expr: nodes.Expression, checker: TypeChecker) -> Type:
+    """As `type_of`, but afresh: mypy goes over a lambda or a loop again with better types."""
     silence = checker.msg.filter_errors(filter_deprecated=True, filter_revealed_type=True)
     with silence, checker.local_type_map:
         return checker.get_expression_type(expr)

@@ -15,7 +15,7 @@ from mypy.literals import literal_hash
 from .._shapes import align, is_name, rank_of
 from . import _codes as codes
 from ._annotations import FAMILIES, TENSOR, dtype_named
-from ._records import Field, Record, instance_of, type_of
+from ._records import Field, Record, instance_of, is_standard, paths_of, type_of
 
 Sizes: TypeAlias = tuple[int | None, ...]
 
@@ -48,9 +48,11 @@ class Known(NamedTuple):
 def know(expr: nodes.Expression, checker: TypeChecker) -> Known:
     """What is certain of a factory call, a cast, or a record's field."""
     if isinstance(expr, nodes.MemberExpr):
-        return _of_field(expr.expr, expr.name, checker)
-    if isinstance(expr, nodes.IndexExpr) and isinstance(expr.index, nodes.StrExpr):
-        return _of_field(expr.base, expr.index.value, checker)
+        record = Record.of(type_of(expr.expr, checker), checker)
+        field = record.fields.get(expr.name) if record else None
+        return of_field(field, expr.expr) if field else Known()
+    if isinstance(expr, nodes.IndexExpr):
+        return _of_key(expr.base, "__getitem__", expr.index, checker)
     if not isinstance(expr, nodes.CallExpr) or not isinstance(expr.callee, nodes.RefExpr):
         return Known()
     if nodes.ARG_STAR2 in expr.arg_kinds:
@@ -58,18 +60,28 @@ def know(expr: nodes.Expression, checker: TypeChecker) -> Known:
     callee = expr.callee
     if callee.fullname.startswith(_TORCH):
         return _of_factory(callee.fullname.removeprefix(_TORCH), expr, checker)
-    if not isinstance(callee, nodes.MemberExpr) or callee.name not in (*_CASTS, "to"):
+    if not isinstance(callee, nodes.MemberExpr):
         return Known()
-    if instance_of(type_of(callee.expr, checker), TENSOR) is None:
+    if callee.name in ("get", "pop") and expr.arg_kinds == [nodes.ARG_POS]:
+        return _of_key(callee.expr, callee.name, expr.args[0], checker)
+    if callee.name not in (*_CASTS, "to") or not instance_of(type_of(callee.expr, checker), TENSOR):
         return Known()
     dtype = _CASTS.get(callee.name) or next(filter(None, map(_dtype, expr.args)), None)
     return know(callee.expr, checker)._replace(dtype=dtype)
 
 
-def _of_field(base: nodes.Expression, key: str, checker: TypeChecker) -> Known:
+def _of_key(
+    base: nodes.Expression, method: str, key: nodes.Expression, checker: TypeChecker
+) -> Known:
     record = Record.of(type_of(base, checker), checker)
-    field = record.find(key) if record else None
-    return of_field(field, base) if field else Known()
+    if record is None or not is_standard(record.instance.type, method, checker.modules):
+        return Known()
+    paths = paths_of(type_of(key, checker))
+    field = record.at(paths[0]) if len(paths) == 1 else None
+    if field is None:
+        return Known()
+    # A nested record may have more batch dimensions, so it is an owner in its own right.
+    return of_field(field, base if len(paths[0]) == 1 else nodes.IndexExpr(base, key))
 
 
 def of_field(field: Field, owner: nodes.Expression) -> Known:
@@ -95,8 +107,9 @@ def _of_factory(name: str, call: nodes.CallExpr, checker: TypeChecker) -> Known:
     elif name == "randint" and args:
         known = Known("int64", sizes_of(size or args[-1], checker))
     elif name in ("arange", "randperm") and args:
-        whole = all(_of_literal(arg).dtype == "int64" for arg in args)
-        count = _size(args[0]) if len(args) == 1 else None
+        bounds = args + [options[word] for word in ("start", "end", "step") if word in options]
+        whole = all(_of_literal(bound).dtype == "int64" for bound in bounds)
+        count = _size(bounds[0]) if len(bounds) == 1 else None
         known = Known("int64" if whole or name == "randperm" else None, (count,))
     elif name in ("tensor", "as_tensor") and args:
         known = _of_literal(args[0])
