@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from torch import Tensor
 
 import typedtd
 from schemas.rl import EnvInfo, Step
-from typedtd import FileFormatError, NonTensor, TypedTensorDict
+from typedtd import FileFormatError, NonTensor, TypedTensorDict, fill
 from typedtd._data import arrow_files, csv_files, json_files
 from typedtd._data.cells import guarded, unguarded
 from typedtd.testing import assert_close
@@ -145,6 +145,9 @@ def test_a_vector_in_numbered_columns(tmp_path):
         ("a.csv", CLEAN.replace("done", "Reward").encode(), "two whose names"),
         ("a.csv", CLEAN.replace("reward", "rewrd").encode(), "Did you mean 'reward'"),
         ("a.csv", b"", "it is empty"),
+        ("a.csv", b"1,2\n3,4\n", "line 1 has numbers, not the names"),
+        ("a.csv", CLEAN.replace("3,1", "1.23457E+15,1").encode(), "A spreadsheet has rounded it"),
+        ("a.csv", CLEAN.replace("0.5", "1e400").encode(), "that float64 can hold"),
         ("a.jsonl", b'{"a": 1}\n{"a": \n', "line 2 is not JSON"),
         ("a.csv", CLEAN.replace("0.5", '"1,234.5"').encode(), "without thousands separators"),
         ("a.jsonl", b"", "it is empty"),
@@ -220,3 +223,112 @@ def test_what_a_format_cannot_hold_is_refused(run):
     mixed(ids_of(3)).save("a.safetensors")
     status, output = run("convert", "a.safetensors", "b.npz")
     assert (status, "tokens: " in output, Path("b.npz").exists()) == (1, True, False)
+
+
+class Reward(TypedTensorDict):
+    reward: Annotated[Tensor, torch.float32, ""]
+
+
+class Weighted(Reward):
+    weight: Annotated[Tensor, torch.float32, ""] = fill(1.0)
+
+
+class Loose(TypedTensorDict):
+    value: NonTensor[Any]
+
+
+def written(name, text):
+    Path(name).write_text(text)
+    return name
+
+
+def columns(path):
+    return {key: value.tolist() for key, value in typedtd.load(path).items()}
+
+
+@pytest.mark.usefixtures("run", "small_chunks")
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", ",a\n0,1\n1,2\n", {"column_1": [0, 1], "a": [1, 2]}),
+        ("a.csv", "x\n0,5\n1,5\n", {"x": [0.5, 1.5]}),
+        ("a.csv", "0,1\n5,6\n", {"0": [5], "1": [6]}),
+        ("a.csv", "Title\nland,2019,2020\nx,1,2\n", {"land": ["x"], "2019": [1], "2020": [2]}),
+        ("a.csv", "x\n1.50\n2\nq\n", {"x": ["1.50", "2", "q"]}),
+        ("a.csv", "x\n16777217\n1\n0.5\n", {"x": [16777217, 1, 0.5]}),
+        ("a.csv", "x;y\n1,125;1\n1,250;1\n0,5;1\n", {"x": [1.125, 1.25, 0.5], "y": [1, 1, 1]}),
+        ("a.csv", "x,y\n1,1\n2,1\n,1\n", {"x": [1, 2, None], "y": [1, 1, 1]}),
+        ("a.csv", "x,y\n", {"x": [], "y": []}),
+        ("a.jsonl", '{"x": 1}\n{"x": 2, "userId": 3}', {"x": [1, 2], "userId": [None, 3]}),
+        ("a.jsonl", '{"x": null, "y": {}}', {"x": [None], "y": [{}]}),
+        ("a.jsonl", '{"x": "Infinity"}\n{"x": 0.5}', {"x": [math.inf, 0.5]}),
+        ("a.json", '{"x": [1], "names": ["a"]}', {"x": [1], "names": ["a"]}),
+        ("a.json", '{"x": [1, 2], "batch_size": [8, 4]}', {"x": [1, 2], "batch_size": [8, 4]}),
+    ],
+)
+def test_without_a_class_nothing_is_lost(name, text, expected):
+    assert columns(written(name, text)) == expected
+
+
+@pytest.mark.usefixtures("run", "small_chunks")
+@pytest.mark.parametrize(
+    ("cls", "text", "phrase"),
+    [
+        (Reward, ",reward\n0,1\n1,2\n", "column 1"),
+        (Reward, 'reward\n1\n""\n3\n', "nothing in 1 row (line 3)"),
+        (Weighted, "reward,weight\n1,\n1,\n1,2\n", "none in the first rows"),
+        (Weighted, "reward,weight\n1,2\n1,2\n1,\n", "none in the rows from 2 on"),
+        (Weighted, "reward\tweight\n1.234\t1\n1.234\t1\n0,5\t1\n", "decimals or thousands"),
+        (Inner, "x_0,x[0],x_1\n1,2,3\n", "two whose names"),
+    ],
+)
+def test_what_would_be_misread_is_refused(cls, text, phrase):
+    with refused(phrase):
+        cls.load(written("a.csv", text))
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(run):
+    assert "line 2 has 3 cells" in run("infer", written("a.csv", "a,b\n1,x,3\n4,y,6\n"))[1]
+
+
+@pytest.mark.parametrize("suffix", ROW_FORMATS)
+def test_any_value_there_and_back(run, suffix):
+    values = [1, "1", None, "", "007", True, "null", [1], "[1]"]
+    Loose(value=values, batch_size=[len(values)]).save("a.safetensors")
+    assert run("convert", "a.safetensors", f"b.{suffix}")[0] == 0
+    assert repr(Loose.load(f"b.{suffix}").value.tolist()) == repr(values)
+
+
+def test_rows_that_a_format_would_lose_are_refused(run):
+    written("a.jsonl", f'{{"a": {2**70}, "b": "x"}}\n{{"a": null, "b": null}}')
+    for name, phrase in (("b.csv", "blank line"), ("b.parquet", "int64 can hold")):
+        status, output = run("convert", "a.jsonl", name)
+        assert (status, phrase in output) == (1, True)
+
+
+@pytest.mark.parametrize("text", ["SEPT2", "1-Mar", "May 2024", "5 PM", "5 €"])
+def test_dates_and_amounts_stay_text(text):
+    assert guarded(text) == f"'{text}"
+    assert guarded("May") == "May"
+
+
+@pytest.mark.usefixtures("run")
+def test_arrow_from_other_writers():
+    pa.parquet.write_table(pa.table({"value": ["1", "null", "[1]"]}), "a.parquet")
+    assert Loose.load("a.parquet").value.tolist() == ["1", "null", "[1]"]
+    images = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(images)})
+    pa.parquet.write_table(table, "a.parquet")
+    with pa.ipc.new_stream("a.arrow", table.schema) as stream:
+        stream.write_table(table)
+    assert columns("a.parquet") == columns("a.arrow") == {"x": images.tolist()}
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_wide_rows_are_read_a_few_at_a_time(run, monkeypatch, suffix):
+    typedtd.TensorDict({"x": torch.zeros(100, 1000)}, [100]).save("a.safetensors")
+    assert run("convert", "a.safetensors", f"b.{suffix}")[0] == 0
+    monkeypatch.setattr(arrow_files, "CHUNK_BYTES", 40_000)
+    counts = [table.count for table in arrow_files.read(f"b.{suffix}", parquet=suffix == "parquet")]
+    assert sum(counts) == 100
+    assert max(counts) <= 10

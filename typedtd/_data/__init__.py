@@ -2,9 +2,9 @@
 
 from .._record.files import Files
 from .inference import infer_schema, stored_schema
-from .reading import Source, load_foreign
+from .reading import Source, load_foreign, schema_beside
 from .writing import write_chunks
 
-__all__ = ["Source", "infer_schema", "stored_schema", "write_chunks"]
+__all__ = ["Source", "infer_schema", "schema_beside", "stored_schema", "write_chunks"]
 
 Files._load_foreign = staticmethod(load_foreign)

@@ -5,14 +5,19 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._dtypes import Integer
 from .._errors import ValidationError, brief, mismatch
 from .._leaves.rows import map_rows
 from .._schema import UNSET, MetaSpec, RowsSpec
+from .._values import ValueType
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _INTEGER = re.compile(r"[+-]?\d{1,4000}")
+_LONG_INTEGER = re.compile(r"([+-]?\d{16,19})[.,]0*")  # which a float would round
+_SHORTENED = re.compile(r"[+-]?\d[.,]\d{1,5}E\+1[1-9]")  # as a spreadsheet shows a long integer
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[+-]?\d{1,3}([,.'\s]\d{3})+([.,]\d+)?")
 _UNGROUP = "Save the file without thousands separators"
@@ -25,16 +30,27 @@ _WORDS: dict[str, Any] = {
     "false": False,
 }
 # What a spreadsheet would run as a formula, or turn into a number, a date or a time.
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _NOT_TEXT = re.compile(
-    r"'*(\s*[=+\-@\[{]|[\t\r]|[\d\s.,:/%$()-]*$|\s*[\d.]+[eE][+-]?\d+\s*$|\d{4}-\d\d-\d\d[T ]\d)"
+    rf"""'*(
+        \s*[=+\-@\[{{] | [\t\r]
+        | [\d\s.,:/%$€£¥()-]*$ | \s*[\d.,]+e[+-]?\d+\s*$
+        | \d{{4}}-\d\d-\d\d[T\ ]\d | [\d\s:/-]+[ap]m\s*$
+        | (?=.*\d)[\d\s./-]*{_MONTH}[\d\s.,/-]*$
+    )""",
+    re.IGNORECASE | re.VERBOSE,
 )
+
+
+def is_number(cell: str) -> bool:
+    """Whether a cell is a number, with either decimal mark."""
+    return bool(_NUMBER.fullmatch(cell.strip()))
 
 
 def guarded(text: str) -> str:
     """Text as a cell that stays text: after an apostrophe, if it would not otherwise."""
-    return (
-        f"'{text}" if _NOT_TEXT.match(text) or text.lstrip("'").strip().lower() in _WORDS else text
-    )
+    at_risk = _NOT_TEXT.match(text) or text.lstrip("'").strip().lower() in _WORDS
+    return f"'{text}" if at_risk else text
 
 
 def unguarded(cell: str) -> str:
@@ -45,9 +61,12 @@ def unguarded(cell: str) -> str:
 class Cells:
     """Reads the cells of one file, learning its decimal mark from those that leave no doubt."""
 
-    def __init__(self, delimiter: str) -> None:
+    def __init__(self, delimiter: str, all_columns: Callable[[], Iterable[list[str]]]) -> None:
         self._delimiter = delimiter
         self._marks: set[str] = set()
+        self._all_columns = all_columns
+        """Reads the file anew, for when the rows so far leave the mark in doubt."""
+        self._looked_ahead = False
 
     def learn(self, cells: list[str]) -> None:
         """Look at a column before any is decoded."""
@@ -62,19 +81,35 @@ class Cells:
             if any(map(self._is_text, cells)):
                 return [unguarded(cell) if cell else UNSET for cell in cells]
             return self._each(self._value, cells)
-        if not isinstance(spec, (MetaSpec, RowsSpec)):
-            return self._each(self._value, cells)
-        takes = set(spec.type.builtins)
-        blank = None if type(None) in takes else "" if spec.type.accepts("") else UNSET
-        only_text = spec.type.hint in (str, str | None)
+        if isinstance(spec, (MetaSpec, RowsSpec)):
+            return self._each(self._object_reader(spec.type), cells)
+        dtype = getattr(spec, "dtype", None)
+        integral = dtype is Integer or dtype in Integer.members
+        return self._each(self._integer if integral else self._value, cells)
 
-        def decode(cell: str) -> Any:
-            if not cell or only_text or unguarded(cell) != cell:
-                return unguarded(cell) if cell else blank
+    def _object_reader(self, declared: ValueType) -> Callable[[str], Any]:
+        nullable, only_text = declared.accepts(None), declared.hint in (str, str | None)
+        blank = None if nullable else "" if declared.accepts("") else UNSET
+
+        def read(cell: str) -> Any:
+            if not cell:
+                return blank
+            if only_text or unguarded(cell) != cell:
+                return unguarded(cell)
             value = self._value(cell)
-            return value if spec.type.accepts(value) or not spec.type.accepts(cell) else cell
+            if declared.accepts(value) and not _CODE.fullmatch(cell):
+                return value
+            if declared.accepts(cell):
+                return cell
+            return None if nullable and value is math.nan else value
 
-        return self._each(decode, cells)
+        return read
+
+    def _integer(self, cell: str) -> Any:
+        if "E" in cell and _SHORTENED.fullmatch(cell.strip()):
+            hint = "A spreadsheet has rounded it. Format the column as a number, and save again"
+            raise mismatch("an integer with all its digits", brief(cell), hint)
+        return self._value(cell)
 
     def _is_text(self, cell: str) -> bool:
         try:
@@ -92,9 +127,7 @@ class Cells:
         if _INTEGER.fullmatch(text):
             return int(text)
         if _NUMBER.fullmatch(text):
-            if _THOUSANDS.fullmatch(text):
-                self._check_decimal(text)
-            return float(text.replace(",", "."))
+            return self._decimal(text)
         if _GROUPED.fullmatch(text):
             raise mismatch("a plain number", brief(text), _UNGROUP)
         if text[:1] in ("[", "{"):
@@ -104,7 +137,24 @@ class Cells:
                 return cell
         return _WORDS.get(text.lower(), cell) if text else UNSET
 
-    def _check_decimal(self, text: str) -> None:
+    def _decimal(self, text: str) -> float:
+        if _THOUSANDS.fullmatch(text):
+            self._check_mark(text)
+        number = float(text.replace(",", "."))
+        if abs(number) < 2**53:
+            return number
+        if math.isinf(number):
+            raise mismatch("a number that float64 can hold", brief(text))
+        whole = _LONG_INTEGER.fullmatch(text)
+        return int(whole[1]) if whole else number
+
+    def _check_mark(self, text: str) -> None:
+        if not (self._marks or self._looked_ahead):
+            self._looked_ahead = True
+            for column in self._all_columns():
+                self.learn(column)
+                if self._marks:
+                    break
         mark = "," if "," in text else "."
         usual = mark == "." and self._delimiter != ";"
         if self._marks != {mark} and (self._marks or not usual):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import itertools
@@ -9,14 +10,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from .._errors import FileFormatError, brief, plural
+from .._errors import FileFormatError, brief, mismatch, plural
 from .._formats import FilePath
 from .._formats.text import open_text
 from .._keys import Path
 from .._typed.loose import Spelled
-from .cells import Cells, guarded, unguarded
+from .cells import Cells, guarded, is_number, unguarded
 from .tables import CHUNK_BYTES, CHUNK_ROWS, Layout, Table
 
 _SAMPLE = 50
@@ -27,18 +28,108 @@ def read(path: FilePath, layout: Layout) -> Iterator[Table]:
     """The rows under the header."""
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
     with open_text(path) as file:
-        sample = list(itertools.islice(file, _SAMPLE))
-        delimiter, skipped = _find_header(sample, layout)
-        header = "".join(sample[skipped : skipped + 1])
-        spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # `a, b, c`
-        lines = itertools.chain(sample[skipped:], file)
+        header = _find_header(list(itertools.islice(file, _SAMPLE)), layout)
+    if header is None:
+        raise FileFormatError(f"{path}: it is empty, without even a header")
+    if header.is_numeric and not header.known(layout):
+        raise FileFormatError(
+            f"{path}: line {header.start + 1} has numbers, not the names of columns. Add a header"
+        )
+
+    def all_columns() -> Iterator[list[str]]:
+        with contextlib.suppress(FileFormatError):  # which reading will come to
+            for table in _undecoded(path, header):
+                yield from table.columns.values()
+
+    cells = Cells(header.delimiter, all_columns)
+    for table in _undecoded(path, header):
+        for column in table.columns.values():
+            cells.learn(column)
+        table.decode = cells.decode
+        yield table
+
+
+class _Row(NamedTuple):
+    """A row near the top of a file, as one delimiter splits it."""
+
+    delimiter: str
+    start: int
+    """The number of lines above it."""
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it is all numbers, other than those that pandas gives to unnamed columns."""
+        filled = self.filled
+        counting = len(filled) > 1 and filled == [str(at) for at in range(len(filled))]
+        return all(map(is_number, filled)) and not counting
+
+    def known(self, layout: Layout) -> int:
+        """How many of its cells name a field."""
+        names = [[unguarded(cell)] for cell in self.filled]
+        return sum(bool(layout.find(name) or layout.element(name)) for name in names)
+
+
+def _find_header(sample: list[str], layout: Layout) -> _Row | None:
+    """The row that names the most fields, or else looks most like a header."""
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
+    delimiters = declared[1] if declared else _DELIMITERS
+    readings = [_split(sample, delimiter, skip=bool(declared)) for delimiter in delimiters]
+    divisible = {row.start for rows in readings for row in rows if len(row.cells) > 1}
+    candidates = []
+    for rows in filter(None, readings):
+        alike, width = max((n, width) for width, n in Counter(len(r.cells) for r in rows).items())
+        likely = _likely_header(rows, width)
+        for row in rows:
+            # With the wrong delimiter any line is one cell, and `,a` would pass for the name `a`.
+            if len(row.cells) > 1 or row.start not in divisible:
+                rank = (row.known(layout), row is likely, width > 1, alike, width, -row.start)
+                candidates.append((rank, row))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _split(sample: list[str], delimiter: str, *, skip: bool) -> list[_Row]:
+    """The rows that are not blank; with `skip`, after the first line."""
+    reader, rows, start = csv.reader(sample, delimiter=delimiter), [], 0
+    try:
+        for cells in reader:
+            rows.append(_Row(delimiter, start, cells))
+            start = reader.line_num
+    except csv.Error:
+        return []
+    return [row for row in rows[skip:] if row.filled]
+
+
+def _likely_header(rows: list[_Row], width: int) -> _Row | None:
+    """The first row that is as wide as most and well filled, unless it looks like data."""
+    only_titles = True
+    for row in rows:
+        unnamed_index = not row.cells[0].strip()
+        well_filled = 2 * (len(row.filled) + unnamed_index) > width
+        if well_filled and len(row.cells) == width:
+            if row is rows[0] or not any(map(is_number, row.filled)):
+                return row
+            return row if only_titles and not row.is_numeric else None
+        only_titles &= not well_filled
+    return None
+
+
+def _undecoded(path: FilePath, header: _Row) -> Iterator[Table]:
+    """Tables of the cells' text."""
+    delimiter, skipped, names = header
+    spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # `a, b, c`
+    with open_text(path) as file:
+        lines = itertools.islice(file, skipped, None)
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         try:
-            yield from _tables(reader, skipped, Cells(delimiter))
+            yield from _tables(reader, skipped)
         except csv.Error as error:
-            raise FileFormatError(
-                f"{path}: line {skipped + reader.line_num}: {error}; check its quotes"
-            ) from None
+            line = skipped + reader.line_num
+            raise FileFormatError(f"{path}: line {line}: {error}; check its quotes") from None
         except _Malformed as error:
             raise FileFormatError(f"{path}: {error}") from None
 
@@ -47,46 +138,17 @@ class _Malformed(Exception):  # noqa: N818
     """Becomes a FileFormatError once the file's name is known."""
 
 
-def _find_header(sample: list[str], layout: Layout) -> tuple[str, int]:
-    """The delimiter, and the number of lines above the header, such as a title."""
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
-    candidates = []
-    for delimiter in declared[1] if declared else _DELIMITERS:
-        reader, rows, start = csv.reader(sample, delimiter=delimiter), [], 0
-        try:
-            for cells in reader:
-                names = [unguarded(cell).strip() for cell in cells]
-                if any(names) and not (declared and start == 0):
-                    rows.append((start, len(cells), [name for name in names if name]))
-                start = reader.line_num
-        except csv.Error:
-            continue
-        width, alike = max(
-            Counter(width for _, width, _ in rows).items(), key=lambda i: i[::-1], default=(1, 0)
-        )
-        for start, size, names in rows:
-            known = sum(bool(layout.find([name]) or layout.element([name])) for name in names)
-            # With no field's name to go by: the first row that is as wide as most, and well filled.
-            plausible = size == width and 2 * len(names) > width
-            candidates.append(
-                ((known, plausible, width > 1, alike, width, -start), delimiter, start)
-            )
-    _, delimiter, start = max(candidates, key=lambda item: item[0], default=((), ",", len(sample)))
-    return delimiter, start
-
-
-def _tables(reader: Any, skipped: int, cells: Cells) -> Iterator[Table]:
-    header = [unguarded(name).strip() for name in next(reader, [])]
-    if not header:
-        raise _Malformed("it is empty, without even a header")
+def _tables(reader: Any, skipped: int) -> Iterator[Table]:
+    header = [unguarded(name).strip() for name in next(reader)]
     for name, count in Counter(filter(None, header)).items():
         if count > 1:
             raise _Malformed(f"line {skipped + 1} has the column {brief(name)} {count} times")
     width, rows, lines, size, first = len(header), [], [], 0, True
-    named = max(at for at, name in enumerate(header) if name) + 1
+    named = max(at for at, name in enumerate(header) if name or not at) + 1
     for row in reader:
         text = "".join(row)
-        if text and not text.isspace():
+        quoted_blank = width == 1 and row == [""]  # a blank line has no cell at all
+        if quoted_blank or text.strip():
             if len(row) != width and (len(row) < named or "".join(row[width:]).strip()):
                 raise _Malformed(
                     f"line {skipped + reader.line_num} has {plural(len(row), 'cell')}, "
@@ -96,20 +158,19 @@ def _tables(reader: Any, skipped: int, cells: Cells) -> Iterator[Table]:
             lines.append(skipped + reader.line_num)
             size += len(text)
         if len(rows) == CHUNK_ROWS or size > CHUNK_BYTES:
-            yield _table(header, rows, lines, cells)
+            yield _table(header, rows, lines)
             rows, lines, size, first = [], [], 0, False
     if rows or first:
-        yield _table(header, rows, lines, cells)
+        yield _table(header, rows, lines)
 
 
-def _table(header: list[str], rows: list[list[str]], lines: list[int], cells: Cells) -> Table:
+def _table(header: list[str], rows: list[list[str]], lines: list[int]) -> Table:
     columns: dict[Path, list[Any]] = {}
     for at, name in enumerate(header):
         column = [row[at] for row in rows]
         if name or "".join(column).strip():
             columns[(name or f"column {at + 1}",)] = column
-            cells.learn(column)
-    return Table(columns, len(rows), lines, cells.decode)
+    return Table(columns, len(rows), lines)
 
 
 def write(file: BinaryIO, tables: Iterable[dict[str, list[Any]]], delimiter: str) -> None:
@@ -119,7 +180,11 @@ def write(file: BinaryIO, tables: Iterable[dict[str, list[Any]]], delimiter: str
     for at, columns in enumerate(tables):
         if at == 0:
             writer.writerow(map(guarded, columns))
-        writer.writerows(zip(*[map(_cell, column) for column in columns.values()], strict=True))
+        for row in zip(*[map(_cell, column) for column in columns.values()], strict=True):
+            if len(row) > 1 and not any(row):
+                hint = "It would read as a blank line. Use another format"
+                raise mismatch("a value in each row", "a row that is all None", hint)
+            writer.writerow(row)
     text.detach()
 
 

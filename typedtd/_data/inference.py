@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from .._contract.snapshot import checked
 from .._dtypes import BY_NAME, Complex, Floating, Integer, dtype_name
-from .._errors import FileFormatError, ValidationError, dotted
+from .._errors import FileFormatError, SchemaError, ValidationError, dotted
 from .._formats import RecordFile
 from .._formats.kinds import format_of
 from .._keys import Path
-from .._leaves import Leaf, Ragged, Tree
+from .._leaves import Leaf, Ragged, Rows, Tree
 from .._record import TensorDict
 from .._record.collection import shared_start
 from .._reserved import attribute_name
@@ -28,6 +29,8 @@ from .chunks import chunks_of, located
 
 Data = dict[str, Any]
 Sizes = list[Any]
+
+_SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 @dataclass
@@ -42,12 +45,15 @@ class _Seen:
     lengths: int = 0
     """A checksum of the rows' first sizes, which tells the ragged fields that go together."""
     present: int = 0
+    """In how many chunks."""
+    has_long_integers: bool = False
+    """Which float32 would round, should other rows have fractions."""
 
 
 def _observe(path: Any) -> dict[Path, _Seen]:
     seen: dict[Path, _Seen] = {}
-    total = 0
-    for chunk in chunks_of(path, format_of(path), TensorDict):
+    total, kind = 0, format_of(path)
+    for chunk in chunks_of(path, kind, TensorDict):
         if chunk.faults:
             raise ValidationError(located(chunk, 0, chunk.faults), str(path))
         tree = chunk.tree
@@ -56,8 +62,15 @@ def _observe(path: Any) -> dict[Path, _Seen]:
         for where, value, rank in _walk(tree, (), len(batch)):
             _note(seen.setdefault(where, _Seen()), value, rank, chunk.dtypes.get(where))
     for item in seen.values():
-        item.types |= {"None"} if item.present < total and item.types else set()
-    return {where: item for where, item in seen.items() if item.kind}
+        if item.kind == "record":
+            continue
+        if item.present < total:
+            item.types.add("None")
+        if not item.kind or ("None" in item.types and item.kind != "metadata"):
+            item.kind = "rows"  # a tensor has no gaps
+        if kind in ("csv", "tsv") and "str" in item.types:
+            item.types &= {"str", "None"}  # though a chunk by itself may look like numbers
+    return seen
 
 
 def _payloads(tree: Tree) -> Data:
@@ -89,9 +102,12 @@ def _note(seen: _Seen, value: Any, rank: int, dtype: str | None) -> None:
         seen.kind = "unbatched" if shared else "tensor"
         seen.dtypes.add(dtype_name(tensor.dtype))
         seen.shapes.add(tuple(tensor.shape[0 if shared else rank :]))
+    elif isinstance(value, Rows):
+        seen.kind = "rows"
+        seen.types |= set(map(_type_of, value._flat()))
     elif isinstance(value, Leaf):
-        seen.kind = "rows" if value._kind == "rows" else "metadata"
-        seen.types |= set(map(_type_of, value._flat() if seen.kind == "rows" else [value._read()]))  # type: ignore[attr-defined]
+        seen.kind = "metadata"
+        seen.types.add(_type_of(value._read()))
     elif rank and isinstance(value, list):
         cells = value.cells if isinstance(value, Column) else value
         for _ in range(rank - 1):
@@ -112,29 +128,43 @@ def _type_of(value: Any) -> str:
 def _note_cells(seen: _Seen, cells: list[Any], dtype: str | None) -> None:
     seen.types |= {_type_of(cell) for cell in {type(cell): cell for cell in cells}.values()}
     given = [cell for cell in cells if cell is not UNSET and cell is not None]
-    try:
-        arrays = [
-            cell.numpy(force=True) if isinstance(cell, Tensor) else np.asarray(cell)
-            for cell in given
-        ]
-        numeric = seen.kind != "rows" and all(
-            array.dtype.kind in "bif" or isinstance(cell, Tensor)
-            for array, cell in zip(arrays, given, strict=True)
-        )
-    except (TypeError, ValueError):
-        numeric = False
-    if given:
-        seen.kind = "tensor" if numeric else "rows"
-    if given and numeric:
-        seen.shapes |= {array.shape for array in arrays}
-        seen.lengths = zlib.crc32(
-            np.array([len(a) for a in arrays if a.ndim], np.int64).tobytes(), seen.lengths
-        )
-        values = np.concatenate(
-            [array.ravel() for array in arrays if array.size] or [np.zeros(0, bool)]
-        )
-        own = dtype_name(given[0].dtype) if isinstance(given[0], Tensor) else dtype
-        seen.dtypes |= {own or f"~{_narrowest(values)}"} if own or values.size else set()
+    if not given:
+        return
+    arrays = None if seen.kind == "rows" else _arrays(given, dtype)
+    seen.kind = "rows" if arrays is None else "tensor"
+    if arrays is None:
+        return
+    seen.shapes |= {array.shape for array in arrays}
+    lengths = np.array([len(array) for array in arrays if array.ndim], np.int64)
+    seen.lengths = zlib.crc32(lengths.tobytes(), seen.lengths)
+    if own := dtype_name(given[0].dtype) if isinstance(given[0], Tensor) else dtype:
+        seen.dtypes.add(own)
+    elif filled := [array.ravel() for array in arrays if array.size]:
+        values = np.concatenate(filled)
+        seen.dtypes.add(f"~{_narrowest(values)}")
+        seen.has_long_integers |= values.dtype.kind == "i" and bool((abs(values) > 2**24).any())
+
+
+def _arrays(cells: list[Any], dtype: str | None) -> list[Any] | None:
+    """Each cell as an array, if all are numbers."""
+    arrays = []
+    for cell in cells:
+        try:
+            array = cell.numpy(force=True) if isinstance(cell, Tensor) else np.asarray(cell)
+            if array.dtype.kind == "U":
+                array = np.asarray(_unspelled(cell))
+        except (TypeError, ValueError):
+            return None
+        if array.dtype.kind not in ("biuf" if dtype else "bif") and not isinstance(cell, Tensor):
+            return None
+        arrays.append(array)
+    return arrays
+
+
+def _unspelled(cell: Any) -> Any:
+    if isinstance(cell, list):
+        return list(map(_unspelled, cell))
+    return _SPELLED.get(cell, cell) if isinstance(cell, str) else cell
 
 
 def _narrowest(values: Any) -> str:
@@ -144,18 +174,17 @@ def _narrowest(values: Any) -> str:
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
     kept = (narrow == values) | np.isnan(values)
-    return (
-        "float32" if (narrow[~kept].astype(str).astype(float) == values[~kept]).all() else "float64"
-    )
+    respelled = narrow[~kept].astype(str).astype(float)
+    return "float32" if (respelled == values[~kept]).all() else "float64"
 
 
-def _dtype(names: set[str]) -> str | None:
+def _dtype(found: list[_Seen]) -> str | None:
+    names = {name for seen in found for name in seen.dtypes}
+    if "~float32" in names and any(seen.has_long_integers for seen in found):
+        names.add("~float64")
     if all(name[0] == "~" for name in names):  # guessed from text, so the widest holds all
-        return max(
-            (name[1:] for name in names),
-            key=["bool", "int64", "float32", "float64"].index,
-            default=None,
-        )
+        widest_first = ("float64", "float32", "int64", "bool")
+        return next((name for name in widest_first if f"~{name}" in names), None)
     dtypes = {BY_NAME[name] for name in names if name[0] != "~"}
     if len(dtypes) == 1:
         return dtype_name(dtypes.pop())
@@ -171,6 +200,17 @@ def _row_sizes(seen: _Seen) -> Sizes | None:
     return [None, *sizes[1:]] if shapes != seen.shapes else sizes
 
 
+def _objects(kind: str, found: list[_Seen]) -> Data:
+    """A field of metadata, or of an object per row."""
+    names = {name for seen in found for name in seen.types}
+    hint: Any = "Any"
+    if names - {"None"} and "Any" not in names:
+        members = sorted(names, key=lambda name: (name == "None", name))
+        hint = members[0] if len(members) == 1 else {"of": "union", "args": members}
+    may_lack = kind == "rows" and "None" in names
+    return {"kind": kind, "type": hint} | ({"default": {"value": None}} if may_lack else {})
+
+
 class _Merging:
     """One record class for what several files have at one path."""
 
@@ -180,23 +220,18 @@ class _Merging:
         self._names: dict[Any, str] = {}
 
     def schema(self, name: str) -> Data:
-        depth = len(self._above)
-        keys = dict.fromkeys(
-            p[-1] for file in self._files for p in file if p[:-1] == self._above and len(p) > depth
-        )
+        paths = [path for file in self._files for path in file if path[:-1] == self._above]
+        keys = dict.fromkeys(path[-1] for path in paths)
         fields: list[Data] = []
         for key in keys:
-            attribute = attribute_name(
-                key, {*(field["name"] for field in fields), *(keys.keys() - {key})}
-            )
+            taken = {field["name"] for field in fields} | (keys.keys() - {key})
+            attribute = attribute_name(key, taken)
             found = [file.get((*self._above, key)) for file in self._files]
-            facts = self._field(key, attribute, [seen for seen in found if seen], name)
-            fields.append(
-                {"name": attribute}
-                | ({"key": key} if key != attribute else {})
-                | facts
-                | ({} if all(found) else {"optional": True})
-            )
+            made: Data = {"name": attribute} | ({"key": key} if key != attribute else {})
+            made |= self._field(key, attribute, [seen for seen in found if seen], name)
+            if not all(found) and "default" not in made:
+                made["optional"] = True
+            fields.append(made)
         options = {"validators": [], "frozen": False, "shadow": False, "check_values": False}
         return {"name": name, "version": 1, "fields": fields, **options}
 
@@ -204,25 +239,12 @@ class _Merging:
         kinds, rows = {seen.kind for seen in found}, [_row_sizes(seen) for seen in found]
         ragged = {at for sizes in rows for at, size in enumerate(sizes or ()) if size is None}
         is_tensor = kinds <= {"tensor", "ragged"} or kinds == {"unbatched"}
-        if (
-            kinds == {"metadata"}
-            or "rows" in kinds
-            or (is_tensor and (None in rows or len(ragged) > 1))
-        ):
-            names = sorted(
-                {name for seen in found for name in seen.types} or {"Any"},
-                key=lambda n: (n == "None", n),
-            )
-            hint = (
-                "Any"
-                if "Any" in names
-                else names[0]
-                if len(names) == 1
-                else {"of": "union", "args": names}
-            )
-            return {"kind": "metadata" if kinds == {"metadata"} else "rows", "type": hint}
+        if kinds == {"metadata"}:
+            return _objects("metadata", found)
+        if "rows" in kinds or (is_tensor and (None in rows or len(ragged) > 1)):
+            return _objects("rows", found)
         if not (is_tensor or kinds == {"record"}):
-            raise ValueError(
+            raise SchemaError(
                 f"{dotted((*self._above, key))} is {' and '.join(sorted(kinds))} in different files"
             )
         shape = self._shape(attribute, [sizes or [] for sizes in rows], ragged, found)
@@ -230,7 +252,7 @@ class _Merging:
             name = class_name(f"{owner} {attribute}".replace("_", " "))
             schema = _Merging(self._files, (*self._above, key)).schema(name)
             return {"kind": "record", "shape": shape, "type": name, "schema": schema}
-        dtype = _dtype({name for seen in found for name in seen.dtypes})
+        dtype = _dtype(found)
         kind = "ragged" if "~" in shape else "unbatched" if "unbatched" in kinds else "tensor"
         return {"kind": kind} | ({"dtype": dtype} if dtype else {}) | {"shape": shape}
 
@@ -242,18 +264,13 @@ class _Merging:
         dims = []
         for at, sizes in enumerate(zip(*rows, strict=True)):
             if at in ragged:  # those that have had the same lengths share a name
-                together = (
-                    tuple(seen.lengths for seen in found)
-                    if at == 0 or found[0].kind == "ragged"
-                    else attribute
-                )
+                measured = at == 0 or found[0].kind == "ragged"
+                together = tuple(seen.lengths for seen in found) if measured else attribute
                 dims.append(self._names.setdefault(("~", together), f"~{attribute}_length"))
+            elif len(set(sizes)) == 1:
+                dims.append(str(sizes[0]))
             else:
-                dims.append(
-                    str(sizes[0])
-                    if len(set(sizes)) == 1
-                    else self._names.setdefault(sizes, f"{attribute}_dim{at}")
-                )
+                dims.append(self._names.setdefault(sizes, f"{attribute}_dim{at}"))
         return " ".join(dims)
 
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._contract import build_class
+from .._contract.changes import key_of
 from .._errors import Fault, ValidationError
 from .._formats import FilePath, RecordFile
 from .._formats.kinds import format_of
+from .._keys import Path
 from .._leaves import Shape
 from .._record import TensorCollection, cat
 from .._record.files import batch_of, merge_fault
 from .._schema import audit
 from .chunks import CONVERTING, Chunk, chunks_of, located
-from .inference import infer_schema, stored_schema
+from .inference import Data, infer_schema, stored_schema
+from .tables import plain_name
 
 
 class Source:
@@ -23,15 +27,15 @@ class Source:
 
     def __init__(self, path: FilePath, cls: Any, *, converting: bool = False) -> None:
         self.path, self.kind = path, format_of(path)
-        self.cls: Any = (
-            cls if cls._schema else build_class(stored_schema(path) or infer_schema([path]))
-        )
+        self._converting = converting or not cls._schema
+        if cls._schema is None:
+            cls = build_class(stored_schema(path) or infer_schema([path]))
+        self.cls: Any = cls
         self.rows = 0
         """How many have been read."""
         self.rank = 1
         self.batch: Shape | None = None
         """That of the whole file, where its header tells."""
-        self._converting = converting or not cls._schema
         if self.kind == "safetensors":
             with RecordFile(path) as file:
                 self.batch = file.batch if file.is_record else None
@@ -45,7 +49,12 @@ class Source:
             if record is not None and record._batch:
                 empty = TensorCollection.flatten(record)[:0]._map(lambda tensor: tensor.clone())
                 first = empty if first is None else first
-                faults += _disagreements(first, empty, self.rows)
+                known = [fault.path for fault in faults]
+                faults += [
+                    fault
+                    for fault in _disagreements(first, empty, self.rows)
+                    if not _leads_to(fault.path, known)
+                ]
             blamed = {fault.path for fault in found.values() if fault.count is None}
             for fault in located(chunk, self.rows, faults):
                 # A fault in a field's structure would come again with each chunk's sizes.
@@ -64,24 +73,25 @@ class Source:
         intake = CONVERTING if self._converting else chunk.intake
         try:
             batch = batch_of(self.cls, chunk.tree)
+            adopt = functools.partial(self.cls._adopt, chunk.tree, batch)
             try:
-                record = self.cls._adopt(
-                    chunk.tree, batch, intake._replace(scanning=False if scan else None)
-                )
+                record = adopt(intake._replace(scanning=False if scan else None))
             except ValidationError:
-                self.cls._adopt(
-                    chunk.tree, batch, intake._replace(scanning=scan or None)
-                )  # to hear all
+                adopt(intake._replace(scanning=scan or None))  # to hear of wrong values too
                 raise
         except ValidationError as error:
             unread = [fault.path for fault in chunk.faults]
             others = [
-                f
-                for f in error.errors
-                if f.found != "nothing" or not any(p[: len(f.path)] == f.path for p in unread)
+                fault
+                for fault in error.errors
+                if fault.found != "nothing" or not _leads_to(fault.path, unread)
             ]
             return None, [*chunk.faults, *others]
         return record, [*chunk.faults, *(audit(self.cls._schema, record) if scan else ())]
+
+
+def _leads_to(start: Path, paths: list[Path]) -> bool:
+    return any(path[: len(start)] == start for path in paths)
 
 
 def _disagreements(first: Any, later: Any, row: int) -> list[Fault]:
@@ -108,3 +118,38 @@ def load_foreign(cls: Any, path: FilePath) -> Any:
         raise ValidationError(error.errors, f"{path} as {cls.__name__}") from None
     record = records[0] if len(records) == 1 else cat(records)
     return record if cls._schema else record._copy(plain=True)
+
+
+def schema_beside(path: FilePath, declared: Data | None) -> Data:
+    """The schema of a file that stores none, to be compared with a declared one.
+
+    Data cannot tell a class's name, its bounds or its dimensions' names, and text cannot tell a
+    dtype. So a field that the file fits is taken as declared, and only the others are inferred.
+    """
+    if declared is None:
+        return infer_schema([path])
+    try:
+        for _ in Source(path, build_class(declared)).records(scan=False):
+            pass
+    except ValidationError as error:
+        return _corrected(declared, infer_schema([path]), [fault.path for fault in error.errors])
+    return declared
+
+
+def _corrected(declared: Data, inferred: Data, wrong: list[Path]) -> Data:
+    if () in wrong:
+        return declared | {"fields": inferred["fields"]}
+    found = {plain_name([key_of(field)]): field for field in inferred["fields"]}
+    fields = []
+    for field in declared["fields"]:
+        names = [key_of(field), field["name"], *field.get("was", ())]
+        seen = next(filter(None, (found.pop(plain_name([name]), None) for name in names)), None)
+        within = [path[1:] for path in wrong if path[0] == key_of(field)]
+        if not within:
+            fields.append(field)
+        elif seen and "schema" in seen and "schema" in field and all(within):
+            fields.append(field | {"schema": _corrected(field["schema"], seen["schema"], within)})
+        elif seen:
+            fields.append(seen | {"name": field["name"], "key": key_of(field)})
+    unknown = {plain_name(path[:1]) for path in wrong}
+    return declared | {"fields": fields + [f for name, f in found.items() if name in unknown]}

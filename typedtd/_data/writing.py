@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from .._errors import gather, mismatch
 from .._formats import FilePath
@@ -23,26 +23,24 @@ def write_chunks(records: Iterable[Any], batch: Shape | None, path: FilePath, ki
         write_parts(records, batch, path)
         return
     with replacing(path) as file:
-        if kind not in ROW_FORMATS:
-            whole = _whole(list(records), batch)
-            array_files.write_pt(file, whole) if kind == "pt" else array_files.write_npz(
-                file, _by_name(whole)
-            )
-            return
-        flat = map(TensorCollection.flatten, records)
-        if kind in ("json", "jsonl"):
-            json_files.write(
-                file,
-                (row for part in flat for row in _rows(part, len(part))),
-                as_list=kind == "json",
-            )
-        elif kind in ("csv", "tsv"):
-            tables = (_columns(_by_name(part), len(part)) for part in flat)
-            csv_files.write(file, tables, "," if kind == "csv" else "\t")
+        if kind == "pt":
+            array_files.write_pt(file, _whole(list(records), batch))
+        elif kind == "npz":
+            array_files.write_npz(file, _by_name(_whole(list(records), batch)))
         else:
-            arrow_files.write(
-                file, ((len(part), _by_name(part)) for part in flat), parquet=kind == "parquet"
-            )
+            _write_rows(file, map(TensorCollection.flatten, records), kind)
+
+
+def _write_rows(file: BinaryIO, parts: Iterable[Any], kind: str) -> None:
+    if kind in ("json", "jsonl"):
+        rows = (row for part in parts for row in _rows(part, len(part)))
+        json_files.write(file, rows, as_list=kind == "json")
+    elif kind in ("csv", "tsv"):
+        tables = (_columns(_by_name(part), len(part)) for part in parts)
+        csv_files.write(file, tables, "," if kind == "csv" else "\t")
+    else:
+        batches = ((len(part), _by_name(part)) for part in parts)
+        arrow_files.write(file, batches, parquet=kind == "parquet")
 
 
 def _whole(parts: list[Any], batch: Shape | None) -> Any:
