@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 from support import ROOT, Mixed, assert_rows, ids_of, mixed, refused
@@ -216,3 +217,70 @@ def test_infer(run):
     output = run("infer", "c.jsonl")[1]
     assert 'p: Annotated[Tensor, torch.float32, "~Token_ids_length"]' in output
     assert 'n: Annotated[Tensor, torch.float64, ""]' in output
+
+
+def test_a_lost_migration_fails_the_check(run):
+    write(V3)
+    assert run("lock", "steps")[0] == run("check", "steps")[0] == 0
+    published = json.loads((ROOT / "docs" / "snapshot.schema.json").read_text())
+    jsonschema.validate(json.loads(Path("schemas/Step.json").read_text()), published)
+    write(V3.replace("@migration(from_version=1)\n    def rounded", "def rounded"))
+    status, output = run("check", "steps:Step")
+    assert (status, "Inner's migration from version 1 was removed" in output) == (1, True)
+
+
+def test_data_without_a_version_is_not_passed_off_as_migrated(run):
+    write(V1)
+    assert run("lock", "steps")[0] == 0
+    write(V3)
+    Path("a.csv").write_text("rew,inner.x,total\n1,2,3\n")
+    assert "its earlier name 'rew'" in run("validate", "steps:Step", "a.csv")[1]
+    Path("a.csv").write_text("rew,inner.x\n1,2\n")
+    status, output = run("migrate", "a.csv", "b.csv", "--schema", "steps:Step")
+    assert (status, "records no version" in output) == (2, True)
+    assert run("convert", "a.csv", "a.safetensors", "--schema", "schemas/Step.json")[0] == 0
+    assert run("migrate", "a.safetensors", "b.csv", "--schema", "steps:Step")[0] == 0
+    assert classes().load("b.csv").reward.tolist() == [10]
+
+
+def test_diff_with_data_lists_only_what_does_not_fit(run):
+    write(V1 + "    tag: str = 'a'")
+    Path("a.csv").write_text("Rew,inner.x,tag\n1,2,b\n")
+    assert run("diff", "steps:Step", "a.csv") == (0, "ok: no differences\n")
+    Path("a.csv").write_text('inner.x,more\n"[0.5, 1]",1\n')
+    status, output = run("diff", "steps:Step", "a.csv")
+    assert status == 1
+    assert [line.partition(" (")[0] for line in output.splitlines()[1:]] == [
+        "  error: rew: removed",
+        "  error: more: added, and required",
+        "  error: inner.x: shape '' became '2'",
+    ]
+
+
+def test_generate_reports_the_code_that_it_leaves_behind(run):
+    write(
+        "import pydantic\n"
+        "class Model(pydantic.BaseModel):\n"
+        "    n: int\n"
+        "    @pydantic.field_validator('n')\n"
+        "    def odd(cls, n): return n\n" + V3
+    )
+    assert "by hand: Model: the validator odd()" in run("generate", "steps:Model")[1]
+    assert "by hand: Inner: the migration from version 1" in run("generate", "steps:Step")[1]
+
+
+def test_classes_that_hold_each_other_cannot_be_derived(run):
+    write(
+        "from dataclasses import dataclass\n"
+        "@dataclass\nclass A:\n    x: X\n    b: 'B | None'\n"
+        "@dataclass\nclass B:\n    x: X\n    a: A\n"
+    )
+    status, output = run("generate", "steps:A")
+    assert (status, "A holds itself" in output) == (2, True)
+
+
+def test_a_damaged_snapshot_or_setting_stops_the_command(run):
+    Path("bad.json").write_text('{"typedtd_snapshot": 1}')
+    assert run("diff", "bad.json", "bad.json")[0] == run("generate", "bad.json")[0] == 2
+    Path("pyproject.toml").write_text("[tool]\ntypedtd = 3")
+    assert "must be a table" in run("check")[1]

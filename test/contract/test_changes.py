@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
+import pydantic
 import pytest
 import torch
 from annotated_types import Ge, Gt, Interval, Lt
@@ -27,6 +28,18 @@ def T(*extras):  # noqa: N802
 
 def info(*fields):
     return dataclasses.make_dataclass("Info", fields)
+
+
+def matching(pattern):
+    return Annotated[str, pydantic.Field(pattern=pattern)]
+
+
+def model(**validators):
+    return pydantic.create_model("Info", n=(int, ...), __validators__=validators)
+
+
+def refusing(cls, value):
+    raise ValueError
 
 
 X = T(torch.float32, "")
@@ -65,6 +78,31 @@ CASES = [
     ({"a": info(("n", int))}, {"a": info(("n", int), ("m", int, 0))}, ""),
     ({"a": info(("n", int))}, {"a": info(("n", int), ("m", int))}, "code data"),
     ({"a": record(x=X)}, {"a": record(x=T(torch.int64, ""))}, "code data"),
+    ({"a": T("n")}, {"a": T("n"), "n": (int, 3)}, "code data"),
+    (
+        {"a": T("3"), "n": Annotated[int, Ge(0)]},
+        {"a": T("n"), "n": Annotated[int, Ge(0)]},
+        "code data",
+    ),
+    ({"a": T("n"), "m": int}, {"a": T("n"), "n": (int, field(key="m"))}, "code data"),
+    ({"a": X}, {"a": X, "b": (T("n"), fill(0))}, "code data"),
+    ({"a": T("n")}, {"a": T("n"), "b": (T("n"), fill(0))}, ""),
+    ({"a": X}, {"a": X, "b": (T("", Gt(0)), fill(0))}, "data"),
+    ({"a": (X | None, fill(0))}, {"a": X | None}, "code"),
+    ({"a": matching("")}, {"a": matching("^never$")}, "code data"),
+    ({"a": model()}, {"a": model(no=pydantic.field_validator("n")(refusing))}, "code data"),
+    ({"a": enum.Enum("E", "A B")}, {"a": enum.Enum("E", "B A")}, "code"),
+    ({"a": info(("n", int, 0))}, {"a": info(("n", int))}, "code"),
+    ({"a": info(("n", int))}, {"a": info(("n", int | None))}, "code"),
+    ({"a": info(("n", int))}, {"a": model()}, "code"),
+    ({"a": list[int]}, {"a": list[int | None]}, "code"),
+    ({"a": tuple[int, ...]}, {"a": tuple[int, Any]}, "code data"),
+    ({"a": Literal["x"]}, {"a": Literal["x", "y"]}, ""),
+    (
+        {"a": NamedTuple("P", [("x", int), ("y", int)])},
+        {"a": NamedTuple("P", [("y", int), ("x", int)])},
+        "code",
+    ),
 ]
 
 

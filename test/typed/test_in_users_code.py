@@ -43,6 +43,12 @@ def test_json_round_trip_and_schema(batch):
         jsonschema.validate(wrong, Request.model_json_schema())
 
 
+@pytest.mark.parametrize("wrong", [{"names": 3}, {"batch_size": "x"}, {1: 2}])
+def test_a_malformed_body_is_pydantics_error(wrong):
+    with pytest.raises(pydantic.ValidationError):
+        Request(steps=request(2).model_dump(mode="json")["steps"] | wrong)
+
+
 def test_as_a_fastapi_body():
     app = FastAPI()
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._contract import Change, changes, is_snapshot, read_snapshot
+from .._contract import Change, changes, is_snapshot, locked_migrations, migrations_of
 from .._contract.changes import key_of, pairs_of
 from .._errors import FileFormatError, plural
 from .._schema import RecordSpec, Schema
@@ -20,7 +20,7 @@ from .outcome import CannotRun, Exit
 from .project import add_targets, classes_and_folder, settings
 from .report import Finding, add_format, report
 from .stubs import stale_stubs
-from .targets import find_class
+from .targets import find_class, snapshot_at
 from .validate import faults_of
 
 
@@ -39,14 +39,8 @@ def run(arguments: argparse.Namespace) -> Exit:
     done = [plural(len(classes), "snapshot")]
     if not arguments.targets and (project := settings()):
         root, table = project
-        for path in sorted(folder.glob("*.json")) if table["targets"] else ():
-            if path.stem not in classes and is_snapshot(path):
-                message = (
-                    "its class is gone (breaks code and stored data). If that is meant, delete it"
-                )
-                findings.append(
-                    Finding("error", str(path), message, str(path), 0, ("code", "data"))
-                )
+        if table["targets"]:
+            findings += _orphans(folder, classes)
         with contextlib.chdir(root):
             findings += _stubs(table)
             files = [
@@ -59,6 +53,15 @@ def run(arguments: argparse.Namespace) -> Exit:
     return report(findings, arguments.format, f"ok: {', '.join(done)}")
 
 
+def _orphans(folder: Path, classes: dict[str, Any]) -> list[Finding]:
+    message = "its class is gone (breaks code and stored data). If that is meant, delete it"
+    return [
+        Finding("error", str(path), message, str(path), 0, ("code", "data"))
+        for path in sorted(folder.glob("*.json"))
+        if path.stem not in classes and is_snapshot(path)
+    ]
+
+
 def _class(cls: Any, snapshot: Path) -> Iterator[Finding]:
     file, line = _place(cls)
 
@@ -68,27 +71,34 @@ def _class(cls: Any, snapshot: Path) -> Iterator[Finding]:
     if not snapshot.exists():
         yield finding("error", f"there is no snapshot {snapshot}. Run `typedtd lock`")
         return
-    try:
-        old = read_snapshot(snapshot)
-    except FileFormatError as error:
-        raise CannotRun(str(error)) from None
-    new = schema_of(cls).to_dict()
+    old, new = snapshot_at(snapshot), schema_of(cls).to_dict()
     found, remedies = list(changes(old, new)), []
     for change in found:
-        remedy = (
-            _remedy(change, old, new, cls._schema, change.path[: change.depth])
-            if change.breaks
-            else None
-        )
-        remedies += [remedy] if remedy else []
+        owner = change.path[: change.depth]
+        remedy = _remedy(change, old, new, cls._schema, owner) if change.breaks else None
+        if remedy and remedy not in remedies:
+            remedies.append(remedy)
         yield finding("error" if remedy else "notice", str(change), change.breaks)
-    # The remedy for stored data includes the one for code.
-    for remedy in dict.fromkeys(
-        r for r in remedies if not any(o != r and o.startswith(r) for o in remedies)
-    ):
-        yield finding("notice", f"To go ahead, {remedy}; then run `typedtd lock`")
+    for remedy in remedies:
+        # The remedy for stored data includes the one for code.
+        if sum(other.startswith(remedy) for other in remedies) == 1:
+            yield finding("notice", f"To go ahead, {remedy}; then run `typedtd lock`")
     if found and not remedies:
         yield finding("notice", "Run `typedtd lock` to record this")
+    for message in _lost_migrations(cls, snapshot):
+        yield finding("error", message, ["data"])
+
+
+def _lost_migrations(cls: Any, snapshot: Path) -> Iterator[str]:
+    """Without its function, a version's files would load as they are."""
+    current = migrations_of(cls)
+    for name, versions in locked_migrations(snapshot).items():
+        for version in versions:
+            if name in current and version not in current[name]:
+                yield (
+                    f"{name}'s migration from version {version} was removed (breaks stored data). "
+                    "Restore it, or run `typedtd lock` if no such data is left"
+                )
 
 
 def _remedy(

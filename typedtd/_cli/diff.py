@@ -6,13 +6,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .._contract import changes, is_snapshot, read_snapshot
-from .._data import infer_schema, stored_schema
+from .._contract import changes, is_snapshot
+from .._data import schema_beside, stored_schema
 from .._errors import plural
 from .._typed import schema_of
 from .outcome import Exit
 from .report import Finding, add_format, report
-from .targets import find_class, is_target
+from .targets import find_class, is_target, snapshot_at
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,27 +26,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Exit:
     """List the differences."""
     subject = f"{arguments.old} -> {arguments.new}"
-    findings = [
-        Finding(
-            "error" if change.breaks else "notice",
-            subject,
-            str(change),
-            breaks=sorted(change.breaks),
-        )
-        for change in changes(_schema(arguments.old), _schema(arguments.new))
-    ]
-    return report(
-        findings,
-        arguments.format,
-        f"ok: {plural(len(findings), 'compatible difference')}"
-        if findings
-        else "ok: no differences",
+    old, new = _declared(arguments.old), _declared(arguments.new)
+    differences = changes(
+        old or schema_beside(arguments.old, new), new or schema_beside(arguments.new, old)
     )
+    findings = []
+    for change in differences:
+        level: Any = "error" if change.breaks else "notice"
+        findings.append(Finding(level, subject, str(change), breaks=sorted(change.breaks)))
+    summary = plural(len(findings), "compatible difference") if findings else "no differences"
+    return report(findings, arguments.format, f"ok: {summary}")
 
 
-def _schema(argument: str) -> dict[str, Any]:
+def _declared(argument: str) -> dict[str, Any] | None:
+    """The schema, unless it has to be inferred."""
     if is_snapshot(Path(argument)):
-        return read_snapshot(Path(argument))
+        return snapshot_at(Path(argument))
     if is_target(argument):
         return schema_of(find_class(argument)).to_dict()
-    return stored_schema(argument) or infer_schema([argument])
+    return stored_schema(argument)

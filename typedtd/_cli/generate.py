@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .._contract import is_snapshot, read_snapshot, source_of, unheld
+from .._contract import is_snapshot, source_of, unheld
 from .._formats.atomic import replacing
+from .._schema import SchemaInfo
 from .._typed import schema_of
+from .._values.structures import validators_of
 from .outcome import CannotRun, Exit
-from .targets import find_class
+from .targets import find_class, snapshot_at
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +37,26 @@ def run(arguments: argparse.Namespace) -> Exit:
     """Write the module."""
     path = Path(arguments.source)
     if is_snapshot(path):
-        return emit(read_snapshot(path), arguments)
-    return emit(schema_of(find_class(arguments.source)).to_dict(), arguments)
+        return emit(snapshot_at(path), arguments)
+    cls = find_class(arguments.source)
+    return emit(schema_of(cls).to_dict(), arguments, _left_behind(cls, schema_of(cls)))
 
 
-def emit(schema: dict[str, Any], arguments: argparse.Namespace) -> Exit:
+def _left_behind(cls: Any, schema: SchemaInfo) -> Iterator[str]:
+    """The code of a class, or of the one that it was derived from, that no schema mentions."""
+    source = getattr(cls, "_source", None)
+    for name in validators_of(source):
+        yield f"{schema.name}: the validator {name}()"
+    if hasattr(source or cls, "__post_init__"):
+        yield f"{schema.name}: __post_init__()"
+    for version in sorted(cls._schema.migrations):
+        yield f"{schema.name}: the migration from version {version}"
+    for field in schema.fields.values():
+        if field.schema:
+            yield from _left_behind(field.type, field.schema)
+
+
+def emit(schema: dict[str, Any], arguments: argparse.Namespace, lacks: Iterable[str] = ()) -> Exit:
     """Write a schema's module, and say what it lacks."""
     text = source_of(schema)
     if arguments.out is None:
@@ -48,6 +66,6 @@ def emit(schema: dict[str, Any], arguments: argparse.Namespace) -> Exit:
     else:
         with replacing(arguments.out) as file:
             file.write(text.encode())
-    for lack in unheld(schema):
+    for lack in [*unheld(schema), *lacks]:
         print(f"typedtd: to be written by hand: {lack}", file=sys.stderr)
     return Exit.OK

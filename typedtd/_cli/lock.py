@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .._contract import is_snapshot, snapshot_text
+from .._contract import is_snapshot, migrations_of, snapshot_text
 from .._formats.atomic import replacing
 from .._typed import schema_of
 from .outcome import CannotRun, Exit
@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> Exit:
     """Write the snapshots that have changed."""
     classes, folder = classes_and_folder(arguments)
     texts = {
-        folder / f"{name}.json": snapshot_text(schema_of(cls).to_dict())
+        folder / f"{name}.json": snapshot_text(schema_of(cls).to_dict(), migrations_of(cls))
         for name, cls in classes.items()
     }
     for path in texts:

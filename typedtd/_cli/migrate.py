@@ -6,7 +6,9 @@ import argparse
 import contextlib
 from typing import Any
 
+from .._contract import migrations_of
 from .._data import stored_schema
+from .._data.chunks import VERSION_HINT
 from .._values.typedata import class_name
 from .convert import add_arguments, rewrite
 from .outcome import CannotRun, Exit
@@ -22,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Exit:
     """Migrate the file."""
     cls = find_class(arguments.schema) if arguments.schema else _class_for(arguments.source)
+    if any(migrations_of(cls).values()) and stored_schema(arguments.source) is None:
+        raise CannotRun(f"{arguments.source}: no migration can be chosen. {VERSION_HINT}")
     return rewrite(arguments, cls, converting=False)
 
 

@@ -38,17 +38,17 @@ def settings() -> tuple[Path, dict[str, Any]] | None:
     for folder in [Path.cwd(), *Path.cwd().parents]:
         path = folder / "pyproject.toml"
         try:
-            table = (
-                tomllib.loads(read_text(path)).get("tool", {}).get("typedtd")
-                if path.is_file()
-                else None
-            )
+            document = tomllib.loads(read_text(path)) if path.is_file() else {}
         except ValueError as error:
             raise CannotRun(f"{path}: {error}") from None
-        if table is not None:
-            for name, value in table.items():
-                _check_setting(path, name, value)
-            return folder, _DEFAULTS | table
+        table = document.get("tool", {}).get("typedtd")
+        if table is None:
+            continue
+        if not isinstance(table, dict):
+            raise CannotRun(f"{path}: tool.typedtd must be a table, headed [tool.typedtd]")
+        for name, value in table.items():
+            _check_setting(path, name, value)
+        return folder, _DEFAULTS | table
     return None
 
 
@@ -56,15 +56,19 @@ def _check_setting(path: Path, name: str, value: Any) -> None:
     if name not in _DEFAULTS:
         hint = suggest(name, _DEFAULTS) or f"It takes {', '.join(_DEFAULTS)}"
         raise CannotRun(f"{path}: [tool.typedtd] has no setting {name!r}. {hint}")
-    kind: Any = type(_DEFAULTS[name])
-    lists = [] if kind is str else list(value.values()) if isinstance(value, dict) else [value]
-    if type(value) is not kind or not all(
-        isinstance(items, list) and all(isinstance(i, str) for i in items) for items in lists
-    ):
-        wanted = {str: "a string", list: "a list of strings", dict: "a table of lists of paths"}[
-            kind
-        ]
+    if isinstance(_DEFAULTS[name], str):
+        wanted, fits = "a string", isinstance(value, str)
+    elif isinstance(_DEFAULTS[name], list):
+        wanted, fits = "a list of strings", _is_strings(value)
+    else:
+        wanted = "a table of lists of paths"
+        fits = isinstance(value, dict) and all(map(_is_strings, value.values()))
+    if not fits:
         raise CannotRun(f"{path}: [tool.typedtd] {name} must be {wanted}, not {brief(value)}")
+
+
+def _is_strings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def classes_and_folder(

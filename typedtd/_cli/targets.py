@@ -10,6 +10,7 @@ import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from .._contract import build_class, is_snapshot, read_snapshot, unheld
 from .._errors import FileFormatError, SchemaError, suggest
@@ -124,13 +125,18 @@ def find_classes(target: str) -> list[type[TypedTensorDict]]:
     return found
 
 
+def snapshot_at(path: Path) -> dict[str, Any]:
+    """The schema in a snapshot. A damaged one stops the command, as a damaged module does."""
+    try:
+        return read_snapshot(path)
+    except FileFormatError as error:
+        raise CannotRun(str(error)) from None
+
+
 def find_class(target: str) -> type[TypedTensorDict]:
     """The class of `file.py:Class`, `module:Class` or a snapshot. A dataclass is derived."""
     if is_snapshot(Path(target)):
-        try:
-            schema = read_snapshot(Path(target))
-        except FileFormatError as error:
-            raise CannotRun(str(error)) from None
+        schema = snapshot_at(Path(target))
         for lack in unheld(schema):
             print(f"typedtd: not in the snapshot, and so not used: {lack}", file=sys.stderr)
         return build_class(schema)

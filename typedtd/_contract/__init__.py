@@ -2,7 +2,14 @@
 
 from .build import build_class
 from .changes import Change, changes
-from .snapshot import is_snapshot, read_snapshot, snapshot_text, unheld
+from .snapshot import (
+    is_snapshot,
+    locked_migrations,
+    migrations_of,
+    read_snapshot,
+    snapshot_text,
+    unheld,
+)
 from .source import source_of
 
 __all__ = [
@@ -10,6 +17,8 @@ __all__ = [
     "build_class",
     "changes",
     "is_snapshot",
+    "locked_migrations",
+    "migrations_of",
     "read_snapshot",
     "snapshot_text",
     "source_of",

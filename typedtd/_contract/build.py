@@ -67,13 +67,10 @@ class _Builder:
                 hint = NotRequired[hint]
             merge = _unavailable if field.get("merges") and self._exact else None
             key, was = field.get("key", field["name"]), tuple(field.get("was", ()))
-            if (
-                not all(isinstance(text, str) for text in (key, *was))
-                or field["name"] in annotations
-            ):
-                raise ValueError(
-                    f"the field {brief(field['name'])} is repeated, or has a wrong key"
-                )
+            keys_are_text = all(isinstance(text, str) for text in (key, *was))
+            if field["name"] in annotations or not keys_are_text:
+                shown = brief(field["name"])
+                raise ValueError(f"the field {shown} is repeated, or has a wrong key")
             annotations[identifier(field["name"])] = hint
             body[field["name"]] = Options(default, None if lost else factory, key, merge, was)  # type: ignore[assignment]
         options = {option: schema[option] for option in OPTIONS}
@@ -95,9 +92,7 @@ class _Builder:
                 core = self.record(field["schema"])
             else:  # its own class, as a forward reference; one further out is left unchecked
                 core = name if name == owner else PLAIN.get(name, TensorCollection)
-        elif kind in ("tensor", "unbatched", "ragged") and (kind == "ragged") == any(
-            map(is_ragged, dims)
-        ):
+        elif kind in (["ragged"] if any(map(is_ragged, dims)) else ["tensor", "unbatched"]):
             core = Tensor
             extras += [DTYPES[field["dtype"]]] if "dtype" in field else []
             extras += [Unbatched] * (kind == "unbatched") + _constraints(field)
@@ -123,11 +118,9 @@ class _Builder:
             return NAMED[data]
         if "of" in data:
             args = tuple(map(self._type, data["args"]))
-            return (
-                functools.reduce(operator.or_, args)
-                if data["of"] == "union"
-                else NAMED[data["of"]][args]
-            )
+            if data["of"] == "union":
+                return functools.reduce(operator.or_, args)
+            return NAMED[data["of"]][args]
         if "literal" in data:
             if not all(
                 value is None or type(value) in (bool, int, str) for value in data["literal"]
@@ -166,14 +159,7 @@ class _Builder:
             body = {field: value for field, value in body.items() if value is not UNSET}
             body |= {"__annotations__": hints, "__module__": __name__}
             return types.new_class(name, (NamedTuple,), {}, lambda space: space.update(body))
-        options = {
-            field: {"default_factory": factory}
-            if factory
-            else {}
-            if value is UNSET
-            else {"default": value}
-            for field, (value, factory) in defaults.items()
-        }
+        options = {field: _field_options(*default) for field, default in defaults.items()}
         if form == "dataclass":
             specs = [(field, hints[field], dataclasses.field(**options[field])) for field in hints]
             return dataclasses.make_dataclass(name, specs, kw_only=True)
@@ -186,6 +172,12 @@ class _Builder:
         }
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         return pydantic.create_model(name, __config__=config, **declared)
+
+
+def _field_options(default: Any, factory: Any) -> dict[str, Any]:
+    if factory:
+        return {"default_factory": factory}
+    return {} if default is UNSET else {"default": default}
 
 
 def is_empty_container(value: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._dtypes import Family
@@ -35,11 +35,7 @@ class Change(NamedTuple):
     @property
     def verdict(self) -> str:
         """What it breaks, in words."""
-        parts = [
-            text
-            for part, text in (("code", "code"), ("data", "stored data"))
-            if part in self.breaks
-        ]
+        parts = ["code"] * ("code" in self.breaks) + ["stored data"] * ("data" in self.breaks)
         return f"breaks {' and '.join(parts)}" if parts else "compatible"
 
     def __str__(self) -> str:
@@ -97,18 +93,30 @@ def _own_changes(old: Data, new: Data, path: Path) -> Iterator[Change]:
             DATA if added else NOTHING,
         )
     pairs = pairs_of(old, new)
-    shapes = _Shapes([(was, now) for was, now in pairs if was and now], new)
+    shapes = _Shapes(pairs)
     for was, now in pairs:
         where = (*path, key_of(now or was or {}))
         if was is None and now is not None:
-            needed = not (now.get("optional") or "default" in now)
-            yield Change(
-                where, "added, and required" if needed else "added", BOTH if needed else NOTHING
-            )
+            yield Change(where, *_addition(now, shapes))
         elif now is None:
             yield Change(where, "removed", BOTH)
         elif was is not None:
             yield from (Change(where, text, breaks) for text, breaks in _field(was, now, shapes))
+
+
+def _addition(now: Data, shapes: _Shapes) -> tuple[str, frozenset[str]]:
+    """Old files lack the field, so all depends on what they get in its place."""
+    if "default" not in now:
+        return ("added", NOTHING) if now.get("optional") else ("added, and required", BOTH)
+    if _is_size(now) and now["name"] in shapes.settled and now["default"] != {"value": None}:
+        return "added, with a default that fixes the dimension of its name", BOTH
+    if unknown := [dim for dim in _dims(now) if is_name(dim) and dim not in shapes.known]:
+        return f"added, with a default whose size {unknown[0]!r} no required field gives", BOTH
+    filled = now["default"].get("fill")
+    bounds = {k: v for k, v in now.get("constraints", {}).items() if k in ("gt", "ge", "lt", "le")}
+    if filled is not None and not implies({"ge": filled, "le": filled}, bounds):
+        return "added, with a default that is out of its bounds", DATA
+    return "added", NOTHING
 
 
 def _field(was: Data, now: Data, shapes: _Shapes) -> Iterator[tuple[str, frozenset[str]]]:
@@ -156,10 +164,12 @@ def _presence(was: Data, now: Data) -> Iterator[tuple[str, frozenset[str]]]:
         else:
             yield "is no longer optional", CODE if "default" in now else BOTH
     elif was.get("default") != now.get("default"):
-        removed = "default" not in now
-        verb = "removed" if removed else "changed" if "default" in was else "added"
-        # A file from before the field was added relies on its default.
-        yield f"its default was {verb}", BOTH if removed and not now.get("optional") else NOTHING
+        if "default" in now:
+            yield f"its default was {'changed' if 'default' in was else 'added'}", NOTHING
+        elif now.get("optional"):
+            yield "its default was removed, so it may read as None", CODE
+        else:  # a file from before the field was added relies on it
+            yield "its default was removed", BOTH
 
 
 def _admits(new: str | None, old: str | None) -> bool:
@@ -169,12 +179,8 @@ def _admits(new: str | None, old: str | None) -> bool:
 
 def _limits(field: Data) -> str:
     limits = field.get("constraints", {}).items()
-    return (
-        ", ".join(
-            name if limit is True else f"{name}={decode(limit, {})}" for name, limit in limits
-        )
-        or "none"
-    )
+    texts = [name if limit is True else f"{name}={decode(limit, {})}" for name, limit in limits]
+    return ", ".join(texts) or "none"
 
 
 def implies(old: Data, new: Data, integral: bool = False) -> bool:
@@ -203,29 +209,43 @@ def implies(old: Data, new: Data, integral: bool = False) -> bool:
 class _Shapes:
     """Shapes cannot be compared one by one, as a name ties fields together."""
 
-    def __init__(self, pairs: list[tuple[Data, Data]], new: Data) -> None:
-        self._names = {dim for field in new["fields"] for dim in _dims(field) if is_name(dim)}
+    def __init__(self, pairs: list[tuple[Data | None, Data | None]]) -> None:
+        kept = [(was, now) for was, now in pairs if was and now]
+        added = [now for was, now in pairs if now and not was]
+        self._names = _names_in(now for _, now in pairs if now)
+        self.settled = _names_in(now for _, now in kept)
+        """The names whose sizes an old file may give."""
+        certain = [now for was, now in kept if not was.get("optional")]
+        certain += [now for now in added if "default" not in now and not now.get("optional")]
+        self.known = _names_in(certain) | {
+            now["name"] for now in [*certain, *added] if _is_size(now) and _is_there(now)
+        }
+        """Those whose sizes are sure to be there when defaults are made."""
         self._stood_for: dict[Any, set[Any]] = defaultdict(set)
         """What the old schema had in the places of each new name."""
-        for was, now in pairs:
+        for was, now in kept:
             for at, (dim, before) in enumerate(align(_dims(now), _dims(was)) or ()):
                 if is_name(dim):
                     self._stood_for[dim].add((was["name"], at) if before == "_" else before)
-            if now["kind"] == "metadata" and now["type"] == "int" and now["name"] in self._names:
+            if _is_size(now) and now["name"] in self._names:
                 self._stood_for[now["name"]].add(was["name"])
 
     def changes(self, was: Data, now: Data) -> Iterator[tuple[str, frozenset[str]]]:
+        if _is_size(now) and was["name"] != now["name"] and now["name"] in self._names:
+            if len(self._stood_for[now["name"]]) > 1:
+                yield "must now equal the dimension of its name", BOTH
+        elif _dims(was) != _dims(now):
+            yield self._change(was, now)
+
+    def _change(self, was: Data, now: Data) -> tuple[str, frozenset[str]]:
         old, new = _dims(was), _dims(now)
-        if old == new:
-            return
         pairs = align(new, old)
         wider = pairs is not None and all(self._admits(dim, before) for dim, before in pairs)
         wider &= "..." in new or "..." not in old
-        renamed = any(
-            is_name(dim) and dim not in self._names for dim in old
-        )  # `dims` has lost a key
+        # Then `dims` has lost a key.
+        renamed = any(is_name(dim) and dim not in self._names for dim in old)
         text = f"shape {was.get('shape', '...')!r} became {now.get('shape', '...')!r}"
-        yield text, BOTH if not wider else CODE if renamed else NOTHING
+        return text, BOTH if not wider else CODE if renamed else NOTHING
 
     def _admits(self, dim: int | str, before: int | str) -> bool:
         if before == "..." or is_ragged(dim) != is_ragged(before):
@@ -237,74 +257,150 @@ def _dims(field: Data) -> Dims:
     return parse_dims(field.get("shape", "..."))
 
 
+def _names_in(fields: Iterable[Data]) -> set[int | str]:
+    return {dim for field in fields for dim in _dims(field) if is_name(dim)}
+
+
+def _is_size(field: Data) -> bool:
+    """Whether a field would have to equal a dimension of its name."""
+    if field["kind"] != "metadata":
+        return False
+    options = [option for option in _options(field["type"]) if option != "None"]
+    return bool(options) and all(accepts("int", option) for option in options)
+
+
+def _is_there(field: Data) -> bool:
+    return "default" in field or not field.get("optional")
+
+
 def _type_change(old: Any, new: Any) -> tuple[str, frozenset[str]]:
     before, after = type_text(old), type_text(new)
     if before == after:
         before, after = type_text(old, True), type_text(new, True)
-    text = (
-        f"type {before} became {after}"
-        if before != after
-        else f"the definition of {before} changed"
-    )
+    text = f"type {before} became {after}"
+    if before == after:
+        text = f"the definition of {before} changed"
     if not accepts(new, old):
         return text, BOTH
-    gains_none = accepts(new, "None") and not accepts(old, "None")
-    return text, CODE if gains_none or _class_names(old) - _class_names(new) else NOTHING
+    return text, NOTHING if _serves(new, old) else CODE
 
 
-def _class_names(data: Any) -> set[str]:
-    if isinstance(data, list):
-        return {name for item in data for name in _class_names(item)}
-    if not isinstance(data, dict):
-        return set()
-    inner = [data.get(key) for key in ("args", "bounded", "fields", "type")]
-    return {data[key] for key in ("class", "enum") if key in data} | _class_names(inner)
+def _as_dict(data: Any) -> Data:
+    return data if isinstance(data, dict) else {"of": data}
+
+
+def _options(data: Any) -> list[Any]:
+    """A type as those that it is a union of."""
+    if _as_dict(data).get("of") == "union":
+        return [option for arg in data["args"] for option in _options(arg)]
+    if "literal" in _as_dict(data):
+        return ["None" if value is None else {"literal": [value]} for value in data["literal"]]
+    return [data]
+
+
+def _by_name(items: list[Data]) -> dict[str, Data]:
+    return {item["name"]: item for item in items}
+
+
+def _may_be_left_out(member: Data) -> bool:
+    return "default" in member or bool(member.get("optional"))
 
 
 def accepts(new: Any, old: Any) -> bool:
     """Whether every stored value of the old type loads as the new."""
-    a, b = (data if isinstance(data, dict) else {"of": data} for data in (new, old))
-    if new == old or new == "Any":
+    if new in (old, "Any"):
         return True
-    if b.get("of") == "union" or len(b.get("literal", ())) > 1:
-        return all(
-            accepts(new, part) for part in b.get("args") or [{"literal": [v]} for v in b["literal"]]
-        )
-    if a.get("of") == "union":
-        return any(accepts(part, old) for part in a["args"])
-    if "bounded" in a:
-        same_code = a.get("opaque") in (None, b.get("opaque"))
-        limits = implies(b.get("constraints", {}), a["constraints"], a["bounded"] == "int")
-        return same_code and limits and accepts(a["bounded"], b.get("bounded", old))
-    if "bounded" in b:
-        return accepts(new, b["bounded"])
-    if "literal" in b:
-        [value] = b["literal"]
-        return repr(value) in map(repr, a.get("literal", ())) or accepts(
-            new, "None" if value is None else type(value).__name__
-        )
-    if "enum" in a and "enum" in b:
-        return all(m["value"] in [n["value"] for n in a["members"]] for m in b["members"])
-    if "class" in a and "class" in b:
-        ours, theirs = ({field["name"]: field for field in data["fields"]} for data in (a, b))
-        return all(
-            name in ours and accepts(ours[name]["type"], f["type"]) for name, f in theirs.items()
-        ) and all(
-            "default" in f
-            or f.get("optional")
-            or (name in theirs and not theirs[name].get("optional"))
-            for name, f in ours.items()
-        )
-    if a.get("of") != b.get("of") or "of" not in a:
-        return (new, old) == ("float", "int")
-    ours, theirs = (
-        a.get("args", []),
-        b.get("args", ["Any", "..."] if a["of"] == "tuple" else ["Any"] * 2),
+    return all(any(_accepts(now, was) for now in _options(new)) for was in _options(old))
+
+
+def _accepts(new: Any, old: Any) -> bool:
+    """`accepts`, for types that are not unions."""
+    now, was = _as_dict(new), _as_dict(old)
+    if "literal" in now:
+        return repr(new) == repr(old)  # as 1 == True
+    if new in (old, "Any"):
+        return True
+    if "bounded" in now:
+        same_code = now.get("opaque") in (None, was.get("opaque"))
+        limits = implies(was.get("constraints", {}), now["constraints"], now["bounded"] == "int")
+        return same_code and limits and accepts(now["bounded"], was.get("bounded", old))
+    if "bounded" in was:
+        return accepts(new, was["bounded"])
+    if "literal" in was:
+        return accepts(new, type(was["literal"][0]).__name__)
+    if "enum" in now and "enum" in was:
+        values = [member["value"] for member in now["members"]]
+        return all(member["value"] in values for member in was["members"])
+    if "class" in now and "class" in was:
+        return _class_accepts(now, was)
+    if "of" in now and now["of"] == was.get("of"):
+        items = _items(now, was)
+        return items is not None and all(accepts(*pair) for pair in items)
+    return (new, old) == ("float", "int")
+
+
+def _class_accepts(now: Data, was: Data) -> bool:
+    ours, theirs = _by_name(now["fields"]), _by_name(was["fields"])
+    stored = {name for name, member in theirs.items() if not member.get("optional")}
+    return (
+        _validators(now) <= _validators(was)
+        and theirs.keys() <= ours.keys()
+        and all(accepts(ours[name]["type"], member["type"]) for name, member in theirs.items())
+        and all(name in stored or _may_be_left_out(member) for name, member in ours.items())
     )
+
+
+def _validators(data: Data) -> set[str]:
+    return set(data["opaque"].split(", ")) if "opaque" in data else set()
+
+
+def _items(now: Data, was: Data) -> list[tuple[Any, Any]] | None:
+    """The new and old types of two containers' items; None if their lengths cannot agree."""
+    bare = ["Any", "..."] if now["of"] == "tuple" else ["Any", "Any"]
+    ours, theirs = now.get("args", bare), was.get("args", bare)
     if ours[1:] == ["..."]:
-        return all(accepts(ours[0], part) for part in theirs if part != "...")
-    return (a["of"] != "tuple" or not ours or len(ours) == len(theirs)) and all(
-        map(accepts, ours, theirs)
+        return [(ours[0], item) for item in theirs if item != "..."]
+    if now["of"] == "tuple" and ("..." in theirs or len(ours) != len(theirs)):
+        return None
+    return list(zip(ours, theirs, strict=False))
+
+
+def _serves(new: Any, old: Any) -> bool:
+    """Whether code for the old type still works, given that the new accepts its values."""
+    if new == old:
+        return True
+    if accepts(new, "None") and not accepts(old, "None"):
+        return False
+    return all(
+        any(_accepts(now, was) and _option_serves(now, was) for now in _options(new))
+        for was in _options(old)
+    )
+
+
+def _option_serves(new: Any, old: Any) -> bool:
+    now, was = _as_dict(new), _as_dict(old)
+    if "bounded" in now or "bounded" in was:
+        return _serves(now.get("bounded", new), was.get("bounded", old))
+    if "enum" in was:
+        return now.get("enum") == was["enum"] and all(m in now["members"] for m in was["members"])
+    if "class" in was:
+        return _class_serves(now, was)
+    if "args" in was and now.get("of") == was["of"]:
+        return all(_serves(*pair) for pair in _items(now, was) or ())
+    return True
+
+
+def _class_serves(now: Data, was: Data) -> bool:
+    if (now.get("class"), now.get("form")) != (was["class"], was["form"]):
+        return False
+    ours, theirs = _by_name(now["fields"]), _by_name(was["fields"])
+    if was["form"] == "namedtuple" and list(ours) != list(theirs):  # it is unpacked by position
+        return False
+    return all(
+        _serves(ours[name]["type"], member["type"])
+        and ours[name].get("optional") == member.get("optional")
+        and ("default" in ours[name] or "default" not in member)
+        for name, member in theirs.items()
     )
 
 
@@ -316,10 +412,12 @@ def type_text(data: Any, opened: bool = False) -> str:
         args = [type_text(arg, opened) for arg in data["args"]]
         return " | ".join(args) if data["of"] == "union" else f"{data['of']}[{', '.join(args)}]"
     if "bounded" in data:
-        return f"{type_text(data['bounded'], opened)} with {_limits(data)}"
+        limits = [_limits(data)] * bool(data["constraints"]) + [data.get("opaque")]
+        return f"{type_text(data['bounded'], opened)} with {', '.join(filter(None, limits))}"
     if "literal" in data:
         return f"Literal{data['literal']}"
     members = [f"{f['name']}: {type_text(f['type'], True)}" for f in data.get("fields", ())]
     members += [f"{m['name']} = {decode(m['value'], {})!r}" for m in data.get("members", ())]
+    members += sorted(_validators(data)) if "class" in data else []
     name = data.get("class") or data.get("enum") or data["opaque"]
     return f"{name}({', '.join(members)})" if opened and members else str(name)

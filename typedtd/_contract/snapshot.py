@@ -9,7 +9,9 @@ from typing import Any
 
 from .._errors import FileFormatError, brief
 from .._formats.text import read_text
+from .._schema import RecordSpec
 from .._typed import schema_of
+from .._values.typedata import class_name
 from .build import build_class
 
 Data = dict[str, Any]
@@ -18,9 +20,30 @@ MARKER = "typedtd_snapshot"
 VERSION = 1
 
 
-def snapshot_text(schema: Data) -> str:
+def snapshot_text(schema: Data, migrations: dict[str, list[int]] | None = None) -> str:
     """The same text for the same schema, wherever and whenever it is written."""
-    return json.dumps({MARKER: VERSION, "schema": schema}, indent=2) + "\n"
+    document: Data = {MARKER: VERSION, "schema": schema}
+    if given := {name: versions for name, versions in (migrations or {}).items() if versions}:
+        document["migrations"] = given
+    return json.dumps(document, indent=2) + "\n"
+
+
+def migrations_of(cls: Any) -> dict[str, list[int]]:
+    """The versions that a class and those nested in it migrate from, by the class's name."""
+    found, classes = {}, [cls]
+    for each in classes:
+        found[class_name(each.__name__)] = sorted(each._schema.migrations)
+        for field in each._schema.fields.values():
+            spec = field.spec
+            if isinstance(spec, RecordSpec) and spec.cls._schema and spec.cls not in classes:
+                classes.append(spec.cls)
+    return found
+
+
+def locked_migrations(path: Path) -> dict[str, list[int]]:
+    """What `migrations_of` gave when a snapshot was written."""
+    migrations: dict[str, list[int]] = json.loads(read_text(path)).get("migrations", {})
+    return migrations
 
 
 def is_snapshot(path: Path) -> bool:
@@ -50,10 +73,9 @@ def checked(schema: Data) -> Data:
     """A schema from outside, once building its class has shown that it means what it says."""
     built = schema_of(build_class(schema, exact=True)).to_dict()
     for ours, theirs in zip(built["fields"], schema["fields"], strict=True):
-        for name in (
-            theirs.keys() - ours.keys() - {"key", "constraints", "was", "optional", "merges"}
-        ):
-            raise ValueError(f"the field {theirs['name']} cannot have {brief(name)}")
+        may_be_idle = {"key", "constraints", "was", "optional", "merges"}
+        if unknown := theirs.keys() - ours.keys() - may_be_idle:
+            raise ValueError(f"the field {theirs['name']} cannot have {brief(min(unknown))}")
     return schema
 
 
@@ -63,18 +85,15 @@ def unheld(data: Any, path: str = "") -> Iterator[str]:
         for item in data:
             yield from unheld(item, path)
     elif isinstance(data, dict):
-        path = (
-            f"{path}.{data['name']}".lstrip(".")
-            if "name" in data and ("validators" not in data or not path)
-            else path
-        )
-        yield from (
-            f"{path}: the body of the validator {name}()" for name in data.get("validators", ())
-        )
+        is_nested_class = "validators" in data and path  # its field has named it
+        if "name" in data and not is_nested_class:
+            path = f"{path}.{data['name']}".lstrip(".")
+        for name in data.get("validators", ()):
+            yield f"{path}: the body of the validator {name}()"
         if data.get("merges"):
             yield f"{path}: its merge function"
         if "opaque" in data:
-            what = "its default" if data["opaque"] == "default" else brief(data["opaque"])
+            what = "its default" if data["opaque"] == "default" else repr(data["opaque"])
             yield f"{path}: {what}"
         for name, item in data.items():
             if name not in ("value", "fill"):

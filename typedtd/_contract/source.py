@@ -13,6 +13,7 @@ import tokenize
 from collections import defaultdict
 from typing import Any
 
+from .._dtypes import Family
 from .._values.codec import decode
 from .._values.typedata import BOUNDS, NAMED
 from .build import DTYPES, MARKERS, OPTIONS, PLAIN, enum_in, identifier, is_empty_container
@@ -60,6 +61,14 @@ def quoted(value: Any) -> str:
     return repr(value)
 
 
+def _import_from(module: str, names: set[str]) -> str:
+    """In isort's order: constants, classes, functions."""
+    members = sorted(names, key=lambda name: (not name.isupper(), name[0].islower(), name.lower()))
+    line = f"from {module} import {', '.join(members)}"
+    listed = "".join(f"    {member},\n" for member in members)
+    return line if len(line) <= _WIDTH else f"from {module} import (\n{listed})"
+
+
 class _Writer:
     def __init__(self, taken: set[str]) -> None:
         self._taken = taken
@@ -90,18 +99,8 @@ class _Writer:
             group = groups[0 if top in sys.stdlib_module_names else 2 if top == "typedtd" else 1]
             whole = sorted(name for name in names if not name or name[0] == " ")
             group += [(False, module, f"import {module}{alias}") for alias in whole]
-            if members := sorted(
-                names - set(whole), key=lambda n: (not n.isupper(), n[0].islower(), n.lower())
-            ):
-                line = f"from {module} import {', '.join(members)}"
-                listed = "".join(f"    {member},\n" for member in members)
-                group.append(
-                    (
-                        True,
-                        module,
-                        line if len(line) <= _WIDTH else f"from {module} import (\n{listed})",
-                    )
-                )
+            if members := names - set(whole):
+                group.append((True, module, _import_from(module, members)))
         sections = ["from __future__ import annotations"] * self._postponed
         sections += ["\n".join(line for *_, line in sorted(groups[at])) for at in sorted(groups)]
         return "\n\n".join([f'"""{summary}"""', *sections]) + "\n\n\n" + "\n\n".join(self._blocks)
@@ -171,21 +170,12 @@ class _Writer:
         if kind in ("metadata", "rows"):
             wrapper = self._name("typedtd", "MetaData" if kind == "metadata" else "NonTensor")
             return f"{wrapper}[{self._type(field['type'])}]"
-        extras = (
-            [quoted(field["shape"])]
-            if field.get("shape") or ("shape" in field and kind != "record")
-            else []
-        )
+        has_shape = field.get("shape") if kind == "record" else "shape" in field
+        extras = [quoted(field["shape"])] if has_shape else []
         if kind != "record":
             core = self._name("torch", "Tensor")
-            if dtype := field.get("dtype"):
-                is_family = DTYPES[dtype] and dtype[0].isupper()
-                extras.insert(
-                    0,
-                    self._name("typedtd", dtype)
-                    if is_family
-                    else f"{self._module('torch')}.{dtype}",
-                )
+            if "dtype" in field:
+                extras.insert(0, self._dtype(field["dtype"]))
             extras += [self._name("typedtd", "Unbatched")] if kind == "unbatched" else []
             extras += self._constraints(field)
         elif "schema" in field:
@@ -195,6 +185,11 @@ class _Writer:
         else:
             core, self._postponed = identifier(field["type"]), True
         return self._annotated(core, extras)
+
+    def _dtype(self, name: str) -> str:
+        if isinstance(DTYPES[name], Family):
+            return self._name("typedtd", name)
+        return f"{self._module('torch')}.{name}"
 
     def _annotated(self, core: str, extras: list[str]) -> str:
         return (
@@ -259,10 +254,8 @@ class _Writer:
     def _class(self, data: Data) -> tuple[str, list[str]]:
         form, lines = data["form"], []
         for field in data["fields"]:
-            hint, options = (
-                self._type(field["type"]),
-                self._default(field.get("default"), field["type"]),
-            )
+            hint = self._type(field["type"])
+            options = self._default(field.get("default"), field["type"])
             if field.get("optional"):
                 hint = f"{self._name('typing_extensions', 'NotRequired')}[{hint}]"
             line = f"{identifier(field['name'])}: {hint}"

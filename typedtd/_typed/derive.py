@@ -18,6 +18,7 @@ from .builder import RecordMeta
 from .instances import structure_in, values_of
 
 _derived: dict[type, Any] = {}
+_unfinished: set[type] = set()
 _deriving = threading.RLock()
 
 
@@ -25,16 +26,25 @@ def derive(cls: type[Any]) -> type[TypedTensorDict]:
     """The record class of an annotated dataclass, TypedDict, NamedTuple or pydantic model.
 
     Annotations mean what they mean in a record class. A nested class that holds tensors is derived
-    too, and any other is metadata. Convert instances with `from_instance` and `to_instance`. For a
-    class that type checkers can see, run `typedtd generate`.
+    too, and any other is metadata. Convert instances with `from_instance` and `to_instance`. The
+    source's validators and `__post_init__` are not carried over. For a class that type checkers can
+    see, run `typedtd generate`.
     """
     if form_of(cls) is None:
         raise SchemaError(
             f"{brief(cls)} is not a dataclass, TypedDict, NamedTuple or pydantic model"
         )
     with _deriving:
+        if cls in _unfinished:
+            raise SchemaError(
+                f"{cls.__name__} holds itself, and cannot be derived. Declare it by hand"
+            )
         if cls not in _derived:
-            _derived[cls] = _make(cls)
+            _unfinished.add(cls)
+            try:
+                _derived[cls] = _make(cls)
+            finally:
+                _unfinished.remove(cls)
         return _derived[cls]  # type: ignore[no-any-return]
 
 
@@ -60,7 +70,7 @@ def _make(cls: type) -> Any:
         name = attribute_name(
             member.name, {*annotations, *(m.name for m in members if m is not member)}
         )
-        hint = _with_records(member.hint, cls)
+        hint = _with_records(member.hint)
         annotations[name] = hint | None if member.omissible else hint
         default = UNSET if member.default is NO_DEFAULT else member.default
         factory = member.factory
@@ -76,19 +86,15 @@ def _made_as_record(factory: Any, cls: Any) -> Any:
     return values_of(factory(), cls._schema)
 
 
-def _with_records(hint: Any, owner: type) -> Any:
+def _with_records(hint: Any) -> Any:
     """An annotation in which a nested class that holds tensors is its record class."""
     nested = structure_in(hint)
     if nested is None or not _has_tensors(nested, ()):
         return hint
     if get_origin(hint) is Annotated:
-        return Annotated[(_with_records(get_args(hint)[0], owner), *get_args(hint)[1:])]
+        return Annotated[(_with_records(get_args(hint)[0]), *get_args(hint)[1:])]
     if get_origin(hint) in UNIONS:
-        return functools.reduce(operator.or_, [_with_records(arg, owner) for arg in get_args(hint)])
-    if nested is owner:
-        raise SchemaError(
-            f"{owner.__name__} holds itself, and cannot be derived. Declare it by hand"
-        )
+        return functools.reduce(operator.or_, [_with_records(arg) for arg in get_args(hint)])
     return derive(nested)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._dtypes import Family
-from .._errors import ValidationError
+from .._errors import ValidationError, brief, mismatch
 from .._schema import Field, RecordSpec, Schema, TensorSpec
 from .._shapes import rank_of
 from .loose import loosened
@@ -24,11 +24,7 @@ def core_schema(cls: Any, handler: Any) -> Any:
             if isinstance(value, cls):
                 return value._validated()
             if isinstance(value, Mapping):
-                fields = {key: item for key, item in value.items() if key not in frame}
-                size, names = (
-                    value.get(key) if key in frame else None for key in ("batch_size", "names")
-                )
-                return cls._parsed(fields, size, None, names, {})
+                return _parsed_fields(cls, value, frame)
             if isinstance(value, (list, tuple)):
                 return cls._parsed(value, None, None, None, {})
         except ValidationError as error:
@@ -54,6 +50,17 @@ def core_schema(cls: Any, handler: Any) -> Any:
         json_schema_input_schema=shown,
         serialization=core.plain_serializer_function_ser_schema(serialise, when_used="json"),
     )
+
+
+def _parsed_fields(cls: Any, value: Mapping[Any, Any], frame: set[str]) -> Any:
+    outer = {key: value.get(key) for key in frame}
+    fields = {key: item for key, item in value.items() if key not in frame}
+    if not isinstance(outer.get("names"), (list, tuple, type(None))):
+        raise mismatch("names in a list", brief(outer["names"]))
+    for key in fields:
+        if not isinstance(key, (str, tuple)):
+            raise mismatch("a field's name", brief(key))
+    return cls._parsed(fields, outer.get("batch_size"), None, outer.get("names"), {})
 
 
 class _Shown:

@@ -37,6 +37,13 @@ def form_of(cls: Any) -> Form | None:
     return "model" if hasattr(cls, "model_fields") and hasattr(cls, "model_construct") else None
 
 
+def validators_of(cls: Any) -> list[str]:
+    """The names of a pydantic class's validators."""
+    decorators = getattr(cls, "__pydantic_decorators__", None)
+    kinds = ("field_validators", "model_validators", "validators", "root_validators")
+    return sorted(name for kind in kinds for name in getattr(decorators, kind, ()))
+
+
 def members_of(cls: Any) -> list[Member]:
     """A class's fields. Raises NameError if an annotation cannot be evaluated."""
     form = form_of(cls)

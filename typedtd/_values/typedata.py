@@ -9,6 +9,7 @@ import datetime
 import decimal
 import enum
 import pathlib
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin
@@ -18,7 +19,8 @@ import numpy as np
 import torch
 
 from .codec import encode
-from .structures import NO_DEFAULT, Member, form_of, members_of
+from .equality import fields_of
+from .structures import NO_DEFAULT, Member, form_of, members_of, validators_of
 from .types import UNIONS, type_name
 
 NAMED: dict[str, Any] = {
@@ -49,6 +51,7 @@ BOUNDS: dict[str, Any] = {
     "min_length": at.MinLen,
     "max_length": at.MaxLen,
 }
+_ORDERED = (decimal.Decimal, datetime.date, datetime.time, datetime.timedelta)
 
 
 def flattened(extras: Any) -> Iterator[Any]:
@@ -64,9 +67,8 @@ def flattened(extras: Any) -> Iterator[Any]:
 
 def class_name(name: str) -> str:
     """A class's name as an identifier: `Box[int]` is `BoxInt`."""
-    words = "".join(char if f"a{char}".isidentifier() else " " for char in name).split() or [
-        "Unnamed"
-    ]
+    spaced = "".join(char if f"a{char}".isidentifier() else " " for char in name)
+    words = spaced.split() or ["Unnamed"]
     return words[0] + "".join(word[0].upper() + word[1:] for word in words[1:])
 
 
@@ -84,9 +86,8 @@ def type_data(hint: Any, enclosing: tuple[Any, ...] = ()) -> Any:
     if origin is Literal and all(arg is None or type(arg) in (bool, int, str) for arg in args):
         return {"literal": list(args)}
     if hint not in enclosing and origin is None:
-        if (
-            inner := getattr(hint, "__supertype__", None) or getattr(hint, "__value__", None)
-        ) is not None:
+        inner = getattr(hint, "__supertype__", None) or getattr(hint, "__value__", None)
+        if inner is not None:
             return type_data(inner, (*enclosing, hint))
         if isinstance(hint, enum.EnumMeta) and not issubclass(hint, enum.Flag):
             values = {member.name: member.value for member in cast(Any, hint)}
@@ -98,7 +99,9 @@ def type_data(hint: Any, enclosing: tuple[Any, ...] = ()) -> Any:
                 fields = [_member_data(member, (*enclosing, hint)) for member in members_of(hint)]
             except NameError:
                 return {"opaque": type_name(hint)}
-            return {"class": class_name(hint.__name__), "form": form, "fields": fields}
+            data = {"class": class_name(hint.__name__), "form": form, "fields": fields}
+            checks = [f"the validator {name}()" for name in validators_of(hint)]
+            return data | ({"opaque": ", ".join(checks)} if checks else {})
     return {"opaque": type_name(hint)}
 
 
@@ -109,12 +112,23 @@ def _bounded(inner: Any, extras: Any) -> Any:
         if name and type(getattr(extra, name)) in (int, float):
             limits[name] = encode(getattr(extra, name))
         elif isinstance(extra, at.BaseMetadata) or hasattr(extra, "__get_pydantic_core_schema__"):
-            unsaid.append(type(extra).__name__.strip("_"))
+            unsaid.append(_spelled(extra))
     if not (limits or unsaid):
         return inner
     return {"bounded": inner, "constraints": dict(sorted(limits.items()))} | (
         {"opaque": ", ".join(unsaid)} if unsaid else {}
     )
+
+
+def _spelled(constraint: Any) -> str:
+    """Its class, and those of its settings, such as a pattern, that print alike in every run."""
+    settings = getattr(constraint, "__dict__", None) or fields_of(constraint) or {}
+    shown = [
+        f"{name}={value.pattern if isinstance(value, re.Pattern) else value}"
+        for name, value in settings.items()
+        if isinstance(value, (str, int, float, re.Pattern, *_ORDERED))
+    ]
+    return type(constraint).__name__.strip("_") + f"({' '.join(shown)})" * bool(shown)
 
 
 def _member_data(member: Member, enclosing: tuple[Any, ...]) -> dict[str, Any]:
