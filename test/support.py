@@ -17,6 +17,7 @@ from typedtd import (
     TypedTensorDict,
     Unbatched,
     ValidationError,
+    lazy_stack,
 )
 
 ROOT = Path(__file__).parents[1]
@@ -76,12 +77,22 @@ def _at_view(ids):
     return mixed(torch.stack([ids + 500, ids])).at[torch.tensor([1])].at[0]
 
 
+def _lazy(ids, dim):
+    return (
+        lazy_stack([mixed(part) for part in ids.unbind(dim)], dim)
+        if ids.ndim and ids.shape[dim]
+        else mixed(ids)
+    )
+
+
 BUILDERS = {
     "typed": mixed,
     "plain": lambda ids: mixed(ids).to_tensordict(),
     "live": lambda ids: Mixed.from_tensordict(mixed(ids).to_tensordict()),
     "at": _at_view,
     "selection": lambda ids: mixed(ids)[torch.ones(len(ids)).bool()] if ids.ndim else mixed(ids),
+    "lazy": lambda ids: _lazy(ids, 0),
+    "lazy at the end": lambda ids: _lazy(ids, -1),
 }
 """One record, on each storage."""
 

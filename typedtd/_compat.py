@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import (
     MappingKey,
     register_pytree_node,
+    tree_flatten,
     tree_flatten_with_path,
     tree_leaves,
     tree_map_only,
@@ -30,6 +31,7 @@ __all__ = [
     "default_collate_fn_map",
     "foreach",
     "has_storage",
+    "higher_order_name",
     "is_compiling",
     "is_mapped",
     "ragged_dim",
@@ -37,6 +39,7 @@ __all__ = [
     "run_while_tracing",
     "shares_memory",
     "storage_of",
+    "tree_flatten",
     "tree_flatten_with_path",
     "tree_leaves",
     "tree_map_only",
@@ -114,6 +117,11 @@ def ragged_dim(jagged: Tensor) -> int:
 def assert_in_graph(condition: Tensor, message: str) -> None:
     """Have compiled code raise when a condition on values does not hold."""
     torch._assert_async(condition, message)
+
+
+def higher_order_name(func: object) -> str | None:
+    """The name of an operator that takes functions, such as `cond`, as Dynamo hands it over."""
+    return func.__name__ if isinstance(func, torch._ops.HigherOrderOperator) else None
 
 
 def run_while_tracing(function: _F) -> _F:

@@ -137,6 +137,37 @@ OPERATIONS = {
     "reshape no rows": lambda x: x[:0].reshape(2, 0),
     "flatten": lambda x: x.flatten(),
     "flatten a single row": lambda x: x[0, 1].flatten(),
+    "view": lambda x: x.contiguous().view(2, -1),
+    "unflatten": lambda x: x.unflatten(1, (-1, 2)),
+    "torch.unflatten": lambda x: torch.unflatten(x, -1, sizes=(2, 2)),
+    "squeeze": lambda x: x[:1, None, :1].squeeze(),
+    "squeeze some": lambda x: torch.squeeze(x[:1, None], (0, -1)),
+    "squeeze nothing": lambda x: x[0, 0].squeeze(),
+    "unsqueeze": lambda x: x.unsqueeze(-1).unsqueeze(0),
+    "permute": lambda x: x.unflatten(1, (2, 2)).permute(2, 0, -2),
+    "transpose": lambda x: torch.transpose(x, -1, 0),
+    "swapaxes": lambda x: torch.swapaxes(x, axis0=0, axis1=1).swapdims(0, 0),
+    "movedim": lambda x: x[None].movedim((0, 1), (2, 1)).moveaxis(-1, 0),
+    "flip": lambda x: torch.flip(x, [0, -1]),
+    "fliplr and flipud": lambda x: x.fliplr()[1:].flipud(),
+    "roll": lambda x: x.roll((1, -2), (0, 1)),
+    "roll through": lambda x: torch.roll(x, 5),
+    **{f"rot90 {k}": lambda x, k=k: x.rot90(k, (1, 0)) for k in range(-1, 3)},
+    "narrow": lambda x: x.narrow(-1, -3, 2),
+    "tile": lambda x: torch.tile(x, (2,)).tile((2, 1, 1)),
+    "repeat": lambda x: x.repeat(2, 0, 3),
+    "repeat_interleave": lambda x: x.repeat_interleave(2),
+    "repeat_interleave by rows": lambda x: x.repeat_interleave(torch.tensor([2, 0, 1]), dim=0),
+    "expand": lambda x: x[:, :1].expand(2, -1, 3),
+    "expand a single row": lambda x: x[1, 2].expand(2, 3),
+    "expand_as": lambda x: x[0].expand_as(x),
+    "broadcast_to": lambda x: torch.broadcast_to(x, (1, 3, 4)),
+    "atleast": lambda x: torch.atleast_2d(torch.atleast_1d(x[0, 1])),
+    "gather": lambda x: torch.gather(x, 1, torch.tensor([[3, 0], [1, 1]])),
+    "masked_select": lambda x: x.masked_select(ids_of(3, 4) % 5 == 1),
+    "where": lambda x: torch.where(ids_of(3, 4) % 3 == 0, x, x.flip([0, 1])),
+    "where, broadcast": lambda x: x.where(ids_of(3, 1) > 0, x[0].flip(0)),
+    "contiguous": lambda x: x.transpose(0, 1).contiguous(),
     "clone": lambda x: x.clone(),
     "detach": lambda x: x.detach(),
     "to": lambda x: x.to("cpu"),
@@ -153,8 +184,22 @@ def test_operations(build, operation):
     ids = ids_of(3, 4)
     record = build(ids)
     result = operation(record)
-    assert type(result) is type(record)
+    assert isinstance(result, Mixed) is isinstance(record, Mixed)
     assert_rows(result, operation(ids))
+
+
+@pytest.mark.parametrize("title", OPERATIONS)
+def test_names_follow_operations(build, title):
+    operation, mixes_rows = OPERATIONS[title], title.startswith(("roll through", "gather", "where"))
+    ids, record = ids_of(3, 4), build(ids_of(3, 4)).rename("a", "b")
+    result = operation(record)
+    assert len(result.names) == result.ndim
+    assert result["crowd"].names == [*result.names, None]
+    assert result["inner"].names == result.names
+    for dim, name in enumerate(result.names):
+        if name is not None and result.numel() and not mixes_rows:  # a step along it moves no other
+            other = torch.unravel_index(operation(ids), ids.shape)["ba".index(name)]
+            assert (other == other.narrow(dim, 0, 1)).all()
 
 
 CUTS = {
@@ -163,6 +208,10 @@ CUTS = {
     "split": lambda x: x.split(2),
     "split by sizes": lambda x: x.split([1, 0, 3], dim=1),
     "chunk": lambda x: x.chunk(3, 1),
+    "chunk unevenly": lambda x: torch.chunk(x, 3, -1),
+    "torch.split": lambda x: torch.split(x, 3, dim=1),
+    "tensor_split": lambda x: x.tensor_split(3, 1),
+    "tensor_split at": lambda x: torch.tensor_split(x, [3, 1, -1, 9], 1),
     "unbind nothing": lambda x: x[:0].unbind(0),
 }
 

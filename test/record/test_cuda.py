@@ -22,3 +22,16 @@ def test_checks_do_not_synchronise():
         assert torch.stack([inner, type(inner)(x=inner.x)])[1:].batch_size == (1, 6)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_copy_to_the_host_is_waited_for():
+    record = mixed(ids_of(6)).to("cuda", non_blocking_pin=True)
+    torch.cuda._sleep(10**9)  # so that the copies are still queued when `to` returns
+    assert_rows(record.to("cpu", non_blocking=True), ids_of(6))
+
+
+def test_to_as_a_context_manager():
+    record = mixed(ids_of(6))
+    with record.to("cuda") as moved:
+        moved.id = moved.id + 1
+    assert (record.id.is_cpu, record.id[0]) == (True, 1)

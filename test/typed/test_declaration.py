@@ -233,17 +233,17 @@ calls = []
 
 class Hooked(TypedTensorDict):
     a: Annotated[Tensor, ""]
-    double: Annotated[Tensor, ""] | None = None
+    twice: Annotated[Tensor, ""] | None = None
 
     def __post_init__(self):
         calls.append(1)
-        self.double = self.a * 2
+        self.twice = self.a * 2
 
 
 def test_post_init_runs_once(tmp_path):
     calls.clear()
     record = Hooked(a=torch.ones(3))
-    assert record.double.tolist() == [2, 2, 2]
+    assert record.twice.tolist() == [2, 2, 2]
     record[1:].clone().replace(a=torch.zeros(2)).save(tmp_path / "r")
     torch.stack([Hooked.load(tmp_path / "r") + 1])
     pickle.loads(pickle.dumps(record))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,22 @@ _ALL = slice(None)
 class Index:
     """An index without its ellipsis, with lists as tensors and masks as the positions they mark."""
 
-    __slots__ = ("_shape", "batch", "is_mask", "key")
+    __slots__ = ("_shape", "batch", "is_mask", "key", "renaming")
 
     def __init__(
-        self, key: tuple[Any, ...], batch: Shape, is_mask: bool = False, shape: Shape | None = None
+        self,
+        key: tuple[Any, ...],
+        batch: Shape,
+        is_mask: bool = False,
+        shape: Shape | None = None,
+        renaming: Callable[[Names], Names] | None = None,
     ) -> None:
         self.key = key
         self.batch = batch
         self.is_mask = is_mask
         self._shape = shape
+        self.renaming = renaming
+        """For an index that stands for another operation, what that does to the names."""
 
     @classmethod
     def whole(cls, batch: Shape) -> Index:
@@ -93,12 +101,14 @@ class Index:
         """The same index for a nested record, whose batch may have more dimensions."""
         if len(batch) == len(self.batch):
             return self
-        return Index(self.key, batch, self.is_mask, self.shape + batch[len(self.batch) :])
+        return Index(
+            self.key, batch, self.is_mask, self.shape + batch[len(self.batch) :], self.renaming
+        )
 
     def detached(self) -> Index:
         """A copy that later changes to the caller's index tensors do not reach."""
         key = tuple([item.clone() if isinstance(item, Tensor) else item for item in self.key])
-        return Index(key, self.batch, self.is_mask, self._shape)
+        return Index(key, self.batch, self.is_mask, self._shape, self.renaming)
 
     def then(self, inner: Index) -> Index:
         """One index for the rows that `inner` picks out of those that this one picks."""
@@ -112,6 +122,8 @@ class Index:
 
     def rename(self, names: Names) -> Names:
         """The dimension names of the result."""
+        if self.renaming is not None:
+            return self.renaming(names)
         rest = list(names)
         kept: list[str | None] = []
         picked: list[str | None] = []  # the dimensions that index tensors consume

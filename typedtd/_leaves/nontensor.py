@@ -27,8 +27,8 @@ class Repeated(MetaData[Any]):
     __slots__ = ("_in_view",)
     _kind = "repeated"
 
-    def __init__(self, data: Any, declared: ValueType = ANY, in_view: bool = False) -> None:
-        self._value, self._type = data, declared
+    def __init__(self, data: Any, declared: ValueType | None = None, in_view: bool = False) -> None:
+        self._value, self._type = data, ANY if declared is None else declared
         self._in_view = in_view  # then a write would not reach the record that it came from
 
     def _rebatch(self, op: Rebatch) -> Entry:

@@ -130,7 +130,7 @@ class Arithmetic(Pointwise):
         """Whether each element and the operand are both other than zero."""
         return self._binary(lambda t, o: t.logical_and(torch.as_tensor(o)), other, default)
 
-    def clamp(self, min: _Operand | None = None, max: _Operand | None = None) -> Self:  # noqa: A002
+    def clamp(self, min: _Operand | None = None, max: _Operand | None = None) -> Self:
         """Each element, brought within the bounds that are given."""
         if min is None and max is None:
             raise ValueError("clamp needs min, max or both")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import Self
 
-from .._compat import default_collate_fn_map
+from .._compat import default_collate_fn_map, higher_order_name
 from .._errors import ValidationError
 from .._schema import audit
 from . import pytree
@@ -127,9 +127,10 @@ class TensorCollection(
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if func not in TORCH_FUNCTIONS:
+        key = higher_order_name(func) or func
+        if key not in TORCH_FUNCTIONS:
             return NotImplemented
-        return TORCH_FUNCTIONS[func](*args, **(kwargs or {}))
+        return TORCH_FUNCTIONS[key](*args, **(kwargs or {}))
 
 
 class TensorDict(TensorCollection):

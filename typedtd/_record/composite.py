@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import Fault, ValidationError, mismatch
+from .._errors import Fault, ValidationError, mismatch, under
 from .._keys import Path
-from .._leaves import Entry, Leaf, Shape, Step
+from .._leaves import Entry, Leaf, Rebatch, Shape, Step
+from .._leaves.ops import probe
 from .._schema import Intake
 from .._storage import Changes, Mode, Storage
 from .applying import Call
@@ -51,12 +52,12 @@ class Parts(Storage):
 class Uneven(Leaf):
     """An entry that cannot be put together. It says why whenever it is used."""
 
-    __slots__ = ("_faults", "_text")
+    __slots__ = ("_faults", "_key", "_text")
     _kind = "uneven"
     _numeric = True
 
-    def __init__(self, text: str, faults: list[Fault]) -> None:
-        self._text, self._faults = text, faults
+    def __init__(self, key: str, text: str, faults: list[Fault]) -> None:
+        self._key, self._text, self._faults = key, text, faults
 
     def _describe(self) -> str:
         return self._text
@@ -64,7 +65,12 @@ class Uneven(Leaf):
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise ValidationError(self._faults)
 
-    _read = _rebatch = _join = _map = _aliased = _reduce = _refuse
+    def _refuse_by_key(self, *arguments: Any) -> NoReturn:
+        """For the primitives that are too quick to add the key themselves."""
+        raise ValidationError(under(self._key, self._faults))
+
+    _rebatch = _map = _aliased = _refuse_by_key
+    _read = _join = _reduce = _refuse
     _incoming = _blank = _parts = _apply = _operand = _equals = _extent = _refuse
 
 
@@ -110,6 +116,24 @@ class Composite(TensorCollection):
     def _operands(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
         return [self._shares(self._aligned(other)) for other in operands]
 
+    def _check_addressable(self, op: Rebatch, lead: Shape) -> None:
+        """Raise unless an operation leaves alone the dimensions after `lead`, which has no -1."""
+        if lead == self._batch:
+            return
+        ragged = torch.arange(3)
+        try:
+            kept = op.fn(ragged.expand(*lead, 3))
+            if kept.shape == (*op.fn(probe(lead)).shape, 3) and (kept == ragged).all():
+                return
+            error: Exception = RuntimeError("this would move rows along a ragged dimension")
+        except (IndexError, RuntimeError) as caught:
+            error = caught
+        kind = IndexError if isinstance(error, IndexError) else RuntimeError
+        raise kind(
+            f"{error}. Only the dimensions before -1 in {list(self._batch)} can be addressed; "
+            "call to_padded_tensor() or flatten() first"
+        )
+
     def _construct(self, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
         raise TypeError(f"a {type(self).__name__} like this is made of records, not of values")
 
@@ -125,6 +149,9 @@ class Composite(TensorCollection):
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for member in self._members for tensor in member._tensors()]
+
+    def _paired(self, other: Any) -> list[Tensor | None]:
+        return flattened(self._each(lambda m, theirs: m._paired(theirs), self._shares(other)))
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
         return self._around(self._each(lambda member: member._map(fn)))
@@ -196,6 +223,6 @@ class Composite(TensorCollection):
         return {}
 
 
-def flattened(steps: list[list[Step]]) -> list[Step]:
-    """The steps of several staged writes, as one."""
-    return [step for more in steps for step in more]
+def flattened(lists: list[list[Any]]) -> list[Any]:
+    """Lists, such as the steps of several staged writes, end to end."""
+    return [item for items in lists for item in items]

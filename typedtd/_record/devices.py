@@ -157,7 +157,9 @@ def _like(moved: Core, model: Core) -> dict[str, Any]:
         if isinstance(entry, Core) and isinstance(before, Core):
             changes[key] = _like(entry, before)
         elif before is not None and (payload := as_leaf(before)._payload()) is not None:
-            changes[key] = as_leaf(entry)._map(partial(Tensor.to, other=payload))
+            changes[key] = as_leaf(entry)._map(
+                partial(Tensor.to, device=payload.device, dtype=payload.dtype)
+            )
         else:
             changes[key] = entry
     return changes

@@ -15,6 +15,7 @@ from .._keys import NestedKey
 from .._leaves import Leaf, MetaData, Rows, Shape, describe
 from .._leaves.dense import to_tensor
 from .._leaves.ops import common_start
+from .._leaves.ragged import is_jagged
 from .._schema.numbers import measure
 from .core import BatchSize, Core, Device, entries_of
 from .exporting import PYTREE
@@ -82,7 +83,7 @@ class Importing(Core):
         return cls._from(dict.fromkeys(keys, value), {})
 
     @classmethod
-    def from_list(cls, input: Iterable[Any], *, device: Device | None = None) -> Self:  # noqa: A002
+    def from_list(cls, input: Iterable[Any], *, device: Device | None = None) -> Self:
         """The stack of rows that are given as mappings or records, perhaps in nested lists."""
         rows: list[Any] = [
             Importing.from_list.__func__(cls, row, device=device)  # type: ignore[attr-defined]
@@ -175,6 +176,8 @@ def shared_start(values: Mapping[str, Any]) -> Shape | None:
     for value in values.values():
         if isinstance(value, Mapping):
             shape = shared_start(value)
+        elif is_jagged(value):
+            shape = (value.shape[0],)
         else:
             shape = value._extent() if isinstance(value, Leaf) else measure(value)
         if shape is not None:

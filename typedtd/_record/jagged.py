@@ -62,7 +62,7 @@ class Divided(Parts):
         if entry._extent() is None:
             return entry
         fault = Fault((), "one ragged dimension", "two", _REGULAR)
-        return Uneven(f"{describe(entry)} when flattened", [fault])
+        return Uneven(key, f"{describe(entry)} when flattened", [fault])
 
 
 class Jagged(Composite, TensorDict):
@@ -128,12 +128,8 @@ class Jagged(Composite, TensorDict):
         return [self._rebatch(op) for op in cut.ops()]
 
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Any:
-        try:
-            partition, elements, is_view = self._data.partition.follow(op)
-        except (IndexError, RuntimeError) as error:
-            kind = IndexError if isinstance(error, IndexError) else RuntimeError
-            reason = f"only the dimensions before -1 in {list(self._batch)} can be addressed"
-            raise kind(f"{error}; {reason}. {_REGULAR}") from None
+        self._check_addressable(op, self._data.partition.batch)
+        partition, elements, is_view = self._data.partition.follow(op)
         return self._chosen_rows(partition, elements, is_view, op)
 
     def _chosen_rows(self, partition: Partition, elements: Any, live: bool, op: Rebatch) -> Any:

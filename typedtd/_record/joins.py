@@ -24,24 +24,24 @@ class Joins(Core):
     __slots__ = ()
 
     @classmethod
-    def stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+    def stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:
         """The same as `typedtd.stack`."""
         return stack(input, dim)
 
     @classmethod
-    def cat(cls, input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+    def cat(cls, input: Iterable[_Record], dim: int = 0) -> _Record:
         """The same as `typedtd.cat`."""
         return cat(input, dim)
 
     @classmethod
     def lazy_stack(
         cls, input: Iterable[_Record], dim: int = 0, *, stack_dim_name: str | None = None
-    ) -> _Record:  # noqa: A002
+    ) -> _Record:
         """The same as `typedtd.lazy_stack`."""
         return lazy_stack(input, dim, stack_dim_name=stack_dim_name)
 
     @classmethod
-    def maybe_dense_stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+    def maybe_dense_stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:
         """The same as `typedtd.maybe_dense_stack`."""
         return maybe_dense_stack(input, dim)
 
@@ -129,18 +129,18 @@ def _joined(records: Iterable[_Record], dim: int, stacking: bool, out: Any) -> _
     return record if out is None else out._receive(record, False)
 
 
-def stack(input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:  # noqa: A002
+def stack(input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:
     """Join records of one batch size along a new dimension. `torch.stack` does the same."""
     return _joined(input, dim, True, out)
 
 
-def cat(input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:  # noqa: A002
+def cat(input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:
     """Join records along one of their batch dimensions. `torch.cat` does the same."""
     return _joined(input, dim, False, out)
 
 
 def lazy_stack(
-    input: Iterable[_Record],  # noqa: A002
+    input: Iterable[_Record],
     dim: int = 0,
     *,
     stack_dim_name: str | None = None,
@@ -160,7 +160,7 @@ def lazy_stack(
     return record  # type: ignore[no-any-return]
 
 
-def maybe_dense_stack(input: Iterable[_Record], dim: int = 0) -> _Record:  # noqa: A002
+def maybe_dense_stack(input: Iterable[_Record], dim: int = 0) -> _Record:
     """`stack` if the records allow it, and `lazy_stack` if not."""
     members = list(input)
     try:

@@ -61,7 +61,7 @@ class Stacked(Parts):
             raise KeyError(key)
         if not all(present):
             fault = Fault((), "a value in every member", f"none in member {present.index(False)}")
-            return Uneven(f"in {sum(present)} of {plural(len(members), 'member')}", [fault])
+            return Uneven(key, f"in {sum(present)} of {plural(len(members), 'member')}", [fault])
         column = [member._data[key] for member in members]
         try:
             if all([isinstance(entry, Core) for entry in column]):
@@ -72,7 +72,7 @@ class Stacked(Parts):
             return join_column(members[0]._schema, key, column, self._op, batches)
         except ValidationError as error:
             faults = [Fault(f.path, f.expected, f.found, _APART) for f in error.errors]
-            return Uneven(f"{describe(column[0])} in member 0, and not in all", faults)
+            return Uneven(key, f"{describe(column[0])} in member 0, and not in all", faults)
 
 
 class LazyStackedTensorDict(Composite):
@@ -190,6 +190,9 @@ class LazyStackedTensorDict(Composite):
             record._rename(self._names)
         return record
 
+    def _padded(self, padding: float) -> tuple[Any, dict[Any, Partition]]:
+        return self._densified(torch.jagged)._padded(padding)  # type: ignore[no-any-return]
+
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
         dim = self._data.dim
         if op.stacking:
@@ -243,6 +246,7 @@ class LazyStackedTensorDict(Composite):
         return [self._rebatch(op) for op in cut.ops()]
 
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Any:
+        self._check_addressable(op, self._lead())
         numbers = positions(self._lead())
         picked = op.fn(numbers)
         return self._picked(picked, op, op.copies or not shares_memory(picked, numbers))
@@ -273,17 +277,19 @@ class LazyStackedTensorDict(Composite):
             )
         if picked.numel() // pieces < math.prod(inner) and pieces > len(which.unique()):
             # The members' rows are scattered, so it would take a piece for each row.
-            view = Indexed.view(self, _index_of(picked, lead, self._batch))
+            view = Indexed.view(self, _index_of(picked, lead, self._batch, op.rename))
             record = view._map(lambda tensor: tensor) if copies else view
         else:
-            record = self._assembled(which, local, inner, copies)
+            record = self._assembled(which, local, inner, copies, names)
         if names and not any([record is member for member in self._members]):
             record._named(names)
             if isinstance(record._data, Stacked):
                 record._data.names = record._names
         return record
 
-    def _assembled(self, which: Tensor, local: Tensor, inner: Shape, copies: bool) -> Any:
+    def _assembled(
+        self, which: Tensor, local: Tensor, inner: Shape, copies: bool, names: Names | None = None
+    ) -> Any:
         member = self._members[int(which.reshape(-1)[0])]
         for at, size in enumerate(which.shape):
             spare = which.ndim > len(inner) and (size == 1 or not inner)
@@ -292,7 +298,8 @@ class LazyStackedTensorDict(Composite):
                 return stacked([self._assembled(*pair, inner, copies) for pair in pairs], at, None)
         if local.shape == inner and local.equal(positions(inner)):
             return member._map(torch.clone) if copies else member
-        index = _index_of(local, inner, member._batch)
+        own = (names or (None,) * local.ndim)[: local.ndim]
+        index = _index_of(local, inner, member._batch, lambda old: own + old[len(inner) :])
         if copies:
             return member._rebatch(index.rebatch())._map(torch.clone)
         return member._at(index)
@@ -331,7 +338,7 @@ class LazyStackedTensorDict(Composite):
                 else self._infer(value, self._batch)
             )
             return [
-                _taken(entry, selection(self._data.dim, at)) for at in range(len(self._members))
+                _taken(entry, selection(self._data.dim, at), at) for at in range(len(self._members))
             ]
 
         columns = gather(changes.items(), divided, type(self).__name__)
@@ -348,80 +355,81 @@ class LazyStackedTensorDict(Composite):
         return list(value) if whole and self._data.dim == 0 else []
 
     def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
+        """Each member that is addressed gets one write, of all of its rows."""
         lead, dim = self._lead(), self._data.dim
-        inner, picked = lead[:dim] + lead[dim + 1 :], index.take(positions(lead))
-        which, local = self._located(picked)
+        inner = lead[:dim] + lead[dim + 1 :]
+        count = math.prod(inner)
+        which, local = self._located(index.take(positions(lead)))
         touched = which.unique().tolist()
         if not touched:
             return []
-        rows = self._rows_for(self._members[touched[0]], rows, tuple(picked.shape), len(inner))
+        model, batch = self._members[touched[0]], tuple(which.shape)
+        rows = self._rows_for(model, rows, batch, len(inner), whole=not index.key)
 
         def stage(at: int) -> list[Step]:
             member, mask = self._members[at], which == at
             places = mask.nonzero()
-            if local[mask].equal(torch.arange(math.prod(inner))) or not inner:
-                own, places = (
-                    Index.whole(member._batch),
-                    places[-math.prod(inner) :].view(*inner, mask.ndim),
-                )
+            if not inner or local[mask].equal(torch.arange(count)):
+                own, places = Index.whole(member._batch), places[-count:].view(*inner, len(batch))
             else:
                 own = _index_of(local[mask], inner, member._batch)
-            op = (
-                Index(places.unbind(-1), tuple(mask.shape)).rebatch()
-                if mask.ndim
-                else expansion((), own.shape[: places.ndim - 1])
-            )
-            return member._put_rows(own, _taken(rows, op), mode)  # type: ignore[no-any-return]
+            if batch:
+                op = Index(places.unbind(-1), batch).rebatch()
+            else:
+                op = expansion((), tuple(places.shape[:-1]))
+            return member._put_rows(own, _taken(rows, op, at), mode)  # type: ignore[no-any-return]
 
         return flattened([stage(at) for at in touched])
 
-    def _rows_for(self, model: Any, rows: Any, batch: Shape, rank: int) -> Any:
-        """What is written, with this batch size in whatever has rows. `model` is a member."""
+    def _rows_for(self, model: Any, rows: Any, batch: Shape, rank: int, *, whole: bool) -> Any:
+        """What is written, with this batch size in whatever has rows.
+
+        `model` is a member, or a record in one, whose first `rank` dimensions `batch` stands for.
+        """
         if isinstance(rows, Core):
-            target = (
-                batch + rows._batch[len(batch) :]
-                if -1 in self._batch
-                else batch + model._batch[rank:]
-            )
-            return rows if rows._batch == target else rows._rebatch(expansion(rows._batch, target))
+            rest = rows._batch[len(batch) :] if -1 in self._batch else model._batch[rank:]
+            fits = rows._batch == batch + rest
+            return rows if fits else rows._rebatch(expansion(rows._batch, batch + rest))
         if not isinstance(rows, Mapping):
             return rows
         fields = model._schema.fields if model._schema else {}
 
         def conformed(name: str, value: Any) -> Any:
-            key = model._key(name)
-            entry = model._data.get(key)
+            entry = model._data.get(key := model._key(name))
+            if whole and (listed := self._listed_by_member(value)):
+                return _ByMember(listed)
             if isinstance(entry, Core):
-                return self._rows_for(entry, value, batch, rank)
+                return self._rows_for(entry, value, batch, rank, whole=whole)
             if value is None or isinstance(value, (int, float, complex)):
                 return value
             if entry is None or isinstance(value, Uneven):
                 return self._infer(value, batch)
-            if (
-                isinstance(value, Tensor)
-                and not value.is_nested
-                and value.shape[: len(batch)] == batch
-                and isinstance(entry, Tensor)
-                and value.ndim == len(batch) + entry.ndim - rank
-            ):
-                return value
+            if type(value) is type(entry) is Tensor and value.shape[: len(batch)] == batch:  # noqa: SIM102
+                if value.ndim - len(batch) == entry.ndim - rank:
+                    return value
             leaf = as_leaf(as_leaf(entry)._blank(batch, rank))
             return leaf._incoming(Index.whole(batch + model._batch[rank:]), value, key in fields)
 
         return gather(entries_of(rows).items(), conformed, type(self).__name__)
 
 
-def _taken(value: Any, op: Rebatch) -> Any:
-    """Some rows of an entry, or of each in a dict. Anything else is every row's."""
+class _ByMember(list[Any]):
+    """A value for each member."""
+
+
+def _taken(value: Any, op: Rebatch, member: int) -> Any:
+    """A member's rows of an entry, or of each in a dict. Anything else is every row's."""
+    if isinstance(value, _ByMember):
+        return value[member]
     if isinstance(value, dict):
-        return {key: _taken(item, op) for key, item in value.items()}
+        return {key: _taken(item, op, member) for key, item in value.items()}
     return as_leaf(value)._rebatch(op) if isinstance(value, (Tensor, Leaf)) else value
 
 
-def _index_of(numbers: Tensor, lead: Shape, batch: Shape) -> Index:
+def _index_of(numbers: Tensor, lead: Shape, batch: Shape, rename: Any = None) -> Index:
     """The index of rows that are counted through the first dimensions of a batch."""
     key = tuple([numbers // math.prod(lead[at + 1 :]) % size for at, size in enumerate(lead)])
-    return Index(key, batch, shape=(*numbers.shape, *batch[len(lead) :]))
+    return Index(key, batch, shape=(*numbers.shape, *batch[len(lead) :]), renaming=rename)
 
 
 def _ragged(rows: list[Any], batch: Shape) -> Ragged:

@@ -91,8 +91,10 @@ class Masking(Pointwise, Entries):
     def _chosen(self, condition: Tensor, leaf: Leaf, theirs: Any, is_entry: bool) -> Entry:
         batch, payload = self._batch, leaf._payload()
         if is_entry and leaf._kind != "tensor":  # whole rows, from the two laid end to end
-            flags = condition[(..., *[None] * (len(batch) - condition.ndim))].expand(batch).cpu()
             both = leaf._join([leaf, theirs], Join(0, stacking=True), [batch, batch])
+            if both._extent() is None:
+                return both._map(Tensor.clone)
+            flags = condition[(..., *[None] * (len(batch) - condition.ndim))].expand(batch).cpu()
             places = torch.unravel_index(positions(batch), batch) if batch else ()
             return both._rebatch(Index(((~flags).long()[...], *places), (2, *batch)).rebatch())
         if payload is None or leaf._extent() is None:

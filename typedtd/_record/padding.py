@@ -16,8 +16,8 @@ from .._leaves.partition import Partition
 from .._schema import Intake, RaggedSpec, RecordSpec
 from .core import Core, as_tree, holds_values, new
 from .creation import Creation, filled_with
-from .entries import Entries
 from .joins import cat, stack
+from .rekeying import Rekeying
 from .shapes import Shapes
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _Into = TypeVar("_Into", bound="TensorCollection")
 MaskKey = NestedKey | Mapping[NestedKey, NestedKey]
 
 
-class Padding(Creation, Entries, Shapes):
+class Padding(Creation, Rekeying, Shapes):
     """Rows that are added are those of `new_full`."""
 
     __slots__ = ()
@@ -94,7 +94,7 @@ class Padding(Creation, Entries, Shapes):
             partitions.update({(key, *path): partition for path, partition in inner.items()})
             return child
 
-        data = gather(self._densified(torch.jagged)._data.items(), padded, type(self).__name__)
+        data = gather(self._data.items(), padded, type(self).__name__)
         return new(self._plain, data, self._batch, self._derived_traits()), partitions
 
     @overload
@@ -110,7 +110,7 @@ class Padding(Creation, Entries, Shapes):
         mask, rank = self._find(to_path(mask_key)), len(self._batch)
         if not isinstance(mask, Tensor) or mask.dtype is not torch.bool or not mask.ndim:
             raise mismatch(f"a boolean mask at {mask_key!r}", describe(mask))
-        record = self._without([to_path(mask_key)], False)._copy(plain=True)
+        record = self._without(self._with_emptied([to_path(mask_key)]), False)._copy(plain=True)
         partition = Partition.of(mask.sum(-1))
         if mask.ndim == rank > 1 and not keys:
             return converted(self._ragged(record[mask]._copy(), partition, self._names), into)

@@ -137,12 +137,21 @@ class Properties(Entries):
 
     def _differentiable(self, gradient: Any) -> tuple[list[Tensor], list[Any]]:
         """The tensors that require grad, and what a record of gradients has for each."""
-        if gradient is None:
-            outputs = [tensor for tensor in self._tensors() if tensor.requires_grad]
-            return outputs, [None] * len(outputs)
-        found = [(path, as_leaf(entry)._payload()) for path, entry in self._walk()]
-        wanted = {path: t for path, t in found if t is not None and t.requires_grad}
-        return list(wanted.values()), [as_leaf(gradient._find(p))._payload() for p in wanted]
+        tensors = self._tensors()
+        seeds = [None] * len(tensors) if gradient is None else self._paired(gradient)
+        pairs = [pair for pair in zip(tensors, seeds, strict=True) if pair[0].requires_grad]
+        return [tensor for tensor, _ in pairs], [seed for _, seed in pairs]
+
+    def _paired(self, other: Any) -> list[Tensor | None]:
+        """For each of `_tensors()`, what another record has at its key."""
+        found: list[Tensor | None] = []
+        for key, entry in self._data.items():
+            theirs = other._data.get(key) if isinstance(other, Core) else None
+            if isinstance(entry, Properties):
+                found += entry._paired(theirs)
+            elif as_leaf(entry)._payload() is not None:
+                found.append(as_leaf(theirs)._payload())
+        return found
 
     @property
     def data(self) -> Self:

@@ -72,7 +72,8 @@ class Rekeying(Entries):
                 taken = self._has(head) and head not in gone
                 if taken and (head == path or not isinstance(self._find(head), Core)):
                     raise KeyError(f"{dotted(path)} would overwrite {dotted(head)}")
-        removed = [path for path in gone if not any([p[: len(path)] == path for p, _ in pairs])]
+        # What lies above, at or below a new key is replaced, and need not be removed.
+        removed = [old for old in gone if not any([_in_line(old, path) for path, _ in pairs])]
         try:
             changes = nest([*[(path, REMOVE) for path in removed], *pairs])
         except ValueError as error:
@@ -187,7 +188,7 @@ class Rekeying(Entries):
         self,
         dim: int = 0,
         *,
-        sorted: bool | Sequence[NestedKey] | None = None,  # noqa: A002
+        sorted: bool | Sequence[NestedKey] | None = None,
     ) -> Tensor:
         """The concatenation of all tensors: as they come, by key if `sorted`, or of those keys."""
         return torch.cat(self._ordered(sorted), dim)
@@ -196,7 +197,7 @@ class Rekeying(Entries):
         self,
         dim: int = 0,
         *,
-        sorted: bool | Sequence[NestedKey] | None = None,  # noqa: A002
+        sorted: bool | Sequence[NestedKey] | None = None,
     ) -> Tensor:
         """Like `cat_from_tensordict`, along a new dimension."""
         return torch.stack(self._ordered(sorted), dim)
@@ -205,6 +206,10 @@ class Rekeying(Entries):
         if not isinstance(order, Sequence):
             order = Entries.keys(self, True, True, sort=bool(order))
         return [self._value_at(to_path(key), False) for key in order]
+
+
+def _in_line(one: Path, other: Path) -> bool:
+    return one[: len(other)] == other[: len(one)]
 
 
 def _equal(ours: Entry, theirs: Entry, batch: tuple[int, ...]) -> bool:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
+from .._compat import tree_flatten, tree_leaves, tree_unflatten
 from .._errors import mismatch
 from .._leaves import describe
 from .collection import TORCH_FUNCTIONS, TensorCollection
@@ -62,7 +64,7 @@ def _split(tensor: Any, split_size_or_sections: Any, dim: int = 0) -> Any:
     return TensorCollection.split(tensor, split_size_or_sections, dim)
 
 
-def _where(condition: Tensor, input: Any, other: Any, **kwargs: Any) -> Any:  # noqa: A002
+def _where(condition: Tensor, input: Any, other: Any, **kwargs: Any) -> Any:
     if isinstance(input, Core):
         return TensorCollection.where(input, condition, other, **kwargs)  # type: ignore[arg-type]
     return TensorCollection.where(other, ~condition, input, **kwargs)
@@ -114,6 +116,22 @@ def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -
     return results[0] if len(inputs) == 1 and isinstance(inputs[0], Core) else tuple(results)
 
 
+def _cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+    """Dynamo lets only tensors in and out of a branch, so the structure is traced beside it."""
+    structure, other = (tree_flatten(fn(*operands))[1] for fn in (true_fn, false_fn))
+    if structure != other:
+        raise TypeError("the branches of torch.cond must give the same keys and metadata")
+
+    def branch(fn: Any) -> Any:
+        return lambda: [leaf.clone() for leaf in tree_leaves(fn(*operands))]
+
+    return tree_unflatten(torch.cond(pred, branch(true_fn), branch(false_fn), ()), structure)
+
+
+def _checkpoint(fn: Any, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(lambda **given: fn(*args, **given), **kwargs)
+
+
 # Not Tensor.mul and its kin: Dynamo turns `record *= t` into `t.mul(record)`, and answering that
 # would lose the write, where declining makes it run the operator eagerly.
 TORCH_FUNCTIONS |= {
@@ -133,4 +151,6 @@ TORCH_FUNCTIONS |= {
     torch.split: _split,
     torch.where: _where,
     torch.autograd.grad: _grad,
+    "cond": _cond,
+    "tag_activation_checkpoint": _checkpoint,
 }

@@ -72,11 +72,11 @@ class Constraints:
                 yield from _scan(rule, values.detach(), rank, summaries)
 
     def _rules(self) -> list[_Rule]:
-        rules = [
-            _Rule(f"values {symbol} {limit}", functools.partial(_within, name, limit), _extremes)
-            for name, symbol in _SYMBOLS.items()
-            if (limit := getattr(self, name)) is not None
-        ]
+        rules = []
+        for name, symbol in _SYMBOLS.items():
+            if (limit := getattr(self, name)) is not None:
+                within = functools.partial(_within, name, limit)
+                rules.append(_Rule(f"values {symbol} {limit}", within, _extremes))
         if self.finite:
             rules.insert(0, _Rule("finite values", _is_finite, _extremes if rules else _total))
         if (step := self.multiple_of) is not None:

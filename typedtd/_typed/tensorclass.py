@@ -47,7 +47,7 @@ def tensorclass(cls: Any = None, /, **options: Any) -> Any:
     if cls is None:
         return lambda cls: tensorclass(cls, **options)
     if isinstance(cls, RecordMeta):  # its base is one, so it has been built
-        body = dict(cls._body)
+        body, options = dict(cls._body), cls._options | options
     else:
         body = {k: v for k, v in vars(cls).items() if k not in ("__dict__", "__weakref__")}
         inherited = [base for base in reversed(cls.__mro__[1:]) if dataclasses.is_dataclass(base)]
