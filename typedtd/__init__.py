@@ -11,7 +11,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from . import _data  # noqa: F401 (it teaches `load` the other formats)
     from ._dtypes import Complex, Floating, Integer
     from ._errors import Fault, FileFormatError, LockedError, SchemaError, ValidationError
-    from ._keys import NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
+    from ._keys import KEY_SEPARATOR, NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
     from ._leaves import (
         MetaData,
         NonTensor,
@@ -39,13 +39,15 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         group_by,
         is_leaf_nontensor,
         is_tensor_collection,
+        make_tensordict,
         merge_tensordicts,
         pad,
         save,
     )
     from ._record.joins import lazy_stack, maybe_dense_stack
     from ._record.lazy import LazyStackedTensorDict
-    from ._record.padding import pad_sequence
+    from ._record.packing import PackLayout
+    from ._record.padding import pad_sequence, unpad_sequence
     from ._schema import (
         FieldInfo,
         Finite,
@@ -62,6 +64,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from .testing import assert_close
 
     TensorDictBase = TensorCollection
+    assert_allclose_td = assert_close
 else:
 
     def __getattr__(name):
@@ -72,6 +75,7 @@ else:
 
 
 __all__ = [
+    "KEY_SEPARATOR",
     "Complex",
     "Fault",
     "FieldInfo",
@@ -87,6 +91,7 @@ __all__ = [
     "NonTensorData",
     "NonTensorStack",
     "OneHot",
+    "PackLayout",
     "Rows",
     "SchemaError",
     "SchemaInfo",
@@ -98,6 +103,7 @@ __all__ = [
     "Unbatched",
     "UnbatchedTensor",
     "ValidationError",
+    "assert_allclose_td",
     "assert_close",
     "cat",
     "collate",
@@ -126,6 +132,7 @@ __all__ = [
     "is_tensorclass",
     "lazy_stack",
     "load",
+    "make_tensordict",
     "maybe_dense_stack",
     "merge_tensordicts",
     "migration",
@@ -136,6 +143,7 @@ __all__ = [
     "set_printoptions",
     "stack",
     "tensorclass",
+    "unpad_sequence",
     "unravel_key",
     "unravel_key_list",
     "unravel_key_to_tuple",

@@ -35,6 +35,7 @@ __all__ = [
     "is_compiling",
     "is_mapped",
     "ragged_dim",
+    "raw_storage_of",
     "register_pytree_node",
     "run_while_tracing",
     "shares_memory",
@@ -50,6 +51,9 @@ __all__ = [
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+
+raw_storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+"""`storage_of`, for an ordinary tensor outside `torch.func`."""
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
@@ -90,7 +94,7 @@ def storage_of(tensor: Tensor) -> int:
     tensor = _unwrapped(tensor)
     if not torch._C._has_storage(tensor):
         return id(tensor)
-    return torch._C._storage_address(tensor)  # type: ignore[attr-defined, no-any-return]
+    return raw_storage_of(tensor)
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from ._errors import brief
 
 NestedKey: TypeAlias = str | tuple["NestedKey", ...]
 Path: TypeAlias = tuple[str, ...]
+
+KEY_SEPARATOR: Final = "."
+"""What `flatten_keys` puts between names."""
 
 MAX_DEPTH = 64
 """How deep records, and the values in them, may nest in a file."""

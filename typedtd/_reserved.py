@@ -28,7 +28,7 @@ RESERVED: Final = CONSTRUCTOR_ARGUMENTS | frozenset(
     map_iter masked_fill masked_fill_ masked_select max maximum maximum_ maybe_dense_stack mean min
     minibatches minimum minimum_ mod moveaxis movedim mul mul_ named_apply nanmean nansum narrow
     ndim ndimension neg neg_ new_empty new_full new_ones new_tensor new_zeros non_tensor_items norm
-    numel numpy pad param_count parse permute pin_memory pin_memory_ pop popitem pow pow_ prod
+    numel numpy pack pad param_count parse permute pin_memory pin_memory_ pop popitem pow pow_ prod
     quantile rand reciprocal reciprocal_ record_stream refine_names rename rename_ rename_key_
     rename_keys repeat repeat_interleave replace requires_grad requires_grad_ reshape roll rot90
     round round_ rsub save select separates set set_ set_at_ set_non_tensor setdefault shape shard

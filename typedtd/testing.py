@@ -17,23 +17,28 @@ if TYPE_CHECKING:
 
 __all__ = ["assert_close", "records"]
 
+_ONE_SIDED = ("not expected", "missing")
+
 _R = TypeVar("_R", bound=TypedTensorDict)
 
 
 def assert_close(
     actual: TensorCollection,
     expected: TensorCollection,
-    *,
     rtol: float | None = None,
     atol: float | None = None,
-    equal_nan: bool = False,
+    equal_nan: bool = True,
+    *,
+    intersection: bool = False,
+    msg: str = "",
     check_device: bool = True,
     check_dtype: bool = True,
 ) -> None:
     """Assert that two records have one batch size, the same keys, and close values.
 
     Tensors are compared by `torch.testing.assert_close`, whose options these are, and other values
-    exactly. The records' classes need not match. The failure lists the path of every difference.
+    exactly. The records' classes need not match. The failure lists the path of every difference,
+    after `msg`. With `intersection`, keys that only one record has are ignored.
     """
     __tracebackhide__ = True
     for record in (actual, expected):
@@ -43,20 +48,31 @@ def assert_close(
         raise ValueError("give both rtol and atol, or neither")
     options = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}
     options |= {"check_device": check_device, "check_dtype": check_dtype}
-    if found := _differences(actual, expected, (), options):
+    found = _differences(actual, expected, (), options)
+    if found := [item for item in found if not (intersection and item[1] in _ONE_SIDED)]:
         lines = [f"{dotted(path) or 'the record'}: {text}" for path, text in found]
-        raise AssertionError("\n  ".join([plural(len(found), "difference"), *lines]))
+        raise AssertionError(
+            "\n  ".join([f"{msg} {plural(len(found), 'difference')}".lstrip(), *lines])
+        )
 
 
 def _differences(actual: Entry, expected: Entry, path: tuple[str, ...], options: Any) -> list[Any]:
     ours, theirs = as_leaf(actual), as_leaf(expected)
     if isinstance(ours, Branch) and isinstance(theirs, Branch) and ours._batch == theirs._batch:
         found = []
+        if (
+            ours._members
+            and len(ours._members) == len(theirs._members)
+            and ours._arranged_as(theirs)  # type: ignore[attr-defined]
+        ):
+            for at, pair in enumerate(zip(ours._members, theirs._members, strict=True)):
+                found += _differences(*pair, (*path, str(at)), options)
+            return found
         for key in dict.fromkeys([*theirs._data, *ours._data]):
             if key in ours._data and key in theirs._data:
                 found += _differences(ours._data[key], theirs._data[key], (*path, key), options)
             else:
-                found.append(((*path, key), "missing" if key in theirs._data else "not expected"))
+                found.append(((*path, key), _ONE_SIDED[key in theirs._data]))
         return found
     if isinstance(ours, Branch) or not ours._same(theirs):
         shown = [

@@ -34,7 +34,7 @@ class Embeddings(TypedTensorDict):
     word_embeddings: Table
     position_embeddings: Table
     token_type_embeddings: Table
-    norm: Norm = field(key="LayerNorm")
+    layer_norm: Norm = field(key="LayerNorm")
 
 
 class Dense(TypedTensorDict):
@@ -42,7 +42,7 @@ class Dense(TypedTensorDict):
 
 
 class Output(Dense):
-    norm: Norm = field(key="LayerNorm")
+    layer_norm: Norm = field(key="LayerNorm")
 
 
 class Projections(TypedTensorDict):

@@ -11,14 +11,14 @@ ROUNDS = 301
 ROUND_SECONDS = 0.001
 
 
-def interleaved(statements, namespace):
+def interleaved(statements, namespace, rounds=ROUNDS):
     """For each statement, its time in microseconds in each of many short, alternating rounds."""
     timers = [timeit.Timer(statement, globals=namespace) for statement in statements]
     counts = [max(1, int(ROUND_SECONDS / (min(t.repeat(3, 20)) / 20))) for t in timers]
     times = [[] for _ in timers]
-    for _ in range(ROUNDS):
-        for rounds, timer, count in zip(times, timers, counts, strict=True):
-            rounds.append(timer.timeit(count) / count * 1e6)
+    for _ in range(rounds):
+        for found, timer, count in zip(times, timers, counts, strict=True):
+            found.append(timer.timeit(count) / count * 1e6)
     return times
 
 

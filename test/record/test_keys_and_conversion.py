@@ -383,3 +383,16 @@ def test_print_options():
     assert "<i>" not in page
     with pytest.raises(TypeError, match="Did you mean 'show_dtype'"):
         typedtd.set_printoptions(show_dtypes=False)
+
+
+def test_pack():
+    record = mixed(ids_of(2, 3)).select("wide", "crowd", "tag")
+    packed, layout = record.pack()
+    assert packed.shape == (2, 3, 12)
+    typedtd.assert_close(layout.unpack(packed[0]), record[0])
+    assert type(layout.unpack(packed)["crowd"]) is Inner
+    assert record.select("crowd", "wide").pack(layout=layout)[0].equal(packed)
+    with refused("the layout's"):
+        record.select("wide").pack(layout=layout)
+    with refused("one dtype"):
+        mixed(ids_of(2)).select("id", "wide").pack()

@@ -209,13 +209,15 @@ def test_pad_sequence():
         "s": ["row 1", "row 2"],
         "masks": {"a": [[False, True], [True, True]], "n": {"b": [[True, True], [False, True]]}},
     }
-    assert rows[0]["a"].tolist() == [1]
+    assert list(map(values, typedtd.unpad_sequence(padded))) == list(map(values, rows))
     batches = pad_sequence([plain(a=[1], s=["p"]), plain(a=[2, 3], s=["q", "r"])], return_mask="m")
     assert values(batches) == {
         "a": [[1, 0], [2, 3]],
         "s": [["p", None], ["q", "r"]],
         "m": {"a": [[True, False], [True, True]]},
     }
+    assert typedtd.unpad_sequence(batches, "m")[0]["s"] == ["p"]
+    assert typedtd.unpad_sequence(batches.exclude("m"), batches["m", "a"])[0].batch_size == (1,)
     collated = typedtd.collate(rows, pad_keys=["a"], nested_keys=[("n", "b")], mask_key="m")
     assert collated["n", "b"].is_nested
     assert values(collated)["m"] == {"a": [[True, False], [True, True]]}

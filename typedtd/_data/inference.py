@@ -19,7 +19,7 @@ from .._formats.kinds import format_of
 from .._keys import Path
 from .._leaves import Leaf, Ragged, Rows, Tree
 from .._record import TensorDict
-from .._record.collection import shared_start
+from .._record.importing import shared_start
 from .._reserved import attribute_name
 from .._schema import UNSET
 from .._schema.columns import Column

@@ -138,5 +138,5 @@ class NonTensorStack(Rows[T]):
 
 
 def is_non_tensor(data: object) -> bool:
-    """Whether a value is a `NonTensorData`, `MetaData` or `Rows`, as a plain record's `get` gives."""
+    """Whether a value is a `NonTensorData`, a `MetaData` or `Rows`."""
     return isinstance(data, (MetaData, Rows))

@@ -164,8 +164,10 @@ def probe(batch: Shape, device: torch.device | None = None) -> Tensor:
 
 def broadcasts(shape: Shape, target: Shape) -> bool:
     """Whether `shape` expands to `target`."""
-    return len(shape) <= len(target) and all(
-        size in (1, wanted) for size, wanted in zip(shape[::-1], target[::-1], strict=False)
+    spare = len(target) - len(shape)
+    return spare >= 0 and (
+        shape == target[spare:]
+        or all([size in (1, wanted) for size, wanted in zip(shape, target[spare:], strict=True)])
     )
 
 
@@ -182,7 +184,14 @@ def expansion(batch: Shape, target: Shape) -> Rebatch:
     if not broadcasts(batch, target):
         raise mismatch(f"batch size {list(target)}", f"batch size {list(batch)}")
     rank, added = len(batch), (None,) * (len(target) - len(batch))
-    return Rebatch(lambda t: t.expand(target + t.shape[rank:]), lambda names: added + names)
+    vectors = (*target, -1)
+
+    def expanded(tensor: Tensor) -> Tensor:
+        if tensor.ndim == rank + 1:
+            return tensor.expand(*vectors)
+        return tensor.expand(target + (-1,) * (tensor.ndim - rank))
+
+    return Rebatch(expanded, lambda names: added + names)
 
 
 def bad_rows(mask: Tensor, expected: str, found: str, hint: str = "") -> ValidationError:

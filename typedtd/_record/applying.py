@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import mismatch
+from .._errors import ValidationError, mismatch, under
 from .._keys import Path, from_path
 from .._leaves import Entry, Index, Leaf, Shape, as_leaf, describe, run
 from .._schema import UNSET
-from .core import BatchSize, Core, Device, holds_values, new, to_batch, traits_of
+from .core import BatchSize, Core, Device, holds_values, new, to_batch
 from .entries import Entries
 from .pointwise import Pointwise
 from .writes import BINDING
@@ -82,7 +83,7 @@ class Applying(Pointwise, Entries):
         call_on_nested: bool = False,
         out: TensorCollection | None = None,
     ) -> Self:
-        """Like `apply`, but `fn` first gets the entry's name, or with `nested_keys` its whole key."""
+        """Like `apply`, but `fn` first gets the entry's name, or with `nested_keys` its key."""
         key = from_path if nested_keys else lambda path: path[-1]
         call = Call(fn, key, default, call_on_nested, filter_empty)
         return self._call(call, others, batch_size, device, names, inplace, out)
@@ -130,39 +131,57 @@ class Applying(Pointwise, Entries):
                 raise mismatch(self._describe(), describe(other))
             if call.default is UNSET and other._data.keys() != self._data.keys():
                 self._check_keys(other)
-        simple = None if others or call.key else call.fn
-
-        def result(key: str, entry: Entry) -> Entry:
-            if simple and type(entry) is Tensor:
-                return simple(entry)
-            if not holds_values(entry):
-                return None if batch is None else entry._map(Tensor.clone)
-            here = (*path, key)
-            if not isinstance(entry, Applying) or call.on_nested:
-                return _called(
-                    call, here, as_leaf(entry), [o._data.get(key, UNSET) for o in others]
+        if self._schema is not None or others or call.key:
+            results = self._compute(partial(self._result, call, others, path, batch), batch)
+            return {key: entry for key, entry in results.items() if entry is not None}
+        results, fn = {}, call.fn
+        for key, entry in self._data.items():
+            try:
+                result = (
+                    fn(entry)
+                    if type(entry) is Tensor
+                    else self._result(call, (), path, batch, key, entry)
                 )
-            theirs = [other._data.get(key, self._plain()) for other in others]
+            except ValidationError as error:
+                raise ValidationError(under(key, error.errors), type(self).__name__) from None
+            if result is not None:
+                results[key] = result
+        return results
+
+    def _result(
+        self,
+        call: Call,
+        others: Sequence[Any],
+        path: Path,
+        batch: Shape | None,
+        key: str,
+        entry: Entry,
+    ) -> Entry:
+        if type(entry) is Tensor and not (others or call.key):
+            return call.fn(entry)
+        here = (*path, key)
+        if isinstance(entry, Applying) and not call.on_nested:
+            theirs = others and [other._data.get(key, self._plain()) for other in others]
             if batch is None:
                 return _Steps(entry._apply_in_place(call, theirs, here))
             child = entry._applied(call, theirs, here, batch + entry._batch[len(self._batch) :])
-            dropping = bool(entry._data) if call.filter_empty is None else call.filter_empty
+            dropping = call.filter_empty or (call.filter_empty is None and entry._data)
             return None if dropping and not child._data else child
-
-        results = self._compute(result, batch)
-        return {key: entry for key, entry in results.items() if entry is not None}
+        if not holds_values(entry):
+            return None if batch is None else entry._map(Tensor.clone)
+        return _called(call, here, as_leaf(entry), [o._data.get(key, UNSET) for o in others])
 
     def _applied(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
-        data = self._results(call, others, path, batch)
-        record = new(type(self), data if self._schema else self._admit(data, batch), batch)
-        record._rechecked()
-        if self._traits is None:
-            return record
-        device = self._device
-        if device is not None and any([t.device != device for t in record._tensors()]):
-            device = None
-        names = self._names if len(batch) == len(self._batch) else None
-        return new(type(self), record._data, batch, traits_of(names, device))
+        data, traits = self._results(call, others, path, batch), self._traits
+        if self._schema is not None:
+            record = new(type(self), data, batch)._rechecked()
+        else:
+            record = new(type(self), self._admit(data, batch), batch)
+        if traits is not None:
+            moved = traits.device and any([t.device != traits.device for t in record._tensors()])
+            names = traits.names if len(batch) == len(self._batch) else None
+            record._change_traits(names=names, device=None if moved else traits.device)
+        return record
 
 
 class _Steps(list[Any]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,14 @@ from .core import Core, new
 CastFilter: TypeAlias = Callable[[Path, Tensor], bool] | None
 Cast: TypeAlias = tuple[Core, int, list[Fault]]
 """A result, how many fields were cast, and the fields that refused."""
+
+# These parse their arguments quicker than `to` does.
+_METHODS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
+    torch.float16: Tensor.half,
+    torch.bfloat16: Tensor.bfloat16,
+    torch.float32: Tensor.float,
+    torch.float64: Tensor.double,
+}
 
 
 class Casting(Core):
@@ -34,11 +42,13 @@ class Casting(Core):
     def _cast(self, dtype: torch.dtype, only: CastFilter, path: Path, in_typed: bool) -> Cast:
         in_typed = in_typed or self._schema is not None
         fields = {} if self._schema is None else self._schema.fields
-        data, cast = {}, 0
+        cast = 0
+        data: dict[str, Any] = {}
+        convert = _METHODS.get(dtype) or (lambda tensor: tensor.to(dtype))
         refused: list[Fault] = []
         for key, entry in self._data.items():
             if type(entry) is Tensor and not (in_typed or only):
-                data[key], cast = entry.to(dtype), cast + 1
+                data[key], cast = convert(entry), cast + 1
                 continue
             leaf = as_leaf(entry)
             if isinstance(leaf, Casting):
@@ -53,14 +63,14 @@ class Casting(Core):
                 hint = "Declare it Floating to let it be cast" * dtype.is_floating_point
                 refused.append(Fault((key,), fields[key].spec.describe(), dtype_name(dtype), hint))
                 casts = False
-            data[key] = leaf._map(lambda tensor: tensor.to(dtype)) if casts else entry
+            data[key] = leaf._map(convert) if casts else entry
             cast += casts
-        record = new(type(self), data, self._batch, self._derived_traits())
+        record = new(type(self), data, self._batch, self._traits and self._derived_traits())
         return record._rechecked(), cast, refused
 
 
 class Casts(Casting):
-    """Each is `to(dtype)`. A `cast_filter` of `(path, tensor)` picks the tensors to cast instead."""
+    """Each is `to(dtype)`. A `cast_filter` of `(path, tensor)` picks the tensors to cast."""
 
     __slots__ = ()
 

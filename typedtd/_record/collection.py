@@ -28,6 +28,7 @@ from .joins import stack
 from .masking import Masking
 from .naming import Naming
 from .operators import Operators
+from .packing import Packing
 from .padding import Padding
 from .properties import Properties
 from .reductions import Reductions
@@ -47,6 +48,7 @@ class TensorCollection(
     Applying,
     Masking,
     Reductions,
+    Packing,
     Padding,
     Reordering,
     Parallel,
@@ -83,7 +85,7 @@ class TensorCollection(
             self._become(self._resized(batch))
 
     def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
-        """Give a plain record, and its nested ones, the longest batch size that their tensors share."""
+        """Give a plain record, and its nested ones, the longest batch size that fits."""
         for child in self._children():
             if child._schema is None:
                 TensorCollection.auto_batch_size_(child, batch_dims)
@@ -93,7 +95,11 @@ class TensorCollection(
         return self
 
     def _construct(self, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
-        if type(batch_size) in (list, tuple, torch.Size) and -1 in batch_size[1:]:
+        if (
+            type(batch_size) in (list, tuple, torch.Size)
+            and -1 in batch_size
+            and batch_size[0] >= 0
+        ):
             at = list(batch_size).index(-1)
             outer, inner = to_batch(batch_size[:at]), to_batch(batch_size[at + 1 :])
             ragged = self._ragged_of(values, outer, inner, names)
@@ -127,7 +133,7 @@ class TensorCollection(
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        key = higher_order_name(func) or func
+        key = func if func in TORCH_FUNCTIONS else higher_order_name(func)
         if key not in TORCH_FUNCTIONS:
             return NotImplemented
         return TORCH_FUNCTIONS[key](*args, **(kwargs or {}))
@@ -165,8 +171,9 @@ class TensorDict(TensorCollection):
             device = source._device if device is None else device
             if batch_size is None:
                 batch_size, names = source._batch, names or source._names
-        values = entries if source is None else entries_of(source)
-        self._construct({**values, **entries} if entries else values, batch_size, device, names)
+        if source is not None:
+            entries = entries_of(source) | entries if entries else entries_of(source)
+        self._construct(entries, batch_size, device, names)
         if lock:
             self._lock()
 

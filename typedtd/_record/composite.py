@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._errors import Fault, ValidationError, mismatch, under
-from .._keys import Path
+from .._keys import NestedKey, Path, to_path
 from .._leaves import Entry, Leaf, Rebatch, Shape, Step
 from .._leaves.ops import probe
 from .._schema import Intake
@@ -62,10 +62,10 @@ class Uneven(Leaf):
     def _describe(self) -> str:
         return self._text
 
-    def _refuse(self, *arguments: Any) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValidationError(self._faults)
 
-    def _refuse_by_key(self, *arguments: Any) -> NoReturn:
+    def _refuse_by_key(self, *args: Any, **kwargs: Any) -> NoReturn:
         """For the primitives that are too quick to add the key themselves."""
         raise ValidationError(under(self._key, self._faults))
 
@@ -171,8 +171,11 @@ class Composite(TensorCollection):
     def _unflat(self, separator: str) -> Any:
         return self._around(self._each(lambda member: member._unflat(separator)))
 
-    def _kept(self, paths: Sequence[Path], keeping: bool) -> Any:
-        return self._around(self._each(lambda member: member._kept(paths, keeping)))
+    def _kept(self, keys: Sequence[NestedKey], keeping: bool, strict: bool) -> Any:
+        for key in keys if strict and keeping else ():  # one member is enough to have it
+            self._owner(to_path(key))
+        strict = strict and not keeping
+        return self._around(self._each(lambda member: member._kept(keys, keeping, strict)))
 
     def _cast(self, dtype: torch.dtype, only: CastFilter, path: Path, in_typed: bool) -> Cast:
         records, counts, refused = zip(

@@ -62,6 +62,11 @@ _set = object.__setattr__  # typed records define __setattr__, which is slower
 def new(cls: type[R], data: Mapping[str, Entry], batch: Shape, traits: Traits | None = None) -> R:
     """A record of entries that are known to fit."""
     record = object.__new__(cls)
+    if cls._schema is None:
+        record._data = data  # type: ignore[assignment]
+        record._batch = batch
+        record._traits = traits
+        return record
     _set(record, "_data", data)
     _set(record, "_batch", batch)
     _set(record, "_traits", traits)
@@ -87,9 +92,9 @@ class Core(Branch):
     _plain: ClassVar[type[TensorDict]]
     """The class of results that have no schema."""
     # Later modules, which stand on the finished class, supply these.
-    _ragged: ClassVar[staticmethod[[Any, Any, Any], Any]]
-    _ragged_of: ClassVar[staticmethod[[Any, Shape, Shape, Any], Any]]
-    _stacked: ClassVar[staticmethod[[list[Any], int, Any], Any]]
+    _ragged: ClassVar[Any]
+    _ragged_of: ClassVar[Any]
+    _stacked: ClassVar[Any]
 
     @property
     def _kin(self) -> type[Any]:
@@ -117,11 +122,8 @@ class Core(Branch):
         return self._data  # type: ignore[return-value]
 
     def _change_traits(self, **changes: Any) -> None:
-        _set(
-            self,
-            "_traits",
-            Traits(**changes) if self._traits is None else self._traits._replace(**changes),
-        )
+        traits = Traits(**changes) if self._traits is None else self._traits._replace(**changes)
+        _set(self, "_traits", traits)
 
     def _derived_traits(self, rename: Callable[[Names], Names] | None = None) -> Traits | None:
         """The traits that a result inherits: names and device, but no lock."""
@@ -169,13 +171,17 @@ class Core(Branch):
         cls, values: Mapping[str, Any], batch: Shape, intake: Intake = STRICT
     ) -> dict[str, Entry]:
         """Values as the entries of a new record of this class."""
-        if are_tensors_of(batch, values.values()):
-            return dict(values)
-        return gather(values.items(), lambda _, value: cls._infer(value, batch), cls.__name__)
+        entries = dict(values)
+        others = unfit(entries, batch)
+        if others and (others := [item for item in others if not _is_child(item[1], batch)]):
+            gather(others, lambda _, value: cls._infer(value, batch), cls.__name__, (), entries)
+        return entries
 
     @classmethod
     def _infer(cls, value: Any, batch: Shape) -> Entry:
         """The entry for a value that no schema declares."""
+        if type(value) is dict:
+            return new(cls._plain, cls._plain._admit(entries_of(value), batch), batch)
         if batch and type(value) is list and isinstance(innermost(value), Core):
             value = cls._listed_records(value)
         if isinstance(value, (Mapping, Tree)):
@@ -284,14 +290,14 @@ class Core(Branch):
 
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Self:
         """`batch` is the new batch size, where the caller knows it anyway."""
-        fn = op.fn
+        fn, source = op.fn, self._data
         data = {}
-        for key, entry in self._data.items():
+        for key, entry in source.items():
             data[key] = fn(entry) if isinstance(entry, Tensor) else entry._rebatch(op)
         if batch is None:
             # It is whatever the operation left in front of a field's own dimensions. So no
             # operation needs a rule for it, and symbolic sizes stay symbolic.
-            for key, entry in self._data.items():
+            for key, entry in source.items():
                 if isinstance(entry, Tensor):
                     shape = tuple(data[key].shape)
                     batch = shape[: len(shape) - entry.ndim + len(self._batch)]
@@ -369,11 +375,12 @@ class Core(Branch):
 
     def _copy(self, plain: bool = False) -> Any:
         """New records, nested ones too, around the same leaves."""
-        data = {
-            key: entry._copy(plain) if isinstance(entry, Core) else entry
-            for key, entry in self._data.items()
-        }
-        return new(self._plain if plain else type(self), data, self._batch, self._derived_traits())
+        data = dict(self._data)
+        for key, entry in data.items():
+            if type(entry) is not Tensor and isinstance(entry, Core):
+                data[key] = entry._copy(plain)
+        traits = self._traits and self._derived_traits()
+        return new(self._plain if plain else type(self), data, self._batch, traits)
 
     def _drop(self, unwanted: Callable[[Entry], bool]) -> None:
         """Remove entries, at any depth, from a new plain record."""
@@ -402,18 +409,23 @@ class Core(Branch):
         return found
 
 
-def are_tensors_of(batch: Shape, values: Iterable[Any]) -> bool:
-    """Whether values are ordinary dense tensors whose shapes start with a batch size."""
-    rank, known = len(batch), None
-    for value in values:
+def unfit(values: dict[str, Any], batch: Shape) -> list[tuple[str, Any]]:
+    """The items other than ordinary dense tensors whose shapes start with a batch size."""
+    rank, known, others = len(batch), None, []
+    for key, value in values.items():
         if type(value) is not Tensor or value.is_nested:
-            return False
-        shape = value.shape
-        if shape != known:  # slicing a shape takes as long as all the rest
-            if tuple(shape)[:rank] != batch:
-                return False
-            known = shape
-    return True
+            others.append((key, value))
+        elif (shape := value.shape) != known:  # slicing a shape takes as long as all the rest
+            if tuple(shape)[:rank] == batch:
+                known = shape
+            else:
+                others.append((key, value))
+    return others
+
+
+def _is_child(value: Any, batch: Shape) -> bool:
+    """Whether a value is an ordinary plain record of just this batch size."""
+    return type(value) is Core._plain and value._batch == batch and type(value._data) is dict
 
 
 def read(entry: Entry) -> Any:
@@ -438,6 +450,11 @@ def entries_of(source: Any) -> dict[str, Any]:
     """A record's entries, or a mapping's values with nested keys grouped."""
     if isinstance(source, Branch):
         return dict(source._data)
+    if type(source) is dict:
+        for key in source:
+            if type(key) is not str:
+                return nest(source.items())
+        return source.copy()
     if isinstance(source, Mapping):
         return nest(source.items())
     raise TypeError(f"expected a record or a mapping, not {describe(source)}")
@@ -451,6 +468,12 @@ def as_tree(record: Core, riding: bool = False) -> Tree:
 
 def to_batch(batch_size: Any) -> Shape:
     """A user's batch size as a tuple."""
+    if type(batch_size) in (list, tuple, torch.Size):
+        for size in batch_size:
+            if type(size) is not int or size < 0:
+                break
+        else:
+            return tuple(batch_size)
     sizes = batch_size if isinstance(batch_size, Iterable) else (batch_size,)
     try:
         batch = tuple([s if isinstance(s, SIZES) else s.__index__() for s in sizes])

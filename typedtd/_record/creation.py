@@ -81,7 +81,7 @@ class Creation(Core):
         return record if place is None else record._moved(place)
 
     def _fresh(self, batch: Shape, rank: int, like: Callable[[Tensor, Shape], Tensor]) -> Self:
-        """A record with `batch` in place of the first `rank` dimensions, and nothing in its rows."""
+        """A record with `batch` in place of the first `rank` dimensions, and empty rows."""
         record, own = self._dense(), batch + self._batch[rank:]
         fields = self._schema.fields if self._schema else {}
 
@@ -99,7 +99,7 @@ class Creation(Core):
 
         names = self._names if len(batch) == rank else None
         traits = traits_of(names, self._device)
-        return new(type(record), record._compute(fresh, own), own, traits)._rechecked()
+        return new(type(record), record._compute(fresh, own), own, traits)._rechecked()  # type: ignore[no-any-return]
 
     def new_tensor(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -144,7 +144,7 @@ def _move_back(origin: weakref.ref[Devices], moved: Any) -> None:
     if record is not None and record is not moved:
         changes = _like(moved, record)
         for key in [key for key in record._data if key not in changes]:
-            del record[key]  # type: ignore[misc, union-attr]
+            del record[key]
         with torch.no_grad() if record._locked else torch.enable_grad():
             record._update(changes, record._locked, True)
 
@@ -179,7 +179,7 @@ class Arriving(Storage):
 
     note: ClassVar[str] = "copied without blocking"
 
-    def __init__(self, entries: Any, events: list[torch.Event]) -> None:
+    def __init__(self, entries: MutableMapping[str, Entry], events: list[torch.Event]) -> None:
         self._entries = entries
         self._events = events
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._errors import ValidationError, dotted, mismatch, under
-from .._keys import NestedKey, Patch, Path, from_path, nest, to_path
-from .._leaves import Entry, Index, Leaf, NonTensorData, as_leaf, describe, run
+from .._keys import NestedKey, Patch, Path, nest, to_path
+from .._leaves import Entry, Index, Leaf, NonTensorData, as_leaf, describe, is_non_tensor, run
 from .._schema import UNSET
 from .._storage import REMOVE, Changes
 from .core import Core, entries_of, holds_values, new
+from .shortcuts import peek, set_quickly, update_quickly
 from .writes import BINDING, Writable
 
 if TYPE_CHECKING:
@@ -99,7 +100,8 @@ class Entries(Writable):
         key that its class does not declare raises `KeyError`. Unlike `[key]`, a plain record gives
         what is not a tensor as `NonTensorData`, `MetaData` or `Rows`.
         """
-        if type(key) is str and type(entry := self._data.get(key)) is Tensor:
+        entry = self._data.get(key) if type(key) is str else peek(self, key)
+        if type(entry) is Tensor:
             return entry
         return self._get(to_path(key), default)
 
@@ -122,31 +124,37 @@ class Entries(Writable):
 
     def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
         """The `items` that are metadata, or have an object for each row."""
-        listed = self._listed(include_nested, False, None, False)
-        return tuple(
-            [(k, o._value(name, e, True)) for k, o, name, e in listed if not holds_values(e)]
-        )
+        listed = self._listed(include_nested, False, None, False, True)
+        return tuple([(key, value) for key, value in listed.items() if is_non_tensor(value)])
 
     def _listed(
-        self, nested: bool, leaves_only: bool, is_leaf: IsLeaf, sort: bool, path: Path = ()
-    ) -> list[tuple[Any, Entries, str, Entry]]:
-        """Each entry with its nested key, the record that has it, and its key there."""
-        found: list[tuple[Any, Entries, str, Entry]] = []
-        for key in sorted(self._data.keys()) if sort else self._data.keys():
-            entry = self._data[key]
+        self,
+        nested: bool,
+        leaves_only: bool,
+        is_leaf: IsLeaf,
+        sort: bool,
+        reading: bool,
+        path: Path = (),
+    ) -> dict[Any, Any]:
+        """The entries by nested key; with `reading`, their values."""
+        data, found = self._data, {}
+        for key in sorted(data.keys()) if sort else data.keys():
+            entry = data[key]
+            full = path + (key,) if path else key
+            if type(entry) is Tensor and is_leaf is None:
+                found[full] = entry
+                continue
             is_record = isinstance(entry, Entries)
-            if is_leaf is None:
-                leaf = not is_record and holds_values(entry)
-            else:
-                leaf = is_leaf(type(self._value(key, entry, True)))
-            item = ((*path, key) if path else key, self, key, entry)
-            inner = (
-                entry._listed(nested, leaves_only, is_leaf, sort, (*path, key))
-                if nested and is_record and not leaf
-                else []
+            value = (
+                self._value(key, entry, True) if (reading or is_leaf) and not is_record else entry
             )
-            own = [item] if leaf or not leaves_only else []
-            found += own + inner if sort else inner + own
+            leaf = is_leaf(type(value)) if is_leaf else not is_record and holds_values(entry)
+            if sort and (leaf or not leaves_only):
+                found[full] = value
+            if nested and is_record and not leaf:
+                found |= entry._listed(nested, leaves_only, is_leaf, sort, reading, (*path, key))
+            if leaf or not leaves_only:
+                found[full] = value
         return found
 
     def keys(
@@ -163,8 +171,7 @@ class Entries(Writable):
         """
         if not (include_nested or leaves_only or sort):
             return self._data.keys()
-        listed = self._listed(include_nested, leaves_only, is_leaf, sort)
-        return {item[0]: None for item in listed}.keys()
+        return self._listed(include_nested, leaves_only, is_leaf, sort, False).keys()
 
     @property
     def sorted_keys(self) -> list[str]:
@@ -180,8 +187,7 @@ class Entries(Writable):
         sort: bool = False,
     ) -> Iterator[Any]:
         """What `get` gives for each of `keys()`."""
-        listed = self._listed(include_nested, leaves_only, is_leaf, sort)
-        return iter([owner._value(name, entry, True) for _, owner, name, entry in listed])
+        return iter(self._listed(include_nested, leaves_only, is_leaf, sort, True).values())
 
     def items(
         self,
@@ -192,25 +198,13 @@ class Entries(Writable):
         sort: bool = False,
     ) -> Iterator[tuple[Any, Any]]:
         """The pairs of `keys()` and `values()`."""
-        listed = self._listed(include_nested, leaves_only, is_leaf, sort)
-        return iter([(key, owner._value(name, entry, True)) for key, owner, name, entry in listed])
+        return iter(self._listed(include_nested, leaves_only, is_leaf, sort, True).items())
 
     def set(self, key: NestedKey, item: Any, inplace: bool = False) -> Self:
         """Bind a key to a value. With `inplace`, copy into the entry if there is one."""
-        if not inplace and self._set_quickly(key, item):
+        if not inplace and set_quickly(self, key, item):
             return self
         return self._update(nest([(key, item)]), inplace, merging=False)
-
-    def _set_quickly(self, key: Any, value: Any) -> bool:
-        """Bind a tensor in a plain record, if nothing stands in the way."""
-        if type(self._data) is not dict or self._schema is not None:
-            return False
-        if type(key) is str:
-            if taken := self._takes_as_they_are((value,)):
-                self._data[key] = value
-            return taken
-        child = self._data.get(key[0]) if type(key) is tuple and len(key) > 1 else None
-        return isinstance(child, Entries) and child._set_quickly(from_path(key[1:]), value)
 
     def setdefault(self, key: NestedKey, default: Any) -> Any:
         """The value at a key, which is first bound to `default` if it is not there."""
@@ -253,6 +247,9 @@ class Entries(Writable):
             values: More new values.
         """
         source = input_dict_or_td
+        usual = not (clone or inplace or values) and keys_to_update is None
+        if usual and update_quickly(self, source):
+            return self
         if update_batch_size and isinstance(source, Core) and source._batch != self._batch:
             self._check_resizable(source._batch)
             kept = {key: entry for key, entry in self._data.items() if key not in source._data}
@@ -291,7 +288,7 @@ class Entries(Writable):
         return self
 
     def _receive(self, result: Core, replacing: bool) -> Self:
-        """Hold a result, as for `out=`: copied in, or with `replacing`, in place of all there is."""
+        """Hold a result, as for `out=`: copied in, or with `replacing`, in place of all else."""
         if not replacing:
             if result._batch != self._batch:
                 raise mismatch(f"an out of batch size {list(result._batch)}", describe(self))
@@ -339,9 +336,6 @@ class Entries(Writable):
         return self
 
     def _update(self, changes: Changes, inplace: bool, merging: bool) -> Self:
-        if not inplace and self._takes_as_they_are(changes.values()):
-            self._data.update(changes)
-            return self
         steps = []
         if inplace:
             existing, changes = self._split_by_presence(changes)
@@ -412,30 +406,23 @@ class Entries(Writable):
             strict: Raise `KeyError` for a key that is not there.
             as_tensordict: If false, keep the class, which refuses unless the others are optional.
         """
-        data = self._data
-        if not inplace and as_tensordict and type(data) is dict:
-            chosen = {key: data.get(key) for key in keys}
-            if all([type(entry) is Tensor for entry in chosen.values()]):
-                return new(
-                    self._plain, chosen, self._batch, self._traits and self._derived_traits()
-                )  # type: ignore[arg-type]
+        if as_tensordict and not inplace:
+            return self._kept(keys, True, strict)
         paths = [to_path(key) for key in keys]
         for path in paths if strict else ():
             self._owner(path)
-        if not inplace and as_tensordict:
-            return self._kept(paths, True)
         others = self._others([path for path in paths if self._has(path)])
-        return (
-            self._without(others, True)
-            if inplace
-            else self._replaced(nest([(p, REMOVE) for p in others]))
-        )  # type: ignore[return-value]
+        if inplace:
+            return self._without(others, True)
+        return self._replaced(nest([(path, REMOVE) for path in others]))  # type: ignore[return-value]
 
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> TensorDict:
         """A plain record without these keys, around the same tensors.
 
         A plain record ignores keys that are not there; a typed one raises for undeclared ones.
         """
+        if not inplace:
+            return self._kept(keys, False, True)
         paths = [to_path(key) for key in keys]
         for path in paths:
             if self._is_declared(path):
@@ -460,7 +447,7 @@ class Entries(Writable):
 
     def _without(self, paths: Sequence[Path], inplace: bool) -> TensorDict:
         if not inplace:
-            return self._kept(paths, False)
+            return self._kept(paths, False, False)
         paths = [
             path
             for path in paths
@@ -470,21 +457,41 @@ class Entries(Writable):
         self._remove(list(outermost))
         return self  # type: ignore[return-value]
 
-    def _kept(self, paths: Sequence[Path], keeping: bool) -> TensorDict:
-        """A plain record with only what is at these paths, or with all else. Some may be absent."""
-        groups, source, data = self._grouped(paths), self._data, {}
-        for key in [key for key in groups if key in source] if keeping else source:
-            rests = groups.get(key)
-            if rests and not all(rests) and not keeping:
-                continue
-            entry = source[key]
-            if type(entry) is Tensor or not isinstance(entry, Entries):
-                if not (keeping and all(rests or ())):
-                    data[key] = entry
-            elif not (rests and all(rests)):
-                data[key] = entry._copy()
-            elif (child := entry._kept(rests, keeping))._data or not keeping:
-                data[key] = child
+    def _kept(self, keys: Sequence[NestedKey], keeping: bool, strict: bool) -> TensorDict:
+        """A plain record with only what is at these keys, or with all else.
+
+        `strict` raises for a key that a schema does not declare, or that is to be kept and absent.
+        """
+        source, schema = self._data, self._schema
+        whole: list[str] = []
+        inner: dict[str, list[Path]] = {}
+        for key in keys:
+            name, rest = (key, ()) if type(key) is str else ((path := to_path(key))[0], path[1:])
+            name = name if schema is None else schema.aliases.get(name, name)
+            if name not in source:
+                if strict and (keeping if schema is None else name not in schema.fields):
+                    raise self._missing(name)
+            elif not rest:
+                whole.append(name)
+            elif isinstance(source[name], Core):
+                inner.setdefault(name, []).append(rest)
+            elif strict and keeping:
+                self._owner(path)
+        data = {name: source[name] for name in whole} if keeping else dict(source)
+        for name in () if keeping else whole:
+            data.pop(name, None)
+        for name, entry in data.items():
+            if (
+                type(entry) is not Tensor
+                and isinstance(entry, Core)
+                and (keeping or name not in inner)
+            ):
+                data[name] = entry._copy()
+        for name, rests in inner.items():
+            if name not in whole and (
+                (child := source[name]._kept(rests, keeping, strict))._data or not keeping
+            ):
+                data[name] = child
         return new(self._plain, data, self._batch, self._traits and self._derived_traits())
 
 

@@ -77,7 +77,7 @@ class Exporting(Pieces, Rekeying):
         convert_tensors: bool | Literal["numpy"] = False,
         tolist_first: bool = False,
     ) -> Any:
-        """Each row's `to_dict`, or without `convert_nodes` the row, in lists nested like the batch."""
+        """Each row's `to_dict`, or without `convert_nodes` each row, in nested lists."""
         options: dict[str, Any] = {"convert_tensors": convert_tensors, "tolist_first": tolist_first}
         if self._batch:
             rows = self._unbound(0)
@@ -90,7 +90,7 @@ class Exporting(Pieces, Rekeying):
             key: Exporting.to_namedtuple(e) if isinstance(e, Exporting) else as_leaf(e)._export()
             for key, e in self._data.items()
         }
-        return (dest_cls or collections.namedtuple("Record", list(values)))(**values)  # type: ignore[misc]
+        return (dest_cls or collections.namedtuple("Record", list(values)))(**values)
 
     def to_pytree(self) -> Any:
         """The tree that `from_pytree` was given, with this record's values as its leaves."""

@@ -26,7 +26,7 @@ class Files(Core):
 
     __slots__ = ()
 
-    _load_foreign: ClassVar[staticmethod[[Any, FilePath], Any]]
+    _load_foreign: ClassVar[Any]
     """Set by the layer that reads other formats, which stands on typed records."""
 
     def save(self, path: FilePath) -> Self:

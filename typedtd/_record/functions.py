@@ -15,7 +15,7 @@ from .._formats import FilePath
 from .._keys import NestedKey, nest, to_path
 from .._leaves import Ragged, describe
 from .collection import TensorCollection, TensorDict
-from .core import Core, Device
+from .core import BatchSize, Core, Device
 from .importing import Framing
 from .joins import stack
 
@@ -29,12 +29,26 @@ def load(path: FilePath, *, device: Device | None = None, verify: bool = False) 
 
 def save(data: _Record, path: FilePath) -> _Record:
     """The same as `data.save(path)`."""
-    return TensorCollection.save(data, path)  # type: ignore[return-value]
+    return TensorCollection.save(data, path)
 
 
 def from_dict(d: Mapping[Any, Any], **options: Unpack[Framing]) -> TensorDict:
     """The same as `TensorDict.from_dict`."""
     return TensorDict.from_dict(d, **options)
+
+
+def make_tensordict(
+    input_dict: Mapping[Any, Any] | None = None,
+    batch_size: BatchSize | None = None,
+    device: Device | None = None,
+    auto_batch_size: bool = False,
+    **entries: Any,
+) -> TensorDict:
+    """`TensorDict.from_dict`, with more entries by keyword."""
+    values = {**(input_dict or {}), **entries}
+    return TensorDict.from_dict(
+        values, batch_size=batch_size, device=device, auto_batch_size=auto_batch_size
+    )
 
 
 def from_any(obj: Any, **options: Unpack[Framing]) -> Any:
@@ -69,12 +83,12 @@ def fromkeys(keys: Iterable[NestedKey], value: Any = 0) -> TensorDict:
 
 def pad(tensordict: _Record, pad_size: Sequence[int], value: float = 0.0) -> _Record:
     """The same as `tensordict.pad`."""
-    return TensorCollection.pad(tensordict, pad_size, value)  # type: ignore[return-value]
+    return TensorCollection.pad(tensordict, pad_size, value)
 
 
 def dense_stack_tds(td_list: Iterable[_Record], dim: int = 0) -> _Record:
     """`stack`, with any lazy stacks among the records made dense."""
-    return stack([record._densified(torch.strided) for record in td_list], dim)
+    return stack([TensorCollection.densify(record) for record in td_list], dim)
 
 
 def is_tensor_collection(datatype: object) -> bool:
@@ -121,7 +135,7 @@ def group_by(tensordict: _Record, key: NestedKey) -> tuple[Tensor, tuple[_Record
     if not isinstance(values, Tensor) or values.is_nested or values.shape != tensordict._batch:
         raise mismatch(f"one number for each row at {key!r}", describe(values))
     ordered, order = values.reshape(-1).sort(stable=True)
-    distinct, counts = ordered.unique_consecutive(return_counts=True)
+    distinct, counts = torch.unique_consecutive(ordered, return_counts=True)
     return distinct, tensordict._flattened()._taken(order)._cut(counts.tolist(), 0)
 
 

@@ -36,7 +36,7 @@ class Framing(TypedDict, total=False):
 
 
 class Importing(Core):
-    """Each makes a record of the class that it is called on, and takes the keywords of `from_dict`."""
+    """Each makes a record of the class that it is called on. Most take `from_dict`'s keywords."""
 
     __slots__ = ()
 
@@ -110,13 +110,13 @@ class Importing(Core):
 
     @classmethod
     def from_struct_array(cls, struct_array: NDArray[Any], **options: Unpack[Framing]) -> Self:
-        """A record of a structured array's fields. Its shape is the batch size, unless one is given."""
+        """A record of a structured array's fields. By default its shape is the batch size."""
         values = _opened(struct_array, cls, "a structured array")
         return cls._from(values, {"batch_size": struct_array.shape, **options})
 
     @classmethod
     def from_any(cls, obj: Any, **options: Unpack[Framing]) -> Any:
-        """A record of any of those things, or of a list of rows. Anything else is returned as it is."""
+        """A record of any of those things, or of a list of rows. Anything else comes back."""
         if isinstance(obj, np.ndarray) and obj.dtype.names:
             options = {"batch_size": obj.shape, **options}
         if isinstance(obj, list) and obj and all([_items(row) is not None for row in obj]):

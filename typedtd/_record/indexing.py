@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
 
@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
+from .._compat import is_compiling
 from .._keys import NestedKey, is_key, nest, to_path
 from .._leaves import Index, Leaf, Names, Rebatch, run
 from .._leaves.dense import innermost
 from .._schema import UNSET
 from .._storage import Mode
-from .core import Core, entries_of
+from .core import Core, entries_of, new
 from .entries import Entries
+from .shortcuts import put_quickly, set_quickly
 from .views import Indexed, Selection
 from .writes import ASSIGNING, BINDING
 
@@ -33,6 +35,7 @@ RowIndex: TypeAlias = _Item | tuple[_Item | tuple[int, ...], ...]
 
 _Record = TypeVar("_Record", bound="Indexing")
 
+_BASIC = (int, slice)
 _ROW_WRITE = Mode(whole_rows=True, creating=True)
 
 
@@ -65,28 +68,49 @@ class Indexing(Entries):
                 return self._value_at((index,), False)
             return self._value(index, entry, False) if isinstance(entry, Leaf) else entry
         if batch := self._batch:  # the commonest indices need no parsing
+            data, schema = self._data, self._schema
+            if (
+                schema
+                and schema.flat_size == len(data)
+                and self._traits is None
+                and kind in _BASIC
+                and type(data) is dict
+            ):
+                rows = {key: tensor[index] for key, tensor in data.items()}
+                size = () if kind is int else (next(iter(rows.values())).shape[0],)
+                return new(type(self), rows, size + batch[1:])
             if kind is int:
                 return self._rebatch(Rebatch(itemgetter(index), _without_first), batch[1:])
             if kind is slice:
                 return self._rebatch(Rebatch(itemgetter(index)))
             if kind is Tensor and index.dtype is torch.int64 and index.ndim == 1 and index.is_cpu:
-                return self._rebatch(
-                    Rebatch(itemgetter(index), copies=True), (index.numel(),) + batch[1:]
-                )
+                return self._rows_at(index)
         if is_key(index):
             return self._value_at(to_path(index), False)
-        rows = Index.parse(index, self._batch)
-        picked = self._rebatch(rows.rebatch())
-        return self._selected(picked, rows.detached()) if rows.is_mask else picked
+        parsed = Index.parse(index, self._batch)
+        picked = self._rebatch(parsed.rebatch())
+        return self._selected(picked, parsed.detached()) if parsed.is_mask else picked
+
+    def _rows_at(self, index: Tensor) -> Self:
+        batch = (index.numel(),) + self._batch[1:]
+        if not is_compiling():
+            try:  # quicker, but it takes no negative positions, and no index from another device
+                select = methodcaller("index_select", 0, index)
+                return self._rebatch(Rebatch(select, copies=True), batch)
+            except (IndexError, RuntimeError):
+                pass
+        return self._rebatch(Rebatch(itemgetter(index), copies=True), batch)
 
     def __setitem__(self, index: NestedKey | RowIndex, value: Any, /) -> None:
         """Bind a key, or write rows in place from a record, a mapping or a number."""
-        if not is_key(index):
+        if type(index) is not str and not is_key(index):
             self._set_rows(index, value)
-        elif not self._set_quickly(index, value):
+        elif not set_quickly(self, index, value):
             run(self._bind(nest([(index, value)]), ASSIGNING))
 
     def _set_rows(self, index: Any, rows: Any) -> None:
+        if isinstance(rows, Core) and put_quickly(self, index, rows):
+            return
         if type(rows) is list and isinstance(innermost(rows), Core):
             rows = self._listed_records(rows)
         run(self._put_rows(Index.parse(index, self._batch), rows, _ROW_WRITE))
@@ -108,7 +132,7 @@ class Indexing(Entries):
         path = to_path(key)
         if not self._has(path):
             return self._get(path, default)
-        return self._kept([path], True)[index]._value_at(self._stored_path(path), False)
+        return self._kept([path], True, True)[index]._value_at(self._stored_path(path), False)
 
     def set_at_(self, key: NestedKey, value: Any, index: RowIndex) -> Self:
         """Copy a value into some rows of an entry."""

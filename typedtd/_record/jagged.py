@@ -88,8 +88,8 @@ class Jagged(Composite, TensorDict):
         return jagged(members[0], self._data.partition, self._names)  # type: ignore[no-any-return]
 
     def _arranged_as(self, other: Any) -> bool:
-        ours, theirs = self._data.partition, other._data.partition
-        return ours.batch == theirs.batch and ours.differs(theirs) is None
+        ours, theirs = self._data.partition, getattr(other._data, "partition", None)
+        return theirs is not None and ours.batch == theirs.batch and ours.differs(theirs) is None
 
     def _count(self) -> int:
         return self._whole._count()  # type: ignore[no-any-return]
@@ -174,7 +174,7 @@ class Jagged(Composite, TensorDict):
             return self._dense()
         runs = whole._cut(self._data.partition.offsets.diff().tolist(), 0)
         record = stack([run._reduce(op._replace(dims=(0,)), batch) for run in runs])
-        return record._reshaped(Tensor.reshape, outer + record._batch[1:])
+        return record._reshaped(outer + record._batch[1:])
 
     def _padded(self, padding: float) -> tuple[Any, dict[Any, Partition]]:
         partition, whole = self._data.partition, self._whole

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from typing_extensions import Self
 
 from .._errors import Fault, ValidationError, gather, mismatch
@@ -64,6 +65,11 @@ class Joins(Core):
         schema = self._schema
 
         def join(key: str, column: Sequence[Entry]) -> Entry:
+            if type(column[0]) is Tensor and (schema is None or key in schema.exact):
+                try:
+                    return op.fn(column)
+                except (RuntimeError, TypeError):
+                    pass
             return join_column(schema, key, column, op, batches)
 
         data = gather(columns.items(), join, cls.__name__)
@@ -106,7 +112,10 @@ def _key_faults(stores: list[Any]) -> list[Fault]:
 
 
 def _joined_traits(parts: Sequence[Core], op: Join) -> Traits | None:
-    if all([part._traits is None for part in parts]):
+    for part in parts:
+        if part._traits is not None:
+            break
+    else:
         return None
     named = [part._names for part in parts if part._names is not None]
     for names in named:

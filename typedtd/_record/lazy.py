@@ -166,7 +166,7 @@ class LazyStackedTensorDict(Composite):
         return stacked(members, self._data.dim, self._names)  # type: ignore[no-any-return]
 
     def _arranged_as(self, other: Any) -> bool:
-        return bool(self._data.dim == other._data.dim)
+        return isinstance(other._data, Stacked) and self._data.dim == other._data.dim
 
     def _count(self) -> int:
         return sum([member._count() for member in self._members])
@@ -275,7 +275,7 @@ class LazyStackedTensorDict(Composite):
                 ._expanded(lead + self._members[0]._batch[len(inner) :])
                 ._rebatch(op)
             )
-        if picked.numel() // pieces < math.prod(inner) and pieces > len(which.unique()):
+        if picked.numel() // pieces < math.prod(inner) and pieces > len(torch.unique(which)):
             # The members' rows are scattered, so it would take a piece for each row.
             view = Indexed.view(self, _index_of(picked, lead, self._batch, op.rename))
             record = view._map(lambda tensor: tensor) if copies else view
@@ -347,7 +347,7 @@ class LazyStackedTensorDict(Composite):
         ]
 
     def _listed_by_member(self, value: Any) -> list[Any]:
-        """The items of a value that has a tensor or a record for each member, of whatever shapes."""
+        """The items of a value that has a tensor or a record for each member."""
         if isinstance(value, Tensor) and value.is_nested and -1 in self._batch:
             value = list(value.unbind())
         fits = isinstance(value, (list, tuple)) and len(value) == len(self._members)
@@ -360,7 +360,7 @@ class LazyStackedTensorDict(Composite):
         inner = lead[:dim] + lead[dim + 1 :]
         count = math.prod(inner)
         which, local = self._located(index.take(positions(lead)))
-        touched = which.unique().tolist()
+        touched = torch.unique(which).tolist()
         if not touched:
             return []
         model, batch = self._members[touched[0]], tuple(which.shape)

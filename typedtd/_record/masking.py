@@ -86,7 +86,7 @@ class Masking(Pointwise, Entries):
                 raise unsupported(entry, error) from error
 
         data = record._compute(choose, self._batch)
-        return new(type(record), data, self._batch, self._derived_traits())._rechecked()
+        return new(type(record), data, self._batch, self._derived_traits())._rechecked()  # type: ignore[no-any-return]
 
     def _chosen(self, condition: Tensor, leaf: Leaf, theirs: Any, is_entry: bool) -> Entry:
         batch, payload = self._batch, leaf._payload()

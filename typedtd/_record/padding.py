@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from .._errors import Fault, ValidationError, gather, mismatch, under
 from .._keys import NestedKey, Path, nest, to_path
-from .._leaves import Entry, Ragged, describe
+from .._leaves import Entry, Index, Ragged, describe
 from .._leaves.partition import Partition
 from .._schema import Intake, RaggedSpec, RecordSpec
 from .core import Core, as_tree, holds_values, new
@@ -33,7 +33,7 @@ class Padding(Creation, Rekeying, Shapes):
     __slots__ = ()
 
     def pad(self, pad_size: Sequence[int], value: float = 0.0) -> Self:
-        """A copy with rows added: so many before and after, for each batch dimension from the first."""
+        """A copy with so many rows added before and after, in each dimension from the first."""
         if (
             len(pad_size) % 2
             or len(pad_size) > 2 * len(self._batch)
@@ -187,10 +187,39 @@ def pad_sequence(
     if not records or padding_side not in ("left", "right"):
         raise ValueError("pad_sequence needs records, and a padding_side of 'left' or 'right'")
     padded, masks = _Padder(pad_dim, padding_value, padding_side == "left").records(records)
-    result = stack(padded)
+    result: TensorDict = stack(padded)
     if return_mask:
         result[("masks" if return_mask is True else return_mask)] = stack(masks)
     return result
+
+
+def unpad_sequence(
+    padded: TensorCollection, mask: NestedKey | Tensor | None = None, *, pad_dim: int = 0
+) -> list[TensorDict]:
+    """The inverse of `pad_sequence`, given its masks' key, if not "masks", or one mask for all."""
+    if isinstance(mask, Tensor):
+        masks = padded._plain.fromkeys(
+            [p for p, e in padded._walk() if isinstance(e, Tensor)], mask
+        )
+        masks, rest = masks._resized(padded._batch[:1]), padded
+    else:
+        path = to_path("masks" if mask is None else mask)
+        masks, rest = padded._find(path), padded._without([path], False)
+    rows = zip(rest._copy(plain=True)._unbound(0), masks._unbound(0), strict=True)
+    return [_unpadded(row, marks, pad_dim) for row, marks in rows]
+
+
+def _unpadded(row: Any, masks: Any, dim: int) -> Any:
+    def kept(mask: Tensor, at: int) -> tuple[Any, ...]:
+        return (*[slice(None)] * at, mask.reshape(-1, mask.shape[-1]).any(0))
+
+    if 0 <= dim < len(row._batch):
+        return row._rebatch(Index.parse(kept(masks._tensors()[0], dim), row._batch).rebatch())
+    for key, mask in masks._data.items():
+        entry = row._data[key]
+        is_record = isinstance(entry, Core)
+        row[key] = _unpadded(entry, mask, dim) if is_record else entry[kept(mask, dim % entry.ndim)]
+    return row
 
 
 class _Padder:

@@ -194,7 +194,7 @@ class Shards(Sequence[_Record]):
     def unshard(self, results: Sequence[_Result]) -> _Result: ...
     def unshard(self, results: Sequence[Any] | None = None) -> Any:
         """The parts, or a record or tensor computed from each, in the first order and unpadded."""
-        parts = list(self._parts if results is None else results)
+        parts: list[Any] = list(self._parts if results is None else results)
         expected, found = [len(slots) for slots in self._slots], [len(part) for part in parts]
         if found != expected:
             raise mismatch(f"results of {expected} rows", f"{found}")

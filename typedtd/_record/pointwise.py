@@ -118,10 +118,9 @@ class Pointwise(Writable):
 
     def _combine(self, fn: Function, operands: Sequence[Any], options: Options, plain: bool) -> Any:
         """A new record of `fn` of each tensor. Other fields are this record's."""
-        operands = self._lined_up(operands)
         data = {} if is_compiling() else self._fused(fn, operands, options)
-        if len(data) < len(self._data):
-            fused = data
+        if not data or len(data) < len(self._data):
+            fused, operands = data, self._lined_up(operands)
 
             def combine(key: str, entry: Entry) -> Entry:
                 if key in fused:
@@ -135,41 +134,61 @@ class Pointwise(Writable):
         traits = None if self._traits is None else self._derived_traits()
         return new(self._plain if plain else type(self), data, self._batch, traits)._rechecked()
 
-    def _fused(self, fn: Function, operands: list[Any], options: Options) -> dict[str, Entry]:
-        """The results for the dense tensors, in one call. Where that fails, the loop explains."""
-        forms, data = FORMS.get(fn), self._data
+    def _fused(self, fn: Function, operands: Sequence[Any], options: Options) -> dict[str, Entry]:
+        """The results that fused kernels give. Where they fail, the loop explains."""
+        forms, data, schema = FORMS.get(fn), self._data, self._schema
         if forms is None or forms.fused is None or type(data) is not dict:
             return {}
-        keys = [key for key, entry in data.items() if type(entry) is Tensor]
-        tensors = [*data.values()] if len(keys) == len(data) else [data[key] for key in keys]
+        is_flat = schema is not None and schema.flat_size == len(data)
+        dense = data if is_flat else {key: e for key, e in data.items() if type(e) is Tensor}
+        tensors = involved = [*dense.values()]
         columns = []
-        for other in operands:
-            if type(other) in _NUMBERS:
-                columns.append(other)
-            elif isinstance(other, Core) and (column := self._column(other, keys)):
-                columns.append(column)
-            else:
-                return {}
         try:
-            fusing = keys and can_fuse(tensors)
-            return dict(zip(keys, forms.fused(tensors, *columns, **options))) if fusing else {}  # noqa: B905
-        except (RuntimeError, TypeError):
+            for other in operands:
+                if type(other) not in _NUMBERS:
+                    other = self._column(other, dense, is_flat and type(other) is type(self))
+                    involved = involved + other
+                columns.append(other)
+            if not can_fuse(involved):
+                return {}
+            found = forms.fused(tensors, *columns, **options) if tensors else ()
+            results = dict(zip(dense, found))  # noqa: B905 (strict takes time)
+            if len(dense) == len(data):
+                return results
+            results = data | results
+            for key, entry in data.items():
+                if type(entry) is not Tensor:
+                    parts = [o if type(o) in _NUMBERS else o._data[key] for o in operands]
+                    inner = entry._fused(fn, parts, options) if type(entry) is self._plain else {}
+                    if inner and len(inner) == len(entry._data):
+                        results[key] = new(
+                            self._plain, inner, entry._batch, entry._derived_traits()
+                        )
+                    else:
+                        del results[key]
+        except (RuntimeError, TypeError, KeyError, AttributeError):
             return {}
+        return results
 
-    def _column(self, other: Core, keys: list[str]) -> list[Tensor]:
-        """Another record's tensors at these keys, if a fused kernel can take them all."""
-        data, theirs = self._data, other._data
-        column = [theirs[key] for key in keys]
-        ranked = self._schema.ranked if self._schema and type(other) is type(self) else ()
-        for key, tensor in zip(keys, column):  # noqa: B905
-            if key not in ranked and (type(tensor) is not Tensor or tensor.ndim != data[key].ndim):
-                return []
-        return column if can_fuse(column) else []
+    def _column(self, other: Any, tensors: dict[str, Tensor], alike: bool) -> list[Tensor]:
+        """Another record's tensors under the same keys. Raises unless they line up as they are."""
+        theirs = other._data
+        if (
+            other._batch != self._batch
+            or type(theirs) is not dict
+            or len(theirs) != len(self._data)
+        ):
+            raise TypeError
+        column = [theirs[key] for key in tensors]
+        for ours, tensor in () if alike else zip(tensors.values(), column):  # noqa: B905
+            if type(tensor) is not Tensor or tensor.ndim != ours.ndim:
+                raise TypeError
+        return column
 
     def _combine_leaf(
         self, fn: Function, key: str, leaf: Leaf, operands: list[Any], options: Options, plain: bool
     ) -> Entry:
-        if holds_values(leaf):
+        if leaf._numeric:
             parts = [self._part(other, key, leaf) for other in operands]
             if isinstance(leaf, Pointwise):
                 return leaf._combine(fn, parts, options, plain)

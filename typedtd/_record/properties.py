@@ -101,13 +101,13 @@ class Properties(Entries):
         """A plain record of the gradients that there are; None if there are none."""
         return self._with_tensors([t.grad if t.requires_grad else None for t in self._tensors()])
 
-    def _with_tensors(self, tensors: Any) -> Any:
+    def _with_tensors(self, tensors: Any) -> TensorDict | None:
         """A plain record with these in place of `_tensors()`, without keys for None; or None."""
         if all([tensor is None for tensor in tensors]):
             return None
         pairs = zip(self._tensors(), tensors, strict=True)
         given, gap = {id(old): tensor for old, tensor in pairs}, torch.empty(0)
-        record = self._copy(plain=True)._map(
+        record: TensorDict = self._copy(plain=True)._map(
             lambda t: gap if given[id(t)] is None else given[id(t)]
         )
         record._drop(lambda entry: as_leaf(entry)._payload() is gap)

@@ -54,7 +54,7 @@ class Reductions(Reducing):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The sum."""
-        return self._reduction(_in(dtype, torch.sum), dim, keepdim, reduce, key_transform)
+        return self._reduction(_in(dtype, Tensor.sum), dim, keepdim, reduce, key_transform)
 
     @overload
     def nansum(
@@ -85,7 +85,7 @@ class Reductions(Reducing):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The sum, with NaN as zero."""
-        return self._reduction(_in(dtype, torch.nansum), dim, keepdim, reduce, key_transform)
+        return self._reduction(_in(dtype, Tensor.nansum), dim, keepdim, reduce, key_transform)
 
     @overload
     def prod(
@@ -116,7 +116,7 @@ class Reductions(Reducing):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The product."""
-        return self._reduction(_in(dtype, torch.prod), dim, keepdim, reduce, key_transform)
+        return self._reduction(_in(dtype, Tensor.prod), dim, keepdim, reduce, key_transform)
 
     @overload
     def mean(
@@ -147,7 +147,7 @@ class Reductions(Reducing):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The mean."""
-        return self._reduction(_in(dtype, torch.mean), dim, keepdim, reduce, key_transform)
+        return self._reduction(_in(dtype, Tensor.mean), dim, keepdim, reduce, key_transform)
 
     @overload
     def nanmean(
@@ -178,7 +178,7 @@ class Reductions(Reducing):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The mean of what is not NaN."""
-        return self._reduction(_in(dtype, torch.nanmean), dim, keepdim, reduce, key_transform)
+        return self._reduction(_in(dtype, Tensor.nanmean), dim, keepdim, reduce, key_transform)
 
     @overload
     def std(
@@ -399,7 +399,7 @@ class Reductions(Reducing):
     @overload
     def all(self, dim: int) -> TensorDict: ...
     def all(self, dim: int | None = None) -> Any:
-        """Whether every element of every tensor is true, as after `a == b`; or so along a dimension."""
+        """Whether every element of every tensor is true, as after `a == b`, or along `dim`."""
         if dim is None:
             return builtins.all(tensor.all() for tensor in self._tensors())
         return self._reduction(torch.all, dim)
@@ -409,7 +409,7 @@ class Reductions(Reducing):
     @overload
     def any(self, dim: int) -> TensorDict: ...
     def any(self, dim: int | None = None) -> Any:
-        """Whether any element of any tensor is true; or so along a dimension."""
+        """Whether any element of any tensor is true, or along `dim`."""
         if dim is None:
             return builtins.any(tensor.any() for tensor in self._tensors())
         return self._reduction(torch.any, dim)

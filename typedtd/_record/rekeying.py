@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -41,16 +42,21 @@ class Rekeying(Entries):
 
     def _flat(self, separator: str) -> TensorDict:
         data: dict[str, Entry] = {}
+        if self._flatten_into(data, "", separator) > len(data):
+            paths = [p for p, entry in self._walk() if not isinstance(entry, Core)]
+            [(key, _)] = Counter(map(separator.join, paths)).most_common(1)
+            raise KeyError(f"two entries would have the key {key!r}; try another separator")
+        return new(self._plain, data, self._batch, self._traits and self._derived_traits())
+
+    def _flatten_into(self, data: dict[str, Entry], prefix: str, separator: str) -> int:
+        """Returns how many entries it has added."""
+        count = len(self._data)
         for key, entry in self._data.items():
             if type(entry) is Tensor or not isinstance(entry, Rekeying):
-                found = {key: entry}
+                data[prefix + key] = entry
             else:
-                found = {f"{key}{separator}{k}": e for k, e in entry._flat(separator)._data.items()}
-            size = len(data)
-            data.update(found)
-            if len(data) < size + len(found):
-                raise KeyError(f"two entries would have one key, at {key!r}; try another separator")
-        return new(self._plain, data, self._batch, self._derived_traits())
+                count += entry._flatten_into(data, prefix + key + separator, separator) - 1
+        return count
 
     def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
         """A plain record in which keys that hold the separator are nested keys."""
@@ -90,7 +96,7 @@ class Rekeying(Entries):
         return self
 
     def rename_keys(self, mapping: Mapping[Any, NestedKey], *, strict: bool = True) -> TensorDict:
-        """A plain record with entries under other keys. Without `strict`, old ones may be absent."""
+        """A plain record with entries under other keys. `strict` wants each old one there."""
         moves = {self._stored_path(to_path(old)): to_path(key) for old, key in mapping.items()}
         moves = {old: path for old, path in moves.items() if strict or self._has(old)}
         record: TensorDict = self._copy(plain=True)

@@ -25,15 +25,20 @@ class Reordering(Shapes):
 
     def permute(self, *dims: int | Sequence[int]) -> Self:
         """A view with the batch dimensions in another order."""
-        order = self._dims(to_sizes(dims))
-        if len(order) != len(self._batch):
+        order = to_sizes(dims)
+        if sorted(order) != [*range(len(self._batch))] and len(order := self._dims(order)) != len(
+            self._batch
+        ):
             raise ValueError(f"{list(order)} is no order of the dimensions of {list(self._batch)}")
         return self._permuted(order)
 
     def _permuted(self, order: Sequence[int]) -> Self:
         rank = len(order)
+        vectors = (*order, rank)
 
         def permuted(tensor: Tensor) -> Tensor:
+            if tensor.ndim == rank + 1:
+                return tensor.permute(*vectors)
             return tensor.permute((*order, *range(rank, tensor.ndim)))
 
         op = Rebatch(permuted, lambda names: (*[names[at] for at in order], *names[rank:]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
@@ -61,17 +61,17 @@ class Shapes(Core):
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same rows in another batch size. One size may be -1. Names are dropped."""
-        return self._reshaped(Tensor.reshape, shape)
+        return self._reshaped(shape)
 
     def view(self, *shape: int | Sequence[int] | torch.dtype) -> Self:
-        """Like `reshape`, but it raises rather than copy. Given a dtype, it reads the bits as that."""
+        """Like `reshape`, but it raises rather than copy. Given a dtype, it reinterprets bits."""
         if shape and isinstance(dtype := shape[0], torch.dtype):
             record = self._aliased(lambda tensor: tensor.view(dtype))
             record._check_deeply()
             return record
-        return self._reshaped(Tensor.view, shape)
+        return self._reshaped(shape, viewing=True)
 
-    def _reshaped(self, method: Callable[..., Tensor], shape: tuple[Any, ...]) -> Self:
+    def _reshaped(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
         rank, rows = len(self._batch), math.prod(self._batch)
         sizes: Any = shape if shape and type(shape[0]) is int else to_sizes(shape)
         count = math.prod(sizes)
@@ -81,8 +81,9 @@ class Shapes(Core):
 
         def reshaped(tensor: Tensor) -> Tensor:
             if tensor.ndim == rank + 1 and rows:  # slicing a shape takes half as long as reshaping
-                return method(tensor, *vectors)
-            return method(tensor, (*sizes, *tensor.shape[rank:]))
+                return tensor.view(*vectors) if viewing else tensor.reshape(*vectors)
+            whole = (*sizes, *tensor.shape[rank:])
+            return tensor.view(whole) if viewing else tensor.reshape(whole)
 
         def rename(names: Names) -> Names:
             return names if sizes == self._batch else (None,) * len(sizes) + names[rank:]
@@ -111,7 +112,7 @@ class Shapes(Core):
         def rename(names: Names) -> Names:
             return names[:dim] + (None,) * (len(sizes) - 1) + names[dim:]
 
-        return self._rebatch(Rebatch(lambda tensor: tensor.unflatten(dim, sizes), rename))
+        return self._rebatch(Rebatch(lambda tensor: torch.unflatten(tensor, dim, sizes), rename))
 
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
         """Drop the batch dimensions of size 1: all of them, or those among `dim`."""
@@ -129,9 +130,8 @@ class Shapes(Core):
         return self._unsqueezed(self._dim(dim, 1))
 
     def _unsqueezed(self, dim: int) -> Self:
-        op = Rebatch(
-            lambda tensor: tensor.unsqueeze(dim), lambda names: (*names[:dim], None, *names[dim:])
-        )
+        fn = (lambda tensor: tensor.unsqueeze(dim)) if dim else operator.itemgetter(None)
+        op = Rebatch(fn, lambda names: (*names[:dim], None, *names[dim:]))
         return self._rebatch(op, (*self._batch[:dim], 1, *self._batch[dim:]))
 
     def atleast_1d(self) -> Self:
@@ -172,7 +172,10 @@ class Shapes(Core):
 def to_sizes(shape: tuple[Any, ...]) -> Shape:
     """Integers that are given one by one, or as one sequence."""
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], (tuple, list, range)) else shape
-    return tuple([s if isinstance(s, SIZES) else operator.index(s) for s in sizes])
+    for size in sizes:
+        if type(size) is not int:
+            return tuple([s if isinstance(s, SIZES) else operator.index(s) for s in sizes])
+    return tuple(sizes)
 
 
 def _resolved(sizes: Shape, batch: Shape) -> Shape:

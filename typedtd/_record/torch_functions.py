@@ -33,7 +33,7 @@ _IN_PLACE = [
     f"{name}_" for name in (*UNARY, "clamp_max", "clamp_min") if hasattr(torch, f"{name}_")
 ]
 _SPELLINGS = {"axis": "dim", "exponent": "other", "sizes": "unflattened_size"}
-_POSITIONAL = ("input", "tensors", "tensor", "shape")
+_POSITIONAL = ("input", "shape")
 
 
 def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -60,13 +60,17 @@ def _binary(name: str) -> Callable[..., Any]:
     return partial(_call, reflected)
 
 
+def _joining(join: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda tensors, dim=0, *, axis=None, out=None: join(tensors, axis or dim, out=out)
+
+
 def _split(tensor: Any, split_size_or_sections: Any, dim: int = 0) -> Any:
     return TensorCollection.split(tensor, split_size_or_sections, dim)
 
 
 def _where(condition: Tensor, input: Any, other: Any, **kwargs: Any) -> Any:
-    if isinstance(input, Core):
-        return TensorCollection.where(input, condition, other, **kwargs)  # type: ignore[arg-type]
+    if isinstance(input, TensorCollection):
+        return TensorCollection.where(input, condition, other, **kwargs)
     return TensorCollection.where(other, ~condition, input, **kwargs)
 
 
@@ -146,8 +150,8 @@ TORCH_FUNCTIONS |= {
         loss: partial(_loss, loss)
         for loss in (functional.l1_loss, functional.smooth_l1_loss, functional.mse_loss)
     },
-    **dict.fromkeys([torch.cat, torch.concat, torch.concatenate], partial(_call, cat)),
-    torch.stack: partial(_call, stack),
+    **dict.fromkeys([torch.cat, torch.concat, torch.concatenate], _joining(cat)),
+    torch.stack: _joining(stack),
     torch.split: _split,
     torch.where: _where,
     torch.autograd.grad: _grad,

@@ -60,7 +60,7 @@ class Parallel(Pieces):
         shuffle: bool = False,
         **options: Unpack[Workers],
     ) -> Iterator[Any]:
-        """Like `map`, giving each result as it comes. With `shuffle`, the chunks are random rows."""
+        """Like `map`, giving each result as it comes. `shuffle` makes chunks of random rows."""
         dim, record = self._dim(dim), self
         if shuffle:
             order = torch.randperm(self._batch[dim], generator=options.get("generator"))

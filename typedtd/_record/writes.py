@@ -15,7 +15,7 @@ from .._leaves import Branch, Entry, Index, Leaf, Shape, Step, as_leaf, describe
 from .._schema import Scope
 from .._schema.spec import STRICT
 from .._storage import REMOVE, Changes, Mode
-from .core import Core, are_tensors_of, entries_of, holds_values, new
+from .core import Core, entries_of, holds_values, new
 
 BINDING = Mode()
 ASSIGNING = Mode(assigning=True)
@@ -72,16 +72,6 @@ class Writable(Core):
         return steps
 
     # Bind
-
-    def _takes_as_they_are(self, values: Iterable[Any]) -> bool:
-        """Whether this is an ordinary plain record, and these are tensors that it can simply hold."""
-        traits = self._traits
-        if self._schema is not None or type(self._data) is not dict or (traits and traits.locked):
-            return False
-        device = traits and traits.device
-        return are_tensors_of(self._batch, values) and (
-            device is None or all([value.device == device for value in values])
-        )
 
     def _assign(self, key: str, value: Any) -> None:
         """`record[key] = value` and `record.field = value`."""

@@ -120,6 +120,10 @@ def _from_jaxtyping(hint: Any) -> tuple[Any, ...]:
     dtype = _JAXTYPING.get(sort) or BY_NAME.get(sort.lower())
     first, *rest = [dim.rpartition("=")[2] for dim in hint.dim_str.split()] or [""]
     shape = " ".join("_" if dim.startswith("_") else dim for dim in rest)
+    if not first:
+        raise _Malformed(
+            f'a jaxtyping shape must start with the batch. Write {sort}[Tensor, "*batch"]'
+        )
     if not (first == "..." or first.startswith("*")):
         variadic, typed = f"*batch {shape}".strip(), f"{dtype}, " * bool(dtype)
         raise _Malformed(

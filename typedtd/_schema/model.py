@@ -88,7 +88,14 @@ class Schema:
         self.earlier = {old: field.key for field in declared for old in field.options.was}
         self.loose = frozenset(f.key for f in declared if isinstance(f.spec, ObjectSpec))
         """The keys of the fields that read as they would in a plain record."""
+        self.exact = frozenset(
+            f.key for f in declared if isinstance(getattr(f.spec, "dtype", None), torch.dtype)
+        )
+        """The keys of the fields that admit one dtype."""
         self.ranked = frozenset(field.key for field in declared if field.spec.is_ranked)
+        flat = all(f.required and f.spec.kind == "tensor" and f.spec.is_ranked for f in declared)
+        self.flat_size = len(declared) if flat and declared else None
+        """A record with this many entries has only dense tensors, of known ranks."""
         uses = Counter(dim for field in declared for dim in field.spec.dim_names)
         self.shared_dims = frozenset(dim for dim, count in uses.items() if count > 1)
         self.linked = tuple(

@@ -141,7 +141,9 @@ class Methods:
             *self._keywords(numbers=False, but=("batch_size", "dims", "device", "names")),
         ]
         changes = f"{self._positional('_changes')}: {source}"
-        updating = ("input_dict_or_td", "keys_to_update")
+        updating = ("input_dict_or_td", "keys_to_update", "non_blocking")
+        inplace, as_plain = f"inplace: {flag} = ...", f"as_tensordict: {flag} = ..."
+        many = f"{speller.hint(tuple)}[{plain}, ...]"
         return {
             "__getitem__": [
                 # What checkers take for the keys and values of `**record`.
@@ -163,13 +165,27 @@ class Methods:
             "set_": [([f"key: {e.key}", f"item: {e.takes}"], itself) for e in entries],
             "fill_": [([f"key: {keys}", f"value: {speller.hint(complex)}"], itself)],
             "del_": [([f"key: {keys}"], itself)],
+            "get_non_tensor": lookups,
+            "get_at": [
+                ([f"key: {keys}", f"index: {rows}"], self._any),
+                ([f"key: {any_key}", f"index: {rows}", f"default: {self._any}"], self._any),
+            ],
+            "set_at_": [([f"key: {keys}", f"value: {self._any}", f"index: {rows}"], itself)],
+            "setdefault": [([f"key: {e.key}", f"default: {e.takes}"], e.reads) for e in entries],
+            "is_non_tensor": [([f"key: {keys}"], flag)],
+            "get_item_shape": [([f"key: {keys}"], speller.hint(torch.Size))],
+            "split_keys": [
+                ([f"*key_sets: {sequence}[{keys}]", inplace], many),
+                ([f"*key_sets: {sequence}[{any_key}]", inplace, f"strict: {flag}"], many),
+            ],
             "select": [
-                ([f"*keys: {keys}", f"inplace: {flag} = ...", f"strict: {flag} = ..."], plain),
+                ([f"*keys: {keys}", inplace, f"strict: {flag} = ...", as_plain], plain),
                 (
                     [
                         f"*keys: {any_key}",
-                        f"inplace: {flag} = ...",
+                        inplace,
                         f"strict: {speller.literal(False)}",
+                        as_plain,
                     ],
                     plain,
                 ),
@@ -184,7 +200,11 @@ class Methods:
                         f"inplace: {flag} = ...",
                         "*",
                         only,
-                        *self._keywords(numbers=True, but=(*updating, "clone", "inplace")),
+                        f"non_blocking: {flag} = ...",
+                        f"update_batch_size: {flag} = ...",
+                        *self._keywords(
+                            numbers=True, but=(*updating, "clone", "inplace", "update_batch_size")
+                        ),
                     ],
                     itself,
                 )
@@ -195,6 +215,7 @@ class Methods:
                         f"input_dict_or_td: {source}",
                         "*",
                         only,
+                        f"non_blocking: {flag} = ...",
                         *self._keywords(numbers=True, but=updating),
                     ],
                     itself,

@@ -89,7 +89,7 @@ def is_tensorclass(obj: object) -> bool:
 def from_dataclass(
     obj: Any, *, dest_cls: type[Any] | None = None, **options: Unpack[Framing]
 ) -> Any:
-    """The record class of a dataclass, as by `derive`; or for an instance, a record of that class."""
+    """The record class of a dataclass, as by `derive`; for an instance, a record of it."""
     if isinstance(obj, type):
         return derive(obj)
     cls = dest_cls or derive(type(obj))

@@ -8,8 +8,6 @@ from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_orig
 
 from typing_extensions import NotRequired, ReadOnly, Required, get_type_hints, is_typeddict
 
-Form = Literal["dataclass", "typeddict", "namedtuple", "model"]
-
 NO_DEFAULT: Any = dataclasses.MISSING
 
 
@@ -24,7 +22,7 @@ class Member(NamedTuple):
     """A key that a TypedDict need not have."""
 
 
-def form_of(cls: Any) -> Form | None:
+def form_of(cls: Any) -> Literal["dataclass", "typeddict", "namedtuple", "model"] | None:
     """Which of the four a class is, if any."""
     if not isinstance(cls, type) or get_origin(cls) is not None:
         return None

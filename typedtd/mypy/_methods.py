@@ -64,12 +64,29 @@ def _reads(record: Record, ctx: MethodContext) -> Type | None:
 
 
 def _names_keys(record: Record, ctx: MethodContext) -> None:
-    """`select`, `exclude`, `del_` and `fill_`. Not `in`, where mypy replaces our errors."""
+    """Methods whose first parameter takes keys. Not `in`, where mypy replaces our errors."""
     strict = _argument(ctx, "strict")
     probing = strict is not None and getattr(strict, "fullname", "") != "builtins.True"
+    probing = probing or _argument(ctx, "default") is not None
     for key, hint, kind in zip(ctx.args[0], ctx.arg_types[0], ctx.arg_kinds[0], strict=True):
         for path in () if kind.is_star() else paths_of(hint):
             resolve(record, path, key, probing=probing)
+
+
+def _names_lists_of_keys(record: Record, ctx: MethodContext) -> None:
+    for keys in ctx.args[0] if _argument(ctx, "strict") is None else ():
+        for key in keys.items if isinstance(keys, nodes.ListExpr) else ():
+            _names_key(record, key)
+
+
+def _names_balance(record: Record, ctx: MethodContext) -> None:
+    if (key := _argument(ctx, "balance")) is not None:
+        _names_key(record, key)
+
+
+def _names_key(record: Record, key: nodes.Expression) -> None:
+    for path in () if isinstance(key, nodes.StarExpr) else paths_of(type_of(key, record.checker)):
+        resolve(record, path, key)
 
 
 def _sets(record: Record, ctx: MethodContext) -> None:
@@ -145,13 +162,20 @@ def _is_rows(index: Type) -> bool:
     return any(instance_of(index, name) for name in classes)
 
 
+_FIRST_IS_KEYS = """
+    __delitem__ cat_tensors del_ entry_class exclude fill_ get_at get_item_shape is_non_tensor
+    rename_key_ select separates set_at_ stack_tensors unpad
+""".split()  # noqa: SIM905
+
 HOOKS: dict[str, Hook] = {
-    **dict.fromkeys(["__getitem__", "get", "pop"], _hook(_reads)),
-    **dict.fromkeys(["select", "exclude", "del_", "__delitem__", "fill_"], _hook(_names_keys)),
+    **dict.fromkeys(["__getitem__", "get", "get_non_tensor", "pop"], _hook(_reads)),
+    **dict.fromkeys(_FIRST_IS_KEYS, _hook(_names_keys)),
+    "split_keys": _hook(_names_lists_of_keys),
+    "shard": _hook(_names_balance),
     "__setitem__": _item_assignment,
-    **dict.fromkeys(["set", "set_"], _hook(_sets)),
+    **dict.fromkeys(["set", "set_", "setdefault", "set_non_tensor"], _hook(_sets)),
     **dict.fromkeys(
-        ["update", "update_"], _hook(partial(_takes_fields, writing=Writing(numbers=True)))
+        ["update", "update_", "copy_"], _hook(partial(_takes_fields, writing=Writing(numbers=True)))
     ),
     **dict.fromkeys(
         ["replace", "zeros", "rand", "from_dict"], _hook(partial(_takes_fields, writing=Writing()))

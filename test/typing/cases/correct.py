@@ -163,3 +163,23 @@ def reloaded(path: Path) -> Step:
 
 assert_type(first([step]), Step)
 width(step, "obs")
+
+assert_type(step.permute(0).unsqueeze(0).exp().clamp(0, 1).half(), Step)
+assert_type(step.where(ones > 0, step).repeat_interleave(2).contiguous(), Step)
+assert_type(step.mean(), TensorDict)
+assert_type(step.sum("feature", reduce=True), Tensor)
+assert_type(step.max(0).indices, TensorDict)
+assert_type(step.shard(2, pad=True)[0], Step)
+assert_type(step.shard(2).unshard([ones, ones]), Tensor)
+assert_type(typedtd.lazy_stack([step, step]), Step)
+assert_type(step.to_padded_tensor(into=Outcome), Outcome)
+step.set_at_("obs", step.get_at("obs", 0), 1).split_keys(["obs", ("next", "reward")])
+step.update(step, non_blocking=True).select("obs", as_tensordict=True)
+
+
+class Positional(typedtd.TensorClass):
+    x: Tensor
+    label: str = "none"
+
+
+assert_type(Positional(ones, "a", batch_size=[2])[0].label, str)

@@ -128,6 +128,15 @@ def shapes() -> None:
     image.set("values", torch.ones(2, 3))  # tensor typedtd-shape
 
 
+def more_methods() -> None:
+    step.get_at("ob", 0)  # stubs typedtd-key
+    step.set_at_(("next", "rewrd"), 0, 0)  # stubs typedtd-key
+    step.split_keys(["obs"], ["acton"])  # stubs typedtd-key
+    step.shard(2, balance="ob")  # plugin typedtd-key
+    step.rename_key_("ob", "obs")  # plugin typedtd-key
+    step.exp().unsqueeze(0).ob  # bare attr-defined
+
+
 def temporaries() -> None:
     step[0].obs = obs[1]  # plugin typedtd-temporary
     step[1:]["action"] = action[1:]  # plugin typedtd-temporary
