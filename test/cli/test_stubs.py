@@ -162,7 +162,7 @@ class Keys(TypedTensorDict):
 class MoreKeys(Keys):
     if SIZES:
         d: Annotated[Tensor, "~n"]
-class Tree(TypedTensorDict):
+class Tree(TypedTensorDict, shadow=True):
     type: MetaData[Id]
     tags: MetaData[set[Path]]
     odd: Tensor = field(key="it's \\\\ \\"odd\\"\\n")

@@ -89,7 +89,7 @@ AWKWARD_NAMES = [
     "a",
     "b",
     "Tensor",
-    "int",
+    "str",
     "field",
     "torch",
     "Annotated",

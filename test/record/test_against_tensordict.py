@@ -113,5 +113,5 @@ def test_the_manual_lists_exactly_the_names_that_we_lack():
     ]
     lacking = {n for names, ours in pairs for n in names if n[0] != "_" and not hasattr(ours, n)}
     table = (ROOT / "docs" / "from-tensordict.md").read_text().partition("## What is missing")[2]
-    listed = re.findall(r"^\| (`.*`) \|", table, re.MULTILINE)
+    listed = re.findall(r"^\| (`[^|]*`) \|", table, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", " ".join(listed))) == lacking

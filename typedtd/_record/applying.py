@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -43,8 +44,8 @@ class Applying(Pointwise, Entries):
         fn: Callable[..., Any],
         *others: TensorCollection,
         batch_size: BatchSize | None = None,
-        device: Device | None = UNSET,
-        names: Sequence[str | None] | None = UNSET,
+        device: Device | EllipsisType | None = ...,
+        names: Sequence[str | None] | EllipsisType | None = ...,
         inplace: bool = False,
         default: Any = UNSET,
         filter_empty: bool | None = None,
@@ -75,8 +76,8 @@ class Applying(Pointwise, Entries):
         *others: TensorCollection,
         nested_keys: bool = False,
         batch_size: BatchSize | None = None,
-        device: Device | None = UNSET,
-        names: Sequence[str | None] | None = UNSET,
+        device: Device | EllipsisType | None = ...,
+        names: Sequence[str | None] | EllipsisType | None = ...,
         inplace: bool = False,
         default: Any = UNSET,
         filter_empty: bool | None = None,
@@ -92,7 +93,7 @@ class Applying(Pointwise, Entries):
         self, fn: Callable[..., Any], *others: TensorCollection, default: Any = UNSET
     ) -> Self:
         """Copy the results of `apply` into this record."""
-        return self._call(Call(fn, None, default), others, None, UNSET, UNSET, True, None)
+        return self._call(Call(fn, None, default), others, None, ..., ..., True, None)
 
     def _call(
         self,
@@ -109,10 +110,10 @@ class Applying(Pointwise, Entries):
             return self
         batch = self._batch if batch_size is None else to_batch(batch_size)
         record = self._applied(call, others, (), batch)
-        if device is not UNSET or names is not UNSET:
+        if device is not ... or names is not ...:
             record._place(
-                record._device if device is UNSET else device,
-                record._names if names is UNSET else names,
+                record._device if device is ... else device,
+                record._names if names is ... else names,
             )
         return record if out is None else out._update(dict(record._data), False, True)
 

@@ -24,6 +24,7 @@ from .exporting import Exporting
 from .files import Files
 from .importing import Importing, shared_start
 from .indexing import Indexing
+from .interop import Interop
 from .joins import stack
 from .masking import Masking
 from .naming import Naming
@@ -60,6 +61,7 @@ class TensorCollection(
     Conversion,
     Naming,
     Files,
+    Interop,
     Display,
 ):
     """Any record: named tensors, and other values, that share leading batch dimensions."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,7 @@ from typing_extensions import Self
 
 from .._leaves import Entry, Shape, as_leaf
 from .._leaves.dense import from_number
-from .._schema import UNSET, Scope
+from .._schema import Scope
 from .core import BatchSize, Core, Device, new, to_batch, to_device, traits_of
 from .shapes import to_sizes
 
@@ -123,8 +124,8 @@ class Creation(Core):
         recurse: bool = False,
         *,
         batch_size: BatchSize | None = None,
-        device: Device | None = UNSET,
-        names: Sequence[str | None] | None = UNSET,
+        device: Device | EllipsisType | None = ...,
+        names: Sequence[str | None] | EllipsisType | None = ...,
     ) -> TensorDict:
         """A plain record with no entries; with `recurse`, with empty nested records."""
         batch = self._batch if batch_size is None else to_batch(batch_size)
@@ -133,9 +134,9 @@ class Creation(Core):
             for key, entry in (self._data.items() if recurse else ())
             if isinstance(entry, Creation)
         }
-        if names is UNSET:
+        if names is ...:
             names = self._names if len(batch) == len(self._batch) else None
-        return self._plain(children, batch, self._device if device is UNSET else device, names)
+        return self._plain(children, batch, self._device if device is ... else device, names)
 
 
 def filled_with(value: complex) -> Callable[..., Tensor]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import html
 import textwrap
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from torch import Tensor
-from typing_extensions import Self, TypedDict, Unpack
+from typing_extensions import Self, Unpack
 
 from .._compat import has_storage, view_base
 from .._dtypes import dtype_name

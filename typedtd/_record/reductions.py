@@ -316,10 +316,17 @@ class Reductions(Reducing):
         return_indices: bool = True,
     ) -> Any: ...
     @overload
-    def max(self, dim: None = None, keepdim: bool = False) -> TensorDict: ...
+    def max(
+        self, dim: None = None, keepdim: bool = False, *, reduce: Literal[False] | None = None
+    ) -> TensorDict: ...
     @overload
     def max(
-        self, dim: Dim, keepdim: bool = False, *, return_indices: Literal[False]
+        self,
+        dim: Dim,
+        keepdim: bool = False,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[False],
     ) -> TensorDict: ...
     @overload
     def max(
@@ -327,6 +334,7 @@ class Reductions(Reducing):
         dim: int | Literal["feature"],
         keepdim: bool = False,
         *,
+        reduce: Literal[False] | None = None,
         return_indices: Literal[True] = True,
     ) -> Extremes: ...
     def max(
@@ -343,9 +351,17 @@ class Reductions(Reducing):
     @overload
     def cummax(self, dim: int, *, reduce: Literal[True], return_indices: bool = True) -> Any: ...
     @overload
-    def cummax(self, dim: int, *, return_indices: Literal[False]) -> TensorDict: ...
+    def cummax(
+        self, dim: int, *, reduce: Literal[False] | None = None, return_indices: Literal[False]
+    ) -> TensorDict: ...
     @overload
-    def cummax(self, dim: int, *, return_indices: Literal[True] = True) -> Extremes: ...
+    def cummax(
+        self,
+        dim: int,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[True] = True,
+    ) -> Extremes: ...
     def cummax(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Any:
         """The greatest value so far along a batch dimension, with its index."""
         return self._running(torch.cummax, dim, reduce, return_indices)
@@ -360,10 +376,17 @@ class Reductions(Reducing):
         return_indices: bool = True,
     ) -> Any: ...
     @overload
-    def min(self, dim: None = None, keepdim: bool = False) -> TensorDict: ...
+    def min(
+        self, dim: None = None, keepdim: bool = False, *, reduce: Literal[False] | None = None
+    ) -> TensorDict: ...
     @overload
     def min(
-        self, dim: Dim, keepdim: bool = False, *, return_indices: Literal[False]
+        self,
+        dim: Dim,
+        keepdim: bool = False,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[False],
     ) -> TensorDict: ...
     @overload
     def min(
@@ -371,6 +394,7 @@ class Reductions(Reducing):
         dim: int | Literal["feature"],
         keepdim: bool = False,
         *,
+        reduce: Literal[False] | None = None,
         return_indices: Literal[True] = True,
     ) -> Extremes: ...
     def min(
@@ -387,9 +411,17 @@ class Reductions(Reducing):
     @overload
     def cummin(self, dim: int, *, reduce: Literal[True], return_indices: bool = True) -> Any: ...
     @overload
-    def cummin(self, dim: int, *, return_indices: Literal[False]) -> TensorDict: ...
+    def cummin(
+        self, dim: int, *, reduce: Literal[False] | None = None, return_indices: Literal[False]
+    ) -> TensorDict: ...
     @overload
-    def cummin(self, dim: int, *, return_indices: Literal[True] = True) -> Extremes: ...
+    def cummin(
+        self,
+        dim: int,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[True] = True,
+    ) -> Extremes: ...
     def cummin(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Any:
         """The least value so far along a batch dimension, with its index."""
         return self._running(torch.cummin, dim, reduce, return_indices)

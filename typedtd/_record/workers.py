@@ -6,10 +6,10 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from multiprocessing.pool import Pool
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
-from typing_extensions import TypedDict, Unpack
+from typing_extensions import Unpack
 
 from .joins import cat, stack
 from .pieces import Pieces

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, overload
 
 from typing_extensions import Unpack, dataclass_transform
 
@@ -24,6 +24,7 @@ class _ClassMeta(RecordMeta):
     """Tells checkers that fields may be given by position."""
 
 
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
 class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
     """A `TypedTensorDict` with the conventions of tensordict's class of this name.
 
@@ -36,12 +37,15 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
     """
 
     _lenient = True
+    __dataclass_transform__: ClassVar[
+        dict[str, Any]
+    ]  # pyrefly looks here, and not at the metaclass
 
 
 @overload
 def tensorclass(cls: type[_T], /) -> type[Any]: ...
 @overload
-def tensorclass(**options: bool | int) -> Callable[[type[_T]], type[Any]]: ...
+def tensorclass(cls: None = None, /, **options: bool | int) -> Callable[[type[_T]], type[Any]]: ...
 def tensorclass(cls: Any = None, /, **options: Any) -> Any:
     """Make a class a `TensorClass` with these options. Checkers understand only the base class."""
     if cls is None:

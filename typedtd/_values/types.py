@@ -27,12 +27,12 @@ class ValueType:
 
     def __init__(self, hint: Any) -> None:
         self.hint = hint
-        self.name = type_name(hint)
+        self.name: str = type_name(hint)
         members = get_args(hint) if get_origin(hint) in UNIONS else (hint,)
         self.builtins: tuple[type, ...] = tuple(cls for cls in _BUILTINS if cls in members)
         """Classes whose exact instances fit without asking pydantic."""
         self._outer = _outer_classes(hint)
-        self.is_integer = set(self._outer) - {type(None)} == {int}
+        self.is_integer: bool = set(self._outer) - {type(None)} == {int}
 
     def __repr__(self) -> str:
         return self.name

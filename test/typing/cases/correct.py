@@ -46,7 +46,7 @@ Outcome(reward=step.obs, done=torch.zeros(2, 4).bool())
 Outcome(reward=torch.zeros(*ones.shape), done=torch.zeros(ones.shape, dtype=outcome.done.dtype))
 Tokens(ids=torch.randint(9, (2, 7)), mask=torch.ones(2, 7, dtype=torch.bool))
 image = Image(
-    pixels=torch.zeros(2, 3, 8, 6).byte(), values_=torch.ones(2, 5, 2), mean=torch.ones(3)
+    pixels=torch.zeros(2, 3, 8, 6).byte(), values_=torch.ones(2, 5, 2), centre=torch.ones(3)
 )
 text = Text(ids=torch.nested.nested_tensor([action, action[:1]], layout=torch.jagged))
 text = Text(ids=[action, action[:1]])  # needs: plugin or stubs
@@ -164,7 +164,7 @@ def reloaded(path: Path) -> Step:
 assert_type(first([step]), Step)
 width(step, "obs")
 
-assert_type(step.permute(0).unsqueeze(0).exp().clamp(0, 1).half(), Step)
+assert_type(step.permute(0).unsqueeze(0).clone().flip(0).cpu(), Step)
 assert_type(step.where(ones > 0, step).repeat_interleave(2).contiguous(), Step)
 assert_type(step.mean(), TensorDict)
 assert_type(step.sum("feature", reduce=True), Tensor)

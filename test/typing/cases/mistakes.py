@@ -124,7 +124,7 @@ def shapes() -> None:
     step.obs = torch.ones((2, 3))  # tensor typedtd-shape
     step.obs = step.hidden  # tensor typedtd-shape
     step.logp = step.obs  # tensor typedtd-shape
-    image.mean = torch.ones(2, 3)  # tensor typedtd-shape
+    image.centre = torch.ones(2, 3)  # tensor typedtd-shape
     image.set("values", torch.ones(2, 3))  # tensor typedtd-shape
 
 
@@ -134,7 +134,7 @@ def more_methods() -> None:
     step.split_keys(["obs"], ["acton"])  # stubs typedtd-key
     step.shard(2, balance="ob")  # plugin typedtd-key
     step.rename_key_("ob", "obs")  # plugin typedtd-key
-    step.exp().unsqueeze(0).ob  # bare attr-defined
+    print(step.exp().unsqueeze(0).ob)  # bare attr-defined
 
 
 def temporaries() -> None:

@@ -82,7 +82,7 @@ class Text(TypedTensorDict):
 class Image(TypedTensorDict):
     pixels: Annotated[Tensor, torch.uint8, "3 h w"]
     values_: Annotated[Tensor, "... 2"] = field(key="values", default=fill(0))
-    mean: Annotated[Tensor, Unbatched, "3"] = fill(0.5)
+    centre: Annotated[Tensor, Unbatched, "3"] = fill(0.5)
 
 
 class Config(TypedTensorDict, frozen=True):
