@@ -18,9 +18,9 @@ from .._leaves import Index, Leaf, Names, Rebatch, run
 from .._leaves.dense import innermost
 from .._schema import UNSET
 from .._storage import Mode
-from .core import Core, entries_of, new
+from .core import Core, entries_of
 from .entries import Entries
-from .shortcuts import put_quickly, set_quickly
+from .shortcuts import put_quickly, rows_quickly, set_quickly
 from .views import Indexed, Selection
 from .writes import ASSIGNING, BINDING
 
@@ -35,7 +35,6 @@ RowIndex: TypeAlias = _Item | tuple[_Item | tuple[int, ...], ...]
 
 _Record = TypeVar("_Record", bound="Indexing")
 
-_BASIC = (int, slice)
 _ROW_WRITE = Mode(whole_rows=True, creating=True)
 
 
@@ -68,17 +67,8 @@ class Indexing(Entries):
                 return self._value_at((index,), False)
             return self._value(index, entry, False) if isinstance(entry, Leaf) else entry
         if batch := self._batch:  # the commonest indices need no parsing
-            data, schema = self._data, self._schema
-            if (
-                schema
-                and schema.flat_size == len(data)
-                and self._traits is None
-                and kind in _BASIC
-                and type(data) is dict
-            ):
-                rows = {key: tensor[index] for key, tensor in data.items()}
-                size = () if kind is int else (next(iter(rows.values())).shape[0],)
-                return new(type(self), rows, size + batch[1:])
+            if (kind is int or kind is slice) and (rows := rows_quickly(self, index)) is not None:
+                return rows
             if kind is int:
                 return self._rebatch(Rebatch(itemgetter(index), _without_first), batch[1:])
             if kind is slice:

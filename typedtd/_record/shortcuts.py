@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._compat import can_fuse, foreach, is_compiling, raw_storage_of
 from .._leaves import MetaData
-from .core import Core, unfit
+from .core import Core, new, unfit
 
 _copy_all = foreach("copy_")
 _shape = attrgetter("shape")
@@ -27,6 +27,18 @@ def peek(record: Any, key: Any) -> Any:
             return None
         record = record._data.get(name) if type(name) is str else None
     return record
+
+
+def rows_quickly(record: Any, index: int | slice) -> Any:
+    """Some rows of a record that is known to hold only dense tensors, or None."""
+    data, schema = record._data, record._schema
+    if type(data) is not dict or not schema or schema.flat_size != len(data) or record._traits:
+        return None
+    rows = {}
+    for key, tensor in data.items():
+        rows[key] = view = tensor[index]
+    size = () if type(index) is int else (view.shape[0],)
+    return new(type(record), rows, size + record._batch[1:])
 
 
 def set_quickly(record: Any, key: Any, value: Any) -> bool:
