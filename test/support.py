@@ -91,6 +91,8 @@ BUILDERS = {
     "live": lambda ids: Mixed.from_tensordict(mixed(ids).to_tensordict()),
     "at": _at_view,
     "selection": lambda ids: mixed(ids)[torch.ones(len(ids)).bool()] if ids.ndim else mixed(ids),
+    "packed": lambda ids: mixed(ids).consolidate(layout="rows"),
+    "packed, plain": lambda ids: mixed(ids).to_tensordict().consolidate(layout="rows"),
     "lazy": lambda ids: _lazy(ids, 0),
     "lazy at the end": lambda ids: _lazy(ids, -1),
 }

@@ -11,6 +11,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from . import _data  # noqa: F401 (it teaches `load` the other formats)
     from ._dtypes import Complex, Floating, Integer
     from ._errors import Fault, FileFormatError, LockedError, SchemaError, ValidationError
+    from ._formats.maps import MemoryMappedTensor
     from ._keys import KEY_SEPARATOR, NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
     from ._leaves import (
         MetaData,
@@ -85,6 +86,7 @@ __all__ = [
     "Integer",
     "LazyStackedTensorDict",
     "LockedError",
+    "MemoryMappedTensor",
     "MetaData",
     "NestedKey",
     "NonTensor",

@@ -12,6 +12,7 @@ import torch
 import torch._functorch.apis
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.multiprocessing import reductions
 from torch.utils._pytree import (
     MappingKey,
     register_pytree_node,
@@ -34,10 +35,14 @@ __all__ = [
     "higher_order_name",
     "is_compiling",
     "is_mapped",
+    "no_torch_function",
     "ragged_dim",
     "raw_storage_of",
+    "reduce_storage",
     "register_pytree_node",
+    "requires_grad",
     "run_while_tracing",
+    "shared_bytes",
     "shares_memory",
     "storage_of",
     "tree_flatten",
@@ -57,7 +62,16 @@ raw_storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ign
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
-_requires_grad = operator.attrgetter("requires_grad")
+reduce_storage: Callable[[Any], Any] = reductions.reduce_storage
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+requires_grad = operator.attrgetter("requires_grad")
+
+
+def shared_bytes(count: int) -> Tensor:
+    """Zeros in shared memory, without making them elsewhere first."""
+    storage = torch.UntypedStorage._new_shared(count)  # type: ignore[no-untyped-call]
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
 def foreach(name: str) -> Any:
@@ -73,7 +87,7 @@ def can_fuse(tensors: Iterable[Tensor]) -> bool:
     return not (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or (torch.is_grad_enabled() and any(map(_requires_grad, tensors)))
+        or (torch.is_grad_enabled() and any(map(requires_grad, tensors)))
     )
 
 

@@ -41,11 +41,21 @@ class Storage(MutableMapping[str, Entry]):
     Writes to nested records do not pass through here, but through those records' own storages.
     """
 
+    __slots__ = ()
+
     note: ClassVar[str]
     """What a record's repr says of this storage."""
 
     is_snapshot: ClassVar[bool] = False
     """Whether a record on it is copied, cutting its ties, when it is nested in another."""
+
+    is_direct: ClassVar[bool] = False
+    """Whether the tensors that it gives are the ones that it holds, and not copies."""
+
+    @property
+    def block(self) -> Any:
+        """Packed rows' one buffer, if an operation on it does the same as one on each entry."""
+        return None
 
     def is_record(self, key: str) -> bool:
         """Whether an entry is a nested record."""

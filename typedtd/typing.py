@@ -4,6 +4,7 @@ from ._leaves.ragged import RaggedField
 from ._leaves.rows import NestedList
 from ._record.casts import CastFilter
 from ._record.core import BatchSize, Device
+from ._record.datasets import Dataset, Writer
 from ._record.indexing import At, RowIndex
 from ._record.pieces import Shards
 from ._record.reducing import Extremes
@@ -12,10 +13,12 @@ __all__ = [
     "At",
     "BatchSize",
     "CastFilter",
+    "Dataset",
     "Device",
     "Extremes",
     "NestedList",
     "RaggedField",
     "RowIndex",
     "Shards",
+    "Writer",
 ]

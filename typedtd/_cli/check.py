@@ -140,7 +140,7 @@ def _stubs(table: dict[str, Any]) -> list[Finding]:
 def _matches(patterns: list[str]) -> list[str]:
     paths = []
     for pattern in patterns:
-        found = [pattern] if Path(pattern).is_file() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
         if not found:
             raise CannotRun(f"no data file matches {pattern!r}")
         paths += found

@@ -9,7 +9,7 @@ from typing import Any
 from .._data import Source, write_chunks
 from .._data.writing import ROW_FORMATS
 from .._errors import ValidationError, plural
-from .._formats.kinds import BY_SUFFIX
+from .._formats.kinds import BY_SUFFIX, format_of
 from .._record import TensorDict
 from .outcome import CannotRun, Exit, progress
 from .targets import find_class
@@ -40,14 +40,30 @@ def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exi
     """Stream SRC to DST as records of a class. If any row is wrong, nothing is written."""
     origin, destination = Path(arguments.source), Path(arguments.destination)
     kind = BY_SUFFIX.get(destination.suffix.lower())
+    if not destination.suffix and (
+        format_of(origin) == "dataset" or arguments.destination.endswith("/")
+    ):
+        kind = "dataset"
+        if destination.exists():
+            raise CannotRun(
+                f"{destination} exists, and a dataset is written only to a new directory"
+            )
+    if origin.is_dir() and destination.resolve().is_relative_to(origin.resolve()):
+        raise CannotRun(f"{destination} is in the source, which is never changed")
     if kind is None:
-        raise CannotRun(f"{destination}: its suffix must be one of {' '.join(BY_SUFFIX)}")
+        raise CannotRun(
+            f"{destination}: its suffix must be one of {' '.join(BY_SUFFIX)}, or / for a dataset"
+        )
     if destination.exists() and origin.exists() and destination.samefile(origin):
         raise CannotRun(f"{destination} is the source, which is never changed")
     if destination.exists() and not arguments.force:
         raise CannotRun(f"{destination} exists; pass --force to replace it")
     try:
         source = Source(origin, cls, converting=converting)
+        if kind == "dataset" and source.kind == "safetensors" and len(source.batch or ()) > 1:
+            raise CannotRun(
+                f"{origin} has several batch dimensions; append it with writer() instead"
+            )
         with progress(origin) as bar:
             records = source.records(scan=cls is not TensorDict, advance=bar.update)
             write_chunks(records, source.batch, destination, kind)

@@ -7,14 +7,22 @@ from collections.abc import Iterator
 
 from .._errors import brief, dotted, plural
 from .._formats import RecordFile
+from .._formats.kinds import format_of, record_files
+from .._formats.manifest import read_manifest
 from .._keys import Path
 from .._leaves import Branch, describe
+from .._record import load
 from .outcome import Exit, each_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
-    parser.add_argument("paths", nargs="+", metavar="FILE", help="a safetensors file")
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="FILE",
+        help="a safetensors file, a dataset or a tensordict directory",
+    )
 
 
 def run(arguments: argparse.Namespace) -> Exit:
@@ -23,6 +31,12 @@ def run(arguments: argparse.Namespace) -> Exit:
 
 
 def _inspect(path: str) -> Exit:
+    if format_of(path) == "dataset":
+        return _inspect_dataset(path)
+    if format_of(path) == "tensordict":
+        print(f"{path}\n  format  tensordict directory\n")
+        _print_table(list(_fields(load(path), ())))
+        return Exit.OK
     with RecordFile(path) as file:
         tree = file.outline(None)
     facts = {"format": "typedtd record" if file.is_record else "plain safetensors"}
@@ -41,6 +55,20 @@ def _inspect(path: str) -> Exit:
     print()
     _print_table(list(_fields(tree, ())))
     return Exit.OK
+
+
+def _inspect_dataset(path: str) -> Exit:
+    shards = read_manifest(path)
+    rows, size = sum(shard.rows for shard in shards), sum(shard.bytes for shard in shards)
+    print(path)
+    _print_table(
+        [
+            ("format", "typedtd dataset"),
+            ("size", f"{plural(rows, 'row')} in {plural(len(shards), 'shard')}, {size:,} bytes"),
+        ]
+    )
+    print()
+    return _inspect(next(record_files(path)).path) if shards else Exit.OK
 
 
 def _fields(branch: Branch, path: Path) -> Iterator[tuple[str, str]]:

@@ -7,13 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._errors import Fault, ValidationError, brief
-from .._formats import FilePath, RecordFile
+from .._formats import FilePath
+from .._formats.kinds import OWN_FORMATS, record_files
 from .._keys import Path
 from .._leaves import Branch, Tree
 from .._record.core import to_batch, to_names
+from .._record.files import Files
 from .._record.importing import shared_start
 from .._schema import UNSET, Intake, MetaSpec, RowsSpec, Schema, to_columns
 from .._schema.columns import Column
@@ -41,9 +44,9 @@ class Chunk(NamedTuple):
 
 
 def chunks_of(path: FilePath, kind: str, cls: Any) -> Iterator[Chunk]:
-    """The chunks of a file; at least one."""
-    if kind == "safetensors":
-        with RecordFile(path) as file:
+    """The chunks of a file; at least one, unless it is an empty dataset."""
+    if kind in OWN_FORMATS:
+        for file in record_files(path):
             if file.has_checksums:
                 file.verify()
             for window in file.windows():
@@ -64,6 +67,8 @@ def _content(path: FilePath, kind: str, cls: Any) -> Any:
         return csv_files.read(path, Layout(cls._schema))
     if kind in ("parquet", "arrow"):
         return arrow_files.read(path, parquet=kind == "parquet")
+    if kind == "tensordict":
+        return Files._directories.read(path)._densified(torch.strided)
     if kind == "pt":
         content = array_files.read_pt(path, cls)
         is_whole = isinstance(content, (Mapping, Branch))

@@ -14,8 +14,7 @@ from torch import Tensor
 from .._contract.snapshot import checked
 from .._dtypes import BY_NAME, Complex, Floating, Integer, dtype_name
 from .._errors import FileFormatError, SchemaError, ValidationError, dotted
-from .._formats import RecordFile
-from .._formats.kinds import format_of
+from .._formats.kinds import OWN_FORMATS, format_of, record_files
 from .._keys import Path
 from .._leaves import Leaf, Ragged, Rows, Tree
 from .._record import TensorDict
@@ -281,10 +280,9 @@ def infer_schema(paths: Sequence[Any], name: str = "Record") -> Data:
 
 def stored_schema(path: Any) -> Data | None:
     """The schema that a record file was saved with, if it has one."""
-    if format_of(path) != "safetensors":
-        return None
-    with RecordFile(path) as file:
+    for file in record_files(path) if format_of(path) in OWN_FORMATS else ():
         try:
             return file.schema and checked(file.schema)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise FileFormatError(f"{path}: the schema in its header is damaged: {error}") from None
+    return None

@@ -9,12 +9,14 @@ from typing import Any
 
 from .._contract import build_class
 from .._contract.changes import key_of
-from .._errors import Fault, ValidationError
+from .._errors import Fault, FileFormatError, ValidationError
 from .._formats import FilePath, RecordFile
-from .._formats.kinds import format_of
+from .._formats.kinds import format_of, record_files
+from .._formats.manifest import read_manifest
 from .._keys import Path
 from .._leaves import Shape
 from .._record import TensorCollection, cat
+from .._record.datasets import Dataset
 from .._record.files import batch_of, merge_fault
 from .._schema import audit
 from .chunks import CONVERTING, Chunk, chunks_of, located
@@ -39,6 +41,12 @@ class Source:
         if self.kind == "safetensors":
             with RecordFile(path) as file:
                 self.batch = file.batch if file.is_record else None
+        elif self.kind == "dataset":
+            shards = read_manifest(path)
+            if not shards:
+                raise FileFormatError(f"{path}: no rows have been committed to it")
+            rest = next(record_files(path)).batch[1:]
+            self.batch = (sum(shard.rows for shard in shards), *rest)
 
     def records(self, *, scan: bool, advance: Callable[[int], object] = int) -> Iterator[Any]:
         """Each chunk's record, as long as all is well. Then raises one error for the whole file."""
@@ -110,8 +118,13 @@ def _disagreements(first: Any, later: Any, row: int) -> list[Fault]:
     return []
 
 
-def load_foreign(cls: Any, path: FilePath) -> Any:
+def load_foreign(cls: Any, path: FilePath, verify: bool) -> Any:
     """`load`, for the formats that are not ours."""
+    if format_of(path) == "dataset":
+        for file in record_files(path):
+            if file.has_checksums and verify:
+                file.verify()
+        return Dataset(cls, path)[:]
     try:
         records = list(Source(path, cls).records(scan=False))
     except ValidationError as error:

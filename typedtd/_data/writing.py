@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import shutil
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
@@ -11,6 +13,7 @@ from .._formats.atomic import replacing
 from .._formats.spool import write_parts
 from .._leaves import Branch, Entry, Shape, as_leaf
 from .._record import TensorCollection, cat
+from .._record.datasets import SHARD_BYTES, Writer
 from .._typed.loose import loosened
 from . import array_files, arrow_files, csv_files, json_files
 
@@ -21,6 +24,9 @@ def write_chunks(records: Iterable[Any], batch: Shape | None, path: FilePath, ki
     """Write consecutive rows, which make up `batch` if it is known. A failure leaves no file."""
     if kind == "safetensors":
         write_parts(records, batch, path)
+        return
+    if kind == "dataset":
+        write_dataset(records, path)
         return
     with replacing(path) as file:
         if kind == "pt":
@@ -41,6 +47,20 @@ def _write_rows(file: BinaryIO, parts: Iterable[Any], kind: str) -> None:
     else:
         batches = ((len(part), _by_name(part)) for part in parts)
         arrow_files.write(file, batches, parquet=kind == "parquet")
+
+
+def write_dataset(records: Iterable[Any], path: FilePath) -> None:
+    """Commit all rows to a new dataset at once."""
+    remaining = iter(records)
+    first = next(remaining)
+    writer = Writer(type(first), path, "", "rows", SHARD_BYTES)
+    try:
+        with writer:
+            for record in itertools.chain([first], remaining):
+                writer.append(record)
+    except BaseException:
+        shutil.rmtree(path, ignore_errors=True)
+        raise
 
 
 def _whole(parts: list[Any], batch: Shape | None) -> Any:

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import msvcrt
+else:
     import fcntl
 
 
@@ -46,7 +48,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             if isinstance(error, OSError) and error.filename is None:
                 error.filename = os.fspath(path)
             raise
-    _sync_directory(target.parent)
+    sync_directory(target.parent)
 
 
 def _claim(draft: Path) -> BinaryIO:
@@ -65,7 +67,36 @@ def _claim(draft: Path) -> BinaryIO:
         file.close()
 
 
-def _sync_directory(directory: Path) -> None:
+def reserve(file: BinaryIO, size: int) -> None:
+    """Make a file this long, with room on the disk: a mapped write that finds none is fatal."""
+    file.flush()
+    file.truncate(size)
+    if sys.platform == "linux":
+        os.posix_fallocate(file.fileno(), 0, size)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock, which ends with the process. Without `wait` it may raise BlockingIOError."""
+    with os.fdopen(
+        os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666), "rb"
+    ) as file:
+        if sys.platform == "win32":
+            try:
+                msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+            except PermissionError as error:
+                raise BlockingIOError(*error.args) from None
+            yield
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a fork may have the descriptor too
+
+
+def sync_directory(directory: Path) -> None:
+    """Make the names in a directory durable."""
     with contextlib.suppress(OSError):  # not every system can
         descriptor = os.open(directory, os.O_RDONLY)
         try:

@@ -7,3 +7,6 @@ VERSION: Final = 1
 VERSION_KEY: Final = "typedtd.version"
 RECORD_KEY: Final = "typedtd.record"
 CHECKSUMS_KEY: Final = "typedtd.checksums"
+
+OPEN = "-" * 8
+"""In place of the header's checksum: the file has been mapped for writing, and has none."""

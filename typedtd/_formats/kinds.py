@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from .._errors import FileFormatError
+from .manifest import is_dataset, read_manifest
+from .reader import RecordFile
 from .safetensors import MAX_HEADER, FilePath
 
 BY_SUFFIX = {
@@ -24,8 +27,31 @@ BY_SUFFIX = {
 _UNREAD = frozenset(".gz .npy .ods .pickle .pkl .txt .xls .xlsx .xml .yaml .yml .zip".split())  # noqa: SIM905
 
 
+OWN_FORMATS = ("safetensors", "dataset")
+
+
+def record_files(path: FilePath) -> Iterator[RecordFile]:
+    """A record file, or each shard of a dataset, open until the next is asked for."""
+    if not is_dataset(path):
+        with RecordFile(path) as file:
+            yield file
+        return
+    for shard in read_manifest(path):
+        with RecordFile(shard.path_in(Path(path))) as file:
+            shard.check_rows(file.path, file.batch)
+            yield file
+
+
 def format_of(path: FilePath) -> str:
     """By the file's suffix, unless `save` wrote it, which it does under any name."""
+    if Path(path).is_dir():
+        return (
+            "dataset"
+            if is_dataset(path)
+            else "tensordict"
+            if Path(path, "meta.json").exists()
+            else "safetensors"
+        )
     named = BY_SUFFIX.get(Path(path).suffix.lower())
     if not Path(path).is_file() or named == "safetensors":
         return "safetensors"  # whose reader explains what is wrong

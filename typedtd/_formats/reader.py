@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import zlib
@@ -15,15 +16,18 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._dtypes import BY_NAME, dtype_name
-from .._errors import brief, dotted
+from .._errors import FileFormatError, brief, dotted
 from .._keys import MAX_DEPTH, Path
 from .._leaves import Entry, MetaData, Ragged, Repeated, Rows, Shape, Tree, UnbatchedLeaf
+from .._leaves.layout import UNITS, Column, viewed
 from .._leaves.partition import Partition
 from .._leaves.rows import HollowRows
 from .._schema import RecordSpec, Schema, Spec
 from .._values import ANY, ValueType
-from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
+from .header import CHECKSUMS_KEY, OPEN, RECORD_KEY, VERSION, VERSION_KEY
+from .maps import Map
 from .safetensors import Damage, FilePath, Stored, TensorFile, disguise, parse_json, parse_shape
+from .seal import seal, unseal
 
 _SMALL = 1 << 20  # bytes that are quicker to copy than to map
 _WINDOW_BYTES = 1 << 24
@@ -50,6 +54,8 @@ class RecordFile:
         self.schema: dict[str, Any] | None = None
         """The schema that the file was saved with, as data."""
         self.batch: Shape = ()
+        self.buffer: Tensor | None = None
+        """The packed rows that the last reading's dense fields are views of."""
         self._tensors = file.tensors
         self.tensor_count = len(file.tensors)
         self._shared_bytes: dict[str, int] = {}
@@ -91,6 +97,8 @@ class RecordFile:
             )
         document = parse_json(_member(metadata, RECORD_KEY, str), "its record header")
         self._checksums = parse_json(_member(metadata, CHECKSUMS_KEY, str), "its checksum list")
+        if not isinstance(self._checksums, (dict, type(None))):
+            raise Damage(f"its header is damaged: its checksums are {brief(self._checksums)}")
         self.schema = _member(document, "schema", (dict, type(None)))
         self._root = _member(document, "tree", dict)
         self.batch = parse_shape(self._root.get("batch"), "the batch size")
@@ -105,7 +113,24 @@ class RecordFile:
     @property
     def has_checksums(self) -> bool:
         """Whether `verify` has anything to compare with."""
-        return self._checksums is not None
+        return self._checksums is not None and self._checksums.get("record") != OPEN
+
+    def share(self) -> tuple[Map, Callable[[], None]]:
+        """Have writes to what is read from now on reach the file. Gives what ends that, too."""
+        mapped = self._file.share()
+        if self._checksums is None:
+            return mapped, mapped.memory.flush
+        with self._explaining():
+            names = list(_member(self._checksums, "tensors", dict))
+            if set(names) != self._tensors.keys():
+                raise Damage("its checksums are not those of its tensors")
+        document = self._file.metadata[RECORD_KEY]
+        return mapped, functools.partial(seal, mapped, document, self._tensors, names)
+
+    def unseal(self, mapped: Map) -> None:
+        """Have the file say that it has no checksums."""
+        if self._checksums is not None:
+            unseal(mapped)
 
     def verify(self, advance: Callable[[int], object] = int) -> None:
         """Compare the header and every tensor with their checksums."""
@@ -122,10 +147,16 @@ class RecordFile:
             if damaged:
                 raise Damage(f"the data of {', '.join(dict.fromkeys(damaged))} fails its checksum")
 
-    def read(self, schema: Schema | None, window: Window | None = None) -> Tree:
-        """The entries, with values decoded by the types that `schema` declares."""
-        self._file.allow(_SMALL if window is None else 4 * _WINDOW_BYTES)
-        return self._tree(_Unpacker(self, window), schema)
+    def read(self, schema: Schema | None, window: Window | None = None, lazy: bool = False) -> Tree:
+        """The entries, with values decoded by the types that `schema` declares.
+
+        With `lazy`, nothing is copied, and a per-row value is decoded each time that it is used.
+        """
+        self._file.allow(0 if lazy else _SMALL if window is None else 4 * _WINDOW_BYTES)
+        unpacker = _Unpacker(self, window, lazy=lazy)
+        tree = self._tree(unpacker, schema)
+        self.buffer = next(iter(unpacker.buffers.values()), None)
+        return tree
 
     def outline(self, schema: Schema | None) -> Tree:
         """The entries with their dtypes and shapes, and none of their rows."""
@@ -183,10 +214,13 @@ def _undisguised(name: str, stored: Stored, declared: Any) -> Stored:
 class _Unpacker:
     """One reading of a file's tree."""
 
-    def __init__(self, source: RecordFile, window: Window | None, *, hollow: bool = False) -> None:
+    def __init__(
+        self, source: RecordFile, window: Window | None, *, hollow: bool = False, lazy: bool = False
+    ) -> None:
         self._source = source
         self._window = window or Window(0, source.batch)
-        self._hollow = hollow
+        self._hollow, self._lazy = hollow, lazy
+        self.buffers: dict[str, Tensor] = {}
         self._partitions: dict[tuple[str, Shape], tuple[Partition, int, int]] = {}
 
     def record(self, node: Any, path: Path, schema: Schema | None, parent: Shape) -> Tree:
@@ -281,6 +315,31 @@ class _Unpacker:
         stored = self._stored(node, "tensor", path)
         return self._tensor(stored, *self._cut(_starting(stored.shape, batch, path)))
 
+    def packed(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
+        stored, whole = self._stored(node, "tensor", ("packed rows",)), self._source.batch
+        shape = _starting(
+            parse_shape(node.get("shape"), f"the shape of {dotted(path)}"), batch, path
+        )
+        name, offset = _member(node, "dtype", str), _member(node, "offset", int)
+        if name not in BY_NAME or name.startswith("q") or stored.dtype not in UNITS.values():
+            raise Damage(
+                f"{dotted(path)} cannot be {brief(name)} in {dtype_name(stored.dtype)} rows"
+            )
+        column = Column(BY_NAME[name], shape[len(whole) :])
+        size, itemsize = math.prod(column.shape), column.dtype.itemsize
+        width = stored.shape[-1] * stored.dtype.itemsize if stored.shape else 0
+        aligned = stored.shape[:-1] == whole and offset % itemsize == width % itemsize == 0
+        if not (aligned and size and 0 <= offset <= width - size * itemsize):
+            raise Damage(f"{dotted(path)} does not lie within its packed rows")
+        if self._hollow:
+            return torch.empty(self._cut(shape)[0], dtype=column.dtype, device="meta")
+        if node["tensor"] not in self.buffers:
+            self.buffers[node["tensor"]] = self._tensor(stored, *self._cut(stored.shape))
+        buffer = self.buffers[node["tensor"]]
+        if buffer.data_ptr() % itemsize:
+            raise Damage(f"the packed rows of {dotted(path)} are not aligned")
+        return viewed(buffer, column, offset, 1)[0]
+
     def unbatched(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
         stored = self._stored(node, "tensor", path)
         self._source._shared_bytes[node["tensor"]] = stored.stop - stored.start
@@ -300,6 +359,9 @@ class _Unpacker:
         if self._hollow:
             return HollowRows(partition.batch, _member(node, "type", str))
         text = data.numpy().data
+        if self._lazy:
+            lines: Any = _Lines(text, partition.offsets.numpy(), declared, self._source.path, path)
+            return Rows._of(lines, partition.batch, declared)
         with _decoding(path):
             edges = itertools.pairwise(partition.offsets.tolist())
             values = [declared.restore(orjson.loads(text[start:stop])) for start, stop in edges]
@@ -313,8 +375,33 @@ class _Unpacker:
         return Repeated(value) if node["kind"] == "repeated" else MetaData(value)
 
 
+class _Lines:
+    """Stands for the list of a per-row field's values, and decodes one when it is asked for."""
+
+    def __init__(
+        self, text: memoryview, edges: Any, declared: ValueType, file: str, path: Path
+    ) -> None:
+        self._text, self._edges, self._declared = text, edges, declared
+        self._where = f"{file}: {dotted(path)}"
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def __getitem__(self, row: int) -> Any:
+        start, stop = self._edges[row], self._edges[row + 1]
+        try:
+            value = self._declared.restore(orjson.loads(self._text[start:stop]))
+            self._declared.check(value)
+        except ValueError as error:
+            raise FileFormatError(
+                f"{self._where} cannot be decoded in row {row}: {error}"
+            ) from None
+        return value
+
+
 _UNPACKERS: dict[str, Any] = {
     "tensor": _Unpacker.dense,
+    "packed": _Unpacker.packed,
     "unbatched": _Unpacker.unbatched,
     "ragged": _Unpacker.ragged,
     "rows": _Unpacker.rows,

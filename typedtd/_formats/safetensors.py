@@ -10,8 +10,9 @@ import os
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +20,9 @@ from torch import Tensor
 from .._errors import FileFormatError, brief
 from .._keys import MAX_DEPTH
 from .._leaves import Shape
-
-FilePath: TypeAlias = str | os.PathLike[str]
+from .atomic import reserve
+from .maps import FilePath as FilePath
+from .maps import Map, mapped_tensor
 
 MAX_HEADER = 100_000_000
 """Bytes. The safetensors package has the same limit."""
@@ -75,10 +77,12 @@ def write(
     tensors: Mapping[str, Tensor],
     metadata: Callable[[dict[str, int]], dict[str, str]],
     data: Callable[[str], Iterable[Any]] | None = None,
+    blank: Container[str] = (),
 ) -> None:
     """Write tensors. `metadata` gets their checksums, and gives text of one length for any.
 
-    `data` gives a tensor's bytes by its name, where `tensors` only have its dtype and shape.
+    `data` gives a tensor's bytes by its name, where `tensors` only have its dtype and shape. Those
+    named in `blank` are left as zeros.
     """
     # With the widest items first, every tensor is aligned although there are no gaps.
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
@@ -101,12 +105,27 @@ def write(
 
     checksums = dict.fromkeys(names, 0)
     file.write(header(checksums))
-    for name in names:
-        for block in data(name) if data else blocks(tensors[name].detach()):
-            checksums[name] = zlib.crc32(block, checksums[name])
-            file.write(block)
+    with ThreadPoolExecutor(1) as helper:
+        for name in names:
+            if name in blank:
+                file.seek(tensors[name].nbytes, os.SEEK_CUR)
+                continue
+            for block in data(name) if data else blocks(tensors[name].detach()):
+                checksums[name] = _write_summing(file, block, checksums[name], helper)
+    if blank:
+        reserve(file, file.tell())
     file.seek(0)
     file.write(header(checksums))
+
+
+def _write_summing(file: BinaryIO, block: Any, checksum: int, helper: ThreadPoolExecutor) -> int:
+    """Write a block, and carry a checksum over it; for a large one, both at once."""
+    if len(block) < _BLOCK // 16:
+        file.write(block)
+        return zlib.crc32(block, checksum)
+    summing = helper.submit(zlib.crc32, block, checksum)
+    file.write(block)
+    return summing.result()
 
 
 def blocks(tensor: Tensor) -> Iterator[memoryview]:
@@ -178,7 +197,7 @@ def parse_shape(value: Any, what: str) -> Shape:
 
 
 class TensorFile:
-    """A safetensors file whose sizes and offsets have been checked. It is never written to."""
+    """A safetensors file whose sizes and offsets have been checked."""
 
     def __init__(self, path: FilePath) -> None:
         self.path = os.fspath(path)
@@ -190,6 +209,7 @@ class TensorFile:
         self._file = open(self.path, "rb")  # noqa: PTH123, SIM115
         self._stat = os.fstat(self._file.fileno())
         self._map: torch.UntypedStorage | None = None
+        self._shared: torch.UntypedStorage | None = None
         self._allowance = 0
         self.size = self._stat.st_size
         self.metadata: dict[str, str] = {}
@@ -251,16 +271,28 @@ class TensorFile:
         if end != self.size:
             raise Damage(f"it has {self.size - end:,} bytes after its last tensor")
 
+    def share(self) -> Map:
+        """Have writes to the tensors that are read from now on reach the file."""
+        mapped = Map(self.path, (self._stat.st_dev, self._stat.st_ino))
+        self._shared = mapped.storage()
+        return mapped
+
     def allow(self, nbytes: int) -> None:
         """Have the next reads copy this many bytes at most. Past that, they map the file."""
         self._allowance, self._map = nbytes, None
 
     def read(self, stored: Stored, shape: Shape, first: int = 0) -> Tensor:
-        """A tensor of `shape` from the elements from `first` on. Writes to it stay private."""
+        """A tensor of `shape` from the elements from `first` on. Unless shared, it is private."""
         dtype = stored.dtype
         start, nbytes = stored.start + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
         if nbytes == 0:
             return torch.empty(shape, dtype=dtype, device="cpu")
+        if self._shared is not None:
+            if start % dtype.itemsize:
+                raise self.error(
+                    "its tensors are not aligned, and cannot be mapped; load and save it"
+                )
+            return mapped_tensor(self._shared, dtype, start // dtype.itemsize, shape)
         if nbytes <= self._allowance or start % dtype.itemsize:
             self._allowance = max(self._allowance - nbytes, 0)
             data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")

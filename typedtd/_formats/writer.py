@@ -15,19 +15,31 @@ from .._dtypes import dtype_name
 from .._errors import gather, mismatch
 from .._keys import MAX_DEPTH, Path
 from .._leaves import Branch, Dense, Entry, MetaData, Ragged, Rows, Tree, as_leaf, describe
+from .._leaves.layout import Layout
 from .._leaves.rows import map_rows
 from .._schema import RecordSpec, Schema, describe_schema
 from .._values import ValueType
 from . import safetensors
 from .atomic import replacing
-from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
+from .header import CHECKSUMS_KEY, OPEN, RECORD_KEY, VERSION, VERSION_KEY
 
 
-def write_record(record: Branch, path: safetensors.FilePath) -> None:
-    """Save a record. What cannot be stored is refused before the disk is touched."""
-    packer = Packer()
+def write_record(
+    record: Branch,
+    path: safetensors.FilePath,
+    rows: tuple[Layout, Tensor] | None = None,
+    blank: bool = False,
+) -> None:
+    """Save a record. What cannot be stored is refused before the disk is touched.
+
+    `rows` is the buffer that its dense fields are packed in. With `blank`, its tensors are zeros,
+    which need no writing, and the file has no checksums.
+    """
+    packer = Packer(rows)
     tree = packer.record(record, (), record._schema)
-    write_packed(path, record._schema, tree, packer.tensors)
+    write_packed(
+        path, record._schema, tree, packer.tensors, None, packer.payloads if blank else None
+    )
 
 
 def write_packed(
@@ -36,8 +48,9 @@ def write_packed(
     tree: Any,
     tensors: dict[str, Tensor],
     data: Any = None,
+    blank: set[str] | None = None,
 ) -> None:
-    """Write what a `Packer` made. See `safetensors.write` for `data`."""
+    """Write what a `Packer` made. See `safetensors.write` for `data` and `blank`."""
     document = _compact(
         {
             "schema": schema and describe_schema(schema).to_dict(),
@@ -49,7 +62,7 @@ def write_packed(
 
     def metadata(checksums: dict[str, int]) -> dict[str, str]:
         sums = {
-            "record": f"{zlib.crc32(document.encode()):08x}",
+            "record": f"{zlib.crc32(document.encode()):08x}" if blank is None else OPEN,
             "tensors": {name: f"{checksum:08x}" for name, checksum in checksums.items()},
         }
         return {
@@ -60,7 +73,7 @@ def write_packed(
         }
 
     with replacing(path) as file:
-        safetensors.write(file, tensors, metadata, data)
+        safetensors.write(file, tensors, metadata, data, blank or ())
 
 
 def _compact(data: Any) -> str:
@@ -70,8 +83,12 @@ def _compact(data: Any) -> str:
 class Packer:
     """Turns entries into JSON nodes, and collects the tensors that those name."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: tuple[Layout, Tensor] | None = None) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.payloads: set[str] = set()
+        """The names of the tensors that hold fields' numbers."""
+        self._layout = rows and rows[0]
+        self._buffer = rows and self._payload(rows[1], ("rows",))
         self._offsets: dict[int, str] = {}
 
     def record(self, branch: Branch, path: Path, declared: Schema | None) -> dict[str, Any]:
@@ -83,6 +100,9 @@ class Packer:
 
         def pack(key: str, entry: Entry) -> dict[str, Any]:
             leaf = as_leaf(entry)
+            if self._layout and (offset := self._layout.offsets.get((*path, key))) is not None:
+                form = {"dtype": dtype_name(entry.dtype), "shape": entry.shape}
+                return {"kind": "packed", "tensor": self._buffer, "offset": offset, **form}
             if not isinstance(leaf, Branch):
                 leaf._extent()  # raises for an entry that a lazy stack cannot put together
                 return {"kind": leaf._kind, **_PACKERS[leaf._kind](self, leaf, (*path, key))}
@@ -119,8 +139,12 @@ class Packer:
         self.tensors[name] = tensor
         return name
 
+    def _payload(self, tensor: Any, path: Path) -> str:
+        self.payloads.add(name := self.add(tensor, path))
+        return name
+
     def _dense(self, leaf: Dense, path: Path) -> dict[str, Any]:
-        return {"tensor": self.add(leaf.tensor, path)}
+        return {"tensor": self._payload(leaf.tensor, path)}
 
     def _ragged(self, leaf: Ragged, path: Path) -> dict[str, Any]:
         offsets = leaf.partition.offsets
@@ -129,7 +153,7 @@ class Packer:
         return {
             "batch": leaf.partition.batch,
             "axis": leaf.axis,
-            "values": self.add(leaf.values, path),
+            "values": self._payload(leaf.values, path),
             "offsets": self._offsets[id(offsets)],
         }
 

@@ -6,9 +6,11 @@ hold those.
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, SupportsIndex, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -151,11 +153,51 @@ class Leaf:
         """The inverse of `_parts`."""
         raise NotImplementedError
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (_PICKLE_VERSION, self._kind, self._parts())
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        parts = self._parts()
+        if protocol.__index__() >= 5:
+            for group in (parts, parts.get("entries", {})):
+                group |= {key: _Bytes(value) for key, value in group.items() if _Bytes.holds(value)}
+        return restore, (_PICKLE_VERSION, self._kind, parts)
 
     def _unlike(self, other: str) -> Exception:
         return mismatch(self._describe(), other)
+
+
+class _Bytes(Leaf):
+    """A tensor that pickles as a buffer, which protocol 5 can send out of band."""
+
+    __slots__ = ("_tensor",)
+    _kind = "bytes"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    @staticmethod
+    def holds(value: Any) -> bool:
+        return (
+            type(value) is Tensor
+            and value.is_cpu
+            and value.layout is torch.strided
+            and not (value.requires_grad or value.is_quantized or value.is_nested)
+        )
+
+    def _parts(self) -> dict[str, Any]:
+        tensor = self._tensor.resolve_conj().resolve_neg().contiguous()
+        data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+        return {
+            "data": pickle.PickleBuffer(data.data),
+            "dtype": tensor.dtype,
+            "shape": tuple(tensor.shape),
+        }
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        data, dtype = np.frombuffer(parts["data"], np.uint8), parts["dtype"]
+        if not data.size:
+            return torch.empty(parts["shape"], dtype=dtype)
+        usable = data.flags.writeable and data.ctypes.data % dtype.itemsize == 0
+        return torch.from_numpy(data if usable else data.copy()).view(dtype).view(parts["shape"])
 
 
 def restore(version: int, kind: str, parts: dict[str, Any]) -> Any:

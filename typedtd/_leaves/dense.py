@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -218,11 +219,18 @@ def check_writable(tensor: Tensor) -> None:
     raise mismatch("a tensor that can be written in place", found, hint)
 
 
+class _Sending(threading.local):
+    by_reference = False
+
+
+sending = _Sending()
+"""Set while a record is sent to another process, which copies only what it must by itself."""
+
+
 def visible(tensor: Any) -> Any:
     """A tensor that pickles as its own elements, not as the storage that it is a view of."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_cpu:
         return tensor
-    storage = tensor.untyped_storage()
-    if storage.is_shared() or storage.nbytes() <= tensor.nbytes:
-        return tensor  # shared memory crosses processes by reference
+    if sending.by_reference or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return tensor
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -41,12 +41,14 @@ class _Cells:
     the page, and the first eager use of either side separates the two.
     """
 
-    __slots__ = ("borrowed", "lent", "page")
+    __slots__ = ("borrowed", "fixed", "lent", "page")
 
     def __init__(self, items: list[Any] | _Page, borrowed: bool = False) -> None:
         self.page = items if isinstance(items, _Page) else _Page(items)
         self.borrowed = borrowed
         self.lent = False
+        self.fixed = False
+        """The record's tensors are in a file or shared, where a write to these would not show."""
 
 
 class Rows(Leaf, Sequence[T]):
@@ -246,6 +248,12 @@ class Rows(Leaf, Sequence[T]):
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
         self._settle()
         places = index.take(self._positions).reshape(-1).tolist()
+        if self._cells.fixed:
+            items = self._cells.page.items
+            if not same_value([items[at] for at in places], incoming._flat()):
+                hint = "Only tensors can be written in a memory map, or in shared memory"
+                raise mismatch("the values that these rows have", "others", hint)
+            return []
         return [partial(self._write, places, incoming._flat())]
 
     def _write(self, places: list[int], values: list[Any]) -> None:

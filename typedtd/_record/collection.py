@@ -11,26 +11,28 @@ from typing_extensions import Self
 from .._compat import default_collate_fn_map, higher_order_name
 from .._errors import ValidationError
 from .._schema import audit
-from . import pytree
+from . import pytree, transport
 from .applying import Applying
 from .arithmetic import Arithmetic
 from .casts import Casts
 from .conversion import Conversion
 from .core import BatchSize, Core, Device, entries_of, to_batch
+from .datasets import Datasets
 from .devices import Devices
 from .display import Display
 from .elementary import Elementary
 from .exporting import Exporting
-from .files import Files
 from .importing import Importing, shared_start
 from .indexing import Indexing
 from .interop import Interop
 from .joins import stack
 from .masking import Masking
+from .memory import Memory
 from .naming import Naming
 from .operators import Operators
 from .packing import Packing
 from .padding import Padding
+from .pickling import Pickling
 from .properties import Properties
 from .reductions import Reductions
 from .reorder import Reordering
@@ -59,8 +61,10 @@ class TensorCollection(
     Devices,
     Casts,
     Conversion,
+    Pickling,
     Naming,
-    Files,
+    Memory,
+    Datasets,
     Interop,
     Display,
 ):
@@ -74,6 +78,7 @@ class TensorCollection(
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         pytree.register(cls)
+        transport.register(cls)
 
     @property
     def batch_size(self) -> torch.Size:
@@ -181,4 +186,6 @@ class TensorDict(TensorCollection):
 
 
 Core._plain = TensorDict
-default_collate_fn_map[TensorCollection] = lambda batch, **_: stack(batch)
+default_collate_fn_map[TensorCollection] = lambda batch, **_: (
+    batch if isinstance(batch, Core) else stack(batch)
+)

@@ -291,6 +291,8 @@ class Core(Branch):
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Self:
         """`batch` is the new batch size, where the caller knows it anyway."""
         fn, source = op.fn, self._data
+        if type(source) is not dict and (block := self._storage.block):
+            return block.rebatched(op, self._traits and self._derived_traits(op.rename))  # type: ignore[no-any-return]
         data = {}
         for key, entry in source.items():
             data[key] = fn(entry) if isinstance(entry, Tensor) else entry._rebatch(op)
@@ -309,6 +311,9 @@ class Core(Branch):
 
     def _pieces(self, cut: Cut) -> Sequence[Entry]:
         rank, cls = len(self._batch), type(self)
+        traits = self._traits and self._derived_traits(cut.piece(0).rename)
+        if type(self._data) is not dict and (block := self._storage.block):
+            return block.pieces(cut, traits)  # type: ignore[no-any-return]
         columns = [
             cut.fn(entry)
             if isinstance(entry, Tensor)
@@ -317,7 +322,7 @@ class Core(Branch):
             )
             for entry in self._data.values()
         ]
-        keys, traits = list(self._data), self._traits and self._derived_traits(cut.piece(0).rename)
+        keys = list(self._data)
         rows = zip(*columns, strict=True) if keys else [()] * len(cut.batches)
         return tuple(
             [
@@ -335,6 +340,12 @@ class Core(Branch):
         }
         traits = None if self._traits is None else self._derived_traits()
         return new(type(self), data, self._batch, traits)
+
+    def _transferred(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        """`_map`, for a function that only copies bytes, and so can take packed rows whole."""
+        if type(self._data) is not dict and (block := self._storage.block):
+            return block.mapped(fn, lambda e: as_leaf(e)._map(fn), self._derived_traits())  # type: ignore[no-any-return]
+        return self._map(fn)
 
     def _compute(
         self, step: Callable[[str, Entry], Entry], batch: Shape | None
@@ -360,6 +371,15 @@ class Core(Branch):
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=non_blocking)
 
+        if type(self._data) is not dict and (block := self._storage.block):
+            stays = block.buffer.device == device
+
+            def other(entry: Entry) -> Entry:
+                if isinstance(entry, Core):
+                    return entry._moved(device, non_blocking)
+                return as_leaf(entry)._aliased(move) if stays else as_leaf(entry)._map(move)
+
+            return block.mapped(move, other, traits_of(self._names, device))  # type: ignore[no-any-return]
         stays = all([tensor.device == device for tensor in self._tensors()])
         record = self._aliased(move) if stays else self._map(move)
         record._label(device)
@@ -375,6 +395,12 @@ class Core(Branch):
 
     def _copy(self, plain: bool = False) -> Any:
         """New records, nested ones too, around the same leaves."""
+        if type(self._data) is not dict and not plain and (block := self._storage.block):
+            return block.mapped(
+                lambda buffer: buffer,
+                lambda e: e._copy() if isinstance(e, Core) else e,
+                self._derived_traits(),
+            )
         data = dict(self._data)
         for key, entry in data.items():
             if type(entry) is not Tensor and isinstance(entry, Core):

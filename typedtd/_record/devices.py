@@ -84,7 +84,7 @@ class Devices(Casting, Entries, Locking):
         record = self
         if device is not None:
             if non_blocking_pin and to_device(device).type != "cpu":
-                record = self._map(_pinned)
+                record = self._transferred(_pinned)
             record = record._on(device, non_blocking or non_blocking_pin)
         if dtype is not None:
             record = record._as_dtype(dtype, cast_filter)
@@ -111,7 +111,7 @@ class Devices(Casting, Entries, Locking):
 
     def pin_memory(self) -> Self:
         """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
-        return self._map(Tensor.pin_memory)
+        return self._transferred(Tensor.pin_memory)
 
     def pin_memory_(self) -> Self:
         """Bind every key to a copy in page-locked memory."""
@@ -178,6 +178,7 @@ class Arriving(Storage):
     """Entries that are still being copied to the host. Their first use waits for the copies."""
 
     note: ClassVar[str] = "copied without blocking"
+    is_direct: ClassVar[bool] = True
 
     def __init__(self, entries: MutableMapping[str, Entry], events: list[torch.Event]) -> None:
         self._entries = entries

@@ -91,6 +91,10 @@ class Indexing(Entries):
                 pass
         return self._rebatch(Rebatch(itemgetter(index), copies=True), batch)
 
+    def __getitems__(self, indices: Sequence[int]) -> Self:
+        """The rows of a `DataLoader`'s batch, in one call."""
+        return self[torch.as_tensor(indices, dtype=torch.int64)]
+
     def __setitem__(self, index: NestedKey | RowIndex, value: Any, /) -> None:
         """Bind a key, or write rows in place from a record, a mapping or a number."""
         if type(index) is not str and not is_key(index):

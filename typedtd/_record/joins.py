@@ -47,6 +47,12 @@ class Joins(Core):
         return maybe_dense_stack(input, dim)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Self:
+        if type(self._data) is not dict and (block := self._storage.block):
+            try:
+                if (record := block.joined(parts, op, join_column, _joined_traits)) is not None:
+                    return record._rechecked() if block.layout.merges else record  # type: ignore[no-any-return]
+            except (RuntimeError, ValidationError):
+                pass  # the ordinary way explains
         cls, size = type(self), len(self._data)
         stores: list[Any] = []
         batches = []

@@ -100,6 +100,8 @@ def put_quickly(record: Core, index: Any, rows: Core) -> bool:
     kind, batch = type(index), record._batch
     if not batch or is_compiling():
         return False
+    if (block := getattr(record._data, "target", None)) and block.put(index, rows):
+        return True
     if kind is int:
         fits = -batch[0] <= index < batch[0] and rows._batch == batch[1:]
     elif kind is slice:
@@ -146,13 +148,15 @@ def _are_positions(index: Tensor, size: int) -> bool:
 
 def _can_copy(record: Any, rows: Any, targets: list[Tensor], sources: list[Tensor]) -> bool:
     data, given, schema = record._data, rows._data, record._schema
-    if type(data) is not dict or type(given) is not dict or len(data) != len(given):
+    if not (type(data) is dict or data.is_direct) or not (type(given) is dict or given.is_direct):
+        return False
+    if len(data) != len(given):
         return False
     if schema is not None and schema.check_values:
         return False
     for key, target in data.items():
         source = given.get(key)
-        if type(target) is Tensor and type(source) is Tensor:
+        if isinstance(target, Tensor) and isinstance(source, Tensor):
             if target.dtype is not source.dtype or target.is_inference():
                 return False
             if not target.is_contiguous() and (target.is_sparse or 0 in target.stride()):

@@ -27,7 +27,7 @@ class Intake(NamedTuple):
     """Whether to scan values; None leaves it to each class's `check_values`."""
     live: bool = False
     """Give views of what was passed, never copies."""
-    draw: Literal["zeros", "rand"] | None = None
+    draw: Literal["zeros", "expanded zeros", "rand"] | None = None
     """Make up the fields that are missing."""
     dims: Mapping[str, Any] = MappingProxyType({})
     """Sizes for the fields that are made up, and a dict of them per nested record."""

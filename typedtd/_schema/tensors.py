@@ -146,6 +146,8 @@ class TensorSpec(Spec):
         dtype, device = self._made_dtype(), scope.intake.device
         if scope.intake.draw == "zeros":
             return self._make(scope, lambda shape: torch.zeros(shape, dtype=dtype, device=device))
+        if scope.intake.draw == "expanded zeros":
+            return self._make(scope, torch.zeros((), dtype=dtype, device=device).expand)
         constraints = self.constraints or Constraints()
         return self._make(scope, lambda shape: constraints.draw(shape, dtype, device))
 

@@ -138,10 +138,11 @@ class Methods:
             f"dims: {self._mapping()} | None = ...",
             f"device: {speller.name('typedtd.typing', 'Device')} | None = ...",
             f"names: {sequence}[{speller.hint(str)} | None] | None = ...",
-            *self._keywords(numbers=False, but=("batch_size", "dims", "device", "names")),
+            *self._keywords(numbers=False, but=("batch_size", "dims", "device", "names", "layout")),
         ]
         changes = f"{self._positional('_changes')}: {source}"
         updating = ("input_dict_or_td", "keys_to_update", "non_blocking")
+        layout = [f"layout: {speller.literal('fields', 'rows')} = ..."]
         inplace, as_plain = f"inplace: {flag} = ...", f"as_tensordict: {flag} = ..."
         many = f"{speller.hint(tuple)}[{plain}, ...]"
         return {
@@ -221,7 +222,7 @@ class Methods:
                     itself,
                 )
             ],
-            "zeros": [(drawing, itself)],
+            "zeros": [([*drawing, *layout], itself)],
             "rand": [(drawing, itself)],
         }
 

@@ -12,6 +12,7 @@ from .._errors import Fault, ValidationError, mismatch, under
 from .._keys import Patch, nest
 from .._leaves import Shape, Tree, describe, run
 from .._record import Core, Live, TensorCollection
+from .._record.buffers import zeroed
 from .._record.core import (
     BatchSize,
     Device,
@@ -22,7 +23,9 @@ from .._record.core import (
     to_device,
     traits_of,
 )
+from .._record.files import Layout, checked_layout
 from .._record.lazy import LazyStackedTensorDict
+from .._record.packed import pack
 from .._schema import Intake, Schema, SchemaInfo, Scope, describe_schema, to_columns
 from .._schema.spec import STRICT
 from .._storage import REMOVE
@@ -258,6 +261,7 @@ class _Typed(TensorCollection):
         dims: Mapping[Any, Any] | None = None,
         device: Device | None = None,
         names: Sequence[str | None] | None = None,
+        layout: Layout = "fields",
         **values: Any,
     ) -> Self:
         """A record whose required tensors are zeros. Values are not scanned.
@@ -270,10 +274,15 @@ class _Typed(TensorCollection):
                 record go under nested keys. A ragged one takes a length, or one for each row.
             device: Where to make the tensors.
             names: A name, or None, for each batch dimension.
+            layout: "rows" gives packed rows, as `consolidate` does.
             values: Fields to use as given. A per-row field repeats what is not a list, and a
                 nested record takes a dict of such values.
         """
-        return cls._drawn("zeros", batch_size, dims, device, names, values)
+        if checked_layout(layout) == "fields":
+            return cls._drawn("zeros", batch_size, dims, device, names, values)
+        # A hook may write to the zeros. Without one, they need no memory before they are packed.
+        draw: Any = "zeros" if hasattr(cls, "__post_init__") else "expanded zeros"
+        return pack(cls._drawn(draw, batch_size, dims, device, names, values), zeroed)  # type: ignore[no-any-return]
 
     @classmethod
     def rand(
@@ -295,7 +304,7 @@ class _Typed(TensorCollection):
     @classmethod
     def _drawn(
         cls,
-        draw: Literal["zeros", "rand"],
+        draw: Literal["zeros", "expanded zeros", "rand"],
         batch_size: Any,
         dims: Any,
         device: Any,
@@ -303,7 +312,7 @@ class _Typed(TensorCollection):
         values: Any,
     ) -> Self:
         place = None if device is None else to_device(device)
-        scanning = False if draw == "zeros" else None
+        scanning = None if draw == "rand" else False
         intake = Intake(draw=draw, scanning=scanning, dims=nest((dims or {}).items()), device=place)
         return cls._built(values, batch_size, device, names, intake)
 

@@ -1,0 +1,62 @@
+"""What tests run in other processes, which have to import it by name."""
+
+import itertools
+import os
+import signal
+
+from support import Mixed, ids_of, mixed, refused
+
+
+def write_to_each(jobs):
+    for record, tensors in jobs:
+        record[1].update_(id=50, inner={"x": 5.0})
+        record["tokens"].values().add_(1)
+        for tensor in tensors:
+            tensor.add_(1)
+        with refused("note: expected the values that these rows have"):
+            record.at[0].update_(note="lost")
+
+
+def write_rows(path, name, first, count, log=None):
+    """Resume, and commit three rows at a time. `log` hears of each commit that has returned."""
+    with Mixed.writer(path, name=name, shard_bytes=500) as writer:
+        for start in range(writer.committed, count, 3):
+            writer.append(mixed(ids_of(3, start=first + start)))
+            writer.commit()
+            if log is not None:
+                log.value = writer.committed
+
+
+def die_at_call(number, *arguments):
+    """`write_rows`, killed just before or after one of its calls that change the disk."""
+    calls = itertools.count()
+
+    def deadly(function):
+        def call(*args, **kwargs):
+            if next(calls) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            result = function(*args, **kwargs)
+            if next(calls) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+        return call
+
+    for name in ("fsync", "replace", "mkdir", "rmdir"):
+        setattr(os, name, deadly(getattr(os, name)))
+    write_rows(*arguments)
+
+
+def write_with_a_full_disk(path, limit):
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+    with Mixed.writer(path) as writer:
+        writer.append(mixed(ids_of(3)))
+        writer.commit()
+        writer.append(mixed(ids_of(3000, start=3)))
+        with refused("File too large", error=OSError):
+            writer.commit()
+        assert len(Mixed.open(path)) == 3
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)

@@ -1,0 +1,201 @@
+"""Writable maps of files, which cross processes by reference."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._compat import no_torch_function, reduce_storage
+from .._errors import FileFormatError
+from .atomic import replacing, reserve
+
+if sys.platform != "win32":
+    import fcntl
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+
+class Map:
+    """A whole file, mapped so that writes reach it. It lives as long as a tensor in it does."""
+
+    def __init__(self, path: FilePath, identity: tuple[int, int] | None = None) -> None:
+        self.path = os.path.abspath(path)  # noqa: PTH100
+        self.file = open(self.path, "r+b", buffering=0)  # noqa: PTH123, SIM115
+        weakref.finalize(self, self.file.close)
+        found = os.fstat(self.file.fileno())
+        self.identity = found.st_dev, found.st_ino
+        if identity not in (None, self.identity):
+            raise FileFormatError(f"{self.path}: it has been replaced since it was mapped")
+        self._lock("LOCK_SH")
+        self.memory = mmap.mmap(self.file.fileno(), 0)
+
+    def _lock(self, *flags: str) -> None:
+        if sys.platform != "win32":
+            fcntl.flock(self.file, sum([getattr(fcntl, flag) for flag in flags]))
+
+    def storage(self) -> torch.UntypedStorage:
+        """The file's bytes."""
+        storage = torch.frombuffer(self.memory, dtype=torch.uint8).untyped_storage()
+        storage._typedtd_map = self  # type: ignore[attr-defined]
+        return storage
+
+    def release(self) -> bool:
+        """Write everything to the disk, and say whether nobody else has the file mapped."""
+        self.memory.flush()
+        try:
+            self._lock("LOCK_EX", "LOCK_NB")
+        except BlockingIOError:
+            self._lock("LOCK_UN")
+            return False
+        return True
+
+    def unlock(self) -> None:
+        """Let others map the file again."""
+        self._lock("LOCK_UN")
+
+    def delete_when_unused(self) -> None:
+        """Remove the file when this process has done with it."""
+        weakref.finalize(self, _delete, self.path, os.getpid())
+
+
+def _delete(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a fork of it
+        with contextlib.suppress(OSError):
+            Path(path).unlink()
+
+
+def temporary_path() -> str:
+    """The name of a new, empty file."""
+    descriptor, path = tempfile.mkstemp(".safetensors", "typedtd-")
+    os.close(descriptor)
+    return path
+
+
+def map_of(storage: torch.UntypedStorage) -> Map | None:
+    """The map that a storage stands on, if any."""
+    return getattr(storage, "_typedtd_map", None)
+
+
+def is_shared_storage(storage: torch.UntypedStorage) -> bool:
+    """Whether other processes can be given a storage itself."""
+    return map_of(storage) is not None or storage.is_shared()
+
+
+_received: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
+
+def _reopened(path: str, identity: tuple[int, int]) -> torch.UntypedStorage:
+    storage = _received.get((os.getpid(), identity))
+    if storage is None:
+        storage = _received[os.getpid(), identity] = Map(path, identity).storage()
+    return storage
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    """torch would move a mapped storage into shared memory, and so cut it off from its file."""
+    mapped = map_of(storage)
+    return (
+        reduce_storage(storage) if mapped is None else (_reopened, (mapped.path, mapped.identity))
+    )
+
+
+ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+
+
+class MemoryMappedTensor(Tensor):
+    """A tensor whose bytes are a file's. It and its views cross processes by reference.
+
+    The constructors make a file of bare elements; without a `filename`, a temporary one. Results of
+    operations are ordinary tensors.
+    """
+
+    __torch_function__ = no_torch_function
+
+    @property
+    def filename(self) -> str:
+        """The file's path."""
+        mapped = map_of(self.untyped_storage())
+        if mapped is None:
+            raise AttributeError("this tensor is no longer in a file")
+        return mapped.path
+
+    @classmethod
+    def from_filename(
+        cls, filename: FilePath, dtype: torch.dtype, shape: Sequence[int]
+    ) -> MemoryMappedTensor:
+        """Map the elements at the start of a file."""
+        nbytes, size = math.prod(shape) * dtype.itemsize, Path(filename).stat().st_size
+        if size < max(nbytes, 1):
+            raise FileFormatError(f"{filename}: it has {size:,} bytes, and {nbytes:,} are needed")
+        return mapped_tensor(Map(filename).storage(), dtype, 0, tuple(shape))
+
+    @classmethod
+    def zeros(
+        cls,
+        *shape: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        filename: FilePath | None = None,
+        existsok: bool = False,
+    ) -> MemoryMappedTensor:
+        """A new file of zeros. One that is there is replaced only with `existsok`."""
+        sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        dtype = dtype or torch.get_default_dtype()
+        if filename is not None and not existsok and os.path.lexists(filename):
+            raise FileExistsError(f"{filename} exists; pass existsok=True to replace it")
+        path = temporary_path() if filename is None else filename
+        with replacing(path) as file:
+            reserve(file, max(math.prod(sizes) * dtype.itemsize, 1))
+        tensor = cls.from_filename(path, dtype, sizes)
+        if filename is None and (mapped := map_of(tensor.untyped_storage())):
+            mapped.delete_when_unused()
+        return tensor
+
+    empty = zeros
+
+    @classmethod
+    def from_tensor(
+        cls, input: Tensor, *, filename: FilePath | None = None, existsok: bool = False
+    ) -> MemoryMappedTensor:
+        """A new file with a copy of a tensor."""
+        tensor = cls.zeros(input.shape, dtype=input.dtype, filename=filename, existsok=existsok)
+        tensor.copy_(input.detach())
+        return tensor
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+
+def mapped_tensor(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] = (),
+) -> MemoryMappedTensor:
+    """The tensor at an offset, in elements, of a mapped storage."""
+    tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
+    return tensor.set_(storage, offset, shape, strides).as_subclass(MemoryMappedTensor)  # type: ignore[no-any-return]
+
+
+ForkingPickler.register(
+    MemoryMappedTensor,
+    lambda t: (
+        mapped_tensor,
+        (t.untyped_storage(), t.dtype, t.storage_offset(), t.shape, t.stride()),
+    ),
+)

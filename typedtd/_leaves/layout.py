@@ -1,0 +1,147 @@
+"""Where each field lies when a row's fields are adjacent in one buffer."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._keys import Path
+from .ops import Names, Shape
+
+UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""A buffer has the widest of these that its rows are aligned to, as it is quicker to copy."""
+
+
+class Column(NamedTuple):
+    """A dense field in the buffer."""
+
+    dtype: torch.dtype
+    shape: Shape
+    """After the outermost record's batch."""
+
+
+class Node(NamedTuple):
+    """A record's structure."""
+
+    cls: Any
+    version: int
+    riders: tuple[str, ...]
+    unset: tuple[str, ...]
+    extra: Shape
+    """Its batch dimensions after the outermost record's."""
+    names: Names
+    """Those dimensions' names."""
+    items: tuple[tuple[str, Column | Node | None], ...]
+    """None stands for an entry that is not in the buffer."""
+
+    def walk(self, path: Path = ()) -> Iterator[tuple[Path, Node, Column | Node | None]]:
+        """Each item at any depth, after its path and its record."""
+        for key, item in self.items:
+            yield (*path, key), self, item
+            if isinstance(item, Node):
+                yield from item.walk((*path, key))
+
+    def to_data(self, plain: type) -> tuple[Any, ...]:
+        """As plain tuples, for a pickle, with None for the class `plain`."""
+        items = [
+            (k, i.to_data(plain) if isinstance(i, Node) else i and tuple(i)) for k, i in self.items
+        ]
+        return (None if self.cls is plain else self.cls, *self[1:-1], tuple(items))
+
+    @staticmethod
+    def from_data(data: Any, plain: type) -> Any:
+        """The inverse of `to_data`."""
+        if data is None or len(data) == len(Column._fields):
+            return data and Column(*data)
+        cls, *facts, items = data
+        return Node._make(
+            [cls or plain, *facts, tuple([(k, Node.from_data(i, plain)) for k, i in items])]
+        )
+
+
+class Group(NamedTuple):
+    """Fields of one dtype and shape, which lie side by side and are viewed together."""
+
+    column: Column
+    offset: int
+    """In bytes from the start of the row."""
+    paths: tuple[Path, ...]
+
+
+def viewed(buffer: Tensor, column: Column, offset: int, count: int) -> Tensor:
+    """`count` adjacent fields of a buffer of rows, along a new first dimension."""
+    dtype, shape = column
+    rows = buffer.view(dtype)
+    size, strides = _steps(shape)
+    return rows.as_strided(
+        (count, *rows.shape[:-1], *shape),
+        (size, *rows.stride()[:-1], *strides),
+        rows.storage_offset() + offset // dtype.itemsize,
+    )
+
+
+def _steps(shape: Shape) -> tuple[int, Shape]:
+    """The number of elements, and the strides."""
+    size = 1
+    strides: Shape = ()
+    for length in shape[::-1]:
+        size, strides = size * length, (size, *strides)
+    return size, strides
+
+
+class Layout:
+    """The widest items come first, so that all are aligned with no gaps between them."""
+
+    def __init__(self, root: Node) -> None:
+        self.root = root
+        walked = list(root.walk())
+        columns = sorted(
+            [(item, path) for path, _, item in walked if isinstance(item, Column)],
+            key=lambda pair: (-pair[0].dtype.itemsize, str(pair[0].dtype), pair[0].shape, pair[1]),
+        )
+        self.groups: list[Group] = []
+        self.places: dict[Path, tuple[int, int]] = {}
+        """Each field's group, and its position there."""
+        self.offsets: dict[Path, int] = {}
+        end = 0
+        for column, members in itertools.groupby(columns, lambda pair: pair[0]):
+            group = Group(column, end, tuple([path for _, path in members]))
+            for at, path in enumerate(group.paths):
+                self.places[path], self.offsets[path] = (len(self.groups), at), end
+                end += math.prod(column.shape) * column.dtype.itemsize
+            self.groups.append(group)
+        alignment = columns[0][0].dtype.itemsize if columns else 1
+        self.unit = UNITS[min(alignment, 8)]
+        self.width = (end + -end % alignment) // self.unit.itemsize
+        """Of a row, in units."""
+        self.nodes = {(): root} | {p: item for p, _, item in walked if isinstance(item, Node)}
+        self.keys = {path: dict(node.items) for path, node in self.nodes.items()}
+        self.siblings: dict[tuple[Path, int], list[tuple[str, int]]] = {}
+        """For a record and a group, the keys that the record has there, with their positions."""
+        for path, (group_index, at) in self.places.items():
+            self.siblings.setdefault((path[:-1], group_index), []).append((path[-1], at))
+        schemas = [node.cls._schema for node in self.nodes.values() if node.cls._schema]
+        self.scans = any([schema.check_values for schema in schemas])
+        """Whether a write has to look at values."""
+        self.merges = any([f.options.merge for schema in schemas for f in schema.fields.values()])
+        """Whether a join can change metadata, which may give the size of a dimension."""
+        self.is_vetted = False
+        """Whether its classes are known to take its columns as they are."""
+        self.spare_rows: dict[torch.device, list[Any]] = {}
+
+    def views(self, buffer: Tensor, group: int) -> Tensor:
+        """A group's fields along a new first dimension."""
+        column, offset, paths = self.groups[group]
+        return viewed(buffer, column, offset, len(paths))
+
+
+@functools.lru_cache(maxsize=1024)
+def layout_of(root: Node) -> Layout:
+    """One object for each structure, so that comparing two takes no time."""
+    return Layout(root)

@@ -1,0 +1,44 @@
+"""Datasets larger than memory: a directory of record files, and a manifest."""
+
+from __future__ import annotations
+
+from typing_extensions import Self
+
+from ..._formats import FilePath
+from ..files import Files, Layout
+from .reading import Dataset
+from .writing import Writer
+
+__all__ = ["SHARD_BYTES", "Dataset", "Datasets", "Writer"]
+
+SHARD_BYTES = 1 << 26
+
+
+class Datasets(Files):
+    """A dataset's rows lie along the first batch dimension."""
+
+    __slots__ = ()
+
+    @classmethod
+    def writer(
+        cls,
+        path: FilePath,
+        *,
+        name: str = "",
+        layout: Layout = "rows",
+        shard_bytes: int = SHARD_BYTES,
+    ) -> Writer[Self]:
+        """Add rows to a dataset, which is made if it is not there. Use it in a `with` statement.
+
+        Args:
+            path: The directory. Several processes may write to it at once.
+            name: Tells this writer from the others, so that it can resume from its `committed`.
+            layout: Of the shards. "rows" is quicker to sample from.
+            shard_bytes: About how much is held in memory, and put in one file.
+        """
+        return Writer(cls, path, name, layout, shard_bytes)
+
+    @classmethod
+    def open(cls, path: FilePath) -> Dataset[Self]:
+        """The rows that have been committed to a dataset, as a torch `Dataset`."""
+        return Dataset(cls, path)

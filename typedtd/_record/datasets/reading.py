@@ -1,0 +1,111 @@
+"""Reading a dataset's rows, in any order."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, SupportsIndex, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..._errors import brief, plural
+from ..._formats import FilePath
+from ..._formats.manifest import Shard, read_manifest
+from ..._leaves import UnbatchedLeaf
+from ..joins import cat
+
+_Record = TypeVar("_Record")
+
+_MOST_OPEN = 8192  # each shard takes a map, of which Linux allows 65,530
+
+
+def load_shard(cls: Any, folder: Path, shard: Shard) -> Any:
+    """A shard as a record, of which nothing is read until it is used."""
+    path = shard.path_in(folder)
+    record = cls._opened(path, lazy=True)[0]
+    shard.check_rows(path, record._batch)
+    return record
+
+
+class Dataset(torch.utils.data.Dataset[_Record]):
+    """The rows that were committed when it was opened. Whatever it gives is a copy.
+
+    A `DataLoader` fetches a whole batch in one call, and workers get only the path.
+    """
+
+    def __init__(self, cls: type[_Record], path: FilePath) -> None:
+        self._cls, self._folder = cls, Path(path).absolute()
+        self._open: dict[str, Any] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """See the rows that have been committed since."""
+        self._shards = read_manifest(self._folder)
+        self._starts = np.cumsum([0, *[shard.rows for shard in self._shards]], dtype=np.int64)
+        entries = self._shard(0)._walk() if self._shards else ()  # the wrong class is refused now
+        self._has_unbatched = any([isinstance(entry, UnbatchedLeaf) for _, entry in entries])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": {}}
+
+    def __repr__(self) -> str:
+        sizes = f"{plural(len(self), 'row')} in {plural(len(self._shards), 'shard')}"
+        return f"Dataset({self._cls.__name__}, {str(self._folder)!r}, {sizes})"
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _shard(self, at: int) -> Any:
+        shard = self._shards[at]
+        record = self._open.get(shard.file)
+        if record is None:
+            if len(self._open) >= _MOST_OPEN:
+                self._open.pop(next(iter(self._open)), None)
+            record = self._open[shard.file] = load_shard(self._cls, self._folder, shard)
+        return record
+
+    def __getitem__(
+        self, index: SupportsIndex | slice | Sequence[int] | Tensor | NDArray[Any]
+    ) -> _Record:
+        """A row, or the rows of a slice or of a list of positions."""
+        if isinstance(index, slice):
+            return self.__getitems__(range(len(self))[index])
+        if isinstance(index, Sequence) or getattr(index, "ndim", None):
+            return self.__getitems__(index)
+        return self.__getitems__([operator.index(index)])[0]  # type: ignore[index, no-any-return]
+
+    def __getitems__(self, indices: Any) -> _Record:
+        record = self._fetched(self._positions(indices))
+        return record._transferred(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]
+
+    def _fetched(self, rows: NDArray[np.int64]) -> Any:
+        homes = self._starts.searchsorted(rows, side="right") - 1
+        local = rows - self._starts[homes]
+        if not len(rows) or (homes == homes[0]).all():
+            return self._shard(homes[0] if len(rows) else 0)[torch.from_numpy(local)]
+        order = homes.argsort(kind="stable")
+        touched, counts = np.unique(homes, return_counts=True)
+        groups = torch.from_numpy(local[order]).split_with_sizes(counts.tolist())
+        parts = [self._shard(at)[group] for at, group in zip(touched.tolist(), groups, strict=True)]
+        return cat(parts)[torch.from_numpy(order.argsort())]
+
+    def _positions(self, indices: Any) -> NDArray[np.int64]:
+        rows, size = (
+            np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices),
+            len(self),
+        )
+        if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
+            raise IndexError(
+                f"a dataset takes integers, slices and lists of them, not {brief(indices)}"
+            )
+        if not size or (len(rows) and not -size <= rows.min() <= rows.max() < size):
+            raise IndexError(f"{brief(indices)} is out of range for {plural(size, 'row')}")
+        return rows.astype(np.int64) % size
+
+    def __iter__(self) -> Iterator[_Record]:
+        for start in range(0, len(self), 1024):
+            yield from self[start : start + 1024]  # type: ignore[misc]

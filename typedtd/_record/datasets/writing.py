@@ -1,0 +1,215 @@
+"""Adding rows to a dataset, from any number of processes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from typing_extensions import Self
+
+from ..._errors import Fault, FileFormatError, ValidationError, mismatch
+from ..._formats import FilePath
+from ..._formats.atomic import locked, sync_directory
+from ..._formats.manifest import MANIFEST, SHARD_NAME, Shard, read_manifest, write_manifest
+from ..._leaves import Rows, describe
+from ..._schema import Intake
+from ..buffers import zeroed
+from ..core import Core
+from ..files import checked_layout
+from ..joins import cat
+from ..packed import pack
+from .reading import load_shard
+
+_Record = TypeVar("_Record")
+
+_LOCK = ".lock"
+_DRAFTS = ".writer-"
+_MOST_PARTS = 256  # are held apart, as each has more overhead than a small row has bytes
+
+
+class Writer(Generic[_Record]):
+    """Appends rows, which readers see once they are committed, all together or not at all.
+
+    The end of a `with` block commits, unless it is left by an exception.
+    """
+
+    def __init__(
+        self, cls: type[_Record], path: FilePath, name: str, layout: Any, shard_bytes: int
+    ) -> None:
+        self._cls: Any = cls
+        self._folder, self._name = Path(path).absolute(), str(name)
+        self._layout, self._shard_bytes = checked_layout(layout), shard_bytes
+        self._id, self._count = secrets.token_hex(8), 0
+        self._drafts = self._folder / f"{_DRAFTS}{self._id}"
+        self._model: Any = None
+        """No rows of the dataset, which new rows must be able to join."""
+        self._held: list[Any] = []
+        self._loose = self._held_bytes = 0
+        self._written: list[Shard] = []
+        self._life = contextlib.ExitStack()
+        self._begin()
+
+    def _begin(self) -> None:
+        folder = self._folder
+        folder.mkdir(parents=True, exist_ok=True)
+        strangers = [entry for entry in os.listdir(folder) if not entry.startswith(".")]  # noqa: PTH208
+        if strangers and not (folder / MANIFEST).exists():
+            raise FileFormatError(f"{folder}: it is neither empty nor a dataset, and is left alone")
+        with locked(folder / _LOCK):
+            if not (folder / MANIFEST).exists():
+                write_manifest(folder, [])
+                sync_directory(folder.parent)
+            shards = self._read()
+            _sweep(folder, shards)
+            self._drafts.mkdir()
+            self._life.enter_context(locked(self._drafts / _LOCK))
+
+    def _read(self) -> list[Shard]:
+        shards = read_manifest(self._folder)
+        self._committed = sum([shard.rows for shard in shards if shard.writer == self._name])
+        if shards:
+            self._check_joins(load_shard(self._cls, self._folder, shards[0]))
+        return shards
+
+    @property
+    def committed(self) -> int:
+        """How many rows writers of this name have committed: where to resume."""
+        return self._committed
+
+    def append(self, rows: _Record) -> None:
+        """Add a copy of a record's rows; at batch size `[]`, of its one row."""
+        self._check_open()
+        if not isinstance(rows, Core):
+            raise mismatch(self._cls.__name__, describe(rows))
+        record: Any = rows._densified(torch.strided) if rows._members else rows
+        if self._cls._schema is not None:
+            record = self._cls._adopt(record, record._batch, Intake())
+        elif record._schema is not None:
+            record = record._copy(plain=True)
+        record = record if record._batch else record[None]
+        record._check_deeply()
+        self._check_joins(record)
+        count = record._batch[0]
+        row_bytes = max(1, _size(record) // max(count, 1))
+        start = 0
+        while start < count:
+            room = max(1, (self._shard_bytes - self._held_bytes) // row_bytes)
+            self._hold(record[start : start + room], min(room, count - start) * row_bytes)
+            start += room
+            if self._held_bytes + row_bytes > self._shard_bytes:
+                self._flush()
+
+    def _check_open(self) -> None:
+        if not self._id:
+            raise ValueError("this writer has been closed")
+
+    def _check_joins(self, record: Any) -> None:
+        empty = record[:0]._aliased(torch.detach)._moved(torch.device("cpu"))._map(torch.clone)
+        try:
+            self._model = empty if self._model is None else cat([self._model, empty])
+        except ValidationError as error:
+            raise ValidationError(
+                list(map(_reworded, error.errors)), f"rows for {self._folder}"
+            ) from None
+
+    def _hold(self, part: Any, nbytes: int) -> None:
+        if part._device is not None or any(
+            [t.requires_grad or not t.is_cpu for t in part._tensors()]
+        ):
+            part = part._aliased(torch.detach)._moved(torch.device("cpu"))
+        self._held.append(pack(part, zeroed) if self._layout == "rows" else part._map(torch.clone))
+        self._held_bytes += nbytes
+        self._loose += 1
+        if self._loose == _MOST_PARTS:
+            self._held[-_MOST_PARTS:], self._loose = [cat(self._held[-_MOST_PARTS:])], 0
+
+    def _flush(self) -> None:
+        if self._held:
+            self._held = [record := self._held[0] if len(self._held) == 1 else cat(self._held)]
+            self._loose = 0
+            file = f"{self._id}-{self._count:06}.safetensors"
+            record._save(self._drafts / file, self._layout)
+            size = (self._drafts / file).stat().st_size
+            self._written.append(Shard(file, record._batch[0], size, self._name))
+            self._held, self._held_bytes, self._count = [], 0, self._count + 1
+
+    def commit(self) -> None:
+        """Make the rows so far durable, and visible to readers."""
+        self._check_open()
+        self._flush()
+        if not self._written:
+            return
+        with locked(self._folder / _LOCK):
+            shards = self._read()
+            for shard in self._written:
+                with contextlib.suppress(FileNotFoundError):  # moved by a commit that then failed
+                    (self._drafts / shard.file).replace(self._folder / shard.file)
+                shard.path_in(self._folder)
+            sync_directory(self._folder)
+            listed = {shard.file for shard in shards}
+            fresh = [shard for shard in self._written if shard.file not in listed]
+            write_manifest(self._folder, shards + fresh)
+            self._committed += sum([shard.rows for shard in fresh])
+            self._written = []
+
+    def close(self) -> None:
+        """Drop what has not been committed."""
+        if self._id:
+            self._id, self._held = "", []
+            self._life.close()
+            with contextlib.suppress(OSError, FileFormatError), locked(self._folder / _LOCK):
+                _sweep(self._folder, read_manifest(self._folder))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        try:
+            if kind is None and self._id:
+                self.commit()
+        finally:
+            self.close()
+
+
+def _reworded(fault: Fault) -> Fault:
+    expected = fault.expected.replace("record 0", "the dataset").replace("record 1", "these rows")
+    found = fault.found.replace("record 0", "the dataset").replace("record 1", "these rows")
+    return Fault(fault.path, expected, found)
+
+
+def _size(record: Any) -> int:
+    """About how many bytes a record's rows take."""
+    values = [v for _, entry in record._walk() if isinstance(entry, Rows) for v in entry._flat()]
+    text = sum(
+        [len(value) if isinstance(value, (str, bytes)) else len(repr(value)) for value in values]
+    )
+    return sum([tensor.nbytes for tensor in record._tensors()]) + text + 64 * len(values)
+
+
+def _sweep(folder: Path, shards: list[Shard]) -> None:
+    """Remove what writers that have ended did not commit. The caller holds the dataset's lock."""
+    alive = set()
+    for drafts in folder.glob(f"{_DRAFTS}*"):
+        if drafts.is_symlink() or _is_held(drafts / _LOCK):
+            alive.add(drafts.name.removeprefix(_DRAFTS))
+            continue
+        for draft in drafts.iterdir():
+            draft.unlink()
+        drafts.rmdir()
+    listed = {shard.file for shard in shards}
+    for path in folder.iterdir():
+        match = SHARD_NAME.fullmatch(path.name)
+        if match and path.name not in listed and match["writer"] not in alive:
+            path.unlink()
+
+
+def _is_held(path: Path) -> bool:
+    try:
+        with locked(path, wait=False):
+            return False
+    except BlockingIOError:
+        return True

@@ -1,0 +1,337 @@
+"""Packed rows: the storage in which an operation on rows is one torch call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._compat import can_fuse, foreach, is_compiling, raw_storage_of, requires_grad
+from .._keys import Path
+from .._leaves import Entry, Index, Join, MetaData, Rebatch, Shape, as_leaf
+from .._leaves.layout import Column, Layout, Node, layout_of
+from .._leaves.ops import Cut
+from .._storage import Storage
+from .core import Core, Traits, new, traits_of
+
+_unbind_copy: Any = torch.unbind_copy
+_copy_all = foreach("copy_")
+
+
+class Block:
+    """What a packed record and its nested ones share.
+
+    `buffer` has the outermost batch size and one more dimension, and `rest` the other entries.
+    """
+
+    __slots__ = ("buffer", "intact", "layout", "made", "rest", "traits")
+
+    def __init__(
+        self, layout: Layout, buffer: Tensor, rest: dict[Path, Entry], traits: Traits | None
+    ) -> None:
+        self.layout, self.buffer, self.rest, self.traits = layout, buffer, rest, traits
+        self.made: dict[int, Sequence[Tensor]] = {}
+        """The views so far, by group."""
+        self.intact = True
+        """False once a key has been added, removed or bound to a tensor outside the buffer."""
+
+    def record(self, path: Path = ()) -> Any:
+        """The outermost record, or a nested one."""
+        node, traits = self.layout.nodes[path], self.traits
+        batch = tuple(self.buffer.shape)[:-1]
+        if path and (traits or any(node.names)):
+            names = (traits and traits.names) or (None,) * len(batch)
+            traits = traits_of(names + node.names, traits and traits.device)
+        return new(node.cls, Packed(self, path), batch + node.extra, traits)
+
+    def views(self, group: int) -> Sequence[Tensor]:
+        """A group's fields, which are made on first use."""
+        if group not in self.made:
+            self.made[group] = self.layout.views(self.buffer, group).unbind()
+        return self.made[group]
+
+    def is_tracked(self) -> bool:
+        """Whether autograd follows a field, which an operation on the buffer would not."""
+        return any([any(map(requires_grad, views)) for views in self.made.values()])
+
+    # The primitives
+
+    def mapped(self, fn: Callable[[Tensor], Tensor], other: Any, traits: Traits | None) -> Any:
+        """A record of `fn` of the buffer, and `other` of each other entry."""
+        buffer = fn(self.buffer)
+        if buffer.stride(-1) != 1:
+            buffer = buffer.clone(memory_format=torch.contiguous_format)
+        rest = self.rest and {path: other(entry) for path, entry in self.rest.items()}
+        return Block(self.layout, buffer, rest or {}, traits).record()
+
+    def rebatched(self, op: Rebatch, traits: Traits | None) -> Any:
+        """Follow a batch operation."""
+        return self.mapped(op.fn, lambda entry: as_leaf(entry)._rebatch(op), traits)
+
+    def pieces(self, cut: Cut, traits: Traits | None) -> tuple[Any, ...]:
+        """Follow one batch operation per piece."""
+        rank = self.buffer.ndim - 1
+        columns = {
+            path: as_leaf(e)._pieces(
+                cut.followed_by(e._batch[rank:]) if isinstance(e, Core) else cut
+            )
+            for path, e in self.rest.items()
+        }
+        return tuple(
+            [
+                Block(self.layout, part, {p: c[at] for p, c in columns.items()}, traits).record()
+                for at, part in enumerate(cut.fn(self.buffer))
+            ]
+        )
+
+    def joined(self, parts: Sequence[Any], op: Join, join_column: Any, join_traits: Any) -> Any:
+        """The join of records, or None unless all are packed alike."""
+        layout, blocks = self.layout, []
+        for part in parts:
+            block = getattr(getattr(part, "_data", None), "block", None)
+            if block is None or block.layout is not layout:
+                return None
+            blocks.append(block)
+        rest = {}
+        for path in self.rest:
+            node = layout.nodes[path[:-1]]
+            column = [block.rest[path] for block in blocks]
+            batches = [part._batch + node.extra for part in parts]
+            rest[path] = join_column(node.cls._schema, path[-1], column, op, batches)
+        buffer = op.fn([block.buffer for block in blocks])
+        return Block(layout, buffer, rest, join_traits(parts, op)).record()
+
+    def unpacked(self, traits: Traits | None) -> Any:
+        """An ordinary record of contiguous copies of the fields."""
+        groups = range(len(self.layout.groups))
+        copies = [_unbind_copy(self.layout.views(self.buffer, group)) for group in groups]
+        return Block(self.layout, self.buffer, self.rest, traits)._holding(copies, ())
+
+    def _holding(self, copies: list[Any], path: Path) -> Any:
+        layout, data = self.layout, {}
+        for key, item in layout.keys[path].items():
+            here = (*path, key)
+            if item is None:
+                data[key] = as_leaf(self.rest[here])._map(Tensor.contiguous)
+            elif type(item) is Column:
+                group, at = layout.places[here]
+                data[key] = copies[group][at]
+            else:
+                data[key] = self._holding(copies, here)
+        model = self.record(path)
+        return new(type(model), data, model._batch, model._traits)
+
+    # Writing rows. Like the shortcuts, these answer yes or no.
+
+    def put(self, index: Any, rows: Core) -> bool:
+        """Write rows that are packed alike, or a single row that is not."""
+        buffer, theirs = self.buffer, getattr(rows._data, "block", None)
+        if self.layout.scans or buffer.is_inference() or 0 in buffer.stride():
+            return False
+        if theirs is None or theirs.layout is not self.layout:
+            return type(index) is int and buffer.ndim == 2 and self._put_row(index, rows)
+        for path, entry in self.rest.items():
+            if not (type(entry) is MetaData and entry._same(theirs.rest[path])):
+                return False
+        source = theirs.buffer
+        if type(index) is int:
+            if not -len(buffer) <= index < len(buffer) or source.shape != buffer.shape[1:]:
+                return False
+        else:
+            parsed = Index.parse(index, tuple(buffer.shape)[:-1])
+            if parsed.shape != rows._batch:
+                return False
+            index, source = parsed.key_for(buffer) or ..., source.to(buffer.device)
+        overlapping = raw_storage_of(source) == raw_storage_of(buffer)
+        buffer[index] = source.clone() if overlapping else source
+        return True
+
+    def _put_row(self, index: int, row: Core) -> bool:
+        """Pack it in a spare row, whose views are kept, and copy that."""
+        buffer, sources = self.buffer, []  # type: ignore[var-annotated]
+        if not (-len(buffer) <= index < len(buffer) and self._collect(row, (), sources)):
+            return False
+        if not can_fuse(sources):
+            return False
+        spares = self.layout.spare_rows.setdefault(buffer.device, [])
+        try:
+            spare = spares.pop()  # so that no other thread has it
+        except IndexError:
+            spare = self._spare_row()
+        _copy_all(spare[1], sources)
+        buffer[index] = spare[0]
+        spares.append(spare)
+        return True
+
+    def _spare_row(self) -> tuple[Tensor, list[Tensor]]:
+        layout = self.layout
+        with torch.inference_mode(False):
+            row = Block(layout, self.buffer.new_zeros(layout.width), {}, None)
+            places = [layout.places[p] for p, _, item in layout.root.walk() if type(item) is Column]
+            return row.buffer, [row.views(group)[at] for group, at in places]
+
+    def _collect(self, row: Any, path: Path, sources: list[Tensor]) -> bool:
+        """Add a row's tensors in the order of the keys, if each is just what its column takes."""
+        items, data = self.layout.keys[path], row._data
+        if len(data) != len(items) or row._batch != self.layout.nodes[path].extra:
+            return False
+        for key, item in items.items():
+            entry = data.get(key)
+            if type(item) is Column:
+                if (
+                    type(entry) is not Tensor
+                    or entry.dtype is not item[0]
+                    or entry.shape != item[1]
+                ):
+                    return False
+                sources.append(entry)
+            elif item is None:
+                ours = self.rest[(*path, key)]
+                if not (type(ours) is MetaData and ours._same(entry)):
+                    return False
+            elif not (isinstance(entry, Core) and self._collect(entry, (*path, key), sources)):
+                return False
+        return True
+
+
+class Packed(Storage):
+    """One record's entries in a block. Its tensors are strided views of the buffer."""
+
+    __slots__ = ("_block", "_entries", "_keys", "_path")
+
+    note: ClassVar[str] = "packed rows"
+    is_direct: ClassVar[bool] = True
+
+    def __init__(self, block: Block, path: Path) -> None:
+        self._block, self._path = block, path
+        self._keys: dict[str, Any] = block.layout.keys[path]
+        self._entries: dict[str, Entry] = {}
+
+    @property
+    def block(self) -> Block | None:
+        """A nested record has none of its own, so that its operations copy only its fields."""
+        block = self._block
+        usable = block.intact and not self._path and not (block.made and block.is_tracked())
+        return block if usable else None
+
+    @property
+    def target(self) -> Block | None:
+        """`block`, for a write, which need not ask about autograd."""
+        return self._block if self._block.intact and not self._path else None
+
+    def __getitem__(self, key: str) -> Entry:
+        entry = self._entries.get(key)
+        if entry is None:
+            block, item, path = self._block, self._keys[key], (*self._path, key)
+            if type(item) is not Column:
+                entry = self._entries[key] = (
+                    block.rest[path] if item is None else block.record(path)
+                )
+                return entry
+            group = block.layout.places[path][0]
+            views = block.views(group)
+            for name, at in block.layout.siblings[self._path, group]:
+                self._entries[name] = views[at]
+            entry = self._entries[key]
+        return entry
+
+    def __setitem__(self, key: str, entry: Entry) -> None:
+        if key in self._keys and self._keys[key] is None:
+            self._block.rest[(*self._path, key)] = entry
+        elif key not in self._keys or self[key] is not entry:
+            self._loosen()
+        self._entries[key] = entry
+
+    def __delitem__(self, key: str) -> None:
+        self._loosen()
+        del self._entries[key]
+
+    def _loosen(self) -> None:
+        """From now on the entries, which are still views, are the truth, and not the buffer."""
+        if self._keys is not self._entries:
+            self._keys = self._entries = {key: self[key] for key in self._keys}
+        self._block.intact = False
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def _survey(record: Any, rank: int, path: Path, found: tuple[Any, Any], device: Any) -> Node:
+    """A record's structure. `found` gets its tensors that can be packed, and its other entries."""
+    schema, data = record._schema, record._data
+    declared = [key for key in schema.fields if key in data] if schema else []
+    items: list[tuple[str, Column | Node | None]] = []
+    for key in dict.fromkeys([*declared, *data]):
+        entry, here = data[key], (*path, key)
+        if isinstance(entry, Core) and not entry._members:
+            items.append((key, _survey(entry, rank, here, found, device)))
+        elif is_plain(entry) and entry.device == device and 0 not in entry.shape[rank:]:
+            found[0][here] = entry
+            items.append((key, Column(entry.dtype, tuple(entry.shape)[rank:])))
+        else:
+            found[1][here] = entry
+            items.append((key, None))
+    extra, names = record._batch[rank:], record._all_names()[rank:]
+    riders = tuple([key for key in data if key not in declared]) if schema else ()
+    unset = tuple([key for key in schema.fields if key not in data]) if schema else ()
+    version = schema.version if schema else 0
+    return Node(record._kin, version, riders, unset, extra, names, tuple(items))
+
+
+def _surveyed(record: Core) -> tuple[Layout, dict[Path, Tensor], dict[Path, Entry]]:
+    device = next((tensor.device for tensor in record._tensors()), None)
+    tensors: dict[Path, Tensor] = {}
+    rest: dict[Path, Entry] = {}
+    return (
+        layout_of(_survey(record, len(record._batch), (), (tensors, rest), device)),
+        tensors,
+        rest,
+    )
+
+
+def is_plain(entry: Entry) -> bool:
+    """Whether an entry is a tensor that its bytes say all about."""
+    return (
+        isinstance(entry, Tensor)
+        and entry.layout is torch.strided
+        and not (entry.requires_grad or entry.is_quantized or entry.is_nested)
+    )
+
+
+def pack(
+    record: Core, allocate: Callable[[Shape, torch.dtype, Any], Tensor], copying: bool = True
+) -> Any:
+    """A packed copy, or without `copying` a blank. A record with no dense tensor stays ordinary."""
+    layout, tensors, rest = _surveyed(record)
+    if not tensors or is_compiling():
+        return record._map(torch.clone)
+    device = next(iter(tensors.values())).device
+    buffer = allocate((*record._batch, layout.width), layout.unit, device)
+    if copying:
+        rest = {path: as_leaf(entry)._map(torch.clone) for path, entry in rest.items()}
+    block = Block(layout, buffer, rest, record._derived_traits())
+    for path, tensor in tensors.items() if copying else ():
+        group, at = layout.places[path]
+        block.views(group)[at].copy_(tensor)
+    block.made.clear()
+    return block.record()
+
+
+def repacked(record: Any, buffer: Tensor) -> Any:
+    """A record whose tensors are views of a buffer as packed rows, if they lie just so."""
+    layout, tensors, rest = _surveyed(record)
+    if not tensors or (*record._batch, layout.width) != buffer.shape or layout.unit != buffer.dtype:
+        return record
+    for path, tensor in tensors.items():
+        at_its_offset = tensor.data_ptr() == buffer.data_ptr() + layout.offsets[path]
+        if buffer.numel() and not at_its_offset:
+            return record
+    return Block(layout, buffer, rest, record._derived_traits()).record()

@@ -1,0 +1,91 @@
+"""Records in pickles, which hold only what is visible and are checked when they are loaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._leaves import Entry, Leaf, Tree
+from .._leaves.dense import visible
+from .._leaves.layout import Node, layout_of
+from .._schema import Intake
+from .core import Core, traits_of
+from .locking import Locking
+from .packed import Block, repacked
+
+
+class Pickling(Locking):
+    """Loading does not run `__post_init__` again."""
+
+    __slots__ = ()
+    _kind = "record"
+
+    def _parts(self) -> dict[str, Any]:
+        fields = self._schema.fields if self._schema else {}
+        parts = {
+            "class": None if type(self) is self._plain else type(self),
+            "batch": self._batch,
+            "names": self._names,
+            "device": self._device,
+            "locked": bool(self._traits and self._traits.locked),
+        }
+        if type(self._data) is not dict and (block := self._storage.block):
+            rest = {path: _entry(entry) for path, entry in block.rest.items()}
+            layout = block.layout.root.to_data(self._plain)
+            return parts | {"layout": layout, "buffer": visible(block.buffer), "entries": rest}
+        return parts | {
+            "entries": {key: _entry(entry) for key, entry in self._data.items()},
+            "riders": [key for key in self._data if key not in fields] if self._schema else [],
+            "unset": [key for key in fields if key not in self._data],
+            "version": self._schema.version if self._schema else 0,
+        }
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, Any]) -> Entry:
+        target = parts["class"] or cls._plain
+        if "layout" in parts:
+            record = _packed(target, parts)
+        else:
+            options = {name: parts[name] for name in ("riders", "unset", "version")}
+            tree = Tree(parts["entries"], parts["batch"], parts["names"], **options)
+            record = target._adopt(tree, tree._batch, Intake())
+        if parts["device"] is not None:
+            # torch.load(map_location=...) may have put the tensors elsewhere.
+            found = {payload.device for payload in record._tensors()} or {parts["device"]}
+            record._label(found.pop() if len(found) == 1 else None)
+        if parts["locked"]:
+            record._lock()
+        return record
+
+
+def _entry(entry: Entry) -> Any:
+    return entry if isinstance(entry, Leaf) else visible(entry)
+
+
+def _packed(cls: Any, parts: dict[str, Any]) -> Any:
+    layout, buffer = layout_of(Node.from_data(parts["layout"], cls._plain)), parts["buffer"]
+    record = Block(layout, buffer, parts["entries"], traits_of(parts["names"], None)).record()
+    if layout.is_vetted:
+        return record
+    checked = cls._adopt(_stored_tree(record, layout.root), record._batch, Intake())
+    record = repacked(checked, buffer)
+    block = getattr(record._data, "block", None)
+    layout.is_vetted = (
+        block is not None and block.layout is layout and not (block.rest or layout.scans)
+    )
+    return record
+
+
+def _stored_tree(record: Core, node: Node) -> Tree:
+    """What the layout says, as its classes may have changed since."""
+    entries = {
+        key: _stored_tree(record._data[key], item) if isinstance(item, Node) else record._data[key]
+        for key, item in node.items
+    }
+    return Tree(
+        entries,
+        record._batch,
+        record._names,
+        riders=node.riders,
+        unset=node.unset,
+        version=node.version,
+    )
