@@ -396,3 +396,12 @@ def test_pack():
         record.select("wide").pack(layout=layout)
     with refused("one dtype"):
         mixed(ids_of(2)).select("id", "wide").pack()
+
+
+def test_a_new_key_below_one_that_is_moved_starts_afresh():
+    record = TensorDict({"a": 1, ("o", "n", "x"): 2})
+    moved = record.rename_keys({("o", "n"): "k", "a": ("o", "n", "z")})
+    assert values(moved) == {"o": {"n": {"z": 1}}, "k": {"x": 2}}
+    record.rename_key_(("o", "n", "x"), ("o", "n", "x", "y"))
+    record.rename_key_(("o", "n"), ("o", "n", "x"))
+    assert values(record["o"]) == {"n": {"x": {"x": {"y": 2}}}}

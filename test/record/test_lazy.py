@@ -48,6 +48,10 @@ def test_reading():
         lambda x: x.save("never written"),
         lambda x: x.flatten().clone(),
         lambda x: x.union(x),
+        lambda x: x.select("a").contiguous().update(x),
+        lambda x: x.apply(abs, out=TensorDict(batch_size=[2, 2])),
+        lambda x: TensorDict(x, batch_size=[2, 2]),
+        lambda x: TensorDict.from_dict(x),
     ],
 )
 def test_no_key_is_dropped(whole):
@@ -64,6 +68,7 @@ def test_no_key_is_dropped(whole):
         lambda x: x.apply(torch.abs),
         lambda x: x.double().to("cpu"),
         lambda x: x.flatten_keys().unflatten_keys(),
+        lambda x: x.flatten_keys(inplace=True).unflatten_keys(inplace=True),
         lambda x: x.exclude("nothing").replace(a=x["a"]),
         lambda x: x.select("a", "wide", "only", ("n", "b")),
         lambda x: x.transpose(0, 1).permute(1, 0),
@@ -173,3 +178,79 @@ def test_ways_to_make_one():
         lazy.append(record)
     with pytest.raises(TypeError, match="at least one"):
         lazy_stack([])
+
+
+@pytest.mark.parametrize("method", ["update", "update_", "copy_", "replace"])
+@pytest.mark.parametrize("held", [False, True])
+def test_writing_one_uneven_stack_to_another(method, held):
+    lazy = lazy_stack(members())
+    record = TensorDict(inner=lazy, batch_size=[2]) if held else lazy
+    result = getattr(record, method)(record * 2)
+    rows = result["inner"] if held else result
+    assert [values(row) for row in rows] == [values(member * 2) for member in members()]
+
+
+@pytest.mark.parametrize("wrap", [dict, lambda **n: TensorDict(n, [2, 2])])
+def test_update_merges_into_a_record_that_one_member_has(wrap):
+    parts = [plain(a=[1, 2], n={"old": [3, 4]}), plain(a=[5, 6])]
+    lazy_stack(parts).update(n=wrap(new=ids_of(2, 2)))
+    assert [values(part["n"]) for part in parts] == [
+        {"old": [3, 4], "new": [0, 1]},
+        {"new": [2, 3]},
+    ]
+
+
+def test_renaming_moves_each_members_own_tensor():
+    lazy = lazy_stack(parts := members())
+    parts[1]["a"] = whole = torch.tensor([3, 4])
+    lazy.rename_key_("a", "z").rename_key_("wide", ("n", "wide")).rename_key_("only", "one")
+    assert parts[1]["z"] is whole
+    assert [set(part.keys()) for part in parts] == [{"z", "n", "one"}, {"z", "n"}]
+    assert lazy.get_item_shape(("n", "wide")) == (2, 2, -1)
+    with refused("missing", error=KeyError):
+        lazy.rename_key_("missing", "other")
+
+
+def test_masks_go_member_by_member():
+    lazy, mask = lazy_stack(parts := members()), torch.eye(2).bool()
+    filled = lazy.masked_fill(mask, 7)
+    assert [row["wide"].tolist() for row in filled] == [[[7], [1]], [[1, 1], [7, 7]]]
+    lazy.masked_fill_(mask, 7)
+    assert [values(part) for part in parts] == [values(row) for row in filled]
+    with refused("starts with [2, 2]"):
+        lazy.masked_fill(torch.ones(3).bool(), 0)
+
+
+def test_an_expanded_stack_keeps_every_row_that_is_assigned():
+    parts = [plain(a=[1]), plain(a=[2])]
+    expanded = lazy_stack(parts).expand(3, 2, 1)
+    expanded["a"] = ids_of(3, 2, 1)
+    assert expanded["a"].equal(ids_of(3, 2, 1))
+    assert parts[0]["a"].item() == 1
+
+
+def test_the_members_of_a_view_have_names():
+    lazy = TensorDict(a=ids_of(2, 2, 2), batch_size=[2, 2, 2], names=list("xyz")).to_lazystack()
+    assert lazy[:, 0][1].names == ["z"]
+    assert lazy.transpose(1, 2)[0].names == ["z", "y"]
+    assert lazy[:0].names == list("xyz")
+
+
+def test_a_key_of_members_of_several_batch_sizes_says_why_it_does_not_stack():
+    lazy = lazy_stack([plain(a=[1]), plain(a=[2, 3])])
+    with refused("a: expected batch size [1]", "as_list"):
+        lazy["a"]
+    assert "a: int64 [1] in member 0" in repr(lazy)
+    assert lazy.flatten()["a"].tolist() == [1, 2, 3]
+    assert lazy.sum(-1)["a"].tolist() == [1, 5]
+
+
+def test_popitem_takes_a_key_that_every_member_has():
+    key, value = lazy_stack([plain(a=[1], only=[2]), plain(a=[3])]).popitem()
+    assert (key, value.tolist()) == ("a", [[1], [3]])
+
+
+def test_an_operand_does_not_lose_a_key_that_one_member_has():
+    lazy = lazy_stack(members()).select("a", "only")
+    with refused("only: expected the key in both operands"):
+        lazy.select("a").contiguous() + lazy

@@ -338,3 +338,37 @@ def test_new_records_with_options():
         torch.rand_like(record, dtype=torch.float64)
     assert record.new_tensor([1, 2])["x"].dtype is torch.float32
     assert record.new_tensor([1, 2]).batch_size == (2,)
+
+
+def test_comparing_with_a_dict():
+    record = numbers().select("a", "b")
+    assert (record == record.to_dict()).all()
+    assert not (record != record.to_dict()).any()
+
+
+def test_apply_needs_only_its_own_keys_in_the_others():
+    record = numbers()
+    assert_each(record.select("a").apply(torch.add, record), lambda t: t + t, record.select("a"))
+    with refused("b: expected the key in both"):
+        record.apply(torch.add, record.exclude("b"))
+
+
+def test_the_pad_of_where_keeps_dtypes():
+    record = TensorDict(done=[True, True], step=[1, 2], batch_size=[2])
+    result = record.where(torch.tensor([True, False]), record.empty(), pad=0.0)
+    assert listed(result.to_dict()) == listed(
+        {"done": torch.tensor([True, False]), "step": torch.tensor([1, 0])}
+    )
+
+
+def test_new_tensor_of_a_record():
+    given = numbers().float()
+    made = numbers().new_tensor(given)
+    assert (made["b"].dtype, made["n"].batch_size) == (torch.float64, (2, 3, 4))
+    assert_each(made.float(), torch.clone, given)
+    assert made["a"].data_ptr() != given["a"].data_ptr()
+
+
+def test_shapes_by_keyword():
+    assert numbers().permute(dims=(1, 0)).batch_size == (3, 2)
+    assert numbers().view(size=(6,)).batch_size == (6,)

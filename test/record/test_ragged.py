@@ -169,8 +169,11 @@ def test_reducing_and_padding_a_ragged_batch():
         lambda x: x.transpose(0, 1),
         lambda x: x.unbind(1),
         lambda x: x.sum(0),
-        lambda x: x.reshape(-1),
-        lambda x: x.reshape(3, -1),
+        lambda x: x.reshape(5),
+        lambda x: x.reshape(-1, 3),
+        lambda x: x.minibatches(1, dim=1),
+        lambda x: x.at[:, 0],
+        lambda x: x.__setitem__((0, 0), 1),
         lambda x: x.roll(1),
         lambda x: x.repeat(1, 2),
         lambda x: x.expand(2, 3, 1),
@@ -263,3 +266,48 @@ def test_group_by():
     record = plain(k=[1, 0, 1], s=["a", "b", "c"])
     distinct, groups = typedtd.group_by(record, "k")
     assert (distinct.tolist(), [group["s"] for group in groups]) == ([0, 1], [["b"], ["a", "c"]])
+
+
+def two_runs():
+    return TensorDict(a=[torch.tensor([1.0, 3.0]), torch.tensor([5.0])], batch_size=[2, -1])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("operation", "expected"),
+    [
+        (lambda x: x.repeat(2, 1), [[1, 3], [5], [1, 3], [5]]),
+        (lambda x: x.expand(2, -1, -1)[1], [[1, 3], [5]]),
+        (lambda x: x.reshape(1, 2, -1).transpose(0, 1)[1], [[5]]),
+        (lambda x: x.masked_fill(torch.tensor([True, False]), 0), [[0, 0], [5]]),
+        (lambda x: x.where(torch.tensor([[False], [True]]), x * 2), [[2, 6], [5]]),
+        (lambda x: x - x.mean(-1, keepdim=True), [[-1, 1], [0]]),
+    ],
+)
+def test_operations_on_whole_runs(operation, expected, lazy):
+    record = two_runs().to_lazystack() if lazy else two_runs()
+    assert [run["a"].tolist() for run in operation(record)] == expected
+
+
+def test_a_jagged_mask_chooses_rows():
+    record = two_runs()
+    record.masked_fill_(record["a"] > 2, 0)
+    assert record.reshape(-1)["a"].tolist() == [1, 0, 0]
+
+
+def test_reducing_runs_keeps_the_other_names():
+    assert two_runs().rename("run", "time").sum(-1).names == ["run"]
+
+
+def test_a_lazy_stack_of_ragged_batches_densifies():
+    dense = lazy_stack([two_runs(), two_runs() * 2]).densify(layout=torch.jagged)
+    assert dense.batch_size == (2, 2, -1)
+    assert dense[1, 0]["a"].tolist() == [2, 6]
+
+
+def test_padding_the_last_batch_dimension_by_a_negative_number():
+    parts = [TensorDict(a=torch.ones(1, n), batch_size=[1, n]) for n in (1, 2)]
+    padded = pad_sequence(parts, -1, return_mask=True)
+    assert padded["a"].tolist() == [[[1, 0]], [[1, 1]]]
+    back = typedtd.unpad_sequence(padded, pad_dim=-1)
+    assert [values(part) for part in back] == [values(part) for part in parts]

@@ -15,6 +15,7 @@ from typedtd import (
     SchemaError,
     TensorClass,
     TensorDict,
+    from_dataclass,
     is_tensorclass,
     lazy_stack,
     tensorclass,
@@ -110,3 +111,14 @@ def test_options():
 
         class Wrong(TensorClass, tensor_only=True):
             label: str
+
+
+def test_from_dataclass_into_a_class_that_hides_the_method():
+    @dataclasses.dataclass
+    class Source:
+        from_dataclass: Tensor
+
+    class Hiding(TensorClass, shadow=True):
+        from_dataclass: Tensor
+
+    assert from_dataclass(Source(torch.ones(())), dest_cls=Hiding).from_dataclass == 1

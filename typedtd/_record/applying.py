@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import ValidationError, mismatch, under
+from .._errors import Fault, ValidationError, mismatch, under
 from .._keys import Path, from_path
 from .._leaves import Entry, Index, Leaf, Shape, as_leaf, describe, run
 from .._schema import UNSET
@@ -56,7 +56,7 @@ class Applying(Pointwise, Entries):
 
         Args:
             fn: Gets a ragged field as a jagged tensor. Where it returns None the key is left out.
-            others: Records with the same keys.
+            others: Records with these keys. Any further keys of theirs are not used.
             batch_size: That of the result, if `fn` changes it.
             device: That of the result, if not this record's.
             names: Those of the result, if not this record's.
@@ -131,7 +131,7 @@ class Applying(Pointwise, Entries):
             if not isinstance(other, Core):
                 raise mismatch(self._describe(), describe(other))
             if call.default is UNSET and other._data.keys() != self._data.keys():
-                self._check_keys(other)
+                self._check_present_in(other)
         if self._schema is not None or others or call.key:
             results = self._compute(partial(self._result, call, others, path, batch), batch)
             return {key: entry for key, entry in results.items() if entry is not None}
@@ -148,6 +148,13 @@ class Applying(Pointwise, Entries):
             if result is not None:
                 results[key] = result
         return results
+
+    def _check_present_in(self, other: Core) -> None:
+        lacking = [k for k, e in self._data.items() if k not in other._data and holds_values(e)]
+        if lacking:
+            expected, found = "the key in both operands", "it only in the first"
+            faults = [Fault((key,), expected, found, "Give a default") for key in lacking]
+            raise ValidationError(faults, type(self).__name__)
 
     def _result(
         self,

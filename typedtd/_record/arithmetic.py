@@ -10,6 +10,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._leaves import as_leaf
+from .._leaves.dense import from_number
 from .core import Core, holds_values, new
 from .pointwise import Function, Pointwise
 
@@ -176,15 +177,24 @@ def _scaled(alpha: complex | None) -> dict[str, Any]:
     return {} if alpha is None else {"alpha": alpha}
 
 
-def matched(record: Any, other: Core, default: Any) -> Any:
-    """A record, not yet checked, with the keys that it and another have between them."""
+def matched(record: Any, other: Core, default: Any, promoting: bool = True) -> Any:
+    """A record, not yet checked, with the keys that it and another have between them.
+
+    Without `promoting`, `default` has to fit the dtype of the tensor that it stands in for.
+    """
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if promoting or isinstance(default, Tensor):
+            return torch.zeros_like(tensor) + default  # type: ignore[no-any-return]
+        return from_number(default, tensor.dtype, tensor.device, tuple(tensor.shape))
+
     record, data = record._dense(), {}
     for key, entry in record._data.items():
         if isinstance(entry, Core) and isinstance(other._data.get(key), Core):
-            data[key] = matched(entry, other._data[key], default)
+            data[key] = matched(entry, other._data[key], default, promoting)
         elif key in other._data or not (isinstance(default, str) and holds_values(entry)):
             data[key] = entry
     for key, entry in () if isinstance(default, str) else other._data.items():
         if key not in data and holds_values(entry):
-            data[key] = as_leaf(entry)._map(lambda tensor: torch.zeros_like(tensor) + default)
+            data[key] = as_leaf(entry)._map(stand_in)
     return new(type(record), data, record._batch, record._derived_traits())

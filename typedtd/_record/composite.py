@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +12,7 @@ from typing_extensions import Self
 from .._errors import Fault, ValidationError, mismatch, under
 from .._keys import NestedKey, Path, to_path
 from .._leaves import Entry, Leaf, Rebatch, Shape, Step
-from .._leaves.ops import probe
+from .._leaves.ops import Cut, expansion, probe
 from .._schema import Intake
 from .._storage import Changes, Mode, Storage
 from .applying import Call
@@ -20,6 +20,8 @@ from .casts import Cast, CastFilter
 from .collection import TensorCollection
 from .core import Traits
 from .pointwise import Function, Options
+from .reorder import repetition
+from .shapes import kept_sizes, reshaping, to_sizes
 from .writes import BINDING
 
 
@@ -93,6 +95,10 @@ class Composite(TensorCollection):
         """Each member's part of a record or a tensor that has this batch size, or of a number."""
         raise NotImplementedError
 
+    def _mask_shares(self, mask: Tensor) -> Sequence[Tensor]:
+        """Each member's part of a tensor that lines up with the first dimensions."""
+        raise NotImplementedError
+
     def _bound(self, changes: Changes) -> Sequence[Changes]:
         """Each member's part of some new values."""
         raise NotImplementedError
@@ -116,8 +122,9 @@ class Composite(TensorCollection):
     def _operands(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
         return [self._shares(self._aligned(other)) for other in operands]
 
-    def _check_addressable(self, op: Rebatch, lead: Shape) -> None:
-        """Raise unless an operation leaves alone the dimensions after `lead`, which has no -1."""
+    def _check_addressable(self, op: Rebatch) -> None:
+        """Raise unless an operation leaves alone the dimensions from the first -1 on."""
+        lead = regular(self._batch)
         if lead == self._batch:
             return
         ragged = torch.arange(3)
@@ -125,12 +132,18 @@ class Composite(TensorCollection):
             kept = op.fn(ragged.expand(*lead, 3))
             if kept.shape == (*op.fn(probe(lead)).shape, 3) and (kept == ragged).all():
                 return
-            error: Exception = RuntimeError("this would move rows along a ragged dimension")
-        except (IndexError, RuntimeError) as caught:
-            error = caught
-        kind = IndexError if isinstance(error, IndexError) else RuntimeError
-        raise kind(
-            f"{error}. Only the dimensions before -1 in {list(self._batch)} can be addressed; "
+        except (IndexError, RuntimeError) as error:
+            kind = IndexError if isinstance(error, IndexError) else RuntimeError
+            raise self._unaddressable(str(error), kind) from None
+        raise self._unaddressable()
+
+    def _unaddressable(
+        self,
+        reason: str = "this would move rows along a ragged dimension",
+        kind: type[Exception] = RuntimeError,
+    ) -> Exception:
+        return kind(
+            f"{reason}. Only the dimensions before -1 in {list(self._batch)} can be addressed; "
             "call to_padded_tensor() or flatten() first"
         )
 
@@ -144,6 +157,45 @@ class Composite(TensorCollection):
         self._data.members = self._each(lambda m: m if device is None else m._on(device, False))
         self._traits = Traits(None, self._members[0]._device)
         self._rename(names)
+
+    # Operations whose arguments cover every dimension, and so the ragged ones, which must stay
+
+    def _lead_of(self, given: Sequence[int], unchanged: Sequence[int]) -> Shape:
+        """An argument without its end, which is for the dimensions from the first -1 on."""
+        at = len(given) - len(unchanged)
+        if at < 0 or tuple(given[at:]) != tuple(unchanged):
+            raise self._unaddressable()
+        return tuple(given[:at])
+
+    def _reshaped(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
+        lead = regular(self._batch)
+        if lead == self._batch:
+            return super()._reshaped(shape, viewing)
+        if (sizes := to_sizes(shape)) == (-1,):
+            return self._flattened()
+        return self._rebatch(
+            reshaping(lead, self._lead_of(sizes, self._batch[len(lead) :]), viewing)
+        )
+
+    def _expanded(self, sizes: Shape) -> Self:
+        lead = regular(self._batch)
+        if lead == self._batch:
+            return super()._expanded(sizes)
+        target = self._lead_of(kept_sizes(sizes, self._batch), self._batch[len(lead) :])
+        return self._rebatch(expansion(lead, target))
+
+    def _permuted(self, order: Sequence[int]) -> Self:
+        ragged = range(len(regular(self._batch)), len(self._batch))
+        return super()._permuted(self._lead_of(order, ragged))
+
+    def _repeated(self, counts: tuple[int, ...]) -> Self:
+        rank = len(regular(self._batch))
+        return self._rebatch(
+            repetition(rank, self._lead_of(counts, (1,) * (len(self._batch) - rank)))
+        )
+
+    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+        return [self._rebatch(op) for op in cut.ops()]
 
     # Primitives that go member by member
 
@@ -197,6 +249,23 @@ class Composite(TensorCollection):
 
         return flattened(self._each(stage, *self._operands(operands)))
 
+    def _where(self, condition: Tensor, other: Any) -> Self:
+        def choose(member: Any, mask: Tensor, theirs: Any) -> Any:
+            return member._where(mask, theirs)
+
+        is_tensor = isinstance(other, Tensor) and other.ndim
+        others = self._mask_shares(other) if is_tensor else self._shares(self._aligned(other))
+        return self._around(self._each(choose, self._mask_shares(condition), others))
+
+    def _moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
+        def stage(member: Any) -> Any:
+            own = {old: path for old, path in moves.items() if member._has(old)}
+            return member._moves(own, overwriting)
+
+        for old in moves:  # one member is enough to have it
+            self._owner(old)
+        return flattened(self._each(stage))
+
     def _applied(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
         if batch != self._batch:
             return self._dense()._applied(call, others, path, batch)  # type: ignore[no-any-return]
@@ -224,6 +293,11 @@ class Composite(TensorCollection):
     def _check(self, intake: Intake) -> dict[str, Entry]:
         self._each(lambda member: member._check(intake))
         return {}
+
+
+def regular(batch: Shape) -> Shape:
+    """The dimensions before the first ragged one."""
+    return batch[: batch.index(-1)] if -1 in batch else batch
 
 
 def flattened(lists: list[list[Any]]) -> list[Any]:

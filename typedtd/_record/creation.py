@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from .._keys import Path
 from .._leaves import Entry, Shape, as_leaf
 from .._leaves.dense import from_number
 from .._schema import Scope
@@ -110,14 +112,25 @@ class Creation(Core):
         device: Device | None = None,
         requires_grad: bool = False,
     ) -> TensorDict:
-        """A plain record with a copy of `data` in place of each tensor, in that tensor's dtype."""
-        given = torch.as_tensor(data).detach()
-        pairs = [
-            (path, given.to(device or payload.device, dtype or payload.dtype, copy=True))
+        """A plain record with a copy of `data` in place of each tensor, in that tensor's dtype.
+
+        Given a record, it copies that one, with the dtypes of this one's tensors at the same keys.
+        """
+        models = {
+            path: payload
             for path, entry in self._walk()
             if (payload := as_leaf(entry)._payload()) is not None
-        ]
-        return self._plain({k: t.requires_grad_(requires_grad) for k, t in pairs}, given.shape)
+        }
+
+        def like(path: Path, tensor: Tensor) -> Tensor:
+            model = models.get(path, tensor)
+            made = tensor.detach().to(device or model.device, dtype or model.dtype, copy=True)
+            return made.requires_grad_(requires_grad)
+
+        if isinstance(data, Core):
+            return _mapped_by_key(data._dense(), like, ())
+        given = torch.as_tensor(data)
+        return self._plain({path: like(path, given) for path in models}, given.shape)
 
     def empty(
         self,
@@ -137,6 +150,16 @@ class Creation(Core):
         if names is ...:
             names = self._names if len(batch) == len(self._batch) else None
         return self._plain(children, batch, self._device if device is ... else device, names)
+
+
+def _mapped_by_key(record: Core, fn: Callable[[Path, Tensor], Tensor], path: Path) -> TensorDict:
+    data = {
+        key: _mapped_by_key(entry, fn, (*path, key))
+        if isinstance(entry, Core)
+        else as_leaf(entry)._map(partial(fn, (*path, key)))
+        for key, entry in record._data.items()
+    }
+    return record._plain(data, record._batch, None, record._names)
 
 
 def filled_with(value: complex) -> Callable[..., Tensor]:

@@ -28,7 +28,7 @@ from .._leaves import (
     UnbatchedTensor,
     describe,
 )
-from .._leaves.ops import Cut, bad_rows
+from .._leaves.ops import bad_rows, broadcasts
 from .._leaves.partition import Partition
 from .._leaves.ragged import is_jagged
 from .._leaves.rows import unnest
@@ -124,11 +124,8 @@ class Jagged(Composite, TensorDict):
             return super()._flattened(start_dim, end_dim)
         return self._whole._copy()._flattened(0, self._dim(end_dim) - rank)
 
-    def _pieces(self, cut: Cut) -> Sequence[Entry]:
-        return [self._rebatch(op) for op in cut.ops()]
-
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Any:
-        self._check_addressable(op, self._data.partition.batch)
+        self._check_addressable(op)
         partition, elements, is_view = self._data.partition.follow(op)
         return self._chosen_rows(partition, elements, is_view, op)
 
@@ -140,6 +137,7 @@ class Jagged(Composite, TensorDict):
 
     def _at(self, index: Index) -> Any:
         op = index.rebatch()
+        self._check_addressable(op)
         return self._chosen_rows(*self._data.partition.follow(op)[:2], True, op)
 
     def _selected(self, snapshot: Any, index: Index) -> Any:
@@ -174,7 +172,10 @@ class Jagged(Composite, TensorDict):
             return self._dense()
         runs = whole._cut(self._data.partition.offsets.diff().tolist(), 0)
         record = stack([run._reduce(op._replace(dims=(0,)), batch) for run in runs])
-        return record._reshaped(outer + record._batch[1:])
+        record = record._reshaped(outer + record._batch[1:])
+        if self._names:
+            record._rename(op.left_of(self._names))
+        return record
 
     def _padded(self, padding: float) -> tuple[Any, dict[Any, Partition]]:
         partition, whole = self._data.partition, self._whole
@@ -189,15 +190,33 @@ class Jagged(Composite, TensorDict):
         return other
 
     def _shares(self, operand: Any) -> Sequence[Any]:
-        partition = self._data.partition
+        partition, outer = self._data.partition, self._data.partition.batch
         if isinstance(operand, Tensor) and operand.ndim and not operand.is_nested:
-            if operand.shape != (*partition.batch, 1):
-                expected = f"a jagged operand, or one of shape {[*partition.batch, 1]}"
+            if operand.shape != (*outer, 1):
+                expected = f"a jagged operand, or one of shape {[*outer, 1]}"
                 raise mismatch(expected, describe(operand))
-            lengths = partition.offsets.diff().to(operand.device)
-            return [self._whole._spread(operand.reshape(-1).repeat_interleave(lengths))]
+            return [self._whole._spread(self._for_each_row(operand))]
+        if isinstance(operand, Core) and operand._batch[: len(outer) + 1] == (*outer, 1):
+            op = Rebatch(self._for_each_row, lambda names: names[len(outer) :], copies=True)
+            return [operand._rebatch(op)]
         is_number = not isinstance(operand, Core) and not is_jagged(operand)
         return [operand if is_number else _flat(operand, partition)]
+
+    def _mask_shares(self, mask: Tensor) -> Sequence[Tensor]:
+        outer = self._data.partition.batch
+        if mask.is_nested:
+            return [_flat(mask, self._data.partition)]
+        shape = (*mask.shape, *[1] * (len(outer) + 1 - mask.ndim))
+        if not broadcasts(shape[: len(outer) + 1], (*outer, 1)):
+            raise mismatch(f"a jagged tensor, or one of shape {list(outer)}", describe(mask))
+        by_run = mask.reshape(shape).expand(*outer, *shape[len(outer) :])
+        return [self._for_each_row(by_run)]
+
+    def _for_each_row(self, by_run: Tensor) -> Tensor:
+        """A tensor of size 1 in the ragged dimension, repeated for the flat record's rows."""
+        partition = self._data.partition
+        lengths = partition.offsets.diff().to(by_run.device)
+        return by_run.flatten(0, len(partition.batch)).repeat_interleave(lengths, 0)
 
     def _bound(self, changes: Changes) -> Sequence[Changes]:
         return [_flat(changes, self._data.partition)]
@@ -206,6 +225,7 @@ class Jagged(Composite, TensorDict):
         whole, partition = self._whole, self._data.partition
         own = Index.whole(whole._batch)
         if index.key:
+            self._check_addressable(index.rebatch())
             partition, elements, _ = partition.choose(index.take(partition.positions()))
             own = Index((elements,), whole._batch)
         return whole._put_rows(own, _flat(rows, partition) if partition.batch else rows, mode)  # type: ignore[no-any-return]

@@ -37,7 +37,8 @@ class Masking(Pointwise, Entries):
 
     def masked_fill_(self, mask: Tensor, value: complex) -> Self:
         """`masked_fill`, in place."""
-        if _checked(mask).shape == self._batch[: mask.ndim]:
+        marks_rows = not _checked(mask).is_nested and mask.shape == self._batch[: mask.ndim]
+        if marks_rows and not _has_uneven(self):
             run(self._put_rows(Index.parse(mask, self._batch), _filling(self, value), BINDING))
             return self
         return self._write(self._where(~mask, value))
@@ -62,15 +63,17 @@ class Masking(Pointwise, Entries):
         """
         record = self
         if pad is not None and isinstance(other, Core):
-            record, other = matched(self, other, pad), matched(other, self, pad)
-        result = record._widened([other] * isinstance(other, Core))._where(
-            _checked(condition), other
-        )
+            record, other = (
+                matched(self, other, pad, promoting=False),
+                matched(other, self, pad, promoting=False),
+            )
+        if isinstance(other, Core):
+            record = record._widened([other])
+        result = record._where(_checked(condition), other)
         return result if out is None else out._receive(result, update_batch_size)  # type: ignore[return-value]
 
     def _where(self, condition: Tensor, other: Any) -> Self:
-        record = self._dense()
-        [other] = record._lined_up([other]) if isinstance(other, Core) else [other]
+        [other] = self._lined_up([other]) if isinstance(other, Core) else [other]
         rank = len(self._batch)
         head = (*condition.shape[:rank], *[1] * (rank - condition.ndim))
         if not broadcasts(head, self._batch):
@@ -81,12 +84,12 @@ class Masking(Pointwise, Entries):
             try:
                 if isinstance(entry, Masking):
                     return entry._where(condition, theirs)
-                return record._chosen(condition, as_leaf(entry), theirs, isinstance(other, Core))
+                return self._chosen(condition, as_leaf(entry), theirs, isinstance(other, Core))
             except RuntimeError as error:
                 raise unsupported(entry, error) from error
 
-        data = record._compute(choose, self._batch)
-        return new(type(record), data, self._batch, self._derived_traits())._rechecked()  # type: ignore[no-any-return]
+        data = self._compute(choose, self._batch)
+        return new(type(self), data, self._batch, self._derived_traits())._rechecked()
 
     def _chosen(self, condition: Tensor, leaf: Leaf, theirs: Any, is_entry: bool) -> Entry:
         batch, payload = self._batch, leaf._payload()
@@ -109,6 +112,11 @@ class Masking(Pointwise, Entries):
         if mask.ndim > payload.ndim:
             raise mismatch(f"a shape that starts with {list(condition.shape)}", leaf._describe())
         return leaf._with_payload(torch.where(mask, payload, theirs))
+
+
+def _has_uneven(record: Core) -> bool:
+    """Whether it is or holds a lazy stack whose members differ, which one dict cannot fill."""
+    return any([as_leaf(entry)._kind == "uneven" for _, entry in record._walk()])
 
 
 def _filling(record: Core, value: complex) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -127,11 +128,18 @@ class Operators(Pointwise):
     def __invert__(self) -> Self:
         return self._computed(operator.invert)
 
+    def _compared(self, fn: Function, other: object) -> TensorDict:
+        if isinstance(other, Mapping):
+            other = self._infer(other, self._batch)
+        if not isinstance(other, (Core, Tensor, int, float, complex)):
+            return NotImplemented  # type: ignore[no-any-return]
+        return self._tested(fn, other)
+
     def __eq__(self, other: object) -> TensorDict:  # type: ignore[override]
-        return self._tested(operator.eq, other) if _is_operand(other) else NotImplemented
+        return self._compared(operator.eq, other)
 
     def __ne__(self, other: object) -> TensorDict:  # type: ignore[override]
-        return self._tested(operator.ne, other) if _is_operand(other) else NotImplemented
+        return self._compared(operator.ne, other)
 
     def __lt__(self, other: _Operand) -> TensorDict:
         return self._tested(operator.lt, other)
@@ -147,7 +155,3 @@ class Operators(Pointwise):
 
     def __hash__(self) -> int:
         return id(self)
-
-
-def _is_operand(other: object) -> bool:
-    return isinstance(other, (Core, Tensor, int, float, complex))

@@ -186,6 +186,8 @@ def pad_sequence(
     records = [record._dense()._copy(plain=True) for record in list_of_tensordicts]
     if not records or padding_side not in ("left", "right"):
         raise ValueError("pad_sequence needs records, and a padding_side of 'left' or 'right'")
+    if pad_dim < 0 and len({record._batch for record in records}) > 1:
+        pad_dim = records[0]._dim(pad_dim)  # what differs is a batch dimension
     padded, masks = _Padder(pad_dim, padding_value, padding_side == "left").records(records)
     result: TensorDict = stack(padded)
     if return_mask:
@@ -213,6 +215,9 @@ def _unpadded(row: Any, masks: Any, dim: int) -> Any:
     def kept(mask: Tensor, at: int) -> tuple[Any, ...]:
         return (*[slice(None)] * at, mask.reshape(-1, mask.shape[-1]).any(0))
 
+    ranks = {mask.ndim for mask in masks._tensors()}
+    if dim < 0 and ranks == {len(row._batch) + dim + 1}:  # the masks end in a batch dimension
+        dim += len(row._batch)
     if 0 <= dim < len(row._batch):
         return row._rebatch(Index.parse(kept(masks._tensors()[0], dim), row._batch).rebatch())
     for key, mask in masks._data.items():

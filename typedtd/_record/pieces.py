@@ -32,12 +32,15 @@ class Pieces(Entries, Joins):
         return self._unbound(self._dim(dim))
 
     def _unbound(self, dim: int) -> tuple[Self, ...]:
-        batch = self._batch
-        if batch[dim] < 0:
-            raise mismatch("a dimension of one size", f"dimension {dim} of {list(batch)}")
-        batches = [batch[:dim] + batch[dim + 1 :]] * batch[dim]
+        batches = [self._batch[:dim] + self._batch[dim + 1 :]] * self._length(dim)
         cut = Cut(lambda tensor: tensor.unbind(dim), lambda at: selection(dim, at), batches)
         return self._pieces(cut)  # type: ignore[return-value]
+
+    def _length(self, dim: int) -> int:
+        """The size of a dimension that is not ragged."""
+        if self._batch[dim] < 0:
+            raise mismatch("a dimension of one size", f"dimension {dim} of {list(self._batch)}")
+        return self._batch[dim]
 
     def to_lazystack(self, dim: int = 0) -> Self:
         """A lazy stack of the views that `unbind` gives."""
@@ -103,7 +106,7 @@ class Pieces(Entries, Joins):
     ) -> Iterator[Self]:
         """Every row once, `size` at a time. Shuffled ones are copied as they are needed."""
         dim = self._dim(dim)
-        length = self._batch[dim]
+        length = self._length(dim)
         if size < 1:
             raise ValueError(f"a minibatch has at least one row, not {size}")
         starts = range(0, length - size + 1 if drop_last else length, size)
@@ -125,7 +128,7 @@ class Pieces(Entries, Joins):
             balance: Deal the rows so that the parts' totals are close: of the lengths of this
                 ragged field, of this field's values, or of a tensor with a cost for each row.
         """
-        length = self._batch[self._dim(0)]
+        length = self._length(self._dim(0))
         if n < 1:
             raise ValueError(f"there is at least one shard, not {n}")
         slots = torch.arange(length + -length % n * pad)

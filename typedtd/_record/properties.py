@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._keys import NestedKey, to_path
-from .._leaves import as_leaf
+from .._keys import NestedKey, Path, to_path
+from .._leaves import Shape, as_leaf
 from .core import Core
 from .entries import Entries
 
@@ -73,10 +73,20 @@ class Properties(Entries):
         )
 
     def get_item_shape(self, key: NestedKey) -> torch.Size:
-        """The shape of an entry. One that the batch shares has the batch size."""
-        value = self._value_at(to_path(key), True)
-        shape = value._batch if isinstance(value, Core) else getattr(value, "shape", self._batch)
-        return torch.Size(shape)
+        """The shape of an entry. It has -1 where a lazy stack's members differ.
+
+        One that the batch shares has the batch size.
+        """
+        return torch.Size(self._shape_at(to_path(key)))
+
+    def _shape_at(self, path: Path) -> Shape:
+        child = self._find(path[:1]) if len(path) > 1 else None
+        if isinstance(child, Properties):
+            return child._shape_at(path[1:])
+        value = self._value_at(path, True)
+        return tuple(
+            value._batch if isinstance(value, Core) else getattr(value, "shape", self._batch)
+        )
 
     def entry_class(self, key: NestedKey) -> type[Any]:
         """The class of what `get` gives."""

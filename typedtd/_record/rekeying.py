@@ -11,8 +11,8 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._errors import dotted, gather, mismatch
-from .._keys import NestedKey, Path, nest, to_path
-from .._leaves import Entry, as_leaf, describe, run
+from .._keys import NestedKey, Patch, Path, nest, to_path
+from .._leaves import Entry, Step, as_leaf, describe, run
 from .._storage import REMOVE
 from .._values import same_value
 from .core import Core, holds_values, new
@@ -67,32 +67,40 @@ class Rekeying(Entries):
         data = self._copy(plain=True)._data
         record = self._plain_of([(key, e) for key, e in data.items() if separator not in key])
         split = [(tuple(key.split(separator)), e) for key, e in data.items() if separator in key]
-        record._add(split)
+        run(record._add(split))
         return record
 
-    def _add(self, pairs: Sequence[tuple[Path, Entry]], gone: Sequence[Path] = ()) -> None:
-        """Bind entries to keys that must be free once those that are `gone` have been removed."""
+    def _add(self, pairs: Sequence[tuple[Path, Entry]], gone: Sequence[Path] = ()) -> list[Step]:
+        """Stage binding entries to keys that must be free once those that are `gone` are."""
         for path, _ in pairs:
-            for length in range(1, len(path) + 1):
-                head = path[:length]
-                taken = self._has(head) and head not in gone
-                if taken and (head == path or not isinstance(self._find(head), Core)):
-                    raise KeyError(f"{dotted(path)} would overwrite {dotted(head)}")
+            self._check_free(path, gone)
         # What lies above, at or below a new key is replaced, and need not be removed.
         removed = [old for old in gone if not any([_in_line(old, path) for path, _ in pairs])]
         try:
             changes = nest([*[(path, REMOVE) for path in removed], *pairs])
         except ValueError as error:
             raise KeyError(str(error)) from None
-        for path in gone:  # a record takes the place of a tensor of its name
-            if len(path) == 1 and isinstance(changes.get(path[0]), dict):
-                changes[path[0]] = dict(changes[path[0]])
-        run(self._bind(changes))
+        for old in gone:
+            _replace_whole(changes, old)
+        return self._bind(changes)
+
+    def _check_free(self, path: Path, gone: Sequence[Path]) -> None:
+        for length in range(1, len(path) + 1):
+            head = path[:length]
+            if head in gone or not self._has(head):
+                return
+            if head == path or not isinstance(self._find(head), Core):
+                raise KeyError(f"{dotted(path)} would overwrite {dotted(head)}")
+
+    def _moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
+        """Stage moving entries to other keys, all at once."""
+        pairs = [(path, self._find(old)) for old, path in moves.items()]
+        taken = [path for path in moves.values() if overwriting and self._has(path)]
+        return self._add(pairs, [*moves, *taken])
 
     def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:
         """Move an entry to another key. With `safe`, one that is there is not overwritten."""
-        old, path = self._stored_path(to_path(old_key)), to_path(new_key)
-        self._add([(path, self._find(old))], [old] if safe or not self._has(path) else [old, path])
+        run(self._moves({self._stored_path(to_path(old_key)): to_path(new_key)}, not safe))
         return self
 
     def rename_keys(self, mapping: Mapping[Any, NestedKey], *, strict: bool = True) -> TensorDict:
@@ -100,7 +108,7 @@ class Rekeying(Entries):
         moves = {self._stored_path(to_path(old)): to_path(key) for old, key in mapping.items()}
         moves = {old: path for old, path in moves.items() if strict or self._has(old)}
         record: TensorDict = self._copy(plain=True)
-        record._add([(path, record._find(old)) for old, path in moves.items()], list(moves))
+        run(record._moves(moves, overwriting=False))
         return record
 
     def split_keys(
@@ -167,10 +175,10 @@ class Rekeying(Entries):
 
     def popitem(self) -> tuple[str, Any]:
         """Remove the last entry, and return its key and value."""
-        if not self._data:
+        keys = [key for key in self._data if self._has((key,))]
+        if not keys:
             raise KeyError("the record is empty")
-        key = list(self._data)[-1]
-        return key, Entries.pop(self, key)
+        return keys[-1], Entries.pop(self, keys[-1])
 
     def cat_tensors(
         self, *keys: NestedKey, out_key: NestedKey, dim: int = 0, keep_entries: bool = False
@@ -187,7 +195,8 @@ class Rekeying(Entries):
     def _merge_tensors(self, join: Any, keys: Any, out_key: Any, dim: int, keep: bool) -> Self:
         paths, out = [self._stored_path(to_path(key)) for key in keys], to_path(out_key)
         joined = join([self._value_at(path, False) for path in paths], dim)
-        self._add([(out, joined)], [*([] if keep else paths), *[out] * self._has(out)])
+        gone = ([] if keep else paths) + ([out] if self._has(out) else [])
+        run(self._add([(out, joined)], gone))
         return self
 
     def cat_from_tensordict(
@@ -212,6 +221,15 @@ class Rekeying(Entries):
         if not isinstance(order, Sequence):
             order = Entries.keys(self, True, True, sort=bool(order))
         return [self._value_at(to_path(key), False) for key in order]
+
+
+def _replace_whole(changes: dict[str, Any], path: Path) -> None:
+    """Let new keys below a path make a new record there, and not patch what is leaving."""
+    inner = changes.get(path[0])
+    if isinstance(inner, dict) and len(path) > 1:
+        _replace_whole(inner, path[1:])
+    elif isinstance(inner, Patch):
+        changes[path[0]] = dict(inner)
 
 
 def _in_line(one: Path, other: Path) -> bool:

@@ -23,12 +23,13 @@ class Reordering(Shapes):
             raise ValueError(f"a dimension is repeated in {dims}")
         return found
 
-    def permute(self, *dims: int | Sequence[int]) -> Self:
+    def permute(self, *dims_list: int | Sequence[int], dims: Sequence[int] | None = None) -> Self:
         """A view with the batch dimensions in another order."""
-        order = to_sizes(dims)
-        if sorted(order) != [*range(len(self._batch))] and len(order := self._dims(order)) != len(
-            self._batch
-        ):
+        rank = len(self._batch)
+        order = to_sizes(dims_list if dims is None else (*dims_list, dims))
+        if sorted(order) != [*range(rank)]:
+            order = self._dims(order)
+        if len(order) != rank:
             raise ValueError(f"{list(order)} is no order of the dimensions of {list(self._batch)}")
         return self._permuted(order)
 
@@ -127,12 +128,7 @@ class Reordering(Shapes):
         return self._repeated((1,) * (len(self._batch) - len(counts)) + counts)
 
     def _repeated(self, counts: tuple[int, ...]) -> Self:
-        rank, added = len(self._batch), (None,) * (len(counts) - len(self._batch))
-
-        def repeated(tensor: Tensor) -> Tensor:
-            return tensor.repeat(counts + (1,) * (tensor.ndim - rank))
-
-        return self._rebatch(Rebatch(repeated, lambda names: added + names, copies=True))
+        return self._rebatch(repetition(len(self._batch), counts))
 
     def repeat_interleave(
         self, repeats: int | Tensor, dim: int | None = None, *, output_size: int | None = None
@@ -160,3 +156,13 @@ class Reordering(Shapes):
             return tensor.gather(dim, spread.expand(index.shape + row))
 
         return self._rebatch(Rebatch(gathered, copies=True))
+
+
+def repetition(rank: int, counts: tuple[int, ...]) -> Rebatch:
+    """The operation that repeats a batch of `rank` dimensions."""
+    added = (None,) * (len(counts) - rank)
+
+    def repeated(tensor: Tensor) -> Tensor:
+        return tensor.repeat(counts + (1,) * (tensor.ndim - rank))
+
+    return Rebatch(repeated, lambda names: added + names, copies=True)

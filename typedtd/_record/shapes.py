@@ -63,32 +63,22 @@ class Shapes(Core):
         """The same rows in another batch size. One size may be -1. Names are dropped."""
         return self._reshaped(shape)
 
-    def view(self, *shape: int | Sequence[int] | torch.dtype) -> Self:
+    def view(
+        self, *shape: int | Sequence[int] | torch.dtype, size: Sequence[int] | None = None
+    ) -> Self:
         """Like `reshape`, but it raises rather than copy. Given a dtype, it reinterprets bits."""
         if shape and isinstance(dtype := shape[0], torch.dtype):
             record = self._aliased(lambda tensor: tensor.view(dtype))
             record._check_deeply()
             return record
-        return self._reshaped(shape, viewing=True)
+        return self._reshaped(shape if size is None else (*shape, size), viewing=True)
 
     def _reshaped(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
-        rank, rows = len(self._batch), math.prod(self._batch)
         sizes: Any = shape if shape and type(shape[0]) is int else to_sizes(shape)
         count = math.prod(sizes)
-        if type(count) is not int or -1 in sizes or count != rows:
+        if type(count) is not int or -1 in sizes or count != math.prod(self._batch):
             sizes = _resolved(to_sizes(sizes), self._batch)
-        vectors = (*sizes, -1)
-
-        def reshaped(tensor: Tensor) -> Tensor:
-            if tensor.ndim == rank + 1 and rows:  # slicing a shape takes half as long as reshaping
-                return tensor.view(*vectors) if viewing else tensor.reshape(*vectors)
-            whole = (*sizes, *tensor.shape[rank:])
-            return tensor.view(whole) if viewing else tensor.reshape(whole)
-
-        def rename(names: Names) -> Names:
-            return names if sizes == self._batch else (None,) * len(sizes) + names[rank:]
-
-        return self._rebatch(Rebatch(reshaped, rename), sizes)
+        return self._rebatch(reshaping(self._batch, sizes, viewing), sizes)
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """Merge batch dimensions, by default all of them."""
@@ -162,11 +152,33 @@ class Shapes(Core):
         return self._expanded(to_sizes((shape,)))
 
     def _expanded(self, sizes: Shape) -> Self:
-        batch = self._batch
-        if -1 in sizes and len(sizes) >= len(batch):
-            own = (-1,) * (len(sizes) - len(batch)) + batch
-            sizes = tuple([old if new == -1 else new for old, new in zip(own, sizes, strict=True)])
-        return self._rebatch(expansion(batch, sizes), sizes)
+        if -1 in sizes:
+            sizes = kept_sizes(sizes, self._batch)
+        return self._rebatch(expansion(self._batch, sizes), sizes)
+
+
+def reshaping(batch: Shape, sizes: Shape, viewing: bool) -> Rebatch:
+    """The operation that gives the rows of a batch other sizes."""
+    rank, has_rows, vectors = len(batch), 0 not in batch, (*sizes, -1)
+
+    def reshaped(tensor: Tensor) -> Tensor:
+        if tensor.ndim == rank + 1 and has_rows:  # slicing a shape takes half as long as reshaping
+            return tensor.view(*vectors) if viewing else tensor.reshape(*vectors)
+        whole = (*sizes, *tensor.shape[rank:])
+        return tensor.view(whole) if viewing else tensor.reshape(whole)
+
+    def rename(names: Names) -> Names:
+        return names if sizes == batch else (None,) * len(sizes) + names[rank:]
+
+    return Rebatch(reshaped, rename)
+
+
+def kept_sizes(sizes: Shape, batch: Shape) -> Shape:
+    """The argument of `expand`, with the batch's own size for each -1."""
+    if len(sizes) < len(batch):
+        return sizes
+    own = (-1,) * (len(sizes) - len(batch)) + batch
+    return tuple([old if new == -1 else new for old, new in zip(own, sizes, strict=True)])
 
 
 def to_sizes(shape: tuple[Any, ...]) -> Shape:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar, overload
 from typing_extensions import Unpack, dataclass_transform
 
 from .._errors import SchemaError
-from .._record.importing import Framing
+from .._record.importing import Framing, Importing
 from .._schema import UNSET, Options, field
 from .base import TypedTensorDict
 from .builder import RecordMeta
@@ -99,4 +99,6 @@ def from_dataclass(
     cls = dest_cls or derive(type(obj))
     given = options.keys() & {"batch_size", "auto_batch_size", "batch_dims"}
     ranked = cls._schema is not None and cls._schema.ranked
-    return cls.from_dataclass(obj, **({} if given or ranked else {"batch_size": ()}), **options)
+    if not (given or ranked):
+        options["batch_size"] = ()
+    return Importing.from_dataclass.__func__(cls, obj, **options)  # type: ignore[attr-defined]

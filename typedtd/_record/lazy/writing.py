@@ -1,0 +1,183 @@
+"""Dealing what is written to a lazy stack among its members."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._errors import gather, mismatch
+from ..._keys import Patch
+from ..._leaves import Index, Leaf, Rebatch, Shape, Step, as_leaf, describe
+from ..._leaves.ops import expansion, selection
+from ..._schema import UNSET, Scope
+from ..._storage import REMOVE, Changes, Mode
+from ..composite import Composite, Uneven, flattened
+from ..core import Core, entries_of
+from .grid import Places, index_of
+from .moving import Moving
+from .storage import Apart
+
+
+class ByMember:
+    """A value that has been dealt already. A member whose part is `UNSET` is left as it is."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = parts
+
+
+class Writing(Moving):
+    """Each member checks and stages its own part, so a write that one refuses reaches none."""
+
+    __slots__ = ()
+
+    # Operands
+
+    def _shares(self, operand: Any) -> Sequence[Any]:
+        if isinstance(operand, Core):
+            return operand._unbound(self._data.dim)  # type: ignore[attr-defined, no-any-return]
+        if isinstance(operand, Tensor) and operand.ndim:
+            return operand.unbind(self._data.dim)
+        return [operand] * len(self._members)
+
+    def _mask_shares(self, mask: Tensor) -> Sequence[Tensor]:
+        dim, count = self._data.dim, len(self._members)
+        if mask.ndim <= dim:
+            return [mask] * count
+        if mask.shape[dim] not in (1, count):
+            raise mismatch(f"a shape that starts with {list(self._batch)}", describe(mask))
+        return mask.unbind(dim) * (count // mask.shape[dim])
+
+    def _dealt(self, value: Any) -> Sequence[Any]:
+        """The parts of a value that comes as one for each member; else nothing."""
+        dim, count = self._data.dim, len(self._members)
+        if isinstance(value, ByMember):
+            return value.parts
+        if isinstance(value, Apart):
+            return value.column if (value.dim, len(value.column)) == (dim, count) else ()
+        if isinstance(value, Tensor) and value.is_nested and -1 in self._batch:
+            value = value.unbind()
+        is_list = isinstance(value, (list, tuple)) and dim == 0 and len(value) == count
+        return value if is_list and all([isinstance(v, (Tensor, Core)) for v in value]) else ()
+
+    # Bind
+
+    def _bound(self, changes: Changes) -> Sequence[Changes]:
+        changes = self._schema.stored(changes) if self._schema else changes
+        columns = gather(changes.items(), self._divided, type(self).__name__)
+        return [
+            {key: parts[at] for key, parts in columns.items() if parts[at] is not UNSET}
+            for at in range(len(self._members))
+        ]
+
+    def _divided(self, key: str, value: Any) -> Sequence[Any]:
+        """Each member's part of a key's new value."""
+        schema, batch, count = self._schema, self._batch, len(self._members)
+        field = schema.fields.get(key) if schema else None
+        if value is REMOVE or (field and field.is_unset_by(value)):
+            return [value] * count
+        if isinstance(value, Patch):
+            child = self._data.get(key)
+            dealer = child if isinstance(child, Composite) else self._copy(plain=True)
+            return [Patch(part) for part in dealer._bound(value)]
+        is_shared_list = field and not field.spec.is_batched and isinstance(value, (list, tuple))
+        if not is_shared_list and (parts := self._dealt(value)):
+            return parts
+        if isinstance(value, Core) and value._batch[: len(batch)] == batch:
+            return self._shares(value)
+        if schema and field:
+            entry = schema.take(key, value, Scope(batch))
+        else:
+            entry = self._infer(value, batch)
+        return [_taken(entry, selection(self._data.dim, at), at) for at in range(count)]
+
+    def _merging(self, changes: Changes, typed_too: bool) -> Changes:
+        """Where only some members have a nested record, or get one, each merges for itself."""
+        merged = super()._merging(changes, typed_too)
+        for name, value in merged.items():
+            key = self._key(name)
+            if not isinstance(value, (Mapping, Core, Apart)) or isinstance(value, Patch):
+                continue
+            if any([key in member._data and member._is_record(key) for member in self._members]):
+                given = Patch(entries_of(value)) if isinstance(value, Mapping) else value
+                pairs = zip(self._members, self._divided(key, given), strict=True)
+                merged[name] = ByMember([m._merging({key: v}, typed_too)[key] for m, v in pairs])
+        return merged
+
+    # Put
+
+    def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
+        """Each member that is addressed gets one write, of all of its rows."""
+        grid = self._grid
+        self._check_addressable(index.rebatch())
+        places = grid.locate(index.take(grid.numbers()))
+        touched = torch.unique(places.member).tolist()
+        if not touched:
+            return []
+        model, batch = self._members[touched[0]], tuple(places.member.shape)
+        rows = self._conformed(model, rows, batch, whole=not index.key)
+        return flattened([self._put_into(at, places, rows, mode) for at in touched])
+
+    def _put_into(self, at: int, places: Places, rows: Any, mode: Mode) -> list[Step]:
+        """Stage one member's part of a write of `rows`, which go to `places`."""
+        member, inner, batch = self._members[at], self._grid.inner, tuple(places.member.shape)
+        count, is_own = math.prod(inner), places.member == at
+        sources, targets = is_own.nonzero(), places.row[is_own]
+        if not inner or targets.equal(torch.arange(count)):
+            index = Index.whole(member._batch)
+            sources = sources[-count:].view(*inner, len(batch))  # of repeats, the last wins
+        else:
+            index = index_of(targets, inner, member._batch)
+        if batch:
+            op = Index(sources.unbind(-1), batch).rebatch()
+        else:
+            op = expansion((), tuple(sources.shape[:-1]))
+        return member._put_rows(index, _taken(rows, op, at), mode)  # type: ignore[no-any-return]
+
+    def _conformed(self, model: Any, rows: Any, batch: Shape, *, whole: bool) -> Any:
+        """What is written, broadcast to `batch` in whatever has rows, so that it can be indexed.
+
+        `model` is a member, or a record in one. `whole` says that every row is written.
+        """
+        rank = len(self._grid.inner)
+        if isinstance(rows, Core):
+            rest = rows._batch[len(batch) :] if -1 in self._batch else model._batch[rank:]
+            fits = rows._batch == batch + rest
+            return rows if fits else rows._rebatch(expansion(rows._batch, batch + rest))
+        if not isinstance(rows, Mapping):
+            return rows
+        fields = model._schema.fields if model._schema else {}
+
+        def conformed(name: str, value: Any) -> Any:
+            entry = model._data.get(key := model._key(name))
+            if whole and (parts := self._dealt(value)):
+                return ByMember(parts)
+            if isinstance(entry, Core):
+                return self._conformed(entry, value, batch, whole=whole)
+            if value is None or isinstance(value, (int, float, complex)):
+                return value
+            if entry is None or isinstance(value, Uneven):
+                return self._infer(value, batch)
+            if type(value) is type(entry) is Tensor and _has_rows(value, batch, entry.ndim - rank):
+                return value
+            leaf = as_leaf(as_leaf(entry)._blank(batch, rank))
+            return leaf._incoming(Index.whole(batch + model._batch[rank:]), value, key in fields)
+
+        return gather(entries_of(rows).items(), conformed, type(self).__name__)
+
+
+def _has_rows(tensor: Tensor, batch: Shape, row_rank: int) -> bool:
+    return tensor.ndim == len(batch) + row_rank and tensor.shape[: len(batch)] == batch
+
+
+def _taken(value: Any, op: Rebatch, member: int) -> Any:
+    """A member's rows of an entry, or of each in a dict. Anything else is every row's."""
+    if isinstance(value, ByMember):
+        return value.parts[member]
+    if isinstance(value, dict):
+        parts = {key: _taken(item, op, member) for key, item in value.items()}
+        return {key: part for key, part in parts.items() if part is not UNSET}
+    return as_leaf(value)._rebatch(op) if isinstance(value, (Tensor, Leaf)) else value
