@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from ._version import __version__ as __version__
 
 # mypy imports this package on its way to the plugin, and must not wait for torch.
 if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
@@ -40,7 +40,9 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         group_by,
         is_leaf_nontensor,
         is_tensor_collection,
+        load_memmap,
         make_tensordict,
+        memmap,
         merge_tensordicts,
         pad,
         save,
@@ -134,8 +136,10 @@ __all__ = [
     "is_tensorclass",
     "lazy_stack",
     "load",
+    "load_memmap",
     "make_tensordict",
     "maybe_dense_stack",
+    "memmap",
     "merge_tensordicts",
     "migration",
     "pad",

@@ -35,3 +35,15 @@ def test_to_as_a_context_manager():
     with record.to("cuda") as moved:
         moved.id = moved.id + 1
     assert (record.id.is_cpu, record.id[0]) == (True, 1)
+
+
+def test_packed_rows_and_a_pinning_loader():
+    ids = ids_of(6)
+    record = mixed(ids).consolidate(layout="rows")
+    [batch] = torch.utils.data.DataLoader(record, 6, pin_memory=True)
+    assert batch.id.is_pinned()
+    moved = batch.to("cuda", non_blocking=True)
+    assert moved.layout == "rows"
+    moved[0] = mixed(torch.tensor(4))
+    ids[0] = 4
+    assert_rows(moved[torch.tensor([0, 5], device="cuda")].cpu(), ids[[0, 5]])

@@ -254,3 +254,11 @@ def test_an_operand_does_not_lose_a_key_that_one_member_has():
     lazy = lazy_stack(members()).select("a", "only")
     with refused("only: expected the key in both operands"):
         lazy.select("a").contiguous() + lazy
+
+
+def test_a_key_that_one_member_has_can_be_kept_but_not_read():
+    lazy = lazy_stack(parts := members())
+    lazy.select("a", "only", inplace=True)
+    assert [set(part.keys()) for part in parts] == [{"a", "only"}, {"a"}]
+    with refused("only: expected a value in every", unchanged=parts[0]):
+        lazy.pop("only")

@@ -100,6 +100,7 @@ def test_a_ragged_batch_dimension(tmp_path):
         record.apply(torch.clone),
         record.flatten_keys().unflatten_keys().set("crowd", record["crowd"]),
         record[None][0],
+        record[...][:, :],
         tree_map(torch.clone, record),
         pickle.loads(pickle.dumps(record)),
         typedtd.load(tmp_path / "r", verify=True),

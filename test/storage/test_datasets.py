@@ -233,9 +233,9 @@ def test_a_damaged_packed_field(tmp_path_factory, member, junk):
 def test_a_manifest_cannot_point_outside(spare, name):
     document = json.loads((spare / MANIFEST).read_text())
     document["shards"][0]["file"] = name.format(document["shards"][0]["file"])
-    with holding(spare / MANIFEST, json.dumps(document).encode()):
-        with refused("is not the name of a shard", error=FileFormatError):
-            Mixed.open(spare)
+    damaged = holding(spare / MANIFEST, json.dumps(document).encode())
+    with damaged, refused("is not the name of a shard", error=FileFormatError):
+        Mixed.open(spare)
 
 
 @posix

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
+from .._version import __version__
 from . import check, convert, diff, generate, infer, inspect, lock, migrate, stubs, validate
 from .outcome import CannotRun, Exit, complain, failure
 

@@ -65,6 +65,10 @@ class Index:
             else:
                 key.append(item)
             dim += _width(item)
+        if any([type(size) is int and size < 0 for size in batch]):
+            # The dimensions from the ragged one on cannot be addressed, so leave them unsaid.
+            while dim > batch.index(-1) and isinstance(key[-1], slice) and key[-1] == _ALL:
+                key, dim = key[:-1], dim - 1
         return cls(tuple(key), batch, is_mask)
 
     @property

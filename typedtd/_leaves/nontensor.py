@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -96,7 +96,7 @@ class NonTensorData(Repeated):
     def __repr__(self) -> str:
         return f"NonTensorData({self._value!r}, batch_size={list(self._batch)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return NonTensorData, (self._value, self._batch)
 
     @classmethod

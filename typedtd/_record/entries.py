@@ -82,6 +82,13 @@ class Entries(Writable):
         child = self._data[key]
         return isinstance(child, Entries) and child._has(path[1:])
 
+    def _has_anywhere(self, path: Path) -> bool:
+        """Like `_has`, but in a lazy stack one member that has it is enough."""
+        try:
+            return self._find(path) is not None
+        except KeyError:
+            return False
+
     def _is_empty(self) -> bool:
         return all([isinstance(e, Entries) and e._is_empty() for e in self._data.values()])
 
@@ -373,7 +380,7 @@ class Entries(Writable):
         """Remove an entry and return its value. A typed record refuses unless it is optional."""
         path = to_path(key)
         if not self._has(path):
-            return self._find(path) if default is UNSET else default
+            return self._value_at(path, True) if default is UNSET else default
         value = self._value_at(path, True)
         self._remove([path])
         return value
@@ -411,7 +418,7 @@ class Entries(Writable):
         paths = [to_path(key) for key in keys]
         for path in paths if strict else ():
             self._owner(path)
-        others = self._others([path for path in paths if self._has(path)])
+        others = self._others([path for path in paths if self._has_anywhere(path)])
         if inplace:
             return self._without(others, True)
         return self._replaced(nest([(path, REMOVE) for path in others]))  # type: ignore[return-value]
@@ -448,11 +455,7 @@ class Entries(Writable):
     def _without(self, paths: Sequence[Path], inplace: bool) -> TensorDict:
         if not inplace:
             return self._kept(paths, False, False)
-        paths = [
-            path
-            for path in paths
-            if (len(path) == 1 and self._key(path[0]) in self._data) or self._has(path)
-        ]
+        paths = [path for path in paths if self._has_anywhere(path)]
         outermost = {p for p in paths if not any([p[:n] in paths for n in range(1, len(p))])}
         self._remove(list(outermost))
         return self  # type: ignore[return-value]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self
 
-from .._compat import tree_unflatten
+from .._compat import storage_of, tree_unflatten
 from .._errors import Fault, ValidationError, gather, mismatch, suggest
 from .._keys import Path, nest
 from .._leaves import Entry, Leaf, Shape, as_leaf, describe
@@ -118,10 +118,14 @@ class Exporting(Pieces, Rekeying):
     ) -> dict[str, Any]:
         """The tensors under their dotted keys, or without `flatten` in nested dicts.
 
-        As in a module's state dict, the rest is in the attribute `_metadata`.
+        They are copies only if they share one buffer. As in a module's state dict, the rest is in
+        the attribute `_metadata`.
         """
         state: Any = OrderedDict() if destination is None else destination
         record = self._dense() if keep_vars else self._dense()._aliased(torch.detach)
+        kinds = {(storage_of(tensor), tensor.dtype) for tensor in record._tensors()}
+        if len(kinds) > len(dict(kinds)):  # torch.save refuses a storage that has several dtypes
+            record = record._map(torch.clone)
         notes: dict[str, Any] = {prefix[:-1]: {"batch_size": self._batch, "device": self._device}}
         for key, entry in (record._flat(".") if flatten else record)._data.items():
             if isinstance(entry, Exporting):

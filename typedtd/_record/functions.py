@@ -16,20 +16,37 @@ from .._keys import NestedKey, nest, to_path
 from .._leaves import Ragged, describe
 from .collection import TensorCollection, TensorDict
 from .core import BatchSize, Core, Device
+from .files import Layout
 from .importing import Framing
 from .joins import stack
 
 _Record = TypeVar("_Record", bound=TensorCollection)
 
 
-def load(path: FilePath, *, device: Device | None = None, verify: bool = False) -> TensorDict:
+def load(
+    path: FilePath,
+    *,
+    device: Device | None = None,
+    verify: bool = False,
+    allow_pickle: bool = False,
+) -> TensorDict:
     """Read a record file, or any data file, without a class. See `TensorDict.load`."""
-    return TensorDict.load(path, device=device, verify=verify)
+    return TensorDict.load(path, device=device, verify=verify, allow_pickle=allow_pickle)
 
 
-def save(data: _Record, path: FilePath) -> _Record:
-    """The same as `data.save(path)`."""
-    return TensorCollection.save(data, path)
+def load_memmap(prefix: FilePath, *, allow_pickle: bool = False) -> TensorDict:
+    """The same as `TensorDict.load_memmap`."""
+    return TensorDict.load_memmap(prefix, allow_pickle=allow_pickle)
+
+
+def save(data: _Record, path: FilePath, *, layout: Layout = "fields") -> _Record:
+    """The same as `data.save`."""
+    return TensorCollection.save(data, path, layout=layout)
+
+
+def memmap(data: _Record, prefix: FilePath | None = None, *, layout: Layout = "fields") -> _Record:
+    """The same as `data.memmap`."""
+    return TensorCollection.memmap(data, prefix, layout=layout)
 
 
 def from_dict(d: Mapping[Any, Any], **options: Unpack[Framing]) -> TensorDict:

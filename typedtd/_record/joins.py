@@ -169,7 +169,7 @@ def lazy_stack(
         raise TypeError("a lazy stack needs at least one record")
     record = Core._stacked(members, members[0]._dim(dim, 1), None)
     if stack_dim_name is not None:
-        names, at = list(record._all_names()), record.stack_dim
+        names, at = list(record._all_names()), record._data.dim
         record._named([*names[:at], stack_dim_name, *names[at + 1 :]])
         record._data.names = record._names
     return record  # type: ignore[no-any-return]

@@ -179,8 +179,12 @@ class _Typed(TensorCollection):
             raise TypeError(
                 f"expected a typedtd record, not {describe(tensordict)}; see from_dict()"
             )
+        return cls._checked_view(tensordict)
+
+    @classmethod
+    def _checked_view(cls, tensordict: Any) -> Self:
         if isinstance(tensordict, LazyStackedTensorDict):
-            return tensordict._around([cls.from_tensordict(m) for m in tensordict._members])  # type: ignore[return-value]
+            return tensordict._around([cls._checked_view(m) for m in tensordict._members])  # type: ignore[return-value]
         checked = cls._restored(
             as_tree(tensordict, riding=True), tensordict._batch, Intake(live=True)
         )

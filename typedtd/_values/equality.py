@@ -52,7 +52,8 @@ def same_value(left: Any, right: Any, *, exact: bool = False) -> bool:
     if isinstance(left, str):
         return isinstance(right, str) and left == right
     if isinstance(left, _ARRAYS) or isinstance(right, _ARRAYS):
-        return alike and _same_array(left, right)
+        tensors = isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor)
+        return (alike or tensors) and _same_array(left, right)
     if alike and isinstance(left, (list, tuple, deque)):
         return len(left) == len(right) and all(
             same_value(a, b, exact=exact) for a, b in zip(left, right, strict=True)
