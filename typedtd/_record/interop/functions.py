@@ -1,0 +1,47 @@
+"""The class methods that read other formats, as functions that give plain records."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import torch
+
+from ..._formats import FilePath
+from ..collection import TensorDict
+from ..core import BatchSize, Device
+
+
+def from_h5(
+    h5_file: FilePath,
+    *,
+    mode: Literal["r"] = "r",
+    group: str = "/",
+    batch_size: BatchSize | None = None,
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    device: Device | None = None,
+) -> TensorDict:
+    """Read any HDF5 file into memory. See `TensorDict.from_h5`."""
+    return TensorDict.from_h5(
+        h5_file,
+        mode=mode,
+        group=group,
+        batch_size=batch_size,
+        auto_batch_size=auto_batch_size,
+        batch_dims=batch_dims,
+        device=device,
+    )
+
+
+def from_pandas(
+    dataframe: Any,
+    *,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+    batch_size: BatchSize | None = None,
+) -> TensorDict:
+    """A copy of a `pandas.DataFrame`. See `TensorDict.from_pandas`."""
+    return TensorDict.from_pandas(
+        dataframe, separator=separator, dtype=dtype, device=device, batch_size=batch_size
+    )
