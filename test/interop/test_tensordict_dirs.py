@@ -93,7 +93,7 @@ def test_they_read_ours(path):
     assert theirs.batch_size == (4,) and theirs.names == ["row"]
     assert theirs["crowd"].batch_size == (4, 3)
     for key in ["id", "wide", ("crowd", "x"), "tokens", "turned", "tag", "same", "odd"]:
-        value = list(theirs[key].unbind()) if key in ("tokens", "turned") else theirs[key]
+        value = list(theirs[key].unbind(0)) if key in ("tokens", "turned") else theirs[key]
         assert listed(value) == listed(record[key]), key
     assert list(theirs["note"]) == record["note"].tolist()
     assert isinstance(theirs.get("tag"), tensordict.MetaData)

@@ -79,6 +79,6 @@ def _typed(value: Any, declared: ValueType) -> Any:
 
 
 def _turned(leaf: Ragged, axis: int) -> Ragged:
-    if leaf.axis == axis or leaf.partition.lengths().unique().numel() != 1:
+    if leaf.axis == axis or len(set(leaf.partition.offsets.diff().tolist())) != 1:
         return leaf
     return Ragged.of(leaf.rows(), leaf.partition.batch, lambda rank: axis)
