@@ -47,6 +47,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         pad,
         save,
     )
+    from ._record.interop.functions import from_h5, from_pandas
     from ._record.joins import lazy_stack, maybe_dense_stack
     from ._record.lazy import LazyStackedTensorDict
     from ._record.packing import PackLayout
@@ -119,7 +120,9 @@ __all__ = [
     "from_any",
     "from_dataclass",
     "from_dict",
+    "from_h5",
     "from_namedtuple",
+    "from_pandas",
     "from_pytree",
     "from_struct_array",
     "from_tuple",

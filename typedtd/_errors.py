@@ -88,9 +88,11 @@ def mismatch(expected: str, found: str, hint: str = "") -> ValidationError:
     return ValidationError([Fault((), expected, found, hint)])
 
 
-def missing_extra(extra: str, error: ImportError) -> ImportError:
+def missing_extra(extra: str, error: ImportError, package: str = "") -> ImportError:
     """The error for an optional dependency that is not installed."""
-    return ImportError(f"this needs typedtd's `{extra}` extra: pip install {extra} ({error})")
+    return ImportError(
+        f"this needs typedtd's `{extra}` extra: pip install {package or extra} ({error})"
+    )
 
 
 def under(key: str, faults: Iterable[Fault]) -> list[Fault]:

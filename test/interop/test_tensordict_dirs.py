@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from multiprocessing.reduction import ForkingPickler
 from typing import Annotated
 
 import pytest
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 from support import ROOT, Inner, ids_of, listed, mixed, refused
 from torch import Tensor
 
+import typedtd
 from typedtd import (
     FileFormatError,
     MetaData,
@@ -27,6 +29,7 @@ from typedtd import (
     TypedTensorDict,
     lazy_stack,
 )
+from typedtd._cli import main
 from typedtd._record.interop.incoming import as_class
 from typedtd._record.interop.tensordict_dirs import is_tensordict_dir, read, swap, write
 from typedtd._record.interop.tensordict_dirs.layout import DTYPES
@@ -357,3 +360,19 @@ def test_any_edit_of_the_bytes_loads_or_explains(victim, data):
     at, patch = data.draw(st.integers(0, len(original))), data.draw(st.binary(max_size=8))
     tail = original[at + len(patch) :] if patch else b""
     loads_or_explains(path, file, original, original[:at] + patch + tail)
+
+
+def test_through_load_save_and_the_commands(path, capsys):
+    record = Inner.rand([3]).save(path, format="tensordict")
+    assert tensordict.load(path)["x"].equal(record.x)
+    assert (Inner.load(path) == record).all()
+    typedtd.load(path).zero_()
+    mapped = Inner.load_memmap(path)
+    assert mapped.is_memmap()
+    ForkingPickler.loads(ForkingPickler.dumps(mapped)).add_(1)
+    assert tensordict.load(path)["x"].equal(record.x + 1)
+    commands = [["validate", "support:Inner"], ["validate"], ["inspect"], ["infer"]]
+    assert [main([*command, str(path)]) for command in commands] == [0] * 4
+    assert main(["validate", "support:Mixed", str(path)]) == 1
+    assert main(["convert", str(path), f"{path}.npz"]) == 0
+    assert Inner.load(f"{path}.npz").x.equal(record.x + 1)

@@ -16,8 +16,9 @@ from .._formats.kinds import OWN_FORMATS, record_files
 from .._keys import Path
 from .._leaves import Branch, Tree
 from .._record.core import to_batch, to_names
-from .._record.files import Files
 from .._record.importing import shared_start
+from .._record.interop import tensordict_dirs
+from .._record.interop.incoming import as_class
 from .._schema import UNSET, Intake, MetaSpec, RowsSpec, Schema, to_columns
 from .._schema.columns import Column
 from .._schema.numbers import measure
@@ -68,7 +69,7 @@ def _content(path: FilePath, kind: str, cls: Any) -> Any:
     if kind in ("parquet", "arrow"):
         return arrow_files.read(path, parquet=kind == "parquet")
     if kind == "tensordict":
-        return Files._directories.read(path)._densified(torch.strided)
+        return as_class(cls, tensordict_dirs.read(path), str(path))._densified(torch.strided)
     if kind == "pt":
         content = array_files.read_pt(path, cls)
         is_whole = isinstance(content, (Mapping, Branch))

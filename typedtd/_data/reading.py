@@ -16,8 +16,9 @@ from .._formats.manifest import read_manifest
 from .._keys import Path
 from .._leaves import Shape
 from .._record import TensorCollection, cat
+from .._record.core import batch_of
 from .._record.datasets import Dataset
-from .._record.files import batch_of, merge_fault
+from .._record.validating import merge_fault
 from .._schema import audit
 from .chunks import CONVERTING, Chunk, chunks_of, located
 from .inference import Data, infer_schema, stored_schema

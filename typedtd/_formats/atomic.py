@@ -53,9 +53,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def _claim(draft: Path) -> BinaryIO:
     """Open the draft, empty, once no other writer has it."""
-    flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
+    flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
     while True:
-        file = os.fdopen(os.open(draft, flags, 0o666), "wb")
+        file = os.fdopen(os.open(draft, flags, 0o666), "w+b")
         if sys.platform != "win32":
             with contextlib.suppress(OSError):  # some network file systems have no locks
                 fcntl.flock(file, fcntl.LOCK_EX)

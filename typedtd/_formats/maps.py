@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import mmap
 import os
@@ -27,29 +28,51 @@ if sys.platform != "win32":
 FilePath: TypeAlias = str | os.PathLike[str]
 
 
-class Map:
+class BareMap:
     """A whole file, mapped so that writes reach it. It lives as long as a tensor in it does."""
 
     def __init__(self, path: FilePath, identity: tuple[int, int] | None = None) -> None:
         self.path = os.path.abspath(path)  # noqa: PTH100
-        self.file = open(self.path, "r+b", buffering=0)  # noqa: PTH123, SIM115
-        weakref.finalize(self, self.file.close)
-        found = os.fstat(self.file.fileno())
-        self.identity = found.st_dev, found.st_ino
+        file = open(self.path, "r+b", buffering=0)  # noqa: PTH123, SIM115
+        found = os.fstat(file.fileno())
+        self.identity, self._size = (found.st_dev, found.st_ino), found.st_size
         if identity not in (None, self.identity):
+            file.close()
             raise FileFormatError(f"{self.path}: it has been replaced since it was mapped")
+        self._opened(file)
+
+    def _opened(self, file: io.FileIO) -> None:
+        file.close()  # there may be thousands, so it keeps no descriptor
+
+    def _mapped(self) -> Any:
+        return torch.UntypedStorage.from_file(self.path, True, self._size)
+
+    def storage(self) -> torch.UntypedStorage:
+        """The file's bytes."""
+        storage = self._mapped()
+        storage._typedtd_map = self
+        return storage  # type: ignore[no-any-return]
+
+    def delete_when_unused(self) -> None:
+        """Remove the file when this process has done with it."""
+        weakref.finalize(self, _delete, self.path, os.getpid())
+
+
+class Map(BareMap):
+    """A map of a record file. It holds a shared lock, by which the last one knows that it is."""
+
+    def _opened(self, file: io.FileIO) -> None:
+        self.file = file
+        weakref.finalize(self, file.close)
         self._lock("LOCK_SH")
-        self.memory = mmap.mmap(self.file.fileno(), 0)
+        self.memory = mmap.mmap(file.fileno(), 0)
+
+    def _mapped(self) -> Any:
+        return torch.frombuffer(self.memory, dtype=torch.uint8).untyped_storage()
 
     def _lock(self, *flags: str) -> None:
         if sys.platform != "win32":
             fcntl.flock(self.file, sum([getattr(fcntl, flag) for flag in flags]))
-
-    def storage(self) -> torch.UntypedStorage:
-        """The file's bytes."""
-        storage = torch.frombuffer(self.memory, dtype=torch.uint8).untyped_storage()
-        storage._typedtd_map = self  # type: ignore[attr-defined]
-        return storage
 
     def release(self) -> bool:
         """Write everything to the disk, and say whether nobody else has the file mapped."""
@@ -65,10 +88,6 @@ class Map:
         """Let others map the file again."""
         self._lock("LOCK_UN")
 
-    def delete_when_unused(self) -> None:
-        """Remove the file when this process has done with it."""
-        weakref.finalize(self, _delete, self.path, os.getpid())
-
 
 def _delete(path: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a fork of it
@@ -83,7 +102,7 @@ def temporary_path() -> str:
     return path
 
 
-def map_of(storage: torch.UntypedStorage) -> Map | None:
+def map_of(storage: torch.UntypedStorage) -> BareMap | None:
     """The map that a storage stands on, if any."""
     return getattr(storage, "_typedtd_map", None)
 
@@ -96,10 +115,10 @@ def is_shared_storage(storage: torch.UntypedStorage) -> bool:
 _received: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
-def _reopened(path: str, identity: tuple[int, int]) -> torch.UntypedStorage:
+def _reopened(kind: type[BareMap], path: str, identity: tuple[int, int]) -> torch.UntypedStorage:
     storage = _received.get((os.getpid(), identity))
     if storage is None:
-        storage = _received[os.getpid(), identity] = Map(path, identity).storage()
+        storage = _received[os.getpid(), identity] = kind(path, identity).storage()
     return storage
 
 
@@ -107,7 +126,9 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     """torch would move a mapped storage into shared memory, and so cut it off from its file."""
     mapped = map_of(storage)
     return (
-        reduce_storage(storage) if mapped is None else (_reopened, (mapped.path, mapped.identity))
+        reduce_storage(storage)
+        if mapped is None
+        else (_reopened, (type(mapped), mapped.path, mapped.identity))
     )
 
 
@@ -139,7 +160,7 @@ class MemoryMappedTensor(Tensor):
         nbytes, size = math.prod(shape) * dtype.itemsize, Path(filename).stat().st_size
         if size < max(nbytes, 1):
             raise FileFormatError(f"{filename}: it has {size:,} bytes, and {nbytes:,} are needed")
-        return mapped_tensor(Map(filename).storage(), dtype, 0, tuple(shape))
+        return mapped_tensor(BareMap(filename).storage(), dtype, 0, tuple(shape))
 
     @classmethod
     def zeros(

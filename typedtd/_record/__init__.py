@@ -3,9 +3,9 @@
 from . import jagged, lazy, torch_functions  # noqa: F401 (they register themselves)
 from .collection import TensorCollection, TensorDict
 from .core import Core
-from .files import validate_file
 from .functions import load
 from .joins import cat, stack
+from .validating import validate_file
 from .views import Live
 
 __all__ = [

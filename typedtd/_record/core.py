@@ -492,6 +492,13 @@ def as_tree(record: Core, riding: bool = False) -> Tree:
     return Tree(entries, record._batch, record._names, riders=entries if riding else ())
 
 
+def batch_of(cls: type[Core], tree: Tree) -> Shape:
+    """The batch size that a file states, or else that its fields imply."""
+    if tree.batched or cls._schema is None or cls._schema.implied_batch(tree._data) is None:
+        return tree._batch
+    return cls._schema.infer_batch(tree._data)
+
+
 def to_batch(batch_size: Any) -> Shape:
     """A user's batch size as a tuple."""
     if type(batch_size) in (list, tuple, torch.Size):

@@ -1,32 +1,29 @@
-"""Records to and from files, and checking a file without holding it in memory."""
+"""Records to and from files."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
 import os
 import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import FIRST_ROWS, Fault, ValidationError
-from .._formats import FilePath, RecordFile, Window, write_record
+from .._errors import Fault, ValidationError
+from .._formats import FilePath, RecordFile, write_record
 from .._formats.kinds import format_of
 from .._formats.maps import map_of
 from .._leaves import Shape, Tree, as_leaf
-from .._schema import Intake, audit
+from .._schema import Intake
 from .buffers import zeroed
-from .core import Core, Device, as_tree, to_device
+from .core import Core, Device, batch_of, to_device
+from .interop import tensordict_dirs
+from .interop.incoming import as_class
 from .packed import pack, repacked
 
 Layout: TypeAlias = Literal["fields", "rows"]
-
-_UNSCANNED = Intake(scanning=False)
 
 
 class Files(Core):
@@ -36,8 +33,6 @@ class Files(Core):
 
     _load_foreign: ClassVar[Any]
     """Set by the layer that reads other formats, which stands on typed records."""
-
-    _directories: ClassVar[Any]
 
     def save(
         self,
@@ -55,7 +50,7 @@ class Files(Core):
         """
         if format == "tensordict" and layout == "fields":
             self._check_deeply()
-            self._directories.write(self, path)
+            tensordict_dirs.write(self, path)
         elif format == "typedtd":
             self._save(path, layout)
         else:
@@ -112,16 +107,11 @@ class Files(Core):
     ) -> tuple[Any, Any, Callable[[], None]]:
         """A record; and if it is writable, its map and what seals the file again."""
         if format_of(path) == "tensordict":
-            plain = cls._directories.read(path, allow_pickle=allow_pickle, writable=writable)
-            return (
-                (
-                    _adopted(cls, as_tree(plain._densified(torch.strided)), path)
-                    if cls._schema
-                    else plain
-                ),
-                None,
-                _nothing_to_do,
-            )
+            plain = tensordict_dirs.read(path, allow_pickle=allow_pickle, writable=writable)
+            record = as_class(cls, plain, os.fspath(path))
+            if writable:
+                _check_mapped(record, path)
+            return record, None, _nothing_to_do
         with RecordFile(path) as file:
             if verify and file.has_checksums:
                 file.verify()
@@ -160,7 +150,12 @@ def _adopted(cls: Any, tree: Tree, path: FilePath) -> Any:
 
 def _check_mapped(record: Core, path: FilePath) -> None:
     """A default or a migration has made tensors whose writes would be lost."""
-    payloads = [(key, as_leaf(entry)._payload()) for key, entry in record._walk()]
+    for member in record._members:
+        _check_mapped(member, path)
+    entries = [] if record._members else list(record._data.items())
+    for child in [entry for _, entry in entries if isinstance(entry, Core)]:
+        _check_mapped(child, path)
+    payloads = [((key,), as_leaf(entry)._payload()) for key, entry in entries]
     hint = "The file is of an earlier version of the class; run `typedtd migrate`"
     faults = [
         Fault(key, "a tensor in the file", "one that was made on loading", hint)
@@ -169,77 +164,3 @@ def _check_mapped(record: Core, path: FilePath) -> None:
     ]
     if faults:
         raise ValidationError(faults, os.fspath(path))
-
-
-def batch_of(cls: type[Core], tree: Tree) -> Shape:
-    """The batch size that a file states, or else that its fields imply."""
-    if tree.batched or cls._schema is None or cls._schema.implied_batch(tree._data) is None:
-        return tree._batch
-    return cls._schema.infer_batch(tree._data)
-
-
-def validate_file(
-    cls: type[Core], file: RecordFile, advance: Callable[[float], object] = float
-) -> list[Fault]:
-    """Every way in which a file does not fit a class, found one window of rows at a time.
-
-    Raises FileFormatError if the file is damaged. `advance` hears each fraction of the work done.
-    """
-    share = 0.5 if file.has_checksums else 1.0
-    if file.has_checksums:
-        file.verify(lambda nbytes: advance(share * nbytes / file.size))
-    outline = file.outline(cls._schema)
-    batch, structural = outline._batch, []
-    try:
-        batch = batch_of(cls, outline)
-        cls._adopt(outline, batch, _UNSCANNED)
-    except ValidationError as error:
-        structural = error.errors
-    blamed = {fault.path for fault in structural}
-    found: dict[tuple[Any, ...], Fault] = {}
-    for window in file.windows():
-        tree = file.read(cls._schema, window)
-        for fault in _window_faults(cls, tree, window.batch if file.is_record else batch):
-            # A field's structure is reported once, with the whole file's shapes.
-            if fault.count is not None or not structural:
-                merge_fault(found, _located(fault, window, file.batch))
-            elif not any(fault.path[: len(path)] == path for path in blamed):
-                merge_fault(found, fault)
-        advance(share * math.prod(window.batch) / max(math.prod(file.batch), 1))
-    return structural + list(found.values())
-
-
-def _window_faults(cls: type[Core], tree: Tree, batch: Shape) -> list[Fault]:
-    try:
-        record = cls._adopt(tree, batch, _UNSCANNED)
-    except ValidationError:
-        return audit(cls._schema, tree, batch)
-    return audit(cls._schema, record)
-
-
-def _located(fault: Fault, window: Window, batch: Shape) -> Fault:
-    """A fault with its rows counted from the start of the file."""
-    if not (window.start and fault.rows):
-        return fault
-    corner = [int(at) for at in np.unravel_index(window.start, batch)]
-
-    def moved(row: Any) -> Any:
-        if isinstance(row, int):
-            return row + corner[0]
-        return (*[at + by for at, by in zip(row, corner, strict=False)], *row[len(corner) :])
-
-    return dataclasses.replace(fault, rows=tuple(map(moved, fault.rows)))
-
-
-def merge_fault(found: dict[tuple[Any, ...], Fault], fault: Fault) -> None:
-    """Add a fault to those of earlier rows, counting it with any that is the same."""
-    first = found.setdefault((fault.path, fault.expected), fault)
-    if first is not fault and first.count is not None and fault.count is not None and fault.rows:
-        rows = (first.rows + fault.rows)[:FIRST_ROWS]
-        merged = dataclasses.replace(
-            first,
-            count=first.count + fault.count,
-            rows=rows,
-            lines=(first.lines + fault.lines)[:FIRST_ROWS],
-        )
-        found[fault.path, fault.expected] = merged

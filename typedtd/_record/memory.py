@@ -13,7 +13,7 @@ from typing_extensions import Self
 from .._compat import has_storage, storage_of
 from .._errors import mismatch
 from .._formats import FilePath
-from .._formats.maps import Map, is_shared_storage, map_of, temporary_path
+from .._formats.maps import BareMap, is_shared_storage, map_of, temporary_path
 from .buffers import gathered, zeroed
 from .core import Device, to_device
 from .files import Files, Layout, checked_layout
@@ -166,7 +166,7 @@ class Memory(Files, Locking):
             raise AttributeError("the record is not mapped from one file; see memmap()")
         return Path(str(paths.pop()))
 
-    def _maps(self) -> list[Map | None]:
+    def _maps(self) -> list[BareMap | None]:
         tensors = [tensor for tensor in self._tensors() if tensor.numel()]
         return [map_of(t.untyped_storage()) if has_storage(t) else None for t in tensors]
 

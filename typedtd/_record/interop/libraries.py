@@ -7,7 +7,11 @@ from typing import Any
 
 from ..._errors import missing_extra
 
-_EXTRAS = {"h5py": "h5py", "pandas": "pandas", "streaming": "mosaicml-streaming"}
+_EXTRAS = {
+    "h5py": ("h5py", ""),
+    "pandas": ("pandas", ""),
+    "streaming": ("mds", "mosaicml-streaming"),
+}
 
 
 def library(name: str) -> Any:
@@ -15,4 +19,5 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise missing_extra(_EXTRAS[name], error) from error
+        extra, package = _EXTRAS[name]
+        raise missing_extra(extra, error, package) from error

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from ...._leaves import Shape, Tree, as_leaf
 from ...._leaves.ops import common_start
-from ...core import BatchSize, Core, to_batch
-from ...files import batch_of
+from ...core import BatchSize, Core, batch_of, to_batch
 
 
 def framed(

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-import shutil
-import tempfile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,14 +37,9 @@ def write(record: Core, path: FilePath, options: dict[str, Any]) -> None:
         raise TypeError(f"to_h5 stores tensors as they are, so it takes no {min(unsafe)}")
     record._check_deeply()
     root = _record(record, record._schema, 0)
-    # HDF5 reads back what it has written, and the draft is open for writing only.
-    beside = Path(os.path.realpath(path)).parent
-    with replacing(path) as draft, tempfile.TemporaryFile(dir=beside) as scratch:
-        with h5py.File(scratch, "w", track_order=True) as file:
-            file.attrs[VERSION_KEY] = VERSION
-            _fill(file, root, options)
-        scratch.seek(0)
-        shutil.copyfileobj(scratch, draft, 1 << 22)
+    with replacing(path) as draft, h5py.File(draft, "w", track_order=True) as file:
+        file.attrs[VERSION_KEY] = VERSION
+        _fill(file, root, options)
 
 
 def _fill(item: Any, node: _Node, options: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...._errors import FileFormatError, brief
+from ...._formats.maps import BareMap, mapped_tensor
 from ...._formats.safetensors import Damage, parse_json
 from ...._leaves import Shape
 from .layout import MAX_META, spellings
@@ -111,14 +112,11 @@ class Files:
         with blaming(path):
             if (size := self._size(path)) < nbytes:
                 raise Damage(f"it is truncated: it has {size:,} of {nbytes:,} bytes")
-            storage = _shared(path, nbytes) if self.writable else _private(path, nbytes)
+            if self.writable:
+                return mapped_tensor(BareMap(path).storage(), dtype, 0, shape)
+            storage = _private(path, nbytes)
         tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
         return tensor.set_(storage, 0, shape)  # type: ignore[no-any-return]
-
-
-def _shared(path: Path, nbytes: int) -> Any:
-    path.open("r+b").close()  # for a PermissionError, where torch gives a RuntimeError
-    return torch.UntypedStorage.from_file(str(path.absolute()), True, nbytes)
 
 
 def _private(path: Path, nbytes: int) -> Any:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...._formats.atomic import _sync_directory as sync_directory
+from ...._formats.atomic import sync_directory
 
 if sys.platform != "win32":
     import fcntl
