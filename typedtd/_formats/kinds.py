@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def record_files(path: FilePath) -> Iterator[RecordFile]:
 
 def format_of(path: FilePath) -> str:
     """By the file's suffix, unless `save` wrote it, which it does under any name."""
-    if Path(path).is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (pathlib would take a tenth of a small load)
         return (
             "dataset"
             if is_dataset(path)
@@ -52,13 +53,14 @@ def format_of(path: FilePath) -> str:
             if Path(path, "meta.json").exists()
             else "safetensors"
         )
-    named = BY_SUFFIX.get(Path(path).suffix.lower())
-    if not Path(path).is_file() or named == "safetensors":
+    suffix = os.path.splitext(path)[1].lower()  # noqa: PTH122
+    named = BY_SUFFIX.get(suffix)
+    if named == "safetensors" or not (named or suffix in _UNREAD) or not Path(path).is_file():
         return "safetensors"  # whose reader explains what is wrong
     with Path(path).open("rb") as file:
         head = file.read(9)
     is_ours = head[8:] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER
-    if named is None and Path(path).suffix.lower() in _UNREAD and not is_ours:
+    if named is None and not is_ours:
         raise FileFormatError(
             f"{path}: this format is not read. Those that are: {' '.join(BY_SUFFIX)}"
         )

@@ -19,7 +19,7 @@ from .._dtypes import BY_NAME, dtype_name
 from .._errors import FileFormatError, brief, dotted
 from .._keys import MAX_DEPTH, Path
 from .._leaves import Entry, MetaData, Ragged, Repeated, Rows, Shape, Tree, UnbatchedLeaf
-from .._leaves.layout import UNITS, Column, viewed
+from .._leaves.layout import UNITS, Column, Group
 from .._leaves.partition import Partition
 from .._leaves.rows import HollowRows
 from .._schema import RecordSpec, Schema, Spec
@@ -45,7 +45,8 @@ class Window(NamedTuple):
 class RecordFile:
     """An open file whose header has been checked. Reading it runs no code that it names."""
 
-    def __init__(self, path: FilePath) -> None:
+    def __init__(self, path: FilePath, *, outlined: bool = True) -> None:
+        """Without `outlined`, its tree is checked only by reading all of it, which must follow."""
         self._file = file = TensorFile(path)
         self.path, self.size = file.path, file.size
         self.is_record = any(key.startswith("typedtd.") for key in file.metadata)
@@ -66,9 +67,8 @@ class RecordFile:
             if self.is_record:
                 with self._explaining():
                     self._read_document()
-                    _Unpacker(self, None, hollow=True).record(self._root, (), None, ())
-                    for name in self._tensors.keys() - self._owners.keys():
-                        raise Damage(f"the tensor {brief(name)} is not part of the record")
+                if outlined:
+                    self.outline(None)
         except BaseException:
             file.close()
             raise
@@ -165,7 +165,10 @@ class RecordFile:
     def _tree(self, unpacker: _Unpacker, schema: Schema | None) -> Tree:
         with self._explaining():
             if self.is_record:
-                return unpacker.record(self._root, (), schema, ())
+                tree = unpacker.record(self._root, (), schema, ())
+                for name in self._tensors.keys() - self._owners.keys():
+                    raise Damage(f"the tensor {brief(name)} is not part of the record")
+                return tree
             return unpacker.dotted({name: name for name in self._tensors}, schema, 1)
 
     def windows(self) -> Iterator[Window]:
@@ -318,7 +321,7 @@ class _Unpacker:
     def packed(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
         stored, whole = self._stored(node, "tensor", ("packed rows",)), self._source.batch
         shape = _starting(
-            parse_shape(node.get("shape"), f"the shape of {dotted(path)}"), batch, path
+            parse_shape(node.get("shape"), "the shape of a packed field"), batch, path
         )
         name, offset = _member(node, "dtype", str), _member(node, "offset", int)
         if name not in BY_NAME or name.startswith("q") or stored.dtype not in UNITS.values():
@@ -338,7 +341,7 @@ class _Unpacker:
         buffer = self.buffers[node["tensor"]]
         if buffer.data_ptr() % itemsize:
             raise Damage(f"the packed rows of {dotted(path)} are not aligned")
-        return viewed(buffer, column, offset, 1)[0]
+        return Group(column, offset, 1).of(buffer.view(column.dtype))[0]
 
     def unbatched(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
         stored = self._stored(node, "tensor", path)

@@ -65,34 +65,27 @@ class Node(NamedTuple):
         )
 
 
-class Group(NamedTuple):
-    """Fields of one dtype and shape, which lie side by side and are viewed together."""
+class Group:
+    """Adjacent fields of one dtype and shape, which are viewed together."""
 
-    column: Column
-    offset: int
-    """In bytes from the start of the row."""
-    paths: tuple[Path, ...]
+    __slots__ = ("_count", "_first", "_shape", "_size", "_strides", "dtype")
 
+    def __init__(self, column: Column, offset: int, count: int) -> None:
+        """`offset` is in bytes from the start of the row."""
+        self.dtype, self._shape = column
+        self._first, self._count = offset // column.dtype.itemsize, (count,)
+        self._size, self._strides = (
+            (math.prod(column.shape),),
+            tuple([math.prod(column.shape[at + 1 :]) for at in range(len(column.shape))]),
+        )
 
-def viewed(buffer: Tensor, column: Column, offset: int, count: int) -> Tensor:
-    """`count` adjacent fields of a buffer of rows, along a new first dimension."""
-    dtype, shape = column
-    rows = buffer.view(dtype)
-    size, strides = _steps(shape)
-    return rows.as_strided(
-        (count, *rows.shape[:-1], *shape),
-        (size, *rows.stride()[:-1], *strides),
-        rows.storage_offset() + offset // dtype.itemsize,
-    )
-
-
-def _steps(shape: Shape) -> tuple[int, Shape]:
-    """The number of elements, and the strides."""
-    size = 1
-    strides: Shape = ()
-    for length in shape[::-1]:
-        size, strides = size * length, (size, *strides)
-    return size, strides
+    def of(self, rows: Tensor) -> Tensor:
+        """The fields along a new first dimension, from a buffer that is viewed as their dtype."""
+        return rows.as_strided(
+            self._count + tuple(rows.shape)[:-1] + self._shape,
+            self._size + rows.stride()[:-1] + self._strides,
+            rows.storage_offset() + self._first,
+        )
 
 
 class Layout:
@@ -111,8 +104,9 @@ class Layout:
         self.offsets: dict[Path, int] = {}
         end = 0
         for column, members in itertools.groupby(columns, lambda pair: pair[0]):
-            group = Group(column, end, tuple([path for _, path in members]))
-            for at, path in enumerate(group.paths):
+            paths = [path for _, path in members]
+            group = Group(column, end, len(paths))
+            for at, path in enumerate(paths):
                 self.places[path], self.offsets[path] = (len(self.groups), at), end
                 end += math.prod(column.shape) * column.dtype.itemsize
             self.groups.append(group)
@@ -134,11 +128,6 @@ class Layout:
         self.is_vetted = False
         """Whether its classes are known to take its columns as they are."""
         self.spare_rows: dict[torch.device, list[Any]] = {}
-
-    def views(self, buffer: Tensor, group: int) -> Tensor:
-        """A group's fields along a new first dimension."""
-        column, offset, paths = self.groups[group]
-        return viewed(buffer, column, offset, len(paths))
 
 
 @functools.lru_cache(maxsize=1024)

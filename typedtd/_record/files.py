@@ -106,13 +106,13 @@ class Files(Core):
         allow_pickle: bool = False,
     ) -> tuple[Any, Any, Callable[[], None]]:
         """A record; and if it is writable, its map and what seals the file again."""
-        if format_of(path) == "tensordict":
+        if os.path.isdir(path) and format_of(path) == "tensordict":  # noqa: PTH112
             plain = tensordict_dirs.read(path, allow_pickle=allow_pickle, writable=writable)
             record = as_class(cls, plain, os.fspath(path))
             if writable:
                 _check_mapped(record, path)
             return record, None, _nothing_to_do
-        with RecordFile(path) as file:
+        with RecordFile(path, outlined=verify) as file:
             if verify and file.has_checksums:
                 file.verify()
             elif verify:

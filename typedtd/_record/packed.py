@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from .._compat import can_fuse, foreach, is_compiling, raw_storage_of, requires_grad
 from .._keys import Path
 from .._leaves import Entry, Index, Join, MetaData, Rebatch, Shape, as_leaf
-from .._leaves.layout import Column, Layout, Node, layout_of
+from .._leaves.layout import Column, Group, Layout, Node, layout_of
 from .._leaves.ops import Cut
 from .._storage import Storage
 from .core import Core, Traits, new, traits_of
@@ -26,7 +27,7 @@ class Block:
     `buffer` has the outermost batch size and one more dimension, and `rest` the other entries.
     """
 
-    __slots__ = ("buffer", "intact", "layout", "made", "rest", "traits")
+    __slots__ = ("_typed", "buffer", "intact", "layout", "made", "rest", "traits")
 
     def __init__(
         self, layout: Layout, buffer: Tensor, rest: dict[Path, Entry], traits: Traits | None
@@ -34,6 +35,7 @@ class Block:
         self.layout, self.buffer, self.rest, self.traits = layout, buffer, rest, traits
         self.made: dict[int, Sequence[Tensor]] = {}
         """The views so far, by group."""
+        self._typed: dict[torch.dtype, Tensor] = {}
         self.intact = True
         """False once a key has been added, removed or bound to a tensor outside the buffer."""
 
@@ -49,12 +51,18 @@ class Block:
     def views(self, group: int) -> Sequence[Tensor]:
         """A group's fields, which are made on first use."""
         if group not in self.made:
-            self.made[group] = self.layout.views(self.buffer, group).unbind()
+            self.made[group] = self._stacked(self.layout.groups[group]).unbind()
         return self.made[group]
+
+    def _stacked(self, group: Group) -> Tensor:
+        rows = self._typed.get(group.dtype)
+        if rows is None:
+            rows = self._typed[group.dtype] = self.buffer.view(group.dtype)
+        return group.of(rows)
 
     def is_tracked(self) -> bool:
         """Whether autograd follows a field, which an operation on the buffer would not."""
-        return any([any(map(requires_grad, views)) for views in self.made.values()])
+        return any(map(requires_grad, itertools.chain.from_iterable(self.made.values())))
 
     # The primitives
 
@@ -105,8 +113,7 @@ class Block:
 
     def unpacked(self, traits: Traits | None) -> Any:
         """An ordinary record of contiguous copies of the fields."""
-        groups = range(len(self.layout.groups))
-        copies = [_unbind_copy(self.layout.views(self.buffer, group)) for group in groups]
+        copies = [_unbind_copy(self._stacked(group)) for group in self.layout.groups]
         return Block(self.layout, self.buffer, self.rest, traits)._holding(copies, ())
 
     def _holding(self, copies: list[Any], path: Path) -> Any:

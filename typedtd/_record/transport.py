@@ -17,6 +17,8 @@ from .._leaves.dense import sending
 from .buffers import Place, gathered
 from .packed import is_plain
 
+_INLINE = 1 << 18  # bytes that go through the pipe sooner than a file descriptor does
+
 
 class _Dismantler(pickle.Pickler):
     """Pickles all but the tensors, which it collects."""
@@ -51,31 +53,43 @@ def _send(record: Any) -> tuple[Any, ...]:
     finally:
         sending.by_reference = False
     tensors: list[Any] = dismantler.tensors
-    ours = [at for at, tensor in enumerate(tensors) if is_plain(tensor) and tensor.is_cpu]
-    ours = [at for at in ours if not (tensors[at].is_conj() or tensors[at].is_neg())]
+    ours = [at for at, tensor in enumerate(tensors) if _is_bytes(tensor)]
     private = [at for at in ours if not is_shared_storage(tensors[at].untyped_storage())]
-    copies = gathered([tensors[at] for at in private], torch.device("cpu"), shared=True)
+    is_small = sum([tensors[at].nbytes for at in private]) <= _INLINE
+    copies = gathered([tensors[at] for at in private], torch.device("cpu"), shared=not is_small)
     if (starting := get_spawning_popen()) is not None:  # it gets the descriptor only later
         vars(starting).setdefault("_typedtd_buffers", []).append(copies)
-    for at, copy in zip(private, copies, strict=True):
-        tensors[at] = copy
-    for at in ours:
+    for at in set(ours) - set(private):
         tensors[at] = tensors[at].untyped_storage(), tuple(Place.of(tensors[at])), type(tensors[at])
-    return _receive, (skeleton.getvalue(), tensors, record._locked and len(private) < len(ours))
+    for at, copy in zip(private, copies, strict=True):
+        tensors[at] = None, tuple(Place.of(copy)), Tensor
+    buffer: Any = copies[0].untyped_storage() if copies else None
+    if copies and is_small:
+        buffer = torch.empty(0, dtype=torch.uint8).set_(buffer).numpy().tobytes()
+    is_tied = record._locked and len(private) < len(ours)
+    return _receive, (skeleton.getvalue(), buffer, tensors, is_tied)
 
 
-def _receive(skeleton: bytes, parts: list[Any], is_tied: bool) -> Any:
+def _is_bytes(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _receive(skeleton: bytes, buffer: Any, parts: list[Any], is_tied: bool) -> Any:
+    if isinstance(buffer, bytes):
+        data = torch.empty(len(buffer), dtype=torch.uint8)
+        data.numpy().data[:] = buffer
+        buffer = data.untyped_storage()
+
+    def tensor(storage: Any, place: tuple[Any, ...], kind: type[Tensor]) -> Tensor:
+        placed = Place(*place).on(buffer if storage is None else storage)
+        return placed if kind is Tensor else placed.as_subclass(kind)
+
     assembler = _Assembler(io.BytesIO(skeleton))
-    assembler.tensors = [_tensor(*part) if type(part) is tuple else part for part in parts]
+    assembler.tensors = [tensor(*part) if type(part) is tuple else part for part in parts]
     record = assembler.load()
     if is_tied:
         fix_rows(record)
     return record
-
-
-def _tensor(storage: torch.UntypedStorage, place: tuple[Any, ...], kind: type[Tensor]) -> Tensor:
-    tensor = Place(*place).on(storage)
-    return tensor if kind is Tensor else tensor.as_subclass(kind)
 
 
 def fix_rows(record: Any) -> None:
