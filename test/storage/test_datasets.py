@@ -272,3 +272,68 @@ def test_commands(path, tmp_path, capsys, monkeypatch):
 
 def test_golden_dataset():
     assert_rows(Mixed.load(ROOT / "test/storage/golden/dataset-v1", verify=True), ids_of(5))
+
+
+def test_a_value_that_cannot_be_stored_is_refused_by_append(tmp_path):
+    with TensorDict.writer(tmp_path) as writer:
+        with refused("note: expected a value that can be stored"):
+            writer.append(TensorDict({"note": typedtd.Rows([object()])}, [1]))
+        writer.append(TensorDict({"text": typedtd.Rows(["a"])}, [1]))
+    assert TensorDict.open(tmp_path)[:]["text"] == ["a"]
+
+
+def test_an_append_that_fails_adds_no_row(tmp_path, monkeypatch):
+    rows, save, saves = Inner(x=ids_of(20, 2).float()), Inner._save, []
+
+    def filling_up(*arguments):
+        saves.append(None)
+        if len(saves) == 2:
+            raise OSError("no space left")
+        save(*arguments)
+
+    monkeypatch.setattr(typedtd._record.files.Files, "_save", filling_up)
+    with Inner.writer(tmp_path, shard_bytes=32) as writer:
+        writer.append(rows[:2])
+        with pytest.raises(OSError, match="no space"):
+            writer.append(rows[2:])
+        writer.append(rows[2:])
+    assert Inner.open(tmp_path)[:].x.equal(rows.x)
+    assert files(tmp_path) == listed_files(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["rows", "fields"])
+def test_python_values_are_copied_in_and_out(tmp_path, layout):
+    class Lists(TypedTensorDict):
+        id: Tensor
+        each: typedtd.NonTensor[list[int]]
+        shared: typedtd.MetaData[list[int]]
+
+    rows = Lists(id=ids_of(1), each=typedtd.Rows([[1]]), shared=[2], batch_size=[1])
+    with Lists.writer(tmp_path, layout=layout) as writer:
+        writer.append(rows)
+        rows.each[0].append(0), rows.shared.append(0)
+    dataset = Lists.open(tmp_path)
+    dataset[0].shared.append(0)
+    assert (dataset[:].each, dataset[:].shared) == ([[1]], [2])
+
+
+@posix
+def test_a_fork_cannot_use_or_end_its_parents_writer(tmp_path):
+    def child():
+        with pytest.raises(ValueError, match="another process"):
+            writer.append(Inner.zeros([1]))
+        writer.__exit__(None)
+        writer._life.close()  # as the end of its interpreter does
+
+    with Inner.writer(tmp_path, shard_bytes=16) as writer:
+        writer.append(Inner.zeros([5]))
+        assert ended(start(child)) == 0
+        Inner.writer(tmp_path).close()
+        assert len(Inner.open(tmp_path)) == 0
+    assert len(Inner.open(tmp_path)) == 5
+
+
+def test_loading_a_dataset_without_rows(tmp_path):
+    Inner.writer(tmp_path).close()
+    with pytest.raises(FileFormatError, match="no rows have been committed"):
+        Inner.load(tmp_path)

@@ -125,7 +125,10 @@ def load_foreign(cls: Any, path: FilePath, verify: bool) -> Any:
         for file in record_files(path):
             if file.has_checksums and verify:
                 file.verify()
-        return Dataset(cls, path)[:]
+        dataset = Dataset(cls, path)
+        if not len(dataset):
+            raise FileFormatError(f"{path}: no rows have been committed to it")
+        return dataset[:]
     try:
         records = list(Source(path, cls).records(scan=False))
     except ValidationError as error:

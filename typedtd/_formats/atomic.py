@@ -89,10 +89,12 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
             yield
         else:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
+            owner = os.getpid()
             try:
                 yield
             finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # a fork may have the descriptor too
+                if os.getpid() == owner:  # a fork has the descriptor, and so the lock, too
+                    fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def sync_directory(directory: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,12 +16,14 @@ from torch import Tensor
 from ..._errors import brief, plural
 from ..._formats import FilePath
 from ..._formats.manifest import Shard, read_manifest
-from ..._leaves import UnbatchedLeaf
+from ..._leaves import MetaData, Repeated, Rows, UnbatchedLeaf
+from ..core import Core
 from ..joins import cat
 
 _Record = TypeVar("_Record")
 
 _MOST_OPEN = 8192  # each shard takes a map, of which Linux allows 65,530
+_IMMUTABLE = frozenset([str, bytes, int, float, bool, type(None)])
 
 
 def load_shard(cls: Any, folder: Path, shard: Shard) -> Any:
@@ -29,6 +32,24 @@ def load_shard(cls: Any, folder: Path, shard: Shard) -> Any:
     record = cls._opened(path, lazy=True)[0]
     shard.check_rows(path, record._batch)
     return record
+
+
+def own_values(record: Any) -> None:
+    """Give a new copy of a record its own Python values, which it has so far shared."""
+    for key, entry in list(record._data.items()):
+        if isinstance(entry, Core):
+            own_values(entry)
+        elif isinstance(entry, Rows):
+            values = [v if type(v) in _IMMUTABLE else copy.deepcopy(v) for v in entry._flat()]
+            record._data[key] = Rows._of(values, tuple(entry.shape), entry._type)
+        elif _is_mutable_metadata(entry):
+            leaf = (Repeated if isinstance(entry, Repeated) else MetaData)(None)
+            leaf._value, leaf._type = copy.deepcopy(entry._value), entry._type
+            record._data[key] = leaf
+
+
+def _is_mutable_metadata(entry: Any) -> bool:
+    return isinstance(entry, MetaData) and type(entry._value) not in _IMMUTABLE
 
 
 class Dataset(torch.utils.data.Dataset[_Record]):
@@ -48,6 +69,7 @@ class Dataset(torch.utils.data.Dataset[_Record]):
         self._starts = np.cumsum([0, *[shard.rows for shard in self._shards]], dtype=np.int64)
         entries = self._shard(0)._walk() if self._shards else ()  # the wrong class is refused now
         self._has_unbatched = any([isinstance(entry, UnbatchedLeaf) for _, entry in entries])
+        self._has_mutable = any([_is_mutable_metadata(entry) for _, entry in entries])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_open": {}}
@@ -80,6 +102,8 @@ class Dataset(torch.utils.data.Dataset[_Record]):
 
     def __getitems__(self, indices: Any) -> _Record:
         record = self._fetched(self._positions(indices))
+        if self._has_mutable:
+            own_values(record)
         return record._transferred(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]
 
     def _fetched(self, rows: NDArray[np.int64]) -> Any:

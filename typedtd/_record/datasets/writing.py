@@ -15,14 +15,15 @@ from ..._errors import Fault, FileFormatError, ValidationError, mismatch
 from ..._formats import FilePath
 from ..._formats.atomic import locked, sync_directory
 from ..._formats.manifest import MANIFEST, SHARD_NAME, Shard, read_manifest, write_manifest
+from ..._formats.writer import Packer
 from ..._leaves import Rows, describe
 from ..._schema import Intake
 from ..buffers import zeroed
 from ..core import Core
 from ..files import checked_layout
 from ..joins import cat
-from ..packed import pack
-from .reading import load_shard
+from ..packed import is_plain, pack
+from .reading import load_shard, own_values
 
 _Record = TypeVar("_Record")
 
@@ -44,6 +45,7 @@ class Writer(Generic[_Record]):
         self._folder, self._name = Path(path).absolute(), str(name)
         self._layout, self._shard_bytes = checked_layout(layout), shard_bytes
         self._id, self._count = secrets.token_hex(8), 0
+        self._owner = os.getpid()
         self._drafts = self._folder / f"{_DRAFTS}{self._id}"
         self._model: Any = None
         """No rows of the dataset, which new rows must be able to join."""
@@ -81,7 +83,10 @@ class Writer(Generic[_Record]):
         return self._committed
 
     def append(self, rows: _Record) -> None:
-        """Add a copy of a record's rows; at batch size `[]`, of its one row."""
+        """Add a copy of a record's rows; at batch size `[]`, of its one row.
+
+        If it raises, none of them has been added.
+        """
         self._check_open()
         if not isinstance(rows, Core):
             raise mismatch(self._cls.__name__, describe(rows))
@@ -92,7 +97,20 @@ class Writer(Generic[_Record]):
             record = record._copy(plain=True)
         record = record if record._batch else record[None]
         record._check_deeply()
-        self._check_joins(record)
+        if not all([is_plain(e) or isinstance(e, Core) for _, e in record._walk()]):
+            # Found only when the shard is saved, a bad value would take the other rows with it.
+            Packer().record(record, (), record._schema)
+        before = self._model, [*self._held], self._loose, self._held_bytes
+        shards = len(self._written)
+        try:
+            self._check_joins(record)
+            self._add(record)
+        except BaseException:
+            self._model, self._held, self._loose, self._held_bytes = before
+            del self._written[shards:]
+            raise
+
+    def _add(self, record: Any) -> None:
         count = record._batch[0]
         row_bytes = max(1, _size(record) // max(count, 1))
         start = 0
@@ -106,9 +124,12 @@ class Writer(Generic[_Record]):
     def _check_open(self) -> None:
         if not self._id:
             raise ValueError("this writer has been closed")
+        if os.getpid() != self._owner:  # both would give their shards the same names
+            raise ValueError("this writer is another process's; make one in each process")
 
     def _check_joins(self, record: Any) -> None:
         empty = record[:0]._aliased(torch.detach)._moved(torch.device("cpu"))._map(torch.clone)
+        own_values(empty)
         try:
             self._model = empty if self._model is None else cat([self._model, empty])
         except ValidationError as error:
@@ -121,7 +142,9 @@ class Writer(Generic[_Record]):
             [t.requires_grad or not t.is_cpu for t in part._tensors()]
         ):
             part = part._aliased(torch.detach)._moved(torch.device("cpu"))
-        self._held.append(pack(part, zeroed) if self._layout == "rows" else part._map(torch.clone))
+        part = pack(part, zeroed) if self._layout == "rows" else part._map(torch.clone)
+        own_values(part)
+        self._held.append(part)
         self._held_bytes += nbytes
         self._loose += 1
         if self._loose == _MOST_PARTS:
@@ -158,7 +181,7 @@ class Writer(Generic[_Record]):
 
     def close(self) -> None:
         """Drop what has not been committed."""
-        if self._id:
+        if self._id and os.getpid() == self._owner:
             self._id, self._held = "", []
             self._life.close()
             with contextlib.suppress(OSError, FileFormatError), locked(self._folder / _LOCK):
@@ -169,7 +192,7 @@ class Writer(Generic[_Record]):
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         try:
-            if kind is None and self._id:
+            if kind is None and self._id and os.getpid() == self._owner:
                 self.commit()
         finally:
             self.close()
