@@ -57,6 +57,12 @@ class Storage(MutableMapping[str, Entry]):
         """Packed rows' one buffer, if an operation on it does the same as one on each entry."""
         return None
 
+    def relabelled(self, traits: Any) -> None:
+        """Hear that the record has been given other names, or another device."""
+
+    def abandon(self) -> None:
+        """Hear that the record is about to take another storage."""
+
     def is_record(self, key: str) -> bool:
         """Whether an entry is a nested record."""
         return isinstance(self[key], Branch)

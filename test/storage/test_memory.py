@@ -7,9 +7,11 @@ import subprocess
 import sys
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 import torch
+from annotated_types import Ge
 from children import write_to_each
 from support import Inner, Mixed, assert_rows, ids_of, mixed, refused
 from torch.utils.data import DataLoader
@@ -216,3 +218,42 @@ def test_a_record_is_a_dataset(build):
     whole = torch.cat(list(loader))
     assert sorted(whole["id"].tolist()) == list(range(7))
     assert_rows(whole, whole["id"])
+
+
+@LAYOUTS
+def test_a_second_with_block_has_no_stale_checksums(tmp_path, layout):
+    path = tmp_path / "r"
+    with Inner.zeros([3]).memmap(path, layout=layout) as mapped:
+        pass
+    with mapped:
+        with Inner.load_memmap(path):
+            pass
+        mapped.x.fill_(1)
+        with pytest.warns(UserWarning, match="no checksums"):
+            Inner.load(path, verify=True)
+    assert Inner.load(path, verify=True).x.all()
+
+
+def test_part_of_a_map_cannot_move_to_another_file(tmp_path):
+    mapped = mixed(ids_of(3)).memmap(tmp_path / "r")
+    with pytest.raises(LockedError, match="part of a locked one"):
+        mapped.inner.memmap_(tmp_path / "other")
+    assert mapped.saved_path == tmp_path / "r"
+    assert not (tmp_path / "other").exists()
+
+
+def test_zeros_that_the_class_refuses_leave_the_old_file(tmp_path):
+    class Counts(typedtd.TypedTensorDict, check_values=True):
+        n: Annotated[torch.Tensor, Ge(1)]
+
+    counts = Counts(n=torch.ones(3), batch_size=[3]).save(tmp_path / "r")
+    with refused("n: expected values >= 1"):
+        counts.memmap_like(tmp_path / "r")
+    assert Counts.load(tmp_path / "r", verify=True).n.all()
+
+
+def test_per_row_writes_to_a_shared_slice_are_refused_where_it_arrives():
+    shared = mixed(ids_of(4)).share_memory_()
+    received = pickle.loads(ForkingPickler.dumps(shared[1:]))
+    with refused("note:", unchanged=shared):
+        received[0] = mixed(torch.tensor(1)).replace(note="other")

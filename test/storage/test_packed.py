@@ -242,3 +242,59 @@ def test_golden_file():
     assert_rows(loaded, ids_of(2, 3))
     with torch.serialization.safe_globals([Mixed, Inner]):
         assert_rows(torch.load(ROOT / "test/storage/golden/rows-v1.pt"), ids_of(2, 3))
+
+
+def nested():
+    return TensorDict({"a": ids_of(4, 2), "n": {"x": ids_of(4, 2)}}, [4], device="cpu")
+
+
+def mapped_and_written(record):
+    record["n"].memmap_()
+    record["n", "x"].fill_(7)
+
+
+NESTED_CHANGES = {
+    "memmap_": mapped_and_written,
+    "names": lambda r: r["n"].rename_("t"),
+    "device": lambda r: r["n"].clear_device_(),
+    "batch size": lambda r: setattr(r["n"], "batch_size", [4, 2]),
+    "outer batch size": lambda r: r.auto_batch_size_(),
+}
+
+
+@pytest.mark.parametrize("change", NESTED_CHANGES.values(), ids=NESTED_CHANGES)
+def test_a_change_to_a_nested_record_is_kept(change):
+    ours, expected = nested().consolidate(layout="rows"), nested()
+    change(ours), change(expected)
+    for found, wanted in [(ours[1:], expected[1:]), (ours.clone(), expected.clone())]:
+        typedtd.assert_close(found, wanted, 0, 0)
+        for fact in ("names", "device", "batch_size"):
+            assert getattr(found["n"], fact) == getattr(wanted["n"], fact)
+
+
+def test_names_and_devices_of_the_whole_keep_it_packed():
+    record = nested().consolidate(layout="rows").rename_("t").clear_device_()
+    assert (record.layout, record[1:]["n"].names, record[1:]["n"].device) == ("rows", ["t"], None)
+
+
+def test_packing_keeps_a_nested_records_own_names(tmp_path):
+    record = nested()
+    record["n"].rename_("t")
+    record.save(tmp_path / "r", layout="rows")
+    for same in (record.consolidate(layout="rows"), typedtd.load(tmp_path / "r")):
+        assert (same.layout, same[1:]["n"].names) == ("rows", ["t"])
+
+
+def test_a_migration_to_another_view_of_the_same_bytes(tmp_path):
+    class Later(TypedTensorDict, version=2):
+        x: Tensor
+
+        @typedtd.migration(from_version=1)
+        def transposed(old):  # noqa: N805
+            return old.replace(x=old["x"].mT)
+
+    class Earlier(TypedTensorDict):
+        x: Tensor
+
+    Earlier(x=ids_of(3, 2, 2), batch_size=[3]).save(tmp_path / "r", layout="rows")
+    assert Later.load(tmp_path / "r").x.equal(ids_of(3, 2, 2).mT)

@@ -64,8 +64,13 @@ class Map(BareMap):
     def _opened(self, file: io.FileIO) -> None:
         self.file = file
         weakref.finalize(self, file.close)
-        self._lock("LOCK_SH")
+        self.hold()
         self.memory = mmap.mmap(file.fileno(), 0)
+
+    def hold(self) -> None:
+        """Count as one of the file's writers, until `release`."""
+        self._lock("LOCK_SH")
+        self.is_released = False
 
     def _mapped(self) -> Any:
         return torch.frombuffer(self.memory, dtype=torch.uint8).untyped_storage()
@@ -77,6 +82,7 @@ class Map(BareMap):
     def release(self) -> bool:
         """Write everything to the disk, and say whether nobody else has the file mapped."""
         self.memory.flush()
+        self.is_released = True
         try:
             self._lock("LOCK_EX", "LOCK_NB")
         except BlockingIOError:

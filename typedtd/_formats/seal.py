@@ -32,6 +32,13 @@ def unseal(mapped: Map) -> None:
     _write(mapped, _position(mapped), OPEN)
 
 
+def resume(mapped: Map) -> None:
+    """Make ready for more writes to a map that `seal` has ended."""
+    if mapped.is_released:
+        mapped.hold()
+        unseal(mapped)
+
+
 def seal(mapped: Map, document: str, tensors: Mapping[str, Stored], names: list[str]) -> None:
     """Write the checksums, unless the file is mapped elsewhere. The header's own comes last."""
     if not mapped.release():

@@ -87,6 +87,11 @@ class Group:
             rows.storage_offset() + self._first,
         )
 
+    def strides_in(self, buffer: Tensor) -> Shape:
+        """The strides that each field has in a buffer."""
+        unit, itemsize = buffer.itemsize, self.dtype.itemsize
+        return tuple([step * unit // itemsize for step in buffer.stride()[:-1]]) + self._strides
+
 
 class Layout:
     """The widest items come first, so that all are aligned with no gaps between them."""

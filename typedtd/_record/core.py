@@ -139,6 +139,8 @@ class Core(Branch):
         """Set the dimension names of this record alone, and return them."""
         checked = to_names(names, self._batch) or (None,) * len(self._batch)
         self._change_traits(names=checked if any([name is not None for name in checked]) else None)
+        if type(self._data) is not dict:
+            self._storage.relabelled(self._derived_traits())
         return checked
 
     def _rename(self, names: Sequence[str | None] | None) -> None:
@@ -388,6 +390,8 @@ class Core(Branch):
     def _label(self, device: torch.device | None) -> None:
         """Give a record, and its nested ones, the device that their tensors are on."""
         self._change_traits(device=device)
+        if type(self._data) is not dict:
+            self._storage.relabelled(self._derived_traits())
         for child in self._children():
             child._label(device)
 

@@ -283,13 +283,15 @@ class Entries(Writable):
         return self._write(entries_of(tensordict))
 
     def _check_resizable(self, batch: tuple[int, ...]) -> None:
-        if self._schema is not None or type(self._data) is not dict:
+        if self._schema is not None or not (type(self._data) is dict or self._storage.is_direct):
             hint = "A typed record's, or a view's, changes only through reshape() and the like"
             raise mismatch(f"batch size {list(self._batch)}", str(list(batch)), hint)
         self._check_unlocked(["batch_size"])
 
     def _become(self, other: Core) -> Self:
         """Take the entries, batch size and names of a new plain record."""
+        if type(self._data) is not dict:
+            self._storage.abandon()
         self._data, self._batch = dict(other._data), other._batch
         self._change_traits(names=other._names)
         return self

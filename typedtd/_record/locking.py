@@ -12,6 +12,14 @@ from .._errors import LockedError
 from .core import Core
 
 
+class Bracket:
+    """An undo that also has something to do at the start of each `with` block."""
+
+    def begin(self) -> None:
+        """Start a block."""
+        raise NotImplementedError
+
+
 class Locking(Core):
     """`lock_` and `unlock_` also work in a `with` statement, which restores the state before."""
 
@@ -70,6 +78,8 @@ class Locking(Core):
         undos = self._traits.undos if self._traits else ()
         if not undos:
             raise TypeError("`with` works on what lock_(), unlock_() and to() return")
+        if isinstance(undos[-1], Bracket):
+            undos[-1].begin()
         self._change_traits(undos=(*undos, undos[-1]))
         return self
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,13 +12,15 @@ import torch
 from typing_extensions import Self
 
 from .._compat import has_storage, storage_of
-from .._errors import mismatch
+from .._errors import LockedError, mismatch
 from .._formats import FilePath
-from .._formats.maps import BareMap, is_shared_storage, map_of, temporary_path
+from .._formats.maps import BareMap, Map, is_shared_storage, map_of, temporary_path
+from .._formats.seal import resume
+from .._schema import Intake
 from .buffers import gathered, zeroed
 from .core import Device, to_device
 from .files import Files, Layout, checked_layout
-from .locking import Locking
+from .locking import Bracket, Locking
 from .packed import is_plain, pack
 from .transport import fix_rows
 
@@ -56,6 +59,8 @@ class Memory(Files, Locking):
         source = self._densified(torch.strided) if self._members or self._children() else self
         place = None if device is None else to_device(device)
         if checked_layout(layout) == "rows":
+            if pin_memory and place is not None:  # a move afterwards would not be pinned
+                source = source._moved(place)
             record = _packed(source, share_memory, pin_memory)
             record = record if place is None else record._moved(place)
         else:
@@ -114,7 +119,11 @@ class Memory(Files, Locking):
         """`memmap`, in place. Nested records that were read before stay as they were."""
         if self._members or not self._is_direct():
             raise mismatch("a record that holds its own tensors", "a view", "Call memmap()")
+        if self._holders(but=None):
+            raise LockedError("this record is part of a locked one. Call memmap_() on that")
         mapped = self._mapped_copy(prefix, layout, existsok)
+        if type(self._data) is not dict:
+            self._storage.abandon()
         object.__setattr__(self, "_data", mapped._data)
         self._change_traits(device=mapped._device, undos=mapped._traits and mapped._traits.undos)
         self._lock()
@@ -125,6 +134,10 @@ class Memory(Files, Locking):
     ) -> Self:
         if path is not None and not existsok and os.path.lexists(path):
             raise FileExistsError(f"{path} exists; pass existsok=True to replace it")
+        nested: list[Any] = [entry for _, entry in self._walk() if isinstance(entry, Memory)]
+        for record in [self, *nested]:
+            if record._schema is not None and record._schema.check_values:
+                record._check(Intake())  # as loading will, but before the old file has gone
         target = temporary_path() if path is None else path
         try:
             self._save(target, layout, blank)
@@ -151,7 +164,7 @@ class Memory(Files, Locking):
         record, mapped, seal = cls._opened(path, writable=True, allow_pickle=allow_pickle)
         fix_rows(record)
         record._lock()
-        record._undo_with(lambda _: seal())
+        record._undo_with(_Sealing(mapped, seal))
         return record, mapped
 
     def is_memmap(self) -> bool:
@@ -169,6 +182,20 @@ class Memory(Files, Locking):
     def _maps(self) -> list[BareMap | None]:
         tensors = [tensor for tensor in self._tensors() if tensor.numel()]
         return [map_of(t.untyped_storage()) if has_storage(t) else None for t in tensors]
+
+
+class _Sealing(Bracket):
+    """A mapped file has no checksums during a `with` block, and has them after it."""
+
+    def __init__(self, mapped: Map | None, seal: Callable[[], None]) -> None:
+        self._mapped, self._seal = mapped, seal
+
+    def begin(self) -> None:
+        if self._mapped is not None:
+            resume(self._mapped)
+
+    def __call__(self, record: Any) -> None:
+        self._seal()
 
 
 def _packed(record: Any, shared: bool, pinned: bool) -> Any:

@@ -37,16 +37,22 @@ class Block:
         """The views so far, by group."""
         self._typed: dict[torch.dtype, Tensor] = {}
         self.intact = True
-        """False once a key has been added, removed or bound to a tensor outside the buffer."""
+        """False once a key has been added, removed or bound to a tensor outside the buffer, or a
+        nested record has changed in a way that the layout does not say."""
 
     def record(self, path: Path = ()) -> Any:
         """The outermost record, or a nested one."""
         node, traits = self.layout.nodes[path], self.traits
         batch = tuple(self.buffer.shape)[:-1]
         if path and (traits or any(node.names)):
-            names = (traits and traits.names) or (None,) * len(batch)
-            traits = traits_of(names + node.names, traits and traits.device)
+            traits = self.nested_traits(node)
         return new(node.cls, Packed(self, path), batch + node.extra, traits)
+
+    def nested_traits(self, node: Node) -> Traits | None:
+        """What a nested record has from the outermost one and from the layout."""
+        traits = self.traits
+        names = (traits and traits.names) or (None,) * (self.buffer.ndim - 1)
+        return traits_of(names + node.names, traits and traits.device)
 
     def views(self, group: int) -> Sequence[Tensor]:
         """A group's fields, which are made on first use."""
@@ -255,6 +261,16 @@ class Packed(Storage):
         self._loosen()
         del self._entries[key]
 
+    def relabelled(self, traits: Traits | None) -> None:
+        block = self._block
+        if not self._path:
+            block.traits = traits
+        elif traits != block.nested_traits(block.layout.nodes[self._path]):
+            block.intact = False
+
+    def abandon(self) -> None:
+        self._block.intact = False
+
     def _loosen(self) -> None:
         """From now on the entries, which are still views, are the truth, and not the buffer."""
         if self._keys is not self._entries:
@@ -278,7 +294,7 @@ def _survey(record: Any, rank: int, path: Path, found: tuple[Any, Any], device: 
     items: list[tuple[str, Column | Node | None]] = []
     for key in dict.fromkeys([*declared, *data]):
         entry, here = data[key], (*path, key)
-        if isinstance(entry, Core) and not entry._members:
+        if isinstance(entry, Core) and not entry._members and _named_alike(entry, record, rank):
             items.append((key, _survey(entry, rank, here, found, device)))
         elif is_plain(entry) and entry.device == device and 0 not in entry.shape[rank:]:
             found[0][here] = entry
@@ -291,6 +307,11 @@ def _survey(record: Any, rank: int, path: Path, found: tuple[Any, Any], device: 
     unset = tuple([key for key in schema.fields if key not in data]) if schema else ()
     version = schema.version if schema else 0
     return Node(record._kin, version, riders, unset, extra, names, tuple(items))
+
+
+def _named_alike(child: Core, parent: Core, rank: int) -> bool:
+    """A layout holds only the names of the dimensions that a nested record adds."""
+    return child._names == parent._names or child._all_names()[:rank] == parent._all_names()[:rank]
 
 
 def _surveyed(record: Core) -> tuple[Layout, dict[Path, Tensor], dict[Path, Entry]]:
@@ -337,8 +358,13 @@ def repacked(record: Any, buffer: Tensor) -> Any:
     layout, tensors, rest = _surveyed(record)
     if not tensors or (*record._batch, layout.width) != buffer.shape or layout.unit != buffer.dtype:
         return record
-    for path, tensor in tensors.items():
-        at_its_offset = tensor.data_ptr() == buffer.data_ptr() + layout.offsets[path]
-        if buffer.numel() and not at_its_offset:
+    start, strides = buffer.data_ptr(), [group.strides_in(buffer) for group in layout.groups]
+    for path, tensor in tensors.items() if buffer.numel() else ():
+        # A migration may give another view of the same bytes, such as a transpose.
+        if (
+            tensor.data_ptr() != start + layout.offsets[path]
+            or tensor.stride() != strides[layout.places[path][0]]
+            or tensor.is_conj()
+        ):
             return record
     return Block(layout, buffer, rest, record._derived_traits()).record()

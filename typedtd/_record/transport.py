@@ -26,10 +26,13 @@ class _Dismantler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, 4)
         self.tensors: list[Tensor] = []
+        self.has_fixed_rows = False
         self._numbers: dict[int, int] = {}
 
     def persistent_id(self, obj: Any) -> int | None:
         if not isinstance(obj, Tensor):
+            if type(obj) is Rows and obj._cells.fixed:
+                self.has_fixed_rows = True
             return None
         if id(obj) not in self._numbers:
             self._numbers[id(obj)] = len(self.tensors)
@@ -66,7 +69,7 @@ def _send(record: Any) -> tuple[Any, ...]:
     buffer: Any = copies[0].untyped_storage() if copies else None
     if copies and is_small:
         buffer = torch.empty(0, dtype=torch.uint8).set_(buffer).numpy().tobytes()
-    is_tied = record._locked and len(private) < len(ours)
+    is_tied = (record._locked or dismantler.has_fixed_rows) and len(private) < len(ours)
     return _receive, (skeleton.getvalue(), buffer, tensors, is_tied)
 
 
