@@ -182,6 +182,8 @@ def test_what_cannot_be_mapped(tmp_path):
         ForkingPickler.loads(sent)
     with refused("needed", error=FileFormatError):
         MemoryMappedTensor.from_filename(path, torch.float32, [10**6])
+    with refused("takes no device", error=ValueError):
+        record.consolidate(path, pin_memory=True)
     with refused("a view"):
         mapped.at[[0]].share_memory_()
 

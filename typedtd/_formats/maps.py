@@ -189,7 +189,10 @@ class MemoryMappedTensor(Tensor):
             mapped.delete_when_unused()
         return tensor
 
-    empty = zeros
+    @classmethod
+    def empty(cls, *shape: int | Sequence[int], **options: Any) -> MemoryMappedTensor:
+        """The same as `zeros`, as a new file reads as zeros."""
+        return cls.zeros(*shape, **options)
 
     @classmethod
     def from_tensor(

@@ -135,7 +135,9 @@ class Layout:
         self.spare_rows: dict[torch.device, list[Any]] = {}
 
 
-@functools.lru_cache(maxsize=1024)
+_interned = functools.lru_cache(maxsize=1024)(Layout)
+
+
 def layout_of(root: Node) -> Layout:
     """One object for each structure, so that comparing two takes no time."""
-    return Layout(root)
+    return _interned(root)

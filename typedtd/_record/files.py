@@ -23,7 +23,7 @@ from .interop import tensordict_dirs
 from .interop.incoming import as_class
 from .packed import pack, repacked
 
-Layout: TypeAlias = Literal["fields", "rows"]
+Layout: TypeAlias = Literal["fields"] | Literal["rows"]  # stubtest wants a union
 
 
 class Files(Core):

@@ -55,6 +55,8 @@ class Memory(Files, Locking):
             pin_memory: Put it in pinned memory.
         """
         if filename is not None:
+            if device is not None or share_memory or pin_memory:
+                raise ValueError("a buffer in a file takes no device, share_memory or pin_memory")
             return self._mapped_copy(filename, layout, True)
         source = self._densified(torch.strided) if self._members or self._children() else self
         place = None if device is None else to_device(device)
