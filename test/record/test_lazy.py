@@ -262,3 +262,13 @@ def test_a_key_that_one_member_has_can_be_kept_but_not_read():
     assert [set(part.keys()) for part in parts] == [{"a", "only"}, {"a"}]
     with refused("only: expected a value in every", unchanged=parts[0]):
         lazy.pop("only")
+
+
+def test_a_stack_cannot_outgrow_the_record_that_holds_it():
+    record, lazy = mixed(ids_of(2)), mixed(ids_of(2)).inner.to_lazystack()
+    record.inner = lazy
+    lazy.append(lazy[0])
+    for holder in (record, record[:], record.clone()):
+        with refused("a nested or derived one", unchanged=holder):
+            holder.inner.append(lazy[0])
+        assert_rows(holder, ids_of(2))

@@ -168,6 +168,7 @@ def lazy_stack(
     if not members or not isinstance(members[0], Core):
         raise TypeError("a lazy stack needs at least one record")
     record = Core._stacked(members, members[0]._dim(dim, 1), None)
+    record._data.can_grow = True
     if stack_dim_name is not None:
         names, at = list(record._all_names()), record._data.dim
         record._named([*names[:at], stack_dim_name, *names[at + 1 :]])

@@ -47,7 +47,9 @@ class Pieces(Entries, Joins):
         dim = self._dim(dim)
         if not self._batch[dim]:
             raise ValueError("a lazy stack needs at least one record")
-        return self._stacked(list(self._unbound(dim)), dim, self._names)  # type: ignore[no-any-return]
+        record = self._stacked(list(self._unbound(dim)), dim, self._names)
+        record._data.can_grow = True
+        return record  # type: ignore[no-any-return]
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of one size, of which the last may be smaller, or of the sizes given."""

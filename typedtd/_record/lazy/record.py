@@ -70,11 +70,18 @@ class LazyStackedTensorDict(Writing):
 
     def _restack(self, members: list[Any]) -> None:
         self._check_unlocked(["tensordicts"])
+        if not self._data.can_grow:
+            hint = "Make another with lazy_stack([*stack.tensordicts, ...])"
+            raise mismatch("a stack straight from lazy_stack()", "a nested or derived one", hint)
         other = stacked(members, self._data.dim, self._names)
+        other._data.can_grow = True
         if type(other) is not type(self):
             raise mismatch(f"members of the class {self._kin.__name__}", "another class")
         self._data, self._batch = other._data, other._batch
         self._change_traits(device=other._device)
+
+    def _independent(self) -> Self:
+        return self._around(list(self._members)) if self._data.can_grow else self
 
     def get(
         self,

@@ -34,6 +34,8 @@ class Stacked(Parts):
     def __init__(self, members: list[Any], dim: int, names: Names | None) -> None:
         super().__init__(members)
         self.dim, self.names = dim, names
+        self.can_grow = False
+        """Only where no record can be holding the stack, as that one's size would not follow."""
         self._op = Join(dim, stacking=True)  # kept, so that ragged fields share their offsets
 
     def is_shared(self, key: str) -> bool:
