@@ -1,0 +1,1 @@
+"""Records and schemas, to and from tensordict and TorchRL."""

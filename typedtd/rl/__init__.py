@@ -1,0 +1,1 @@
+"""The data layer of reinforcement learning, in which the schema is the spec."""
