@@ -49,7 +49,7 @@ class Fill:
 
 
 def fill(value: complex | Callable[[torch.Size, torch.dtype, torch.device], Tensor]) -> Any:
-    """A default for every row of a tensor field.
+    """A value for every row of a tensor field: its default, or an argument of its constructor.
 
     `value` is a number, or a function of the whole tensor's `(shape, dtype, device)`. A dtype
     family gives torch's default for it. Other fields must bind the shape's named dimensions.

@@ -196,7 +196,9 @@ class Schema:
         faults = self._seed(scope)
         given, wanted = {}, []
         for key, field in self.fields.items():
-            if key in values and not field.is_unset_by(values[key]):
+            if type(values.get(key)) is Fill and isinstance(field.spec, TensorSpec):
+                wanted.append(key)
+            elif key in values and not field.is_unset_by(values[key]):
                 given[key] = values[key]
             elif field.optional and (key in values or key in unset or not field.has_default):
                 continue
@@ -220,7 +222,7 @@ class Schema:
         wanted = sorted(wanted, key=lambda key: self.fields[key].spec.is_batched)
         made = gather(
             [(key, None) for key in wanted],
-            lambda key, _: self.make(key, scope, entries),
+            lambda key, _: self.make(key, scope, entries, values.get(key)),
             self.name,
         )
         entries.update(made)
@@ -244,13 +246,17 @@ class Schema:
             spec.scan(entry, len(scope.batch))
         return entry
 
-    def make(self, key: str, scope: Scope, siblings: Mapping[str, Any]) -> Entry:
-        """The entry of a field that was left out: its default, or a value for `zeros` or `rand`."""
+    def make(
+        self, key: str, scope: Scope, siblings: Mapping[str, Any], given: Fill | None = None
+    ) -> Entry:
+        """The entry of a field without a value: from `given`, its default, `zeros` or `rand`."""
         field, intake = self.fields[key], scope.intake
         if intake.device is None:
             scope.intake = intake._replace(device=_device_of(siblings.values()))
         randomised = intake.draw == "rand" and isinstance(field.options.default, Fill)
-        if field.has_default and not randomised:
+        if given is not None:
+            value = field.spec.default(Options(given), scope)
+        elif field.has_default and not randomised:
             value = field.spec.default(field.options, scope)
         else:
             value = field.spec.draw(scope)

@@ -1,1 +1,32 @@
 """The data layer of reinforcement learning, in which the schema is the spec."""
+
+from ._collector import Collector
+from ._primer import Primer
+from ._replay import ReplayBuffer, SampleInfo
+from ._returns import Advantages, gae, n_step_returns, n_step_transitions
+from ._samplers import (
+    PrioritizedSampler,
+    RandomSampler,
+    Sampler,
+    SamplerWithoutReplacement,
+    SliceSampler,
+)
+from ._trajectories import split_trajectories, step_mdp
+
+__all__ = [
+    "Advantages",
+    "Collector",
+    "Primer",
+    "PrioritizedSampler",
+    "RandomSampler",
+    "ReplayBuffer",
+    "SampleInfo",
+    "Sampler",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "gae",
+    "n_step_returns",
+    "n_step_transitions",
+    "split_trajectories",
+    "step_mdp",
+]

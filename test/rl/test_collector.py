@@ -1,0 +1,203 @@
+from typing import Annotated
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from support import refused
+from torch import Tensor
+
+from schemas import rl
+from typedtd import MetaData, TensorDict, TypedTensorDict, cat
+from typedtd.rl import Collector, Primer, check_env, split_trajectories, step_class
+
+Count = Annotated[Tensor, torch.int64, ""]
+
+
+class Walk(gymnasium.Env):
+    """It shows its length, episode and time. Odd episodes are truncated; even ones terminate."""
+
+    observation_space = spaces.Box(0, 100, (3,), np.float32)
+    action_space = spaces.Discrete(100)
+
+    def __init__(self, length):
+        self.obs = np.array([length, 0, 0], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.obs[1:] = self.obs[1] + 1, 0
+        return self.obs.copy(), {}
+
+    def step(self, action):
+        self.obs[2] += 1
+        length, episode, time = self.obs.tolist()
+        odd = episode % 2 == 1
+        return (
+            self.obs.copy(),
+            float(action),
+            time == length and not odd,
+            time == length and odd,
+            {},
+        )
+
+
+class Memory(TypedTensorDict):
+    age: Count
+
+
+class State(Memory):
+    obs: Annotated[Tensor, torch.float32, "3"]
+
+
+class Outcome(State):
+    reward: Annotated[Tensor, torch.float32, ""]
+    terminated: Annotated[Tensor, torch.bool, ""]
+    done: Annotated[Tensor, torch.bool, ""]
+
+
+class Step(State):
+    action: Count
+    next: Outcome
+    traj_ids: Count
+    env: MetaData[str]
+
+
+def counting(state):
+    assert type(state) is State and not torch.is_grad_enabled()
+    return {"action": state.age + 10, ("next", "age"): state.age + 1}
+
+
+def collector_of(env, policy=counting):
+    return Collector(env, policy, Step, state=State, primer=Primer(Memory), metadata={"env": "w"})
+
+
+def walks(mode, vector=SyncVectorEnv, **options):
+    return vector([lambda n=n: Walk(n) for n in (1, 3, 4)], autoreset_mode=mode, **options)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
+def test_every_mode_gives_the_true_steps(mode, vector):
+    envs = walks(mode, vector, copy=False)
+    collector, parts, returns = collector_of(envs), [], []
+    for count in (1, 4, 7):
+        parts.append(collector.collect(count))
+        returns += collector.episode_returns
+        assert parts[-1].obs[:, 0].diff().ge(0).all()
+    envs.close()
+    steps = cat(parts).validate()
+    for length in (1, 3, 4):
+        own = steps.masked_select(steps.obs[:, 0] == length)
+        spent = 12 // (length + 1) if mode is AutoresetMode.NEXT_STEP else 0
+        n = torch.arange(12 - spent)
+        episode, time = n // length + 1, n % length
+        assert own.obs[:, 1:].long().equal(torch.stack([episode, time], 1))
+        assert own.next.obs[:, 1:].long().equal(torch.stack([episode, time + 1], 1))
+        assert own.age.equal(time) and own.next.reward.equal(time + 10.0)
+        assert own.next.done.equal(time == length - 1)
+        assert own.next.terminated.equal(own.next.done & (episode % 2 == 0))
+        assert own.traj_ids.diff().ne(0).equal(own.next.done[:-1])
+    assert len(steps.traj_ids.unique()) == len(steps.obs[:, :2].unique(dim=0))
+    assert set(returns) == {10, 33, 46} and len(returns) == steps.next.done.sum()
+
+
+def test_a_native_vector_environment():
+    envs = gymnasium.make_vec("CartPole-v1", 4)
+    collector = Collector(envs, lambda state: torch.ones(4).long(), step_class(envs), seed=0)
+    steps = collector.collect(40).validate()
+    assert steps.next.reward.eq(1).all() and len(collector.episode_returns) > 8
+    for episode in split_trajectories(steps, as_nested=True):
+        assert episode["obs"][0].abs().max() <= 0.05
+        assert episode["obs"][1:].equal(episode["next", "obs"][:-1])
+
+
+class Nested(gymnasium.Env):
+    observation_space = spaces.Dict(
+        a=spaces.Tuple([spaces.Discrete(9), spaces.MultiBinary(2)]), b=spaces.Box(0, 9, ())
+    )
+    action_space = spaces.Tuple([spaces.Discrete(9), spaces.Dict(x=spaces.Discrete(9))])
+
+    def reset(self, *, seed=None, options=None):
+        return {"a": (0, np.zeros(2, np.int8)), "b": np.float32(0)}, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        obs = {"a": (int(action[0]), np.ones(2, np.int8)), "b": np.float32(action[1]["x"])}
+        return obs, 0, True, False, {}
+
+
+@pytest.mark.parametrize("mode", [*AutoresetMode, None])
+def test_nested_spaces(mode):
+    env = Nested() if mode is None else SyncVectorEnv([Nested], autoreset_mode=mode)
+    action = {"0": torch.tensor([3]), "1": {"x": torch.tensor([5])}}
+    steps = Collector(env, lambda state: {"action": action}, step_class(env)).collect(4).validate()
+    assert steps["obs", "a", "0"].eq(0).all() and steps["next", "obs", "a", "0"].eq(3).all()
+    assert steps["next", "obs", "b"].eq(5).all()
+    check_env(env, steps=5)
+
+
+@pytest.mark.parametrize(
+    ("decision", "phrases"),
+    [
+        (torch.zeros(3), ["what the policy gave", "action: expected int64, found float32"]),
+        ({"acton": torch.zeros(3).long()}, ["Did you mean 'action'", "expected the action"]),
+    ],
+)
+def test_a_wrong_decision_reaches_no_environment(decision, phrases):
+    collector = collector_of(walks(AutoresetMode.SAME_STEP))
+    collector.collect(1)
+    collector.policy = lambda state: decision
+    with refused(*phrases):
+        collector.collect(1)
+    collector.policy = counting
+    assert collector.collect(1).obs[:, 1:].tolist() == [[2, 0], [1, 1], [1, 1]]
+
+
+class Slips(Walk):
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return obs.astype(np.float64) if obs.tolist() == [9, 1, 3] else obs, *rest
+
+
+def test_a_wrong_dtype_from_an_environment_loses_no_step():
+    collector = collector_of(Slips(9))
+    with refused("next.obs: expected float32, found float64"):
+        collector.collect(5)
+    steps = collector.collect(1)
+    assert steps.obs[:, 1:].tolist() == [[1, 0], [1, 1], [2, 0]]
+    assert steps.traj_ids.tolist() == [0, 0, 1]
+
+
+def test_a_class_that_cannot_hold_the_steps():
+    env = gymnasium.make("CartPole-v1")
+    with refused("traj_ids", "trajectory_key=None"):
+        Collector(env, counting, rl.Step)
+    with refused("a gymnasium environment", error=TypeError):
+        Collector("CartPole-v1", counting, TensorDict)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1", "FrozenLake-v1"])
+def test_real_environments_obey_their_spaces(name):
+    check_env(gymnasium.make(name), steps=50)
+    with refused("obs: expected"):
+        check_env(gymnasium.make(name), step_class(Walk(1)), steps=2)
+
+
+def test_check_env_finds_each_breach():
+    class Wild(Walk):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs * 200, np.nan, *rest
+
+    class Numeric(Walk):
+        def step(self, action):
+            return *super().step(action)[:2], 0, False, {}
+
+    check_env(gymnasium.make("CartPole-v1"), rl.Step)
+    with refused("next.obs: expected values <= 100", "next.reward: expected finite"):
+        check_env(Wild(3), steps=9)
+    with refused("next.obs", "float64"):
+        check_env(Slips(9), steps=9)
+    with refused("terminated: expected bool [1], found int64"):
+        check_env(Numeric(3))

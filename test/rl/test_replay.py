@@ -1,0 +1,294 @@
+import pickle
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pytest
+import torch
+from annotated_types import Gt
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Mixed, assert_rows, ids_of, listed, mixed, refused
+from torch import Tensor
+
+from typedtd import FileFormatError, MetaData, TensorDict, TypedTensorDict, field, fill, stack
+from typedtd.rl import (
+    PrioritizedSampler,
+    RandomSampler,
+    ReplayBuffer,
+    SamplerWithoutReplacement,
+    SliceSampler,
+)
+from typedtd.rl._tree import WeightTree
+
+GOLDEN = Path(__file__).with_name("golden") / "replay-1.safetensors"
+SAMPLERS = {
+    "random": RandomSampler,
+    "without replacement": SamplerWithoutReplacement,
+    "prioritized": PrioritizedSampler,
+    "slices": lambda: SliceSampler(2),
+}
+
+
+class Step(TypedTensorDict):
+    n: Annotated[Tensor, torch.int64, ""]
+    obs: Annotated[Tensor, torch.float32, "features"]
+    traj_ids: Annotated[Tensor, torch.int64, ""]
+    env: MetaData[str] = field(default="maze")
+    logp: Annotated[Tensor, torch.float32, ""] | None = None
+
+
+def steps(start, stop):
+    n = torch.arange(start, stop)
+    return Step(n=n, obs=n[:, None] * torch.ones(2), traj_ids=n // 4)
+
+
+def filled(capacity, count, sampler=None, **options):
+    buffer = ReplayBuffer(Step, capacity, sampler=sampler, **options)
+    buffer.extend(steps(0, count))
+    return buffer
+
+
+@given(st.lists(st.integers(-1, 12), max_size=8), st.booleans())
+def test_writes_go_round(counts, packed):
+    buffer, model, written = ReplayBuffer(Step, 5), {}, 0
+    for count in counts:
+        rows = steps(written, written + abs(count))
+        rows = rows.consolidate(layout="rows") if packed else rows
+        places = [buffer.add(rows[0])] if count < 0 else buffer.extend(rows).tolist()
+        assert places == [n % 5 for n in rows.n.tolist()]
+        model |= dict(zip(places, rows.n.tolist(), strict=True))
+        written += len(rows)
+        assert (len(buffer), buffer.write_count) == (len(model), written)
+        if model:
+            assert buffer[:].obs[:, 1].tolist() == [model[at] for at in range(len(model))]
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_every_kind_of_field_and_storage(build, mapped, tmp_path):
+    buffer = ReplayBuffer(Mixed, 7, scratch_dir=tmp_path / "new" if mapped else None)
+    buffer.extend(build(ids_of(2, 3)))
+    for n in range(6, 10):
+        buffer.add(build(torch.tensor(n)))
+    assert_rows(buffer[:], torch.tensor([7, 8, 9, 3, 4, 5, 6]))
+    sample = buffer.sample(20)
+    assert_rows(sample, sample.id)
+    buffer.save(tmp_path / "replay")
+    resumed = ReplayBuffer(Mixed, 7)
+    resumed.load(tmp_path / "replay")
+    assert_rows(resumed.sample(9), buffer.sample(9).id)
+    if mapped and Path("/proc/self/maps").exists():
+        assert str(tmp_path / "new") in Path("/proc/self/maps").read_text()
+        assert not list((tmp_path / "new").iterdir())
+
+
+def test_samples_are_safe_for_autograd():
+    buffer, weight = ReplayBuffer(Step, 8), torch.ones(2, requires_grad=True)
+    with torch.inference_mode():
+        buffer.extend(steps(0, 4))
+    buffer.add(steps(4, 5)[0].replace(obs=weight * 2))
+    sample = buffer.sample(16)
+    assert sample.layout == "fields" and sample.obs.is_contiguous() and not sample.obs.requires_grad
+    loss = (sample.obs * weight).sum()
+    sample.n.add_(1)
+    loss.backward()
+    assert buffer[:].n.tolist() == [0, 1, 2, 3, 4]
+    assert buffer.sample(16, packed=True).layout == "rows"
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ({"obs": torch.ones(2).double()}, "obs: expected float32, found float64"),
+        ({"obs": torch.ones(1)}, "obs: expected shape"),
+        ({"env": "cave"}, "env: expected the batch's 'maze'"),
+        ({"logp": torch.ones(())}, "logp: expected nothing"),
+        ({"osb": torch.ones(2)}, "Did you mean 'obs'"),
+        ({"n": None}, "n: expected a tensor"),
+    ],
+)
+def test_a_refused_write_changes_nothing(change, phrase):
+    buffer = filled(3, 5)
+    row = {**steps(9, 10)[0], **change}
+    with refused(phrase):
+        buffer.add(row)
+    with refused(phrase):
+        buffer.extend(stack([TensorDict(row | {"env": MetaData(row["env"])})] * 2))
+    assert buffer.write_count == 5 and (buffer[:] == steps(0, 5)[[3, 4, 2]]).all()
+
+
+def test_a_row_cannot_keep_an_old_value():
+    for cls in (Step, TensorDict):
+        buffer = ReplayBuffer(cls, 1)
+        buffer.extend(steps(0, 1).replace(logp=torch.ones(1)))
+        with refused("logp: expected a value, found nothing"):
+            buffer.extend(steps(1, 2))
+
+
+def test_values_are_scanned_if_the_class_says_so():
+    class Positive(TypedTensorDict, check_values=True):
+        x: Annotated[Tensor, "", Gt(0)]
+
+    buffer, row = ReplayBuffer(Positive, 4), Positive(x=torch.ones(()))
+    buffer.add(row)
+    row.x.neg_()
+    with refused("x: expected values > 0"):
+        buffer.add(row)
+    assert buffer.sample(3).x.tolist() == [1, 1, 1]
+
+
+def test_misuse():
+    buffer = ReplayBuffer(Step, 4, sampler=(sampler := RandomSampler()))
+    with refused("empty replay buffer", error=IndexError):
+        buffer.sample(1)
+    with refused("Use extend()"):
+        buffer.add(steps(0, 2))
+    with refused("Use add()"):
+        buffer.extend(steps(0, 2)[0])
+    with refused("id: expected a field of Step"):
+        buffer.extend(mixed(ids_of(2)))
+    with refused("PrioritizedSampler", error=TypeError):
+        buffer.update_priority(0, 1.0)
+    with refused("already serves", error=ValueError):
+        ReplayBuffer(Step, 4, sampler=sampler)
+    assert repr(buffer) == "ReplayBuffer[Step](0 of 4 rows, RandomSampler)"
+
+
+def test_uniform_sampling_covers_only_what_is_written():
+    counts = Counter(filled(100, 5).sample(5000).n.tolist())
+    assert sorted(counts) == [0, 1, 2, 3, 4] and min(counts.values()) > 900
+
+
+def test_without_replacement():
+    buffer = filled(20, 7, SamplerWithoutReplacement())
+    for _ in range(2):
+        batches = [buffer.sample(3).n.tolist() for _ in range(3)]
+        assert list(map(len, batches)) == [3, 3, 1]
+        assert sorted(n for batch in batches for n in batch) == list(range(7))
+    buffer = filled(20, 7, SamplerWithoutReplacement(drop_last=True))
+    assert [len(buffer.sample(3)) for _ in range(3)] == [3, 3, 3]
+    with refused("8 distinct rows", error=ValueError):
+        buffer.sample(8)
+
+
+def test_priorities():
+    buffer = filled(5, 4, PrioritizedSampler(alpha=0.5, beta=1, eps=0))
+    buffer.update_priority(torch.arange(4), torch.tensor([1.0, 4, 0, 9]))
+    buffer.add(steps(4, 5)[0])
+    sample, info = buffer.sample(18_000, return_info=True)
+    assert sample.n.equal(info.index)
+    assert (sample.n.bincount() / 2000).tolist() == pytest.approx([1, 2, 0, 3, 3], abs=0.1)
+    assert info.weight.tolist() == pytest.approx((1 / torch.tensor([1, 2, 0, 3, 3]))[sample.n])
+    for priority, phrase in [(torch.nan, "finite"), (-1.0, "from 0 up"), (torch.ones(2, 1), "[2]")]:
+        with refused(phrase):
+            buffer.update_priority(torch.arange(2), priority)
+    with refused("no row at 5", error=IndexError):
+        buffer.update_priority(torch.tensor([2, 5]), 100.0)
+    assert 2 not in buffer.sample(100).n
+    buffer.update_priority(torch.arange(5), 0.0)
+    with refused("every priority is 0", error=ValueError):
+        buffer.sample(1)
+
+
+@pytest.mark.parametrize("size", [1, 32, 33, 1025, 40_000])
+def test_the_tree_draws_as_a_search_of_running_sums_does(size):
+    weights = np.random.default_rng(0).integers(0, 4, size).astype(float)
+    weights[-1] = 2
+    tree = WeightTree(size)
+    tree.set(np.arange(size), weights)
+    drawn = tree.draw(500, torch.Generator().manual_seed(1))
+    points = torch.rand(500, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    assert drawn.tolist() == weights.cumsum().searchsorted(points * weights.sum(), "right").tolist()
+    assert tree.least == weights[weights > 0].min()
+
+
+@given(st.lists(st.integers(1, 13), min_size=1, max_size=6), st.integers(1, 4))
+def test_slices_are_all_the_whole_runs_and_no_others(counts, length):
+    buffer, end = ReplayBuffer(Step, 10, sampler=SliceSampler(length)), 0
+    for count in counts:
+        buffer.extend(steps(end, end := end + count))
+        starts = range(max(end - 10, 0), end - length + 1)
+        runs = {tuple(range(n, n + length)) for n in starts if n // 4 == (n + length - 1) // 4}
+        if runs:
+            assert set(map(tuple, buffer.sample(300).n.tolist())) == runs
+        else:
+            with refused("no trajectory", error=ValueError):
+                buffer.sample(1)
+
+
+def go_on(buffer):
+    seen = []
+    for _ in range(4):
+        sample, info = buffer.sample(3, return_info=True)
+        if isinstance(buffer._sampler, PrioritizedSampler):
+            buffer.update_priority(info.index, sample.obs[:, 0] + 2)
+        buffer.extend(steps(buffer.write_count, buffer.write_count + 2))
+        seen.append((listed(sample.to_dict()), info.index.tolist(), info.weight.tolist()))
+    return seen
+
+
+@pytest.mark.parametrize("count", [0, 20])
+@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+def test_a_checkpoint_resumes_exactly(sampler, count, tmp_path):
+    buffer = filled(11, count, sampler())
+    if count:
+        go_on(buffer)
+    buffer.save(tmp_path / "replay")
+    resumed, copied = filled(11, 3, sampler()), pickle.loads(pickle.dumps(buffer))
+    resumed.sample(1)
+    resumed.load(tmp_path / "replay")
+    for each in (buffer, resumed, copied):
+        each.extend(steps(90, 92))
+    assert go_on(buffer) == go_on(resumed) == go_on(copied)
+
+
+def test_the_wrong_checkpoint_changes_nothing(tmp_path):
+    class Other(TypedTensorDict):
+        n: Annotated[Tensor, torch.int32, ""]
+
+    path, other = tmp_path / "replay", ReplayBuffer(Other, 4)
+    filled(4, 9).save(path)
+    other.add(Other.zeros())
+    with refused("rows.n: expected int32, found int64", "rows.obs", str(path)):
+        other.load(path)
+    assert other[:].n.tolist() == [0]
+    buffer = filled(5, 2, PrioritizedSampler())
+    with refused("capacity: expected this buffer's 5, found 4", "RandomSampler"):
+        buffer.load(path)
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+    with refused("checksum", error=FileFormatError):
+        buffer.load(path)
+    steps(0, 2).save(path)
+    with refused("not a replay buffer's checkpoint", error=FileFormatError):
+        buffer.load(path)
+    TensorDict(typedtd_replay=MetaData(2)).save(path)
+    with refused("upgrade typedtd", error=FileFormatError):
+        buffer.load(path)
+    assert buffer[:].n.tolist() == [0, 1]
+
+
+def test_the_golden_checkpoint_loads_and_migrates():
+    class Later(Step):
+        discount: Annotated[Tensor, torch.float32, ""] = fill(0.5)
+
+    buffer = ReplayBuffer(Later, 4, sampler=PrioritizedSampler(alpha=1, eps=0))
+    buffer.load(GOLDEN)
+    assert buffer.write_count == 6 and buffer[:].n.tolist() == [4, 5, 2, 3]
+    sample = buffer.sample(50)
+    assert set(sample.n.tolist()) == {5, 3} and set(sample.discount.tolist()) == {0.5}
+
+
+def test_threads_lose_no_row():
+    buffer = ReplayBuffer(Step, 400)
+    threads = [
+        threading.Thread(target=lambda n=n: [buffer.add(row) for row in steps(n, n + 100)])
+        for n in range(0, 400, 100)
+    ]
+    for action in ("start", "join"):
+        for thread in threads:
+            getattr(thread, action)()
+    assert sorted(buffer[:].obs[:, 0].tolist()) == list(range(400))

@@ -1,0 +1,88 @@
+"""Reading rewards and flags off steps, and finding where trajectories end.
+
+Time is the last batch dimension, and what follows an action lies under "next".
+"""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from .._errors import Fault, ValidationError
+from .._keys import NestedKey, Path, to_path
+from .._leaves import describe
+from .._record import Core
+
+NEXT: Final = "next"
+TRAJECTORY: Final = "traj_ids"
+FLAGS: Final = ("terminated", "truncated", "done")
+
+_ID_PATHS = [(TRAJECTORY,), ("collector", TRAJECTORY)]
+_FLAG_PATHS = [(NEXT, flag) for flag in FLAGS]
+
+
+def misfit(steps: Core, path: Path, expected: str, found: str, hint: str = "") -> ValidationError:
+    """The error for one entry of some steps."""
+    return ValidationError([Fault(path, expected, found, hint)], type(steps).__name__)
+
+
+def in_time(steps: Any) -> Any:
+    """The steps as a dense record, once they are known to have a time dimension."""
+    if not isinstance(steps, Core):
+        raise TypeError(f"expected a record of steps, not {describe(steps)}")
+    if not steps._batch:
+        raise misfit(steps, (), "a batch dimension for time", "batch size []")
+    return steps._dense()
+
+
+def tensor_at(steps: Any, key: NestedKey) -> Tensor:
+    """The dense tensor at a key."""
+    entry = steps._find(path := to_path(key))
+    if not isinstance(entry, Tensor):
+        raise misfit(steps, path, "a dense tensor", describe(entry))
+    return entry
+
+
+def flag_at(steps: Any, key: NestedKey) -> Tensor:
+    """The boolean tensor at a key."""
+    flag = tensor_at(steps, key)
+    if flag.dtype is not torch.bool:
+        raise misfit(steps, to_path(key), "boolean flags", describe(flag))
+    return flag
+
+
+def _per_step(steps: Core, path: Path, tensor: Tensor) -> Tensor:
+    """TorchRL gives its scalars a last dimension of 1."""
+    if tensor.shape[len(steps._batch) :] not in ((), (1,)):
+        raise misfit(steps, path, "one value for each step", describe(tensor))
+    return tensor.reshape(steps._batch)
+
+
+def boundary_paths(
+    steps: Any, trajectory_key: NestedKey | None, done_key: NestedKey | None, prefix: Path = ()
+) -> tuple[list[Path], list[Path]]:
+    """Where the ids and the flags are: at the keys given, or if none is, at the usual ones."""
+    if trajectory_key is not None or done_key is not None:
+        ids, flags = ([] if key is None else [to_path(key)] for key in (trajectory_key, done_key))
+        return ids, flags
+    ids = [path for path in [(*prefix, TRAJECTORY), *_ID_PATHS] if steps._has(path)][:1]
+    flags = [path for path in _FLAG_PATHS if steps._has(path)]
+    if not ids and not flags:
+        expected = f"{TRAJECTORY}, or one of {', '.join(FLAGS)} under {NEXT}"
+        raise misfit(steps, (), expected, "none of them", "Pass trajectory_key= or done_key=")
+    return ids, flags
+
+
+def last_steps(steps: Any, id_paths: list[Path], flag_paths: list[Path]) -> Tensor:
+    """Marks each step after which its trajectory does not go on in the next place."""
+    ids = [_per_step(steps, path, tensor_at(steps, path)) for path in id_paths]
+    flags = [_per_step(steps, path, flag_at(steps, path)) for path in flag_paths]
+    last = torch.zeros(steps._batch, dtype=torch.bool, device=[*ids, *flags][0].device)
+    for flag in flags:
+        last |= flag
+    for each in ids:
+        last[..., :-1] |= each[..., :-1] != each[..., 1:]
+    last[..., -1:] = True
+    return last

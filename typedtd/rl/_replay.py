@@ -1,0 +1,239 @@
+"""The replay buffer."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from .._errors import Fault, ValidationError, brief, mismatch
+from .._formats import FilePath
+from .._leaves import Index, Shape, describe
+from .._record import Core, TensorCollection
+from .._record.conversion import Conversion
+from .._record.core import Device, to_device
+from .._record.indexing import RowIndex
+from .._record.padding import converted
+from .._schema.spec import STRICT
+from . import _checkpoint
+from ._ring import Ring
+from ._samplers import PrioritizedSampler, RandomSampler, Sampler
+
+_Step = TypeVar("_Step", bound=TensorCollection)
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    """Where a sample came from."""
+
+    index: Tensor
+    """The rows' places in the buffer, in the sample's batch size, on the CPU."""
+    weight: Tensor
+    """An importance weight for each row or slice, on the sample's device; 1 without priorities."""
+
+
+class ReplayBuffer(Generic[_Step]):
+    """The latest steps, in packed rows. When it is full, a new one replaces the oldest.
+
+    The first write allocates it, and settles the dtypes, shapes, optional fields and metadata that
+    the class leaves open. A refused write changes nothing. Threads may share it.
+
+    Args:
+        step: The class of the rows.
+        capacity: How many it holds.
+        sampler: How `sample` chooses; by default a `RandomSampler`.
+        device: Where the rows are; by default, where the first ones were.
+        scratch_dir: Map the dense fields from a temporary file in this directory.
+        seed: For sampling; by default it is drawn from torch's generator.
+    """
+
+    def __init__(
+        self,
+        step: type[_Step],
+        capacity: int,
+        *,
+        sampler: Sampler | None = None,
+        device: Device | None = None,
+        scratch_dir: FilePath | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if not (isinstance(step, type) and issubclass(step, TensorCollection)):
+            raise TypeError(f"expected the class of the rows, not {brief(step)}")
+        if type(capacity) is not int or capacity < 1:
+            raise ValueError(f"the capacity is a number of rows from 1 up, not {brief(capacity)}")
+        if not isinstance(sampler, Sampler | None):
+            raise TypeError(
+                f"expected a sampler such as PrioritizedSampler(), not {brief(sampler)}"
+            )
+        place = None if device is None else to_device(device)
+        if scratch_dir is not None and place not in (None, torch.device("cpu")):
+            raise ValueError(f"a buffer in scratch_dir is on the CPU, not on {place}")
+        if scratch_dir is not None:
+            Path(scratch_dir).mkdir(parents=True, exist_ok=True)
+        self._class = step
+        self._ring = Ring(capacity, place, scratch_dir)
+        self._sampler = RandomSampler() if sampler is None else sampler
+        self._sampler._attach(self._ring)
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        self._generator = torch.Generator().manual_seed(seed)
+        self._lock = threading.Lock()
+
+    @property
+    def capacity(self) -> int:
+        """How many rows it can hold."""
+        return self._ring.capacity
+
+    @property
+    def write_count(self) -> int:
+        """How many rows have ever been written."""
+        return self._ring.count()
+
+    def __len__(self) -> int:
+        return min(self._ring.count(), self._ring.capacity)
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self):,} of {self.capacity:,} rows"
+        return f"ReplayBuffer[{self._class.__name__}]({sizes}, {type(self._sampler).__name__})"
+
+    # Writing
+
+    def add(self, step: _Step | Mapping[str, Any]) -> int:
+        """Copy in one step, of batch size `[]`, and give its place."""
+        row = step if type(step) is self._class else self._taken(step, ())
+        if row._batch:
+            raise mismatch("one step, of batch size []", describe(row), "Use extend() for several")
+        with self._lock:
+            return self._ring.add(row) % self._ring.capacity
+
+    def extend(self, steps: _Step) -> Tensor:
+        """Copy in steps, with all their batch dimensions as one, and give their places."""
+        rows = steps if type(steps) is self._class else self._taken(steps, None)
+        if not rows._batch:
+            raise mismatch("a batch of steps", describe(rows), "Use add() for one")
+        rows = (rows._flattened() if len(rows._batch) > 1 else rows)._dense()
+        with self._lock:
+            first = self._ring.extend(rows) if rows._batch[0] else 0
+        return torch.arange(first, first + rows._batch[0], device="cpu") % self._ring.capacity
+
+    def _taken(self, value: Any, batch: Shape | None) -> Any:
+        if isinstance(value, Mapping) and batch is not None:
+            return self._class._adopt(value, batch, STRICT)
+        if not isinstance(value, Core):
+            raise TypeError(f"expected a {self._class.__name__}, not {describe(value)}")
+        value = value._flattened() if -1 in value._batch else value  # type: ignore[attr-defined]
+        return converted(value._dense(), self._class)
+
+    # Reading
+
+    @overload
+    def sample(
+        self, batch_size: int, *, packed: bool = False, return_info: Literal[False] = False
+    ) -> _Step: ...
+    @overload
+    def sample(
+        self, batch_size: int, *, packed: bool = False, return_info: Literal[True]
+    ) -> tuple[_Step, SampleInfo]: ...
+    def sample(self, batch_size: int, *, packed: bool = False, return_info: bool = False) -> Any:
+        """A copy of the rows that the sampler chooses, in ordinary, independent tensors.
+
+        With `packed` they stay packed rows, which is quicker to make and to move to a device.
+        """
+        if type(batch_size) is not int or batch_size < 1:
+            raise ValueError(f"a sample has at least one row, not {brief(batch_size)}")
+        with self._lock:
+            if not (written := self._ring.count()):
+                raise IndexError("cannot sample from an empty replay buffer; add() steps first")
+            places = self._sampler._draw(batch_size, written, self._generator)
+            rows = self._rows(places, packed)
+            if not return_info:
+                return rows
+            weights = self._sampler._weights(places)
+        device = next((tensor.device for tensor in rows._tensors()), None)
+        return rows, SampleInfo(places, weights.to(device))
+
+    def _rows(self, places: Tensor, packed: bool) -> Any:
+        if places.ndim == 1:
+            rows = self._ring.rows._rows_at(places)
+        else:
+            rows = self._ring.rows._rows_at(places.reshape(-1))._reshaped(tuple(places.shape))
+        return rows if packed else Conversion.contiguous(rows)
+
+    @functools.cached_property
+    def _every_place(self) -> Tensor:
+        return torch.arange(self.capacity, device="cpu")
+
+    def __getitem__(self, index: RowIndex) -> _Step:
+        """A copy of the rows at some places."""
+        with self._lock:
+            if not (size := len(self)):
+                raise IndexError("the replay buffer is empty")
+            places = Index.parse(index, (size,)).take(self._every_place[:size])
+            return self._rows(places, False)  # type: ignore[no-any-return]
+
+    def update_priority(self, index: Tensor | int, priority: Tensor | float) -> None:
+        """Set the priorities of the rows at some places: one for each, or one for all."""
+        if not isinstance(self._sampler, PrioritizedSampler):
+            raise TypeError("this buffer has no priorities; give it sampler=PrioritizedSampler()")
+        places = torch.as_tensor(index).cpu()
+        values = torch.as_tensor(priority).detach().cpu().double()
+        if places.dtype is not torch.int64:
+            raise mismatch("places, as int64", describe(places))
+        if values.shape not in ((), places.shape):
+            raise mismatch(f"priorities of shape {list(places.shape)}", describe(priority))
+        if (bad := ~(values.isfinite() & (values >= 0))).any():
+            raise mismatch("finite priorities from 0 up", str(values[bad][0].item()))
+        with self._lock:
+            written = self._ring.count()
+            size = min(written, self.capacity)
+            if (bad := (places < 0) | (places >= size)).any():
+                raise IndexError(f"there is no row at {int(places[bad][0])}: the buffer has {size}")
+            self._sampler._update(
+                places.reshape(-1), values.expand(places.shape).flatten(), written
+            )
+
+    # Checkpoints
+
+    def _settings(self) -> dict[str, Any]:
+        sampler = self._sampler
+        return {"capacity": self.capacity, "sampler": type(sampler).__name__, **sampler._settings()}
+
+    def save(self, path: FilePath) -> None:
+        """Write the rows, and the state of the sampler and its generator, as one file."""
+        with self._lock:
+            written = self._ring.count()
+            rows = self._ring.rows[: min(written, self.capacity)] if written else None
+            state = {"generator": self._generator.get_state(), **self._sampler._state(written)}
+            checkpoint = _checkpoint.Checkpoint(rows, written, self._settings(), state)
+            _checkpoint.write(path, self._class, checkpoint)
+
+    def load(self, path: FilePath) -> None:
+        """Go on exactly as the buffer that saved a file would have. This one's rows are replaced.
+
+        It needs the same capacity and sampler. Rows of an earlier class version are migrated.
+        """
+        rows, written, settings, state = _checkpoint.read(path, self._class)
+        faults = [
+            Fault((name,), f"this buffer's {ours!r}", brief(settings[name]))
+            for name, ours in self._settings().items()
+            if settings.get(name, ours) != ours
+        ]
+        if faults:
+            raise ValidationError(faults, os.fspath(path))
+        generator = torch.Generator().set_state(state.pop("generator").clone())
+        with self._lock:
+            self._ring.restore(rows, written)
+            self._sampler._restore(state)
+            self._generator = generator
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())

@@ -1,0 +1,120 @@
+"""Where a replay buffer keeps its rows."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import Fault, ValidationError
+from .._formats import FilePath
+from .._formats.maps import MemoryMappedTensor, map_of
+from .._leaves import Entry, Index, Shape, as_leaf, run
+from .._record import Core
+from .._record.buffers import zeroed
+from .._record.core import new, traits_of
+from .._record.packed import pack
+from .._record.shortcuts import put_quickly
+from .._storage import Mode
+
+
+class Ring:
+    """Row number `n`, counting all that were ever written, lies at `n % capacity`.
+
+    The first rows settle the dtypes, shapes, optional fields and metadata of all.
+    """
+
+    def __init__(
+        self, capacity: int, device: torch.device | None, scratch_dir: FilePath | None
+    ) -> None:
+        self.capacity, self.device, self._scratch_dir = capacity, device, scratch_dir
+        self.rows: Any = None
+        self.written = 0
+
+    def count(self) -> int:
+        """How many rows have ever been written."""
+        return self.written
+
+    def add(self, row: Any) -> int:
+        """Write a record of batch size `[]`, and give its number."""
+        if self.rows is None or not put_quickly(self.rows, self.written % self.capacity, row):
+            return self.extend(row[None])
+        self.written += 1
+        return self.written - 1
+
+    def extend(self, rows: Any) -> int:
+        """Write rows, all or none, and give the number of the first."""
+        count, first = rows._batch[0], self.written
+        kept = min(count, self.capacity)
+        start = (first + count - kept) % self.capacity
+        index: Any = slice(start, start + kept)
+        if index.stop > self.capacity:
+            index = torch.arange(start, index.stop) % self.capacity
+        with torch.no_grad():
+            target = self._allocated(rows) if self.rows is None else self.rows
+            rows = rows if kept == count else rows[-kept:]
+            if not put_quickly(target, index, rows):
+                check_same_keys(target, rows)
+                run(target._put_rows(Index.parse(index, target._batch), rows, Mode()))
+        self.rows, self.written = target, first + count
+        return first
+
+    def restore(self, rows: Any, written: int) -> None:
+        """Hold these rows alone, in these places."""
+        fresh = Ring(self.capacity, self.device, self._scratch_dir)
+        if rows is not None:
+            fresh.extend(rows)
+        self.rows, self.written = fresh.rows, written
+
+    def _allocated(self, rows: Any) -> Any:
+        allocate: Any = zeroed if self._scratch_dir is None else partial(_mapped, self._scratch_dir)
+        with torch.inference_mode(False):
+            model = rows[:1]._aliased(Tensor.detach)
+            if self._scratch_dir is not None or self.device is not None:
+                model = model._moved(self.device or torch.device("cpu"))
+            return pack(blank(model, self.capacity), allocate, copying=False)
+
+
+def blank(model: Any, capacity: int) -> Any:
+    """So many empty rows like those of a record. Its dense tensors take no memory."""
+
+    def like(entry: Entry) -> Entry:
+        if isinstance(entry, Tensor):
+            return entry.new_zeros(()).expand(capacity, *entry.shape[1:])
+        if isinstance(entry, Core):
+            return blank(entry._dense(), capacity)
+        return as_leaf(as_leaf(entry)._blank((capacity,), 1))._map(Tensor.clone)
+
+    data = {key: like(entry) for key, entry in model._data.items()}
+    names = model._names and (None, *model._names[1:])
+    return new(model._kin, data, (capacity, *model._batch[1:]), traits_of(names, model._device))
+
+
+def check_same_keys(held: Core, rows: Core) -> None:
+    """A row that lacked a key would keep the value of the one that it replaces."""
+    ours, theirs = ({path: None for path, _ in record._walk()} for record in (held, rows))
+    hint = "The first rows of a buffer settle its keys"
+    faults = [Fault(path, "a value", "nothing", hint) for path in ours if path not in theirs]
+    faults += [Fault(path, "nothing", "a value", hint) for path in theirs if path not in ours]
+    if faults:
+        raise ValidationError(faults, type(held).__name__)
+
+
+def _mapped(directory: FilePath, shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
+    descriptor, path = tempfile.mkstemp(".rows", "typedtd-replay-", directory)
+    os.close(descriptor)
+    mapped = None
+    try:
+        tensor = MemoryMappedTensor.zeros(shape, dtype=dtype, filename=path, existsok=True)
+        mapped = map_of(tensor.untyped_storage())
+    finally:
+        if sys.platform == "win32" and mapped is not None:
+            mapped.delete_when_unused()
+        else:
+            os.unlink(path)  # noqa: PTH108 (the map outlives the name, so a kill leaves nothing)
+    return tensor.as_subclass(Tensor)

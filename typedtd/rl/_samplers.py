@@ -1,0 +1,210 @@
+"""The ways to choose a replay buffer's rows.
+
+A sampler is not told of writes. It catches up when it is next used, so a write costs the same with
+each, and may come from another process.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._keys import NestedKey, to_path
+from ._episodes import boundary_paths, last_steps
+from ._ring import Ring
+from ._tree import Places, WeightTree
+
+
+class Sampler:
+    """The base of the samplers. One serves one buffer."""
+
+    _ring: Ring
+
+    def _attach(self, ring: Ring) -> None:
+        if hasattr(self, "_ring"):
+            raise ValueError(f"this {type(self).__name__} already serves a buffer; make another")
+        self._ring = ring
+        self._restore({})
+
+    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
+        """Places in the ring, of which `written` rows have been written."""
+        raise NotImplementedError
+
+    def _weights(self, places: Tensor) -> Tensor:
+        """What undoes the sampler's bias."""
+        return torch.ones(len(places))
+
+    def _settings(self) -> dict[str, Any]:
+        """What must be the same when a checkpoint is loaded."""
+        return {}
+
+    def _state(self, written: int) -> dict[str, Tensor]:
+        """What a checkpoint holds."""
+        return {}
+
+    def _restore(self, state: dict[str, Tensor]) -> None:
+        """Take what `_state` gave; or given nothing, start anew."""
+
+
+class RandomSampler(Sampler):
+    """Every row is as likely, and may come twice."""
+
+    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
+        size = min(written, self._ring.capacity)
+        return torch.randint(size, (count,), generator=generator, device="cpu")
+
+
+class SamplerWithoutReplacement(Sampler):
+    """Every row once, in a random order, and then again. Later rows join the next pass.
+
+    The last batch of a pass may be short. With `drop_last` it is skipped.
+    """
+
+    _left: Tensor
+
+    def __init__(self, *, drop_last: bool = False) -> None:
+        self._drop_last = drop_last
+
+    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
+        if len(self._left) < (count if self._drop_last else 1):
+            size = min(written, self._ring.capacity)
+            if self._drop_last and size < count:
+                raise ValueError(f"cannot sample {count:,} distinct rows: the buffer has {size:,}")
+            self._left = torch.randperm(size, generator=generator, device="cpu")
+        places, self._left = self._left[:count], self._left[count:]
+        return places
+
+    def _settings(self) -> dict[str, Any]:
+        return {"drop_last": self._drop_last}
+
+    def _state(self, written: int) -> dict[str, Tensor]:
+        return {"left": self._left}
+
+    def _restore(self, state: dict[str, Tensor]) -> None:
+        self._left = state["left"].clone() if state else torch.zeros(0, dtype=torch.int64)
+
+
+class _Weighted(Sampler):
+    """Draws in proportion to a weight for each place."""
+
+    def _restore(self, state: dict[str, Tensor]) -> None:
+        self._tree, self._seen = WeightTree(self._ring.capacity), 0
+
+    def _catch_up(self, written: int) -> None:
+        if written != self._seen:
+            self._weigh(max(self._seen, written - self._ring.capacity), written)
+            self._seen = written
+
+    def _places(self, first: int, end: int) -> Places:
+        return np.arange(first, end) % self._ring.capacity
+
+    def _weigh(self, first: int, end: int) -> None:
+        """Take in the rows with these numbers."""
+        raise NotImplementedError
+
+    def _why_none(self) -> str:
+        raise NotImplementedError
+
+    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
+        self._catch_up(written)
+        if not self._tree.total:
+            raise ValueError(f"cannot sample: {self._why_none()}")
+        return torch.from_numpy(self._tree.draw(count, generator))
+
+
+class PrioritizedSampler(_Weighted):
+    """A row's chance is in proportion to `(priority + eps) ** alpha`.
+
+    A new row has the greatest priority so far, which is at least 1. A sample's weights are
+    `chance ** -beta`, scaled so that the greatest that the buffer could give is 1.
+    """
+
+    _greatest: float
+
+    def __init__(self, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-8) -> None:
+        if not all([0 <= value < math.inf for value in (alpha, beta, eps)]):
+            raise ValueError(f"alpha, beta and eps are from 0 up, not {alpha}, {beta} and {eps}")
+        self._alpha, self._eps = alpha, eps
+        self.beta: float = beta
+        """It may be changed at any time, and a checkpoint holds it."""
+
+    def _weigh(self, first: int, end: int) -> None:
+        self._tree.set(self._places(first, end), self._greatest)
+
+    def _why_none(self) -> str:
+        return "every priority is 0"
+
+    def _update(self, places: Tensor, priorities: Tensor, written: int) -> None:
+        weights = (priorities.numpy() + self._eps) ** self._alpha
+        self._catch_up(written)
+        self._tree.set(places.numpy(), weights)
+        self._greatest = float(weights.max(initial=self._greatest))
+
+    def _weights(self, places: Tensor) -> Tensor:
+        weights = (self._tree.weights[places.numpy()] / self._tree.least) ** -self.beta
+        return torch.from_numpy(weights).to(torch.get_default_dtype())
+
+    def _settings(self) -> dict[str, Any]:
+        return {"alpha": self._alpha, "eps": self._eps}
+
+    def _state(self, written: int) -> dict[str, Tensor]:
+        self._catch_up(written)
+        return {
+            "weights": torch.from_numpy(self._tree.weights[: min(written, self._ring.capacity)]),
+            "greatest": torch.tensor(self._greatest, dtype=torch.float64),
+            "beta": torch.tensor(self.beta, dtype=torch.float64),
+            "seen": torch.tensor(written),
+        }
+
+    def _restore(self, state: dict[str, Tensor]) -> None:
+        super()._restore(state)
+        self._greatest = (1 + self._eps) ** self._alpha
+        if state:
+            self._tree.set(np.arange(len(state["weights"])), state["weights"].numpy())
+            self._greatest, self.beta = float(state["greatest"]), float(state["beta"])
+            self._seen = int(state["seen"])
+
+
+class SliceSampler(_Weighted):
+    """Runs of `slice_len` consecutive steps of one trajectory, each run as likely.
+
+    `sample(n)` then has the batch size `[n, slice_len]`. Trajectories are told apart as by
+    `split_trajectories`. Give the steps ids if they come from several environments or actors.
+    """
+
+    def __init__(
+        self,
+        slice_len: int,
+        *,
+        trajectory_key: NestedKey | None = None,
+        done_key: NestedKey | None = None,
+    ) -> None:
+        if type(slice_len) is not int or slice_len < 1:
+            raise ValueError(f"slice_len is a number of steps from 1 up, not {slice_len!r}")
+        self._length, self._keys = slice_len, (trajectory_key, done_key)
+
+    def _weigh(self, first: int, end: int) -> None:
+        """A place weighs 1 if a run starts there. The new rows may complete earlier ones."""
+        ring, reach = self._ring, self._length - 1
+        places = self._places(max(first - reach, end - ring.capacity, 0), end)
+        ids, flags = boundary_paths(ring.rows, *self._keys)
+        steps = ring.rows._kept([*ids, *flags], True, True)._rows_at(torch.from_numpy(places))
+        ends = np.pad(last_steps(steps, ids, flags).numpy(force=True).cumsum(), (1, 0))
+        starts = np.arange(len(places))
+        is_whole = ends[np.minimum(starts + reach, len(places))] == ends[starts]
+        self._tree.set(places, is_whole.astype(np.float64))
+
+    def _why_none(self) -> str:
+        return f"no trajectory in the buffer has {self._length:,} consecutive steps"
+
+    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
+        starts = super()._draw(count, written, generator)
+        return (starts[:, None] + torch.arange(self._length, device="cpu")) % self._ring.capacity
+
+    def _settings(self) -> dict[str, Any]:
+        keys = [None if key is None else list(to_path(key)) for key in self._keys]
+        return {"slice_len": self._length, "trajectory_key": keys[0], "done_key": keys[1]}
