@@ -127,24 +127,28 @@ class _Drawing:
     def _tensor(self, spec: TensorSpec, shape: Shape) -> torch.Tensor:
         limits, dtype = spec.constraints or Constraints(), spec.dtype
         if dtype is None or isinstance(dtype, Family):
-            usable = [
-                d for d in _USUAL[dtype] if d.is_complex or _is_range(*limits.closed_range(d))
-            ]
+            usable = [d for d in _USUAL[dtype] if d.is_complex or limits.is_satisfiable(d)]
             dtype = self._draw(st.sampled_from(usable))
         assert isinstance(dtype, torch.dtype)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._draw(st.integers(0, 2**32 - 1)))
-            tensor = limits.draw(shape, dtype, torch.device("cpu"))
             if dtype.is_complex or limits.one_hot or limits.multiple_of:
-                return tensor
-            # Uniform values never land on a bound, or on zero, or leave the first unit.
-            low, high = limits.closed_range(dtype)
-            edges = [min(max(value, low), high) for value in (0, -1, 100)]
-            edges += [edge for edge in (low, high) if abs(edge) < 2**15]
-            for edge in self._draw(st.lists(st.sampled_from(edges), max_size=2)):
-                tensor = torch.where(torch.rand(shape) < 0.3, tensor.new_full((), edge), tensor)
-        return tensor
+                return limits.draw(shape, dtype, torch.device("cpu"))
+            picks = self._draw(st.lists(st.integers(0, 4), max_size=2))
+            return limits.by_element().assemble(
+                shape, lambda each, part: _with_edges(each, part, dtype, picks)
+            )
 
 
-def _is_range(low: Any, high: Any) -> bool:
-    return bool(low <= high)
+def _with_edges(
+    limits: Constraints, shape: Shape, dtype: torch.dtype, picks: list[int]
+) -> torch.Tensor:
+    """Uniform values never land on a bound, or on zero, or leave the first unit. These do."""
+    tensor = limits.draw(shape, dtype, torch.device("cpu"))
+    low, high = limits.closed_range(dtype)
+    edges = [min(max(value, low), high) for value in (0, -1, 100)]
+    edges += [edge for edge in (low, high) if abs(edge) < 2**15]
+    for pick in picks:
+        edge = tensor.new_full((), edges[pick % len(edges)])
+        tensor = torch.where(torch.rand(shape) < 0.3, edge, tensor)
+    return tensor

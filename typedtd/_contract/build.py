@@ -18,6 +18,7 @@ from .._errors import brief
 from .._leaves import MetaData, NonTensor
 from .._record import TensorCollection, TensorDict
 from .._schema import UNSET, Finite, OneHot, Options, Unbatched, fill
+from .._schema.bounds import ORDERED, to_bound
 from .._shapes import is_ragged, parse_dims
 from .._typed import TypedTensorDict
 from .._typed.builder import RecordMeta
@@ -188,11 +189,21 @@ def is_empty_container(value: Any) -> bool:
 def _constraints(data: dict[str, Any]) -> list[Any]:
     made = []
     for name, limit in data.get("constraints", {}).items():
-        number = decode(limit, {})
-        if not isinstance(number, (int, float)):
+        bound = bound_in(limit)
+        if isinstance(bound, tuple) and ("bounded" in data or name not in ORDERED):
             raise ValueError(f"the bound {brief(limit)} is not a number")
-        made.append(MARKERS[name] if name in MARKERS else BOUNDS[name](number))
+        made.append(MARKERS[name] if name in MARKERS else BOUNDS[name](bound))
     return made
+
+
+def bound_in(data: Any) -> Any:
+    """The number, or the nested tuples, that a constraint's data stands for."""
+    try:
+        return to_bound(decode(data, {}))
+    except ValueError:
+        raise ValueError(
+            f"the bound {brief(data)} is not a number, or a regular array of numbers"
+        ) from None
 
 
 def enum_in(data: Any, member: str) -> Any:

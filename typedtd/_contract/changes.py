@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from .._errors import dotted
 from .._shapes import Dims, align, is_name, is_ragged, parse_dims
 from .._values.codec import decode
 from .build import DTYPES
+from .limits import implies, limits_text
 
 Data = dict[str, Any]
 Path = tuple[str, ...]
@@ -145,7 +145,10 @@ def _field(was: Data, now: Data, shapes: _Shapes) -> Iterator[tuple[str, frozens
     if was.get("constraints") != now.get("constraints"):
         integral = all("int" in field.get("dtype", "").lower() for field in (was, now))
         looser = implies(was.get("constraints", {}), now.get("constraints", {}), integral)
-        yield f"constraints {_limits(was)} became {_limits(now)}", NOTHING if looser else DATA
+        yield (
+            f"constraints {limits_text(was)} became {limits_text(now)}",
+            NOTHING if looser else DATA,
+        )
     yield from _presence(was, now)
     if was.get("merges") != now.get("merges"):
         yield ("merge was added", NOTHING) if now.get("merges") else ("merge was removed", CODE)
@@ -175,35 +178,6 @@ def _presence(was: Data, now: Data) -> Iterator[tuple[str, frozenset[str]]]:
 def _admits(new: str | None, old: str | None) -> bool:
     family = DTYPES.get(new or "")
     return new is None or (isinstance(family, Family) and DTYPES.get(old or "") in family.members)
-
-
-def _limits(field: Data) -> str:
-    limits = field.get("constraints", {}).items()
-    texts = [name if limit is True else f"{name}={decode(limit, {})}" for name, limit in limits]
-    return ", ".join(texts) or "none"
-
-
-def implies(old: Data, new: Data, integral: bool = False) -> bool:
-    """Whether every value that satisfies the old constraints satisfies the new."""
-    old, new = decode(old, {}), decode(new, {})
-
-    def edge(limits: Data, strict: str, loose: str, sign: int) -> tuple[float, bool]:
-        edges = [
-            (sign * limits[name], name == strict) for name in (strict, loose) if name in limits
-        ]
-        limit, excluded = max(edges, default=(-math.inf, False))
-        if integral and math.isfinite(limit):
-            return (math.floor(limit) + 1 if excluded else math.ceil(limit)), False
-        return limit, excluded
-
-    sides = [("gt", "ge", 1), ("lt", "le", -1), ("", "min_length", 1), ("", "max_length", -1)]
-    bounded = all(math.isfinite(edge(old, *side)[0]) for side in sides[:2])
-    return (
-        all(edge(old, *side) >= edge(new, *side) for side in sides)
-        and ("multiple_of" not in new or old.get("multiple_of", math.nan) % new["multiple_of"] == 0)
-        and ("finite" not in new or "finite" in old or bounded or integral)
-        and ("one_hot" not in new or "one_hot" in old)
-    )
 
 
 class _Shapes:
@@ -412,7 +386,7 @@ def type_text(data: Any, opened: bool = False) -> str:
         args = [type_text(arg, opened) for arg in data["args"]]
         return " | ".join(args) if data["of"] == "union" else f"{data['of']}[{', '.join(args)}]"
     if "bounded" in data:
-        limits = [_limits(data)] * bool(data["constraints"]) + [data.get("opaque")]
+        limits = [limits_text(data)] * bool(data["constraints"]) + [data.get("opaque")]
         return f"{type_text(data['bounded'], opened)} with {', '.join(filter(None, limits))}"
     if "literal" in data:
         return f"Literal{data['literal']}"

@@ -16,7 +16,16 @@ from typing import Any
 from .._dtypes import Family
 from .._values.codec import decode
 from .._values.typedata import BOUNDS, NAMED
-from .build import DTYPES, MARKERS, OPTIONS, PLAIN, enum_in, identifier, is_empty_container
+from .build import (
+    DTYPES,
+    MARKERS,
+    OPTIONS,
+    PLAIN,
+    bound_in,
+    enum_in,
+    identifier,
+    is_empty_container,
+)
 
 Data = dict[str, Any]
 
@@ -201,7 +210,7 @@ class _Writer:
             self._name("typedtd", repr(MARKERS[name]))
             if name in MARKERS
             else self._name("annotated_types", BOUNDS[name].__name__)
-            + f"({quoted(decode(limit, {}))})"
+            + f"({quoted(bound_in(limit))})"
             for name, limit in data.get("constraints", {}).items()
         ]
 

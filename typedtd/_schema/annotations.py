@@ -19,10 +19,11 @@ from typing_extensions import NotRequired, Required
 from .._dtypes import BY_NAME, INTEGERS, Complex, Family, Floating, Integer, dtype_name, holds
 from .._errors import SchemaError, brief
 from .._leaves import Branch, MetaData, NonTensor, Rows
-from .._shapes import Dims, is_ragged, parse_dims
+from .._shapes import Dims, is_ragged, parse_dims, spell
 from .._values import ValueType, value_type
 from .._values.typedata import flattened
 from .._values.types import UNIONS, type_name
+from .bounds import ORDERED, aligned, from_numbers, shape_of, to_bound
 from .constraints import Constraints, Finite, OneHot
 from .markers import UNSET, Fill, Marker, Options, Unbatched
 from .model import Field
@@ -276,15 +277,7 @@ def _constrained(constraints: Constraints, extra: Any) -> Constraints:
     if extra is Finite or getattr(extra, "allow_inf_nan", None) is False:
         return dataclasses.replace(constraints, finite=True)
     if name := _BOUNDS.get(type(extra)):
-        limit, before = getattr(extra, name), getattr(constraints, name)
-        limit = limit.item() if isinstance(limit, np.generic) else limit
-        if not isinstance(limit, (int, float)) or limit != limit:
-            raise _Malformed(f"the bound {extra} must be a number")
-        if name == "multiple_of" and (before not in (None, limit) or not 0 < limit < math.inf):
-            raise _Malformed("it takes one MultipleOf, of a positive number")
-        if before is not None:
-            limit = max(limit, before) if name[0] == "g" else min(limit, before)
-        changes: dict[str, Any] = {name: limit}
+        changes: dict[str, Any] = {name: _limit(name, extra, getattr(constraints, name))}
         return dataclasses.replace(constraints, **changes)
     if isinstance(extra, (type, np.dtype)):
         known = _FAMILIES.get(extra) or BY_NAME.get(getattr(extra, "__name__", str(extra)))  # type: ignore[arg-type]
@@ -304,7 +297,44 @@ def _constrained(constraints: Constraints, extra: Any) -> Constraints:
     return constraints  # another library's note
 
 
+def _limit(name: str, extra: Any, before: Any) -> Any:
+    """A constraint's bound, or at each element the tighter of it and an earlier one."""
+    try:
+        limit = to_bound(getattr(extra, name))
+    except ValueError as error:
+        raise _Malformed(f"the bound {brief(extra)} {error}") from None
+    if name == "multiple_of" and (
+        before not in (None, limit) or shape_of(limit) or not 0 < limit < math.inf
+    ):
+        raise _Malformed("it takes one MultipleOf, of a positive number")
+    if before is None:
+        return limit
+    try:
+        shape, pairs = aligned(limit, before)
+    except ValueError:
+        shapes = f"{list(shape_of(before))} and {list(shape_of(limit))}"
+        raise _Malformed(f"its `{name}` bounds have the shapes {shapes}. Keep one") from None
+    return from_numbers(list(map(max if name[0] == "g" else min, pairs)), shape)
+
+
+def _check_span(name: str, span: tuple[int, ...], shape: Dims | None) -> None:
+    """The declared shape must show that a bound broadcasts, so that no value can fail to."""
+    last = (shape or ())[-len(span) :]
+    if len(last) < len(span) or any(
+        dim == "..." or is_ragged(dim) or size not in (1, dim)
+        for dim, size in zip(last, span, strict=True)
+    ):
+        declared = "no declared shape" if shape is None else f"the shape {spell(shape)!r}"
+        raise _Malformed(
+            f"its `{name}` bound of shape {list(span)} does not fit {declared}. "
+            f"End the shape in fixed sizes that it broadcasts to, as in {spell(span)!r}"
+        )
+
+
 def _check_constraints(limits: Constraints, dtype: Any, shape: Dims | None) -> None:
+    for name in ORDERED:
+        if span := shape_of(getattr(limits, name)):
+            _check_span(name, span, shape)
     if limits.one_hot and (not shape or is_ragged(shape[-1]) or shape[-1] == "..."):
         raise _Malformed('OneHot needs a last dimension of one size, as in "classes"')
     ordered = limits.to_dict().keys() - {"finite", "one_hot"}
@@ -313,9 +343,9 @@ def _check_constraints(limits: Constraints, dtype: Any, shape: Dims | None) -> N
     if ordered:
         exact = dtype in INTEGERS or dtype is torch.bool
         judged = dtype if exact else torch.int64 if dtype is Integer else torch.float64
-        low, high = limits.closed_range(judged)
-        if low > high:
-            raise _Malformed(f"no {dtype_name(dtype or judged)} satisfies {limits.to_dict()}")
+        for each in limits.by_element().distinct:
+            if not each.is_satisfiable(judged):
+                raise _Malformed(f"no {dtype_name(dtype or judged)} satisfies {each.to_dict()}")
 
 
 def _check_options(field: Field) -> None:

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import assert_in_graph, is_compiling
-from .._dtypes import dtype_name, integer_range
+from .._compat import assert_in_graph, is_compiling, run_while_tracing
+from .._dtypes import dtype_name, holds, integer_range
 from .._errors import brief, mismatch
 from .._leaves import Shape
+from .bounds import ORDERED, Bound, aligned, bound_text, mapped, number_at, numbers_in, shape_of
 from .markers import Marker
 
 Finite: Final[Marker] = Marker("Finite")
@@ -35,6 +37,8 @@ class _Rule(NamedTuple):
     """Elementwise, or over the last dimension."""
     summary: Callable[[Tensor], Tensor] | None = None
     """A cheap reduction. If the rule holds for it, it holds for every element."""
+    bound: Bound | None = None
+    """The bound, if it differs by element. It may be long, so `text` leaves it out."""
 
 
 class Offence(NamedTuple):
@@ -49,36 +53,53 @@ class Offence(NamedTuple):
 class Constraints:
     """What every value of a field must satisfy. NaN satisfies no bound."""
 
-    gt: float | None = None
-    ge: float | None = None
-    lt: float | None = None
-    le: float | None = None
+    gt: Bound | None = None
+    ge: Bound | None = None
+    lt: Bound | None = None
+    le: Bound | None = None
     multiple_of: float | None = None
     finite: bool = False
     one_hot: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The constraints that are set."""
-        pairs = dataclasses.asdict(self).items()
+        pairs = [(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)]
         return {name: value for name, value in pairs if value is not None and value is not False}
+
+    def by_element(self) -> Elements:
+        """These constraints as ones whose bounds are numbers."""
+        if tuple in (type(self.gt), type(self.ge), type(self.lt), type(self.le)):
+            return _elements(self)
+        return Elements((), (self,), (0,))
+
+    def is_satisfiable(self, dtype: torch.dtype) -> bool:
+        """Whether each element's bounds admit some value of a real dtype."""
+        ranges = [limits.closed_range(dtype) for limits in self.by_element().distinct]
+        return all(low <= high for low, high in ranges)
 
     def offences(self, values: Tensor, rank: int) -> Iterator[Offence]:
         """Each broken rule, with a mask over the first `rank` dimensions."""
         summaries: dict[Any, Tensor] = {}  # rules share them
         for rule in self._rules():
             if is_compiling():
-                assert_in_graph(rule.holds(values).all(), f"expected {rule.text}")
+                assert_in_graph(
+                    rule.holds(values).all(), f"expected {_spelled(rule.text, rule.bound)}"
+                )
             elif values.numel() and not values.is_meta:
                 yield from _scan(rule, values.detach(), rank, summaries)
 
     def _rules(self) -> list[_Rule]:
         rules = []
         for name, symbol in _SYMBOLS.items():
-            if (limit := getattr(self, name)) is not None:
+            if type(limit := getattr(self, name)) is tuple:
+                within = functools.partial(_within_each, name, limit)
+                rules.append(_Rule(f"values {symbol}", within, None, limit))
+            elif limit is not None:
                 within = functools.partial(_within, name, limit)
                 rules.append(_Rule(f"values {symbol} {limit}", within, _extremes))
         if self.finite:
-            rules.insert(0, _Rule("finite values", _is_finite, _extremes if rules else _total))
+            summary = _extremes if any([rule.summary for rule in rules]) else _total
+            rules.insert(0, _Rule("finite values", _is_finite, summary))
         if (step := self.multiple_of) is not None:
             rules.append(_Rule(f"multiples of {step}", functools.partial(_is_multiple, step)))
         if self.one_hot:
@@ -92,6 +113,8 @@ class Constraints:
             return (hot == torch.arange(shape[-1], device=device)).to(dtype)
         if dtype.is_complex:
             return torch.rand(shape, dtype=torch.complex128, device=device).to(dtype)
+        if (elements := self.by_element()).shape:
+            return elements.assemble(shape, lambda each, part: each.draw(part, dtype, device))
         low, high = self.closed_range(dtype)
         if low > high:
             raise mismatch(f"bounds that some {dtype_name(dtype)} lies within", str(self.to_dict()))
@@ -109,7 +132,7 @@ class Constraints:
         return (counts.double() * step if isinstance(step, float) else counts * step).to(dtype)
 
     def closed_range(self, dtype: torch.dtype) -> tuple[Any, Any]:
-        """The least and the greatest value of a real dtype that the bounds admit."""
+        """The least and the greatest value of a real dtype that the bounds, all numbers, admit."""
         low: Any
         high: Any
         if dtype.is_floating_point:
@@ -122,19 +145,58 @@ class Constraints:
                 low, high = (max(low, edge), high) if name[0] == "g" else (low, min(high, edge))
         return low, high
 
+    def bounded_sides(self) -> tuple[bool, bool]:
+        """Whether the bounds, all numbers, close the lower side, and the upper."""
+        return (
+            self.gt not in (None, -math.inf) or self.ge not in (None, -math.inf),
+            self.lt not in (None, math.inf) or self.le not in (None, math.inf),
+        )
+
     def _narrowed(self, low: Any, high: Any, span: float) -> tuple[Any, Any]:
         """Keep a side that has no bound near the other one, or near zero."""
-        has_low = any(limit is not None and limit > -math.inf for limit in (self.gt, self.ge))
-        has_high = any(limit is not None and limit < math.inf for limit in (self.lt, self.le))
+        has_low, has_high = self.bounded_sides()
         if not has_low:
             low = max(low, high - span if has_high and high <= 0 else 0)
         return low, high if has_high else min(high, low + span)
 
 
+class Elements(NamedTuple):
+    """Which constraints hold at each element of some trailing dimensions."""
+
+    shape: Shape
+    distinct: tuple[Constraints, ...]
+    which: tuple[int, ...]
+    """For each element in order, its place in `distinct`."""
+
+    def assemble(self, shape: Shape, make: Callable[[Constraints, Shape], Tensor]) -> Tensor:
+        """A tensor of a shape, with one call of `make` for all elements that are bounded alike."""
+        if len(self.distinct) == 1:
+            return make(self.distinct[0], shape)
+        rank = len(shape) - len(self.shape)
+        which = np.broadcast_to(np.reshape(self.which, self.shape), shape[rank:]).ravel()
+        counts = np.bincount(which, minlength=len(self.distinct)).tolist()
+        pairs = zip(self.distinct, counts, strict=True)
+        grouped = torch.cat([make(each, (*shape[:rank], count)) for each, count in pairs], -1)
+        order = torch.tensor(which.argsort(kind="stable").argsort(), device=grouped.device)
+        return grouped[..., order].reshape(shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _elements(constraints: Constraints) -> Elements:
+    shape, rows = aligned(*[getattr(constraints, name) for name in ORDERED])
+    places: dict[tuple[Any, ...], int] = {}
+    which = tuple([places.setdefault(row, len(places)) for row in rows])
+    distinct = [
+        dataclasses.replace(constraints, **dict(zip(ORDERED, row, strict=True))) for row in places
+    ]
+    return Elements(shape, tuple(distinct), which)
+
+
 def _scan(
     rule: _Rule, values: Tensor, rank: int, summaries: dict[Any, Tensor]
 ) -> Iterator[Offence]:
-    rows = values if rank or values.ndim > 1 else values[None]
+    spanned = len(shape_of(rule.bound))  # a piece must hold these dimensions whole
+    rows = values if rank or values.ndim > max(spanned, 1) else values[None]
     lead = max(rank, 1)
     mask, found = None, ""
     step = max(1, _PIECE * len(rows) // rows.numel())
@@ -150,10 +212,14 @@ def _scan(
             if mask is None:
                 mask = bad.new_zeros(rows.shape[:lead])
                 first = torch.unravel_index(bad.reshape(-1).byte().argmax(), bad.shape)
-                found = _number(piece[tuple(map(int, first))])
+                place = tuple(map(int, first))
+                found = _number(piece[place])
+                if spanned:
+                    place = place[-spanned:]
+                    found += f" at {list(place)} (bound {number_at(rule.bound, place)})"
             mask[start : start + step] = bad.reshape(*piece.shape[:lead], -1).any(-1)
     if mask is not None:
-        yield Offence(rule.text, found, mask if rank else mask.any())
+        yield Offence(_spelled(rule.text, rule.bound), found, mask if rank else mask.any())
 
 
 def _number(value: Tensor) -> str:
@@ -197,7 +263,7 @@ def _edge(name: str, limit: float, dtype: torch.dtype) -> Any:
     if dtype.is_floating_point:
         if abs(limit) > torch.finfo(dtype).max:
             return limit
-        edge = torch.tensor(limit, dtype=dtype)
+        edge = torch.tensor(limit, dtype=dtype, device="cpu")
         if name in ("gt", "lt") and dtype.itemsize > 1:
             edge = edge.nextafter(edge.new_tensor(math.inf if name == "gt" else -math.inf))
         return edge.item()
@@ -222,6 +288,46 @@ def _within(name: str, limit: float, tensor: Tensor) -> Tensor:
     if tensor.dtype is torch.uint64:
         tensor, edge = _flip_sign(tensor), edge - 2**63
     return tensor >= edge if is_lower else tensor <= edge  # type: ignore[no-any-return]
+
+
+def _within_each(name: str, bound: Bound, tensor: Tensor) -> Tensor:
+    """`_within`, for a bound that differs by element."""
+    if tensor.is_complex():
+        return torch.zeros_like(tensor, dtype=torch.bool)
+    tensor = _widened(tensor)
+    edges, dtype, possible = _edges(name, bound, tensor.dtype)
+    tensor = _flip_sign(tensor) if tensor.dtype is torch.uint64 else tensor.to(dtype)
+    test = name if dtype.is_floating_point else f"{name[0]}e"
+    within: Tensor = getattr(operator, test)(tensor, tensor.new_tensor(edges))
+    return within if possible is None else within & within.new_tensor(possible)
+
+
+@run_while_tracing
+def _spelled(text: str, bound: Bound | None) -> str:
+    return text if bound is None else f"{text} {bound_text(bound)}"
+
+
+@run_while_tracing
+def _edges(name: str, bound: Bound, dtype: torch.dtype) -> tuple[Any, torch.dtype, Any]:
+    """What to compare with, in which dtype, and which elements can pass at all if some cannot."""
+    return _cached_edges(name, bound, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_edges(name: str, bound: Bound, dtype: torch.dtype) -> tuple[Any, torch.dtype, Any]:
+    if dtype.is_floating_point:
+        if all(holds(dtype, number) for number in numbers_in(bound)):
+            return mapped(float, bound), dtype, None
+        return mapped(lambda number: float(_edge("ge", number, dtype)), bound), torch.float64, None
+    low, high = integer_range(dtype)
+    edges = mapped(lambda number: _edge(name, number, dtype), bound)
+    possible = mapped(lambda edge: edge <= high if name[0] == "g" else edge >= low, edges)
+    shift = 2**63 * (dtype is torch.uint64)
+    return (
+        mapped(lambda edge: min(max(edge, low), high) - shift, edges),
+        torch.int64 if shift else dtype,
+        None if all(numbers_in(possible)) else possible,
+    )
 
 
 def _is_multiple(step: float, tensor: Tensor) -> Tensor:

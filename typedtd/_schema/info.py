@@ -14,6 +14,7 @@ from .._leaves import MetaData
 from .._shapes import spell
 from .._values.codec import encode
 from .._values.typedata import class_name, default_data, type_data
+from .bounds import mapped
 from .markers import Fill
 from .model import Field, Schema
 from .objects import RecordSpec
@@ -31,8 +32,11 @@ class FieldInfo:
     dtype: torch.dtype | Family | None = None
     shape: tuple[int | str, ...] | None = None
     """The dimensions after the batch, or None for any."""
-    constraints: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """Some of `gt`, `ge`, `lt`, `le`, `multiple_of`, `finite` and `one_hot`."""
+    constraints: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Some of `gt`, `ge`, `lt`, `le`, `multiple_of`, `finite` and `one_hot`.
+
+    The first four are numbers, or nested tuples if they differ by element.
+    """
     type: Any = None
     """The `T` of a metadata or per-row field, or the class of a nested record."""
     schema: SchemaInfo | None = None
@@ -51,7 +55,7 @@ class FieldInfo:
             "kind": self.kind,
             "dtype": self.dtype and dtype_name(self.dtype),
             "shape": None if self.shape is None else spell(self.shape),
-            "constraints": {name: encode(limit) for name, limit in self.constraints.items()}
+            "constraints": {k: mapped(encode, v, list) for k, v in self.constraints.items()}
             or None,
             "type": self._type_data(),
             "schema": self.schema and self.schema.to_dict(),

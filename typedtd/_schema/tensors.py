@@ -120,7 +120,7 @@ class TensorSpec(Spec):
         batch = self._batch(scope)
         if isinstance(value, (list, tuple)) and math.prod(batch) == 0:
             unnest(value, batch)
-            return torch.empty((*batch, *self._known_sizes(scope)), dtype=self._made_dtype())
+            return torch.empty((*batch, *self._known_sizes(scope)), dtype=self.made_dtype())
         return convert(value, self.dtype, batch)
 
     def _known_sizes(self, scope: Scope) -> Shape:
@@ -128,7 +128,8 @@ class TensorSpec(Spec):
         dims = [dim for dim in self.shape or () if dim != "..." and not is_ragged(dim)]
         return tuple([dim if isinstance(dim, int) else scope.dims.get(dim, 0) for dim in dims])
 
-    def _made_dtype(self) -> torch.dtype:
+    def made_dtype(self) -> torch.dtype:
+        """The dtype of a value that is made up for the field."""
         if isinstance(self.dtype, Family):
             return self.dtype.default
         return self.dtype or torch.get_default_dtype()
@@ -136,14 +137,14 @@ class TensorSpec(Spec):
     def default(self, options: Options, scope: Scope) -> Any:
         if not isinstance(options.default, Fill):
             return super().default(options, scope)
-        value, dtype, device = options.default.value, self._made_dtype(), scope.intake.device
+        value, dtype, device = options.default.value, self.made_dtype(), scope.intake.device
         if callable(value):
             place = device or torch.empty(()).device
             return self._make(scope, lambda shape: value(torch.Size(shape), dtype, place))
         return self._make(scope, lambda shape: from_number(value, dtype, device, shape))
 
     def draw(self, scope: Scope) -> Any:
-        dtype, device = self._made_dtype(), scope.intake.device
+        dtype, device = self.made_dtype(), scope.intake.device
         if scope.intake.draw == "zeros":
             return self._make(scope, lambda shape: torch.zeros(shape, dtype=dtype, device=device))
         if scope.intake.draw == "expanded zeros":
@@ -223,7 +224,7 @@ class RaggedSpec(TensorSpec):
 
     def _no_rows(self, scope: Scope) -> Ragged:
         rest, device = self._known_sizes(scope), scope.intake.device
-        values = torch.empty((0, *rest), dtype=self._made_dtype(), device=device)
+        values = torch.empty((0, *rest), dtype=self.made_dtype(), device=device)
         lengths = torch.zeros(scope.batch, dtype=torch.int64, device=device)
         return Ragged(values, Partition.of(lengths), self.axis(len(rest) + 1))
 

@@ -11,6 +11,7 @@ import torch
 from .._dtypes import dtype_name
 from .._record import TensorCollection
 from .._schema import FieldInfo, SchemaInfo
+from .._schema.bounds import bound_text
 from .._shapes import spell
 from .._values.types import type_name
 from .spelling import Speller, unused
@@ -29,7 +30,7 @@ def hover_text(field: FieldInfo) -> str:
         shape = f"[{', '.join(dims + ['...'] * (field.shape is None))}]"
         sort = dtype_name(field.dtype) if field.dtype else type_name(field.type or torch.Tensor)
         limits = [
-            f"{_SYMBOLS[name]} {limit}" if name in _SYMBOLS else name.replace("_", "-")
+            f"{_SYMBOLS[name]} {bound_text(limit)}" if name in _SYMBOLS else name.replace("_", "-")
             for name, limit in field.constraints.items()
         ]
         text = ", ".join([f"{sort} {shape}", *limits])

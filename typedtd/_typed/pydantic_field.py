@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from .._dtypes import Family
 from .._errors import ValidationError, brief, mismatch
 from .._schema import Field, RecordSpec, Schema, TensorSpec
-from .._shapes import rank_of
+from .._schema.bounds import ORDERED, number_at, shape_of
+from .._shapes import Dims, rank_of
 from .loose import loosened
 
 
@@ -63,6 +65,14 @@ def _parsed_fields(cls: Any, value: Mapping[Any, Any], frame: set[str]) -> Any:
     return cls._parsed(fields, outer.get("batch_size"), None, outer.get("names"), {})
 
 
+def _limits(spec: TensorSpec) -> dict[str, Any]:
+    return spec.constraints.to_dict() if spec.constraints else {}
+
+
+def _shared_limits(spec: TensorSpec) -> dict[str, Any]:
+    return {name: limit for name, limit in _limits(spec).items() if not shape_of(limit)}
+
+
 class _Shown:
     """The schema of a record's JSON, for documentation. It cannot tie sizes across fields."""
 
@@ -89,12 +99,9 @@ class _Shown:
         if not isinstance(spec, TensorSpec):
             row, rank = self._handler.generate_schema(spec.facts()["type"]), 0
         elif rank_of(spec.shape) is None:
-            return core.union_schema([self._number(spec), core.list_schema()])
+            return core.union_schema([self._number(spec, _shared_limits(spec)), core.list_schema()])
         else:
-            row, rank = self._number(spec), len(spec.shape or ())
-            for dim in reversed(spec.shape or ()):
-                size = dim if isinstance(dim, int) else None
-                row = core.list_schema(row, min_length=size, max_length=size)
+            row, rank = self._array(spec, spec.shape or (), _limits(spec)), len(spec.shape or ())
         if not spec.is_batched:
             return row
         deeper = core.any_schema()
@@ -103,11 +110,25 @@ class _Shown:
         rows = core.list_schema(row)
         return core.union_schema([rows, row, core.list_schema(rows), deeper])
 
-    def _number(self, spec: TensorSpec) -> Any:
+    def _array(self, spec: TensorSpec, dims: Dims, limits: dict[str, Any]) -> Any:
+        if not dims:
+            return self._number(spec, limits)
+        spanning = {k: bound for k, bound in limits.items() if len(shape_of(bound)) == len(dims)}
+        items = [
+            self._array(
+                spec, dims[1:], limits | {k: number_at(b, (at,)) for k, b in spanning.items()}
+            )
+            for at in range(max(map(len, spanning.values()), default=1))
+        ]
+        if len(items) > 1:
+            return self._core.tuple_schema(items)
+        size = dims[0] if isinstance(dims[0], int) else None
+        return self._core.list_schema(items[0], min_length=size, max_length=size)
+
+    def _number(self, spec: TensorSpec, limits: dict[str, Any]) -> Any:
         core = self._core
         dtype = spec.dtype.default if isinstance(spec.dtype, Family) else spec.dtype
-        limits = spec.constraints.to_dict() if spec.constraints else {}
-        bounds = {name: limits[name] for name in ("gt", "ge", "lt", "le") if name in limits}
+        bounds = {k: limit for k, limit in limits.items() if k in ORDERED and abs(limit) < math.inf}
         if dtype is torch.bool:
             return core.bool_schema()
         if dtype is not None and not dtype.is_floating_point:
