@@ -36,7 +36,7 @@ class Step(State):
 def errors(q: nn.Module, frozen: nn.Module, batch: Step) -> Tensor:
     with torch.no_grad():
         best = q(batch.next.obs).argmax(-1, keepdim=True)
-        after = frozen(batch.next.obs).gather(-1, best).squeeze(-1)
+        after: Tensor = frozen(batch.next.obs).gather(-1, best).squeeze(-1)
         target = batch.next.reward + batch.discount * after * ~batch.next.terminated
     return torch.gather(q(batch.obs), -1, batch.action[:, None]).squeeze(-1) - target
 

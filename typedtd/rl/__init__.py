@@ -1,5 +1,6 @@
 """The data layer of reinforcement learning, in which the schema is the spec."""
 
+from ._checking import check_env
 from ._collector import Collector
 from ._primer import Primer
 from ._replay import ReplayBuffer, SampleInfo
@@ -11,6 +12,7 @@ from ._samplers import (
     SamplerWithoutReplacement,
     SliceSampler,
 )
+from ._spaces import from_space, step_class, to_space
 from ._trajectories import split_trajectories, step_mdp
 
 __all__ = [
@@ -24,9 +26,13 @@ __all__ = [
     "Sampler",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "check_env",
+    "from_space",
     "gae",
     "n_step_returns",
     "n_step_transitions",
     "split_trajectories",
+    "step_class",
     "step_mdp",
+    "to_space",
 ]

@@ -204,6 +204,6 @@ def _outcome_form(
     if inner is None:
         return ["terminated", "truncated"], torch.get_default_dtype()
     reward = inner.fields["reward"].spec if "reward" in inner.fields else None
-    dtype = reward._made_dtype() if isinstance(reward, TensorSpec) else torch.get_default_dtype()
+    dtype = reward.made_dtype() if isinstance(reward, TensorSpec) else torch.get_default_dtype()
     flags = [flag for flag in FLAGS if flag in inner.fields]
     return flags, dtype if dtype.is_floating_point else torch.get_default_dtype()
