@@ -9,7 +9,7 @@ import numpy as np
 
 from .._leaves import Shape
 
-Bound: TypeAlias = "float | tuple[Bound, ...]"
+Bound: TypeAlias = float | tuple["Bound", ...]
 
 ORDERED = ("gt", "ge", "lt", "le")
 """The constraints that may differ by element."""

@@ -181,8 +181,7 @@ class Elements(NamedTuple):
         return grouped[..., order].reshape(shape)
 
 
-@functools.lru_cache(maxsize=256)
-def _elements(constraints: Constraints) -> Elements:
+def _group_elements(constraints: Constraints) -> Elements:
     shape, rows = aligned(*[getattr(constraints, name) for name in ORDERED])
     places: dict[tuple[Any, ...], int] = {}
     which = tuple([places.setdefault(row, len(places)) for row in rows])
@@ -190,6 +189,9 @@ def _elements(constraints: Constraints) -> Elements:
         dataclasses.replace(constraints, **dict(zip(ORDERED, row, strict=True))) for row in places
     ]
     return Elements(shape, tuple(distinct), which)
+
+
+_elements: Callable[[Constraints], Elements] = functools.lru_cache(256)(_group_elements)
 
 
 def _scan(
@@ -313,8 +315,7 @@ def _edges(name: str, bound: Bound, dtype: torch.dtype) -> tuple[Any, torch.dtyp
     return _cached_edges(name, bound, dtype)
 
 
-@functools.lru_cache(maxsize=256)
-def _cached_edges(name: str, bound: Bound, dtype: torch.dtype) -> tuple[Any, torch.dtype, Any]:
+def _find_edges(name: str, bound: Bound, dtype: torch.dtype) -> tuple[Any, torch.dtype, Any]:
     if dtype.is_floating_point:
         if all(holds(dtype, number) for number in numbers_in(bound)):
             return mapped(float, bound), dtype, None
@@ -328,6 +329,9 @@ def _cached_edges(name: str, bound: Bound, dtype: torch.dtype) -> tuple[Any, tor
         torch.int64 if shift else dtype,
         None if all(numbers_in(possible)) else possible,
     )
+
+
+_cached_edges: Callable[..., tuple[Any, torch.dtype, Any]] = functools.lru_cache(256)(_find_edges)
 
 
 def _is_multiple(step: float, tensor: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from .._record.core import (
     traits_of,
 )
 from .._record.files import Layout, checked_layout
+from .._record.interop.tensordict_objects import ForeignContainer, is_foreign, viewed
 from .._record.lazy import LazyStackedTensorDict
 from .._record.packed import pack
 from .._schema import Intake, Schema, SchemaInfo, Scope, describe_schema, to_columns
@@ -168,18 +169,23 @@ class _Typed(TensorCollection):
         return new(cls, Live(source, cls._schema), source._batch, source._derived_traits())
 
     @classmethod
-    def from_tensordict(cls, tensordict: TensorCollection) -> Self:
+    def from_tensordict(cls, tensordict: TensorCollection | ForeignContainer) -> Self:
         """A checked, zero-copy view of another record. A change to either shows in both.
+
+        The other may also be one of the tensordict library's containers, or a tensorclass.
 
         Keys that this class does not declare ride along unchecked. Defaults for fields that the
         record lacks are added to it, and a field that it holds under another of its names is
         renamed to the stored one.
         """
-        if not isinstance(tensordict, TensorCollection):
-            raise TypeError(
-                f"expected a typedtd record, not {describe(tensordict)}; see from_dict()"
-            )
-        return cls._checked_view(tensordict)
+        if isinstance(tensordict, TensorCollection):
+            return cls._checked_view(tensordict)
+        if is_foreign(tensordict):
+            return cls._checked_view(viewed(tensordict, cls._schema))
+        raise TypeError(
+            f"expected a typedtd record or a tensordict, not {describe(tensordict)}; "
+            "see from_dict()"
+        )
 
     @classmethod
     def _checked_view(cls, tensordict: Any) -> Self:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
@@ -44,6 +43,8 @@ class Outline:
 
 Part: TypeAlias = Outline | TensorSpec | Objects
 
+_classes: dict[Outline, type[TypedTensorDict]] = {}
+
 
 def nested_name(name: str, key: str) -> str:
     """The name of the class of a nested record: `StepObs`."""
@@ -57,9 +58,12 @@ def check_keys(keys: Any) -> None:
             raise mismatch("keys that are strings", brief(key))
 
 
-@functools.cache  # so that records of one outline can be joined, also after a pickle
 def record_class(outline: Outline) -> type[TypedTensorDict]:
-    """The class that declares an outline's fields."""
+    """The class that declares an outline's fields. There is one, so its records can be joined."""
+    return _classes.get(outline) or _classes.setdefault(outline, _new_class(outline))
+
+
+def _new_class(outline: Outline) -> type[TypedTensorDict]:
     keys = [key for key, _ in outline.fields]
     annotations: dict[str, Any] = {}
     body: dict[str, Any] = {"__module__": __name__, "_recipe": (record_class, (outline,))}

@@ -1,0 +1,53 @@
+"""Records to and from tensordict's containers."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, TypeVar, overload
+
+from .._errors import brief, missing_extra
+from .._leaves import describe
+from .._record import TensorCollection, TensorDict
+from .._record.interop.tensordict_objects import exported, is_foreign, viewed
+from .._typed import TypedTensorDict
+
+_R = TypeVar("_R", bound=TypedTensorDict)
+
+
+def to_tensordict(record: TensorCollection) -> Any:
+    """A record as a `tensordict.TensorDict`, or a lazy stack of them, around the same tensors.
+
+    In-place writes to tensors show in both, and gradients flow. A key that is set on one does not
+    appear in the other, so TorchRL can add its outputs. The schema and locks stay behind.
+    """
+    if not isinstance(record, TensorCollection):
+        raise TypeError(f"expected a typedtd record, not {describe(record)}")
+    try:
+        importlib.import_module("tensordict")
+    except ImportError as error:
+        raise missing_extra("torchrl", error, "tensordict") from error
+    return exported(record)
+
+
+@overload
+def from_tensordict(td: object, into: None = None) -> TensorDict: ...
+@overload
+def from_tensordict(td: object, into: type[_R]) -> _R: ...
+def from_tensordict(td: object, into: type[TypedTensorDict] | None = None) -> TensorCollection:
+    """One of tensordict's containers, or a tensorclass, as a record around the same tensors.
+
+    In-place writes to tensors show in both. The record has its own keys, and `td` is not changed;
+    `into.from_tensordict(td)` gives a live view instead.
+
+    Args:
+        td: The container.
+        into: A class to check it against. Keys that the class does not declare ride along
+            unchecked. By default the record is plain.
+    """
+    if not is_foreign(td):
+        raise TypeError(f"expected one of tensordict's containers, not {describe(td)}")
+    if into is None:
+        return viewed(td, None)._copy()  # type: ignore[no-any-return]
+    if not (isinstance(into, type) and issubclass(into, TypedTensorDict)):
+        raise TypeError(f"into is a TypedTensorDict class, not {brief(into)}")
+    return into._checked_view(viewed(td, into._schema)._copy())._copy()  # type: ignore[no-any-return]
