@@ -65,6 +65,14 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     )
     from ._typed import TypedTensorDict, derive, schema_of
     from ._typed.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
+    from .nn import (
+        TensorClassModuleBase,
+        TensorClassModuleWrapper,
+        TensorDictParams,
+        as_tensordict_module,
+        from_module,
+        from_modules,
+    )
     from .testing import assert_close
 
     TensorDictBase = TensorCollection
@@ -101,13 +109,17 @@ __all__ = [
     "SchemaError",
     "SchemaInfo",
     "TensorClass",
+    "TensorClassModuleBase",
+    "TensorClassModuleWrapper",
     "TensorCollection",
     "TensorDict",
     "TensorDictBase",
+    "TensorDictParams",
     "TypedTensorDict",
     "Unbatched",
     "UnbatchedTensor",
     "ValidationError",
+    "as_tensordict_module",
     "assert_allclose_td",
     "assert_close",
     "cat",
@@ -121,6 +133,8 @@ __all__ = [
     "from_dataclass",
     "from_dict",
     "from_h5",
+    "from_module",
+    "from_modules",
     "from_namedtuple",
     "from_pandas",
     "from_pytree",

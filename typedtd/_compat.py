@@ -35,6 +35,7 @@ __all__ = [
     "higher_order_name",
     "is_compiling",
     "is_mapped",
+    "module_tables",
     "no_torch_function",
     "ragged_dim",
     "raw_storage_of",
@@ -50,6 +51,7 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
+    "version_of",
     "view_base",
     "without_subclasses",
 ]
@@ -130,6 +132,16 @@ def is_mapped(tensor: Tensor) -> bool:
 def ragged_dim(jagged: Tensor) -> int:
     """The dimension in which the rows of a jagged tensor differ."""
     return int(jagged._ragged_idx)  # type: ignore[attr-defined]
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A number that every in-place write raises; None for a tensor that keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """A module's own parameters, buffers and submodules: the dicts, which take any tensor."""
+    return module._parameters, module._buffers, module._modules
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:

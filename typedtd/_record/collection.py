@@ -28,6 +28,7 @@ from .interop import Interop
 from .joins import stack
 from .masking import Masking
 from .memory import Memory
+from .modules import Modules
 from .naming import Naming
 from .operators import Operators
 from .packing import Packing
@@ -66,6 +67,7 @@ class TensorCollection(
     Memory,
     Datasets,
     Interop,
+    Modules,
     Display,
 ):
     """Any record: named tensors, and other values, that share leading batch dimensions."""

@@ -61,12 +61,13 @@ _set = object.__setattr__  # typed records define __setattr__, which is slower
 
 def new(cls: type[R], data: Mapping[str, Entry], batch: Shape, traits: Traits | None = None) -> R:
     """A record of entries that are known to fit."""
-    record = object.__new__(cls)
     if cls._schema is None:
+        record: R = object.__new__(cls._plain if cls._is_module else cls)  # type: ignore[assignment]
         record._data = data  # type: ignore[assignment]
         record._batch = batch
         record._traits = traits
         return record
+    record = object.__new__(cls)
     _set(record, "_data", data)
     _set(record, "_batch", batch)
     _set(record, "_traits", traits)
@@ -91,10 +92,13 @@ class Core(Branch):
     _schema: ClassVar[Schema | None] = None
     _plain: ClassVar[type[TensorDict]]
     """The class of results that have no schema."""
+    _is_module: ClassVar[bool] = False
+    """Whether it is also an `nn.Module`, which the records that are made from it are not."""
     # Later modules, which stand on the finished class, supply these.
     _ragged: ClassVar[Any]
     _ragged_of: ClassVar[Any]
     _stacked: ClassVar[Any]
+    _params: ClassVar[Any]
 
     @property
     def _kin(self) -> type[Any]:

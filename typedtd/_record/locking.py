@@ -77,7 +77,7 @@ class Locking(Core):
     def __enter__(self) -> Self:
         undos = self._traits.undos if self._traits else ()
         if not undos:
-            raise TypeError("`with` works on what lock_(), unlock_() and to() return")
+            raise TypeError("`with` works on what lock_(), unlock_(), to() and to_module() return")
         if isinstance(undos[-1], Bracket):
             undos[-1].begin()
         self._change_traits(undos=(*undos, undos[-1]))

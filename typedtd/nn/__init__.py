@@ -1,1 +1,39 @@
-"""Modules that take and give records."""
+"""Modules that read and write records."""
+
+from ._base import TensorDictModuleBase, TensorDictModuleWrapper
+from ._composite import CompositeDistribution
+from ._cudagraphs import CudaGraphModule
+from ._dispatch import dispatch
+from ._distributions import Delta, NormalParamExtractor
+from ._ensemble import EnsembleModule
+from ._interaction import InteractionType, interaction_type, set_interaction_type
+from ._module import TensorDictModule, as_tensordict_module
+from ._params import TensorDictParams, from_module, from_modules
+from ._probabilistic import ProbabilisticTensorDictModule
+from ._probabilistic_sequence import ProbabilisticTensorDictSequential
+from ._sequence import TensorDictSequential
+from ._typed import TensorClassModuleBase, TensorClassModuleWrapper
+
+__all__ = [
+    "CompositeDistribution",
+    "CudaGraphModule",
+    "Delta",
+    "EnsembleModule",
+    "InteractionType",
+    "NormalParamExtractor",
+    "ProbabilisticTensorDictModule",
+    "ProbabilisticTensorDictSequential",
+    "TensorClassModuleBase",
+    "TensorClassModuleWrapper",
+    "TensorDictModule",
+    "TensorDictModuleBase",
+    "TensorDictModuleWrapper",
+    "TensorDictParams",
+    "TensorDictSequential",
+    "as_tensordict_module",
+    "dispatch",
+    "from_module",
+    "from_modules",
+    "interaction_type",
+    "set_interaction_type",
+]

@@ -1,0 +1,193 @@
+"""Parameters as records."""
+
+import copy
+import pickle
+from typing import Annotated
+
+import pytest
+import tensordict
+import torch
+from support import refused
+from torch import Tensor, nn
+
+import typedtd
+from typedtd import LockedError, TensorDict, TensorDictParams, TypedTensorDict
+from typedtd.nn import EnsembleModule, TensorDictModule
+
+
+def network():
+    return nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.BatchNorm1d(3)).eval()
+
+
+def identities(module):
+    return {name: id(t) for name, t in module.state_dict(keep_vars=True).items()}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda lib, nets: lib.TensorDict.from_module(nets[0]),
+        lambda lib, nets: lib.from_module(nets[0]),
+        lambda lib, nets: lib.from_module(nets[0], use_state_dict=True),
+        lambda lib, nets: lib.TensorDict.from_module(nets[0], filter_empty=False),
+        lambda lib, nets: lib.from_modules(*nets),
+        lambda lib, nets: lib.from_modules(*nets, lazy_stack=True, lock=False),
+    ],
+)
+def test_against_tensordict(call):
+    nets = network(), network()
+    ours, theirs = call(typedtd, nets), call(tensordict, nets)
+    assert (ours.batch_size, ours.is_locked) == (theirs.batch_size, theirs.is_locked)
+    torch.testing.assert_close(ours.to_dict(), theirs.to_dict())
+    for key, tensor in ours.items(True, True):
+        assert (type(tensor), tensor.requires_grad) == (
+            type(theirs[key]),
+            theirs[key].requires_grad,
+        )
+
+
+@pytest.mark.parametrize("use_state_dict", [False, True])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_with_gives_the_module_its_own_back(inplace, use_state_dict):
+    net, other, x = network(), network(), torch.randn(4, 2)
+    before, expected = identities(net), net(x)
+    params = TensorDict.from_module(other).data
+    with (
+        pytest.raises(ZeroDivisionError),
+        params.to_module(net, inplace=inplace, use_state_dict=use_state_dict),
+    ):
+        assert net(x).equal(other(x))
+        assert (identities(net) == before) == inplace
+        assert isinstance(net[0].weight, nn.Parameter) and net[0].weight.requires_grad
+        raise ZeroDivisionError
+    assert identities(net) == before and net(x).equal(expected)
+
+
+def test_gradients_reach_the_record():
+    net, x = nn.Linear(2, 1), torch.ones(2)
+
+    def loss(params):
+        with params.to_module(net):
+            return net(x).sum()
+
+    assert torch.func.grad(loss)(TensorDict.from_module(net).data)["weight"].tolist() == [[1, 1]]
+    loss(TensorDict.from_module(net) * 2).backward()
+    assert net.weight.grad.tolist() == [[2, 2]]
+
+
+def test_a_refused_swap_changes_nothing():
+    net = network()
+    before, params = identities(net), TensorDict.from_module(network())
+    with refused("0.wieght", "Did you mean 'weight'", "9: expected a submodule"):
+        params.copy().update({("0", "wieght"): 1.0, "9": {"bias": 1.0}}).to_module(net)
+    with refused("2.bias", "shape [3]"):
+        params.copy().set(("2", "bias"), torch.ones(4)).to_module(net)
+    with refused("unflatten_keys"):
+        params.flatten_keys().to_module(net)
+    assert identities(net) == before
+    with refused("nn.Module", error=TypeError):
+        TensorDict.from_module(torch.relu)
+    with refused("weight"):
+        TensorDict.from_modules(nn.Linear(1, 1), nn.Linear(2, 1))
+
+
+def test_tied_weights_stay_tied():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    net[1].weight = net[0].weight
+    stacked = TensorDict.from_modules(net, copy.deepcopy(net))
+    assert stacked["0", "weight"] is stacked["1", "weight"]
+    shared = torch.ones(2, 2)
+    TensorDict({("0", "weight"): shared, ("1", "weight"): shared}).to_module(net)
+    assert net[0].weight is net[1].weight
+
+
+def test_a_typed_class_checks_a_module():
+    class Weights(TypedTensorDict):
+        weight: Annotated[Tensor, torch.float32, "out 2"]
+        bias: Annotated[Tensor, torch.float32, "out"]
+
+    net = nn.Linear(2, 3)
+    assert Weights.from_module(net).weight is net.weight
+    assert Weights.from_modules(net, net, expand_identical=True).bias.stride() == (0, 1)
+    with refused("weight"):
+        Weights.from_module(nn.Linear(5, 3))
+
+
+@pytest.mark.parametrize("options", [{}, {"as_module": True}, {"lazy_stack": True}], ids=str)
+def test_an_ensemble_through_vmap(options):
+    nets, x = [network() for _ in range(3)], torch.randn(4, 2)
+    params, before = typedtd.from_modules(*nets, **options), identities(nets[0])
+
+    def run(own):
+        with own.to_module(nets[0]):
+            return nets[0](x)
+
+    result = torch.vmap(run)(params)
+    torch.testing.assert_close(result, torch.stack([net(x) for net in nets]))
+    result.sum().backward()
+    assert identities(nets[0]) == before
+    assert (nets[1][0].weight.grad is not None) == ("lazy_stack" in options)
+    assert params.grad["0", "weight"].shape == (3, 3, 2)
+
+
+@pytest.mark.parametrize("expand_input", [True, False])
+def test_the_ensemble_module(expand_input):
+    ensemble = EnsembleModule(TensorDictModule(nn.Linear(2, 1), "x", "y"), 3, expand_input)
+    record = TensorDict(x=torch.randn(3, 2), batch_size=[3])
+    weight, bias = (ensemble.params_td["module", name] for name in ("weight", "bias"))
+    everything = record["x"] @ weight.mT + bias[:, None]
+    expected = everything if expand_input else everything.diagonal().T
+    torch.testing.assert_close(ensemble(record)["y"], expected)
+    assert not weight[0].equal(weight[1]) and "y" not in record
+    assert ensemble.select_out_keys("y")(record).batch_size == expected.shape[:-1]
+
+
+class Holder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        nested = {"b": torch.ones(2), "count": torch.zeros(2, dtype=torch.int64)}
+        self.params = TensorDictParams(TensorDict({"a": torch.ones(2), "n": nested}, [2]))
+
+
+def test_params_belong_to_their_parent():
+    holder = Holder()
+    params = holder.params
+    assert list(holder.state_dict()) == ["params.a", "params.n.b", "params.n.count"]
+    assert [name for name, _ in holder.named_buffers()] == ["params.n.count"]
+    (params["a"] * params["n", "b"]).sum().backward()
+    torch.optim.SGD(holder.parameters(), 1).step()
+    assert not params["n", "b"].any()
+    assert holder.double().params["a"].dtype is torch.float64
+    holder.load_state_dict(state := Holder().state_dict(), assign=True)
+    assert params["n", "count"].data_ptr() == state["params.n.count"].data_ptr()
+    assert holder.apply(lambda _: None) is holder and "count" in repr(holder)
+    assert holder.to("meta").params["n", "count"].is_meta
+
+
+def test_params_are_a_record():
+    params = Holder().params
+    params["m", "c"] = torch.zeros(2)
+    del params["a"]
+    assert [name for name, _ in params.named_parameters()] == ["n.b", "m.c"]
+    for derived in (params.data, params.clone(), params[0], params * 2, params.apply(torch.neg)):
+        assert type(derived) is type(derived["n"]) is TensorDict
+    assert torch.stack([params, params]).batch_size == (2, 2)
+    params.data["m"].add_(3)
+    assert params["m", "c"].tolist() == [3, 3]
+    params.batch_size = []
+    assert len(list(params.parameters())) == 2
+    with refused("note", "a dense tensor", "without dots", unchanged=params):
+        params.update({"ok": torch.ones(2), "note": "text", "a.b": torch.ones(2)})
+    with refused("locked", error=LockedError):
+        params.lock_()["n", "b"] = torch.ones(2)
+    assert not list(TensorDictParams(a=torch.ones(1), no_convert=True).parameters())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_params_are_copied_with_their_parent(duplicate):
+    holder = Holder()
+    holder.params.lock_()
+    other = duplicate(holder)
+    other.params.data.zero_()
+    assert not any(p.any() for p in other.parameters()) and holder.params["a"].all()
+    assert other.params.is_locked and other.params["n"].batch_size == (2,)

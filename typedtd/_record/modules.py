@@ -1,0 +1,307 @@
+"""A module's parameters and buffers as a record, and a record's tensors as a module's."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from .._compat import has_storage, is_compiling, module_tables
+from .._errors import Fault, ValidationError, brief, dotted, suggest
+from .._keys import Path, nest
+from .._leaves import describe
+from .._schema.spec import STRICT
+from .core import Core, new
+from .joins import stack
+from .locking import Locking
+
+if TYPE_CHECKING:
+    from ..nn import TensorDictParams
+    from .collection import TensorCollection, TensorDict
+
+
+class _Slot(NamedTuple):
+    """Where a module keeps a tensor, what is there, and what is to be."""
+
+    path: Path
+    table: dict[str, Any]
+    name: str
+    old: Any
+    given: Any
+
+
+class Modules(Locking):
+    """Submodules are nested records. No tensor is copied unless a method says so."""
+
+    __slots__ = ()
+
+    @overload
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: Literal[True],
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> TensorDictParams: ...
+    @overload
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: bool = False,
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> Self: ...
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: bool = False,
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> Any:
+        """A record of a module's own parameters and buffers. A typed class checks them.
+
+        Args:
+            module: The module.
+            as_module: Give a `TensorDictParams`.
+            lock: Call `lock_()`.
+            use_state_dict: Take what `state_dict()` gives, which is detached and runs its hooks.
+            filter_empty: Leave out the submodules that hold no tensor.
+        """
+        return cls._finished(_state(module, use_state_dict, filter_empty), as_module, lock)
+
+    @overload
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: Literal[True],
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> TensorDictParams: ...
+    @overload
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> Self: ...
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> Any:
+        """`from_module` of each, stacked for `vmap`: new parameters, with one row per module.
+
+        Args:
+            modules: Modules of one architecture.
+            as_module: Give a `TensorDictParams`.
+            lock: Call `lock_()`.
+            use_state_dict: As for `from_module`.
+            lazy_stack: Keep the modules' own parameters, so that gradients reach those.
+            expand_identical: Expand, and do not copy, a tensor that all the modules share.
+        """
+        if not modules:
+            raise ValueError("from_modules() needs at least one module")
+        if lazy_stack and (as_module or expand_identical):
+            raise ValueError("lazy_stack=True goes with neither as_module nor expand_identical")
+        states = [_state(module, use_state_dict, True) for module in modules]
+        if lazy_stack:
+            record = Core._stacked([cls._finished(s, False, False) for s in states], 0, None)
+            return Locking.lock_(record) if lock else record
+        return cls._finished(_ensemble(states, expand_identical), as_module, lock)
+
+    @classmethod
+    def _finished(cls, record: Any, as_module: bool, lock: bool) -> Any:
+        if cls._schema is not None:
+            record = cls._adopt(record, record._batch, STRICT)
+        if as_module or cls._is_module:
+            record = Core._params(record, no_convert=True)
+        if lock:
+            record._lock()
+        return record
+
+    def to_module(
+        self,
+        module: nn.Module,
+        *,
+        inplace: bool | None = None,
+        return_swap: bool = True,
+        swap_dest: TensorCollection | None = None,
+        use_state_dict: bool = False,
+        non_blocking: bool = False,
+        preserve_module_state: bool = True,
+    ) -> TensorDict:
+        """Give a module these tensors, all or none, and return a record of those that it had.
+
+        In a `with` statement, the module gets its own back at the end.
+
+        Args:
+            module: The module. It keeps the tensors that this record has no key for.
+            inplace: Copy the values into the module's tensors. No gradient reaches this record.
+            return_swap: If false, return an empty record, which `with` does not take.
+            swap_dest: A record to put the old tensors in, and return.
+            use_state_dict: Go through `load_state_dict()`, which runs its hooks.
+            non_blocking: Do not wait for the copies of `inplace`.
+            preserve_module_state: Make a parameter of a tensor that takes a parameter's place
+                and has no gradient of its own, so that the module can still be trained.
+        """
+        _check_module(module)
+        faults: list[Fault] = []
+        if use_state_dict:
+            table = module.state_dict(keep_vars=True)
+            leaves = [(path, e) for path, e in self._walk() if not isinstance(e, Core)]
+            slots = [_slot(path, [table], ".".join(path), e, faults) for path, e in leaves]
+        else:
+            slots = _slots(self, module, (), faults)
+        for slot in () if faults else slots:
+            faults += _misfits(slot, bool(inplace or use_state_dict))
+        if faults:
+            raise ValidationError(faults, f"the tensors for {type(module).__name__}")
+        olds = [s.old.detach().clone() if inplace and return_swap else s.old for s in slots]
+        kept = [(s.path, old) for s, old in zip(slots, olds, strict=True) if return_swap]
+        swap: Any = self._plain(nest(kept))
+        if swap_dest is not None:
+            swap = swap_dest._update(dict(swap._data), False, True)
+        values = [slot.given for slot in slots]
+        if preserve_module_state and not (inplace or use_state_dict or is_compiling()):
+            values = _as_parameters(slots)
+        install = partial(_install, module, slots, bool(inplace), use_state_dict, non_blocking)
+        install(values)
+        if return_swap:
+            swap._undo_with(lambda _: install(olds))
+        return swap  # type: ignore[no-any-return]
+
+
+def _check_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"expected an nn.Module, not {brief(module)}")
+
+
+def _state(module: nn.Module, use_state_dict: bool, filter_empty: bool) -> Any:
+    _check_module(module)
+    if use_state_dict:
+        return Core._plain({tuple(k.split(".")): v for k, v in module.state_dict().items()})
+    parameters, buffers, children = module_tables(module)
+    data = {k: t for table in (parameters, buffers) for k, t in table.items() if t is not None}
+    for name, child in children.items():
+        if child is not None:
+            inner = _state(child, False, filter_empty)
+            if inner._data or not filter_empty:
+                data[name] = inner
+    return new(Core._plain, data, ())
+
+
+def _ensemble(states: list[Any], expand_identical: bool) -> Any:
+    """The stack of several modules' tensors, as leaves of the graph. Tied ones stay tied."""
+    if any([nn.parameter.is_lazy(tensor) for state in states for tensor in state._tensors()]):
+        raise ValueError("a lazy module has no shapes yet. Call it once, or pass lazy_stack=True")
+    with torch.no_grad():
+        record = stack(states)
+    made: dict[tuple[int, ...], Tensor] = {}
+    for path, entry in record._walk():
+        if isinstance(entry, Tensor):
+            sources = [state._find(path) for state in states]
+            first, identity = sources[0], tuple(map(id, sources))
+            if expand_identical and len(set(identity)) == 1:
+                entry = first.detach().expand(entry.shape)
+            if isinstance(first, nn.Parameter):
+                entry = nn.Parameter(entry, first.requires_grad)
+            record._owner(path)[0]._data[path[-1]] = made.setdefault(identity, entry)
+    return record
+
+
+def _slots(record: Core, module: nn.Module, path: Path, faults: list[Fault]) -> list[_Slot]:
+    parameters, buffers, children = module_tables(module)
+    slots = []
+    for name, entry in record._data.items():
+        if not isinstance(entry, Core):
+            tables = [parameters, buffers]
+            if name not in parameters and name not in buffers and name in vars(module):
+                tables.append(vars(module))  # a tensor that is a plain attribute
+            slots.append(_slot((*path, name), tables, name, entry, faults))
+        elif children.get(name) is not None:
+            slots += _slots(entry, children[name], (*path, name), faults)
+        else:
+            expected = f"a submodule of {type(module).__name__}"
+            faults.append(Fault((*path, name), expected, "an unknown key", suggest(name, children)))
+    return slots
+
+
+def _slot(
+    path: Path, tables: list[dict[str, Any]], name: str, given: Any, faults: list[Fault]
+) -> _Slot:
+    for table in tables:
+        if isinstance(table.get(name), Tensor):
+            return _Slot(path, table, name, table[name], given)
+    hint = suggest(name, [key for table in tables for key in table if key != name])
+    if len(path) == 1 and "." in name:
+        hint = "Call unflatten_keys() first"
+    faults.append(Fault(path, "a parameter or buffer of the module", "an unknown key", hint))
+    return _Slot(path, {}, name, None, given)
+
+
+def _misfits(slot: _Slot, exact: bool) -> list[Fault]:
+    """Leading dimensions may come and go, as some modules broadcast over their parameters."""
+    old, given = slot.old, slot.given
+    if not isinstance(given, Tensor):
+        return [Fault(slot.path, "a tensor", describe(given))]
+    if isinstance(old, nn.UninitializedParameter) or isinstance(given, nn.UninitializedParameter):
+        return []
+    rank = min(old.ndim, given.ndim)
+    if exact and (old.shape != given.shape or old.dtype != given.dtype):
+        return [Fault(slot.path, describe(old), describe(given))]
+    if old.shape[old.ndim - rank :] != given.shape[given.ndim - rank :]:
+        hint = f"That is the shape of the module's {dotted(slot.path)}"
+        return [Fault(slot.path, f"shape {list(old.shape)}", describe(given), hint)]
+    return []
+
+
+def _as_parameters(slots: list[_Slot]) -> list[Tensor]:
+    made: dict[int, Tensor] = {}  # tied weights stay tied
+    for _, _, _, old, given in slots:
+        is_bare = type(given) is Tensor and not given.requires_grad and has_storage(given)
+        if is_bare and isinstance(old, nn.Parameter) and not given.is_inference():
+            trainable = old.requires_grad and (given.is_floating_point() or given.is_complex())
+            if torch.autograd.forward_ad.unpack_dual(given).tangent is None:  # type: ignore[no-untyped-call]
+                made[id(given)] = nn.Parameter(given, trainable)
+    return [made.get(id(slot.given), slot.given) for slot in slots]
+
+
+def _install(
+    module: nn.Module,
+    slots: list[_Slot],
+    inplace: bool,
+    use_state_dict: bool,
+    non_blocking: bool,
+    values: list[Any],
+) -> None:
+    pairs = list(zip(slots, values, strict=True))
+    if use_state_dict:
+        module.load_state_dict({s.name: v for s, v in pairs}, strict=False, assign=not inplace)
+    elif inplace:
+        with torch.no_grad():
+            for slot, value in pairs:
+                slot.old.copy_(value, non_blocking=non_blocking)
+    else:
+        for slot, value in pairs:
+            slot.table[slot.name] = value

@@ -1,0 +1,143 @@
+"""How every module reads its inputs from a record, and writes its outputs to one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from .._errors import ValidationError, brief
+from .._keys import NestedKey, Path, from_path, nest, to_path, unravel_key
+from .._leaves import describe
+from .._record import Core, TensorDict
+from .._record.core import new
+from .._record.shortcuts import peek, set_quickly
+from .._schema import UNSET, RecordSpec, Schema
+
+Keys: TypeAlias = NestedKey | Sequence[NestedKey]
+"""One key, or a list of them. A tuple is one nested key."""
+
+IGNORED = "_"
+"""As an out key, drops the output; as an in key, reads None."""
+
+
+def to_keys(keys: Any, what: str) -> list[NestedKey]:
+    """A user's key, or list of keys, each in its shortest spelling."""
+    if not isinstance(keys, Iterable):
+        raise TypeError(f"{what} is a key or a list of keys, not {brief(keys)}")
+    return [unravel_key(key) for key in ([keys] if isinstance(keys, (str, tuple)) else keys)]
+
+
+def suffixed(key: NestedKey, suffix: str) -> NestedKey:
+    """The key beside another, with a longer last name."""
+    path = to_path(key)
+    return from_path((*path[:-1], path[-1] + suffix))
+
+
+def overlaps(key: NestedKey, others: Iterable[NestedKey]) -> bool:
+    """Whether a key is one of some others, lies inside one, or holds one."""
+    path = to_path(key)
+    return any([path[: len(p)] == p[: len(path)] for p in [to_path(other) for other in others]])
+
+
+def declared_keys(schema: Schema, path: Path = (), within: tuple[Schema, ...] = ()) -> list[Any]:
+    """The stored key of every field that is not a typed record, at every depth."""
+    keys = []
+    for key, field in schema.fields.items():
+        inner = field.spec.cls._schema if isinstance(field.spec, RecordSpec) else None
+        if inner is None or inner in (schema, *within):
+            keys.append(from_path((*path, key)))
+        else:
+            keys += declared_keys(inner, (*path, key), (schema, *within))
+    return keys
+
+
+def declares(schema: Schema | None, path: Path) -> bool:
+    """Whether a record of a schema may hold a key."""
+    if schema is None or not path:
+        return True
+    field = schema.fields.get(schema.aliases.get(path[0], path[0]))
+    if field is None or not isinstance(field.spec, RecordSpec):
+        return field is not None and len(path) == 1
+    return declares(field.spec.cls._schema, path[1:])
+
+
+def check_inplace(inplace: object) -> None:
+    """Raise unless it is one of the values of `inplace`."""
+    if inplace not in (True, False, "empty"):
+        raise ValueError(f"inplace is True, False or 'empty', not {brief(inplace)}")
+
+
+def check_record(value: object, what: str) -> None:
+    """Raise unless a value is a record."""
+    if not isinstance(value, Core):
+        raise TypeError(f"{what} must be a typedtd record, not {describe(value)}")
+
+
+def read(record: Any, key: NestedKey, strict: bool = True) -> Any:
+    """The value at a key. Unless `strict`, None for a key that the record could have and lacks."""
+    entry = record._data.get(key) if type(key) is str else peek(record, key)
+    if type(entry) is Tensor:
+        return entry
+    if key == IGNORED:
+        return None
+    path = to_path(key)
+    if strict and not record._has(path):
+        record._owner(path)
+        raise KeyError(f"the optional field {key!r} of this {type(record).__name__} is unset")
+    return record._get(path, UNSET, False)
+
+
+def present(record: Any, keys: Iterable[NestedKey]) -> list[tuple[NestedKey, Any]]:
+    """The entries that a record has at some keys, ready for `write`."""
+    return [(key, record._find(to_path(key))) for key in keys if record._has(to_path(key))]
+
+
+def destination(record: Any, inplace: bool | str, out: Any) -> Any:
+    """The record that a module's outputs go to."""
+    if out is not None:
+        check_record(out, "tensordict_out")
+        return out
+    if inplace == "empty":
+        return new(TensorDict, {}, record._batch, record._derived_traits())
+    return record if inplace else new(TensorDict, {}, ())
+
+
+def write(record: Any, pairs: Sequence[tuple[NestedKey, Any]]) -> Any:
+    """Bind keys to values, all or none, and return the record."""
+    replaced: list[tuple[dict[str, Any], str, Any]] = []
+    for key, value in pairs:
+        if not _bind_quickly(record, key, value, replaced):
+            break
+    else:
+        return record
+    for data, name, old in reversed(replaced):
+        if old is None:
+            data.pop(name, None)
+        else:
+            data[name] = old
+    return record._update(nest(pairs), False, False)
+
+
+def _bind_quickly(record: Any, key: Any, value: Any, replaced: list[Any]) -> bool:
+    """Only answers yes or no. `replaced` hears what to put back if a later key is refused."""
+    data, schema = record._data, record._schema
+    if type(data) is not dict or type(value) is not Tensor:
+        return False
+    if type(key) is not str:
+        child = data.get(key[0])
+        if not isinstance(child, Core) or record._locked or (schema and schema.check_values):
+            return False
+        return _bind_quickly(child, key[1:] if key[2:] else key[1], value, replaced)
+    if schema is None:
+        replaced.append((data, key, data.get(key)))
+        return set_quickly(record, key, value)
+    if key not in schema.fields:
+        return False
+    replaced.append((data, key, data.get(key)))
+    try:
+        record._setters[schema.fields[key].name](record, value)
+    except (ValidationError, RuntimeError):
+        return False
+    return True

@@ -1,0 +1,138 @@
+"""What all modules with `in_keys` and `out_keys` share."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from torch import nn
+from typing_extensions import Self
+
+from .._errors import brief
+from .._keys import NestedKey, to_path
+from .._record import Core, TensorCollection
+from ._access import check_record, to_keys
+from ._dispatch import dispatched
+
+
+class TensorDictModuleBase(nn.Module):
+    """A module whose `forward` takes a record and returns one.
+
+    A subclass lists the keys that it reads in `in_keys`, and those that it writes in `out_keys`,
+    as attributes of the class or of the instance.
+    """
+
+    in_keys: list[NestedKey]
+    out_keys: list[NestedKey]
+
+    _all_out_keys: list[NestedKey] | None = None
+    """What `out_keys` was before some were selected."""
+    _writes_selected: ClassVar[bool] = False
+    """Whether `forward` itself leaves out the keys that are not selected."""
+    _drops_unselected: bool = False
+
+    @staticmethod
+    def is_tdmodule_compatible(module: object) -> bool:
+        """Whether something has `in_keys` and `out_keys`."""
+        return hasattr(module, "in_keys") and hasattr(module, "out_keys")
+
+    @property
+    def out_keys_source(self) -> list[NestedKey]:
+        """Every key that the module computes, selected or not."""
+        return self.out_keys if self._all_out_keys is None else self._all_out_keys
+
+    def select_out_keys(self, *out_keys: NestedKey) -> Self:
+        """From now on, write only these of the module's keys."""
+        known, selected = (
+            to_keys(list(keys), "out_keys") for keys in (self.out_keys_source, out_keys)
+        )
+        if unknown := [key for key in selected if key not in known]:
+            raise ValueError(f"cannot select {unknown}: the out keys are {brief(known)}")
+        self._all_out_keys, self.out_keys = known, selected
+        if not (self._writes_selected or self._drops_unselected):
+            self._drops_unselected = True
+            self.register_forward_hook(_drop_unselected)
+        return self
+
+    def reset_out_keys(self) -> Self:
+        """Undo `select_out_keys`."""
+        self.out_keys, self._all_out_keys = self.out_keys_source, None
+        return self
+
+    def reset_parameters_recursive(
+        self, parameters: TensorCollection | None = None
+    ) -> TensorCollection | None:
+        """Call every submodule's `reset_parameters`: on `parameters` if given, and return them."""
+        if parameters is not None:
+            with TensorCollection.to_module(parameters, self, preserve_module_state=False):
+                self.reset_parameters_recursive()
+            return parameters
+        for module in self.modules():
+            if module is not self and callable(reset := getattr(module, "reset_parameters", None)):
+                reset()
+        return None
+
+    def extra_repr(self) -> str:
+        """The keys."""
+        names = [name for name in ("in_keys", "out_keys") if hasattr(self, name)]
+        return ", ".join([f"{name}={getattr(self, name)}" for name in names])
+
+
+def _drop_unselected(module: Any, args: Any, output: Any) -> None:
+    if isinstance(output, Core):
+        record: Any = output
+        kept = to_keys([*module.in_keys, *module.out_keys], "keys")
+        paths = [to_path(key) for key in module.out_keys_source if key not in kept]
+        record._without([path for path in paths if not record._is_declared(path)], True)
+
+
+class Transform(TensorDictModuleBase):
+    """This package's modules, which all take their arguments in one way."""
+
+    _writes_selected: ClassVar[bool] = True
+
+    def forward(
+        self,
+        tensordict: Any = None,
+        *args: Any,
+        tensordict_out: TensorCollection | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Read a record's `in_keys`, and return the record that `out_keys` were written to.
+
+        That is `tensordict_out` if it is given. A typed record refuses a key that its class does
+        not declare, and then nothing is written. Given tensors, by position or by name, in place
+        of a record, it returns the outputs.
+        """
+        if not isinstance(tensordict, Core):
+            if tensordict_out is not None:
+                check_record(tensordict, "with tensordict_out, the input")
+            return dispatched(self, tensordict, args, kwargs)
+        if args or kwargs:
+            if kwargs or len(args) > 1 or tensordict_out is not None:
+                raise TypeError("after a record, a module takes only tensordict_out")
+            tensordict_out = args[0]
+        return self._transform(tensordict, tensordict_out)
+
+    def _transform(self, record: Any, out: Any) -> Any:
+        raise NotImplementedError
+
+    def _selected(self, pairs: list[tuple[NestedKey, Any]]) -> list[tuple[NestedKey, Any]]:
+        if self._all_out_keys is None:
+            return pairs
+        return [pair for pair in pairs if pair[0] in self.out_keys]
+
+
+class TensorDictModuleWrapper(TensorDictModuleBase):
+    """A base for modules that add to another, `td_module`, whose keys they start with."""
+
+    def __init__(self, td_module: TensorDictModuleBase) -> None:
+        super().__init__()
+        if not self.is_tdmodule_compatible(td_module):
+            raise TypeError(f"expected a module with in_keys and out_keys, not {brief(td_module)}")
+        self.td_module: TensorDictModuleBase = td_module
+        self.in_keys = list(td_module.in_keys)
+        self.out_keys = list(td_module.out_keys)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the wrapped module."""
+        return self.td_module(*args, **kwargs)

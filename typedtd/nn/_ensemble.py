@@ -1,0 +1,66 @@
+"""Several copies of a module, run at once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._errors import brief, mismatch
+from .._record import TensorCollection, TensorDict
+from ._access import destination, present, write
+from ._base import TensorDictModuleBase, Transform
+from ._params import TensorDictParams
+
+
+class EnsembleModule(Transform):
+    """Runs a module under `vmap` with several sets of parameters, each initialised anew.
+
+    The result is a new record, whose first dimension goes over the copies.
+
+    Args:
+        module: The module. Its own parameters are left unused; the copies are in `params_td`.
+        num_copies: How many.
+        expand_input: Give every copy the whole input. If false, each gets one row of it.
+    """
+
+    def __init__(
+        self, module: TensorDictModuleBase, num_copies: int, expand_input: bool = True
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, TensorDictModuleBase):
+            raise TypeError(f"expected a TensorDictModuleBase, not {brief(module)}")
+        if num_copies < 1:
+            raise ValueError(f"num_copies is 1 or more, not {num_copies}")
+        self.module: TensorDictModuleBase = module
+        self.in_keys, self.out_keys = list(module.in_keys), list(module.out_keys)
+        self.expand_input: bool = expand_input
+        copies = [module] * num_copies
+        self.params_td: TensorDictParams = TensorDict.from_modules(*copies, as_module=True)
+        self.reset_parameters_recursive()
+
+    def reset_parameters_recursive(
+        self, parameters: TensorCollection | None = None
+    ) -> TensorCollection | None:
+        """Initialise each copy anew, or each row of `parameters`, which are then returned."""
+        stacked = self.params_td if parameters is None else parameters
+        for row in stacked._aliased(torch.Tensor.detach):
+            self.module.reset_parameters_recursive(row)
+        return parameters
+
+    def _transform(self, record: Any, out: Any) -> Any:
+        params = self.params_td._copy()
+        if not self.expand_input and record._batch[:1] != params._batch:
+            expected = f"a batch size that starts with {list(params._batch)}, a row for each copy"
+            raise mismatch(expected, str(list(record._batch)))
+
+        def run(own: Any, given: Any) -> Any:
+            with TensorCollection.to_module(own, self.module):
+                return self.module(given._copy())
+
+        dims = 0, None if self.expand_input else 0
+        result = torch.vmap(run, dims, randomness="different")(params, record)
+        if out is None and self._all_out_keys is None:
+            return result
+        whole = record._expanded(result._batch) if self.expand_input else record._copy()
+        return write(destination(whole, True, out), present(result, self.out_keys))

@@ -1,0 +1,140 @@
+"""How a probabilistic module turns a distribution into a value."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from contextlib import ContextDecorator
+from typing import Any
+
+import torch
+from torch import distributions
+from typing_extensions import Self
+
+from .._errors import brief
+
+
+class InteractionType(enum.StrEnum):
+    """Which value of a distribution to take. A name, in any letter case, gives its member."""
+
+    MODE = "mode"
+    MEDIAN = "median"
+    MEAN = "mean"
+    RANDOM = "random"
+    """`rsample()` if the distribution has it, else `sample()`."""
+    DETERMINISTIC = "deterministic"
+    """Its `deterministic_sample` if it has one; else the mode if it is discrete, or the mean."""
+
+    @classmethod
+    def from_str(cls, type_str: str) -> InteractionType:
+        """The member of this name, in any letter case."""
+        return to_interaction(type_str)
+
+    @classmethod
+    def _missing_(cls, value: object) -> InteractionType:
+        return to_interaction(value)
+
+
+_BY_NAME = {kind.value: kind for kind in InteractionType}
+
+
+def to_interaction(value: object) -> InteractionType:
+    """A user's member or name as a member."""
+    if isinstance(value, InteractionType):
+        return value
+    if isinstance(value, str) and value.lower() in _BY_NAME:
+        return _BY_NAME[value.lower()]
+    raise ValueError(f"an interaction type is one of {', '.join(_BY_NAME)}, not {brief(value)}")
+
+
+class _Setting:
+    def __init__(self) -> None:
+        self.kind: InteractionType | None = None
+        self.is_set = False
+
+
+class _ThreadSetting(_Setting, threading.local):
+    pass
+
+
+_process, _thread = _Setting(), _ThreadSetting()
+
+
+def interaction_type() -> InteractionType | None:
+    """What `set_interaction_type` has set; None leaves it to each module."""
+    return _thread.kind if _thread.is_set else _process.kind
+
+
+class set_interaction_type(ContextDecorator):  # noqa: N801
+    """Within a `with` block or a decorated function, overrides every module's default.
+
+    Args:
+        type: A member, its name in any letter case, or None for the modules' own defaults.
+        thread_local: Leave other threads as they are.
+    """
+
+    def __init__(
+        self,
+        type: InteractionType | str | None = InteractionType.DETERMINISTIC,
+        *,
+        thread_local: bool = False,
+    ) -> None:
+        self.type: InteractionType | None = None if type is None else to_interaction(type)
+        self.thread_local: bool = thread_local
+        self._before: list[tuple[_Setting, InteractionType | None, bool]] = []
+
+    def clone(self) -> Self:
+        """Another of the same setting."""
+        return type(self)(self.type, thread_local=self.thread_local)
+
+    def _recreate_cm(self) -> Self:  # a decorated function may run in several threads
+        return self.clone()
+
+    def __enter__(self) -> None:
+        # Inside a block that is for this thread alone, a setting for all would not be seen.
+        setting = _thread if self.thread_local or _thread.is_set else _process
+        self._before.append((setting, setting.kind, setting.is_set))
+        setting.kind, setting.is_set = self.type, True
+
+    def __exit__(self, *exception: object) -> None:
+        setting, kind, is_set = self._before.pop()
+        setting.kind, setting.is_set = kind, is_set
+
+
+def draw(dist: Any, shape: tuple[int, ...]) -> Any:
+    """A random sample, through which gradients flow if they can."""
+    return dist.rsample(torch.Size(shape)) if dist.has_rsample else dist.sample(torch.Size(shape))
+
+
+def statistic(dist: Any, kind: InteractionType, estimates: int = 1000) -> Any:
+    """The value of a distribution for a type that is not RANDOM."""
+    if kind is InteractionType.DETERMINISTIC:
+        if hasattr(dist, "deterministic_sample"):
+            return dist.deterministic_sample
+        if isinstance(dist, distributions.Independent):
+            return statistic(dist.base_dist, kind, estimates)
+        if type(dist) is distributions.TransformedDistribution:
+            value = statistic(dist.base_dist, kind, estimates)
+            for transform in dist.transforms:
+                value = transform(value)
+            return value
+        kind = InteractionType.MODE if _is_discrete(dist) else InteractionType.MEAN
+    try:
+        if kind is InteractionType.MEAN:
+            return dist.mean
+        return dist.mode if kind is InteractionType.MODE else dist.median
+    except (AttributeError, NotImplementedError):
+        if kind is InteractionType.MEAN:
+            return draw(dist, (estimates,)).mean(0)
+        raise NotImplementedError(
+            f"{type(dist).__name__} has no {kind.value}. Choose another interaction type"
+        ) from None
+
+
+def _is_discrete(dist: Any) -> bool:
+    if isinstance(dist, (distributions.Categorical, distributions.Normal)):
+        return isinstance(dist, distributions.Categorical)  # without building a constraint
+    try:
+        return bool(dist.support.is_discrete)
+    except (AttributeError, NotImplementedError):
+        return False

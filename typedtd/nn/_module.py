@@ -1,0 +1,168 @@
+"""A function of tensors as a module of records."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .._errors import brief, plural
+from .._keys import NestedKey, to_path
+from .._record import Core
+from ._access import (
+    IGNORED,
+    Keys,
+    check_inplace,
+    check_record,
+    destination,
+    present,
+    read,
+    to_keys,
+    write,
+)
+from ._base import Transform
+
+
+class TensorDictModule(Transform):
+    """Calls a module or function on the values at `in_keys`, and binds `out_keys` to its results.
+
+    Args:
+        module: It returns one value, a tuple, or a mapping or record that has the out keys.
+        in_keys: The keys of its positional arguments, or a dict from its keywords to keys.
+        out_keys: A key for each result. "_" drops one.
+        out_to_in_map: If false, the dict goes from keys to keywords.
+        inplace: True writes to the input. Else a new plain record holds the results alone: with
+            "empty" it has the input's batch size, names and device, and with False none.
+        method: The name of a method of `module` to call instead.
+        method_kwargs: More arguments, the same in every call.
+        strict: Raise for a key that the record lacks, where the module would be given None.
+            A typed record always raises for a key that its class does not declare.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        in_keys: Keys | Mapping[Any, NestedKey],
+        out_keys: Keys,
+        *,
+        out_to_in_map: bool | None = None,
+        inplace: bool | Literal["empty"] = True,
+        method: str | None = None,
+        method_kwargs: Mapping[str, Any] | None = None,
+        strict: bool = False,
+    ) -> None:
+        super().__init__()
+        check_inplace(inplace)
+        if not callable(module if method is None else getattr(module, method, None)):
+            wanted = "to be callable" if method is None else f"to have a method {method!r}"
+            raise TypeError(f"expected {brief(module)} {wanted}")
+        self._keywords: list[str] | None = None
+        if isinstance(in_keys, Mapping):
+            names, keys = list(in_keys), list(in_keys.values())
+            if out_to_in_map is False:
+                names, keys = keys, names
+            if not all([isinstance(name, str) for name in names]):
+                raise TypeError(f"keywords are strings, not {brief(names)}. See out_to_in_map")
+            self._keywords, in_keys = names, keys
+        self.module: Any = module
+        self.in_keys = to_keys(in_keys, "in_keys")
+        self.out_keys = to_keys(out_keys, "out_keys")
+        if any([self.out_keys.count(key) > 1 for key in self.out_keys if key != IGNORED]):
+            raise ValueError(f"out_keys has a key twice: {self.out_keys}")
+        self.inplace: bool | Literal["empty"] = inplace
+        self.method: str | None = method
+        self.method_kwargs: dict[str, Any] = dict(method_kwargs or {})
+        self.strict: bool = strict
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the first parameter, or the CPU."""
+        return next((p.device for p in self.parameters()), torch.device("cpu"))
+
+    def _transform(self, record: Any, out: Any, bound: Sequence[Any] = ()) -> Any:
+        values, complete = [], True
+        for key in self.in_keys:
+            values.append(value := read(record, key, self.strict))
+            complete = complete and value is not None
+        result = self._call(values, bound) if complete else self._attempt(record, values, bound)
+        keys = self.out_keys if self._all_out_keys is None else self._all_out_keys
+        if isinstance(result, Tensor) and len(keys) == 1 and keys[0] != IGNORED:
+            pairs = [(keys[0], result)]
+        else:
+            pairs = _paired(keys, result)
+        if out is not None or self.inplace is not True:
+            record = destination(record, self.inplace, out)
+        return write(record, self._selected(pairs))
+
+    def _call(self, values: list[Any], bound: Sequence[Any]) -> Any:
+        function = self.module if self.method is None else getattr(self.module, self.method)
+        if self._keywords is None:
+            return function(*bound, *values, **self.method_kwargs)
+        named = dict(zip(self._keywords, values, strict=True))
+        return function(*bound, **named, **self.method_kwargs)
+
+    def _attempt(self, record: Any, values: list[Any], bound: Sequence[Any]) -> Any:
+        """Call with None for what is missing. If that goes badly, the missing key is the cause."""
+        missing = [key for key in self.in_keys if key != IGNORED and not record._has(to_path(key))]
+        try:
+            result = self._call(values, bound)
+        except (TypeError, AttributeError) as error:
+            if not missing:
+                raise
+            raise _not_found(record, missing) from error
+        if result is None and missing and self.out_keys:
+            raise _not_found(record, missing)
+        return result
+
+
+def _not_found(record: Any, keys: list[NestedKey]) -> KeyError:
+    reasons = []
+    for key in keys:
+        try:
+            read(record, key)
+        except KeyError as error:
+            reasons.append(error.args[0])
+    return KeyError(f"the module needs {keys}: {'; '.join(reasons)}")
+
+
+def _paired(keys: list[NestedKey], result: Any) -> list[tuple[NestedKey, Any]]:
+    """Each result with its key."""
+    if isinstance(result, (Core, Mapping)) and keys:
+        wanted = [key for key in keys if key != IGNORED]
+        if isinstance(result, Core):
+            found = present(result, wanted)
+        else:
+            found = [(key, result[key]) for key in wanted if key in result]
+        if wanted and len(found) == len(wanted):
+            return found
+        if len(keys) > 1:
+            lacking = [key for key in wanted if key not in dict(found)]
+            raise KeyError(f"the module's result has no {lacking}, which out_keys lists")
+    values = (
+        result if isinstance(result, tuple) else () if result is None and not keys else [result]
+    )
+    if len(values) != len(keys):
+        raise RuntimeError(f"the module gave {plural(len(values), 'result')} for out_keys {keys}")
+    return [(key, values[at]) for at, key in enumerate(keys) if key != IGNORED]
+
+
+def as_tensordict_module(
+    *, in_keys: Keys | Mapping[Any, NestedKey], out_keys: Keys
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function or method of tensors take a record, as a `TensorDictModule` does."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        module = TensorDictModule(function, in_keys, out_keys)
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, tensordict_out: Any = None) -> Any:
+            check_record(args[-1] if args else None, "the argument")
+            return module._transform(args[-1], tensordict_out, args[:-1])
+
+        vars(wrapper).update(in_keys=module.in_keys, out_keys=module.out_keys)
+        return wrapper
+
+    return decorate

@@ -1,0 +1,226 @@
+"""A module that makes a distribution of a record's values, and writes a sample of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .._compat import is_compiling, version_of
+from .._errors import brief
+from .._keys import NestedKey, to_path, unravel_key
+from .._record import Core, TensorCollection, TensorDict
+from .._record.core import to_batch
+from ._access import IGNORED, Keys, check_record, destination, read, suffixed, to_keys, write
+from ._base import Transform
+from ._composite import CompositeDistribution, sample_keys
+from ._distributions import Delta
+from ._interaction import InteractionType, draw, interaction_type, statistic, to_interaction
+
+
+class ProbabilisticTensorDictModule(Transform):
+    """Makes a distribution of the values at `in_keys`, and binds `out_keys` to a value of it.
+
+    Args:
+        in_keys: Keys whose last names are the distribution's keywords, or a dict from its
+            keywords to keys.
+        out_keys: The sample's key. Those of a `CompositeDistribution` need not be given.
+        default_interaction_type: Which value to take outside `set_interaction_type`.
+        distribution_class: The class, or any function that gives a distribution.
+        distribution_kwargs: More arguments for it.
+        return_log_prob: Write the value's log-probability too.
+        log_prob_keys: Where, for each out key; by default at `<key>_log_prob`.
+        log_prob_key: The same, for a single out key.
+        cache_dist: Use the last distribution again while its tensors are the same and unchanged.
+        n_empirical_estimate: How many samples estimate a mean that has no formula.
+        num_samples: Dimensions of samples to put before the batch. The result is a new record.
+        generator: What to draw from in place of torch's own generator, or a seed for one.
+    """
+
+    def __init__(
+        self,
+        in_keys: Keys | Mapping[str, NestedKey],
+        out_keys: Keys | None = None,
+        *,
+        default_interaction_type: InteractionType | str = InteractionType.DETERMINISTIC,
+        distribution_class: Callable[..., Distribution] = Delta,
+        distribution_kwargs: Mapping[str, Any] | None = None,
+        return_log_prob: bool = False,
+        log_prob_keys: Sequence[NestedKey] | None = None,
+        log_prob_key: NestedKey | None = None,
+        cache_dist: bool = False,
+        n_empirical_estimate: int = 1000,
+        num_samples: int | Sequence[int] | None = None,
+        generator: torch.Generator | int | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(distribution_class):
+            raise TypeError(f"distribution_class is a class, not {brief(distribution_class)}")
+        if generator is not None and not isinstance(generator, (torch.Generator, int)):
+            raise TypeError(f"generator is a torch.Generator or a seed, not {brief(generator)}")
+        if isinstance(in_keys, Mapping):
+            self.in_keys, keywords = to_keys(list(in_keys.values()), "in_keys"), list(in_keys)
+        else:
+            self.in_keys = to_keys(in_keys, "in_keys")
+            keywords = [to_path(key)[-1] for key in self.in_keys]
+        if len(set(keywords)) < len(keywords):
+            raise ValueError(f"two in_keys give the same keyword: {self.in_keys}. Pass a dict")
+        self.dist_keys: list[str] = keywords
+        self.distribution_class: Callable[..., Distribution] = distribution_class
+        self.distribution_kwargs: dict[str, Any] = dict(distribution_kwargs or {})
+        self.dist_sample_keys: list[NestedKey] = self._sample_keys(out_keys)
+        self.log_prob_keys: list[NestedKey] = self._log_prob_keys(log_prob_keys, log_prob_key)
+        self.out_keys = self.dist_sample_keys + (self.log_prob_keys if return_log_prob else [])
+        self.default_interaction_type: InteractionType = to_interaction(default_interaction_type)
+        self.return_log_prob: bool = return_log_prob
+        self.cache_dist: bool = cache_dist
+        self.n_empirical_estimate: int = n_empirical_estimate
+        self.num_samples: torch.Size | None = (
+            None if num_samples is None else torch.Size(to_batch(num_samples))
+        )
+        self.generator: torch.Generator | int | None = generator
+        self._cached: tuple[Any, ...] | None = None
+
+    def _sample_keys(self, out_keys: Keys | None) -> list[NestedKey]:
+        given = None if out_keys is None else to_keys(out_keys, "out_keys")
+        cls, options = self.distribution_class, self.distribution_kwargs
+        if not (isinstance(cls, type) and issubclass(cls, CompositeDistribution)):
+            return [IGNORED] if given is None else given
+        if "distribution_map" not in options:
+            raise ValueError(
+                "a CompositeDistribution needs distribution_kwargs['distribution_map']"
+            )
+        names = list(options["distribution_map"])
+        keys = sample_keys(names, options.get("name_map"))
+        if given is None or set(given) == set(keys):
+            return keys if given is None else given
+        if options.get("name_map") or len(given) != len(keys):
+            raise ValueError(f"out_keys is {given}, but the distribution writes {keys}")
+        options["name_map"] = dict(zip(names, given, strict=True))
+        return given
+
+    def _log_prob_keys(self, many: Any, one: NestedKey | None) -> list[NestedKey]:
+        if many is not None and one is not None:
+            raise ValueError("give log_prob_key or log_prob_keys, not both")
+        if many is None and one is None:
+            return [suffixed(key, "_log_prob") for key in self.dist_sample_keys]
+        keys = to_keys(many, "log_prob_keys") if one is None else [unravel_key(one)]
+        if len(keys) != len(self.dist_sample_keys):
+            raise ValueError(f"expected a log-probability key for each of {self.dist_sample_keys}")
+        return keys
+
+    @property
+    def log_prob_key(self) -> NestedKey:
+        """The only one of `log_prob_keys`."""
+        return only_key(self.log_prob_keys)
+
+    @property
+    def dist_params_keys(self) -> list[NestedKey]:
+        """The keys of the distribution's arguments."""
+        return self.in_keys
+
+    def get_dist(self, tensordict: TensorCollection) -> Distribution:
+        """The distribution that a record's values make."""
+        check_record(tensordict, "the input")
+        values = [read(tensordict, key) for key in self.in_keys]
+        if not self.cache_dist or is_compiling():
+            return self._built(values)
+        tensors = [t for v in values for t in (v._tensors() if isinstance(v, Core) else [v])]
+        versions = [version_of(t) if isinstance(t, Tensor) else None for t in tensors]
+        stamp = list(map(id, tensors)), versions, torch.is_grad_enabled()
+        if self._cached is None or self._cached[0] != stamp or None in versions:
+            self._cached = stamp, self._built(values), tensors  # kept, so their ids stay theirs
+        dist: Distribution = self._cached[1]
+        return dist
+
+    def build_dist_from_params(self, tensordict: TensorCollection) -> Distribution:
+        """The same as `get_dist`."""
+        return self.get_dist(tensordict)
+
+    def _built(self, values: list[Any]) -> Distribution:
+        arguments = dict(zip(self.dist_keys, values, strict=True))
+        return self.distribution_class(**arguments, **self.distribution_kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
+
+    def log_prob(self, tensordict: TensorCollection, *, dist: Distribution | None = None) -> Any:
+        """The log-probability of a record's sample: a tensor, or for a composite a record."""
+        dist = self.get_dist(tensordict) if dist is None else dist
+        pairs = self._log_probs(dist, [read(tensordict, key) for key in self.dist_sample_keys])
+        if isinstance(dist, CompositeDistribution):
+            return TensorDict(dict(pairs), tensordict._batch)
+        return pairs[0][1]
+
+    def _parts(self, dist: Any) -> list[Any]:
+        """The distribution of each sample key."""
+        if isinstance(dist, CompositeDistribution):
+            return [dist.dists[key] for key in self.dist_sample_keys]
+        if len(self.dist_sample_keys) != 1:
+            raise RuntimeError(
+                f"{type(dist).__name__} gives one sample, but out_keys is {self.dist_sample_keys}"
+            )
+        return [dist]
+
+    def _log_probs(self, dist: Any, samples: list[Any]) -> list[tuple[NestedKey, Any]]:
+        parts = zip(self.log_prob_keys, self._parts(dist), samples, strict=True)
+        return [(key, part.log_prob(sample)) for key, part, sample in parts]
+
+    def _value(self, dist: Any, kind: InteractionType) -> Any:
+        shape = () if self.num_samples is None else tuple(self.num_samples)
+        if kind is InteractionType.RANDOM:
+            return draw(dist, shape)
+        value = statistic(dist, kind, self.n_empirical_estimate)
+        return value.expand((*shape, *value.shape)) if shape else value
+
+    def _transform(self, record: Any, out: Any, dist: Any = None) -> Any:
+        dist = self.get_dist(record) if dist is None else dist
+        kind = interaction_type()
+        kind = self.default_interaction_type if kind is None else kind
+        if self.generator is None:
+            samples = [self._value(part, kind) for part in self._parts(dist)]
+        else:
+            with _drawing_from(self._generator_for(record)):
+                samples = [self._value(part, kind) for part in self._parts(dist)]
+        keys = self.dist_sample_keys
+        pairs = [(key, samples[at]) for at, key in enumerate(keys) if key != IGNORED]
+        if self.return_log_prob:
+            pairs += self._log_probs(dist, samples)
+        if self.num_samples is not None and out is None:
+            record = record._expanded((*self.num_samples, *record._batch))
+        return write(destination(record, True, out), self._selected(pairs))
+
+    def _generator_for(self, record: Any) -> torch.Generator:
+        if not isinstance(self.generator, torch.Generator):  # only now is the device known
+            tensors = record._kept(self.in_keys, True, True)._tensors()
+            made = torch.Generator(tensors[0].device if tensors else "cpu")
+            self.generator = made.manual_seed(self.generator or 0)
+        return self.generator
+
+
+def only_key(keys: list[NestedKey]) -> NestedKey:
+    """The one log-probability key of a module that has one."""
+    if len(keys) != 1:
+        raise RuntimeError(f"there is no single log_prob_key among {keys}. Use log_prob_keys")
+    return keys[0]
+
+
+@contextmanager
+def _drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """Distributions take no generator, so lend its state to the one that they use."""
+    device, default = generator.device, torch.default_generator
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        index = backend.current_device() if device.index is None else device.index
+        default = backend.default_generators[index]
+    before = default.get_state()
+    default.set_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(default.get_state())
+        default.set_state(before)

@@ -1,0 +1,324 @@
+"""Modules that run one after another on a record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, overload
+
+from torch import nn
+from typing_extensions import Self
+
+from .._compat import is_compiling, module_tables
+from .._errors import Fault, ValidationError, brief, dotted, suggest
+from .._keys import NestedKey, to_path
+from .._record import Core, TensorCollection
+from ._access import (
+    IGNORED,
+    Keys,
+    check_inplace,
+    check_record,
+    declared_keys,
+    declares,
+    destination,
+    overlaps,
+    present,
+    to_keys,
+    write,
+)
+from ._base import TensorDictModuleBase, Transform
+
+Stage: TypeAlias = Callable[..., Any]
+Stages: TypeAlias = Stage | Sequence[Stage] | Mapping[str, Stage] | nn.ModuleList | nn.ModuleDict
+
+
+class _Function(TensorDictModuleBase):
+    """A stage that is a function of a record, or a module that does not list its keys."""
+
+    def __init__(self, function: Stage) -> None:
+        super().__init__()
+        if not callable(function):
+            raise TypeError(f"a stage is a module or a function of a record, not {brief(function)}")
+        self.func = function
+        self.is_opaque = not self.is_tdmodule_compatible(function)
+        self.in_keys = list(getattr(function, "in_keys", ()))
+        self.out_keys = list(getattr(function, "out_keys", ()))
+
+    def forward(self, record: Any) -> Any:
+        return self.func(record)
+
+
+class TensorDictSequential(Transform):
+    """Gives a record to each stage in turn. If one raises, the record's keys are as they were.
+
+    Args:
+        modules: The stages, or one list or dict of them. A function of a record is a stage too.
+        partial_tolerant: Skip a stage whose keys are missing; in a lazy stack, member by member.
+        selected_out_keys: Write only these. A typed record need not declare the others.
+        inplace: As for `TensorDictModule`. By default each stage decides for itself.
+        schema: The input's class, or its keys. A key that a stage reads, and that neither the
+            input nor an earlier stage has, is then a `ValidationError` here and now.
+    """
+
+    def __init__(
+        self,
+        *modules: Stages,
+        partial_tolerant: bool = False,
+        selected_out_keys: Keys | None = None,
+        inplace: bool | Literal["empty"] | None = None,
+        schema: type[TensorCollection] | Sequence[NestedKey] | None = None,
+    ) -> None:
+        super().__init__()
+        if inplace is not None:
+            check_inplace(inplace)
+        if isinstance(schema, type) and getattr(schema, "_schema", None) is None:
+            raise TypeError(f"schema is a typed record class or a list of keys, not {schema}")
+        self.partial_tolerant: bool = partial_tolerant
+        self.inplace: bool | Literal["empty"] | None = inplace
+        self.schema: type[TensorCollection] | Sequence[NestedKey] | None = schema
+        stages: Any = modules
+        if len(modules) == 1 and isinstance(
+            modules[0], (list, tuple, Mapping, nn.ModuleList, nn.ModuleDict)
+        ):
+            stages = modules[0]
+        self._is_named = isinstance(stages, (Mapping, nn.ModuleDict))
+        self.module: nn.ModuleList | nn.ModuleDict
+        self._install(list(stages.items() if self._is_named else enumerate(stages)))
+        if selected_out_keys is not None:
+            self.select_out_keys(*to_keys(selected_out_keys, "selected_out_keys"))
+
+    # Building
+
+    def _install(self, items: list[tuple[Any, Any]]) -> None:
+        """Take these stages, once they are known to fit together."""
+        names, stages = [name for name, _ in items], [_as_stage(stage) for _, stage in items]
+        if self.schema is not None and not self.partial_tolerant:
+            _check_flow(self.schema, names if self._is_named else range(len(names)), stages)
+        reads: list[NestedKey] = []
+        writes: list[NestedKey] = []
+        for stage in stages:
+            needs = [key for key in _reads(stage) if not overlaps(key, writes)]
+            reads = list(dict.fromkeys(reads + needs))
+            writes = [key for key in writes if key not in _writes(stage)] + _writes(stage)
+        if self._all_out_keys is None:
+            self.out_keys = writes
+        elif lost := [key for key in self.out_keys if key not in writes]:
+            raise ValueError(f"no stage would write the selected keys {lost}")
+        else:
+            self._all_out_keys = writes
+        self.in_keys = reads
+        named = dict(zip(names, stages, strict=True))
+        self.module = nn.ModuleDict(named) if self._is_named else nn.ModuleList(stages)
+
+    def _stages(self) -> list[Any]:
+        return list(module_tables(self.module)[2].values())
+
+    def _items(self) -> list[tuple[str, Any]]:
+        return list(module_tables(self.module)[2].items())
+
+    def _part(self, items: list[tuple[str, Any]]) -> TensorDictSequential:
+        return TensorDictSequential(self._packed(items), partial_tolerant=self.partial_tolerant)
+
+    def _packed(self, items: list[tuple[str, Any]]) -> Any:
+        return dict(items) if self._is_named else [stage for _, stage in items]
+
+    def _position(self, index: int | str) -> int:
+        names = [name for name, _ in self._items()]
+        if isinstance(index, str) and index not in names:
+            raise KeyError(f"there is no stage {index!r}. The stages are {names}")
+        if not isinstance(index, str) and not -len(names) <= index < len(names):
+            raise IndexError(f"stage {index} is out of range for a sequence of {len(names)}")
+        return names.index(index) if isinstance(index, str) else index
+
+    def __len__(self) -> int:
+        return len(self.module)
+
+    def __iter__(self) -> Iterator[TensorDictModuleBase]:
+        return iter(self._stages())
+
+    @overload
+    def __getitem__(self, index: int | str) -> TensorDictModuleBase: ...
+    @overload
+    def __getitem__(self, index: slice) -> TensorDictSequential: ...
+    def __getitem__(self, index: int | str | slice) -> TensorDictModuleBase:
+        if isinstance(index, slice):
+            return self._part(self._items()[index])
+        stage: TensorDictModuleBase = self._stages()[self._position(index)]
+        return stage
+
+    def __setitem__(self, index: int | str, stage: Stage) -> None:
+        items, at = self._items(), self._position(index)
+        items[at] = items[at][0], stage
+        self._install(items)
+
+    def __delitem__(self, index: int | str | slice) -> None:
+        items = self._items()
+        del items[index if isinstance(index, slice) else self._position(index)]
+        self._install(items)
+
+    def insert(self, index: int, module: Stage) -> Self:
+        """Add a stage before the one at `index`."""
+        return self._spliced(index, [module])
+
+    def append(self, module: Stage) -> Self:
+        """Add a stage at the end."""
+        return self._spliced(len(self), [module])
+
+    def extend(self, modules: Iterable[Stage]) -> Self:
+        """Add stages at the end."""
+        return self._spliced(len(self), list(modules))
+
+    def _spliced(self, at: int, stages: list[Stage]) -> Self:
+        if self._is_named:
+            raise TypeError("these stages have names, so build a new sequence from a dict")
+        items = self._items()
+        items[at:at] = [("", stage) for stage in stages]
+        self._install(items)
+        return self
+
+    def select_subsequence(
+        self, in_keys: Keys | None = None, out_keys: Keys | None = None
+    ) -> TensorDictSequential:
+        """The stages that can run on `in_keys` and that `out_keys` depend on; not copies."""
+        known = to_keys(self.in_keys if in_keys is None else in_keys, "in_keys")
+        wanted = to_keys(self.out_keys if out_keys is None else out_keys, "out_keys")
+        runnable, needed = [], []
+        for name, stage in self._items():
+            if all([overlaps(key, known) for key in _reads(stage)]):
+                runnable.append((name, stage))
+                known += _writes(stage)
+        for name, stage in reversed(runnable):
+            if _is_opaque(stage) or any([overlaps(key, wanted) for key in _writes(stage)]):
+                needed.append((name, stage))
+                wanted += _reads(stage)
+        if not needed:
+            raise ValueError(f"no stage leads from in_keys={in_keys} to out_keys={out_keys}")
+        return self._part(needed[::-1])
+
+    # Running
+
+    def _transform(self, record: Any, out: Any) -> Any:
+        direct = out is None and self.inplace is None and self._all_out_keys is None
+        if direct and is_compiling():  # an error while tracing changes nothing
+            return self._run(record, self._stages())
+        saved: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        if direct and _save(record, saved):
+            try:
+                return self._run(record, self._stages())
+            except BaseException:
+                for data, before in saved:
+                    data.clear()
+                    data.update(before)
+                raise
+        scratch = self._scratch(record)
+        result = self._run(scratch, self._stages())
+        if direct and result is not scratch:
+            return result
+        keys = self.out_keys
+        if self._all_out_keys is None and any([_is_opaque(stage) for stage in self._stages()]):
+            keys = keys + [key for key in result._data if not record._has((key,))]
+        extra = len(result._batch) - len(record._batch)
+        if out is None and extra > 0:  # a stage drew several samples
+            record = record._expanded(result._batch)
+        target = destination(record, True if self.inplace is None else self.inplace, out)
+        return write(target, present(result, _outermost(keys)))
+
+    def _scratch(self, record: Any) -> Any:
+        """A copy for the stages to work on. It keeps its class if that declares all their keys."""
+        schema = record._schema
+        if schema is None:
+            return record._copy()
+        paths = [to_path(key) for key in self.out_keys_source]
+        strays = [path for path in paths if not declares(schema, path)]
+        if not strays:
+            return record._copy()
+        nested = any([declares(schema, path[:1]) for path in strays])
+        scratch = record._copy(True) if nested else record._kept((), False, False)
+        if schema.aliases:
+            names = [(name, key) for name, key in schema.aliases.items() if key in record._data]
+            write(scratch, [(name, scratch._data[key]) for name, key in names])
+        return scratch
+
+    def _run(self, record: Any, stages: Sequence[Any]) -> Any:
+        for stage in stages:
+            if self.partial_tolerant and not _can_run(stage, record):
+                for member in record._members:
+                    self._run(member, [stage])
+                continue
+            record = stage(record)
+            if not isinstance(record, Core):
+                check_record(record, f"the result of the stage {brief(stage)}")
+        return record
+
+
+def _as_stage(stage: Any) -> Any:
+    if isinstance(stage, nn.Module) and TensorDictModuleBase.is_tdmodule_compatible(stage):
+        return stage
+    if hasattr(stage, "as_td_module"):
+        return stage.as_td_module(inplace=True)
+    return _Function(stage)
+
+
+def _reads(stage: Any) -> list[NestedKey]:
+    return [key for key in to_keys(list(stage.in_keys), "in_keys") if key != IGNORED]
+
+
+def _writes(stage: Any) -> list[NestedKey]:
+    return [key for key in to_keys(list(stage.out_keys), "out_keys") if key != IGNORED]
+
+
+def _is_opaque(stage: Any) -> bool:
+    """Whether a stage may write keys that it does not list."""
+    if isinstance(stage, TensorDictSequential):
+        return stage._all_out_keys is None and any([_is_opaque(s) for s in stage._stages()])
+    return isinstance(stage, _Function) and stage.is_opaque
+
+
+def _can_run(stage: Any, record: Any) -> bool:
+    if record._members:
+        return all([_can_run(stage, member) for member in record._members])
+    return all([record._has(to_path(key)) for key in _reads(stage)])
+
+
+def _outermost(keys: list[NestedKey]) -> list[NestedKey]:
+    """Without the keys that lie inside others."""
+    if all([type(key) is str for key in keys]):
+        return list(dict.fromkeys(keys))
+    paths = {to_path(key): key for key in keys}
+    return [k for p, k in paths.items() if not any([p[:n] in paths for n in range(1, len(p))])]
+
+
+def _save(record: Any, saved: list[Any]) -> bool:
+    """Note what every key is bound to, if the record's storage is one that can be put back."""
+    data = record._data
+    if type(data) is not dict:
+        return bool(record._members) and all([_save(m, saved) for m in record._members])
+    saved.append((data, data.copy()))
+    return all([_save(entry, saved) for entry in data.values() if isinstance(entry, Core)])
+
+
+def _check_flow(source: Any, names: Iterable[Any], stages: list[Any]) -> None:
+    """Raise for every key that a stage reads and that nothing before it provides."""
+    schema = getattr(source, "_schema", None)
+    known = [] if schema is not None else to_keys(source, "schema")
+    origin, faults = "the input" if schema is None else schema.name, []
+    for at, (name, stage) in enumerate(zip(names, stages, strict=True)):
+        if _is_opaque(stage):
+            raise TypeError(
+                f"stage {name!r} does not list its keys, so they cannot be checked. "
+                "Use a TensorDictModule or as_tensordict_module, or leave out schema"
+            )
+        for key in _reads(stage):
+            path = to_path(key)
+            if overlaps(key, known) or (schema is not None and declares(schema, path)):
+                continue
+            offered = known + ([] if schema is None else declared_keys(schema))
+            hint = suggest(dotted(path), [dotted(to_path(other)) for other in offered])
+            if any([overlaps(key, _writes(later)) for later in stages[at + 1 :]]):
+                hint = "Only a later stage writes it"
+            expected = f"a key of {origin} or of an earlier stage, as stage {name!r} reads it"
+            faults.append(Fault(path, expected, "nothing", hint))
+        if getattr(stage, "inplace", None) in (False, "empty"):
+            schema, known, origin = None, [], f"the new record that stage {name!r} returns"
+        known = known + _writes(stage)
+    if faults:
+        raise ValidationError(faults, "TensorDictSequential")
