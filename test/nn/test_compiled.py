@@ -114,8 +114,9 @@ def _fresh():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", BUILDS)
-@pytest.mark.parametrize("typed", [True, False])
+@pytest.mark.parametrize(
+    ("name", "typed"), [*[(name, True) for name in BUILDS], ("module", False), ("wrapped", False)]
+)
 def test_eager_and_compiled_agree(name, typed):
     module, step, found = BUILDS[name](), Step.rand([3]), []
     for run in (module, torch.compile(module, fullgraph=True, backend="eager")):

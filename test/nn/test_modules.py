@@ -2,13 +2,14 @@
 
 import copy
 import pickle
+import re
 from typing import Annotated
 
 import pytest
 import tensordict
 import tensordict.nn
 import torch
-from support import ids_of, refused
+from support import ROOT, ids_of, refused
 from torch import Tensor, nn
 
 import typedtd
@@ -50,7 +51,7 @@ def stage(source, target, **options):
 
 
 def chain(lib, **options):
-    stages = lib.TensorDictModule(inc, ["a"], ["b"]), lib.TensorDictModule(inc, ["b"], [("n", "c")])
+    stages = lib.TensorDictModule(inc, ["a"], ["b"]), lib.TensorDictModule(inc, ["b"], [("m", "c")])
     return lib.TensorDictSequential(*stages, **options)
 
 
@@ -71,7 +72,7 @@ BUILDS = {
     ),
     "selected": lambda n: n.TensorDictModule(two, ["a"], ["b", "c"]).select_out_keys("c"),
     "sequence": chain,
-    "sequence, selected": lambda n: chain(n, selected_out_keys=[("n", "c")]),
+    "sequence, selected": lambda n: chain(n, selected_out_keys=[("m", "c")]),
     "sequence, new": lambda n: chain(n, inplace=False),
     "sequence, empty": lambda n: chain(n, inplace="empty"),
     "sequence, in place": lambda n: chain(n, inplace=True),
@@ -269,3 +270,10 @@ def test_as_tensordict_module():
 
     function = as_tensordict_module(in_keys="b", out_keys="c")(inc)
     assert TensorDictSequential(Adder().add, function, schema=["a"])(TensorDict(a=1))["c"] == 7
+
+
+def test_the_manual_lists_exactly_the_names_that_we_lack():
+    page = (ROOT / "docs" / "from-tensordict.md").read_text()
+    table = page.partition("are left out.")[2].partition("##")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`[^|]*`) \|", table, re.MULTILINE)))
+    assert set(listed) == set(tensordict.nn.__all__) - set(typedtd.nn.__all__)

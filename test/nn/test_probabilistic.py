@@ -67,7 +67,7 @@ BUILDS = {
     "samples": lambda n: normal(n, num_samples=4, return_log_prob=True),
     "delta": lambda n: n.ProbabilisticTensorDictModule({"param": "loc"}, ["x"]),
     "composite": composite,
-    "renamed": lambda n: composite(n, name_map={"u": ("k", "w")}),
+    "renamed": lambda n: composite(n, name_map={"u": ("k", "w"), ("deep", "v"): "v"}),
     "actor": actor,
     "selected": lambda n: actor(n, selected_out_keys=["x"]),
     "chained": chained,

@@ -5,7 +5,6 @@ from typing import Annotated, TypeVar
 import onnxruntime
 import pytest
 import torch
-from checkers import errors, set_up
 from support import refused
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
@@ -126,34 +125,3 @@ def test_onnx(wrapped, tmp_path):
     expected = net(given)
     found = [torch.from_numpy(output) for output in outputs]
     torch.testing.assert_close(found, [expected.logits, expected.more.bias])
-
-
-CASE = """\
-from typing import assert_type
-from torch import Tensor
-from typedtd import TensorClassModuleBase, TypedTensorDict
-class A(TypedTensorDict):
-    x: Tensor
-class B(TypedTensorDict):
-    y: Tensor
-class Net(TensorClassModuleBase[A, B]):
-    def forward(self, a: A) -> B:
-        return B(y=a.x)
-class Wrong(TensorClassModuleBase[A, B]):
-    def forward(self, a: A) -> A:  # mistake
-        return a
-def use(net: Net, a: A, b: B) -> None:
-    assert_type(net(a), B)
-    assert_type(net.input_type, type[A])
-    net(b)  # mistake
-    net.forward(b)  # mistake
-    print(net(a).x)  # mistake
-"""
-
-
-def test_pyright_sees_both_classes(tmp_path):
-    """mypy does too, in test/typing."""
-    (set_up(tmp_path, stubs=False) / "nets.py").write_text(CASE)
-    expected = {at for at, line in enumerate(CASE.splitlines(), 1) if "# mistake" in line}
-    found = errors("pyright", tmp_path, ["nets.py"], tmp_path / "cache")
-    assert {line for _, line in found} == expected

@@ -142,3 +142,14 @@ def temporaries() -> None:
     step[1:]["action"] = action[1:]  # plugin typedtd-temporary
     step[:1].next.reward = ones[:1]  # plugin typedtd-temporary
     step.select("obs")[0]["obs"] = obs[1]  # plugin typedtd-temporary
+
+
+class Judge(typedtd.TensorClassModuleBase[Step, Outcome]):
+    def forward(self, x: Step) -> Outcome:
+        return x.next
+
+
+def modules() -> None:
+    Judge()(outcome)  # bare arg-type
+    Judge().forward(outcome)  # bare arg-type
+    print(Judge()(step).obs)  # bare attr-defined
