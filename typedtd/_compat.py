@@ -33,6 +33,7 @@ __all__ = [
     "foreach",
     "has_storage",
     "higher_order_name",
+    "is_bare",
     "is_compiling",
     "is_mapped",
     "module_tables",
@@ -46,6 +47,7 @@ __all__ = [
     "shared_bytes",
     "shares_memory",
     "storage_of",
+    "submodules",
     "tree_flatten",
     "tree_flatten_with_path",
     "tree_leaves",
@@ -142,6 +144,31 @@ def version_of(tensor: Tensor) -> int | None:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """A module's own parameters, buffers and submodules: the dicts, which take any tensor."""
     return module._parameters, module._buffers, module._modules
+
+
+def submodules(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's children, which as attributes take ten times as long to reach."""
+    return module._modules
+
+
+_hooks = torch.nn.modules.module
+_module_call = torch.nn.Module._wrapped_call_impl
+
+
+def is_bare(module: torch.nn.Module) -> bool:
+    """Whether calling a module would only call `forward`, which is quicker to do directly."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or _hooks.Module.__call__ is not _module_call  # a tracer has replaced it
+        or _hooks._global_forward_hooks
+        or _hooks._global_forward_pre_hooks
+        or _hooks._global_backward_hooks
+        or _hooks._global_backward_pre_hooks
+    )
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:

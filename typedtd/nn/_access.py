@@ -91,7 +91,13 @@ def read(record: Any, key: NestedKey, strict: bool = True) -> Any:
 
 def present(record: Any, keys: Iterable[NestedKey]) -> list[tuple[NestedKey, Any]]:
     """The entries that a record has at some keys, ready for `write`."""
-    return [(key, record._find(to_path(key))) for key in keys if record._has(to_path(key))]
+    data, found = record._data, []
+    for key in keys:
+        if type(key) is str and type(data) is dict and key in data:
+            found.append((key, data[key]))
+        elif record._has(to_path(key)):
+            found.append((key, record._find(to_path(key))))
+    return found
 
 
 def destination(record: Any, inplace: bool | str, out: Any) -> Any:
@@ -102,6 +108,20 @@ def destination(record: Any, inplace: bool | str, out: Any) -> Any:
     if inplace == "empty":
         return new(TensorDict, {}, record._batch, record._derived_traits())
     return record if inplace else new(TensorDict, {}, ())
+
+
+def write_one(record: Any, key: NestedKey, value: Any) -> Any:
+    """`write`, for one key, which leaves nothing to put back."""
+    schema = record._schema
+    if schema is None:
+        if set_quickly(record, key, value):
+            return record
+    elif type(record._data) is dict and key in record._setters:
+        record._setters[key](record, value)
+        return record
+    elif _bind_quickly(record, key, value, []):
+        return record
+    return record._update(nest([(key, value)]), False, False)
 
 
 def write(record: Any, pairs: Sequence[tuple[NestedKey, Any]]) -> Any:

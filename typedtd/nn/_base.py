@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import nn
 from typing_extensions import Self
 
+from .._compat import is_bare
 from .._errors import brief
 from .._keys import NestedKey, to_path
 from .._record import Core, TensorCollection
@@ -89,6 +90,11 @@ class Transform(TensorDictModuleBase):
     """This package's modules, which all take their arguments in one way."""
 
     _writes_selected: ClassVar[bool] = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_bare(self):
+            return self.forward(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
     def forward(
         self,

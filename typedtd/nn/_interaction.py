@@ -109,6 +109,10 @@ def draw(dist: Any, shape: tuple[int, ...]) -> Any:
 def statistic(dist: Any, kind: InteractionType, estimates: int = 1000) -> Any:
     """The value of a distribution for a type that is not RANDOM."""
     if kind is InteractionType.DETERMINISTIC:
+        if type(dist) is distributions.Normal:
+            return dist.loc
+        if type(dist) is distributions.Categorical:
+            return dist.mode
         if hasattr(dist, "deterministic_sample"):
             return dist.deterministic_sample
         if isinstance(dist, distributions.Independent):
@@ -132,8 +136,6 @@ def statistic(dist: Any, kind: InteractionType, estimates: int = 1000) -> Any:
 
 
 def _is_discrete(dist: Any) -> bool:
-    if isinstance(dist, (distributions.Categorical, distributions.Normal)):
-        return isinstance(dist, distributions.Categorical)  # without building a constraint
     try:
         return bool(dist.support.is_discrete)
     except (AttributeError, NotImplementedError):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .._compat import submodules
 from .._errors import brief, plural
 from .._keys import NestedKey, to_path
 from .._record import Core
@@ -22,6 +23,7 @@ from ._access import (
     read,
     to_keys,
     write,
+    write_one,
 )
 from ._base import Transform
 
@@ -83,26 +85,34 @@ class TensorDictModule(Transform):
         return next((p.device for p in self.parameters()), torch.device("cpu"))
 
     def _transform(self, record: Any, out: Any, bound: Sequence[Any] = ()) -> Any:
-        values, complete = [], True
+        data, values, complete = record._data, [], True
         for key in self.in_keys:
-            values.append(value := read(record, key, self.strict))
-            complete = complete and value is not None
+            value = data.get(key) if type(key) is str else None
+            if type(value) is not Tensor:
+                value = read(record, key, self.strict)
+                complete = complete and value is not None
+            values.append(value)
         result = self._call(values, bound) if complete else self._attempt(record, values, bound)
-        keys = self.out_keys if self._all_out_keys is None else self._all_out_keys
-        if isinstance(result, Tensor) and len(keys) == 1 and keys[0] != IGNORED:
-            pairs = [(keys[0], result)]
-        else:
-            pairs = _paired(keys, result)
         if out is not None or self.inplace is not True:
             record = destination(record, self.inplace, out)
-        return write(record, self._selected(pairs))
+        if self._all_out_keys is not None:
+            return write(record, self._selected(_paired(self._all_out_keys, result)))
+        keys = self.out_keys
+        if type(result) is Tensor and len(keys) == 1 and keys[0] != IGNORED:
+            return write_one(record, keys[0], result)
+        return write(record, _paired(keys, result))
 
     def _call(self, values: list[Any], bound: Sequence[Any]) -> Any:
-        function = self.module if self.method is None else getattr(self.module, self.method)
-        if self._keywords is None:
+        children = submodules(self)
+        function = children["module"] if "module" in children else self.module
+        if self.method is not None:
+            function = getattr(function, self.method)
+        if self._keywords is not None:
+            named = dict(zip(self._keywords, values, strict=True))
+            return function(*bound, **named, **self.method_kwargs)
+        if bound or self.method_kwargs:
             return function(*bound, *values, **self.method_kwargs)
-        named = dict(zip(self._keywords, values, strict=True))
-        return function(*bound, **named, **self.method_kwargs)
+        return function(*values)
 
     def _attempt(self, record: Any, values: list[Any], bound: Sequence[Any]) -> Any:
         """Call with None for what is missing. If that goes badly, the missing key is the cause."""
@@ -130,7 +140,7 @@ def _not_found(record: Any, keys: list[NestedKey]) -> KeyError:
 
 def _paired(keys: list[NestedKey], result: Any) -> list[tuple[NestedKey, Any]]:
     """Each result with its key."""
-    if isinstance(result, (Core, Mapping)) and keys:
+    if type(result) is not tuple and isinstance(result, (Core, Mapping)) and keys:
         wanted = [key for key in keys if key != IGNORED]
         if isinstance(result, Core):
             found = present(result, wanted)

@@ -15,7 +15,17 @@ from .._errors import brief
 from .._keys import NestedKey, to_path, unravel_key
 from .._record import Core, TensorCollection, TensorDict
 from .._record.core import to_batch
-from ._access import IGNORED, Keys, check_record, destination, read, suffixed, to_keys, write
+from ._access import (
+    IGNORED,
+    Keys,
+    check_record,
+    destination,
+    read,
+    suffixed,
+    to_keys,
+    write,
+    write_one,
+)
 from ._base import Transform
 from ._composite import CompositeDistribution, sample_keys
 from ._distributions import Delta
@@ -126,24 +136,24 @@ class ProbabilisticTensorDictModule(Transform):
     def get_dist(self, tensordict: TensorCollection) -> Distribution:
         """The distribution that a record's values make."""
         check_record(tensordict, "the input")
-        values = [read(tensordict, key) for key in self.in_keys]
+        arguments = {}
+        for at, key in enumerate(self.in_keys):
+            arguments[self.dist_keys[at]] = read(tensordict, key)
         if not self.cache_dist or is_compiling():
-            return self._built(values)
+            return self.distribution_class(**arguments, **self.distribution_kwargs)
+        values = arguments.values()
         tensors = [t for v in values for t in (v._tensors() if isinstance(v, Core) else [v])]
         versions = [version_of(t) if isinstance(t, Tensor) else None for t in tensors]
         stamp = list(map(id, tensors)), versions, torch.is_grad_enabled()
         if self._cached is None or self._cached[0] != stamp or None in versions:
-            self._cached = stamp, self._built(values), tensors  # kept, so their ids stay theirs
+            built = self.distribution_class(**arguments, **self.distribution_kwargs)
+            self._cached = stamp, built, tensors  # kept, so their ids stay theirs
         dist: Distribution = self._cached[1]
         return dist
 
     def build_dist_from_params(self, tensordict: TensorCollection) -> Distribution:
         """The same as `get_dist`."""
         return self.get_dist(tensordict)
-
-    def _built(self, values: list[Any]) -> Distribution:
-        arguments = dict(zip(self.dist_keys, values, strict=True))
-        return self.distribution_class(**arguments, **self.distribution_kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
@@ -158,7 +168,7 @@ class ProbabilisticTensorDictModule(Transform):
 
     def _parts(self, dist: Any) -> list[Any]:
         """The distribution of each sample key."""
-        if isinstance(dist, CompositeDistribution):
+        if hasattr(dist, "dists") and isinstance(dist, CompositeDistribution):  # ABCs are slow
             return [dist.dists[key] for key in self.dist_sample_keys]
         if len(self.dist_sample_keys) != 1:
             raise RuntimeError(
@@ -187,6 +197,9 @@ class ProbabilisticTensorDictModule(Transform):
             with _drawing_from(self._generator_for(record)):
                 samples = [self._value(part, kind) for part in self._parts(dist)]
         keys = self.dist_sample_keys
+        is_usual = out is None and self.num_samples is None and not self.return_log_prob
+        if is_usual and len(keys) == 1 and keys == self.out_keys and keys[0] != IGNORED:
+            return write_one(record, keys[0], samples[0])
         pairs = [(key, samples[at]) for at, key in enumerate(keys) if key != IGNORED]
         if self.return_log_prob:
             pairs += self._log_probs(dist, samples)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, overload
 
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._compat import is_compiling, module_tables
+from .._compat import is_compiling, submodules
 from .._errors import Fault, ValidationError, brief, dotted, suggest
 from .._keys import NestedKey, to_path
 from .._record import Core, TensorCollection
@@ -110,10 +110,10 @@ class TensorDictSequential(Transform):
         self.module = nn.ModuleDict(named) if self._is_named else nn.ModuleList(stages)
 
     def _stages(self) -> list[Any]:
-        return list(module_tables(self.module)[2].values())
+        return list(submodules(submodules(self)["module"]).values())
 
     def _items(self) -> list[tuple[str, Any]]:
-        return list(module_tables(self.module)[2].items())
+        return list(submodules(self.module).items())
 
     def _part(self, items: list[tuple[str, Any]]) -> TensorDictSequential:
         return TensorDictSequential(self._packed(items), partial_tolerant=self.partial_tolerant)
@@ -227,7 +227,7 @@ class TensorDictSequential(Transform):
         schema = record._schema
         if schema is None:
             return record._copy()
-        paths = [to_path(key) for key in self.out_keys_source]
+        paths = [to_path(key) for key in self.out_keys_source if key not in schema.fields]
         strays = [path for path in paths if not declares(schema, path)]
         if not strays:
             return record._copy()
@@ -293,7 +293,10 @@ def _save(record: Any, saved: list[Any]) -> bool:
     if type(data) is not dict:
         return bool(record._members) and all([_save(m, saved) for m in record._members])
     saved.append((data, data.copy()))
-    return all([_save(entry, saved) for entry in data.values() if isinstance(entry, Core)])
+    for entry in data.values():
+        if type(entry) is not Tensor and isinstance(entry, Core) and not _save(entry, saved):
+            return False
+    return True
 
 
 def _check_flow(source: Any, names: Iterable[Any], stages: list[Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
 from torch import nn
 
+from .._compat import is_bare
 from .._errors import Fault, ValidationError, brief
 from .._leaves import Tree, describe
 from .._record import Core, TensorCollection
@@ -57,13 +58,15 @@ class TensorClassModuleBase(nn.Module, ABC, Generic[_In, _Out]):
         """Compute the output. Call the module, and not this, to have both checked."""
 
     def __call__(self, x: _In) -> _Out:
-        self._check(x, self.input_type, "input")
-        result: _Out = super().__call__(x)
-        self._check(result, self.output_type, "output")
+        if type(x) is not self.input_type or not _fits(x):
+            self._check(x, self.input_type, "input")
+        result: _Out = self.forward(x) if is_bare(self) else super().__call__(x)
+        if type(result) is not self.output_type or not _fits(result):
+            self._check(result, self.output_type, "output")
         return result
 
     def _check(self, record: Any, cls: Any, role: str) -> None:
-        if type(record) is not cls and not isinstance(record, cls):
+        if not isinstance(record, cls):
             hint = f"Convert it with {cls.__name__}.from_tensordict(), or use as_td_module()"
             hint = hint if role == "input" and isinstance(record, Core) else ""
             fault = Fault((), cls.__name__, describe(record), hint)
