@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch._functorch.apis
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.multiprocessing import reductions
 from torch.utils._pytree import (
     MappingKey,
@@ -158,7 +158,8 @@ _module_call = torch.nn.Module._wrapped_call_impl
 def is_bare(module: torch.nn.Module) -> bool:
     """Whether calling a module would only call `forward`, which is quicker to do directly."""
     return not (
-        module._forward_hooks
+        is_dynamo_compiling()  # it has its own way, which takes fewer guards
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

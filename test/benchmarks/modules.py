@@ -119,9 +119,9 @@ def eager():
     ]
     rows = []
     for name, pairs in found.items():
-        plain, *others = timed(pairs)
-        ours, theirs = ([a - b for a, b in zip(times, plain, strict=True)] for times in others)
-        figures = median(ours), median(theirs), ratio(ours, theirs)
+        plain, *others = map(median, timed(pairs))
+        ours, theirs = (time - plain for time in others)
+        figures = ours, theirs, ours / theirs
         rows.append([name, *[f"{figure:.2f}" for figure in figures]])
     print_table(["Overhead of a call", "typedtd, µs", "tensordict, µs", "Ratio"], rows)
 

@@ -277,3 +277,18 @@ def test_the_manual_lists_exactly_the_names_that_we_lack():
     table = page.partition("are left out.")[2].partition("##")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`[^|]*`) \|", table, re.MULTILINE)))
     assert set(listed) == set(tensordict.nn.__all__) - set(typedtd.nn.__all__)
+
+
+def test_hooks_and_tracers_see_every_call():
+    module, seen = TensorDictModule(nn.Linear(2, 2), ["a"], ["b"]), []
+    for register in (
+        module.register_forward_hook,
+        module.register_forward_pre_hook,
+        nn.modules.module.register_module_forward_hook,
+    ):
+        with register(lambda called, *_: seen.append(called)):
+            module(torch.ones(2))
+    assert seen.count(module) == 3
+    exported = torch.export.export(TensorDictSequential(module), (TensorDict(a=torch.ones(2)),))
+    [node] = [node for node in exported.graph.nodes if node.op == "call_function"]
+    assert "module.0" in [path for path, _ in node.meta["nn_module_stack"].values()]

@@ -91,7 +91,8 @@ def read(record: Any, key: NestedKey, strict: bool = True) -> Any:
 
 def present(record: Any, keys: Iterable[NestedKey]) -> list[tuple[NestedKey, Any]]:
     """The entries that a record has at some keys, ready for `write`."""
-    data, found = record._data, []
+    data = record._data
+    found: list[tuple[NestedKey, Any]] = []
     for key in keys:
         if type(key) is str and type(data) is dict and key in data:
             found.append((key, data[key]))

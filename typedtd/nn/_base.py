@@ -136,8 +136,8 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
         if not self.is_tdmodule_compatible(td_module):
             raise TypeError(f"expected a module with in_keys and out_keys, not {brief(td_module)}")
         self.td_module: TensorDictModuleBase = td_module
-        self.in_keys = list(td_module.in_keys)
-        self.out_keys = list(td_module.out_keys)
+        self.in_keys: list[NestedKey] = list(td_module.in_keys)
+        self.out_keys: list[NestedKey] = list(td_module.out_keys)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the wrapped module."""

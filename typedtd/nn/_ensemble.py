@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import brief, mismatch
+from .._keys import NestedKey
 from .._record import TensorCollection, TensorDict
 from ._access import destination, present, write
 from ._base import TensorDictModuleBase, Transform
@@ -33,7 +34,8 @@ class EnsembleModule(Transform):
         if num_copies < 1:
             raise ValueError(f"num_copies is 1 or more, not {num_copies}")
         self.module: TensorDictModuleBase = module
-        self.in_keys, self.out_keys = list(module.in_keys), list(module.out_keys)
+        self.in_keys: list[NestedKey] = list(module.in_keys)
+        self.out_keys: list[NestedKey] = list(module.out_keys)
         self.expand_input: bool = expand_input
         copies = [module] * num_copies
         self.params_td: TensorDictParams = TensorDict.from_modules(*copies, as_module=True)

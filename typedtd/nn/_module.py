@@ -70,8 +70,8 @@ class TensorDictModule(Transform):
                 raise TypeError(f"keywords are strings, not {brief(names)}. See out_to_in_map")
             self._keywords, in_keys = names, keys
         self.module: Any = module
-        self.in_keys = to_keys(in_keys, "in_keys")
-        self.out_keys = to_keys(out_keys, "out_keys")
+        self.in_keys: list[NestedKey] = to_keys(in_keys, "in_keys")
+        self.out_keys: list[NestedKey] = to_keys(out_keys, "out_keys")
         if any([self.out_keys.count(key) > 1 for key in self.out_keys if key != IGNORED]):
             raise ValueError(f"out_keys has a key twice: {self.out_keys}")
         self.inplace: bool | Literal["empty"] = inplace
@@ -103,8 +103,9 @@ class TensorDictModule(Transform):
         return write(record, _paired(keys, result))
 
     def _call(self, values: list[Any], bound: Sequence[Any]) -> Any:
-        children = submodules(self)
-        function = children["module"] if "module" in children else self.module
+        function = submodules(self).get("module")
+        if function is None:
+            function = self.module
         if self.method is not None:
             function = getattr(function, self.method)
         if self._keywords is not None:

@@ -72,6 +72,7 @@ class ProbabilisticTensorDictModule(Transform):
             raise TypeError(f"distribution_class is a class, not {brief(distribution_class)}")
         if generator is not None and not isinstance(generator, (torch.Generator, int)):
             raise TypeError(f"generator is a torch.Generator or a seed, not {brief(generator)}")
+        self.in_keys: list[NestedKey]
         if isinstance(in_keys, Mapping):
             self.in_keys, keywords = to_keys(list(in_keys.values()), "in_keys"), list(in_keys)
         else:
@@ -84,7 +85,9 @@ class ProbabilisticTensorDictModule(Transform):
         self.distribution_kwargs: dict[str, Any] = dict(distribution_kwargs or {})
         self.dist_sample_keys: list[NestedKey] = self._sample_keys(out_keys)
         self.log_prob_keys: list[NestedKey] = self._log_prob_keys(log_prob_keys, log_prob_key)
-        self.out_keys = self.dist_sample_keys + (self.log_prob_keys if return_log_prob else [])
+        self.out_keys: list[NestedKey] = self.dist_sample_keys + (
+            self.log_prob_keys if return_log_prob else []
+        )
         self.default_interaction_type: InteractionType = to_interaction(default_interaction_type)
         self.return_log_prob: bool = return_log_prob
         self.cache_dist: bool = cache_dist

@@ -82,6 +82,8 @@ class TensorDictSequential(Transform):
             stages = modules[0]
         self._is_named = isinstance(stages, (Mapping, nn.ModuleDict))
         self.module: nn.ModuleList | nn.ModuleDict
+        self.in_keys: list[NestedKey]
+        self.out_keys: list[NestedKey]
         self._install(list(stages.items() if self._is_named else enumerate(stages)))
         if selected_out_keys is not None:
             self.select_out_keys(*to_keys(selected_out_keys, "selected_out_keys"))

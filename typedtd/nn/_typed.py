@@ -9,6 +9,7 @@ from torch import nn
 
 from .._compat import is_bare
 from .._errors import Fault, ValidationError, brief
+from .._keys import NestedKey
 from .._leaves import Tree, describe
 from .._record import Core, TensorCollection
 from .._record.core import as_tree, to_batch
@@ -52,16 +53,17 @@ class TensorClassModuleBase(nn.Module, ABC, Generic[_In, _Out]):
                     f"the {name} of {type(self).__name__} is {brief(found)}, not a record class. "
                     "Subclass TensorClassModuleBase[In, Out], with two classes that are defined"
                 )
+            setattr(self, name, found)  # compiled code guards a class's attributes slowly
 
     @abstractmethod
     def forward(self, x: _In, /) -> _Out:
         """Compute the output. Call the module, and not this, to have both checked."""
 
     def __call__(self, x: _In) -> _Out:
-        if type(x) is not self.input_type or not _fits(x):
+        if not (isinstance(x, self.input_type) and _fits(x)):
             self._check(x, self.input_type, "input")
         result: _Out = self.forward(x) if is_bare(self) else super().__call__(x)
-        if type(result) is not self.output_type or not _fits(result):
+        if not (isinstance(result, self.output_type) and _fits(result)):
             self._check(result, self.output_type, "output")
         return result
 
@@ -115,8 +117,8 @@ class TensorClassModuleWrapper(Transform):
             raise TypeError(f"{type(module).__name__} has a class without fields to take keys from")
         self.tc_module: TensorClassModuleBase[Any, Any] = module
         self.inplace: bool | Literal["empty"] = inplace
-        self.in_keys = declared_keys(module.input_type._schema)
-        self.out_keys = declared_keys(module.output_type._schema)
+        self.in_keys: list[NestedKey] = declared_keys(module.input_type._schema)
+        self.out_keys: list[NestedKey] = declared_keys(module.output_type._schema)
 
     def _transform(self, record: Any, out: Any) -> Any:
         module = self.tc_module
