@@ -75,6 +75,17 @@ def test_a_module_of_records(cls, device):
         module.load_state_dict({key: value + 1 for key, value in module.state_dict().items()})
 
 
+class Outer(TypedTensorDict):
+    step: Step
+
+
+def test_a_nested_output_may_be_there_or_not(device):
+    module = graphed(TensorDictModule(torch.neg, [("step", "x")], [("step", "y")]), device)
+    for n in range(1, 4):
+        record = Outer(step={"x": torch.tensor(n, device=device)}, batch_size=[])
+        assert module(module(record)).step.y == -n
+
+
 def test_tensordict_out(device):
     module, out = graphed(TensorDictModule(torch.neg, ["x"], ["y"]), device), TensorDict()
     for n in range(5):

@@ -292,3 +292,10 @@ def test_hooks_and_tracers_see_every_call():
     exported = torch.export.export(TensorDictSequential(module), (TensorDict(a=torch.ones(2)),))
     [node] = [node for node in exported.graph.nodes if node.op == "call_function"]
     assert "module.0" in [path for path, _ in node.meta["nn_module_stack"].values()]
+
+
+def test_what_a_function_stage_writes_is_kept(build):
+    record = build(ids_of(3))
+    ids = record["id"].clone()
+    TensorDictSequential(lambda given: given.set("id", -given["id"]))(record)
+    assert record["id"].equal(-ids)

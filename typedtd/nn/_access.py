@@ -101,6 +101,15 @@ def present(record: Any, keys: Iterable[NestedKey]) -> list[tuple[NestedKey, Any
     return found
 
 
+def rebound(record: Any, before: dict[Path, Any]) -> dict[NestedKey, Any]:
+    """The leaves that are not the ones that an earlier `_walk` of the record found."""
+    return {
+        from_path(path): entry
+        for path, entry in record._walk()
+        if not isinstance(entry, Core) and entry is not before.get(path)
+    }
+
+
 def destination(record: Any, inplace: bool | str, out: Any) -> Any:
     """The record that a module's outputs go to."""
     if out is not None:

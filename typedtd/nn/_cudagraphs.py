@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .._compat import tree_flatten, tree_map_only, tree_unflatten
 from .._errors import brief
-from .._keys import NestedKey, from_path, to_path
+from .._keys import NestedKey, Path, nest, to_path
 from .._leaves import describe
 from .._record import Core
 from .._record.core import to_device
 from .._storage import REMOVE
 from .._values import same_value
-from ._access import IGNORED, Keys, overlaps, to_keys, write
+from ._access import IGNORED, Keys, overlaps, rebound, to_keys, write
 
 
 class _Recording(NamedTuple):
@@ -145,13 +145,8 @@ class CudaGraphModule:
         return _Recording(replay, structure, inputs, *outcome)
 
     def _changes(self, record: Any, before: dict[Any, Any]) -> dict[NestedKey, Any]:
-        return {
-            from_path(path): entry
-            for path, entry in record._walk()
-            if not isinstance(entry, Core)
-            and entry is not before.get(path)
-            and (self._out_keys is None or overlaps(path, self._out_keys))
-        }
+        keys, changes = self._out_keys, rebound(record, before)
+        return {key: entry for key, entry in changes.items() if keys is None or overlaps(key, keys)}
 
     def _replayed(
         self, recording: _Recording, leaves: list[Any], structure: Any, given: dict[int | str, Any]
@@ -222,9 +217,20 @@ def _reduced(record: Any, keys: list[NestedKey]) -> Any:
     """A record with only some keys, and whatever else its class requires."""
     if record._schema is None:
         return record._kept(keys, True, False)
-    fields, wanted = record._schema.fields, [record._stored_path(to_path(key)) for key in keys]
-    spare = [key for key in record._data if key not in fields or fields[key].optional]
-    return record._replaced({key: REMOVE for key in spare if not overlaps(key, wanted)})
+    wanted = [record._stored_path(to_path(key)) for key in keys]
+    return record._replaced(nest([(path, REMOVE) for path in _spare(record, wanted)]))
+
+
+def _spare(record: Any, wanted: list[Path]) -> list[Path]:
+    fields = {} if record._schema is None else record._schema.fields
+    spare: list[Path] = []
+    for key, entry in record._data.items():
+        rests = [path[1:] for path in wanted if path[0] == key]
+        if not rests and (key not in fields or fields[key].optional):
+            spare.append((key,))
+        elif isinstance(entry, Core) and all(rests):
+            spare += [(key, *path) for path in _spare(entry, rests)]
+    return spare
 
 
 def _check_same(recorded: Any, given: Any) -> None:

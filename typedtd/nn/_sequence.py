@@ -22,6 +22,7 @@ from ._access import (
     destination,
     overlaps,
     present,
+    rebound,
     to_keys,
     write,
 )
@@ -211,13 +212,16 @@ class TensorDictSequential(Transform):
                     data.clear()
                     data.update(before)
                 raise
+        return self._through_copy(record, out, direct)
+
+    def _through_copy(self, record: Any, out: Any, direct: bool) -> Any:
+        """Run on a copy, and then write all of the outputs at once."""
         scratch = self._scratch(record)
+        before = dict(scratch._walk()) if _is_opaque(self) else None
         result = self._run(scratch, self._stages())
         if direct and result is not scratch:
             return result
-        keys = self.out_keys
-        if self._all_out_keys is None and any([_is_opaque(stage) for stage in self._stages()]):
-            keys = keys + [key for key in result._data if not record._has((key,))]
+        keys = self.out_keys if before is None else [*self.out_keys, *rebound(result, before)]
         extra = len(result._batch) - len(record._batch)
         if out is None and extra > 0:  # a stage drew several samples
             record = record._expanded(result._batch)
