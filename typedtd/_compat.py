@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch._functorch.apis
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.multiprocessing import reductions
 from torch.utils._pytree import (
     MappingKey,
@@ -33,8 +33,10 @@ __all__ = [
     "foreach",
     "has_storage",
     "higher_order_name",
+    "is_bare",
     "is_compiling",
     "is_mapped",
+    "module_tables",
     "no_torch_function",
     "ragged_dim",
     "raw_storage_of",
@@ -45,11 +47,13 @@ __all__ = [
     "shared_bytes",
     "shares_memory",
     "storage_of",
+    "submodules",
     "tree_flatten",
     "tree_flatten_with_path",
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
+    "version_of",
     "view_base",
     "without_subclasses",
 ]
@@ -130,6 +134,42 @@ def is_mapped(tensor: Tensor) -> bool:
 def ragged_dim(jagged: Tensor) -> int:
     """The dimension in which the rows of a jagged tensor differ."""
     return int(jagged._ragged_idx)  # type: ignore[attr-defined]
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """A number that every in-place write raises; None for a tensor that keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """A module's own parameters, buffers and submodules: the dicts, which take any tensor."""
+    return module._parameters, module._buffers, module._modules
+
+
+def submodules(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's children, which as attributes take ten times as long to reach."""
+    return module._modules
+
+
+_hooks = torch.nn.modules.module
+_module_call = torch.nn.Module._wrapped_call_impl
+
+
+def is_bare(module: torch.nn.Module) -> bool:
+    """Whether calling a module would only call `forward`, which is quicker to do directly."""
+    return not (
+        is_dynamo_compiling()  # it has its own way, which takes fewer guards
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or _hooks.Module.__call__ is not _module_call  # a tracer has replaced it
+        or _hooks._global_forward_hooks
+        or _hooks._global_forward_pre_hooks
+        or _hooks._global_backward_hooks
+        or _hooks._global_backward_pre_hooks
+    )
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
