@@ -65,22 +65,32 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     )
     from ._typed import TypedTensorDict, derive, schema_of
     from ._typed.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
-    from .nn import (
-        TensorClassModuleBase,
-        TensorClassModuleWrapper,
-        TensorDictParams,
-        as_tensordict_module,
-        from_module,
-        from_modules,
-    )
     from .testing import assert_close
 
     TensorDictBase = TensorCollection
     assert_allclose_td = assert_close
+
+    if TYPE_CHECKING:
+        from .nn import (
+            TensorClassModuleBase,
+            TensorClassModuleWrapper,
+            TensorDictParams,
+            as_tensordict_module,
+            from_module,
+            from_modules,
+        )
+    else:
+
+        def __getattr__(name):  # `nn`, and the names that come from it, load on first need
+            if name not in __all__ and name != "nn":
+                raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
+            nn = importlib.import_module("typedtd.nn")
+            return nn if name == "nn" else getattr(nn, name)
+
 else:
 
     def __getattr__(name):
-        if name not in __all__ and name != "_restore":
+        if name not in __all__ and name not in ("_restore", "nn"):
             raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
         importlib.import_module("torch")
         return getattr(importlib.reload(sys.modules[__name__]), name)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributions import Normal
 
 import typedtd
+import typedtd.nn
 
 Features = Annotated[Tensor, torch.float32, "_"]
 

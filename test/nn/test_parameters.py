@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from typing import Annotated
 
 import pytest
 import tensordict
 import torch
-from support import refused
+from support import ROOT, refused
 from torch import Tensor, nn
 
 import typedtd
@@ -191,3 +193,12 @@ def test_params_are_copied_with_their_parent(duplicate):
     other.params.data.zero_()
     assert not any(p.any() for p in other.parameters()) and holder.params["a"].all()
     assert other.params.is_locked and other.params["n"].batch_size == (2,)
+
+
+def test_the_package_loads_on_first_need():
+    code = (
+        "import sys, torch, typedtd; assert 'typedtd.nn' not in sys.modules; "
+        "params = typedtd.TensorDict.from_module(torch.nn.Linear(1, 1), as_module=True); "
+        "print(type(params) is typedtd.TensorDictParams)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "True\n"

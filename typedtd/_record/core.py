@@ -98,7 +98,6 @@ class Core(Branch):
     _ragged: ClassVar[Any]
     _ragged_of: ClassVar[Any]
     _stacked: ClassVar[Any]
-    _params: ClassVar[Any]
 
     @property
     def _kin(self) -> type[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
@@ -135,7 +136,9 @@ class Modules(Locking):
         if cls._schema is not None:
             record = cls._adopt(record, record._batch, STRICT)
         if as_module or cls._is_module:
-            record = Core._params(record, no_convert=True)
+            # It stands on the finished record class, and `import typedtd` does not load it.
+            params = importlib.import_module("typedtd.nn").TensorDictParams
+            record = params(record, no_convert=True)
         if lock:
             record._lock()
         return record

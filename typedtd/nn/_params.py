@@ -163,9 +163,6 @@ def _blank() -> TensorDictParams:
     return params
 
 
-Core._params = TensorDictParams
-
-
 @overload
 def from_module(
     module: nn.Module,
