@@ -1,6 +1,9 @@
+import uuid
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from servers import Server
 from support import BUILDERS
 
 settings.register_profile(
@@ -20,7 +23,17 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=BUILDERS, scope="session")
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("redis")) as running:
+        yield running
+
+
+@pytest.fixture(params=[*BUILDERS, "store", "store, plain"], scope="session")
 def build(request):
     """Makes the record that a tensor of ids stands for, on each storage in turn."""
-    return BUILDERS[request.param]
+    if request.param in BUILDERS:
+        return BUILDERS[request.param]
+    url = request.getfixturevalue("server").url
+    local = BUILDERS["plain" if "plain" in request.param else "typed"]
+    return lambda ids: local(ids).to_store(uuid.uuid4().hex, url)

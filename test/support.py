@@ -96,7 +96,7 @@ BUILDERS = {
     "lazy": lambda ids: _lazy(ids, 0),
     "lazy at the end": lambda ids: _lazy(ids, -1),
 }
-"""One record, on each storage."""
+"""One record, on each storage. The `build` fixture adds those that need a server."""
 
 
 def listed(value):

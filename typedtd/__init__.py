@@ -10,7 +10,14 @@ from ._version import __version__ as __version__
 if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from . import _data  # noqa: F401 (it teaches `load` the other formats)
     from ._dtypes import Complex, Floating, Integer
-    from ._errors import Fault, FileFormatError, LockedError, SchemaError, ValidationError
+    from ._errors import (
+        Fault,
+        FileFormatError,
+        LockedError,
+        SchemaError,
+        StoreError,
+        ValidationError,
+    )
     from ._formats.maps import MemoryMappedTensor
     from ._keys import KEY_SEPARATOR, NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
     from ._leaves import (
@@ -52,6 +59,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from ._record.lazy import LazyStackedTensorDict
     from ._record.packing import PackLayout
     from ._record.padding import pad_sequence, unpad_sequence
+    from ._record.store.alias import TensorDictStore
     from ._schema import (
         FieldInfo,
         Finite,
@@ -100,10 +108,12 @@ __all__ = [
     "Rows",
     "SchemaError",
     "SchemaInfo",
+    "StoreError",
     "TensorClass",
     "TensorCollection",
     "TensorDict",
     "TensorDictBase",
+    "TensorDictStore",
     "TypedTensorDict",
     "Unbatched",
     "UnbatchedTensor",

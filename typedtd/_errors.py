@@ -83,6 +83,12 @@ class FileFormatError(ValueError):
     __module__ = "typedtd"
 
 
+class StoreError(OSError):
+    """A store's server cannot be reached, has refused, or no longer has what it was given."""
+
+    __module__ = "typedtd"
+
+
 def mismatch(expected: str, found: str, hint: str = "") -> ValidationError:
     """An error of one fault. Callers up the tree add the path."""
     return ValidationError([Fault((), expected, found, hint)])

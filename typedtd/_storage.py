@@ -6,10 +6,10 @@ The ordinary storage is a `dict`, which the record reads and writes directly. An
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from ._leaves import Branch, Entry, Index, Step
+from ._leaves import Branch, Entry, Index, Rebatch, Step
 
 
 class Mode(NamedTuple):
@@ -51,6 +51,21 @@ class Storage(MutableMapping[str, Entry]):
 
     is_direct: ClassVar[bool] = False
     """Whether the tensors that it gives are the ones that it holds, and not copies."""
+
+    is_remote: ClassVar[bool] = False
+    """Whether its entries are elsewhere, so that a record on it must `fetch` what it needs."""
+
+    def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
+        """A local record of the rows that an operation leaves; given keys, a plain one of those."""
+        raise NotImplementedError
+
+    def outline(self, key: str) -> Entry:
+        """An entry, or something that describes itself as that would."""
+        return self[key]
+
+    def reference(self) -> dict[str, Any] | None:
+        """What a pickle holds in place of the entries, if they stay where they are."""
+        return None
 
     @property
     def block(self) -> Any:

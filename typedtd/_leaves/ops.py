@@ -42,6 +42,19 @@ class Rebatch:
         self.memo: dict[Any, Any] = {}  # work that leaves share, such as new ragged offsets
 
 
+def copying() -> Rebatch:
+    """The operation that leaves every row where it is, for a result that is no view."""
+    return Rebatch(lambda tensor: tensor, copies=True)
+
+
+def widened(places: Tensor, extra: Sequence[int]) -> Tensor:
+    """The places in a nested record that has more dimensions."""
+    if not extra:
+        return places
+    within = torch.arange(math.prod(extra), device="cpu").view(*extra)
+    return places[(..., *[None] * len(extra))] * within.numel() + within
+
+
 def selection(dim: int, position: int) -> Rebatch:
     """The operation that takes one position along a dimension."""
     return Rebatch(lambda t: t.select(dim, position), lambda names: names[:dim] + names[dim + 1 :])

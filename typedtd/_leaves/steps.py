@@ -73,6 +73,31 @@ class Update:
         return self
 
 
+class Joint:
+    """A step that is carried out as one with the others of its owner, and before all the rest.
+
+    Unlike them it may still fail, as a request to a server does.
+    """
+
+    owner: object
+
+    def absorb(self, other: Any) -> None:
+        """Take on the work of another step."""
+        raise NotImplementedError
+
+    def __call__(self) -> object:
+        raise NotImplementedError
+
+
+def joined(steps: list[Step]) -> list[Step]:
+    """The steps, with the joint ones first, and of those one for each owner."""
+    first: dict[int, Joint] = {}
+    for step in steps:
+        if isinstance(step, Joint) and first.setdefault(id(step.owner), step) is not step:
+            first[id(step.owner)].absorb(step)
+    return [*first.values(), *[step for step in steps if not isinstance(step, Joint)]]
+
+
 def run(steps: list[Step]) -> None:
     """Carry out a staged write. Every step reads the values from before the first."""
     targets = [step.target for step in steps if isinstance(step, (Assignment, Update))]
@@ -82,7 +107,7 @@ def run(steps: list[Step]) -> None:
         updates = [step for step in steps if isinstance(step, Update)]
         if len(updates) > 1 and _run_fused(updates):
             steps = [step for step in steps if not isinstance(step, Update)]
-    for step in steps:
+    for step in steps if len(steps) < 2 else joined(steps):
         step()
 
 

@@ -36,6 +36,7 @@ from .pickling import Pickling
 from .properties import Properties
 from .reductions import Reductions
 from .reorder import Reordering
+from .store import Stores
 from .workers import Parallel
 
 _Record = TypeVar("_Record", bound="TensorCollection")
@@ -66,6 +67,7 @@ class TensorCollection(
     Memory,
     Datasets,
     Interop,
+    Stores,
     Display,
 ):
     """Any record: named tensors, and other values, that share leading batch dimensions."""

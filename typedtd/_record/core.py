@@ -30,7 +30,7 @@ from .._leaves import (
     infer_entry,
 )
 from .._leaves.dense import innermost
-from .._leaves.ops import Cut, probe
+from .._leaves.ops import Cut, copying, probe
 from .._schema import Intake, Schema, Scope
 from .._schema.spec import STRICT
 from .._storage import Storage
@@ -154,7 +154,10 @@ class Core(Branch):
         return math.prod(self._batch)
 
     def _children(self) -> list[Self]:
-        return [entry for entry in self._data.values() if isinstance(entry, Branch)]  # type: ignore[misc]
+        data = self._data
+        if type(data) is not dict:
+            return [data[key] for key in data if self._storage.is_record(key)]
+        return [entry for entry in data.values() if isinstance(entry, Branch)]  # type: ignore[misc]
 
     def _holds(self, record: Core) -> bool:
         return self is record or any([child._holds(record) for child in self._children()])
@@ -275,17 +278,20 @@ class Core(Branch):
         for child in self._children():
             child._check_deeply()
 
-    # Lazy stacks, which override these
+    # Records whose entries have to be put together, or fetched
+
+    @property
+    def _is_remote(self) -> bool:
+        return type(self._data) is not dict and self._storage.is_remote
 
     def _dense(self) -> Any:
         """This record, for an operation that has to see its entries whole."""
-        return self
+        return self._storage.fetch(copying()) if self._is_remote else self
 
     def _densified(self, layout: torch.layout) -> Any:
         """The same at every depth."""
-        data = {
-            k: e._densified(layout) if isinstance(e, Core) else e for k, e in self._data.items()
-        }
+        source = self._dense()._data
+        data = {k: e._densified(layout) if isinstance(e, Core) else e for k, e in source.items()}
         return new(type(self), data, self._batch, self._derived_traits())
 
     # Rebatch: move rows
@@ -293,8 +299,11 @@ class Core(Branch):
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Self:
         """`batch` is the new batch size, where the caller knows it anyway."""
         fn, source = op.fn, self._data
-        if type(source) is not dict and (block := self._storage.block):
-            return block.rebatched(op, self._traits and self._derived_traits(op.rename))  # type: ignore[no-any-return]
+        if type(source) is not dict:
+            if block := self._storage.block:
+                return block.rebatched(op, self._traits and self._derived_traits(op.rename))  # type: ignore[no-any-return]
+            if self._storage.is_remote:
+                return self._storage.fetch(op)  # type: ignore[no-any-return]
         data = {}
         for key, entry in source.items():
             data[key] = fn(entry) if isinstance(entry, Tensor) else entry._rebatch(op)
@@ -314,8 +323,11 @@ class Core(Branch):
     def _pieces(self, cut: Cut) -> Sequence[Entry]:
         rank, cls = len(self._batch), type(self)
         traits = self._traits and self._derived_traits(cut.piece(0).rename)
-        if type(self._data) is not dict and (block := self._storage.block):
-            return block.pieces(cut, traits)  # type: ignore[no-any-return]
+        if type(self._data) is not dict:
+            if block := self._storage.block:
+                return block.pieces(cut, traits)  # type: ignore[no-any-return]
+            if self._storage.is_remote:
+                return tuple(map(self._storage.fetch, cut.ops()))
         columns = [
             cut.fn(entry)
             if isinstance(entry, Tensor)
@@ -336,9 +348,10 @@ class Core(Branch):
     # Map: change values
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        source = self._data if type(self._data) is dict else self._dense()._data
         data = {
             key: fn(entry) if isinstance(entry, Tensor) else entry._map(fn)
-            for key, entry in self._data.items()
+            for key, entry in source.items()
         }
         traits = None if self._traits is None else self._derived_traits()
         return new(type(self), data, self._batch, traits)
@@ -366,7 +379,7 @@ class Core(Branch):
         return gather(declared, lambda k, e: schema.take(k, e, scope), schema.name, faults)
 
     def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        data = {key: as_leaf(entry)._aliased(fn) for key, entry in self._data.items()}
+        data = {key: as_leaf(entry)._aliased(fn) for key, entry in self._dense()._data.items()}
         return new(type(self), data, self._batch, self._derived_traits())
 
     def _moved(self, device: torch.device, non_blocking: bool = False) -> Self:
@@ -382,6 +395,8 @@ class Core(Branch):
                 return as_leaf(entry)._aliased(move) if stays else as_leaf(entry)._map(move)
 
             return block.mapped(move, other, traits_of(self._names, device))  # type: ignore[no-any-return]
+        if self._is_remote:
+            return self._dense()._moved(device, non_blocking)  # type: ignore[no-any-return]
         stays = all([tensor.device == device for tensor in self._tensors()])
         record = self._aliased(move) if stays else self._map(move)
         record._label(device)
@@ -405,7 +420,7 @@ class Core(Branch):
                 lambda e: e._copy() if isinstance(e, Core) else e,
                 self._derived_traits(),
             )
-        data = dict(self._data)
+        data = dict(self._data if type(self._data) is dict else self._dense()._data)
         for key, entry in data.items():
             if type(entry) is not Tensor and isinstance(entry, Core):
                 data[key] = entry._copy(plain)

@@ -93,7 +93,8 @@ class Display(Core):
 
     def _shown(self) -> list[tuple[str, Entry]]:
         keys = sorted(self._data) if _options["sort_keys"] == "alphabetical" else self._data
-        return [(dotted((key,)), self._data[key]) for key in keys]
+        entry = self._data.__getitem__ if type(self._data) is dict else self._storage.outline
+        return [(dotted((key,)), entry(key)) for key in keys]
 
     def __repr__(self) -> str:
         name, facts, note = self._heading()

@@ -126,6 +126,8 @@ class Indexing(Entries):
         path = to_path(key)
         if not self._has(path):
             return self._get(path, default)
+        if self._is_remote:
+            return self._at(Index.parse(index, self._batch))._value_at(path, False)
         return self._kept([path], True, True)[index]._value_at(self._stored_path(path), False)
 
     def set_at_(self, key: NestedKey, value: Any, index: RowIndex) -> Self:

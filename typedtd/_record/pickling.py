@@ -11,6 +11,7 @@ from .._schema import Intake
 from .core import Core, traits_of
 from .locking import Locking
 from .packed import Block, repacked
+from .store.opening import attach_again
 
 
 class Pickling(Locking):
@@ -28,6 +29,8 @@ class Pickling(Locking):
             "device": self._device,
             "locked": bool(self._traits and self._traits.locked),
         }
+        if type(self._data) is not dict and (reference := self._storage.reference()):
+            return parts | {"store": reference}
         if type(self._data) is not dict and (block := self._storage.block):
             rest = {path: _entry(entry) for path, entry in block.rest.items()}
             layout = block.layout.root.to_data(self._plain)
@@ -42,13 +45,16 @@ class Pickling(Locking):
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
         target = parts["class"] or cls._plain
-        if "layout" in parts:
+        if "store" in parts:
+            record = attach_again(parts["store"], parts["device"])
+            record._rename(parts["names"])
+        elif "layout" in parts:
             record = _packed(target, parts)
         else:
             options = {name: parts[name] for name in ("riders", "unset", "version")}
             tree = Tree(parts["entries"], parts["batch"], parts["names"], **options)
             record = target._adopt(tree, tree._batch, Intake())
-        if parts["device"] is not None:
+        if parts["device"] is not None and "store" not in parts:
             # torch.load(map_location=...) may have put the tensors elsewhere.
             found = {payload.device for payload in record._tensors()} or {parts["device"]}
             record._label(found.pop() if len(found) == 1 else None)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor
+
 from .._errors import Fault, ValidationError, under
-from .._leaves import Entry, Index, Step, as_leaf, run
+from .._leaves import Entry, Index, Rebatch, Step, as_leaf, run
+from .._leaves.ops import copying, widened
 from .._schema import Intake, Schema, Scope
 from .._storage import REMOVE, Changes, Here, Mode, Storage
 from .core import R, new
@@ -85,6 +89,35 @@ class Selection(Storage):
         )
 
 
+class Fetched(Selection):
+    """A copy of rows of a remote record that would otherwise be a view. It acts as one does."""
+
+    note: ClassVar[str] = "fetched rows: in-place methods also write to their store"
+
+    def __init__(self, parent: Any, places: Tensor, entries: dict[str, Entry]) -> None:
+        self._parent, self._places, self._entries = parent, places, entries
+
+    @classmethod
+    def tie_to(cls, rows: R, parent: Any, places: Tensor) -> R:
+        """Rows that were just read from these places of a flattened parent."""
+        entries = dict(rows._data)
+        for key, child in entries.items():
+            if isinstance(child, Writable):
+                inner = widened(places, child._batch[places.ndim :])
+                entries[key] = cls.tie_to(child, parent._data[key], inner)
+        return new(type(rows), cls(parent, places, entries), rows._batch, rows._traits)
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        return here(changes)[1]
+
+    def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
+        (entries, steps), batch = here(values), self._parent._batch
+        places = index.take(self._places)
+        rows = Index(torch.unravel_index(places, batch) if batch else (None,) * places.ndim, batch)
+        partly = mode._replace(whole_rows=False)
+        return self._parent._put_rows(rows, self._shared(entries), partly) + steps
+
+
 class _Window(Storage):
     """A storage that holds nothing: its keys and its lock are those of another record."""
 
@@ -113,6 +146,10 @@ class _Window(Storage):
     def locked(self) -> bool:
         return self._source._locked
 
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self._source._is_remote
+
 
 class Indexed(_Window):
     """Some rows of a record. Every read and every write goes to that record."""
@@ -130,7 +167,14 @@ class Indexed(_Window):
         traits = record._derived_traits(index.rename)
         return new(record._kin, Indexed(record, index), index.shape, traits)
 
+    def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
+        own = self._op
+        both = Rebatch(lambda t: op.fn(own.fn(t)), lambda n: op.rename(own.rename(n)), op.copies)
+        return self._source._storage.fetch(both, keys)
+
     def __getitem__(self, key: str) -> Entry:
+        if self.is_remote and not (key in self and self.is_record(key)):
+            return self.fetch(copying(), [key])._data[key]
         entry = self._source._data[key]
         if isinstance(entry, Writable):
             return entry._at(self._index.over(entry._batch))  # type: ignore[attr-defined]
@@ -154,11 +198,16 @@ class Live(_Window):
 
     note: ClassVar[str] = "live view of another record"
 
-    def __init__(self, source: Writable, schema: Schema) -> None:
+    def __init__(self, source: Writable, cls: Any) -> None:
         super().__init__(source)
-        self._schema = schema
+        self._class = cls
+        self._schema: Schema = cls._schema
         self._batch = source._batch
         self._seen: dict[str, tuple[Entry, Entry]] = {}
+
+    def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
+        rows = self._source._storage.fetch(op, keys)
+        return rows if keys is not None else self._class._view(rows)
 
     def _misfit(self, faults: list[Fault]) -> ValidationError:
         return ValidationError(faults, f"the record that this {self._schema.name} is a view of")

@@ -165,7 +165,7 @@ class _Typed(TensorCollection):
 
     @classmethod
     def _view(cls, source: Any) -> Self:
-        return new(cls, Live(source, cls._schema), source._batch, source._derived_traits())
+        return new(cls, Live(source, cls), source._batch, source._derived_traits())
 
     @classmethod
     def from_tensordict(cls, tensordict: TensorCollection) -> Self:
