@@ -28,6 +28,7 @@ from .interop import Interop
 from .joins import stack
 from .masking import Masking
 from .memory import Memory
+from .modules import Modules
 from .naming import Naming
 from .operators import Operators
 from .packing import Packing
@@ -68,6 +69,7 @@ class TensorCollection(
     Datasets,
     Interop,
     Stores,
+    Modules,
     Display,
 ):
     """Any record: named tensors, and other values, that share leading batch dimensions."""

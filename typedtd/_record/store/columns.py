@@ -29,6 +29,8 @@ from .server import UNEVEN, Cells, Span
 
 Node: TypeAlias = dict[str, Any]
 
+_split_copy: Any = torch.split_with_sizes_copy
+
 PART = 1 << 24
 """The most bytes in one field of the hash, and about the most in one argument of a script."""
 
@@ -101,7 +103,7 @@ def _random_name() -> str:
 
 def size_of(node: Node) -> int:
     """The bytes of a dense entry in one cell, or of one element of a ragged one."""
-    return math.prod(node["shape"]) * BY_NAME[node["dtype"]].itemsize  # type: ignore[no-any-return]
+    return math.prod(node["shape"]) * BY_NAME[node["dtype"]].itemsize
 
 
 def leaves_of(node: Node) -> Iterator[Node]:
@@ -256,7 +258,7 @@ class Reading:
             pieces: Any = [_tensor_of(b"")] * len(sizes)
             if parts:
                 whole = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-                pieces = torch.split_with_sizes_copy(whole, sizes, 1)
+                pieces = _split_copy(whole, sizes, 1)
             for column, piece in zip(run, pieces[1::2], strict=True):
                 found[id(column.node)] = _as(piece, column.node, lead)
         return found | {id(column.node): next(left) for column in self._uneven}

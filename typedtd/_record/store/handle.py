@@ -176,4 +176,4 @@ def row_bytes(node: Node) -> int:
     """About how many bytes a stored record has for each place in its batch."""
     cells = {leaf["segment"]: leaf for leaf in leaves_of(node) if leaf["kind"] != "unbatched"}
     total = sum([leaf["count"] * leaf.get("width", 1024) for leaf in cells.values()])
-    return max(1, total // max(1, math.prod(node["batch"])))  # type: ignore[no-any-return]
+    return max(1, total // max(1, math.prod(node["batch"])))

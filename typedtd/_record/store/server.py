@@ -22,8 +22,8 @@ _OPENING = """
 local key = KEYS[1]
 local token, clock, written = unpack(redis.call('HMGET', key, 'token', 'clock', 'written'))
 if not token then return {'missing'} end
-if tonumber(clock) < tonumber(ARGV[2]) then return {'behind'} end
 if token ~= ARGV[1] then return {'changed', clock, token, redis.call('HGET', key, 'header')} end
+if tonumber(clock) < tonumber(ARGV[2]) then return {'behind'} end
 """
 
 _READ = """
@@ -204,7 +204,7 @@ class Server:
         if status == b"changed":
             raise Changed(*reply[1:])
         self.written = int(reply[1])
-        return reply[1:]
+        return list(reply[1:])
 
     def read(self, token: bytes, spans: Sequence[Span]) -> list[Any]:
         """For each span its bytes end to end, or if it is uneven a list of them."""

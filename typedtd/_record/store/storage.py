@@ -156,7 +156,7 @@ class Stored(Storage):
         if places.numel() <= step:
             record = self._read(places, keys, op)
         else:
-            parts = [self._read(some, keys, None) for some in places.reshape(-1).split(step)]
+            parts = [self._read(some, keys, None) for some in torch.split(places.reshape(-1), step)]
             record = cat(parts)._reshaped(tuple(places.shape))
             self._name(record, op)
         if op.copies or places.untyped_storage().data_ptr() != every.untyped_storage().data_ptr():
@@ -349,6 +349,7 @@ class Stored(Storage):
 
 def _holds(node: Node, entry: Entry, rank: int) -> bool:
     """Whether an entry can go into the cells that a node has."""
+    form: tuple[Any, ...]
     if isinstance(entry, Tensor):
         form = ("tensor", entry.dtype, list(entry.shape)[rank:], None)
     elif isinstance(entry, Ragged):
