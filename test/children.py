@@ -4,7 +4,20 @@ import itertools
 import os
 import signal
 
+import torch
 from support import Mixed, ids_of, mixed, refused
+
+
+def append_rows(buffer, first, count):
+    for n in range(first, first + count, 4):
+        buffer.add(mixed(torch.tensor(n)))
+        buffer.extend(mixed(torch.arange(n + 1, n + 4)))
+
+
+def rewrite_rows(name, url, stop):
+    store, n = Mixed.from_store(name, url), 0
+    while not stop.is_set():
+        store[:] = mixed(torch.full([2], n := n + 1))
 
 
 def write_to_each(jobs):

@@ -37,6 +37,7 @@ from .pickling import Pickling
 from .properties import Properties
 from .reductions import Reductions
 from .reorder import Reordering
+from .store import Stores
 from .workers import Parallel
 
 _Record = TypeVar("_Record", bound="TensorCollection")
@@ -67,6 +68,7 @@ class TensorCollection(
     Memory,
     Datasets,
     Interop,
+    Stores,
     Modules,
     Display,
 ):

@@ -17,16 +17,21 @@ from .._errors import Fault, ValidationError, brief, mismatch
 from .._formats import FilePath
 from .._leaves import Index, Shape, describe
 from .._record import Core, TensorCollection
+from .._record.buffers import zeroed
 from .._record.conversion import Conversion
 from .._record.core import Device, to_device
 from .._record.indexing import RowIndex
+from .._record.packed import pack
 from .._record.padding import converted
+from .._record.store.storage import Stored
 from .._schema.spec import STRICT
 from . import _checkpoint
-from ._ring import Ring
+from ._ring import Ring, StoreRing
 from ._samplers import PrioritizedSampler, RandomSampler, Sampler
 
 _Step = TypeVar("_Step", bound=TensorCollection)
+
+_ATTEMPTS = 100
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,22 @@ class ReplayBuffer(Generic[_Step]):
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         self._generator = torch.Generator().manual_seed(seed)
         self._lock = threading.Lock()
+
+    @classmethod
+    def from_store(
+        cls, store: _Step, *, sampler: Sampler | None = None, seed: int | None = None
+    ) -> ReplayBuffer[_Step]:
+        """A buffer in the rows of a record on a store, which any number of processes may share.
+
+        It starts empty, whatever those rows hold. Each process has its own sampler.
+        """
+        if not isinstance(getattr(store, "_data", None), Stored) or len(store._batch) != 1:
+            raise TypeError(f"expected a record of batch rank 1 on a store, not {describe(store)}")
+        if store._data.place != (0,) or "stack_dim" in store._data.handle.state[1]:  # type: ignore[attr-defined]
+            raise TypeError("expected the whole record on a store, not a part of it")
+        buffer = cls(type(store), store._batch[0], sampler=sampler, seed=seed)
+        buffer._ring = buffer._sampler._ring = StoreRing(store)
+        return buffer
 
     @property
     def capacity(self) -> int:
@@ -148,10 +169,15 @@ class ReplayBuffer(Generic[_Step]):
         if type(batch_size) is not int or batch_size < 1:
             raise ValueError(f"a sample has at least one row, not {brief(batch_size)}")
         with self._lock:
-            if not (written := self._ring.count()):
-                raise IndexError("cannot sample from an empty replay buffer; add() steps first")
-            places = self._sampler._draw(batch_size, written, self._generator)
-            rows = self._rows(places, packed)
+            for _ in range(_ATTEMPTS):
+                if not (written := self._ring.count()):
+                    raise IndexError("cannot sample from an empty replay buffer; add() steps first")
+                places = self._sampler._draw(batch_size, written, self._generator)
+                rows = self._rows(places, packed)
+                if not self._sampler._are_spoiled(places, written):
+                    break
+            else:
+                raise RuntimeError("slices are overwritten faster than read; raise the capacity")
             if not return_info:
                 return rows
             weights = self._sampler._weights(places)
@@ -163,6 +189,8 @@ class ReplayBuffer(Generic[_Step]):
             rows = self._ring.rows._rows_at(places)
         else:
             rows = self._ring.rows._rows_at(places.reshape(-1))._reshaped(tuple(places.shape))
+        if self._ring.rows._is_remote:
+            return pack(rows, zeroed) if packed else rows
         return rows if packed else Conversion.contiguous(rows)
 
     @functools.cached_property

@@ -14,12 +14,15 @@ from torch import Tensor
 from .._errors import Fault, ValidationError
 from .._formats import FilePath
 from .._formats.maps import MemoryMappedTensor, map_of
-from .._leaves import Entry, Index, Shape, as_leaf, run
+from .._keys import Path
+from .._leaves import Entry, Index, Shape, Step, as_leaf, run
+from .._leaves.steps import joined
 from .._record import Core
 from .._record.buffers import zeroed
 from .._record.core import new, traits_of
 from .._record.packed import pack
 from .._record.shortcuts import put_quickly
+from .._record.store.server import Cursor
 from .._storage import Mode
 
 
@@ -50,19 +53,23 @@ class Ring:
     def extend(self, rows: Any) -> int:
         """Write rows, all or none, and give the number of the first."""
         count, first = rows._batch[0], self.written
+        index, rows = self._last_of(rows, first)
+        with torch.no_grad():
+            target = self._allocated(rows) if self.rows is None else self.rows
+            if not put_quickly(target, index, rows):
+                run(_staged(target, index, rows))
+        self.rows, self.written = target, first + count
+        return first
+
+    def _last_of(self, rows: Any, first: int) -> tuple[Any, Any]:
+        """The places of the rows that there is room for, and those rows."""
+        count = rows._batch[0]
         kept = min(count, self.capacity)
         start = (first + count - kept) % self.capacity
         index: Any = slice(start, start + kept)
         if index.stop > self.capacity:
-            index = torch.arange(start, index.stop) % self.capacity
-        with torch.no_grad():
-            target = self._allocated(rows) if self.rows is None else self.rows
-            rows = rows if kept == count else rows[-kept:]
-            if not put_quickly(target, index, rows):
-                check_same_keys(target, rows)
-                run(target._put_rows(Index.parse(index, target._batch), rows, Mode()))
-        self.rows, self.written = target, first + count
-        return first
+            index = torch.arange(start, index.stop, device="cpu") % self.capacity
+        return index, rows if kept == count else rows[-kept:]
 
     def restore(self, rows: Any, written: int) -> None:
         """Hold these rows alone, in these places."""
@@ -80,6 +87,42 @@ class Ring:
             return pack(blank(model, self.capacity), allocate, copying=False)
 
 
+class StoreRing(Ring):
+    """A ring on a store, whose server keeps the count. `written` is that of the last request."""
+
+    def __init__(self, rows: Any) -> None:
+        self.rows, self.capacity = rows, rows._batch[0]
+
+    @property
+    def written(self) -> int:  # type: ignore[override]
+        """As the server last said."""
+        return self.rows._data.handle.server.written  # type: ignore[no-any-return]
+
+    def count(self) -> int:
+        """How many rows have ever been written, by any process."""
+        self.rows._data.handle.refresh()
+        return self.written
+
+    def add(self, row: Any) -> int:
+        """Write a record of batch size `[]`, and give its number."""
+        return self._write(0, row, Cursor(1, self.capacity))
+
+    def extend(self, rows: Any) -> int:
+        """Write rows, all or none, and give the number of the first."""
+        return self._write(*self._last_of(rows, 0), Cursor(rows._batch[0], self.capacity))
+
+    def restore(self, rows: Any, written: int) -> None:
+        """Hold these rows alone, in these places."""
+        rows = self.rows[:0]._copy() if rows is None else rows
+        self._write(slice(len(rows)), rows, Cursor(written=written))
+
+    def _write(self, index: Any, rows: Any, cursor: Cursor) -> int:
+        write: Any
+        [write] = joined(_staged(self.rows, index, rows))
+        write.cursor = cursor
+        return write()  # type: ignore[no-any-return]
+
+
 def blank(model: Any, capacity: int) -> Any:
     """So many empty rows like those of a record. Its dense tensors take no memory."""
 
@@ -95,14 +138,23 @@ def blank(model: Any, capacity: int) -> Any:
     return new(model._kin, data, (capacity, *model._batch[1:]), traits_of(names, model._device))
 
 
-def check_same_keys(held: Core, rows: Core) -> None:
+def _paths(record: Any) -> list[Path]:
+    paths: list[Path] = []
+    for key in record._data:
+        inner = _paths(record._data[key]) if record._is_record(key) else []
+        paths += [(key,), *[(key, *path) for path in inner]]
+    return paths
+
+
+def _staged(target: Any, index: Any, rows: Any) -> list[Step]:
     """A row that lacked a key would keep the value of the one that it replaces."""
-    ours, theirs = ({path: None for path, _ in record._walk()} for record in (held, rows))
+    ours, theirs = dict.fromkeys(_paths(target)), dict.fromkeys(_paths(rows))
     hint = "The first rows of a buffer settle its keys"
     faults = [Fault(path, "a value", "nothing", hint) for path in ours if path not in theirs]
     faults += [Fault(path, "nothing", "a value", hint) for path in theirs if path not in ours]
     if faults:
-        raise ValidationError(faults, type(held).__name__)
+        raise ValidationError(faults, type(target).__name__)
+    return target._put_rows(Index.parse(index, target._batch), rows, Mode())  # type: ignore[no-any-return]
 
 
 def _mapped(directory: FilePath, shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._keys import NestedKey, to_path
+from .._leaves import Index
 from ._episodes import boundary_paths, last_steps
 from ._ring import Ring
 from ._tree import Places, WeightTree
@@ -33,6 +34,10 @@ class Sampler:
     def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
         """Places in the ring, of which `written` rows have been written."""
         raise NotImplementedError
+
+    def _are_spoiled(self, places: Tensor, written: int) -> bool:
+        """Whether other processes' writes since the draw have spoiled the rows that were read."""
+        return False
 
     def _weights(self, places: Tensor) -> Tensor:
         """What undoes the sampler's bias."""
@@ -95,6 +100,8 @@ class _Weighted(Sampler):
         self._tree, self._seen = WeightTree(self._ring.capacity), 0
 
     def _catch_up(self, written: int) -> None:
+        if written < self._seen:  # another process has loaded a checkpoint
+            self._restore({})
         if written != self._seen:
             self._weigh(max(self._seen, written - self._ring.capacity), written)
             self._seen = written
@@ -192,7 +199,7 @@ class SliceSampler(_Weighted):
         ring, reach = self._ring, self._length - 1
         places = self._places(max(first - reach, end - ring.capacity, 0), end)
         ids, flags = boundary_paths(ring.rows, *self._keys)
-        steps = ring.rows._kept([*ids, *flags], True, True)._rows_at(torch.from_numpy(places))
+        steps = ring.rows._at(Index((torch.from_numpy(places),), ring.rows._batch))
         ends = np.pad(last_steps(steps, ids, flags).numpy(force=True).cumsum(), (1, 0))
         starts = np.arange(len(places))
         is_whole = ends[np.minimum(starts + reach, len(places))] == ends[starts]
@@ -204,6 +211,10 @@ class SliceSampler(_Weighted):
     def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
         starts = super()._draw(count, written, generator)
         return (starts[:, None] + torch.arange(self._length, device="cpu")) % self._ring.capacity
+
+    def _are_spoiled(self, places: Tensor, written: int) -> bool:
+        since = self._ring.written - written
+        return since > 0 and bool(((places - written) % self._ring.capacity < since).any())
 
     def _settings(self) -> dict[str, Any]:
         keys = [None if key is None else list(to_path(key)) for key in self._keys]
