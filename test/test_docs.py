@@ -16,7 +16,9 @@ EXAMPLES = {page.name: BLOCK.findall(page.read_text()) for page in PAGES}
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, request):
+    if "REDIS_URL" in "".join(EXAMPLES[page]):
+        monkeypatch.setenv("REDIS_URL", request.getfixturevalue("server").url)
     module = ModuleType("manual")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)

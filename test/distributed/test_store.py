@@ -5,6 +5,7 @@ import pickle
 import shutil
 import signal
 import subprocess
+import sys
 import time
 import traceback
 import uuid
@@ -17,7 +18,7 @@ import pytest
 import torch
 from annotated_types import Ge
 from servers import Server, free_port
-from support import Mixed, assert_rows, ids_of, listed, mixed, refused
+from support import ROOT, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -384,6 +385,12 @@ def test_actors_lose_and_repeat_no_row(server, name):
             buffer.update_priority(info.index, torch.rand(8))
     assert [actor.exitcode for actor in actors] == [0, 0, 0]
     assert sorted(buffer[:].id.tolist()) == list(range(180))
+
+
+def test_the_example_of_actors(server):
+    command = [sys.executable, ROOT / "docs" / "examples" / "actors.py", server.url]
+    steps, _, loss = subprocess.check_output(command, text=True).partition("; loss ")
+    assert steps == "2000 steps from 2 actors" and float(loss) < 0.005
 
 
 def test_a_buffer_on_a_store_acts_as_one_in_memory(server, name, tmp_path):

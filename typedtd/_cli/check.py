@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import glob
 import inspect
 import os
@@ -17,7 +16,7 @@ from .._errors import FileFormatError, plural
 from .._schema import RecordSpec, Schema
 from .._typed import schema_of
 from .outcome import CannotRun, Exit
-from .project import add_targets, classes_and_folder, settings
+from .project import add_targets, classes_and_folder, settings, working_in
 from .report import Finding, add_format, report
 from .stubs import stale_stubs
 from .targets import find_class, snapshot_at
@@ -41,7 +40,7 @@ def run(arguments: argparse.Namespace) -> Exit:
         root, table = project
         if table["targets"]:
             findings += _orphans(folder, classes)
-        with contextlib.chdir(root):
+        with working_in(root):
             findings += _stubs(table)
             files = [
                 (target, path)

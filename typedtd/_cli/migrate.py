@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 from typing import Any
 
 from .._contract import migrations_of
@@ -12,7 +11,7 @@ from .._data.chunks import VERSION_HINT
 from .._values.typedata import class_name
 from .convert import add_arguments, rewrite
 from .outcome import CannotRun, Exit
-from .project import settings
+from .project import settings, working_in
 from .targets import find_class, find_classes
 
 
@@ -33,7 +32,7 @@ def _class_for(path: str) -> Any:
     """The file's name for its class only picks among the project's; it is never imported."""
     name, project = (stored_schema(path) or {}).get("name"), settings()
     if name and project:
-        with contextlib.chdir(project[0]):
+        with working_in(project[0]):
             known = {cls for target in project[1]["targets"] for cls in find_classes(target)}
         if len(matches := [cls for cls in known if class_name(cls.__name__) == name]) == 1:
             return matches[0]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import tomllib
 
 from .._errors import brief, suggest
 from .._formats.text import read_text
@@ -17,6 +17,11 @@ from .._values.typedata import class_name
 from .outcome import CannotRun
 from .targets import find_classes
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 _DEFAULTS: dict[str, Any] = {
     "targets": [],
     "dir": "schemas",
@@ -24,6 +29,17 @@ _DEFAULTS: dict[str, Any] = {
     "stubs-dir": "stubs",
     "data": {},
 }
+
+
+@contextlib.contextmanager
+def working_in(directory: Path) -> Iterator[None]:
+    """`contextlib.chdir`, which Python 3.10 lacks."""
+    before = Path.cwd()
+    os.chdir(directory)
+    try:
+        yield
+    finally:
+        os.chdir(before)
 
 
 def add_targets(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +94,7 @@ def classes_and_folder(
     root, table = settings() or (Path.cwd(), _DEFAULTS)
     if not (arguments.targets or table["targets"] or table["stubs"] or table["data"]):
         raise CannotRun("name a TARGET, or list `targets` under [tool.typedtd] in pyproject.toml")
-    with contextlib.chdir(Path.cwd() if arguments.targets else root):
+    with working_in(Path.cwd() if arguments.targets else root):
         found = [
             cls for target in arguments.targets or table["targets"] for cls in find_classes(target)
         ]

@@ -14,7 +14,7 @@ from typing_extensions import Self
 from .._errors import brief
 
 
-class InteractionType(enum.StrEnum):
+class InteractionType(str, enum.Enum):
     """Which value of a distribution to take. A name, in any letter case, gives its member."""
 
     MODE = "mode"
@@ -24,6 +24,9 @@ class InteractionType(enum.StrEnum):
     """`rsample()` if the distribution has it, else `sample()`."""
     DETERMINISTIC = "deterministic"
     """Its `deterministic_sample` if it has one; else the mode if it is discrete, or the mean."""
+
+    def __str__(self) -> str:
+        return self.value
 
     @classmethod
     def from_str(cls, type_str: str) -> InteractionType:
