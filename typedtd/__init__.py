@@ -8,7 +8,6 @@ from ._version import __version__ as __version__
 
 # mypy imports this package on its way to the plugin, and must not wait for torch.
 if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
-    from . import _data  # noqa: F401 (it teaches `load` the other formats)
     from ._dtypes import Complex, Floating, Integer
     from ._errors import (
         Fault,

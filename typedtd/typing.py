@@ -4,7 +4,8 @@ from ._leaves.ragged import RaggedField
 from ._leaves.rows import NestedList
 from ._record.casts import CastFilter
 from ._record.core import BatchSize, Device
-from ._record.datasets import Dataset, Writer
+from ._record.datasets.reading import Dataset
+from ._record.datasets.writing import Writer
 from ._record.indexing import At, RowIndex
 from ._record.pieces import Shards
 from ._record.reducing import Extremes

@@ -22,8 +22,9 @@ from .._schema.bounds import ORDERED, to_bound
 from .._shapes import is_ragged, parse_dims
 from .._typed import TypedTensorDict
 from .._typed.builder import RecordMeta
+from .._values import bounds
 from .._values.codec import decode
-from .._values.typedata import BOUNDS, NAMED
+from .._values.typedata import NAMED
 
 DTYPES: dict[str, Any] = {**BY_NAME, "Floating": Floating, "Integer": Integer, "Complex": Complex}
 MARKERS = {"finite": Finite, "one_hot": OneHot}
@@ -192,7 +193,7 @@ def _constraints(data: dict[str, Any]) -> list[Any]:
         bound = bound_in(limit)
         if isinstance(bound, tuple) and ("bounded" in data or name not in ORDERED):
             raise ValueError(f"the bound {brief(limit)} is not a number")
-        made.append(MARKERS[name] if name in MARKERS else BOUNDS[name](bound))
+        made.append(MARKERS[name] if name in MARKERS else bounds.bound(name, bound))
     return made
 
 

@@ -14,8 +14,9 @@ from collections import defaultdict
 from typing import Any
 
 from .._dtypes import Family
+from .._values.bounds import CLASS_NAMES
 from .._values.codec import decode
-from .._values.typedata import BOUNDS, NAMED
+from .._values.typedata import NAMED
 from .build import (
     DTYPES,
     MARKERS,
@@ -209,8 +210,7 @@ class _Writer:
         return [
             self._name("typedtd", repr(MARKERS[name]))
             if name in MARKERS
-            else self._name("annotated_types", BOUNDS[name].__name__)
-            + f"({quoted(bound_in(limit))})"
+            else self._name("annotated_types", CLASS_NAMES[name]) + f"({quoted(bound_in(limit))})"
             for name, limit in data.get("constraints", {}).items()
         ]
 

@@ -17,7 +17,7 @@ from .._keys import Path
 from .._leaves import Shape
 from .._record import TensorCollection, cat
 from .._record.core import batch_of
-from .._record.datasets import Dataset
+from .._record.datasets.reading import Dataset
 from .._record.validating import merge_fault
 from .._schema import audit
 from .chunks import CONVERTING, Chunk, chunks_of, located

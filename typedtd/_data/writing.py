@@ -13,7 +13,8 @@ from .._formats.atomic import replacing
 from .._formats.spool import write_parts
 from .._leaves import Branch, Entry, Shape, as_leaf
 from .._record import TensorCollection, cat
-from .._record.datasets import SHARD_BYTES, Writer
+from .._record.datasets import SHARD_BYTES
+from .._record.datasets.writing import Writer
 from .._typed.loose import loosened
 from . import array_files, arrow_files, csv_files, json_files
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import textwrap
 from typing import Any, Literal, TypedDict
 
@@ -107,6 +106,8 @@ class Display(Core):
         return f"{text} <{note}>" if note else text
 
     def _repr_html_(self) -> str | None:
+        import html
+
         if not _options["html"]:
             return None
         name, facts, note = map(html.escape, self._heading())

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self
 
@@ -99,7 +98,7 @@ class Exporting(Pieces, Rekeying):
         structure, paths = self._data[PYTREE]._read()
         return tree_unflatten([as_leaf(self._find(path))._export() for path in paths], structure)
 
-    def to_struct_array(self) -> NDArray[np.void]:
+    def to_struct_array(self) -> np.ndarray[Any, np.dtype[np.void]]:
         """A NumPy structured array with the batch's shape. Strings are as wide as the longest."""
         batch = self._batch
         columns = gather(self._data.items(), lambda _, e: _column(e, batch), type(self).__name__)
@@ -181,7 +180,7 @@ def _converted(value: Any, form: bool | str) -> Any:
         raise mismatch("a dtype that NumPy has", describe(value)) from None
 
 
-def _column(entry: Entry, batch: Shape) -> NDArray[Any]:
+def _column(entry: Entry, batch: Shape) -> np.ndarray[Any, Any]:
     leaf = as_leaf(entry)
     if isinstance(leaf, Exporting):
         return Exporting.to_struct_array(leaf)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,11 +15,11 @@ from .._errors import Fault, ValidationError
 from .._formats import FilePath, RecordFile, write_record
 from .._formats.kinds import format_of
 from .._formats.maps import map_of
+from .._layers import above
 from .._leaves import Shape, Tree, as_leaf
 from .._schema import Intake
 from .buffers import zeroed
 from .core import Core, Device, batch_of, to_device
-from .interop import tensordict_dirs
 from .interop.incoming import as_class
 from .packed import pack, repacked
 
@@ -30,9 +30,6 @@ class Files(Core):
     """A record file is a safetensors file with the record's structure in its header."""
 
     __slots__ = ()
-
-    _load_foreign: ClassVar[Any]
-    """Set by the layer that reads other formats, which stands on typed records."""
 
     def save(
         self,
@@ -49,6 +46,8 @@ class Files(Core):
             format: "tensordict" writes a directory that tensordict can load instead.
         """
         if format == "tensordict" and layout == "fields":
+            from .interop import tensordict_dirs
+
             self._check_deeply()
             tensordict_dirs.write(self, path)
         elif format == "typedtd":
@@ -92,7 +91,7 @@ class Files(Core):
         if kind in ("safetensors", "tensordict"):
             record: Self = cls._opened(path, verify=verify, allow_pickle=allow_pickle)[0]
         else:
-            record = cls._load_foreign(cls, path, verify)
+            record = above("_data").load_foreign(cls, path, verify)
         return record if device is None else record._moved(to_device(device))
 
     @classmethod
@@ -107,6 +106,8 @@ class Files(Core):
     ) -> tuple[Any, Any, Callable[[], None]]:
         """A record; and if it is writable, its map and what seals the file again."""
         if os.path.isdir(path) and format_of(path) == "tensordict":  # noqa: PTH112
+            from .interop import tensordict_dirs
+
             plain = tensordict_dirs.read(path, allow_pickle=allow_pickle, writable=writable)
             record = as_class(cls, plain, os.fspath(path))
             if writable:

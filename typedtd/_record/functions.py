@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -83,7 +83,7 @@ def from_tuple(obj: tuple[Any, ...], **options: Unpack[Framing]) -> TensorDict:
     return TensorDict.from_tuple(obj, **options)
 
 
-def from_struct_array(struct_array: NDArray[Any], **options: Unpack[Framing]) -> TensorDict:
+def from_struct_array(struct_array: np.ndarray[Any, Any], **options: Unpack[Framing]) -> TensorDict:
     """The same as `TensorDict.from_struct_array`."""
     return TensorDict.from_struct_array(struct_array, **options)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
 from typing_extensions import Self, Unpack
 
 from .._compat import tree_flatten_with_path
@@ -109,7 +108,9 @@ class Importing(Core):
         return cls._from(_opened(obj, cls, "a tuple"), options)
 
     @classmethod
-    def from_struct_array(cls, struct_array: NDArray[Any], **options: Unpack[Framing]) -> Self:
+    def from_struct_array(
+        cls, struct_array: np.ndarray[Any, Any], **options: Unpack[Framing]
+    ) -> Self:
         """A record of a structured array's fields. By default its shape is the batch size."""
         values = _opened(struct_array, cls, "a structured array")
         return cls._from(values, {"batch_size": struct_array.shape, **options})

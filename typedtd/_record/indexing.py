@@ -7,8 +7,8 @@ from operator import itemgetter, methodcaller
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .collection import TensorCollection
 
 _Item: TypeAlias = (
-    SupportsIndex | slice | EllipsisType | Tensor | NDArray[Any] | list[Any] | range | None
+    SupportsIndex | slice | EllipsisType | Tensor | np.ndarray[Any, Any] | list[Any] | range | None
 )
 RowIndex: TypeAlias = _Item | tuple[_Item | tuple[int, ...], ...]
 """Whatever addresses rows, as opposed to a key."""

@@ -11,7 +11,6 @@ from .._schema import Intake
 from .core import Core, traits_of
 from .locking import Locking
 from .packed import Block, repacked
-from .store.opening import attach_again
 
 
 class Pickling(Locking):
@@ -46,6 +45,8 @@ class Pickling(Locking):
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
         target = parts["class"] or cls._plain
         if "store" in parts:
+            from .store.opening import attach_again
+
             record = attach_again(parts["store"], parts["device"])
             record._rename(parts["names"])
         elif "layout" in parts:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from multiprocessing.pool import Pool
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from typing_extensions import Unpack
 
 from .joins import cat, stack
 from .pieces import Pieces
+
+if TYPE_CHECKING:
+    from multiprocessing.pool import Pool
 
 
 class Workers(TypedDict, total=False):

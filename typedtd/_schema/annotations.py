@@ -10,7 +10,6 @@ import types
 from collections.abc import Mapping
 from typing import Annotated, Any, Final, NamedTuple, TypeVar, get_args, get_origin
 
-import annotated_types as at
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from .._errors import SchemaError, brief
 from .._leaves import Branch, MetaData, NonTensor, Rows
 from .._shapes import Dims, is_ragged, parse_dims, spell
 from .._values import ValueType, value_type
+from .._values.bounds import bound_name, is_group, is_marker
 from .._values.typedata import flattened
 from .._values.types import UNIONS, type_name
 from .bounds import ORDERED, aligned, from_numbers, shape_of, to_bound
@@ -221,7 +221,7 @@ def _value_type(hint: Any, extras: tuple[Any, ...]) -> ValueType:
 
 
 def _is_tensor_only(extra: Any) -> bool:
-    return isinstance(extra, (torch.dtype, Family, Marker, at.BaseMetadata, at.GroupedMetadata))
+    return isinstance(extra, (torch.dtype, Family, Marker)) or is_marker(extra) or is_group(extra)
 
 
 def _shape(extras: tuple[Any, ...]) -> Dims | None:
@@ -267,7 +267,6 @@ def _narrower(first: Any, second: Any) -> Any:
     raise _Malformed(f"it has two dtypes, {first} and {second}. Keep one, or use a family")
 
 
-_BOUNDS = {at.Gt: "gt", at.Ge: "ge", at.Lt: "lt", at.Le: "le", at.MultipleOf: "multiple_of"}
 _FAMILIES = {float: Floating, int: Integer, complex: Complex, bool: torch.bool}
 
 
@@ -276,7 +275,7 @@ def _constrained(constraints: Constraints, extra: Any) -> Constraints:
         return dataclasses.replace(constraints, one_hot=True)
     if extra is Finite or getattr(extra, "allow_inf_nan", None) is False:
         return dataclasses.replace(constraints, finite=True)
-    if name := _BOUNDS.get(type(extra)):
+    if (name := bound_name(extra)) and not name.endswith("_length"):
         changes: dict[str, Any] = {name: _limit(name, extra, getattr(constraints, name))}
         return dataclasses.replace(constraints, **changes)
     if isinstance(extra, (type, np.dtype)):
@@ -290,7 +289,7 @@ def _constrained(constraints: Constraints, extra: Any) -> Constraints:
         text = " ".join("..." if size is Ellipsis else str(size) for size in sizes)
         raise _Malformed(f"a shape is a string. Write {text!r}")
     pydantic_only = hasattr(extra, "__get_pydantic_core_schema__")
-    if (isinstance(extra, at.BaseMetadata) or pydantic_only) and not hasattr(extra, "unit"):
+    if (is_marker(extra) or pydantic_only) and not hasattr(extra, "unit"):
         raise _Malformed(
             f"{brief(extra)} cannot be checked on a tensor. Use a shape or a @validator"
         )

@@ -14,10 +14,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_origin
 
-import annotated_types as at
 import numpy as np
 import torch
 
+from .bounds import bound_name, is_group, is_marker
 from .codec import encode
 from .equality import fields_of
 from .structures import NO_DEFAULT, Member, form_of, members_of, validators_of
@@ -42,22 +42,13 @@ NAMED: dict[str, Any] = {
     "numpy.ndarray": np.ndarray,
     **{f"torch.{name}": getattr(torch, name) for name in ("dtype", "device", "Size")},
 }
-BOUNDS: dict[str, Any] = {
-    "gt": at.Gt,
-    "ge": at.Ge,
-    "lt": at.Lt,
-    "le": at.Le,
-    "multiple_of": at.MultipleOf,
-    "min_length": at.MinLen,
-    "max_length": at.MaxLen,
-}
 _ORDERED = (decimal.Decimal, datetime.date, datetime.time, datetime.timedelta)
 
 
 def flattened(extras: Any) -> Iterator[Any]:
     """The items of `Annotated`, with groups such as `Interval` and pydantic's `Field` opened."""
     for extra in extras:
-        if isinstance(extra, at.GroupedMetadata):
+        if is_group(extra):
             yield from flattened(extra)
         elif type(extra).__module__ == "pydantic.fields":
             yield from flattened(extra.metadata)
@@ -108,10 +99,10 @@ def type_data(hint: Any, enclosing: tuple[Any, ...] = ()) -> Any:
 def _bounded(inner: Any, extras: Any) -> Any:
     limits, unsaid = {}, []
     for extra in flattened(extras):
-        name = next((name for name, cls in BOUNDS.items() if type(extra) is cls), None)
+        name = bound_name(extra)
         if name and type(getattr(extra, name)) in (int, float):
             limits[name] = encode(getattr(extra, name))
-        elif isinstance(extra, at.BaseMetadata) or hasattr(extra, "__get_pydantic_core_schema__"):
+        elif is_marker(extra) or hasattr(extra, "__get_pydantic_core_schema__"):
             unsaid.append(_spelled(extra))
     if not (limits or unsaid):
         return inner

@@ -18,7 +18,8 @@ from .._schema import Options, RecordSpec, Schema, Spec, TensorSpec
 from .._shapes import Dims, is_name, is_ragged, spell
 from .._typed import TypedTensorDict
 from .._typed.builder import RecordMeta
-from .._values.typedata import BOUNDS, class_name
+from .._values.bounds import bound
+from .._values.typedata import class_name
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _annotation(part: Part) -> Any:
         cls = record_class(dataclasses.replace(part, shape=()))
         return Annotated[cls, spell(part.shape)] if part.shape else cls
     limits = part.facts()["constraints"].items()
-    extras = [MARKERS[name] if name in MARKERS else BOUNDS[name](bound) for name, bound in limits]
+    extras = [MARKERS[name] if name in MARKERS else bound(name, limit) for name, limit in limits]
     return Annotated[(Tensor, part.dtype, spell(part.shape or ()), *extras)]
 
 

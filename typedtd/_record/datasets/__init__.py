@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from typing_extensions import Self
 
 from ..._formats import FilePath
 from ..files import Files, Layout
-from .reading import Dataset
-from .writing import Writer
 
-__all__ = ["SHARD_BYTES", "Dataset", "Datasets", "Writer"]
+if TYPE_CHECKING:
+    from .reading import Dataset
+    from .writing import Writer
+
+__all__ = ["SHARD_BYTES", "Datasets"]
 
 SHARD_BYTES = 1 << 26
 
@@ -36,9 +40,13 @@ class Datasets(Files):
             layout: Of the shards. "rows" is quicker to sample from.
             shard_bytes: About how much is held in memory, and put in one file.
         """
+        from .writing import Writer
+
         return Writer(cls, path, name, layout, shard_bytes)
 
     @classmethod
     def open(cls, path: FilePath) -> Dataset[Self]:
         """The rows that have been committed to a dataset, as a torch `Dataset`."""
+        from .reading import Dataset
+
         return Dataset(cls, path)

@@ -12,7 +12,6 @@ from typing_extensions import Self
 from ..._errors import mismatch
 from ..._formats import FilePath
 from ..core import BatchSize, Core, Device, to_batch, to_device
-from . import frames, hdf5, mds
 from .incoming import adopted
 
 
@@ -28,6 +27,8 @@ class Interop(Core):
             filename: The file.
             kwargs: Options of h5py's `create_dataset`, such as `compression="gzip"`.
         """
+        from . import hdf5
+
         hdf5.write(self, filename, kwargs)
         return self
 
@@ -56,6 +57,8 @@ class Interop(Core):
         """
         if mode != "r":
             raise ValueError(f"from_h5 gives a copy, so it has no mode {mode!r}; write with to_h5")
+        from . import hdf5
+
         tree = hdf5.read(filename, cls._schema, group)
         tree, batch = hdf5.framed(cls, tree, batch_size, auto_batch_size, batch_dims)
         record = adopted(cls, tree, batch, os.fspath(filename))
@@ -69,6 +72,8 @@ class Interop(Core):
         Args:
             separator: Joins nested keys into column names. Without it they are refused.
         """
+        from . import frames
+
         return frames.to_frame(self, separator)
 
     @classmethod
@@ -90,6 +95,8 @@ class Interop(Core):
             device: Where to move the tensors.
             batch_size: If given, it has to be the number of rows.
         """
+        from . import frames
+
         tree = frames.from_frame(dataframe, cls._schema, separator, dtype)
         if batch_size is not None and (batch := to_batch(batch_size)) != tree._batch:
             expected = f"the frame's batch size {list(tree._batch)}"
@@ -123,6 +130,8 @@ class Interop(Core):
         """
         if (writer is None and finish_writer is False) or (writer is not None and kwargs):
             raise TypeError("finish_writer=False needs a `writer`, which has its own options")
+        from . import mds
+
         used = mds.write(self, separator, columns, writer, {"out": out, **kwargs})
         if writer is None or finish_writer:
             used.finish()

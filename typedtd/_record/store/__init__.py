@@ -7,8 +7,6 @@ from typing import Any
 from typing_extensions import Self
 
 from ..core import Core, Device, to_device
-from .opening import attach, upload
-from .server import Address
 
 
 class Stores(Core):
@@ -38,6 +36,8 @@ class Stores(Core):
             device: Where to put what is read; by default this record's device, or the CPU.
             options: For the `redis` client, such as `host`, `port`, `password` and `ssl_ca_certs`.
         """
+        from .opening import Address, upload
+
         place = None if device is None else to_device(device)
         return upload(self, Address(name, url, prefix, timeout, options), existsok, place)  # type: ignore[no-any-return]
 
@@ -57,5 +57,7 @@ class Stores(Core):
         This class must agree with the stored schema. A plain record can read any store, and write
         to a plain one.
         """
+        from .opening import Address, attach
+
         place = None if device is None else to_device(device)
         return attach(cls, Address(name, url, prefix, timeout, options), place)  # type: ignore[no-any-return]

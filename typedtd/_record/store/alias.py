@@ -9,16 +9,15 @@ from typing_extensions import Self
 from ..._leaves import describe
 from ..collection import TensorCollection, TensorDict
 from ..core import BatchSize
-from .storage import Stored
 
 
-def storage_of(record: object) -> Stored | None:
+def storage_of(record: object) -> Any:
     """The storage of a record on a store, or of its first member."""
     if not isinstance(record, TensorCollection):
         return None
     if record._members:
         return storage_of(record._members[0])
-    return record._data if isinstance(record._data, Stored) else None
+    return record._data if record._is_remote and record._storage.reference() else None
 
 
 class _OnStore(type):

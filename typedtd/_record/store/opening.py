@@ -17,6 +17,8 @@ from .handle import MARKER, VERSION, Handle, row_bytes, sealed
 from .server import Address, Cells
 from .storage import classes_in, stored
 
+__all__ = ["Address", "attach", "attach_again", "upload"]
+
 
 def upload(record: Any, address: Address, existsok: bool, device: torch.device | None) -> Any:
     """A copy of a record on a store. Nobody sees it until all of it is there."""
