@@ -10,8 +10,9 @@ from support import refused
 from torch import Tensor
 
 from schemas import rl
-from typedtd import MetaData, TensorDict, TypedTensorDict, cat
-from typedtd.rl import Collector, Primer, check_env, split_trajectories, step_class
+from typedtd import MetaData, TensorDict, TypedTensorDict, cat, field
+from typedtd.nn import TensorClassModuleBase, TensorDictModule
+from typedtd.rl import Collector, Primer, check_env, split_trajectories, step_class, step_mdp
 
 Count = Annotated[Tensor, torch.int64, ""]
 
@@ -201,3 +202,131 @@ def test_check_env_finds_each_breach():
         check_env(Slips(9), steps=9)
     with refused("terminated: expected bool [1], found int64"):
         check_env(Numeric(3))
+
+
+def test_a_policy_may_write_to_its_state_and_reuse_its_results():
+    action = torch.zeros(1).long()
+
+    def policy(state):
+        state.obs.zero_()
+        return {"action": action.add_(1), ("next", "age"): state.age.add_(1)}
+
+    steps = collector_of(Walk(9), policy).collect(3)
+    assert steps.age.tolist() == steps.obs[:, 2].tolist() == [0, 1, 2]
+    assert steps.action.tolist() == steps.next.age.tolist() == [1, 2, 3]
+    assert steps.next.obs[:, 2].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("more", "phrase"),
+    [
+        ({"age": torch.tensor([7])}, "give it under ('next', 'age')"),
+        ({("next", "age"): torch.ones(1)}, "next.age: expected int64"),
+    ],
+)
+def test_a_wrongly_carried_state_ends_no_episode(more, phrase):
+    collector = collector_of(Walk(9))
+    collector.collect(1)
+    collector.policy = lambda state: counting(state) | more
+    with refused("what the policy gave", phrase):
+        collector.collect(1)
+    collector.policy = counting
+    assert collector.collect(1).obs.tolist() == [[9, 1, 1]]
+
+
+def test_a_module_with_keys_is_a_policy():
+    keys = ["action", ("next", "age"), "logits"]
+    policy = TensorDictModule(lambda age: (age + 5, age + 1, age), ["age"], keys)
+    collector = collector_of(Walk(2), policy)
+    with refused("logits: expected a field of Step", "select_out_keys"):
+        collector.collect(1)
+    collector.policy = policy.select_out_keys(*keys[:2])
+    assert collector.collect(3).action.tolist() == [5, 6, 5]
+
+
+def test_a_typed_module_is_a_policy():
+    class Choice(TypedTensorDict):
+        action: Count
+        next: Memory
+
+    class Policy(TensorClassModuleBase[State, Choice]):
+        def forward(self, state):
+            return Choice(action=state.age + 5, next={"age": state.age + 1}, batch_size=[1])
+
+    assert collector_of(Walk(2), Policy()).collect(3).action.tolist() == [5, 6, 5]
+
+
+def test_fields_with_other_stored_keys():
+    class Inner(TypedTensorDict):
+        age: Count = field(key="t")
+
+    class Result(Inner):
+        obs: Tensor = field(key="observation")
+        reward: Annotated[Tensor, torch.float64, ""] = field(key="r")
+        done: Tensor = field(key="d")
+
+    class Stored(Inner):
+        obs: Tensor = field(key="observation")
+        action: Count = field(key="a")
+        next: Result = field(key="after")
+        traj_ids: Count = field(key="id")
+
+    def policy(state):
+        return {"action": state["t"] + 5, ("next", "age"): state["t"] + 1}
+
+    steps = Collector(Walk(2), policy, Stored, primer=Primer(Inner)).collect(3)
+    assert steps.next.reward.tolist() == [5, 6, 5]
+    assert steps.next.done.tolist() == [False, True, False]
+    assert set(step_mdp(steps, exclude_done=True).keys()) == {"t", "observation", "id"}
+    check_env(Walk(2), Stored, steps=3)
+
+
+def test_columns_and_unset_fields():
+    class Result(TypedTensorDict):
+        obs: Tensor
+        reward: Annotated[Tensor, torch.float32, "1"]
+        done: Annotated[Tensor, torch.bool, "1"]
+
+    class Columns(TypedTensorDict):
+        obs: Tensor
+        action: Count
+        next: Result
+        traj_ids: Count
+        logp: Tensor | None = None
+
+    decision = {"action": torch.tensor([4]), "logp": None}
+    steps = Collector(Walk(2), lambda state: decision, Columns).collect(2)
+    assert steps.next.reward.tolist() == [[4], [4]] and steps.logp is None
+    assert steps.next.done.tolist() == [[False], [True]]
+    check_env(Walk(2), Columns, steps=3)
+    plain = Collector(Walk(2), lambda state: decision, TensorDict, metadata={"run": 3})
+    assert plain.collect(2)["run"] == 3
+
+
+def test_infos_as_a_list():
+    envs = gymnasium.wrappers.vector.DictInfoToList(walks(AutoresetMode.SAME_STEP))
+    steps = collector_of(envs).collect(5)
+    assert steps.next.obs[:, 2].equal(steps.obs[:, 2] + 1)
+
+
+def test_check_env_explains_results_of_another_form():
+    class OldStep(Walk):
+        def step(self, action):
+            return *super().step(action)[:3], {}
+
+    class OldReset(Walk):
+        def reset(self, **options):
+            return super().reset()[0]
+
+    class Imaginary(Walk):
+        def step(self, action):
+            return self.obs, 1j, False, False, {}
+
+    with refused("step: expected (obs, reward, terminated, truncated, info), found 4 values"):
+        check_env(OldStep(2))
+    with refused("reset: expected (obs, info)"):
+        check_env(OldReset(2))
+    with refused("reward: expected real numbers"):
+        check_env(Imaginary(2))
+    with refused("a class that declares", error=TypeError):
+        check_env(Walk(2), TensorDict)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._errors import ValidationError, gather
+from .._errors import ValidationError, brief, gather
 from .._record import TensorDict
 from .._record.core import as_tree
 from .._schema import Intake, RecordSpec, Schema, Scope
 from .._typed import TypedTensorDict
 from ._collector import Collector
 from ._environments import Environments
-from ._episodes import NEXT
 from ._spaces import step_class
 
 
@@ -35,13 +34,16 @@ def check_env(
         seed: For the environment and the actions.
         obs_key: The name of the observation in `step`.
     """
-    policy = Environments(env).random_policy(seed)
+    if step is not None and getattr(step, "_schema", None) is None:
+        raise TypeError(f"expected a class that declares the steps' fields, not {brief(step)}")
+    envs = Environments(env)
     cls: Any = step_class(env) if step is None else step
+    policy = envs.random_policy(seed, cls._schema.aliases.get("action", "action"))
     subject = f"{env} as {cls.__name__}"
     collector = Collector(env, policy, TensorDict, seed=seed, obs_key=obs_key, trajectory_key=None)
     collector._declare(cls._schema)
     try:
-        _check(cls._schema, collector.collect(steps), NEXT)
+        _check(cls._schema, collector.collect(steps), collector._form.next)
     except ValidationError as error:
         raise ValidationError(error.errors, subject) from None
 

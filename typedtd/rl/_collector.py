@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._errors import Fault, ValidationError, brief, gather
+from .._errors import Fault, ValidationError, brief, gather, mismatch
 from .._keys import NestedKey, nest, to_path
-from .._leaves import MetaData
+from .._leaves import MetaData, describe
 from .._record import Core, TensorCollection, TensorDict, cat
 from .._record.core import Device, entries_of, to_device
-from .._schema import RecordSpec, Schema, Scope, TensorSpec
+from .._schema import RecordSpec, Schema, Scope, Spec, TensorSpec
 from .._schema.spec import STRICT
 from ._environments import Environments, Transition
 from ._episodes import FLAGS, NEXT, TRAJECTORY
@@ -21,6 +22,7 @@ from ._primer import Primer
 from ._trajectories import declared_part
 
 _Step = TypeVar("_Step", bound=TensorCollection)
+_DECISION = "what the policy gave"
 
 
 class Collector(Generic[_Step]):
@@ -28,15 +30,17 @@ class Collector(Generic[_Step]):
 
     A step has the state that the policy was given, what the policy returned, a trajectory id, and
     under "next" the observation and "reward", and each of "terminated", "truncated" and "done"
-    that its class declares. Rewards take their field's dtype, and nothing else is converted.
+    that its class declares. Rewards take their field's floating dtype, and they and the flags
+    its shape, "" or "1". Nothing else is converted.
 
     Args:
         env: The environment.
         policy: Takes the state, with a row for each environment, and returns the action; or a
             record or mapping with "action" and other fields of the step. What it gives under
-            "next" is part of the next state. It runs without gradients.
+            "next" is part of the next state. It runs without gradients, on a copy of the state.
         step: The class of the steps.
         state: The class of what the policy takes. By default its `input_type`, or a plain record.
+            A module with `out_keys` gets these fields in a plain record, to which it can write.
         primer: Adds to the first state of each episode.
         metadata: Values for the step's other fields, such as those that the batch shares.
         seed: For the first reset.
@@ -80,8 +84,7 @@ class Collector(Generic[_Step]):
         self._finished: list[float] = []
 
     def _declare(self, schema: Schema | None) -> None:
-        form = _outcome_form(schema, self._obs_key, self._trajectory_key)
-        self._flags, self._reward_dtype = form
+        self._form = _form_of(schema, self._obs_key, self._trajectory_key)
 
     def collect(self, steps: int) -> _Step:
         """Step every environment so many times, and go on from there in the next call.
@@ -90,6 +93,7 @@ class Collector(Generic[_Step]):
         second's. A step that an environment spent on a reset is left out, so in gymnasium's default
         mode there are fewer than `steps` for each. If this raises, the steps so far are kept for
         the next call; if the fault came after an action was taken, that call starts new episodes.
+        Only steps that cannot be joined, as when some lack an optional field, are dropped.
         """
         if type(steps) is not int or steps < 1:
             raise ValueError(f"steps is a number from 1 up, not {steps!r}")
@@ -107,18 +111,23 @@ class Collector(Generic[_Step]):
             obs = self._envs.reset(self._seed)
             self._seed = None
             self._start({self._obs_key: obs}, torch.ones(self._batch, dtype=torch.bool))
-        state, decision = self._state, self._decide()
-        carried = entries_of(decision.pop(NEXT, {}))
+        state, (decision, carried) = self._state, self._decide()
         self._state = None  # until the step has been kept
-        transition = self._envs.step(decision["action"])
-        values = [*self._metadata.items(), *(state._copy()._data | decision).items()]
-        values.append((NEXT, carried | self._outcome(transition)))
+        transition = self._envs.step(decision[self._form.action])
+        given = self._metadata
+        if self._class._schema is None:
+            given = {key: _shared(value) for key, value in given.items()}
+        given = self._stored(given) | self._stored(state._copy()._data) | decision
+        values: list[tuple[NestedKey, Any]] = [*given.items()]
+        values.append((self._form.next, carried | self._outcome(transition)))
         if self._trajectory_key is not None:
             values.append((self._trajectory_key, self._ids))
         step = self._class._adopt(nest(values), self._batch, STRICT)
         self._steps.append(step if self._device is None else step._moved(self._device))
         self._are_real.append(transition.is_real)
         self._count(transition)
+        if self._primer is not None:
+            carried = self._primer._class._schema.stored(carried)
         following = state._replaced(state._merging(carried, typed_too=True))._data
         self._start(following | {self._obs_key: transition.start}, transition.is_new)
 
@@ -132,42 +141,76 @@ class Collector(Generic[_Step]):
             state = state if self._primer is None else self._primer(state, is_new)
         self._state = state
 
-    def _decide(self) -> dict[str, Any]:
-        """What the policy gives, checked before an environment sees it."""
-        cls = self._state_class or getattr(self.policy, "input_type", None)
-        state = self._state._copy()
-        if cls is not None:
-            shared = self._metadata.items() if cls._schema else ()
-            state._data |= {key: state._infer(_shared(value), self._batch) for key, value in shared}
-            state = declared_part(state, cls)
-        result = self.policy(state)
+    def _decide(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Copies of what the policy gives for this step and for the next state, checked."""
+        result = self.policy(self._input())
         if not isinstance(result, (Tensor, Core, Mapping)):
             raise TypeError(f"a policy gives a tensor, a record or a mapping, not {brief(result)}")
         if isinstance(result, Core):
             result = result._copy(plain=True)
         given = {"action": result} if isinstance(result, Tensor) else entries_of(result)
-        schema, scope = self._class._schema, Scope(self._batch)
+        given, form = self._stored(given), self._form
+        carried = entries_of(given.pop(form.next, {}))
 
         def take(key: str, value: Any) -> Any:
-            if schema is None:
-                return TensorDict._infer(value, self._batch)
-            if key not in schema.fields:
-                raise schema.unknown(key)
-            return schema.take(key, value, scope)
+            if key == form.next:
+                return gather(_set(value), partial(self._take, form.schema, Scope(self._batch)))
+            entry = self._take(self._class._schema, scope, key, value)
+            if key != form.action and not _keeps(entry, state.get(key)):
+                hint = f"To carry it to the next step, give it under {(NEXT, key)}"
+                raise mismatch("the state as the policy was given it", "other values", hint)
+            return entry
 
-        given = given if schema is None else schema.stored(given)
-        carried = {NEXT: given.pop(NEXT)} if NEXT in given else {}
-        absent = [] if "action" in given else [Fault(("action",), "the action", "nothing")]
-        return gather(given.items(), take, "what the policy gave", absent) | carried
+        state, scope = self._stored(self._state._data), Scope(self._batch)
+        absent = [Fault((form.action,), "the action", "nothing")] * (given.get(form.action) is None)
+        decision = gather([*_set(given), (form.next, carried)], take, _DECISION, absent)
+        return decision, decision.pop(form.next)
+
+    def _input(self) -> Any:
+        """A copy of the state, as the steps hold the same tensors and a policy may write to it."""
+        cls = self._state_class or getattr(self.policy, "input_type", None)
+        state = self._state._map(Tensor.clone)
+        if cls is None:
+            return state
+        shared = self._metadata.items() if cls._schema else ()
+        state._data |= {key: state._infer(_shared(value), self._batch) for key, value in shared}
+        state = declared_part(state, cls)
+        # A module with keys writes its outputs to its input, whose class does not declare them.
+        return state._copy(plain=True) if hasattr(self.policy, "out_keys") else state
+
+    def _take(self, schema: Schema | None, scope: Scope, key: str, value: Any) -> Any:
+        if schema is None:
+            entry = TensorDict._infer(value, self._batch)
+        elif (stored := schema.aliases.get(key, key)) in schema.fields:
+            entry = schema.take(stored, value, scope)
+        elif hasattr(self.policy, "select_out_keys"):
+            hint = f"{schema.suggest(key)}. Declare it, or leave it out with select_out_keys()"
+            raise mismatch(f"a field of {schema.name}", "an unknown key", hint)
+        else:
+            raise schema.unknown(key)
+        # The policy may write its next result into the same tensors.
+        return entry.clone() if isinstance(entry, Tensor) else entry._map(Tensor.clone)
+
+    def _stored(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        schema = self._class._schema
+        return dict(values) if schema is None else schema.stored(values)
 
     def _outcome(self, transition: Transition) -> dict[str, Any]:
-        flags = {"terminated": transition.terminated, "truncated": transition.truncated}
-        flags["done"] = transition.terminated | transition.truncated
-        outcome = {
-            self._obs_key: transition.obs,
-            "reward": transition.reward.to(self._reward_dtype),
+        form = self._form
+        if transition.reward.is_complex():
+            fault = Fault(("reward",), "real numbers", describe(transition.reward))
+            raise ValidationError([fault], "what the environment gave")
+        scalars = {
+            "reward": transition.reward.to(form.reward_dtype),
+            "terminated": transition.terminated,
+            "truncated": transition.truncated,
+            "done": transition.terminated | transition.truncated,
         }
-        return outcome | {name: flags[name] for name in self._flags}
+        outcome = {self._obs_key: transition.obs}
+        for name in ("reward", *form.flags):
+            is_column = name in form.columns and scalars[name].ndim == 1
+            outcome[name] = scalars[name][:, None] if is_column else scalars[name]
+        return outcome
 
     def _count(self, transition: Transition) -> None:
         if transition.reward.shape == self._batch:
@@ -180,13 +223,40 @@ def _shared(value: Any) -> Any:
     return value if isinstance(value, (Tensor, Core, MetaData)) else MetaData(value)
 
 
-def _outcome_form(
-    schema: Schema | None, obs_key: str, trajectory_key: NestedKey | None
-) -> tuple[list[str], torch.dtype]:
-    """The flags that a class takes, and the dtype of its rewards."""
-    inner = None
+def _set(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """None leaves an optional field unset."""
+    return [(key, value) for key, value in values.items() if value is not None]
+
+
+def _keeps(entry: Any, held: Any) -> bool:
+    """Whether an entry has the values of the state's, wherever both have a tensor."""
+    if isinstance(entry, Core) and isinstance(held, Core):
+        return all([_keeps(item, held._data.get(key)) for key, item in entry._data.items()])
+    if not (isinstance(entry, Tensor) and isinstance(held, Tensor)):
+        return True
+    if (entry.dtype, entry.shape) != (held.dtype, held.shape):
+        return False
+    entry = entry.to(held.device)
+    return entry.equal(held) or bool(((entry == held) | (entry.isnan() & held.isnan())).all())
+
+
+class _Form(NamedTuple):
+    """How a class holds what the collector fills."""
+
+    action: str
+    next: str
+    schema: Schema | None
+    """That of the record at `next`."""
+    flags: list[str]
+    columns: list[str]
+    """Those of the reward and the flags that have a last dimension of 1, as in TorchRL."""
+    reward_dtype: torch.dtype
+
+
+def _form_of(schema: Schema | None, obs_key: str, trajectory_key: NestedKey | None) -> _Form:
+    action, following, inner = "action", NEXT, None
     if schema is not None:
-        needed = {obs_key: "Or pass obs_key=", "action": "", NEXT: ""}
+        needed = {obs_key: "Or pass obs_key=", action: "", following: ""}
         if trajectory_key is not None:
             hint = (
                 "They keep the environments' steps apart. To go without, pass trajectory_key=None"
@@ -195,15 +265,26 @@ def _outcome_form(
         faults = [
             Fault((key,), "a field that the collector fills", "none", hint)
             for key, hint in needed.items()
-            if key not in schema.fields
+            if _spec_of(schema, key) is None
         ]
         if faults:
             raise ValidationError(faults, schema.name)
-        spec = schema.fields[NEXT].spec
+        action, following = (schema.aliases.get(key, key) for key in (action, following))
+        spec = schema.fields[following].spec
         inner = spec.cls._schema if isinstance(spec, RecordSpec) else None
+    default = torch.get_default_dtype()
     if inner is None:
-        return ["terminated", "truncated"], torch.get_default_dtype()
-    reward = inner.fields["reward"].spec if "reward" in inner.fields else None
-    dtype = reward.made_dtype() if isinstance(reward, TensorSpec) else torch.get_default_dtype()
-    flags = [flag for flag in FLAGS if flag in inner.fields]
-    return flags, dtype if dtype.is_floating_point else torch.get_default_dtype()
+        return _Form(action, following, None, ["terminated", "truncated"], [], default)
+    specs = {name: _spec_of(inner, name) for name in ("reward", *FLAGS)}
+    reward = specs["reward"]
+    dtype = reward.made_dtype() if isinstance(reward, TensorSpec) else default
+    flags = [flag for flag in FLAGS if specs[flag] is not None]
+    columns = [name for name, s in specs.items() if isinstance(s, TensorSpec) and s.shape == (1,)]
+    dtype = dtype if dtype.is_floating_point else default
+    return _Form(action, following, inner, flags, columns, dtype)
+
+
+def _spec_of(schema: Schema, name: str) -> Spec | None:
+    """A field's, by its attribute or its stored key."""
+    field = schema.fields.get(schema.aliases.get(name, name))
+    return None if field is None else field.spec

@@ -65,8 +65,8 @@ class Environments:
     def step(self, action: Any) -> Transition:
         """Act, with a tensor or a record."""
         *results, info = self._env.step(self._given(self.action_space, action))
-        names = ("obs", "reward", "terminated", "truncated")
-        obs, reward, terminated, truncated = _taken(dict(zip(names, results, strict=True))).values()
+        taken = _taken(dict(zip(_STEP[:-1], results, strict=True)))
+        obs, reward, terminated, truncated = taken.values()
         ended = self._ends(terminated=terminated, truncated=truncated)
         start, is_real, is_new = obs, torch.ones_like(ended), ended
         if self._mode == "NEXT_STEP":
@@ -78,11 +78,11 @@ class Environments:
             start = _taken({"obs": start})["obs"]
         return Transition(obs, reward, terminated, truncated, is_real, start, is_new)
 
-    def random_policy(self, seed: int) -> Callable[[Any], Any]:
+    def random_policy(self, seed: int, key: str) -> Callable[[Any], Any]:
         """A policy that draws from the action space, and leaves that space's generator alone."""
         space = self._utils.batch_space(copy.deepcopy(self.action_space), self.count)
         space.seed(seed)
-        return lambda state: {"action": _tensors(space.sample())}
+        return lambda state: {key: _tensors(space.sample())}
 
     def _ends(self, **flags: Tensor) -> Tensor:
         faults = [
@@ -95,6 +95,8 @@ class Environments:
         return torch.logical_or(*flags.values()).cpu()
 
     def _final(self, info: Any, ended: Tensor) -> Any:
+        if isinstance(info, list):  # one for each environment, as from DictInfoToList
+            info = _finals_of(info)
         if "final_obs" not in info:
             fault = Fault(("info", "final_obs"), "an episode's last observation", "nothing")
             raise ValidationError([fault], _SUBJECT)
@@ -134,16 +136,32 @@ class _Single:
         return self
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        obs, info = self._env.reset(seed=seed)
+        obs, info = _results(self._env.reset(seed=seed), "reset", ("obs", "info"))
         return _batched(self._env.observation_space, obs), info
 
     def step(self, action: Any) -> Any:
-        obs, *scalars, info = self._env.step(_rows(action, 0))
+        obs, *scalars, info = _results(self._env.step(_rows(action, 0)), "step", _STEP)
         batched = [_batched(None, scalar) for scalar in scalars]
         return _batched(self._env.observation_space, obs), *batched, info
 
 
 _SUBJECT = "what the environment gave"
+_STEP = ("obs", "reward", "terminated", "truncated", "info")
+
+
+def _results(value: Any, method: str, names: tuple[str, ...]) -> Any:
+    """Environments written for gym give fewer."""
+    if not isinstance(value, (tuple, list)) or len(value) != len(names):
+        found = f"{len(value)} values" if isinstance(value, (tuple, list)) else describe(value)
+        raise ValidationError([Fault((method,), f"({', '.join(names)})", found)], _SUBJECT)
+    return value
+
+
+def _finals_of(infos: list[Any]) -> dict[str, Any]:
+    finals = np.empty(len(infos), object)
+    for at, info in enumerate(infos):
+        finals[at] = info.get("final_obs")
+    return {"final_obs": finals} if any(["final_obs" in info for info in infos]) else {}
 
 
 def _batched(space: Any, value: Any) -> Any:
