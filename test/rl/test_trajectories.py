@@ -259,3 +259,64 @@ def test_a_primer_reaches_only_the_rows_being_reset():
         primer(state, torch.tensor([1]))
     with refused("an unknown key", "age"):
         primer(Cell.zeros([3], dims={"width": 2}))
+
+
+@pytest.mark.parametrize("ids", [None, "traj_ids", ("collector", "traj_ids")])
+def test_returns_do_not_reach_into_padding(ids):
+    steps = steps_of([".C....C.."])[0]
+    if ids is not None:
+        steps[ids] = torch.tensor([2, 2, 1, 1, 1, 1, 1, 0, 0])
+    padded = split_trajectories(steps)
+    mask = padded[("collector", "mask") if isinstance(ids, tuple) else "mask"]
+
+    def results(x):
+        value, next_value = x["obs"].double(), x["next", "obs"].double()
+        merged, discount = n_step_transitions(x, 3)
+        returns = n_step_returns(x, next_value, 3)
+        return [*gae(x, value, next_value), returns, merged["next", "obs"], discount]
+
+    torch.testing.assert_close([each[mask] for each in results(padded)], results(steps))
+
+
+def test_merged_steps_stop_at_a_termination_whichever_keys_are_given():
+    steps = steps_of([".T.."])
+    merged, _ = n_step_transitions(steps, 3, done_key=("next", "truncated"))
+    assert merged["next", "terminated"].tolist() == [[True, True, False, False]]
+
+
+def test_returns_ask_for_the_terminations():
+    steps = steps_of([".."]).exclude(("next", "terminated"))
+    with refused("next.terminated: expected flags", "terminated_key="):
+        gae(steps, torch.zeros(1, 2), torch.zeros(1, 2))
+
+
+class Unit(TypedTensorDict):
+    h: Annotated[Tensor, Floating, ""]
+
+
+def test_step_mdp_keeps_what_a_nested_class_declares():
+    class Team(TypedTensorDict):
+        agent: Unit
+
+    zero, one = torch.zeros(2), torch.ones(2)
+    step = {"agent": {"h": zero, "action": zero}, "next": {"agent": {"h": one, "reward": one}}}
+    assert step_mdp(TensorDict(step, [2]), into=Team).agent.h is one
+
+
+def test_priming_one_scalar_by_a_function():
+    assert Primer(Unit, lambda: torch.tensor(2.0))(TensorDict({}, [])).get("h").item() == 2
+
+
+@pytest.mark.parametrize("mask", [[True, False], [True, True]])
+def test_priming_keeps_the_dtype_however_many_rows_are_reset(mask):
+    primed = Primer(Unit, 1.0)(Unit(h=torch.zeros(2).bfloat16()), torch.tensor(mask))
+    assert primed.h.dtype is torch.bfloat16 and primed.h.tolist() == mask
+
+
+def test_a_mask_of_real_steps_is_not_padding():
+    steps = steps_of(["..T", "..."])
+    value = steps["obs"].double()
+    steps["next", "reward"][0, 2] = 0
+    wanted = gae(steps, value, value + 1)
+    steps["mask"] = torch.tensor([[True, True, False], [True, False, False]])
+    torch.testing.assert_close(gae(steps, value, value + 1), wanted)

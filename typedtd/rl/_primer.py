@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._errors import Fault, ValidationError, brief, gather, mismatch
-from .._keys import nest
+from .._keys import Path, nest
 from .._leaves import Index, Shape, describe, run
 from .._record import Core, TensorCollection
 from .._record.writes import BINDING
@@ -63,12 +63,23 @@ class Primer:
         if not isinstance(record, Core):
             raise TypeError(f"a Primer takes a record, not {describe(record)}")
         mask = None if mask is None else _checked(mask, record._batch)
-        if mask is None or mask.all():
+        # Values that are there keep their dtype, however many rows are reset.
+        if mask is None or (mask.all() and not self._has_other_dtypes(record)):
             rows = self._first_values(record._batch, record)
         else:
             index = Index.parse(mask, record._batch)
             rows = self._with_rows(record, index) if mask.any() else self._current(record)
         return record._replaced(record._merging(dict(rows._data), typed_too=True))
+
+    def _has_other_dtypes(self, record: Any) -> bool:
+        """Whether a record has the fields, and one in a dtype of its family but the default."""
+        is_other = False
+        for path, spec in _tensor_specs(self._class._schema):
+            entry = record._find(path) if record._has(path) else None
+            if not isinstance(entry, Tensor):
+                return False
+            is_other |= entry.dtype is not spec.made_dtype() and spec.dtype is not spec.made_dtype()
+        return is_other
 
     def _current(self, record: Any) -> Any:
         required = [key for key, field in self._class._schema.fields.items() if not field.optional]
@@ -92,6 +103,17 @@ class Primer:
         if not self._is_validated:
             self._is_validated = made._validated()._count() > 0
         return made._copy(plain=True)
+
+
+def _tensor_specs(schema: Schema, path: Path = ()) -> Iterator[tuple[Path, TensorSpec]]:
+    """Those of the tensors that every record of a class has."""
+    for key, field in schema.fields.items():
+        if field.optional:
+            continue
+        if isinstance(field.spec, TensorSpec):
+            yield (*path, key), field.spec
+        elif isinstance(field.spec, RecordSpec) and field.spec.cls._schema:
+            yield from _tensor_specs(field.spec.cls._schema, (*path, key))
 
 
 def _checked(mask: Tensor, batch: Shape) -> Tensor:
@@ -157,6 +179,6 @@ def _row_by_row(make: Callable[[], Tensor], rank: int) -> Any:
         rows = [torch.as_tensor(make(), device=device) for _ in range(shape[:rank].numel())]
         if not rows:
             return torch.empty(shape, dtype=dtype, device=device)
-        return torch.stack(rows).view(*shape[:rank], *rows[0].shape)
+        return torch.stack(rows).view((*shape[:rank], *rows[0].shape))
 
     return filled

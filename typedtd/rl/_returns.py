@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .._keys import NestedKey, nest, to_path
+from .._keys import NestedKey, Path, nest, to_path
 from .._leaves import Index, describe
 from .._record import TensorCollection
 from ._episodes import NEXT, boundary_paths, flag_at, in_time, last_steps, misfit, tensor_at
@@ -36,7 +36,20 @@ class _Rewards:
         self.shape = rewards.shape
         self.values = self._flat(rewards)
         paths = boundary_paths(self.steps, trajectory_key, done_key)
-        self.last = last_steps(self.steps, *paths).view(-1)
+        self.last = (last_steps(self.steps, *paths) | self._padded(*paths)).view(-1)
+
+    def _padded(self, id_paths: list[Path], flag_paths: list[Path]) -> Tensor | bool:
+        """Marks the steps that only padding follows. Its ids are 0, as a trajectory's may be."""
+        steps = self.steps
+        for path in [*[(*path[:-1], "mask") for path in id_paths], ("mask",)]:
+            mask = steps._find(path) if len(steps._batch) > 1 and steps._has(path) else None
+            if isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, steps._batch):
+                # Other masks go by this name too, but the steps that they hide are not blank.
+                real = mask | (self.values != 0).unsqueeze(-1).flatten(1).any(1).view(mask.shape)
+                for place in (*id_paths, *flag_paths):
+                    real |= tensor_at(steps, place).reshape(mask.shape) != 0
+                return real.cumsum(-1) == real.sum(-1, keepdim=True)
+        return False
 
     def _flat(self, tensor: Tensor) -> Tensor:
         return tensor.detach().flatten(0, len(self.steps._batch) - 1)
@@ -56,13 +69,16 @@ class _Rewards:
 
     def bootstrap(self, next_value: Tensor, terminated_key: NestedKey) -> Tensor:
         """The value of what follows each step."""
+        if not self.steps._has(path := to_path(terminated_key)):
+            hint = "Pass terminated_key=. A flag that a truncation sets too would bias the values"
+            raise misfit(self.steps, path, "flags for where no value follows", "nothing", hint)
         flags = flag_at(self.steps, terminated_key)
         if flags.numel() == self.last.numel():
             flags = flags.reshape(self.steps._batch)
             self.last = self.last | flags.reshape(-1)
         elif flags.shape != self.shape:
             expected = "a flag for each step, or for each reward"
-            raise misfit(self.steps, to_path(terminated_key), expected, describe(flags))
+            raise misfit(self.steps, path, expected, describe(flags))
         values = self.estimates("next_value", next_value)
         return values.masked_fill(self.spread(self._flat(flags)), 0)
 
@@ -153,8 +169,12 @@ def n_step_transitions(
     discount of the value that follows: `gamma` to the power of their number.
     """
     rewards = _Rewards(steps, reward_key, trajectory_key, done_key)
-    total, final, discount = rewards.ahead(n, gamma)
     record, batch = rewards.steps, rewards.steps._batch
+    if record._has(path := (NEXT, "terminated")):  # whichever keys are given, as for the returns
+        flags = flag_at(record, path)
+        if flags.numel() == rewards.last.numel():
+            rewards.last |= flags.reshape(-1)
+    total, final, discount = rewards.ahead(n, gamma)
     following = record._find((NEXT,))
     places = Index(torch.unravel_index(final.view(batch), batch), batch)
     record = record._replaced({NEXT: following._rebatch(places.rebatch())})

@@ -12,6 +12,7 @@ from .._leaves import describe
 from .._leaves.partition import Partition
 from .._record import Core, TensorCollection, TensorDict
 from .._record.padding import Padding, converted
+from .._schema import RecordSpec, Schema
 from ._episodes import FLAGS, NEXT, boundary_paths, in_time, last_steps, misfit
 
 _Into = TypeVar("_Into", bound=TensorCollection)
@@ -128,15 +129,22 @@ def step_mdp(
     if not isinstance(following, Core):
         raise misfit(source, (NEXT,), "a nested record", describe(following))
     state = source._kept([NEXT], False, False)._copy(plain=True)
-    actions = _paths(action_keys)
+
+    def paths(keys: NestedKey | list[NestedKey]) -> list[Path]:
+        """As they are stored, since the state is plain and knows no attributes."""
+        given = [to_path(key) for key in (keys if isinstance(keys, list) else [keys])]
+        owners: Any = (source, following)
+        return [r._stored_path(path) for path in given for r in owners if r._has(path)]
+
+    actions = paths(action_keys)
     if not keep_other:
         state = state._kept(actions, True, False)
     state._update(following._copy(plain=True)._data, False, merging=True)
     if into is not None:
         return declared_part(state, into)
     unwanted = [
-        *_paths(reward_keys) * exclude_reward,
-        *_paths(list(FLAGS) if done_keys is None else done_keys) * exclude_done,
+        *paths(reward_keys) * exclude_reward,
+        *paths(list(FLAGS) if done_keys is None else done_keys) * exclude_done,
         *actions * exclude_action,
     ]
     return state._kept(unwanted, False, False)
@@ -147,9 +155,17 @@ def declared_part(record: Any, cls: Any) -> Any:
     if not (isinstance(cls, type) and issubclass(cls, TensorCollection)):
         raise TypeError(f"expected a record class, not {brief(cls)}")
     if cls._schema is not None:
-        record = record._kept([*cls._schema.fields, *cls._schema.aliases], True, False)
+        record = record._kept(_declared(record, cls._schema), True, False)
     return converted(record, cls)
 
 
-def _paths(keys: NestedKey | list[NestedKey]) -> list[Path]:
-    return [to_path(key) for key in (keys if isinstance(keys, list) else [keys])]
+def _declared(record: Core, schema: Schema) -> list[Path]:
+    """The paths of a record's entries that a class declares, in nested records too."""
+    paths: list[Path] = []
+    for key, entry in record._data.items():
+        if (field := schema.fields.get(schema.aliases.get(key, key))) is None:
+            continue
+        inner = field.spec.cls._schema if isinstance(field.spec, RecordSpec) else None
+        rests = _declared(entry, inner) if inner and isinstance(entry, Core) else []
+        paths += [(key, *rest) for rest in rests or [()]]
+    return paths
