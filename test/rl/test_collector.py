@@ -103,6 +103,11 @@ def test_every_mode_gives_the_true_steps(mode, vector):
     assert set(returns) == {10, 33, 46} and len(returns) == steps.next.done.sum()
 
 
+def test_collectors_can_keep_their_ids_apart():
+    collector = Collector(Walk(2), lambda _: torch.ones(1).long(), TensorDict, first_id=1 << 32)
+    assert (collector.collect(np.int64(3))["traj_ids"] - (1 << 32)).tolist() == [0, 0, 1]
+
+
 def test_a_native_vector_environment():
     envs = gymnasium.make_vec("CartPole-v1", 4)
     collector = Collector(envs, lambda state: torch.ones(4).long(), step_class(envs), seed=0)

@@ -17,7 +17,7 @@ from .._record.core import Device, entries_of, to_device
 from .._schema import RecordSpec, Schema, Scope, Spec, TensorSpec
 from .._schema.spec import STRICT
 from ._environments import Environments, Transition
-from ._episodes import FLAGS, NEXT, TRAJECTORY
+from ._episodes import FLAGS, NEXT, TRAJECTORY, counted
 from ._primer import Primer
 from ._trajectories import declared_part
 
@@ -47,6 +47,7 @@ class Collector(Generic[_Step]):
         device: Where the state and the steps are.
         obs_key: The name of the observation.
         trajectory_key: Where the ids go; None if the class has none.
+        first_id: Where they count from. Give each collector its own range, such as `n << 32`.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Collector(Generic[_Step]):
         device: Device | None = None,
         obs_key: str = "obs",
         trajectory_key: NestedKey | None = TRAJECTORY,
+        first_id: int = 0,
     ) -> None:
         if not (isinstance(step, type) and issubclass(step, TensorCollection)):
             raise TypeError(f"expected the class of the steps, not {brief(step)}")
@@ -77,7 +79,7 @@ class Collector(Generic[_Step]):
         self._batch = (self._envs.count,)
         self._state: Any = None
         """None when the environments need a reset."""
-        self._ids = torch.arange(-self._envs.count, 0)
+        self._ids = torch.arange(first_id - self._envs.count, first_id)
         self._totals = torch.zeros(self._batch, dtype=torch.float64)
         self._steps: list[Any] = []
         self._are_real: list[Tensor] = []
@@ -95,8 +97,7 @@ class Collector(Generic[_Step]):
         the next call; if the fault came after an action was taken, that call starts new episodes.
         Only steps that cannot be joined, as when some lack an optional field, are dropped.
         """
-        if type(steps) is not int or steps < 1:
-            raise ValueError(f"steps is a number from 1 up, not {steps!r}")
+        steps = counted("steps", steps)
         with torch.no_grad():
             for _ in range(steps):
                 self._advance()

@@ -5,12 +5,13 @@ Time is the last batch dimension, and what follows an action lies under "next".
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any, Final
 
 import torch
 from torch import Tensor
 
-from .._errors import Fault, ValidationError
+from .._errors import Fault, ValidationError, brief
 from .._keys import NestedKey, Path, to_path
 from .._leaves import describe
 from .._record import Core
@@ -26,6 +27,13 @@ _FLAG_PATHS = [(NEXT, flag) for flag in FLAGS]
 def misfit(steps: Core, path: Path, expected: str, found: str, hint: str = "") -> ValidationError:
     """The error for one entry of some steps."""
     return ValidationError([Fault(path, expected, found, hint)], type(steps).__name__)
+
+
+def counted(name: str, value: Any) -> int:
+    """An argument that counts something."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} is a number from 1 up, not {brief(value)}")
+    return int(value)
 
 
 def in_time(steps: Any) -> Any:

@@ -26,6 +26,7 @@ from .._record.padding import converted
 from .._record.store.storage import Stored
 from .._schema.spec import STRICT
 from . import _checkpoint
+from ._episodes import counted
 from ._ring import Ring, StoreRing
 from ._samplers import PrioritizedSampler, RandomSampler, Sampler
 
@@ -71,8 +72,7 @@ class ReplayBuffer(Generic[_Step]):
     ) -> None:
         if not (isinstance(step, type) and issubclass(step, TensorCollection)):
             raise TypeError(f"expected the class of the rows, not {brief(step)}")
-        if type(capacity) is not int or capacity < 1:
-            raise ValueError(f"the capacity is a number of rows from 1 up, not {brief(capacity)}")
+        capacity = counted("capacity", capacity)
         if not isinstance(sampler, Sampler | None):
             raise TypeError(
                 f"expected a sampler such as PrioritizedSampler(), not {brief(sampler)}"
@@ -166,8 +166,7 @@ class ReplayBuffer(Generic[_Step]):
 
         With `packed` they stay packed rows, which is quicker to make and to move to a device.
         """
-        if type(batch_size) is not int or batch_size < 1:
-            raise ValueError(f"a sample has at least one row, not {brief(batch_size)}")
+        batch_size = counted("batch_size", batch_size)
         with self._lock:
             for _ in range(_ATTEMPTS):
                 if not (written := self._ring.count()):

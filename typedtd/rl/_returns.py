@@ -13,7 +13,16 @@ from torch import Tensor
 from .._keys import NestedKey, Path, nest, to_path
 from .._leaves import Index, describe
 from .._record import TensorCollection
-from ._episodes import NEXT, boundary_paths, flag_at, in_time, last_steps, misfit, tensor_at
+from ._episodes import (
+    NEXT,
+    boundary_paths,
+    counted,
+    flag_at,
+    in_time,
+    last_steps,
+    misfit,
+    tensor_at,
+)
 
 _Steps = TypeVar("_Steps", bound=TensorCollection)
 
@@ -84,8 +93,7 @@ class _Rewards:
 
     def ahead(self, n: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
         """The sum of up to `n` rewards, the place of the last, and the discount of what follows."""
-        if type(n) is not int or n < 1:
-            raise ValueError(f"n is a number of steps from 1 up, not {n!r}")
+        n = counted("n", n)
         _check_fractions(gamma=gamma)
         start = final = torch.arange(len(self.last), device=self.last.device)
         total = self.values.clone()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._keys import NestedKey, to_path
 from .._leaves import Index
-from ._episodes import boundary_paths, last_steps
+from ._episodes import boundary_paths, counted, last_steps
 from ._ring import Ring
 from ._tree import Places, WeightTree
 
@@ -190,8 +190,7 @@ class SliceSampler(_Weighted):
         trajectory_key: NestedKey | None = None,
         done_key: NestedKey | None = None,
     ) -> None:
-        if type(slice_len) is not int or slice_len < 1:
-            raise ValueError(f"slice_len is a number of steps from 1 up, not {slice_len!r}")
+        slice_len = counted("slice_len", slice_len)
         self._length, self._keys = slice_len, (trajectory_key, done_key)
 
     def _weigh(self, first: int, end: int) -> None:
