@@ -3,9 +3,14 @@
 import itertools
 import os
 import signal
+from pathlib import Path
 
 import torch
 from support import Mixed, ids_of, mixed, refused
+
+
+def doubled(chunk):
+    return chunk.replace(a=chunk["a"] * 2, process=torch.full(chunk.shape, os.getpid()))
 
 
 def append_rows(buffer, first, count):
@@ -57,6 +62,8 @@ def die_at_call(number, *arguments):
 
     for name in ("fsync", "replace", "mkdir", "rmdir"):
         setattr(os, name, deadly(getattr(os, name)))
+        if accessor := getattr(Path, "_accessor", None):  # Python 3.10 keeps its own references
+            setattr(accessor, name, getattr(os, name))
     write_rows(*arguments)
 
 

@@ -1,4 +1,5 @@
 import os
+import struct
 import subprocess
 import sys
 from typing import Annotated
@@ -159,7 +160,9 @@ def test_a_progress_bar_shows_on_a_terminal_only(tmp_path):
     command = [sys.executable, "-m", "typedtd", "validate", STEP, tmp_path / "a"]
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
     screen, terminal = os.openpty()
-    termios.tcsetwinsize(terminal, (24, 80))
+    pytest.importorskip("fcntl").ioctl(
+        terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0)
+    )
     subprocess.run(command, stderr=terminal, check=True)
     assert b"%|" in os.read(screen, 4096)
     os.close(screen)

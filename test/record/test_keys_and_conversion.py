@@ -5,10 +5,13 @@ import dataclasses
 import io
 import os
 import pickle
+import sys
+import types
 
 import numpy as np
 import pytest
 import torch
+from children import doubled
 from support import Inner, Mixed, assert_rows, ids_of, listed, mixed, plain, refused
 
 import typedtd
@@ -155,10 +158,6 @@ def test_apply_options(build):
     assert loose.apply(lambda value: value * 0, call_on_nested=True)["inner", "x"].sum() == 0
 
 
-def doubled(chunk):
-    return chunk.replace(a=chunk["a"] * 2, process=torch.full(chunk.shape, os.getpid()))
-
-
 @pytest.mark.parametrize("options", [{"num_workers": 0, "chunksize": 0}, {"num_workers": 2}])
 def test_map(options):
     record = TensorDict(a=ids_of(2, 5), s=[list("abcde")] * 2, batch_size=[2, 5])
@@ -168,6 +167,19 @@ def test_map(options):
     assert (result["process"] == os.getpid()).all() == (options["num_workers"] == 0)
     chunks = list(record.map_iter(doubled, 1, 0, shuffle=True, chunksize=2))
     assert sorted(torch.cat(chunks, 1)["a"][0].tolist()) == [0, 2, 4, 6, 8]
+
+
+def unreachable(chunk):
+    return chunk
+
+
+def test_map_says_when_a_worker_cannot_import_the_function(monkeypatch):
+    module = types.ModuleType("notebook")
+    monkeypatch.setitem(sys.modules, "notebook", module)
+    monkeypatch.setattr(unreachable, "__module__", "notebook")
+    module.unreachable = unreachable
+    with refused("cannot import the function", error=RuntimeError):
+        plain(a=ids_of(2)).map(unreachable, num_workers=1, mp_start_method="spawn")
 
 
 def test_tolist(build):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
@@ -81,12 +82,28 @@ class Parallel(Pieces):
         else:
             parts = Pieces.split(self, size, dim) if size else self._unbound(dim)
         with _pool(count, options) as pool:
-            results = map(fn, parts) if pool is None else pool.imap(fn, parts)
+            results = map(fn, parts) if pool is None else pool.imap(_run, _tasks(fn, parts))
             if options.get("pbar"):
                 from tqdm import tqdm
 
                 results = iter(tqdm(results, total=len(parts)))
             yield from results
+
+
+def _tasks(fn: Any, parts: Any) -> Iterator[bytes]:
+    """A pool waits for ever if a worker cannot unpickle its task, so `_run` does that itself."""
+    return (bytes(ForkingPickler.dumps((fn, part))) for part in parts)
+
+
+def _run(task: bytes) -> Any:
+    try:
+        fn, part = ForkingPickler.loads(task)
+    except (AttributeError, ImportError) as error:
+        raise RuntimeError(
+            f"a worker cannot import the function or the record's class ({error}). "
+            "Define them in a module, or pass num_workers=0"
+        ) from None
+    return fn(part)
 
 
 def _pool(count: int, options: Workers) -> Any:

@@ -290,7 +290,7 @@ def _complete(cls: Any) -> None:
 def _defer(cls: Any) -> None:
     def __init__(self: Any, /, *given: Any, **values: Any) -> None:  # noqa: N807
         _complete(cls)
-        cls._init(self, *given, **values)
+        vars(cls)["_init"](self, *given, **values)
 
     cls.__init__ = __init__
     cls._schema, cls.__signature__ = _Pending("_schema"), _Pending("__signature__")

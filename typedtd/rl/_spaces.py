@@ -160,7 +160,7 @@ def _leaf_space(spec: TensorSpec) -> Any:
         raise mismatch("dimensions of fixed sizes", "one that varies", "Give it a size in dims=")
     if spec.constraints and spec.constraints.one_hot:
         raise mismatch("constraints that are bounds", "OneHot")
-    if "complex" in name or name not in np.sctypeDict:
+    if "complex" in name or not hasattr(np, name):  # ml_dtypes adds to the names of np.dtype
         raise mismatch("a dtype that a Box can have", name)
     if is_binary(spec):
         return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

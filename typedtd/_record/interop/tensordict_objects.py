@@ -140,6 +140,8 @@ class Foreign(Storage):
 def _entry(value: Any, batch: Shape, spec: Spec | None) -> Entry:
     peer = _peer()
     if isinstance(value, peer.UnbatchedTensor):
+        if hasattr(value, "__tensor_flatten__"):  # on a recent torch it wraps a tensor
+            value = getattr(value, value.__tensor_flatten__()[0][0])
         return UnbatchedLeaf(value.as_subclass(Tensor), marked=True)
     if isinstance(value, peer.NonTensorDataBase):
         is_shared = isinstance(value, peer.MetaData) and (spec is None or spec.kind != "rows")
@@ -177,6 +179,8 @@ def _value(leaf: Any, batch: Shape, depth: int) -> Any:
     if isinstance(leaf, Branch):
         return exported(leaf, depth + 1)
     if isinstance(leaf, UnbatchedLeaf):
+        if hasattr(peer.UnbatchedTensor, "__tensor_flatten__"):
+            return peer.UnbatchedTensor(leaf.tensor)
         return leaf.tensor.as_subclass(peer.UnbatchedTensor)  # its constructor would detach
     if isinstance(leaf, Ragged) and len(leaf.partition.batch) > 1:
         raise mismatch("one batch dimension", describe(leaf), "Call flatten() first")

@@ -27,7 +27,7 @@ NODE_KEYS = (*OVERWRITTEN_KEYS, "_class", "_format_version", "_names")
 DTYPES = {
     f"torch.{name}": dtype
     for name, dtype in BY_NAME.items()
-    if not re.fullmatch(r"q.*|u?int[1-7]", name)
+    if not re.fullmatch(r"q.*|u?int[1-7]|float8_e5m3fnu", name)
 }
 
 _UNSAFE = re.compile(r'[\x00-\x20\x7f"%*/:<>?\\|]')
