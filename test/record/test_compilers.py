@@ -134,7 +134,10 @@ def test_cond(flag):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: compiled(f)[0]], ids=["eager", "compiled"])
-def test_activation_checkpointing(wrap):
+def test_activation_checkpointing(wrap, request):
+    if "compiled" in request.node.name and torch.__version__ < "2.13":
+        request.applymarker(pytest.mark.xfail(reason="Dynamo 2.11 builds a broken graph for it"))
+
     def layer(x):
         return x.replace(a=x.a.sin() * x.b).tanh()
 

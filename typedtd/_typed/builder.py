@@ -290,7 +290,8 @@ def _complete(cls: Any) -> None:
 def _defer(cls: Any) -> None:
     def __init__(self: Any, /, *given: Any, **values: Any) -> None:  # noqa: N807
         _complete(cls)
-        vars(cls)["_init"](self, *given, **values)
+        init = cls._init  # torch 2.11 cannot trace it as a method of the class
+        init(self, *given, **values)
 
     cls.__init__ = __init__
     cls._schema, cls.__signature__ = _Pending("_schema"), _Pending("__signature__")
