@@ -33,6 +33,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from ._record import TensorCollection, TensorDict, cat, load, stack
     from ._record.casts import is_bool, is_floating, is_inexact, is_integer
     from ._record.display import get_printoptions, set_printoptions
+    from ._record.distributed import Checkpointed, MessageError, TensorDictPipe, Work
     from ._record.functions import (
         collate,
         default_is_leaf,
@@ -96,6 +97,7 @@ else:
 
 __all__ = [
     "KEY_SEPARATOR",
+    "Checkpointed",
     "Complex",
     "Fault",
     "FieldInfo",
@@ -106,6 +108,7 @@ __all__ = [
     "LazyStackedTensorDict",
     "LockedError",
     "MemoryMappedTensor",
+    "MessageError",
     "MetaData",
     "NestedKey",
     "NonTensor",
@@ -124,11 +127,13 @@ __all__ = [
     "TensorDict",
     "TensorDictBase",
     "TensorDictParams",
+    "TensorDictPipe",
     "TensorDictStore",
     "TypedTensorDict",
     "Unbatched",
     "UnbatchedTensor",
     "ValidationError",
+    "Work",
     "as_tensordict_module",
     "assert_allclose_td",
     "assert_close",

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._functorch.apis
+import torch.distributed.utils
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.multiprocessing import reductions
@@ -31,6 +32,7 @@ __all__ = [
     "crossing_vmap",
     "default_collate_fn_map",
     "foreach",
+    "group_backends",
     "has_storage",
     "higher_order_name",
     "is_bare",
@@ -46,6 +48,7 @@ __all__ = [
     "run_while_tracing",
     "shared_bytes",
     "shares_memory",
+    "show_to_ddp",
     "storage_of",
     "submodules",
     "tree_flatten",
@@ -186,6 +189,37 @@ def run_while_tracing(function: _F) -> _F:
     """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def group_backends(group: Any) -> dict[str, str]:
+    """The name of a process group's backend for each type of device that it takes."""
+    if not hasattr(group, "_device_types"):  # a bare backend, such as ProcessGroupGloo
+        return {"cuda" if group.name() == "nccl" else "cpu": group.name()}
+    return {device.type: group._get_backend(device).name() for device in group._device_types}
+
+
+def show_to_ddp(cls: type, move: Callable[[Any, torch.device], Any]) -> None:
+    """Have `DistributedDataParallel` find and move the tensors in a class's pytrees.
+
+    It looks only into lists, dicts and dataclasses. With `find_unused_parameters` it would take
+    every parameter behind another output for unused, and with `device_ids` leave an input behind.
+    """
+    ddp: Any = torch.nn.parallel.distributed
+    utils: Any = torch.distributed.utils
+    earlier_find, earlier_to = ddp._find_tensors, utils._recursive_to
+
+    def is_ours(value: Any) -> bool:
+        return isinstance(value, cls)
+
+    def find_tensors(obj: Any) -> Any:
+        return earlier_find(tree_leaves(obj) if is_ours(obj) else obj)
+
+    def recursive_to(inputs: Any, target_device: torch.device, *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_ours, tree_leaves(inputs, is_ours))):
+            inputs = tree_map_only(cls, lambda record: move(record, target_device), inputs, is_ours)
+        return earlier_to(inputs, target_device, *args, **kwargs)
+
+    ddp._find_tensors, utils._recursive_to = find_tensors, recursive_to
 
 
 class _VmapState(threading.local):

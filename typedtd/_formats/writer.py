@@ -126,11 +126,7 @@ class Packer:
 
     def add(self, tensor: Any, path: Path, part: str = "") -> str:
         """Collect a tensor, under its dotted path where that is free, and give its name."""
-        if not isinstance(tensor, Tensor):
-            raise mismatch("a tensor", describe(tensor))
-        if tensor.is_meta or tensor.is_quantized or tensor.layout is not torch.strided:
-            sort = "meta" if tensor.is_meta else "quantized" if tensor.is_quantized else "sparse"
-            raise mismatch("a dense tensor that holds its own values", f"a {sort} tensor")
+        check_dense(tensor)
         name = wanted = (".".join(path) + part).encode(errors="replace").decode()
         count = 1
         while name in self.tensors or name == "__metadata__":
@@ -159,7 +155,9 @@ class Packer:
 
     def _rows(self, leaf: Rows[Any], path: Path) -> dict[str, Any]:
         declared, batch = leaf._type, tuple(leaf.shape)
-        lines = map_rows(lambda value: orjson.dumps(_stored(value, declared)), leaf._flat(), batch)
+        lines = map_rows(
+            lambda value: orjson.dumps(stored_value(value, declared)), leaf._flat(), batch
+        )
         offsets = np.cumsum([0, *[len(line) + 1 for line in lines]], dtype=np.int64)
         data = np.frombuffer(bytearray(b"\n").join([*lines, b""]), np.uint8)
         return {
@@ -170,10 +168,21 @@ class Packer:
         }
 
     def _value(self, leaf: MetaData[Any], path: Path) -> dict[str, Any]:
-        return {"type": leaf._type.name, "value": _stored(leaf.data, leaf._type)}
+        return {"type": leaf._type.name, "value": stored_value(leaf.data, leaf._type)}
 
 
-def _stored(value: Any, declared: ValueType) -> Any:
+def check_dense(tensor: Any) -> Tensor:
+    """A tensor whose bytes can be read."""
+    if not isinstance(tensor, Tensor):
+        raise mismatch("a tensor", describe(tensor))
+    if tensor.is_meta or tensor.is_quantized or tensor.layout is not torch.strided:
+        sort = "meta" if tensor.is_meta else "quantized" if tensor.is_quantized else "sparse"
+        raise mismatch("a dense tensor that holds its own values", f"a {sort} tensor")
+    return tensor
+
+
+def stored_value(value: Any, declared: ValueType) -> Any:
+    """A value as JSON data."""
     declared.check(value)  # its owner may have changed it since it came in
     return declared.store(value)
 

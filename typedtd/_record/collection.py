@@ -20,6 +20,7 @@ from .core import BatchSize, Core, Device, entries_of, to_batch
 from .datasets import Datasets
 from .devices import Devices
 from .display import Display
+from .distributed import Distributed
 from .elementary import Elementary
 from .exporting import Exporting
 from .importing import Importing, shared_start
@@ -69,6 +70,7 @@ class TensorCollection(
     Datasets,
     Interop,
     Stores,
+    Distributed,
     Modules,
     Display,
 ):

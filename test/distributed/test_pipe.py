@@ -1,0 +1,154 @@
+"""Pipes on real UCXX endpoints, over TCP on loopback."""
+
+import asyncio
+import importlib.util
+import os
+import sys
+
+import pytest
+import torch
+from servers import free_port
+from support import Inner, Mixed, assert_rows, ids_of, mixed, plain, refused
+
+from typedtd import MessageError, TensorDict, TensorDictPipe
+from typedtd._record.distributed.messages import encode
+
+
+@pytest.fixture(scope="module")
+def ucxx():
+    if importlib.util.find_spec("ucxx") is None:
+        (pytest.fail if "TYPEDTD_NO_SKIPS" in os.environ else pytest.skip)(
+            "ucxx is not installed, so pipes are untested"
+        )
+    import ucxx
+
+    ucxx.init({"TLS": "tcp,self", "NET_DEVICES": "lo"})
+    return ucxx
+
+
+async def connected(**options):
+    listening = asyncio.ensure_future(TensorDictPipe.listen(port := free_port(), **options))
+    await asyncio.sleep(0)
+    return await TensorDictPipe.connect("127.0.0.1", port), await listening
+
+
+def on_pipes(**options):
+    def decorate(body):
+        async def session():
+            near, far = await connected(**options)
+            async with near, far:
+                await body(near, far)
+
+        return lambda ucxx: asyncio.run(asyncio.wait_for(session(), 20))
+
+    return decorate
+
+
+async def passed(record, near, far, into=None):
+    return (await asyncio.gather(record.asend(near), far.arecv(into)))[1]
+
+
+@on_pipes()
+async def test_records_go_both_ways(near, far):
+    for pipes in ((near, far), (far, near)):
+        copy = await passed(mixed(ids_of(2, 3)), *pipes)
+        assert type(copy) is Mixed
+        assert_rows(copy, ids_of(2, 3))
+    large = plain(a=torch.rand(1 << 20))
+    assert torch.equal((await passed(large, near, far))["a"], large["a"])
+    assert not list((await passed(TensorDict(), near, far)).keys())
+
+
+@on_pipes()
+async def test_the_buffer_is_reused_while_the_layout_holds(near, far):
+    first = await passed(plain(a=torch.ones(4)), near, far)
+    loss = (torch.ones(4, requires_grad=True) * first["a"]).sum()
+    second = await passed(plain(a=torch.zeros(4)), near, far)
+    assert first["a"].data_ptr() == second["a"].data_ptr()
+    with refused("modified by an inplace operation", error=RuntimeError):
+        loss.backward()
+    third = await passed(plain(a=torch.ones(5)), near, far)
+    assert second["a"].tolist() == [0] * 4 and third["a"].tolist() == [1] * 5
+
+
+@on_pipes()
+async def test_receiving_into_a_record(near, far):
+    own = mixed(ids_of(3))
+    await mixed(ids_of(3, start=5)).asend(near)
+    assert await own.arecv(far) is own
+    assert_rows(await passed(mixed(ids_of(4)), near, far, own), ids_of(4))
+    assert_rows(own, ids_of(3, start=5))
+
+
+@on_pipes(max_bytes=10_000)
+async def test_the_pipe_outlives_a_refusal(near, far):
+    with refused("max_bytes is 10,000", error=MessageError):
+        await passed(plain(a=torch.ones(100_000)), near, far)
+    with refused("x: expected this field, found none from the pipe"):
+        await passed(mixed(ids_of(2)), near, far, Inner.zeros([2]))
+    assert_rows(await passed(mixed(ids_of(2)), near, far), ids_of(2))
+
+
+@on_pipes()
+async def test_a_timeout_loses_nothing(near, far):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(far.arecv(), 0.05)
+    assert_rows(await passed(mixed(ids_of(2)), near, far), ids_of(2))
+
+
+@on_pipes()
+async def test_concurrent_sends_and_iteration(near, far):
+    await asyncio.gather(*[near.asend(plain(a=torch.full([n], n))) for n in (1, 2, 3)])
+    seen = []
+    async for record in far:
+        seen.append(record["a"].tolist())
+        if len(seen) == 3:
+            await near.aclose()
+    assert seen == [[1], [2, 2], [3, 3, 3]]
+    with refused("closed", error=ConnectionError):
+        await near.asend(TensorDict())
+
+
+@on_pipes()
+async def test_a_stranger_closes_the_pipe(near, far):
+    await near._endpoint.send(b"GET / HTTP/1.1".ljust(48))
+    with refused("not a typedtd message", error=MessageError):
+        await far.arecv()
+    with refused("closed", error=ConnectionError):
+        await far.arecv()
+
+
+@on_pipes()
+async def test_a_short_body(near, far):
+    header, descriptor, body = encode(plain(a=torch.ones(4))).frames()
+    for frame in (header, descriptor, body[:-3]):
+        await near._endpoint.send(frame.numpy())
+    with refused("truncated", error=MessageError):
+        await far.arecv()
+
+
+@on_pipes()
+async def test_a_sender_that_stops_halfway(near, far):
+    await near._endpoint.send(encode(plain(a=torch.ones(4))).frames()[0].numpy())
+    receiving = asyncio.ensure_future(far.arecv())
+    await asyncio.sleep(0.2)
+    await near.aclose()
+    with refused("truncated", error=MessageError):
+        await receiving
+    with refused("await arecv()", error=RuntimeError):
+        far.recv()
+
+
+def test_without_an_event_loop(ucxx):
+    near, far = asyncio.run(connected())
+    with near, far:
+        own = mixed(ids_of(2))
+        mixed(ids_of(2, start=3)).send(near)
+        assert own.recv(far) is own
+    assert_rows(own, ids_of(2, start=3))
+
+
+def test_a_missing_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ucxx", None)
+    with refused("`ucxx` extra", error=ImportError):
+        asyncio.run(TensorDictPipe.connect("127.0.0.1", free_port()))

@@ -1,0 +1,236 @@
+"""Records over a UCXX endpoint."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from ..._errors import ValidationError, missing_extra
+from ..._formats.wire import MAX_BYTES, MessageError, Plan, empty_buffer
+from ..._leaves import run
+from ..core import Core, Device, to_device
+from .classes import class_for
+from .messages import Reception, checked_limit, decode, encode, explaining
+from .structure import overwriting
+
+if TYPE_CHECKING:
+    from ..collection import TensorCollection
+
+_T = TypeVar("_T")
+_Record = TypeVar("_Record", bound="TensorCollection")
+
+_WHERE = "from the pipe"
+
+
+def _ucxx() -> Any:
+    try:
+        return importlib.import_module("ucxx")
+    except ImportError as error:
+        raise missing_extra("ucxx", error, "ucxx-cu12") from error
+
+
+class TensorDictPipe:
+    """One end of a UCXX connection that carries records, both ways.
+
+    Args:
+        endpoint: A connected `ucxx.Endpoint`, which the pipe then owns.
+        consolidated: Has no effect: a record always travels as one buffer.
+        listener: Closed with the pipe.
+        max_bytes: The largest message to accept.
+    """
+
+    def __init__(
+        self,
+        endpoint: Any,
+        *,
+        consolidated: bool = True,
+        listener: Any = None,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
+        self._endpoint, self._listener, self._limit = endpoint, listener, checked_limit(max_bytes)
+        self._sending, self._receiving = asyncio.Lock(), asyncio.Lock()
+        self._arriving: asyncio.Future[Reception] | None = None
+        self._wanted: Any = None
+        self._forms: Any = None
+        self._buffer = empty_buffer(0)
+        self._tensors: list[Tensor] = []
+
+    @classmethod
+    async def connect(
+        cls, host: str, port: int, *, consolidated: bool = True, max_bytes: int = MAX_BYTES
+    ) -> Self:
+        """A pipe to a process that listens."""
+        limit, ucxx = checked_limit(max_bytes), _ucxx()
+        try:
+            return cls(await ucxx.create_endpoint(host, port), max_bytes=limit)
+        except ucxx.exceptions.UCXError as error:
+            raise ConnectionError(f"cannot connect to {host}:{port}: {error}") from error
+
+    @classmethod
+    async def listen(
+        cls, port: int, *, consolidated: bool = True, max_bytes: int = MAX_BYTES
+    ) -> Self:
+        """A pipe to the first process that connects. UCXX listens on every interface."""
+        limit, first = checked_limit(max_bytes), asyncio.get_running_loop().create_future()
+
+        async def accept(endpoint: Any) -> None:
+            if first.done():
+                await endpoint.close()
+            else:
+                first.set_result(endpoint)
+
+        listener = _ucxx().create_listener(accept, port)
+        try:
+            return cls(await first, listener=listener, max_bytes=limit)
+        except BaseException:
+            listener.close()
+            raise
+
+    async def _move(self, verb: str, frames: Iterable[Tensor]) -> None:
+        endpoint, errors = self._endpoint, _ucxx().exceptions
+        for frame in frames:
+            if self._endpoint is None:
+                raise ConnectionError("the pipe is closed")
+            try:
+                await getattr(endpoint, verb)(frame.numpy())
+            except errors.UCXMessageTruncatedError as error:
+                raise MessageError(
+                    f"the message {_WHERE} is refused: it is truncated, or has a part of another "
+                    f"length than its header says ({error})"
+                ) from None
+            except errors.UCXError as error:
+                raise ConnectionError(f"the pipe is closed: {error}") from error
+
+    async def asend(self, td: TensorCollection) -> None:
+        """Send a copy of a record. If this is cancelled, the message still goes, whole."""
+        frames = encode(td).frames()
+
+        async def send() -> None:
+            async with self._sending:
+                await self._move("send", frames)
+
+        await asyncio.shield(send())
+
+    def _allocate(self, plan: Plan, device: torch.device) -> Tensor:
+        with explaining(_WHERE):  # before the last record is overwritten for nothing
+            class_for(plan.root.get("class"), self._wanted, _WHERE)
+        if plan.arrangement.forms != self._forms:
+            with torch.inference_mode(False):
+                self._buffer = empty_buffer(plan.body_bytes)
+                self._forms, self._tensors = plan.arrangement.forms, []
+        torch.autograd.graph.increment_version(self._tensors)
+        return self._buffer
+
+    async def _take(self) -> Reception:
+        reception, frames = Reception(_WHERE, self._limit, self._allocate), 0
+
+        def counted() -> Iterable[Tensor]:
+            nonlocal frames
+            for frame in reception.frames():
+                yield frame
+                frames += 1
+
+        try:
+            await self._move("recv", counted())
+        except Exception as error:
+            if not reception.is_over:  # where the next message starts is not known
+                await self.aclose()
+            if frames and isinstance(error, ConnectionError):
+                raise MessageError(f"the message {_WHERE} is truncated: {error}") from None
+            raise
+        return reception
+
+    @overload
+    async def arecv(self, td: None = None, *, device: Device | None = None) -> TensorCollection: ...
+    @overload
+    async def arecv(self, td: _Record, *, device: Device | None = None) -> _Record: ...
+    async def arecv(self, td: Any = None, *, device: Device | None = None) -> Any:
+        """The next record. If this is cancelled, the next call gets that record.
+
+        It is written into `td` if it fits there. Otherwise its tensors are views of the pipe's
+        buffer, which the next message of the same layout overwrites: clone what you keep.
+
+        Args:
+            td: A record to receive into, whose class the sender's must agree with.
+            device: Where to move a new record.
+        """
+        if td is not None and not isinstance(td, Core):
+            raise TypeError(f"td is a record to receive into, not a {type(td).__name__}")
+        place = None if device is None else to_device(device)
+        async with self._receiving:
+            self._wanted = wanted = Core._plain if td is None else td._kin
+            self._arriving = arriving = self._arriving or asyncio.ensure_future(self._take())
+            await asyncio.wait([arriving])
+            self._arriving = None
+            plan = arriving.result().plan
+            if not self._tensors:
+                with torch.inference_mode(False):
+                    self._tensors = plan.arrangement.views(self._buffer)
+            # New objects, as a user may set requires_grad on one, with the same version counters.
+            record = decode(plan, [t.detach() for t in self._tensors], wanted, _WHERE, None)
+        if td is not None:
+            with contextlib.suppress(ValidationError), torch.no_grad():
+                run(overwriting(td, record, _WHERE))
+                return td
+        return record if place is None else record._moved(place)
+
+    async def aclose(self) -> None:
+        """Close the connection, if it is open."""
+        endpoint, listener = self._endpoint, self._listener
+        self._endpoint = self._listener = None
+        if endpoint is not None:
+            await endpoint.close()
+        if listener is not None:
+            listener.close()
+
+    def send(self, td: TensorCollection) -> None:
+        """`asend`, outside an event loop."""
+        _blocking(self.asend(td))
+
+    @overload
+    def recv(self, td: None = None, *, device: Device | None = None) -> TensorCollection: ...
+    @overload
+    def recv(self, td: _Record, *, device: Device | None = None) -> _Record: ...
+    def recv(self, td: Any = None, *, device: Device | None = None) -> Any:
+        """`arecv`, outside an event loop."""
+        return _blocking(self.arecv(td, device=device))
+
+    def close(self) -> None:
+        """`aclose`, outside an event loop."""
+        _blocking(self.aclose())
+
+    async def __aiter__(self) -> AsyncIterator[TensorCollection]:
+        """The records that arrive, until the other end closes."""
+        with contextlib.suppress(ConnectionError):
+            while True:
+                yield await self.arecv()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+def _blocking(call: Coroutine[Any, Any, _T]) -> _T:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        call.close()
+        raise RuntimeError(f"this would block the running event loop; await {call.__name__}()")
+    return asyncio.run(call)
