@@ -16,7 +16,9 @@ from typedtd import (
     Checkpointed,
     MessageError,
     MetaData,
+    TensorClass,
     TensorDict,
+    TensorDictParams,
     TypedTensorDict,
     lazy_stack,
     stack,
@@ -144,7 +146,7 @@ def test_schemas_that_disagree(rank):
         own.all_gather,
         own.all_reduce,
     ):
-        with refused("x: expected", "float32", "float64", "rank 0"):
+        with refused("x: expected", "float32", "float64", " rank "):
             call()
     bounded = declared(torch.float32, Le(rank // 2)).zeros([2])
     with refused("x: expected constraints", "rank 2"):
@@ -252,6 +254,13 @@ def test_operations_dtypes_and_key_order(rank):
     work.wait()
     assert own["z"] == (9j if rank == 0 else 3j)
     TensorDict().all_reduce()
+    for _ in range(2):
+        records = [TensorDict(a=float(at)) for at in range(3)]
+        for [work] in [record.all_reduce(async_op=True) for record in records][
+            :: -1 if rank else 1
+        ]:
+            work.wait()
+        assert [record["a"] for record in records] == [0, 3, 6]
 
 
 @on_ranks
@@ -283,6 +292,45 @@ def test_a_result_that_breaks_a_constraint(rank):
         own.reduce(1)
     own.all_reduce(ReduceOp.MAX)
     assert own.x.tolist() == [1, 1]
+
+
+@on_ranks
+def test_equal_metadata_agrees_in_any_order(rank):
+    keys = [0, 8, 16][:: -1 if rank else 1]
+    own = TensorDict(a=1.0, m=MetaData([set(keys), dict.fromkeys(keys), {str(k): 1 for k in keys}]))
+    own.all_reduce()
+    assert own["a"] == 3
+
+
+class Labelled(TensorClass):
+    x: Tensor
+    label: str
+
+
+@on_ranks
+def test_tensorclasses_parameters_and_inference_mode(rank):
+    own = Labelled(x=torch.ones(2), label=f"of {rank}", batch_size=[2])
+    params = TensorDictParams(TensorDict(w=torch.ones(2)))
+    with torch.inference_mode():
+        assert [part.label for part in own.all_gather()] == ["of 0", "of 1", "of 2"]
+        assert type(TensorDict().scatter(0, [own] * 3)) is Labelled
+        own.all_reduce()
+    params.all_reduce()
+    assert own.x.tolist() == params.broadcast(0)["w"].tolist() == [3, 3]
+    assert params["w"].is_leaf and params["w"].requires_grad
+
+
+@pytest.fixture
+def url(server):
+    return server.url
+
+
+@on_ranks
+def test_a_record_on_a_store(rank, url):
+    own = mixed(ids_of(2, start=4 * rank)).to_store(f"collectives {rank}", url)
+    assert_rows(own.broadcast(1), ids_of(2, start=4))
+    own.all_reduce()
+    assert own.id.tolist() == [12, 15]
 
 
 # Groups
@@ -396,6 +444,13 @@ def test_bad_peers(rank):
 def test_without_a_group():
     with refused("init_process_group", error=RuntimeError):
         TensorDict().all_reduce()
+    for _ in range(2):
+        records = [TensorDict(a=float(at)) for at in range(3)]
+        for [work] in [record.all_reduce(async_op=True) for record in records][
+            :: -1 if rank else 1
+        ]:
+            work.wait()
+        assert [record["a"] for record in records] == [0, 3, 6]
 
 
 # The rest of torch.distributed

@@ -42,6 +42,7 @@ def test_the_golden_message():
     assert_rows(received(GOLDEN.read_bytes(), Mixed), ids_of(3))
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_every_dtype_bit_for_bit():
     dtypes = {d for d in vars(torch).values() if isinstance(d, torch.dtype)}
     usable = [d for d in dtypes if not any(n in str(d) for n in ("q", "bits", "e2m1"))]
@@ -94,9 +95,10 @@ DAMAGED = {
     "descriptor is truncated": GOOD[:70],
     "max_bytes is 10,000": edited(len, body_bytes=10**5),
     "descriptor has 200,000,000 bytes": edited(len, descriptor_bytes=2 * 10**8),
+    "1,125,899,906,842,": edited(len, body_bytes=2**50),
     "body has 99 bytes": edited(len, body_bytes=99),
-    "tensors need 4,000,000,000,008": edited(
-        lambda d: d["tensors"].update(a=["float32", [10**12]])
+    "tensors need 8,000,000,000,008": edited(
+        lambda d: d["tensors"].update(a=["float32", [2, 10**12]])
     ),
     "not a possible shape": edited(lambda d: d["tensors"].update(a=["float32", [-2]])),
     "dtype and shape of 'a'": edited(lambda d: d["tensors"].update(a=["object", [2]])),
@@ -119,8 +121,9 @@ def test_damage_is_refused_before_the_body_is_allocated(phrase):
 def test_draining_takes_one_frame_of_memory(monkeypatch):
     data = sent(plain(a=torch.ones(1000)))
     monkeypatch.setattr(wire, "FRAME_BYTES", 100)
-    with mock.patch.object(wire, "empty_buffer", wraps=wire.empty_buffer) as allocate:
-        pytest.raises(MessageError, received, data, limit=10)
+    monkeypatch.setattr(wire, "empty_buffer", allocate := mock.Mock(wraps=wire.empty_buffer))
+    with pytest.raises(MessageError):
+        received(data, limit=10)
     assert max(call.args[0] for call in allocate.call_args_list) == 100
 
 

@@ -183,7 +183,7 @@ class Distributed(Core):
         rows become the sender's.
         """
         if isinstance(src, TensorDictPipe):
-            return src.recv(self)  # type: ignore[type-var]
+            return src.recv(self)  # type: ignore[call-overload]
         Link("src", src, group_src, group, init_tag).receive_into(self, max_bytes, False).wait()
         return init_tag
 

@@ -96,7 +96,8 @@ class _Transfer:
 
     def record(self, plan: Plan, body: Tensor, sender: int) -> Any:
         """What a sender's body stands for."""
-        tensors = plan.arrangement.views(body)
+        is_own = self.messages and body is self.messages[0].body
+        tensors = self.messages[0].tensors if is_own else plan.arrangement.views(body)
         return decode(plan, tensors, self.wanted, self.source(sender), self.device)
 
     def accepted(self, step: Callable[[], Any]) -> Any:

@@ -28,6 +28,8 @@ from .structure import IMMUTABLE, by_structure, is_uneven, parted
 
 CPU = torch.device("cpu")
 
+_BELIEVABLE = 1 << 40  # bytes. No sender has more, so draining them would be waiting for ever.
+
 _copy_all = foreach("copy_")
 
 
@@ -44,6 +46,8 @@ class Message(NamedTuple):
     header: Header
     descriptor: bytes
     body: Tensor
+    tensors: Sequence[Tensor] = ()
+    """The views of the body."""
 
     def frames(self, control: torch.device = CPU) -> list[Tensor]:
         """What to send to one peer, in order."""
@@ -100,15 +104,23 @@ def encode(record: Any, carrier: Callable[[list[Tensor]], torch.device] | None =
         raise TypeError(f"only a record can be sent, not {brief(record)}")
     (header, plan), tensors = described(record)
     body = wire.empty_buffer(plan.body_bytes, CPU if carrier is None else carrier(tensors))
-    copy_all([*plan.arrangement.views(body), body[-wire.DIGEST_BYTES :]], [*tensors, plan.seal])
+    views = plan.arrangement.views(body)
+    copy_all([*views, body[-wire.DIGEST_BYTES :]], [*tensors, plan.seal])
     if not body.is_cpu:
         header = header._replace(flags=header.flags | wire.ON_DEVICE)
-    return Message(header, plan.descriptor, body)
+    return Message(header, plan.descriptor, body, views)
 
 
 # Errors, which other processes must hear of
 
-_ERRORS = [ValidationError, MessageError, LockedError, TypeError, ValueError, RuntimeError]
+_ERRORS: list[type[Exception]] = [
+    ValidationError,
+    MessageError,
+    LockedError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+]
 
 
 def failure(error: Exception) -> Message:
@@ -267,6 +279,8 @@ class Reception:
     ) -> None:
         self.where, self._limit, self._allocate = where, limit, allocate
         self._control, self._accelerator = control, accelerator
+        self.refusal: Exception | None = None
+        """Why the rest of it is being drained."""
         self.is_over = False
         """Whether all of it has been taken, so that the next message can be found."""
 
@@ -291,7 +305,10 @@ class Reception:
                     self.body = wire.empty_buffer(plan.body_bytes, device)
                 else:
                     self.body = self._allocate(plan, device)
-            except Exception:
+            except Exception as error:
+                self.refusal = refusal(error, self.where) if isinstance(error, Damage) else error
+                if header.descriptor_bytes + header.body_bytes > _BELIEVABLE:
+                    raise
                 for nbytes, place in pending:
                     yield from _drain(nbytes, place)
                 self.is_over = True

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from ..._errors import ValidationError, missing_extra
+from ..._errors import LockedError, ValidationError, missing_extra
 from ..._formats.wire import MAX_BYTES, MessageError, Plan, empty_buffer
 from ..._leaves import run
 from ..core import Core, Device, to_device
@@ -142,6 +142,8 @@ class TensorDictPipe:
         except Exception as error:
             if not reception.is_over:  # where the next message starts is not known
                 await self.aclose()
+            if reception.refusal is not None:
+                raise reception.refusal from None
             if frames and isinstance(error, ConnectionError):
                 raise MessageError(f"the message {_WHERE} is truncated: {error}") from None
             raise
@@ -176,7 +178,7 @@ class TensorDictPipe:
             # New objects, as a user may set requires_grad on one, with the same version counters.
             record = decode(plan, [t.detach() for t in self._tensors], wanted, _WHERE, None)
         if td is not None:
-            with contextlib.suppress(ValidationError), torch.no_grad():
+            with contextlib.suppress(ValidationError, LockedError), torch.no_grad():
                 run(overwriting(td, record, _WHERE))
                 return td
         return record if place is None else record._moved(place)
@@ -192,7 +194,7 @@ class TensorDictPipe:
 
     def send(self, td: TensorCollection) -> None:
         """`asend`, outside an event loop."""
-        _blocking(self.asend(td))
+        _blocking(self.asend(td), "asend")
 
     @overload
     def recv(self, td: None = None, *, device: Device | None = None) -> TensorCollection: ...
@@ -200,11 +202,11 @@ class TensorDictPipe:
     def recv(self, td: _Record, *, device: Device | None = None) -> _Record: ...
     def recv(self, td: Any = None, *, device: Device | None = None) -> Any:
         """`arecv`, outside an event loop."""
-        return _blocking(self.arecv(td, device=device))
+        return _blocking(self.arecv(td, device=device), "arecv")
 
     def close(self) -> None:
         """`aclose`, outside an event loop."""
-        _blocking(self.aclose())
+        _blocking(self.aclose(), "aclose")
 
     async def __aiter__(self) -> AsyncIterator[TensorCollection]:
         """The records that arrive, until the other end closes."""
@@ -225,12 +227,12 @@ class TensorDictPipe:
         await self.aclose()
 
 
-def _blocking(call: Coroutine[Any, Any, _T]) -> _T:
+def _blocking(call: Coroutine[Any, Any, _T], name: str) -> _T:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         pass
     else:
         call.close()
-        raise RuntimeError(f"this would block the running event loop; await {call.__name__}()")
+        raise RuntimeError(f"this would block the running event loop; await {name}()")
     return asyncio.run(call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ from .rounds import Offer, compared, verdict, vote
 from .structure import by_structure, differences, facts_of, is_direct, is_uneven, parted
 from .transfers import Work
 
+_SPARE_BYTES = 1 << 20
+
 _INTEGERS = {torch.uint8, torch.int8, torch.int32, torch.int64}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _COMPLEX = {torch.complex64, torch.complex128}
@@ -48,6 +51,8 @@ class _Survey(NamedTuple):
     schemas: dict[str, Any]
     header: Header
     scans: bool
+    spares: list[tuple[Tensor, list[Tensor]]]
+    """A small buffer that an earlier reduction has done with, and its views."""
 
 
 @by_structure
@@ -66,6 +71,7 @@ def _surveyed(record: Any) -> tuple[_Survey, list[Tensor]]:
         {path: identity.data for path, identity in identities.items()},
         Header(digest=wire.digest_of(facts), schema=wire.digest_of(b"".join(fingerprints))),
         any([cls._schema.check_values for cls in typed.values()]),
+        [],
     )
     return survey, list(tensors.values())
 
@@ -90,10 +96,21 @@ class _Reduction:
             with torch.no_grad():
                 _check_writable(record)
         self._check_dtypes(op)
-        arrangement = self.survey.arrangement
-        self.buffer = wire.empty_buffer(arrangement.nbytes, group.carrier(self._tensors))
-        self._views = arrangement.views(self.buffer)
+        self.buffer, self._views = self._room(group.carrier(self._tensors))
         copy_all(self._views, self._tensors)
+
+    def _room(self, device: torch.device) -> tuple[Tensor, list[Tensor]]:
+        if device.type == "cpu":
+            with contextlib.suppress(IndexError):
+                return self.survey.spares.pop()  # so that no other reduction has it
+        with torch.inference_mode(False):
+            buffer = wire.empty_buffer(self.survey.arrangement.nbytes, device)
+            return buffer, self.survey.arrangement.views(buffer)
+
+    def release(self) -> None:
+        """Leave the buffer to the next reduction of this structure."""
+        if self.buffer.is_cpu and self.buffer.nbytes <= _SPARE_BYTES and not self.survey.spares:
+            self.survey.spares.append((self.buffer, self._views))
 
     def _check_dtypes(self, op: str) -> None:
         taken, arrangement = _DTYPES[op], self.survey.arrangement
@@ -122,7 +139,12 @@ def _check_writable(record: Any) -> None:
         elif (leaf := as_leaf(entry))._numeric:
             leaf._check_writable()
 
-    gather(record._data.items(), check, type(record).__name__)
+    unusual = [
+        (key, entry)
+        for key, entry in record._data.items()
+        if type(entry) is not Tensor or not entry.is_contiguous() or entry.is_inference()
+    ]
+    gather(unusual, check, type(record).__name__)
 
 
 def _name_of(op: Any) -> str:
@@ -162,6 +184,7 @@ def reduce(record: Any, dst: Any, op: Any, group: Any, bucket_bytes: Any, name: 
         steps = verdict(peers, name, stage) if is_doubtful else stage()
         with torch.no_grad():
             run(steps)
+        own.release()
 
     work = Work(finish)
     if is_doubtful:  # its round cannot be left for later, as ranks may wait in any order

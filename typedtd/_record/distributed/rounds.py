@@ -62,7 +62,7 @@ def vote(
     try:
         offer, prepared = prepare()
     except Exception as caught:
-        header, report, _ = failure(error := caught)
+        header, report, *_ = failure(error := caught)
         offer = Offer(name, header)
     own, ballots = _packed(offer.header, offer.call, offer.limit, offer.known), list[Ballot]()
     try:

@@ -93,7 +93,7 @@ def parted(record: Any) -> Any:
 
 def facts_of(record: Any, *, values: bool = False, lengths: bool = False) -> Facts:
     """`values` adds those of metadata, and `lengths` those of ragged rows."""
-    facts = {(): f"batch size {list(record._batch)}"}
+    facts: Facts = {(): f"batch size {list(record._batch)}"}
 
     def add(key: str, entry: Entry) -> None:
         if isinstance(entry, Core):
@@ -109,7 +109,7 @@ def facts_of(record: Any, *, values: bool = False, lengths: bool = False) -> Fac
 def _fact(leaf: Any, values: bool, lengths: bool) -> str:
     leaf._extent()  # raises for an entry that a lazy stack cannot put together
     if leaf._kind == "metadata" and values:
-        stored = json.dumps(stored_value(leaf.data, leaf._type), sort_keys=True)
+        stored = json.dumps(_unordered(stored_value(leaf.data, leaf._type)))
         return f"metadata {_shortened(stored, stored[:70])}"
     if not leaf._numeric:
         return "metadata" if leaf._kind == "metadata" else "an object per row"
@@ -123,6 +123,16 @@ def _fact(leaf: Any, values: bool, lengths: bool) -> str:
         sizes = leaf.partition.offsets.diff().tolist()
         fact += f" of the lengths {_shortened(str(sizes), brief(sizes))}"
     return fact
+
+
+def _unordered(data: Any) -> Any:
+    """A stored value in which equal dicts are alike. Some are stored as lists of pairs."""
+    if isinstance(data, list):
+        return [_unordered(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    found = {key: _unordered(data[key]) for key in sorted(data)}
+    return {"$dict": sorted(found["$dict"], key=repr)} if "$dict" in found else found
 
 
 def _shortened(whole: str, short: str) -> str:
