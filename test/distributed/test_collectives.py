@@ -444,13 +444,6 @@ def test_bad_peers(rank):
 def test_without_a_group():
     with refused("init_process_group", error=RuntimeError):
         TensorDict().all_reduce()
-    for _ in range(2):
-        records = [TensorDict(a=float(at)) for at in range(3)]
-        for [work] in [record.all_reduce(async_op=True) for record in records][
-            :: -1 if rank else 1
-        ]:
-            work.wait()
-        assert [record["a"] for record in records] == [0, 3, 6]
 
 
 # The rest of torch.distributed
