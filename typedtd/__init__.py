@@ -32,6 +32,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from ._record import TensorCollection, TensorDict, cat, load, stack
     from ._record.casts import is_bool, is_floating, is_inexact, is_integer
     from ._record.display import get_printoptions, set_printoptions
+    from ._record.distributed import Checkpointed, MessageError, TensorDictPipe, Work
     from ._record.functions import (
         collate,
         default_is_leaf,
@@ -105,6 +106,7 @@ else:
 
 __all__ = [
     "KEY_SEPARATOR",
+    "Checkpointed",
     "Complex",
     "Fault",
     "FieldInfo",
@@ -115,6 +117,7 @@ __all__ = [
     "LazyStackedTensorDict",
     "LockedError",
     "MemoryMappedTensor",
+    "MessageError",
     "MetaData",
     "NestedKey",
     "NonTensor",
@@ -133,11 +136,13 @@ __all__ = [
     "TensorDict",
     "TensorDictBase",
     "TensorDictParams",
+    "TensorDictPipe",
     "TensorDictStore",
     "TypedTensorDict",
     "Unbatched",
     "UnbatchedTensor",
     "ValidationError",
+    "Work",
     "as_tensordict_module",
     "assert_allclose_td",
     "assert_close",
