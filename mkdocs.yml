@@ -5,9 +5,8 @@ exclude_docs: |
   /home.py
   __pycache__/
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
+  highlightjs: false
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 validation:
   omitted_files: warn

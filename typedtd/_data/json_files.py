@@ -6,28 +6,18 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-import orjson
-
 from .._errors import FileFormatError, brief
 from .._formats import FilePath
 from .._formats.text import open_text, read_text
+from .._values import quickjson
 from .tables import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows
 
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
-
-def _is_safe_for_orjson(text: str) -> bool:
-    """It turns an integer of more than 64 bits into a float."""
-    digits = text.encode(errors="replace").translate(_DIGITS_AS_ZERO)
-    return b"0" * 19 not in digits.replace(b"." + b"0" * 19, b".")  # long fractions are fine
-
-
-def _parsed(text: str, path: FilePath, line: int, quick: bool) -> Any:
-    if quick:
-        try:
-            return orjson.loads(text)
-        except orjson.JSONDecodeError:
-            pass  # perhaps NaN, which the standard library reads
+def _parsed(text: str, path: FilePath, line: int) -> Any:
+    try:
+        return quickjson.loads(text)
+    except (ValueError, TypeError):
+        pass  # the standard library reads more, such as half a surrogate pair, and says where
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -47,9 +37,8 @@ def read_lines(path: FilePath) -> Iterator[Table]:
     with open_text(path) as file:
         done, empty = 0, True
         while block := file.readlines(CHUNK_BYTES // 4):
-            quick = _is_safe_for_orjson("".join(block))
             numbers = [at for at, text in enumerate(block, done + 1) if not text.isspace()]
-            rows = [_parsed(block[at - done - 1], path, at, quick) for at in numbers]
+            rows = [_parsed(block[at - done - 1], path, at) for at in numbers]
             done += len(block)
             for at, row in zip(numbers, rows, strict=True):
                 if type(row) is not dict:
@@ -65,7 +54,7 @@ def read_lines(path: FilePath) -> Iterator[Table]:
 def read_document(path: FilePath) -> Iterator[Table] | dict[str, Any]:
     """Tables for a list of rows; the object itself for columns."""
     text = read_text(path)
-    document = _parsed(text, path, 1, _is_safe_for_orjson(text))
+    document = _parsed(text, path, 1)
     return document if isinstance(document, dict) else tables_of(document, path)
 
 

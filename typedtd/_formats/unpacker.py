@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-import orjson
 import torch
 from torch import Tensor
 
@@ -20,7 +19,7 @@ from .._leaves.layout import UNITS, Column, Group
 from .._leaves.partition import Partition
 from .._leaves.rows import HollowRows
 from .._schema import RecordSpec, Schema, Spec
-from .._values import ANY, ValueType
+from .._values import ANY, ValueType, quickjson
 from .safetensors import Damage, Stored, parse_shape
 
 
@@ -232,7 +231,7 @@ class Unpacker:
             return Rows._of(lines, partition.batch, declared)
         with _decoding(path):
             edges = itertools.pairwise(partition.offsets.tolist())
-            values = [declared.restore(orjson.loads(text[start:stop])) for start, stop in edges]
+            values = [declared.restore(quickjson.loads(text[start:stop])) for start, stop in edges]
         return Rows._of(values, partition.batch)
 
     def _value(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
@@ -258,7 +257,7 @@ class _Lines:
     def __getitem__(self, row: int) -> Any:
         start, stop = self._edges[row], self._edges[row + 1]
         try:
-            value = self._declared.restore(orjson.loads(self._text[start:stop]))
+            value = self._declared.restore(quickjson.loads(self._text[start:stop]))
             self._declared.check(value)
         except ValueError as error:
             raise FileFormatError(

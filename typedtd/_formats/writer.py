@@ -7,7 +7,6 @@ import zlib
 from typing import Any
 
 import numpy as np
-import orjson
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from .._leaves import Branch, Dense, Entry, MetaData, Ragged, Rows, Tree, as_lea
 from .._leaves.layout import Layout
 from .._leaves.rows import map_rows
 from .._schema import RecordSpec, Schema, describe_schema
-from .._values import ValueType
+from .._values import ValueType, quickjson
 from . import safetensors
 from .atomic import replacing
 from .header import CHECKSUMS_KEY, OPEN, RECORD_KEY, VERSION, VERSION_KEY
@@ -156,7 +155,7 @@ class Packer:
     def _rows(self, leaf: Rows[Any], path: Path) -> dict[str, Any]:
         declared, batch = leaf._type, tuple(leaf.shape)
         lines = map_rows(
-            lambda value: orjson.dumps(stored_value(value, declared)), leaf._flat(), batch
+            lambda value: quickjson.dumps(stored_value(value, declared)), leaf._flat(), batch
         )
         offsets = np.cumsum([0, *[len(line) + 1 for line in lines]], dtype=np.int64)
         data = np.frombuffer(bytearray(b"\n").join([*lines, b""]), np.uint8)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar
 
-import orjson
 import torch
 from torch import Tensor
 
@@ -183,7 +182,7 @@ class Stored(Storage):
                 continue
             try:
                 return build(reading.decoded(answers))
-            except (ValueError, orjson.JSONDecodeError) as error:
+            except ValueError as error:
                 raise handle.server.error(f"a row has been damaged ({error})") from None
 
     def _plan(
