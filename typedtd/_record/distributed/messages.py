@@ -79,8 +79,7 @@ class _ClassPacker(Packer):
         return node
 
 
-@by_structure
-def described(record: Any) -> tuple[tuple[Header, Plan], list[Tensor]]:
+def _describe(record: Any) -> tuple[tuple[Header, Plan], list[Tensor]]:
     """A record's header and descriptor, and the tensors for its body."""
     record = record._dense() if record._is_remote else record
     record._check_deeply()
@@ -96,6 +95,9 @@ def described(record: Any) -> tuple[tuple[Header, Plan], list[Tensor]]:
     plan = wire.plan_of(json.dumps(document, separators=(",", ":")).encode())
     header = Header(packer.flags, len(plan.descriptor), plan.body_bytes, plan.digest, fingerprint)
     return (header, plan), list(packer.tensors.values())
+
+
+described = by_structure(_describe)
 
 
 def encode(record: Any, carrier: Callable[[list[Tensor]], torch.device] | None = None) -> Message:

@@ -55,8 +55,7 @@ class _Survey(NamedTuple):
     """A small buffer that an earlier reduction has done with, and its views."""
 
 
-@by_structure
-def _surveyed(record: Any) -> tuple[_Survey, list[Tensor]]:
+def _survey(record: Any) -> tuple[_Survey, list[Tensor]]:
     facts = json.dumps(sorted(facts_of(record, values=True, lengths=True).items())).encode()
     entries = sorted([((), record), *record._walk()], key=lambda item: item[0])
     typed = {path: e._kin for path, e in entries if isinstance(e, Core) and e._schema}
@@ -74,6 +73,9 @@ def _surveyed(record: Any) -> tuple[_Survey, list[Tensor]]:
         [],
     )
     return survey, list(tensors.values())
+
+
+_surveyed = by_structure(_survey)
 
 
 def _theirs(ours: Tensor, theirs: Tensor) -> Tensor:

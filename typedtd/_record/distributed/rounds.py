@@ -33,16 +33,18 @@ class Ballot(NamedTuple):
     """The digests of descriptors that it need not be sent."""
 
 
-@functools.lru_cache(maxsize=256)
-def _packed(header: Header, call: str, limit: int, known: tuple[bytes, ...]) -> bytes:
+def _pack(header: Header, call: str, limit: int, known: tuple[bytes, ...]) -> bytes:
     return header.packed() + _TERMS.pack(wire.digest_of(call.encode()), limit, b"".join(known))
 
 
-@functools.lru_cache(maxsize=256)
-def _parsed(data: bytes) -> Ballot:
+def _parse(data: bytes) -> Ballot:
     call, limit, known = _TERMS.unpack(data[wire.HEADER_BYTES :])
     digests = [known[at : at + DIGEST_BYTES] for at in range(0, len(known), DIGEST_BYTES)]
     return Ballot(Header.parse(data[: wire.HEADER_BYTES]), call, limit, tuple(digests))
+
+
+_packed = functools.lru_cache(maxsize=256)(_pack)
+_parsed = functools.lru_cache(maxsize=256)(_parse)
 
 
 class Offer(NamedTuple):

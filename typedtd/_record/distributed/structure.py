@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable
 from operator import attrgetter
@@ -55,8 +54,7 @@ def by_structure(
     """Cache a function that gives a result and some of a record's tensors, whatever they hold."""
     cache: dict[Any, tuple[_T, list[int]]] = {}
 
-    @functools.wraps(work)
-    def cached(record: Any) -> tuple[_T, list[Tensor]]:
+    def cached(record: Any, /) -> tuple[_T, list[Tensor]]:
         tensors: list[Tensor] = []
         signature = _signature(record, tensors)
         if (known := cache.get(signature)) is not None:
@@ -149,9 +147,11 @@ def differences(ours: Facts, theirs: Facts, here: str, there: str) -> list[Fault
     ]
 
 
-@by_structure
-def _form_of(record: Any) -> tuple[Facts, list[Tensor]]:
+def _bare_facts(record: Any) -> tuple[Facts, list[Tensor]]:
     return facts_of(record), []
+
+
+_form_of = by_structure(_bare_facts)
 
 
 def overwriting(target: Any, source: Any, where: str) -> list[Step]:
