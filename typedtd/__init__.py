@@ -6,6 +6,13 @@ from typing import TYPE_CHECKING
 
 from ._version import __version__ as __version__
 
+_PACKAGES = ("interop", "nn", "rl", "testing", "typing")
+_HOMES = {
+    "Checkpointed": "_record.distributed.checkpoint",
+    "TensorDictPipe": "_record.distributed.pipe",
+}
+"""Of the names that load on first need, those that are not from `nn`."""
+
 # mypy imports this package on its way to the plugin, and must not wait for torch.
 if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from ._dtypes import Complex, Floating, Integer
@@ -18,6 +25,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         ValidationError,
     )
     from ._formats.maps import MemoryMappedTensor
+    from ._formats.wire import MessageError
     from ._keys import KEY_SEPARATOR, NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
     from ._leaves import (
         MetaData,
@@ -32,7 +40,6 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from ._record import TensorCollection, TensorDict, cat, load, stack
     from ._record.casts import is_bool, is_floating, is_inexact, is_integer
     from ._record.display import get_printoptions, set_printoptions
-    from ._record.distributed import Checkpointed, MessageError, TensorDictPipe, Work
     from ._record.functions import (
         collate,
         default_is_leaf,
@@ -79,6 +86,8 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     assert_allclose_td = assert_close
 
     if TYPE_CHECKING:
+        from ._record.distributed.checkpoint import Checkpointed
+        from ._record.distributed.pipe import TensorDictPipe
         from .nn import (
             TensorClassModuleBase,
             TensorClassModuleWrapper,
@@ -89,16 +98,17 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         )
     else:
 
-        def __getattr__(name):  # `nn`, and the names that come from it, load on first need
-            if name not in __all__ and name != "nn":
+        def __getattr__(name):
+            if name in _PACKAGES:
+                return importlib.import_module(f"typedtd.{name}")
+            if name not in __all__:
                 raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
-            nn = importlib.import_module("typedtd.nn")
-            return nn if name == "nn" else getattr(nn, name)
+            return getattr(importlib.import_module(f"typedtd.{_HOMES.get(name, 'nn')}"), name)
 
 else:
 
     def __getattr__(name):
-        if name not in __all__ and name not in ("_restore", "nn"):
+        if name not in __all__ and name not in ("_restore", *_PACKAGES):
             raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
         importlib.import_module("torch")
         return getattr(importlib.reload(sys.modules[__name__]), name)
@@ -142,7 +152,6 @@ __all__ = [
     "Unbatched",
     "UnbatchedTensor",
     "ValidationError",
-    "Work",
     "as_tensordict_module",
     "assert_allclose_td",
     "assert_close",

@@ -6,6 +6,7 @@ from ._record.casts import CastFilter
 from ._record.core import BatchSize, Device
 from ._record.datasets.reading import Dataset
 from ._record.datasets.writing import Writer
+from ._record.distributed.transfers import Work
 from ._record.indexing import At, RowIndex
 from ._record.pieces import Shards
 from ._record.reducing import Extremes
@@ -21,5 +22,6 @@ __all__ = [
     "RaggedField",
     "RowIndex",
     "Shards",
+    "Work",
     "Writer",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any, NamedTuple
 
@@ -29,9 +28,13 @@ class Checkpoint(NamedTuple):
     state: dict[str, Tensor]
 
 
-@functools.lru_cache(maxsize=64)
+_classes: dict[type, Any] = {}
+
+
 def _class_for(step: Any) -> Any:
     """With the rows declared, loading migrates them, or lists how they differ."""
+    if step in _classes:
+        return _classes[step]
     fields = {
         _MARKER: MetaData[int],
         "written": MetaData[int],
@@ -40,7 +43,7 @@ def _class_for(step: Any) -> Any:
         "rows": step | None,
     }
     body = {"__module__": __name__, "__annotations__": fields, "rows": None}
-    return RecordMeta("ReplayCheckpoint", (TypedTensorDict,), body)
+    return _classes.setdefault(step, RecordMeta("ReplayCheckpoint", (TypedTensorDict,), body))
 
 
 def write(path: FilePath, step: Any, checkpoint: Checkpoint) -> None:

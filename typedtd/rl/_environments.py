@@ -44,7 +44,8 @@ class Environments:
             env = _Single(env)
         elif not isinstance(env, gymnasium.vector.VectorEnv):
             raise TypeError(f"expected a gymnasium environment, not {brief(env)}")
-        self._env, self._utils = env, gymnasium.vector.utils
+        self._env = env
+        self._utils: Any = gymnasium.vector.utils
         self.count: int = env.num_envs
         self.action_space = env.single_action_space
         # The metadata may be a dict that other vector environments of the class write to as well.

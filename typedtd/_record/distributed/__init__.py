@@ -8,20 +8,22 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from typing_extensions import Self
 
 from ..._compat import show_to_ddp
-from ..._formats.wire import MAX_BYTES, MessageError
+from ..._formats.wire import MAX_BYTES
+from ..._layers import on_first_use
 from ..core import Core, Device, to_device
-from . import classes, collectives, reductions
-from .checkpoint import Checkpointed
-from .groups import Group
-from .pipe import TensorDictPipe
-from .transfers import Link, Work
+from . import classes
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, ReduceOp
 
     from ..collection import TensorCollection
-
-__all__ = ["Checkpointed", "Distributed", "MessageError", "TensorDictPipe", "Work"]
+    from . import collectives, groups, pipe, reductions, transfers
+    from .pipe import TensorDictPipe
+    from .transfers import Work
+else:
+    collectives, groups, pipe, reductions, transfers = on_first_use(
+        __name__, "collectives", "groups", "pipe", "reductions", "transfers"
+    )
 
 
 class Distributed(Core):
@@ -147,10 +149,10 @@ class Distributed(Core):
         consolidated: bool = False,
     ) -> None:
         """Send the record to a rank or through a pipe. `group_dst` is a rank within `group`."""
-        if isinstance(dst, TensorDictPipe):
+        if isinstance(dst, pipe.TensorDictPipe):
             dst.send(self)  # type: ignore[arg-type]
         else:
-            Link("dst", dst, group_dst, group, init_tag).send(self).wait()
+            transfers.Link("dst", dst, group_dst, group, init_tag).send(self).wait()
 
     @overload
     def recv(self, src: TensorDictPipe) -> Self: ...
@@ -182,9 +184,11 @@ class Distributed(Core):
         Keys, dtypes and shapes must be equal. Metadata, per-row objects and the lengths of ragged
         rows become the sender's.
         """
-        if isinstance(src, TensorDictPipe):
+        if isinstance(src, pipe.TensorDictPipe):
             return src.recv(self)  # type: ignore[call-overload]
-        Link("src", src, group_src, group, init_tag).receive_into(self, max_bytes, False).wait()
+        transfers.Link("src", src, group_src, group, init_tag).receive_into(
+            self, max_bytes, False
+        ).wait()
         return init_tag
 
     @overload
@@ -223,7 +227,9 @@ class Distributed(Core):
         consolidated: bool = False,
     ) -> list[Work] | None:
         """`send`. With `return_early` it does not wait, and the record may be changed at once."""
-        return _handed_over(Link("dst", dst, group_dst, group, init_tag).send(self), return_early)
+        return _handed_over(
+            transfers.Link("dst", dst, group_dst, group, init_tag).send(self), return_early
+        )
 
     @overload
     def irecv(
@@ -264,7 +270,7 @@ class Distributed(Core):
         max_bytes: int = MAX_BYTES,
     ) -> list[Work] | None:
         """`recv`. With `return_premature` it does not wait, and waiting writes the record."""
-        link = Link("src", src, group_src, group, init_tag)
+        link = transfers.Link("src", src, group_src, group, init_tag)
         return _handed_over(link.receive_into(self, max_bytes, return_premature), return_premature)
 
     def init_remote(
@@ -279,12 +285,12 @@ class Distributed(Core):
         `device` has no effect, as the group's backend decides where a message travels.
         """
         if use_broadcast:
-            peers = Group(group)
+            peers = groups.Group(group)
             collectives.broadcast(self, self._kin, peers.ranks()[peers.rank], group, None, 2**62)
         elif dst is None:
             raise ValueError("give dst, or use_broadcast=True")
         else:
-            Link("dst", dst, None, group, 0).send(self).wait()
+            transfers.Link("dst", dst, None, group, 0).send(self).wait()
 
     @classmethod
     def from_remote_init(
@@ -301,7 +307,7 @@ class Distributed(Core):
         if use_broadcast:
             return collectives.broadcast(None, wanted, src, group, device, max_bytes)  # type: ignore[no-any-return]
         place = None if device is None else to_device(device)
-        return Link("src", src, None, group, 0).receive(wanted, place, max_bytes)  # type: ignore[no-any-return]
+        return transfers.Link("src", src, None, group, 0).receive(wanted, place, max_bytes)  # type: ignore[no-any-return]
 
     async def asend(self, dst: TensorDictPipe) -> None:
         """Send the record through a pipe."""
@@ -319,10 +325,10 @@ def _handed_over(work: Work, early: bool) -> list[Work] | None:
     return None
 
 
-def _checked_pipe(pipe: object) -> Any:
-    if not isinstance(pipe, TensorDictPipe):
-        raise TypeError(f"expected a TensorDictPipe, not {type(pipe).__name__}")
-    return pipe
+def _checked_pipe(given: object) -> Any:
+    if not isinstance(given, pipe.TensorDictPipe):
+        raise TypeError(f"expected a TensorDictPipe, not {type(given).__name__}")
+    return given
 
 
 def _moved(record: Core, device: Device) -> Core:
