@@ -225,3 +225,73 @@ def test_a_chain_draws_the_samples_that_it_lacks():
 def test_bad_input(call, error, phrase):
     with refused(phrase, error=error):
         call()
+
+
+def test_blocks_may_end_in_any_order():
+    first, second = set_interaction_type("random"), set_interaction_type("mean")
+    entered, released = threading.Event(), threading.Event()
+
+    def other():
+        with second:
+            entered.set()
+            released.wait(30)
+
+    thread = threading.Thread(target=other)
+    with first:
+        thread.start()
+        entered.wait(30)
+    during = interaction_type()
+    released.set()
+    thread.join()
+    assert (during, interaction_type()) == ("mean", None)
+
+
+def value_of(dist, kind):
+    module = ProbabilisticTensorDictModule(
+        [], "x", distribution_class=lambda: dist, default_interaction_type=kind
+    )
+    return module(TensorDict())["x"]
+
+
+@pytest.mark.parametrize(
+    ("dist", "expected"),
+    [
+        (distributions.Cauchy(2.0, 1.0), 2),
+        (distributions.StudentT(1.0, 2.0), 2),
+        (distributions.HalfCauchy(1.0), 0),
+        (distributions.Pareto(3.0, torch.tensor([0.5, 2.0])), [3, 6]),
+        (distributions.FisherSnedecor(1.0, 1.0), 0),
+        (distributions.Multinomial(3, torch.ones(2)), [2, 1]),
+        (distributions.Multinomial(1, torch.tensor([[3.0, 3.0, 4.0]])), [[0, 0, 1]]),
+    ],
+)
+def test_a_deterministic_value_is_a_possible_one(dist, expected):
+    assert value_of(dist, "deterministic").tolist() == expected
+
+
+def test_an_undefined_mean_is_refused():
+    choice = Categorical(torch.ones(2, 2))
+    for dist in (choice, distributions.Independent(choice, 1), distributions.Cauchy(0.0, 1.0)):
+        with refused("has no mean", error=NotImplementedError):
+            value_of(dist, "mean")
+
+
+def test_the_cache_keeps_no_graph():
+    module = ProbabilisticTensorDictModule(
+        ["logits"], "x", distribution_class=Categorical, cache_dist=True, return_log_prob=True
+    )
+    record = TensorDict(logits=nn.Parameter(torch.ones(2)))
+    for _ in range(2):
+        module(record)["x_log_prob"].backward()
+    assert record["logits"].grad.tolist() == [1, -1]
+
+
+def test_a_composite_subclass_may_have_its_own_map():
+    class Own(CompositeDistribution):
+        def __init__(self, params):
+            super().__init__(params, {"u": Normal})
+
+    module = ProbabilisticTensorDictModule(["params"], ["u"], distribution_class=Own)
+    assert module(inputs())["u"].equal(inputs()["loc"])
+    with refused("out_keys", error=ValueError):
+        ProbabilisticTensorDictModule(["params"], distribution_class=Own)

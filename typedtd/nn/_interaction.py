@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import distributions
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
 from .._errors import brief
@@ -23,7 +24,7 @@ class InteractionType(str, enum.Enum):
     RANDOM = "random"
     """`rsample()` if the distribution has it, else `sample()`."""
     DETERMINISTIC = "deterministic"
-    """Its `deterministic_sample` if it has one; else the mode if it is discrete, or the mean."""
+    """Its `deterministic_sample` if it has one; else a finite mean, or if discrete the mode."""
 
     def __str__(self) -> str:
         return self.value
@@ -54,6 +55,21 @@ class _Setting:
     def __init__(self) -> None:
         self.kind: InteractionType | None = None
         self.is_set = False
+        self.blocks: tuple[set_interaction_type, ...] = ()
+
+    def hold(self, blocks: tuple[set_interaction_type, ...]) -> None:
+        """Follow the newest of the blocks that are open."""
+        self.blocks, self.is_set = blocks, len(blocks) > 0
+        self.kind = blocks[-1].type if blocks else None
+
+    def release(self, block: set_interaction_type) -> bool:
+        """Close a block if it is open here. Those of several threads end in any order."""
+        blocks = self.blocks
+        for at in reversed(range(len(blocks))):
+            if blocks[at] is block:
+                self.hold(blocks[:at] + blocks[at + 1 :])
+                return True
+        return False
 
 
 class _ThreadSetting(_Setting, threading.local):
@@ -61,6 +77,7 @@ class _ThreadSetting(_Setting, threading.local):
 
 
 _process, _thread = _Setting(), _ThreadSetting()
+_process_lock = threading.Lock()
 
 
 def interaction_type() -> InteractionType | None:
@@ -84,7 +101,6 @@ class set_interaction_type(ContextDecorator):  # noqa: N801
     ) -> None:
         self.type: InteractionType | None = None if type is None else to_interaction(type)
         self.thread_local: bool = thread_local
-        self._before: list[tuple[_Setting, InteractionType | None, bool]] = []
 
     def clone(self) -> Self:
         """Another of the same setting."""
@@ -95,13 +111,32 @@ class set_interaction_type(ContextDecorator):  # noqa: N801
 
     def __enter__(self) -> None:
         # Inside a block that is for this thread alone, a setting for all would not be seen.
-        setting = _thread if self.thread_local or _thread.is_set else _process
-        self._before.append((setting, setting.kind, setting.is_set))
-        setting.kind, setting.is_set = self.type, True
+        # Compiled code takes no lock, so it too leaves the other threads alone.
+        if self.thread_local or _thread.is_set or is_dynamo_compiling():
+            _thread.hold((*_thread.blocks, self))
+        else:
+            with _process_lock:
+                _process.hold((*_process.blocks, self))
 
     def __exit__(self, *exception: object) -> None:
-        setting, kind, is_set = self._before.pop()
-        setting.kind, setting.is_set = kind, is_set
+        if not _thread.release(self):
+            with _process_lock:
+                _process.release(self)
+
+
+_MEANLESS: tuple[Any, ...] = (
+    distributions.Categorical,
+    distributions.Cauchy,
+    distributions.HalfCauchy,
+)
+"""torch gives NaN or infinity as their mean."""
+_HEAVY_TAILED = (
+    distributions.FisherSnedecor,
+    distributions.HalfCauchy,
+    distributions.InverseGamma,
+    distributions.Pareto,
+)
+"""These may have no finite mean."""
 
 
 def draw(dist: Any, shape: tuple[int, ...]) -> Any:
@@ -125,7 +160,20 @@ def statistic(dist: Any, kind: InteractionType, estimates: int = 1000) -> Any:
             for transform in dist.transforms:
                 value = transform(value)
             return value
+        if isinstance(dist, distributions.Multinomial):
+            return _apportioned(dist.mean, dist.total_count)
+        if isinstance(dist, (distributions.Cauchy, distributions.StudentT)):
+            return dist.loc
+        if isinstance(dist, _HEAVY_TAILED):
+            mean = dist.mean
+            return torch.where(mean.isfinite(), mean, dist.mode.nan_to_num(0.0))
         kind = InteractionType.MODE if _is_discrete(dist) else InteractionType.MEAN
+    if kind is InteractionType.MEAN:
+        if type(dist) is distributions.Independent:
+            return statistic(dist.base_dist, kind, estimates)
+        for cls in _MEANLESS:
+            if isinstance(dist, cls) and type(dist).mean is cls.mean:
+                raise _lacks(dist, kind)
     try:
         if kind is InteractionType.MEAN:
             return dist.mean
@@ -133,9 +181,19 @@ def statistic(dist: Any, kind: InteractionType, estimates: int = 1000) -> Any:
     except (AttributeError, NotImplementedError):
         if kind is InteractionType.MEAN:
             return draw(dist, (estimates,)).mean(0)
-        raise NotImplementedError(
-            f"{type(dist).__name__} has no {kind.value}. Choose another interaction type"
-        ) from None
+        raise _lacks(dist, kind) from None
+
+
+def _lacks(dist: Any, kind: InteractionType) -> NotImplementedError:
+    name = type(dist).__name__
+    return NotImplementedError(f"{name} has no {kind.value}. Choose another interaction type")
+
+
+def _apportioned(mean: torch.Tensor, total: int) -> torch.Tensor:
+    """Whole counts that add up to a total. The largest remainders are rounded up."""
+    whole = mean.detach().floor()
+    ranks = (whole - mean).argsort(dim=-1, stable=True).argsort(-1)
+    return whole + (ranks < total - whole.sum(-1, keepdim=True))
 
 
 def _is_discrete(dist: Any) -> bool:

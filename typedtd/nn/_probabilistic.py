@@ -45,7 +45,8 @@ class ProbabilisticTensorDictModule(Transform):
         return_log_prob: Write the value's log-probability too.
         log_prob_keys: Where, for each out key; by default at `<key>_log_prob`.
         log_prob_key: The same, for a single out key.
-        cache_dist: Use the last distribution again while its tensors are the same and unchanged.
+        cache_dist: Use the last distribution again while its tensors are the same and unchanged,
+            unless it records gradients.
         n_empirical_estimate: How many samples estimate a mean that has no formula.
         num_samples: Dimensions of samples to put before the batch. The result is a new record.
         generator: What to draw from in place of torch's own generator, or a seed for one.
@@ -104,8 +105,11 @@ class ProbabilisticTensorDictModule(Transform):
         if not (isinstance(cls, type) and issubclass(cls, CompositeDistribution)):
             return [IGNORED] if given is None else given
         if "distribution_map" not in options:
+            if cls is not CompositeDistribution and given is not None:  # it has a map of its own
+                return given
             raise ValueError(
-                "a CompositeDistribution needs distribution_kwargs['distribution_map']"
+                "a CompositeDistribution needs distribution_kwargs['distribution_map']; "
+                "a subclass that has its own needs out_keys"
             )
         names = list(options["distribution_map"])
         keys = sample_keys(names, options.get("name_map"))
@@ -144,8 +148,11 @@ class ProbabilisticTensorDictModule(Transform):
             arguments[self.dist_keys[at]] = read(tensordict, key)
         if not self.cache_dist or is_compiling():
             return self.distribution_class(**arguments, **self.distribution_kwargs)
-        values = arguments.values()
+        values = [*arguments.values(), *self.distribution_kwargs.values()]
         tensors = [t for v in values for t in (v._tensors() if isinstance(v, Core) else [v])]
+        if torch.is_grad_enabled() and any([getattr(t, "requires_grad", False) for t in tensors]):
+            # `backward` frees the graph of whatever the distribution has computed.
+            return self.distribution_class(**arguments, **self.distribution_kwargs)
         versions = [version_of(t) if isinstance(t, Tensor) else None for t in tensors]
         stamp = list(map(id, tensors)), versions, torch.is_grad_enabled()
         if self._cached is None or self._cached[0] != stamp or None in versions:
