@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._compat import has_storage, is_compiling, module_tables
+from .._compat import has_storage, is_compiling, module_tables, shares_memory, storage_of
 from .._errors import Fault, ValidationError, brief, dotted, suggest
 from .._keys import Path, nest
+from .._layers import above
 from .._leaves import describe
 from .._schema.spec import STRICT
 from .core import Core, new
@@ -136,9 +137,7 @@ class Modules(Locking):
         if cls._schema is not None:
             record = cls._adopt(record, record._batch, STRICT)
         if as_module or cls._is_module:
-            # It stands on the finished record class, and `import typedtd` does not load it.
-            params = importlib.import_module("typedtd.nn").TensorDictParams
-            record = params(record, no_convert=True)
+            record = above("nn").TensorDictParams(record, no_convert=True)
         if lock:
             record._lock()
         return record
@@ -185,13 +184,20 @@ class Modules(Locking):
         swap: Any = self._plain(nest(kept))
         if swap_dest is not None:
             swap = swap_dest._update(dict(swap._data), False, True)
-        values = [slot.given for slot in slots]
-        if preserve_module_state and not (inplace or use_state_dict or is_compiling()):
-            values = _as_parameters(slots)
-        install = partial(_install, module, slots, bool(inplace), use_state_dict, non_blocking)
-        install(values)
+        preserving = preserve_module_state and not is_compiling()
+        undo: Callable[[], object]
+        if inplace:
+            copy_in = partial(_copy_in, module, slots, use_state_dict, non_blocking)
+            copy_in([slot.given for slot in slots])
+            undo = partial(copy_in, olds)
+        elif use_state_dict:
+            replaced = _load(module, {slot.name: slot.given for slot in slots}, preserving)
+            undo = partial(_unload, module, slots, replaced)
+        else:
+            _bind(slots, _as_parameters(slots) if preserving else [slot.given for slot in slots])
+            undo = partial(_bind, slots, olds)
         if return_swap:
-            swap._undo_with(lambda _: install(olds))
+            swap._undo_with(lambda _: undo())
         return swap  # type: ignore[no-any-return]
 
 
@@ -280,31 +286,111 @@ def _misfits(slot: _Slot, exact: bool) -> list[Fault]:
 
 
 def _as_parameters(slots: list[_Slot]) -> list[Tensor]:
-    made: dict[int, Tensor] = {}  # tied weights stay tied
+    """The given tensors, with parameters in the place of parameters. Tied ones stay tied."""
+    made: dict[int, Tensor] = {}
+    firsts: dict[int, Tensor] = {}
+    values = []
     for _, _, _, old, given in slots:
-        is_bare = type(given) is Tensor and not given.requires_grad and has_storage(given)
-        if is_bare and isinstance(old, nn.Parameter) and not given.is_inference():
-            trainable = old.requires_grad and (given.is_floating_point() or given.is_complex())
-            if torch.autograd.forward_ad.unpack_dual(given).tangent is None:  # type: ignore[no-untyped-call]
-                made[id(given)] = nn.Parameter(given, trainable)
-    return [made.get(id(slot.given), slot.given) for slot in slots]
+        value = given
+        if _is_detached(given):
+            first = firsts.setdefault(id(old), given)
+            if first is not given and _are_equal(first, given):  # `data` and `clone` part them
+                value = first
+            if isinstance(old, nn.Parameter):
+                trainable = old.requires_grad and (value.is_floating_point() or value.is_complex())
+                made[id(value)] = nn.Parameter(value, trainable)
+        values.append(value)
+    return [made.get(id(value), value) for value in values]
 
 
-def _install(
+def _is_detached(tensor: Tensor) -> bool:
+    """Whether a tensor is an ordinary one, which no kind of gradient reaches."""
+    if type(tensor) is not Tensor or tensor.requires_grad or not has_storage(tensor):
+        return False
+    if tensor.is_inference():
+        return False
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is None  # type: ignore[no-untyped-call]
+
+
+def _are_equal(left: Tensor, right: Tensor) -> bool:
+    if (left.shape, left.dtype, left.device) != (right.shape, right.dtype, right.device):
+        return False
+    return left.is_meta or left.is_set_to(right) or left.equal(right)
+
+
+def _bind(slots: list[_Slot], values: list[Any]) -> None:
+    for slot, value in zip(slots, values, strict=True):
+        slot.table[slot.name] = value
+
+
+def _copy_in(
     module: nn.Module,
     slots: list[_Slot],
-    inplace: bool,
     use_state_dict: bool,
     non_blocking: bool,
     values: list[Any],
 ) -> None:
-    pairs = list(zip(slots, values, strict=True))
-    if use_state_dict:
-        module.load_state_dict({s.name: v for s, v in pairs}, strict=False, assign=not inplace)
-    elif inplace:
-        with torch.no_grad():
+    """Overwrite the module's tensors. Every value is read as it was before the first write."""
+    if is_compiling():
+        at_risk = [any([shares_memory(value, slot.old) for slot in slots]) for value in values]
+    else:
+        targets = {storage_of(slot.old) for slot in slots if not nn.parameter.is_lazy(slot.old)}
+        at_risk = [storage_of(value) in targets for value in values]
+    with torch.no_grad():
+        values = [value.clone() if at_risk[at] else value for at, value in enumerate(values)]
+        pairs = list(zip(slots, values, strict=True))
+        if use_state_dict:
+            module.load_state_dict({slot.name: value for slot, value in pairs}, strict=False)
+        else:
             for slot, value in pairs:
                 slot.old.copy_(value, non_blocking=non_blocking)
-    else:
-        for slot, value in pairs:
-            slot.table[slot.name] = value
+
+
+def _load(module: nn.Module, state: dict[str, Any], preserving: bool) -> list[_Slot]:
+    """Bind what the module's hooks make of a state dict, all or none, and tell where.
+
+    `load_state_dict` cuts a tensor from its graph and changes a parameter's `requires_grad`. So
+    it is given stand-ins, after the hooks have run, and the tensors themselves replace those.
+    """
+    held = {
+        id(owner): [
+            _Slot((name,), table, name, old, None)
+            for table in module_tables(owner)[:2]
+            for name, old in table.items()
+            if old is not None
+        ]
+        for owner in module.modules()
+    }
+    slots: list[_Slot] = []
+
+    def intercept(owner: nn.Module, own: dict[str, Any], prefix: str, *_: object) -> None:
+        for slot in held[id(owner)]:
+            if isinstance(given := own.get(prefix + slot.name), Tensor):
+                slots.append(slot._replace(given=given))
+                stand_in = given.detach()
+                if slot.table is module_tables(owner)[0]:
+                    stand_in = nn.Parameter(stand_in, False)
+                own[prefix + slot.name] = stand_in
+
+    handles = [owner.register_load_state_dict_pre_hook(intercept) for owner in module.modules()]  # type: ignore[no-untyped-call]
+    try:
+        module.load_state_dict(state, strict=False, assign=True)
+    except BaseException:
+        for own_slots in held.values():
+            _bind(own_slots, [slot.old for slot in own_slots])
+        raise
+    finally:
+        for handle in handles:
+            handle.remove()
+    # A hook that runs afterwards may have bound another tensor.
+    loaded = [slot for slot in slots if shares_memory(slot.table[slot.name], slot.given)]
+    _bind(loaded, _as_parameters(loaded) if preserving else [slot.given for slot in loaded])
+    return slots
+
+
+def _unload(module: nn.Module, slots: list[_Slot], replaced: list[_Slot]) -> None:
+    """Load the earlier state, for the hooks to see, and end on the module's very own tensors."""
+    try:
+        _load(module, {slot.name: slot.old for slot in slots}, False)
+    finally:
+        _bind(replaced, [slot.old for slot in replaced])
