@@ -147,3 +147,26 @@ def test_compiled_code_follows_the_interaction_type():
     assert result["action"].equal(result["loc"])
     with tnn.set_interaction_type("random"):
         assert not policy(record.to_tensordict())["action"].equal(result["loc"])
+
+
+def test_compiled_blocks_nest_and_leave_nothing_behind():
+    dist = tnn.ProbabilisticTensorDictModule(["loc", "scale"], "x", distribution_class=Normal)
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def run(record):
+        with tnn.set_interaction_type("random"), tnn.set_interaction_type("mean"):
+            return dist(record)["x"]
+
+    record = TensorDict(loc=torch.ones(2), scale=torch.ones(2))
+    assert run(record).tolist() == [1, 1] and tnn.interaction_type() is None
+    for thread_local in (False, True):
+        with tnn.set_interaction_type("mode", thread_local=thread_local):
+            assert run(record).tolist() == [1, 1] and tnn.interaction_type() == "mode"
+    assert tnn.interaction_type() is None
+
+
+def test_a_subclass_with_selected_keys():
+    module = tnn.TensorDictModuleWrapper(actor()).select_out_keys("action")
+    record = TensorDict(obs=torch.ones(3, 4), loc=torch.zeros(3), batch_size=[3])
+    torch.compile(module, fullgraph=True, backend="eager")(record)
+    assert set(record.keys()) == {"obs", "loc", "action"} and not record["loc"].any()

@@ -299,3 +299,59 @@ def test_what_a_function_stage_writes_is_kept(build):
     ids = record["id"].clone()
     TensorDictSequential(lambda given: given.set("id", -given["id"]))(record)
     assert record["id"].equal(-ids)
+
+
+def test_an_unselected_key_keeps_its_earlier_value():
+    record = Scaled().select_out_keys("size")(TensorDict({"a": 1, ("n", "x"): 2, "total": 9}))
+    assert record["total"] == 9
+    both = TensorDictModuleWrapper(TensorDictModule(two, "obs", ["action", "values"]))
+    step = both.select_out_keys("action")(Step.rand([3]).replace(values_=None))
+    assert step.action is not None and step.values_ is None
+
+
+def test_the_key_of_a_function_may_be_selected():
+    stages = stage("a", "b"), lambda record: record.set("c", record["b"])
+    record = TensorDictSequential(*stages, selected_out_keys=["c"])(TensorDict(a=1))
+    assert record.to_dict() == {"a": 1, "c": 2}
+    with refused("no stage wrote", "'d'", unchanged=record, error=KeyError):
+        TensorDictSequential(*stages, selected_out_keys=["d"])(record)
+
+
+STORAGES = {
+    "dict": lambda record: record,
+    "packed": lambda record: record.consolidate(layout="rows").unlock_(),
+    "lazy": lambda record: lazy_stack(list(record)),
+}
+
+
+@pytest.mark.parametrize("inplace", [None, True])
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_sequence_on_every_storage(storage, inplace):
+    def sequence(*stages):
+        return TensorDictSequential(stage("a", "b"), *stages, inplace=inplace)
+
+    record = STORAGES[storage](TensorDict(a=torch.ones(3), b=torch.zeros(3), batch_size=[3]))
+    with refused(unchanged=record, error=ZeroDivisionError):
+        sequence(lambda _: 1 / 0)(record)
+    with refused(unchanged=record, error=LockedError), record.lock_():
+        sequence()(record)
+    assert sequence(stage("b", "c"))(record) is record and record["c"].tolist() == [3] * 3
+    assert set(sequence(lambda r: r.exclude("a", inplace=True))(record).keys()) == {"b", "c"}
+
+
+def test_a_selected_key_may_reach_only_some_members():
+    members = [TensorDict(a=torch.ones(2)), TensorDict(z=torch.zeros(2))]
+    stages = stage("a", "b"), stage("b", "c")
+    TensorDictSequential(*stages, partial_tolerant=True, selected_out_keys="c")(lazy_stack(members))
+    assert [set(member.keys()) for member in members] == [{"a", "c"}, {"z"}]
+
+
+def test_forward_hooks_run_once_at_every_level():
+    first, seen = TensorDictModule(nn.Identity(), "a", "b"), []
+    wrapper = TensorDictModuleWrapper(first)
+    sequence = TensorDictSequential(wrapper, selected_out_keys="b")
+    modules = [first.module, first, wrapper, sequence]
+    for module in modules:
+        module.register_forward_hook(lambda module, *_: seen.append(module))
+    sequence(TensorDict(a=1))
+    assert seen == modules

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from typedtd import MetaData, TensorClassModuleBase, TensorDict, TypedTensorDict, lazy_stack
-from typedtd.nn import TensorDictModule, TensorDictSequential
+from typedtd.nn import TensorDictModule, TensorDictModuleWrapper, TensorDictSequential
 
 Pair = Annotated[Tensor, torch.float32, "2"]
 
@@ -125,3 +125,40 @@ def test_onnx(wrapped, tmp_path):
     expected = net(given)
     found = [torch.from_numpy(output) for output in outputs]
     torch.testing.assert_close(found, [expected.logits, expected.more.bias])
+
+
+class Loose(TypedTensorDict):
+    x: Pair
+    tag: MetaData[str] = "a"
+    extra: Extra | None = None
+    y: Pair | None = None
+
+
+class Doubling(TensorClassModuleBase[Loose, Loose]):
+    def forward(self, x):
+        return Loose(x=x.x * 2, batch_size=x.batch_size)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Doubling,
+        lambda: TensorDictSequential(Doubling()),
+        lambda: TensorDictModuleWrapper(Doubling().as_td_module()),
+    ],
+)
+def test_a_stage_needs_only_its_required_fields(make):
+    record = TensorDict(x=torch.ones(3, 2), batch_size=[3])
+    assert (TensorDictSequential(make(), partial_tolerant=True)(record)["x"] == 2).all()
+    assert len(TensorDictSequential(make(), schema=["x"]).select_subsequence(in_keys=["x"])) == 1
+    with refused("1 problem", "x: expected"):
+        TensorDictSequential(make(), schema=["y"])
+
+
+@pytest.mark.parametrize("options", [{}, {"inplace": True}], ids=str)
+@pytest.mark.parametrize("plain", [False, True])
+def test_an_unset_output_leaves_no_earlier_value(plain, options):
+    x = torch.ones(3, 2)
+    record = Loose(x=x, y=x, extra={"bias": x}, batch_size=[3])
+    record = record.to_tensordict() if plain else record
+    assert set(TensorDictSequential(Doubling(), **options)(record).keys()) == {"x", "tag"}

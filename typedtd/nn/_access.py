@@ -14,6 +14,7 @@ from .._record import Core, TensorDict
 from .._record.core import new
 from .._record.shortcuts import peek, set_quickly
 from .._schema import UNSET, RecordSpec, Schema
+from .._storage import REMOVE
 
 Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 """One key, or a list of them. A tuple is one nested key."""
@@ -50,6 +51,17 @@ def declared_keys(schema: Schema, path: Path = (), within: tuple[Schema, ...] = 
             keys.append(from_path((*path, key)))
         else:
             keys += declared_keys(inner, (*path, key), (schema, *within))
+    return keys
+
+
+def required_keys(schema: Schema, path: Path = ()) -> list[NestedKey]:
+    """The keys without which no record of a schema can be made."""
+    keys: list[NestedKey] = []
+    for key, field in schema.fields.items():
+        if field.required:
+            inner = field.spec.cls._schema if isinstance(field.spec, RecordSpec) else None
+            nested = [] if inner is None or inner is schema else required_keys(inner, (*path, key))
+            keys += nested or [from_path((*path, key))]
     return keys
 
 
@@ -108,6 +120,34 @@ def rebound(record: Any, before: dict[Path, Any]) -> dict[NestedKey, Any]:
         for path, entry in record._walk()
         if not isinstance(entry, Core) and entry is not before.get(path)
     }
+
+
+def vanished(record: Any, before: Iterable[Path]) -> list[NestedKey]:
+    """The outermost of some earlier keys that the record no longer has."""
+    now = dict(record._walk())
+    return [
+        from_path(path)
+        for path in before
+        if path not in now and (len(path) == 1 or isinstance(now.get(path[:-1]), Core))
+    ]
+
+
+def stale(target: Any, result: Any, keys: Sequence[NestedKey]) -> list[tuple[NestedKey, Any]]:
+    """For `write`, the removal of those of some keys that a target has and a result has not."""
+    paths = [to_path(key) for key in keys]
+    removed: dict[NestedKey, Any] = {}
+    for path in paths:
+        if result._has(path) or not target._has(path):
+            continue
+        for size in range(1, len(path)):  # a nested record goes too, unless it has other keys
+            if not result._has(path[:size]):
+                inside = target._find(path[:size])._walk(path[:size])
+                if all([isinstance(e, Core) or overlaps(p, keys) for p, e in inside]):
+                    removed[from_path(path[:size])] = REMOVE
+                    break
+        else:
+            removed[from_path(path)] = REMOVE
+    return list(removed.items())
 
 
 def destination(record: Any, inplace: bool | str, out: Any) -> Any:

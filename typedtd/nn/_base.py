@@ -11,7 +11,8 @@ from .._compat import is_bare
 from .._errors import brief
 from .._keys import NestedKey, to_path
 from .._record import Core, TensorCollection
-from ._access import check_record, to_keys
+from .._storage import REMOVE
+from ._access import check_record, present, to_keys, write
 from ._dispatch import dispatched
 
 
@@ -29,7 +30,31 @@ class TensorDictModuleBase(nn.Module):
     """What `out_keys` was before some were selected."""
     _writes_selected: ClassVar[bool] = False
     """Whether `forward` itself leaves out the keys that are not selected."""
-    _drops_unselected: bool = False
+    _needed: list[NestedKey] | None = None
+    """The keys that it cannot run without, if it can do without some of `in_keys`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._all_out_keys is None or self._writes_selected:
+            return (
+                self.forward(*args, **kwargs)
+                if is_bare(self)
+                else super().__call__(*args, **kwargs)
+            )
+        kept = to_keys(list(self.out_keys), "out_keys")
+        others = [key for key in self._all_out_keys if key not in kept]
+        given = [(r, present(r, others)) for r in (*args, *kwargs.values()) if isinstance(r, Core)]
+        output = super().__call__(*args, **kwargs)
+        if isinstance(output, Core):
+            earlier = [entries for record, entries in given if record is output]
+            if not earlier:  # a new record keeps the inputs that it was copied with
+                inputs = to_keys(list(self.in_keys), "in_keys")
+                others = [key for key in others if key not in inputs]
+            _put_back(output, others, dict(earlier[0]) if earlier else {})
+        return output
+
+    def _has_unlisted_keys(self) -> bool:
+        """Whether it runs a function that does not say what it reads and writes."""
+        return False
 
     @staticmethod
     def is_tdmodule_compatible(module: object) -> bool:
@@ -46,12 +71,10 @@ class TensorDictModuleBase(nn.Module):
         known, selected = (
             to_keys(list(keys), "out_keys") for keys in (self.out_keys_source, out_keys)
         )
-        if unknown := [key for key in selected if key not in known]:
+        unknown = [key for key in selected if key not in known]
+        if unknown and not self._has_unlisted_keys():
             raise ValueError(f"cannot select {unknown}: the out keys are {brief(known)}")
         self._all_out_keys, self.out_keys = known, selected
-        if not (self._writes_selected or self._drops_unselected):
-            self._drops_unselected = True
-            self.register_forward_hook(_drop_unselected)
         return self
 
     def reset_out_keys(self) -> Self:
@@ -67,9 +90,9 @@ class TensorDictModuleBase(nn.Module):
             with TensorCollection.to_module(parameters, self, preserve_module_state=False):
                 self.reset_parameters_recursive()
             return parameters
-        for module in self.modules():
-            if module is not self and callable(reset := getattr(module, "reset_parameters", None)):
-                reset()
+        seen = {id(self)}
+        for child in self.children():
+            _reset(child, seen)
         return None
 
     def extra_repr(self) -> str:
@@ -78,12 +101,39 @@ class TensorDictModuleBase(nn.Module):
         return ", ".join([f"{name}={getattr(self, name)}" for name in names])
 
 
-def _drop_unselected(module: Any, args: Any, output: Any) -> None:
-    if isinstance(output, Core):
-        record: Any = output
-        kept = to_keys([*module.in_keys, *module.out_keys], "keys")
-        paths = [to_path(key) for key in module.out_keys_source if key not in kept]
-        record._without([path for path in paths if not record._is_declared(path)], True)
+def has_unlisted_keys(module: object) -> bool:
+    """Whether a module may read and write more than its `in_keys` and `out_keys`."""
+    return isinstance(module, TensorDictModuleBase) and module._has_unlisted_keys()
+
+
+def initializer(module: nn.Module) -> Any:
+    """The method that initialises a module anew, or None. torch's attention layers hide theirs."""
+    methods = [getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters")]
+    return next(filter(callable, methods), None)
+
+
+def _reset(module: nn.Module, seen: set[int]) -> None:
+    """Children go first, as in a constructor: a parent may overrule them."""
+    if id(module) not in seen:
+        seen.add(id(module))
+        for child in module.children():
+            _reset(child, seen)
+        if (reset := initializer(module)) is not None:
+            reset()
+
+
+def _put_back(record: Any, keys: list[NestedKey], before: dict[NestedKey, Any]) -> None:
+    """Undo what was bound at some keys, as far as the record's class allows."""
+    pairs = []
+    for key, entry in present(record, keys):
+        if key not in before:
+            owner, name = record._owner(to_path(key))
+            field = None if owner._schema is None else owner._schema.fields.get(name)
+            if field is None or field.optional:
+                pairs.append((key, REMOVE))
+        elif entry is not before[key] and not record._locked:
+            pairs.append((key, before[key]))
+    write(record, pairs)
 
 
 class Transform(TensorDictModuleBase):
@@ -94,7 +144,7 @@ class Transform(TensorDictModuleBase):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_bare(self):
             return self.forward(*args, **kwargs)
-        return super().__call__(*args, **kwargs)
+        return nn.Module.__call__(self, *args, **kwargs)
 
     def forward(
         self,
@@ -138,6 +188,9 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
         self.td_module: TensorDictModuleBase = td_module
         self.in_keys: list[NestedKey] = list(td_module.in_keys)
         self.out_keys: list[NestedKey] = list(td_module.out_keys)
+
+    def _has_unlisted_keys(self) -> bool:
+        return has_unlisted_keys(self.td_module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the wrapped module."""

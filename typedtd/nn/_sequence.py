@@ -10,8 +10,10 @@ from typing_extensions import Self
 
 from .._compat import is_compiling, submodules
 from .._errors import Fault, ValidationError, brief, dotted, suggest
-from .._keys import NestedKey, to_path
+from .._keys import NestedKey, nest, to_path
+from .._leaves import Step, run
 from .._record import Core, TensorCollection
+from .._storage import REMOVE
 from ._access import (
     IGNORED,
     Keys,
@@ -23,10 +25,12 @@ from ._access import (
     overlaps,
     present,
     rebound,
+    stale,
     to_keys,
+    vanished,
     write,
 )
-from ._base import TensorDictModuleBase, Transform
+from ._base import TensorDictModuleBase, TensorDictModuleWrapper, Transform, has_unlisted_keys
 
 Stage: TypeAlias = Callable[..., Any]
 Stages: TypeAlias = Stage | Sequence[Stage] | Mapping[str, Stage] | nn.ModuleList | nn.ModuleDict
@@ -43,6 +47,9 @@ class _Function(TensorDictModuleBase):
         self.is_opaque = not self.is_tdmodule_compatible(function)
         self.in_keys = list(getattr(function, "in_keys", ()))
         self.out_keys = list(getattr(function, "out_keys", ()))
+
+    def _has_unlisted_keys(self) -> bool:
+        return self.is_opaque
 
     def forward(self, record: Any) -> Any:
         return self.func(record)
@@ -98,19 +105,25 @@ class TensorDictSequential(Transform):
             _check_flow(self.schema, names if self._is_named else range(len(names)), stages)
         reads: list[NestedKey] = []
         writes: list[NestedKey] = []
+        needs: list[NestedKey] = []
         for stage in stages:
-            needs = [key for key in _reads(stage) if not overlaps(key, writes)]
-            reads = list(dict.fromkeys(reads + needs))
+            reads += [key for key in _reads(stage) if not overlaps(key, writes)]
+            needs += [key for key in needed_keys(stage) if not overlaps(key, writes)]
             writes = [key for key in writes if key not in _writes(stage)] + _writes(stage)
         if self._all_out_keys is None:
             self.out_keys = writes
-        elif lost := [key for key in self.out_keys if key not in writes]:
-            raise ValueError(f"no stage would write the selected keys {lost}")
         else:
+            lost = [key for key in self.out_keys if key not in writes]
+            if lost and not any([_is_opaque(stage) for stage in stages]):
+                raise ValueError(f"no stage would write the selected keys {lost}")
             self._all_out_keys = writes
-        self.in_keys = reads
+        self.in_keys = list(dict.fromkeys(reads))
+        self._needed = None if needs == reads else list(dict.fromkeys(needs))
         named = dict(zip(names, stages, strict=True))
         self.module = nn.ModuleDict(named) if self._is_named else nn.ModuleList(stages)
+
+    def _has_unlisted_keys(self) -> bool:
+        return any([has_unlisted_keys(stage) for stage in self._stages()])
 
     def _stages(self) -> list[Any]:
         return list(submodules(submodules(self)["module"]).values())
@@ -186,7 +199,7 @@ class TensorDictSequential(Transform):
         wanted = to_keys(self.out_keys if out_keys is None else out_keys, "out_keys")
         runnable, needed = [], []
         for name, stage in self._items():
-            if all([overlaps(key, known) for key in _reads(stage)]):
+            if all([overlaps(key, known) for key in needed_keys(stage)]):
                 runnable.append((name, stage))
                 known += _writes(stage)
         for name, stage in reversed(runnable):
@@ -222,11 +235,27 @@ class TensorDictSequential(Transform):
         if direct and result is not scratch:
             return result
         keys = self.out_keys if before is None else [*self.out_keys, *rebound(result, before)]
+        keys = _outermost(keys)
+        if self._all_out_keys is not None:
+            for key in keys:
+                if key not in self._all_out_keys and not result._has(to_path(key)):
+                    raise KeyError(f"no stage wrote the selected key {key!r}")
         extra = len(result._batch) - len(record._batch)
         if out is None and extra > 0:  # a stage drew several samples
             record = record._expanded(result._batch)
         target = destination(record, True if self.inplace is None else self.inplace, out)
-        return write(target, present(result, _outermost(keys)))
+        if target is not record or result is not scratch:
+            return write(target, present(result, keys))
+        if self.partial_tolerant and record._members and before is None:
+            run(_member_steps(record, result, keys))
+            return record
+        pairs = present(result, keys)
+        if before is not None:
+            gone = vanished(result, before)
+            pairs += [(key, REMOVE) for key in gone if record._has(to_path(key))]
+        elif len(pairs) < len(keys):
+            pairs += stale(record, result, keys)
+        return write(record, pairs)
 
     def _scratch(self, record: Any) -> Any:
         """A copy for the stages to work on. It keeps its class if that declares all their keys."""
@@ -268,6 +297,16 @@ def _reads(stage: Any) -> list[NestedKey]:
     return [key for key in to_keys(list(stage.in_keys), "in_keys") if key != IGNORED]
 
 
+def needed_keys(stage: Any) -> list[NestedKey]:
+    """The keys that a stage cannot run without."""
+    if isinstance(stage, TensorDictModuleWrapper):
+        inner = stage.td_module
+        spare = [key for key in _reads(inner) if key not in needed_keys(inner)]
+        return [key for key in _reads(stage) if key not in spare]
+    needed: list[NestedKey] | None = getattr(stage, "_needed", None)
+    return _reads(stage) if needed is None else needed
+
+
 def _writes(stage: Any) -> list[NestedKey]:
     return [key for key in to_keys(list(stage.out_keys), "out_keys") if key != IGNORED]
 
@@ -276,13 +315,24 @@ def _is_opaque(stage: Any) -> bool:
     """Whether a stage may write keys that it does not list."""
     if isinstance(stage, TensorDictSequential):
         return stage._all_out_keys is None and any([_is_opaque(s) for s in stage._stages()])
+    if isinstance(stage, TensorDictModuleWrapper):
+        return _is_opaque(stage.td_module)
     return isinstance(stage, _Function) and stage.is_opaque
 
 
 def _can_run(stage: Any, record: Any) -> bool:
     if record._members:
         return all([_can_run(stage, member) for member in record._members])
-    return all([record._has(to_path(key)) for key in _reads(stage)])
+    return all([record._has(to_path(key)) for key in needed_keys(stage)])
+
+
+def _member_steps(record: Any, result: Any, keys: list[NestedKey]) -> list[Step]:
+    """Stage giving each member of a lazy stack its own outputs, which the others may lack."""
+    if not record._members:
+        steps: list[Step] = record._bind(nest(present(result, keys) + stale(record, result, keys)))
+        return steps
+    pairs = zip(record._members, result._members, strict=True)
+    return [step for member, own in pairs for step in _member_steps(member, own, keys)]
 
 
 def _outermost(keys: list[NestedKey]) -> list[NestedKey]:
@@ -316,7 +366,7 @@ def _check_flow(source: Any, names: Iterable[Any], stages: list[Any]) -> None:
                 f"stage {name!r} does not list its keys, so they cannot be checked. "
                 "Use a TensorDictModule or as_tensordict_module, or leave out schema"
             )
-        for key in _reads(stage):
+        for key in needed_keys(stage):
             path = to_path(key)
             if overlaps(key, known) or (schema is not None and declares(schema, path)):
                 continue

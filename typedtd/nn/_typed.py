@@ -15,7 +15,7 @@ from .._record import Core, TensorCollection
 from .._record.core import as_tree, to_batch
 from .._schema import RecordSpec
 from .._schema.spec import STRICT
-from ._access import check_inplace, declared_keys, destination, present, write
+from ._access import check_inplace, declared_keys, destination, present, required_keys, stale, write
 from ._base import Transform
 
 _In = TypeVar("_In", bound=TensorCollection)
@@ -119,6 +119,7 @@ class TensorClassModuleWrapper(Transform):
         self.inplace: bool | Literal["empty"] = inplace
         self.in_keys: list[NestedKey] = declared_keys(module.input_type._schema)
         self.out_keys: list[NestedKey] = declared_keys(module.output_type._schema)
+        self._needed = required_keys(module.input_type._schema)
 
     def _transform(self, record: Any, out: Any) -> Any:
         module = self.tc_module
@@ -129,7 +130,10 @@ class TensorClassModuleWrapper(Transform):
         result = module(given)
         if out is None and self.inplace == "empty" and self._all_out_keys is None:
             return result._copy(True)
-        return write(destination(record, self.inplace, out), present(result, self.out_keys))
+        target, pairs = destination(record, self.inplace, out), present(result, self.out_keys)
+        if len(pairs) < len(self.out_keys):  # an optional field is unset
+            pairs += stale(target, result, self.out_keys)
+        return write(target, pairs)
 
 
 def _declared_part(record: Any, schema: Any, above: tuple[int, ...] = ()) -> Tree:
