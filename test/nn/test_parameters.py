@@ -202,3 +202,106 @@ def test_the_package_loads_on_first_need():
         "print(type(params) is typedtd.TensorDictParams)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "True\n"
+
+
+@pytest.mark.parametrize("use_state_dict", [False, True])
+@pytest.mark.parametrize("derive", [lambda p: p.data, lambda p: p.data.clone()])
+def test_detached_copies_of_tied_weights_stay_tied(derive, use_state_dict):
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    net[1].weight = net[0].weight
+    derive(TensorDict.from_module(net)).to_module(net, use_state_dict=use_state_dict)
+    assert net[0].weight is net[1].weight
+    params = TensorDict.from_module(net).data.clone()
+    params["1", "weight"].add_(1)
+    params.to_module(net, use_state_dict=use_state_dict)
+    assert net[1].weight.equal(net[0].weight + 1)
+
+
+def test_a_state_dict_leaves_its_source_alone():
+    net, frozen = nn.Linear(2, 2), nn.Linear(2, 2).requires_grad_(False)
+    with TensorDict.from_module(frozen).to_module(net, use_state_dict=True):
+        assert net.weight is frozen.weight
+    assert not frozen.weight.requires_grad and net.weight.requires_grad
+
+
+def test_gradients_pass_through_the_hooks_of_a_state_dict():
+    net, weight = nn.Linear(2, 1), torch.ones(1, 2, requires_grad=True)
+    net.register_load_state_dict_pre_hook(lambda _, s, *rest: s.update(weight=s["weight"] * 3))
+    before = identities(net)
+    with TensorDict(weight=weight * 2).to_module(net, use_state_dict=True):
+        net(torch.ones(2)).backward()
+    assert weight.grad.tolist() == [[6, 6]] and identities(net) == before
+
+
+def test_a_hook_that_raises_changes_nothing():
+    net = network()
+    net[2].register_load_state_dict_pre_hook(lambda *_: 1 / 0)
+    before = identities(net)
+    with pytest.raises(ZeroDivisionError):
+        TensorDict.from_module(network()).to_module(net, use_state_dict=True)
+    assert identities(net) == before
+
+
+@pytest.mark.parametrize("use_state_dict", [False, True])
+def test_layers_may_trade_values_in_place(use_state_dict):
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    params = TensorDict.from_module(net).data
+    before, traded = params.clone(), TensorDict({"0": params["1"], "1": params["0"]})
+    with traded.to_module(net, inplace=True, use_state_dict=use_state_dict):
+        assert net[0].weight.equal(before["1", "weight"])
+        assert net[1].weight.equal(before["0", "weight"])
+    torch.testing.assert_close(params.to_dict(), before.to_dict())
+
+
+def test_nested_blocks_unwind_after_an_error():
+    net = network()
+    before, params = identities(net), TensorDict.from_module(network())
+    with (
+        pytest.raises(ZeroDivisionError),
+        (params * 2).to_module(net),
+        params.to_module(net, use_state_dict=True),
+        params.data.to_module(net),
+    ):
+        raise ZeroDivisionError
+    assert identities(net) == before
+
+
+def test_a_parents_apply_visits_modules():
+    holder, seen = Holder(), []
+    holder.apply(seen.append)
+    assert list(map(id, seen)) == list(map(id, holder.modules()))[::-1]
+
+
+def test_an_update_keeps_a_tensor_tied():
+    params, w = TensorDictParams(n={"old": torch.ones(2)}), torch.ones(2)
+    params.update({"a": w, "b": w, "n": {"c": w}, ("m", "d"): w})
+    assert params["a"] is params["b"] is params["n", "c"] is params["m", "d"]
+    optimizer = torch.optim.SGD(params.lock_().parameters(), 1)
+    (params["a"] + params["m", "d"]).sum().backward()
+    optimizer.step()
+    assert params["b"].tolist() == [-1, -1]
+    params.zero_grad()
+    assert params["b"].grad is None
+
+
+def test_a_parent_resets_an_ensemble():
+    ensemble = EnsembleModule(TensorDictModule(nn.Linear(2, 1), "x", "y"), 3)
+    weight = ensemble.params_td["module", "weight"]
+    before = weight.clone()
+    typedtd.nn.TensorDictSequential(ensemble).reset_parameters_recursive()
+    assert (weight != before).all()
+    inner = EnsembleModule(ensemble, 2).params_td["params_td", "module", "weight"]
+    assert inner.unique().numel() == inner.numel()
+
+
+def test_the_copies_of_an_attention_layer_differ():
+    module = TensorDictModule(nn.MultiheadAttention(2, 1), ["x"] * 3, ["y", "_"])
+    params = EnsembleModule(module, 2).params_td["module"]
+    assert not torch.equal(*params["in_proj_weight"]) and not params["out_proj", "bias"].any()
+
+
+def test_an_ensemble_warns_of_what_it_cannot_initialise():
+    net = nn.Identity()
+    net.gain = nn.Parameter(torch.ones(1))
+    with pytest.warns(UserWarning, match=r"module\.gain"):
+        EnsembleModule(TensorDictModule(net, "x", "y"), 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from .._errors import brief, mismatch
 from .._keys import NestedKey
 from .._record import TensorCollection, TensorDict
 from ._access import destination, present, write
-from ._base import TensorDictModuleBase, Transform
+from ._base import TensorDictModuleBase, Transform, has_unlisted_keys, initializer
 from ._params import TensorDictParams
+from ._sequence import needed_keys
 
 
 class EnsembleModule(Transform):
@@ -37,8 +39,22 @@ class EnsembleModule(Transform):
         self.in_keys: list[NestedKey] = list(module.in_keys)
         self.out_keys: list[NestedKey] = list(module.out_keys)
         self.expand_input: bool = expand_input
+        self._needed = needed_keys(module)
         copies = [module] * num_copies
         self.params_td: TensorDictParams = TensorDict.from_modules(*copies, as_module=True)
+        self.reset_parameters_recursive()
+        if num_copies > 1 and (names := _never_reset(module)):
+            warnings.warn(
+                f"every copy starts with the same {brief(names)}. "
+                "Give the module that holds them a reset_parameters()",
+                stacklevel=2,
+            )
+
+    def _has_unlisted_keys(self) -> bool:
+        return has_unlisted_keys(self.module)
+
+    def reset_parameters(self) -> None:
+        """Initialise each copy anew."""
         self.reset_parameters_recursive()
 
     def reset_parameters_recursive(
@@ -47,7 +63,10 @@ class EnsembleModule(Transform):
         """Initialise each copy anew, or each row of `parameters`, which are then returned."""
         stacked = self.params_td if parameters is None else parameters
         for row in stacked._aliased(torch.Tensor.detach):
-            self.module.reset_parameters_recursive(row)
+            with TensorCollection.to_module(row, self.module, preserve_module_state=False):
+                self.module.reset_parameters_recursive()
+                if (reset := initializer(self.module)) is not None:
+                    reset()
         return parameters
 
     def _transform(self, record: Any, out: Any) -> Any:
@@ -66,3 +85,13 @@ class EnsembleModule(Transform):
             return result
         whole = record._expanded(result._batch) if self.expand_input else record._copy()
         return write(destination(whole, True, out), present(result, self.out_keys))
+
+
+def _never_reset(module: torch.nn.Module, prefix: str = "") -> list[str]:
+    """The trainable parameters that no module around them can initialise."""
+    if initializer(module) is not None:
+        return []
+    names = [prefix + name for name, p in module.named_parameters(recurse=False) if p.requires_grad]
+    for name, child in module.named_children():
+        names += _never_reset(child, f"{prefix}{name}.")
+    return names

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal, SupportsIndex, overload
 
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._compat import module_tables
+from .._compat import is_compiling, module_tables
 from .._errors import gather, mismatch
+from .._keys import Path, to_path
 from .._leaves import Entry, Step, describe
 from .._record import Core, TensorCollection, TensorDict
 from .._record.core import traits_of
+from .._record.writes import BINDING
 from .._storage import REMOVE, Changes, Here, Mode, Storage
 
 
@@ -128,13 +132,34 @@ class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
         _check_entries(other._data)
         for key in [key for key in self._data if key not in other._data]:
             del self._data[key]
-        self._data.update(other._data)
+        storage: Any = self._data
+        made: dict[int, Tensor] = {}
+        for key, entry in list(other._data.items()):
+            storage.register(key, entry, made)
         self._batch = other._batch
         self._change_traits(names=other._names)
         return self
 
+    def _bind(self, changes: Changes, mode: Mode = BINDING) -> list[Step]:
+        steps = super()._bind(changes, mode)
+        places: dict[int, list[Path]] = {}
+        _locate(changes, (), places)
+        return steps + [partial(self._tie, paths) for paths in places.values() if len(paths) > 1]
+
+    def _tie(self, paths: list[Path]) -> None:
+        """Leave one parameter where several were made of one tensor."""
+        owners = [self._owner(p) for p in paths if isinstance(self._find(p), nn.Parameter)]
+        for owner, key in owners[1:]:
+            owner._data[key] = owners[0][0]._data[owners[0][1]]
+
     def apply(self, fn: Any, *others: Any, **options: Any) -> Any:
-        """The record's `apply`: `fn` is given each tensor."""
+        """The record's `apply`: `fn` is given each tensor. A parent's `apply` gives it modules."""
+        # A parent calls this very method with the same argument, so only the caller tells.
+        frame = None if others or options or is_compiling() else inspect.currentframe()
+        caller = frame and frame.f_back and frame.f_back.f_code
+        del frame
+        if caller is nn.Module.apply.__code__:
+            return nn.Module.apply(self, fn)
         return TensorDict.apply(self, fn, *others, **options)
 
     def __hash__(self) -> int:
@@ -155,6 +180,15 @@ class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
         self._batch, self._traits = batch, traits_of(names, None)
         if locked:
             self._lock()
+
+
+def _locate(value: Any, path: Path, places: dict[int, list[Path]]) -> None:
+    """Note the keys that each tensor is given under."""
+    if isinstance(value, Tensor):
+        places.setdefault(id(value), []).append(path)
+    elif isinstance(value, (Core, Mapping)):
+        for key, inner in (value._data if isinstance(value, Core) else value).items():
+            _locate(inner, (*path, *to_path(key)), places)
 
 
 def _blank() -> TensorDictParams:
