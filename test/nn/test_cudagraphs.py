@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from typedtd import TensorDict, TypedTensorDict
-from typedtd.nn import CudaGraphModule, TensorDictModule
+from typedtd.nn import CudaGraphModule, TensorDictModule, TensorDictSequential
 
 
 class Simulated(CudaGraphModule):
@@ -114,3 +114,24 @@ def test_on_the_cpu_every_call_is_ordinary():
     assert CudaGraphModule(torch.neg).state_dict() == {}
     with refused("warmup", error=ValueError):
         CudaGraphModule(net, warmup=0)
+
+
+def test_a_function_stage_has_its_inputs_and_outputs(device):
+    first = TensorDictModule(torch.neg, ["x"], ["y"])
+    module = graphed(TensorDictSequential(first, lambda r: r.set("z", r["y"] * r["w"])), device)
+    for n in range(5):
+        x = torch.tensor(n, device=device)
+        assert module(TensorDict(x=x, w=x + 1))["z"] == -n * (n + 1)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_deleted_keys_are_deleted_on_replay(listed, device):
+    def move(record):
+        return record.set("y", -record["x"]).exclude("x", "n", inplace=True)
+
+    if listed:
+        move.in_keys, move.out_keys = ["x"], ["y"]
+    module = graphed(move, device)
+    for n in range(5):
+        x = torch.tensor(n, device=device)
+        assert module(TensorDict(x=x, n={"a": x})).to_dict() == {"y": -n}

@@ -16,7 +16,8 @@ from .._record import Core
 from .._record.core import to_device
 from .._storage import REMOVE
 from .._values import same_value
-from ._access import IGNORED, Keys, overlaps, rebound, to_keys, write
+from ._access import IGNORED, Keys, overlaps, rebound, to_keys, vanished, write
+from ._base import has_unlisted_keys
 
 
 class _Recording(NamedTuple):
@@ -28,7 +29,7 @@ class _Recording(NamedTuple):
     returned: int | str | None
     """Which argument the result is, if it is one."""
     changes: dict[int | str, dict[NestedKey, Any]]
-    """What the call bound in each argument that is a record."""
+    """What the call bound or removed in each argument that is a record."""
 
 
 class CudaGraphModule:
@@ -36,8 +37,8 @@ class CudaGraphModule:
 
     Arguments are tensors, records and containers of them. Once recorded, their structure, shapes,
     dtypes and other values are fixed. Results are copies, without gradients: to train, wrap the
-    whole step. Keys that the call binds in a record are bound on every replay; writes into an
-    argument's tensors are not repeated. Without a CUDA device, every call is an ordinary one.
+    whole step. Keys that the call binds or deletes in a record follow on every replay; writes into
+    an argument's tensors are not repeated. Without a CUDA device, every call is an ordinary one.
 
     Args:
         module: What to run. It must not branch on values or wait for the device.
@@ -67,6 +68,8 @@ class CudaGraphModule:
         self._in_keys = _keys_of(module, in_keys, "in_keys")
         self._out_keys = _keys_of(module, out_keys, "out_keys")
         self._stream: Any = None
+        self._deleted: dict[int | str, list[NestedKey]] = {}
+        """What the last warm-up deleted, which covers the keys that the graph is not given."""
         self._recording: _Recording | None = None
 
     @property
@@ -107,7 +110,9 @@ class CudaGraphModule:
             if not self._has_graphs(given):
                 return self.module(*args, **kwargs)
             if self.counter < self.warmup:
+                held = {name: dict(v._walk()) for name, v in given.items() if isinstance(v, Core)}
                 result = self._aside(lambda: self.module(*args, **kwargs))
+                self._deleted = {name: vanished(given[name], old) for name, old in held.items()}
                 self.counter += 1
                 return result
         leaves, structure = tree_flatten(self._inputs(given))
@@ -137,16 +142,22 @@ class CudaGraphModule:
             records = {name: dict(v._walk()) for name, v in own.items() if isinstance(v, Core)}
             args = [own[at] for at in range(sum([isinstance(name, int) for name in own]))]
             result = self.module(*args, **{k: v for k, v in own.items() if isinstance(k, str)})
-            changes = {name: self._changes(own[name], old) for name, old in records.items()}
+            changes = {name: self._changes(name, own[name], old) for name, old in records.items()}
             returned = next((name for name in records if own[name] is result), None)
             return None if returned is not None else result, returned, changes
 
         replay, outcome = self._capture(call)
         return _Recording(replay, structure, inputs, *outcome)
 
-    def _changes(self, record: Any, before: dict[Any, Any]) -> dict[NestedKey, Any]:
+    def _changes(
+        self, name: int | str, record: Any, before: dict[Any, Any]
+    ) -> dict[NestedKey, Any]:
         keys, changes = self._out_keys, rebound(record, before)
-        return {key: entry for key, entry in changes.items() if keys is None or overlaps(key, keys)}
+        changes = {key: e for key, e in changes.items() if keys is None or overlaps(key, keys)}
+        for key in [*self._deleted.get(name, ()), *vanished(record, before)]:
+            if not (record._has(to_path(key)) or overlaps(key, changes)):
+                changes[key] = REMOVE
+        return changes
 
     def _replayed(
         self, recording: _Recording, leaves: list[Any], structure: Any, given: dict[int | str, Any]
@@ -166,7 +177,9 @@ class CudaGraphModule:
             Tensor, lambda tensor: tensor.detach().clone(), (recording.result, recording.changes)
         )
         for name, entries in changes.items():
-            write(given[name], list(entries.items()))
+            record = given[name]
+            due = [(k, e) for k, e in entries.items() if e is not REMOVE or record._has(to_path(k))]
+            write(record, due)
         return result if recording.returned is None else given[recording.returned]
 
     # All that needs a GPU
@@ -209,6 +222,8 @@ class CudaGraphModule:
 
 
 def _keys_of(module: Any, given: Keys | None, name: str) -> list[NestedKey] | None:
+    if given is None and has_unlisted_keys(module):
+        return None
     keys = getattr(module, name, None) if given is None else given
     return None if keys is None else [key for key in to_keys(keys, name) if key != IGNORED]
 
