@@ -305,3 +305,11 @@ def test_an_ensemble_warns_of_what_it_cannot_initialise():
     net.gain = nn.Parameter(torch.ones(1))
     with pytest.warns(UserWarning, match=r"module\.gain"):
         EnsembleModule(TensorDictModule(net, "x", "y"), 2)
+
+
+@pytest.mark.parametrize("use_state_dict", [False, True])
+def test_a_lazy_module_takes_parameters(use_state_dict):
+    net, lazy, x = nn.Linear(2, 2), nn.LazyLinear(2), torch.ones(2)
+    TensorDict.from_module(net).to_module(lazy, use_state_dict=use_state_dict)
+    assert lazy.weight is net.weight and lazy.bias is net.bias
+    assert lazy(x).shape == (2,)

@@ -181,7 +181,7 @@ class Modules(Locking):
             raise ValidationError(faults, f"the tensors for {type(module).__name__}")
         olds = [s.old.detach().clone() if inplace and return_swap else s.old for s in slots]
         kept = [(s.path, old) for s, old in zip(slots, olds, strict=True) if return_swap]
-        swap: Any = self._plain(nest(kept))
+        swap = _unbatched(nest(kept))
         if swap_dest is not None:
             swap = swap_dest._update(dict(swap._data), False, True)
         preserving = preserve_module_state and not is_compiling()
@@ -204,6 +204,12 @@ class Modules(Locking):
 def _check_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected an nn.Module, not {brief(module)}")
+
+
+def _unbatched(tree: dict[str, Any]) -> Any:
+    """A record that asks no tensor for its shape, which a lazy module's do not have yet."""
+    data = {key: _unbatched(v) if isinstance(v, dict) else v for key, v in tree.items()}
+    return new(Core._plain, data, ())
 
 
 def _state(module: nn.Module, use_state_dict: bool, filter_empty: bool) -> Any:
