@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 import threading
 from contextlib import ContextDecorator
 from typing import Any
@@ -14,8 +15,17 @@ from typing_extensions import Self
 
 from .._errors import brief
 
+if sys.version_info >= (3, 11):
+    from enum import StrEnum
+else:
 
-class InteractionType(str, enum.Enum):
+    class StrEnum(str, enum.Enum):
+        """An enum whose members print as their values."""
+
+        __str__ = str.__str__
+
+
+class InteractionType(StrEnum):
     """Which value of a distribution to take. A name, in any letter case, gives its member."""
 
     MODE = "mode"
@@ -25,9 +35,6 @@ class InteractionType(str, enum.Enum):
     """`rsample()` if the distribution has it, else `sample()`."""
     DETERMINISTIC = "deterministic"
     """Its `deterministic_sample` if it has one; else a finite mean, or if discrete the mode."""
-
-    def __str__(self) -> str:
-        return self.value
 
     @classmethod
     def from_str(cls, type_str: str) -> InteractionType:
