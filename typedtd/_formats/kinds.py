@@ -43,8 +43,14 @@ def record_files(path: FilePath) -> Iterator[RecordFile]:
             yield file
 
 
+def foreign_kind(path: FilePath) -> str | None:
+    """The format that others would take a new file of this name to have. Torch's names say none."""
+    kind = BY_SUFFIX.get(Path(path).suffix.lower())
+    return None if kind in ("safetensors", "pt") else kind
+
+
 def format_of(path: FilePath) -> str:
-    """By the file's suffix, unless `save` wrote it, which it does under any name."""
+    """By the file's suffix, unless it is a record file, which may have any name."""
     if os.path.isdir(path):  # noqa: PTH112 (pathlib would take a tenth of a small load)
         return (
             "dataset"

@@ -135,6 +135,11 @@ class Leaf:
         """The steps that write what `_incoming` gave, or the leaf that must replace this one."""
         raise NotImplementedError
 
+    @property
+    def _is_in_place(self) -> bool:
+        """Whether a write to all of it goes into its payload, and does not replace it."""
+        return True
+
     def _check_writable(self) -> None:
         """Raise if torch would refuse an in-place write, or if it would be lost."""
 

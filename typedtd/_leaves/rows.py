@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar, Union, overload
 
@@ -55,7 +55,7 @@ class Rows(Leaf, Sequence[T]):
     """What a `NonTensor[T]` field reads as: an immutable sequence with the record's batch size.
 
     Above batch rank 1 its items are `Rows` themselves. A single row, at batch size `[]`, has
-    `item()`, and compares and prints as its value.
+    `item()`, and compares and prints as its value. `rows == value` and `isin` give masks.
     """
 
     # A tensor of positions stands in for the objects, so they move exactly as a tensor's rows do:
@@ -133,12 +133,39 @@ class Rows(Leaf, Sequence[T]):
     def __bool__(self) -> bool:
         return bool(self.shape[0] if self.shape else self.item())
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Rows):
+    def __eq__(self, other: object) -> Any:
+        """Against a list, tuple or `Rows`, a bool. Against one value, a mask of the rows."""
+        if isinstance(other, Rows) and (other.shape or not self.shape):
             return self.shape == other.shape and same_value(self._flat(), other._flat())
-        if self.shape and isinstance(other, tuple):
-            other = list(other)
-        return same_value(self.tolist(), other)
+        if not self.shape:
+            return same_value(self.item(), other)
+        if isinstance(other, (list, tuple)):
+            return same_value(self.tolist(), list(other))
+        return self.isin([other])
+
+    def __ne__(self, other: object) -> Any:
+        equal = self == other
+        return ~equal if isinstance(equal, Tensor) else not equal
+
+    def __lt__(self, other: Any) -> bool:
+        return bool(self.item() < _bare(other))
+
+    def __gt__(self, other: Any) -> bool:
+        return bool(self.item() > _bare(other))
+
+    def isin(self, values: Iterable[object]) -> Tensor:
+        """A mask of the rows whose value is one of these."""
+        if isinstance(values, (str, bytes)):
+            raise TypeError(f"isin takes several values; for {brief(values)} alone, use ==")
+        wanted = [_bare(value) for value in values]
+        texts = {value for value in wanted if type(value) is str}
+        others = [value for value in wanted if type(value) is not str]
+        flags = [
+            (type(own) is str and own in texts)
+            or any([same_value(own, value) for value in (others if type(own) is str else wanted)])
+            for own in self._flat()
+        ]
+        return torch.tensor(flags, dtype=torch.bool, device="cpu").view(self.shape)
 
     def __hash__(self) -> int:
         if self.shape:
@@ -319,7 +346,12 @@ def unnest(value: Any, batch: Shape) -> list[Any]:
                 expected = f"one value per row, in lists nested as {list(batch)}"
                 raise mismatch(expected, found + (f" at depth {dim}" if dim else ""))
         level = [item for part in level for item in part]
-    return level
+    return [*map(_bare, level)] if Rows in map(type, level) else level
+
+
+def _bare(value: Any) -> Any:
+    """A single row's value, for one that was read from a record."""
+    return value.item() if type(value) is Rows and not value.shape else value
 
 
 def renest(items: list[Any], batch: Shape) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, tree_leaves, tree_map_only, without_subclasses
+from .._compat import is_compiling, shares_memory, tree_leaves, tree_map_only, without_subclasses
 from .._errors import mismatch
 from .._values import same_value
 from .base import Entry, Leaf
@@ -56,14 +56,17 @@ def unmarked(value: Any) -> Any:
 
 
 class UnbatchedLeaf(Dense):
-    """`marked` says that no schema declares it, so that it must read as an `UnbatchedTensor`."""
+    """`marked` says that no schema declares it, so that it must read as an `UnbatchedTensor`.
 
-    __slots__ = ("marked",)
+    `borrowed` says that the other fields are copies, so that a write must not reach this tensor.
+    """
+
+    __slots__ = ("borrowed", "marked")
     _kind = "unbatched"
 
-    def __init__(self, tensor: Tensor, marked: bool = False) -> None:
+    def __init__(self, tensor: Tensor, marked: bool = False, borrowed: bool = False) -> None:
         self.tensor = tensor
-        self.marked = marked
+        self.marked, self.borrowed = marked, borrowed
 
     def _describe(self) -> str:
         return f"unbatched {describe(self.tensor)}"
@@ -76,10 +79,17 @@ class UnbatchedLeaf(Dense):
         return None
 
     def _with_payload(self, tensor: Any) -> Entry:
-        return UnbatchedLeaf(unmarked(tensor), self.marked)
+        borrowed = (
+            self.borrowed and isinstance(tensor, Tensor) and shares_memory(tensor, self.tensor)
+        )
+        return UnbatchedLeaf(unmarked(tensor), self.marked, borrowed)
+
+    @property
+    def _is_in_place(self) -> bool:
+        return not self.borrowed
 
     def _rebatch(self, op: Rebatch) -> Entry:
-        return self
+        return UnbatchedLeaf(self.tensor, self.marked, borrowed=True) if op.copies else self
 
     def _pieces(self, cut: Cut) -> Sequence[Entry]:
         return [self] * len(cut.batches)
@@ -110,6 +120,8 @@ class UnbatchedLeaf(Dense):
         return UnbatchedLeaf(conform(value, self.tensor, (), tuple(self.tensor.shape), strict))
 
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        if not index.key and self.borrowed:
+            return UnbatchedLeaf(incoming.tensor.clone(), self.marked)
         if not index.key:
             self._check_writable()
             return [Assignment(self.tensor, (), incoming.tensor)]

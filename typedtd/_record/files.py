@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from .._errors import Fault, ValidationError
 from .._formats import FilePath, RecordFile, write_record
-from .._formats.kinds import format_of
+from .._formats.kinds import foreign_kind, format_of
 from .._formats.maps import map_of
 from .._layers import above
 from .._leaves import Shape, Tree, as_leaf
@@ -41,7 +41,8 @@ class Files(Core):
         """Write the record as one file, without pickling. The old file survives any failure.
 
         Args:
-            path: The file.
+            path: The file. A name that ends in .csv, .tsv, .json, .jsonl, .parquet, .arrow or .npz
+                gets that format.
             layout: With "rows", the file holds packed rows, and loads as such.
             format: "tensordict" writes a directory that tensordict can load instead.
         """
@@ -50,10 +51,19 @@ class Files(Core):
 
             self._check_deeply()
             tensordict_dirs.write(self, path)
+        elif format == "typedtd" and (kind := foreign_kind(path)):
+            if checked_layout(layout) == "rows":
+                raise ValueError(f"a {kind} file has no packed rows; name it .safetensors")
+            self._check_deeply()
+            record = self._densified(torch.strided)._aliased(lambda tensor: tensor.detach().cpu())
+            above("_data").write_chunks([record], self._batch, path, kind)
         elif format == "typedtd":
             self._save(path, layout)
         else:
-            raise ValueError(f"there is no format {format!r} with the layout {layout!r}")
+            raise ValueError(
+                f"there is no format {format!r} with the layout {layout!r}. A file's suffix, such "
+                "as .csv, chooses the others"
+            )
         return self
 
     def _save(self, path: FilePath, layout: Any, blank: bool = False) -> None:

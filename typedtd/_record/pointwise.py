@@ -225,7 +225,8 @@ class Pointwise(Writable):
             payload: Any = leaf._payload()
             try:
                 # Integers can fail on their values, as in a division by zero, so compute first.
-                if forms and (payload.is_floating_point() or payload.is_complex()):
+                is_inexact = payload.is_floating_point() or payload.is_complex()
+                if forms and is_inexact and leaf._is_in_place:
                     leaf._check_writable()
                     rehearsal.check(payload, parts, key in fields)
                     return [Update(forms.in_place, forms.fused_in_place, payload, parts, options)]

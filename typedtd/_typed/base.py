@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, overload
 
 import torch
 from typing_extensions import Self
@@ -52,6 +52,14 @@ if TYPE_CHECKING:
 
 
 _T = TypeVar("_T")
+
+
+class _Frame(Protocol):
+    """A `pandas.DataFrame`."""
+
+    @property
+    def columns(self) -> Any: ...
+
 
 _PARSING = Intake(converting=True, scanning=True)
 
@@ -200,7 +208,7 @@ class _Typed(TensorCollection):
     @classmethod
     def parse(
         cls,
-        data: Mapping[Any, Any] | Sequence[Any] | TensorCollection,
+        data: Mapping[Any, Any] | Sequence[Any] | TensorCollection | _Frame,
         /,
         *,
         batch_size: BatchSize | None = None,
@@ -214,7 +222,8 @@ class _Typed(TensorCollection):
         integer and 300 for `uint8` are errors. Other values are converted by pydantic.
 
         Args:
-            data: A mapping of lists, arrays and tensors, or rows of dicts in (nested) lists.
+            data: A mapping of lists, arrays and tensors, rows of dicts in (nested) lists, or a
+                pandas frame, whose dotted column names are nested keys.
             batch_size: By default, what the rows or the fields' declared ranks imply.
             device: Where to move the tensors.
             names: A name, or None, for each batch dimension.
@@ -227,6 +236,8 @@ class _Typed(TensorCollection):
         cls, data: Any, batch_size: Any, device: Any, names: Any, values: dict[str, Any]
     ) -> Self:
         given: dict[str, Any]
+        if type(data).__name__ == "DataFrame" and type(data).__module__.startswith("pandas"):
+            data = _rows_of(data)
         if isinstance(data, (list, tuple)):
             given, batch = to_columns(data, cls._schema)
             if 0 in batch:
@@ -367,6 +378,13 @@ def schema_of(record: type[TypedTensorDict] | TypedTensorDict) -> SchemaInfo:
     if not issubclass(cls, TypedTensorDict):
         raise TypeError(f"{cls.__name__} has no schema: it is not a TypedTensorDict")
     return describe_schema(cls._schema)
+
+
+def _rows_of(frame: Any) -> list[dict[str, Any]]:
+    """A frame's rows as dicts. Its index counts if it has a name."""
+    frame = frame.reset_index() if any(frame.index.names) else frame
+    paths = [tuple(str(name).split(".")) for name in frame.columns]
+    return [nest(zip(paths, row, strict=True)) for row in frame.itertuples(index=False, name=None)]
 
 
 def _additions(source: Core, checked: Core) -> dict[str, Any]:

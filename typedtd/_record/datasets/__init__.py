@@ -45,8 +45,11 @@ class Datasets(Files):
         return Writer(cls, path, name, layout, shard_bytes)
 
     @classmethod
-    def open(cls, path: FilePath) -> Dataset[Self]:
-        """The rows that have been committed to a dataset, as a torch `Dataset`."""
+    def open(cls, path: FilePath, *, packed: bool = False) -> Dataset[Self]:
+        """The rows that have been committed to a dataset, as a torch `Dataset`.
+
+        Its batches have ordinary tensors. With `packed` they stay packed rows, which is quicker.
+        """
         from .reading import Dataset
 
-        return Dataset(cls, path)
+        return Dataset(cls, path, packed)

@@ -17,6 +17,7 @@ from ..._errors import brief, plural
 from ..._formats import FilePath
 from ..._formats.manifest import Shard, read_manifest
 from ..._leaves import MetaData, Repeated, Rows, UnbatchedLeaf
+from ..conversion import Conversion
 from ..core import Core
 from ..joins import cat
 
@@ -58,8 +59,8 @@ class Dataset(torch.utils.data.Dataset[_Record]):
     A `DataLoader` fetches a whole batch in one call, and workers get only the path.
     """
 
-    def __init__(self, cls: type[_Record], path: FilePath) -> None:
-        self._cls, self._folder = cls, Path(path).absolute()
+    def __init__(self, cls: type[_Record], path: FilePath, packed: bool = True) -> None:
+        self._cls, self._folder, self._packed = cls, Path(path).absolute(), packed
         self._open: dict[str, Any] = {}
         self.refresh()
 
@@ -102,6 +103,8 @@ class Dataset(torch.utils.data.Dataset[_Record]):
 
     def __getitems__(self, indices: Any) -> _Record:
         record = self._fetched(self._positions(indices))
+        if not self._packed:
+            record = Conversion.contiguous(record)
         if self._has_mutable:
             own_values(record)
         return record._transferred(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]

@@ -91,7 +91,8 @@ class Interop(Core):
         Args:
             dataframe: The frame. Its index becomes a field, unless it is of unnamed integers.
             separator: Splits column names into nested keys.
-            dtype: Convert every tensor, as `parse` would. Otherwise none is converted.
+            dtype: Convert every tensor, as `parse` would. Otherwise none is converted; `parse`
+                itself takes a frame, and gives each field its declared dtype.
             device: Where to move the tensors.
             batch_size: If given, it has to be the number of rows.
         """

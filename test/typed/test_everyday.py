@@ -1,0 +1,88 @@
+"""What people write first when they bring their own data."""
+
+from typing import Annotated
+
+import pytest
+import torch
+from annotated_types import Interval
+from support import refused
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+import typedtd
+from typedtd import MetaData, NonTensor, TypedTensorDict, Unbatched
+
+
+class Clip(TypedTensorDict):
+    audio: Annotated[Tensor, torch.float32, "2"]
+    label: Annotated[Tensor, torch.int64, "", Interval(ge=0, lt=3)]
+    speaker: NonTensor[str]
+    rate: MetaData[int]
+
+
+class Cloud(TypedTensorDict):
+    x: Annotated[Tensor, "f"]
+    mu: Annotated[Tensor, Unbatched, "f"]
+
+
+@pytest.fixture
+def clips():
+    return Clip.rand([4], speaker=["bob", "ann", "cy", "ann"], rate=8000)
+
+
+def test_comparing_per_row_values_with_one_gives_a_mask(clips):
+    assert clips[clips.speaker == "ann"].speaker == ["ann", "ann"]
+    assert clips[clips.speaker != clips[1].speaker].speaker == ["bob", "cy"]
+    assert clips.view(2, 2).speaker.isin({"bob", "cy", 3}).tolist() == [[True, False]] * 2
+    assert clips.speaker != ["bob"] and clips[0].speaker != "ann"
+    with refused("use ==", error=TypeError):
+        clips.speaker.isin("ann")
+
+
+def test_a_single_rows_value_sorts_and_goes_back_in(clips):
+    rows = sorted(clips, key=lambda row: row.speaker)
+    clips.speaker = [row.speaker for row in rows]
+    assert clips.speaker.tolist() == ["ann", "ann", "bob", "cy"]
+
+
+@pytest.mark.parametrize("layout", ["fields", "rows"])
+@pytest.mark.parametrize("write", [Cloud.zero_, lambda c: c.mul_(0), lambda c: c.detach().sub_(1)])
+def test_writing_to_a_copy_leaves_the_parents_unbatched_tensors(write, layout):
+    cloud = Cloud.zeros([4], dims={"f": 3}, layout=layout).add_(1)
+    copies = [cloud[torch.tensor([0, 1])], cloud[[0]], next(iter(DataLoader(cloud, 2)))]
+    for copy in [*copies, *cloud.minibatches(2, shuffle=True)]:
+        assert not write(copy).mu.any()
+    assert cloud.mu.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "json", "parquet"])
+def test_save_goes_by_the_suffix(clips, suffix, tmp_path):
+    pandas, path = pytest.importorskip("pandas"), tmp_path / f"clips.{suffix}"
+    clips.audio.requires_grad_()
+    clips.save(path)
+    read = getattr(pandas, f"read_{suffix.removesuffix('l')}")
+    frame = read(path, **{"lines": True} if suffix == "jsonl" else {})
+    assert frame["speaker"].tolist() == clips.speaker
+    assert (Clip.load(path) == clips).all()
+    part = typedtd.load(path).select("audio", "label", "speaker")
+    assert Clip.parse(part, rate=1).audio.equal(clips.audio)
+
+
+def test_parse_takes_a_frame():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"audio": [[0.5, 1], [2, 3]], "label": [0, 2], "speaker": ["a", "b"]})
+    clips = Clip.parse(frame, rate=8000)
+    assert clips.audio.tolist() == [[0.5, 1], [2, 3]] and clips.speaker == ["a", "b"]
+    assert (Clip.parse(clips.to_pandas()) == clips).all()
+    with refused("label: expected values < 3"):
+        Clip.parse(frame.assign(label=[0, 9]), rate=8000)
+
+
+def test_a_datasets_batches_are_ordinary_unless_asked(clips, tmp_path):
+    with Clip.writer(tmp_path) as writer:
+        writer.append(clips)
+    [batch] = DataLoader(Clip.open(tmp_path), 4)
+    loss = (batch.audio.view(-1) * torch.ones(8, requires_grad=True)).sum()
+    batch.label += 1
+    loss.backward()
+    assert Clip.open(tmp_path, packed=True)[:2].layout == "rows"
