@@ -18,7 +18,7 @@ import pytest
 import torch
 from annotated_types import Ge
 from servers import Server, free_port
-from support import ROOT, Mixed, assert_rows, ids_of, listed, mixed, refused
+from support import ROOT, Inner, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -100,6 +100,8 @@ def test_another_kind_of_key_is_left_alone(server, name):
     server.client().set(f"typedtd:{name}", "precious")
     with refused("something other than a store", error=StoreError):
         mixed(ids_of(1)).to_store(name, server.url, existsok=True)
+    with refused("something other than a store", error=StoreError):
+        Mixed.from_store(name, server.url)
     assert server.client().get(f"typedtd:{name}") == b"precious"
     assert len(server.client().keys(f"*{name}*")) == 1
 
@@ -192,6 +194,148 @@ def test_a_write_that_another_process_has_outdated_is_refused(store, server, nam
     with refused("another process", "nothing was written", error=StoreError):
         twin[0] = mixed(torch.tensor(9))
     assert twin.tag == "new" and twin.id[0] == 0
+
+
+@pytest.mark.parametrize("inferring", [False, True])
+def test_augmented_assignment_to_rows_reaches_the_store(store, inferring):
+    model = mixed(ids_of(6))
+    for record in (store, model):
+        with torch.inference_mode(inferring):
+            record[1].id += 10
+            record[1:3].inner.x *= 2
+        record[2:4].tokens += 1
+        record[3].tokens += 1
+        record[0].table += 1
+        record.inner += 1
+    assert listed(store.to_dict()) == listed(model.to_dict())
+
+
+def test_binding_an_unchanged_copy_writes_nothing(store, server):
+    rows = store[:2].add_(1)
+    store[0] = mixed(torch.tensor(9)).replace(table=store.table)
+    with traffic(server) as seen:
+        rows.wide, rows.tokens, rows.table = rows.wide.float(), rows.tokens, rows.table
+    assert seen["trips"] == 0
+
+
+def test_rows_share_unbatched_tensors_and_not_what_is_rebound(store):
+    model = mixed(ids_of(6))
+    for record in (store, model):
+        record[:2].zero_()
+        rows = record[2:4]
+        rows.id = rows.id + 100
+        rows.add_(1)
+    assert listed(store.to_dict()) == listed(model.to_dict())
+
+
+def test_a_row_write_respects_the_lock(server, name):
+    record = TensorDict(a=torch.zeros(2), label="x", inner={}, batch_size=[2])
+    store = record.to_store(name, server.url).lock_()
+    for row in ({"new": torch.ones(())}, {"label": "y"}, {"inner": {"new": torch.ones(())}}):
+        with refused("locked", error=LockedError, unchanged=store):
+            store[0] = row
+    store[0] = {"a": 1.0, "label": "x"}
+    assert store["a"].tolist() == [1, 0]
+    store = mixed(ids_of(2)).to_store(name, server.url, existsok=True).lock_()
+    ReplayBuffer.from_store(store).extend(mixed(ids_of(2, start=3)))
+    assert_rows(store, ids_of(2, start=3))
+
+
+def test_frozen_ragged_rows_keep_their_lengths(server, name):
+    class Text(TypedTensorDict, frozen=True):
+        tokens: Annotated[Tensor, "~length"]
+
+    store = Text(tokens=[torch.ones(1), torch.ones(2)], batch_size=[2]).to_store(name, server.url)
+    store[1] = Text(tokens=torch.zeros(2), batch_size=[])
+    with refused("frozen", error=LockedError, unchanged=store):
+        store[0] = store[1]
+    assert store[1].tokens.tolist() == [0, 0]
+
+
+def test_a_replaced_nested_record_does_not_stand_for_the_new_one(server, name):
+    store = TensorDict({("n", "k", "x"): torch.ones(2)}, [2]).to_store(name, server.url)
+    old, deeper = store["n"].lock_(), store["n", "k"]
+    theirs = TensorDict.from_store(name, server.url)["n"]
+    store["n"] = {"k": {"x": torch.zeros(2)}}
+    assert not store["n"].is_locked and theirs["k", "x"].tolist() == [0, 0]
+    for record in (old, deeper):
+        with refused("has been replaced", error=StoreError):
+            record[0]
+    for other in (TensorDict(x=torch.ones(2, 3), batch_size=[2, 3]), torch.ones(2)):
+        store["n"] = other
+        with refused("has been replaced", error=StoreError):
+            theirs[0]
+
+
+def test_nested_classes_follow_other_processes(server, name):
+    class Wider(Inner):
+        y: Annotated[Tensor, torch.int64, ""]
+
+    store = mixed(ids_of(2)).to_store(name, server.url)
+    store.inner = Wider.zeros([2])
+    twin = Mixed.from_store(name, server.url)
+    with refused("Wider", "cannot check", error=LockedError, unchanged=store):
+        twin.inner["y"] = torch.ones(2, 9)
+    twin[0] = twin[1]
+    assert type(store[0].inner) is Wider
+    twin.inner = Inner.zeros([2])
+    assert type(store[0].inner) is Inner
+
+
+def test_a_write_that_suits_another_processs_change_is_taken(store, server, name):
+    twin = Mixed.from_store(name, server.url)
+    twin[0]
+    store.tag = "new"
+    twin[0] = store[5]
+    assert store.id[0] == 5
+
+
+def test_entries_are_read_together_under_the_latest_keys(server, name):
+    store = TensorDict({key: torch.ones(2) for key in "abcd"}, [2]).to_store(name, server.url)
+    twin = TensorDict.from_store(name, server.url)
+    with traffic(server) as seen:
+        twin.sum()
+    assert seen["trips"] == 1
+    del store["a"]
+    assert list(twin.sum().keys()) == list("bcd")
+    store["b"] = {"x": torch.ones(2)}
+    twin["b"].zero_()
+    assert store["b", "x"].tolist() == [0, 0]
+
+
+def test_unbatched_tensors_are_compared_as_bytes(server, name):
+    shared = typedtd.UnbatchedTensor(torch.tensor([torch.nan, 0.0]))
+    store = TensorDict(a=torch.ones(2), u=shared, batch_size=[2]).to_store(name, server.url)
+    twin = TensorDict.from_store(name, server.url)
+    row = twin[0].clone()
+    store[0] = twin[1] = row
+    for value in (0.0, -0.0):
+        store.update_(u=torch.full((2,), value))
+    assert twin["u"].signbit().all() and len(store._data.handle.shared) <= 1
+
+
+def test_small_requests_to_a_large_store_stay_small(server, name, monkeypatch):
+    store = mixed(ids_of(3000)).to_tensordict().to_store(name, server.url)
+    view, rows = Mixed.from_tensordict(store), mixed(ids_of(2))
+    with traffic(server) as seen:
+        view.at[7].update_(id=-1)
+        view.at[8:10].update_(wide=rows.wide, note=["a", "b"])
+    assert seen["bytes"] < 5000 and store[7]["id"] == -1 and store[9]["note"] == "b"
+    with refused("note: expected str"):
+        view.at[7].update_(note=3)
+    monkeypatch.setattr("typedtd._record.store.reading._READ_BYTES", 1 << 20)
+    with traffic(server) as seen:
+        store["tag"], store["id"]
+    assert seen["trips"] == 2
+
+
+def test_unusual_arguments(store, server, name):
+    assert_rows(Mixed.from_store(name, f"{server.url}?decode_responses=True"), ids_of(6))
+    for timeout in (None, 0):
+        with refused("timeout is a number of seconds", error=ValueError):
+            Mixed.from_store(name, server.url, timeout=timeout)
+    with refused("id: expected a dense tensor that holds its own values", unchanged=store):
+        store.id = torch.empty(6, dtype=torch.int64, device="meta")
 
 
 def test_every_dtype(server, name):

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._compat import version_of
 from .._errors import Fault, ValidationError, under
-from .._leaves import Entry, Index, Rebatch, Step, as_leaf, run
+from .._leaves import Entry, Index, Ragged, Rebatch, Step, UnbatchedLeaf, as_leaf, run
 from .._leaves.ops import copying, widened
 from .._schema import Intake, Schema, Scope
 from .._storage import REMOVE, Changes, Here, Mode, Storage
@@ -96,6 +97,10 @@ class Fetched(Selection):
 
     def __init__(self, parent: Any, places: Tensor, entries: dict[str, Entry]) -> None:
         self._parent, self._places, self._entries = parent, places, entries
+        self._rebound: set[str] = set()
+        """The keys that have been given other entries, which the store has no part in."""
+        self._versions = {key: _version(entry) for key, entry in entries.items()}
+        """Of the copies, when they last agreed with the store."""
 
     @classmethod
     def tie_to(cls, rows: R, parent: Any, places: Tensor) -> R:
@@ -107,15 +112,57 @@ class Fetched(Selection):
                 entries[key] = cls.tie_to(child, parent._data[key], inner)
         return new(type(rows), cls(parent, places, entries), rows._batch, rows._traits)
 
+    def _shared(self, changes: Changes) -> Changes:
+        return {k: v for k, v in super()._shared(changes).items() if k not in self._rebound}
+
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
-        return here(changes)[1]
+        entries, steps = here(changes)
+        # `rows.x += 1` changes the copy, and then binds x to the tensor that it already is.
+        same = {k: e for k, e in entries.items() if _is_same_tensor(self._entries.get(k), e)}
+        steps.append(partial(self._rebound.update, entries.keys() - same.keys()))
+        changed = {k: e for k, e in self._shared(same).items() if _version(e) != self._versions[k]}
+        if not (mode.assigning and changed):
+            return steps
+        return self._written(Index.whole(tuple(self._places.shape)), changed, mode, steps)
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
-        (entries, steps), batch = here(values), self._parent._batch
-        places = index.take(self._places)
+        entries, steps = here(values)
+        return self._written(index, self._shared(entries), mode, steps)
+
+    def _agree(self, keys: list[str]) -> None:
+        self._rebound.difference_update(keys)  # a write to ragged rows may have bound them anew
+        self._versions.update({key: _version(self._entries[key]) for key in keys})
+
+    def _written(self, index: Index, entries: Changes, mode: Mode, local: list[Step]) -> list[Step]:
+        """Stage on the store the write that some steps make here."""
+        parent, places, batch = self._parent, index.take(self._places), self._parent._batch
         rows = Index(torch.unravel_index(places, batch) if batch else (None,) * places.ndim, batch)
-        partly = mode._replace(whole_rows=False)
-        return self._parent._put_rows(rows, self._shared(entries), partly) + steps
+        mode = mode._replace(whole_rows=False)
+        steps: list[Step] = [*local, partial(self._agree, list(entries))]
+        unbatched = {k: e for k, e in entries.items() if isinstance(e, UnbatchedLeaf)}
+        if unbatched and not index.key:  # a view shares these whole
+            steps += parent._put_rows(Index.whole(batch), unbatched, mode)
+            entries = {key: entry for key, entry in entries.items() if key not in unbatched}
+        return [*steps, *parent._put_rows(rows, entries, mode)]
+
+
+def _version(entry: Entry) -> int | None:
+    """A count of the in-place writes to an entry's tensor."""
+    if isinstance(entry, (Ragged, UnbatchedLeaf)):
+        entry = entry._payload()
+    return version_of(entry) if isinstance(entry, Tensor) else None
+
+
+def _is_same_tensor(old: Entry, entry: Entry) -> bool:
+    """Whether two entries hold one tensor, whatever has been wrapped around it."""
+    if type(old) is not type(entry) or not isinstance(old, (Tensor, Ragged, UnbatchedLeaf)):
+        return False
+    if isinstance(old, Tensor):
+        return old is entry
+    ours, theirs = old._payload(), entry._payload()
+    assert ours is not None and theirs is not None
+    forms = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in (ours, theirs)]
+    return forms[0] == forms[1] and ours.dtype is theirs.dtype
 
 
 class _Window(Storage):
@@ -244,4 +291,8 @@ class Live(_Window):
         return self._source._bind(here(changes)[0], mode)
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
+        if self.is_remote and index.key:  # check against those rows, and not against them all
+            op = index.rebatch()
+            rows = self.fetch(Rebatch(op.fn, op.rename, copies=True))
+            here = partial(rows._put_here, Index.whole(rows._batch), mode=mode)
         return self._source._put_rows(index, here(values)[0], mode._replace(whole_rows=False))

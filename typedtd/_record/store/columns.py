@@ -169,6 +169,12 @@ def _bytes_of(tensor: Tensor, rows: int, size: int) -> Any:
     return flat.view(torch.uint8).numpy().reshape(rows, size)
 
 
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    """For tensors of one dtype and shape. Unlike `equal`, it knows NaN and the sign of zero."""
+    size = one.numel() * one.itemsize
+    return bool(np.array_equal(_bytes_of(one, 1, size), _bytes_of(other, 1, size)))
+
+
 def _tensor_of(data: bytes) -> Tensor:
     if not data:
         return torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -6,16 +6,16 @@ import copy
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Final, TypeAlias
 
 from torch import Tensor
 
-from ..._errors import Fault, FileFormatError, ValidationError, brief
+from ..._errors import Fault, FileFormatError, LockedError, ValidationError, brief
 from ..._leaves import Shape
 from ..._leaves.ops import positions
 from ..._leaves.steps import Joint
-from ..._schema import RecordSpec, describe_schema
+from ..._schema import RecordSpec, Schema, describe_schema
 from ..._schema.agreement import disagreements
 from ..core import Core
 from .columns import Column, Node, encoded, leaves_of, prefixes_of
@@ -47,7 +47,7 @@ class Handle:
         """The classes of records that no field declares, and that of the members."""
         self.state: tuple[bytes, Node] = (b"", {})
         """The token and the header, as one value for the sake of other threads."""
-        self.shared: dict[str, Tensor] = {}
+        self.shared: dict[str, Any] = {}
         """The unbatched tensors that have been read. A write gives one another segment."""
         self._positions: dict[Shape, Tensor] = {}
 
@@ -96,13 +96,50 @@ class Handle:
             raise self.server.error("another store has replaced it. Attach again to use that one")
         for at, member in enumerate(document["members"]):
             if (schema := self.class_at((at,))._schema) is not None:
-                ours, theirs = describe_schema(schema).to_dict(), member["schema"]
                 hint = "Attach as a TensorDict, and call from_tensordict() on that"
                 plain = [Fault((), "a typed record", "a plain one", hint)]
-                ours = json.loads(json.dumps(ours))
-                if faults := disagreements(ours, theirs, "in the store") if theirs else plain:
+                if faults := _differences(schema, member) if member["schema"] else plain:
                     raise ValidationError(faults, f"the {title} as {schema.name}")
-        self.state, self.shared = (token, document), {}
+        suited = {p: c for p, c in self.classes.items() if _suits(c, p, document)}
+        self.settle(token, document, suited)
+
+    def settle(self, token: bytes, document: Node, classes: dict[Place, Any]) -> None:
+        """Go by a header from now on."""
+        kept = {leaf["segment"] for member in document["members"] for leaf in leaves_of(member)}
+        self.shared = {name: t for name, t in self.shared.copy().items() if name in kept}
+        self.classes, self.state = classes, (token, document)
+
+    def check_writable(self, place: Place) -> None:
+        """Refuse a write to a typed record, or under one, that has no class here to check it."""
+        for end in range(1, len(place) + 1):
+            schema = self.node(place[:end])["schema"]
+            if schema and self.class_at(place[:end])._schema is None:
+                raise LockedError(
+                    f"the {self.server.title} holds a {schema['name']}, which is read-only without "
+                    f"its class. Attach with {schema['name']}.from_store()"
+                )
+
+    def check_class(self, place: Place) -> None:
+        """Refuse to change the entries of a nested record that is known only by a base class."""
+        node, schema = self.node(place), self.class_at(place)._schema
+        if len(place) > 1 and schema and node["schema"] and _differences(schema, node):
+            raise LockedError(
+                f"the {self.server.title} holds a {node['schema']['name']} as {place[-1]!r}, whose "
+                f"fields a {schema.name} cannot check. Write in place, or assign the whole record"
+            )
+
+
+def _differences(schema: Schema, node: Node) -> list[Fault]:
+    ours = json.loads(json.dumps(describe_schema(schema).to_dict()))
+    return disagreements(ours, node["schema"], "in the store")
+
+
+def _suits(cls: Any, place: Place, document: Node) -> bool:
+    """Whether the record at a place is still of a class, as another process may replace it."""
+    node = document["members"][place[0]]
+    for key in place[1:]:
+        node = node.get("entries", {}).get(key, {})
+    return bool(node.get("schema")) and not _differences(cls._schema, node)
 
 
 class Write(Joint):
@@ -143,8 +180,8 @@ class Write(Joint):
         except Changed as changed:
             handle.adopt(*changed.args)
             raise handle.server.error(
-                "another process has changed its keys or shared values, so nothing was written. "
-                "This record now shows the change; write again"
+                "another process or thread has changed its keys or shared values, so nothing was "
+                "written. This record now shows the change; write again"
             ) from None
         if self.edits:
             changed_places = [place for place, _ in self.edits]
@@ -153,7 +190,7 @@ class Write(Joint):
                 for place, cls in handle.classes.items()
                 if not any([place[: len(edit)] == edit for edit in changed_places])
             }
-            handle.classes, handle.state = kept | self.classes, (header[0], json.loads(header[1]))
+            handle.settle(header[0], json.loads(header[1]), kept | self.classes)
         return first
 
     def _edited(self, document: Node) -> Node:
@@ -172,8 +209,13 @@ def _cells_in(document: Node) -> dict[tuple[str, int], None]:
     return {(prefix, leaf["count"]): None for leaf in leaves for prefix in prefixes_of(leaf)}
 
 
-def row_bytes(node: Node) -> int:
-    """About how many bytes a stored record has for each place in its batch."""
-    cells = {leaf["segment"]: leaf for leaf in leaves_of(node) if leaf["kind"] != "unbatched"}
+def row_bytes(node: Node, keys: Collection[str] | None = None) -> int:
+    """About how many bytes the cells of a record, or of some entries, have for each of its rows."""
+    some = (
+        node
+        if keys is None
+        else {"entries": {k: n for k, n in node["entries"].items() if k in keys}}
+    )
+    cells = {leaf["segment"]: leaf for leaf in leaves_of(some) if leaf["kind"] != "unbatched"}
     total = sum([leaf["count"] * leaf.get("width", 1024) for leaf in cells.values()])
     return max(1, total // max(1, math.prod(node["batch"])))

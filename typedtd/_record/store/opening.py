@@ -15,7 +15,8 @@ from ..core import Core
 from .columns import PART, Node, Planner, columns_of, encoded
 from .handle import MARKER, VERSION, Handle, row_bytes, sealed
 from .server import Address, Cells
-from .storage import classes_in, stored
+from .storage import stored
+from .writing import classes_in
 
 __all__ = ["Address", "attach", "attach_again", "upload"]
 

@@ -6,6 +6,7 @@ This module knows only bytes. docs/store.md describes the layout.
 from __future__ import annotations
 
 import contextlib
+import math
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
@@ -97,6 +98,7 @@ _TROUBLES = {
     b"behind": "the server has lost writes, as after a restart from an older snapshot. Attach "
     "again to use what it has",
     b"damaged": "a row has been damaged",
+    b"foreign": "its key holds something other than a store",
 }
 
 
@@ -160,10 +162,15 @@ class Server:
             raise TypeError(f"a store's name is a string, not {brief(address.name)}")
         if "://" in address.name:  # it is not shown, as it may hold a password
             raise ValueError("the store's name is a URL; give the name first, and then url=")
+        if not isinstance(address.timeout, (int, float)) or not 0 < address.timeout < math.inf:
+            raise ValueError(
+                f"timeout is a number of seconds above 0, not {brief(address.timeout)}"
+            )
         self.address, self.clock, self.written = address, 0, 0
         self._key = f"{address.prefix}:{address.name}"
         self._client, self._failures = _connected(address)
         options = self._client.connection_pool.connection_kwargs
+        options["decode_responses"] = False  # whatever the URL says
         host = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
         self.title = f"store {address.name!r} at {host}"
         quoted = urlsplit(address.url or "").password
@@ -187,6 +194,8 @@ class Server:
             text = text.replace(secret if isinstance(secret, str) else repr(secret)[2:-1], "***")
         if kind == "OutOfMemoryError" or "maxmemory" in text:
             cause = "the server is out of memory, and nothing was written"
+        elif text.startswith("WRONGTYPE"):
+            raise self.error(_TROUBLES[b"foreign"])
         elif kind in ("ConnectionError", "TimeoutError", "OSError"):
             cause = f"the server is down, or did not answer within {self.address.timeout:g} s"
             cause += "; the write was made whole or not at all" * writing
@@ -250,7 +259,7 @@ class Server:
                 self._client.unlink(draft)
             if outcome == b"exists":
                 raise FileExistsError(f"the {self.title} exists; pass existsok=True to replace it")
-            raise self.error(_TROUBLES.get(outcome, "its key holds something other than a store"))
+            raise self.error(_TROUBLES[outcome])
 
     def delete(self) -> None:
         """Remove the store."""
