@@ -338,6 +338,17 @@ def test_unusual_arguments(store, server, name):
         store.id = torch.empty(6, dtype=torch.int64, device="meta")
 
 
+def test_a_nested_record_is_neither_lost_nor_copied_unseen(server, name, tmp_path):
+    store = mixed(ids_of(3)).to_tensordict().to_store(name, server.url)
+    with traffic(server) as seen:
+        keys = set(store.keys(True, True))
+        store.save(tmp_path / "saved")
+    assert seen["trips"] == 1 and keys == set(store.clone().keys(True, True))
+    with refused("r: expected a store with this record's device"):
+        TensorDict(batch_size=[3], device="cpu").set("r", store)
+    assert store.pop("inner")["x"].equal(mixed(ids_of(3)).inner.x)
+
+
 def test_every_dtype(server, name):
     dtypes = {d for n, d in BY_NAME.items() if not n.startswith("q")}
     bits = {str(d): torch.randint(2, (3, 16), dtype=torch.uint8).view(d) for d in dtypes}

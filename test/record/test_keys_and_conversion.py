@@ -211,7 +211,8 @@ def test_dataclasses_and_tuples():
     assert record.to_namedtuple().point.x is given.point.x
     assert values(typedtd.from_namedtuple(record.to_namedtuple())) == values(record)
     assert Inner.from_dataclass(given.point).batch_size == (3,)
-    assert typedtd.from_dataclass(given).to_instance() == given
+    assert vars(back := typedtd.from_dataclass(given).to_instance()) == vars(given)
+    assert type(back) is type(given)
     assert values(typedtd.from_tuple((1, {"a": 2}))) == {"0": 1, "1": {"a": 2}}
     assert values(typedtd.from_any([{"a": 1}, {"a": 2}])) == {"a": [1, 2]}
     assert TensorDict.from_list([[{"a": 1, "s": "p"}], [{"a": 2, "s": "q"}]])["s"] == [["p"], ["q"]]

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Annotated
 
 import gymnasium
@@ -8,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from support import refused
 from torch import Tensor
+from walk import Walk
 
 from schemas import rl
 from typedtd import MetaData, TensorDict, TypedTensorDict, cat, field
@@ -15,32 +17,6 @@ from typedtd.nn import TensorClassModuleBase, TensorDictModule
 from typedtd.rl import Collector, Primer, check_env, split_trajectories, step_class, step_mdp
 
 Count = Annotated[Tensor, torch.int64, ""]
-
-
-class Walk(gymnasium.Env):
-    """It shows its length, episode and time. Odd episodes are truncated; even ones terminate."""
-
-    observation_space = spaces.Box(0, 100, (3,), np.float32)
-    action_space = spaces.Discrete(100)
-
-    def __init__(self, length):
-        self.obs = np.array([length, 0, 0], np.float32)
-
-    def reset(self, *, seed=None, options=None):
-        self.obs[1:] = self.obs[1] + 1, 0
-        return self.obs.copy(), {}
-
-    def step(self, action):
-        self.obs[2] += 1
-        length, episode, time = self.obs.tolist()
-        odd = episode % 2 == 1
-        return (
-            self.obs.copy(),
-            float(action),
-            time == length and not odd,
-            time == length and odd,
-            {},
-        )
 
 
 class Memory(TypedTensorDict):
@@ -74,7 +50,7 @@ def collector_of(env, policy=counting):
 
 
 def walks(mode, vector=SyncVectorEnv, **options):
-    return vector([lambda n=n: Walk(n) for n in (1, 3, 4)], autoreset_mode=mode, **options)
+    return vector([partial(Walk, n) for n in (1, 3, 4)], autoreset_mode=mode, **options)
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

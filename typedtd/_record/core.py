@@ -246,6 +246,11 @@ class Core(Branch):
     def _placed(self, entry: Entry) -> Entry:
         """An entry with this record's device and names."""
         names, device = self._names, self._device
+        if isinstance(entry, Core) and entry._is_remote:
+            own = entry._all_names()[: len(names or ())]
+            if device not in (None, entry._device) or own != (names or ()):
+                hint = "Nest its clone(), or give it these first, with device= and rename_()"
+                raise mismatch("a store with this record's device and names", "others", hint)
         if device is not None and not isinstance(entry, Core):
             entry = as_leaf(entry)._aliased(lambda tensor: tensor.to(device))
         elif device is not None and entry._device != device:

@@ -145,8 +145,9 @@ class Entries(Writable):
     ) -> dict[Any, Any]:
         """The entries by nested key; with `reading`, their values."""
         data, found = self._data, {}
+        is_whole = type(data) is dict or reading or is_leaf or not self._is_remote
         for key in sorted(data.keys()) if sort else data.keys():
-            entry = data[key]
+            entry = data[key] if is_whole else self._storage.outline(key)
             full = path + (key,) if path else key
             if type(entry) is Tensor and is_leaf is None:
                 found[full] = entry
@@ -384,6 +385,7 @@ class Entries(Writable):
         if not self._has(path):
             return self._value_at(path, True) if default is UNSET else default
         value = self._value_at(path, True)
+        value = value._dense() if isinstance(value, Core) and value._is_remote else value
         self._remove([path])
         return value
 

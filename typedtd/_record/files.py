@@ -67,10 +67,10 @@ class Files(Core):
         return self
 
     def _save(self, path: FilePath, layout: Any, blank: bool = False) -> None:
-        self._check_deeply()
-        record = self
-        if checked_layout(layout) == "rows" and getattr(self._data, "block", None) is None:
-            source = self._dense()._aliased(torch.detach)
+        record = self._dense() if self._is_remote else self
+        record._check_deeply()
+        if checked_layout(layout) == "rows" and getattr(record._data, "block", None) is None:
+            source = record._dense()._aliased(torch.detach)
             record = pack(source, _nothing, copying=False) if blank else pack(source, zeroed)
         block = getattr(record._data, "block", None) if layout == "rows" else None
         write_record(record, path, block and (block.layout, block.buffer), blank)

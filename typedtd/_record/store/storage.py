@@ -33,7 +33,7 @@ def stored(handle: Handle, place: Place, device: torch.device | None) -> Any:
 
 
 class _Outline(Leaf):
-    """Stands for an entry in a repr."""
+    """Stands for an entry in a repr, or in a list of keys."""
 
     __slots__ = ("_text",)
 
@@ -42,6 +42,11 @@ class _Outline(Leaf):
 
     def _describe(self) -> str:
         return self._text
+
+
+class _NumericOutline(_Outline):
+    __slots__ = ()
+    _numeric = True
 
 
 class Stored(Storage):
@@ -139,7 +144,7 @@ class Stored(Storage):
         if "axis" in node:
             shape.insert(len(batch) + node["axis"], "~")
         sizes = ", ".join(map(str, shape))
-        return _Outline(f"{node['kind']} {node['dtype']} [{sizes}]".removeprefix("tensor "))
+        return _NumericOutline(f"{node['kind']} {node['dtype']} [{sizes}]".removeprefix("tensor "))
 
     # Reading
 
