@@ -147,7 +147,7 @@ def loader():
             writer.append(record)
         peer = tensordict.TensorDict(record.to_dict(), record.shape).memmap(Path(folder, "peer"))
         jobs = [
-            epoch(Wide.open(Path(folder, "ours", packed=True)), unchanged),
+            epoch(Wide.open(Path(folder, "ours"), packed=True), unchanged),
             epoch(peer, consolidated),
             epoch(peer, unchanged),
         ]
