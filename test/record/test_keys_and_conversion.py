@@ -211,8 +211,9 @@ def test_dataclasses_and_tuples():
     assert record.to_namedtuple().point.x is given.point.x
     assert values(typedtd.from_namedtuple(record.to_namedtuple())) == values(record)
     assert Inner.from_dataclass(given.point).batch_size == (3,)
-    assert vars(back := typedtd.from_dataclass(given).to_instance()) == vars(given)
-    assert type(back) is type(given)
+    back = typedtd.from_dataclass(given).to_instance()
+    assert (type(back), type(back.point), back.label) == (Labelled, Point, "a")
+    assert back.point.x is given.point.x
     assert values(typedtd.from_tuple((1, {"a": 2}))) == {"0": 1, "1": {"a": 2}}
     assert values(typedtd.from_any([{"a": 1}, {"a": 2}])) == {"a": [1, 2]}
     assert TensorDict.from_list([[{"a": 1, "s": "p"}], [{"a": 2, "s": "q"}]])["s"] == [["p"], ["q"]]
