@@ -65,7 +65,7 @@ def test_nothing_is_copied_and_gradients_flow():
     (back.wide.sum() + back.table.sum()).backward()
     assert record.wide.grad.eq(1).all()
     # On torch 2.16, tensordict's own unbatched tensors cut gradients.
-    if not hasattr(tensordict.UnbatchedTensor, "__tensor_flatten__"):
+    if not hasattr(peer.UnbatchedTensor, "__tensor_flatten__"):
         assert record.table.grad.eq(1).all()
 
 
