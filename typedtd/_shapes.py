@@ -18,6 +18,8 @@ def parse_dims(text: str) -> Dims:
     for token in tokens:
         if not _TOKEN.fullmatch(token) or token == "~_":
             raise ValueError(f"the shape {text!r} cannot have {token!r}. {_remedy(text)}")
+    if tokens[:1] in (["batch"], ["batch_size"]):
+        raise ValueError(f"a shape lists the dimensions after the batch: {' '.join(tokens[1:])!r}")
     if tokens.count("...") > 1:
         raise ValueError(f"the shape {text!r} has '...' twice. Keep one, and use '_' for the rest")
     if sum(token.startswith("~") for token in tokens) > 1:

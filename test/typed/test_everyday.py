@@ -68,6 +68,45 @@ def test_save_goes_by_the_suffix(clips, suffix, tmp_path):
     assert Clip.parse(part, rate=1).audio.equal(clips.audio)
 
 
+class Aligned(TypedTensorDict):
+    audio: Annotated[Tensor, "~samples"]
+    marks: Annotated[Tensor, torch.int64, "~frames"] | None = None
+
+
+def test_padding_by_key_and_to_a_length():
+    pair = Aligned.parse([{"audio": [1.0], "marks": []}, {"audio": [2.0, 3], "marks": [4]}])
+    padded = pair.to_padded_tensor({"marks": -100}, {"audio": "mask"}, length=3)
+    assert padded["audio"].tolist() == [[1, 0, 0], [2, 3, 0]]
+    assert padded["marks"].tolist() == [[-100] * 3, [4, -100, -100]]
+    assert padded["mask"].equal(padded["audio"] > 0)
+    with refused("audio: expected a length of at most 1", "1 row (1)"):
+        pair.to_padded_tensor(length=1)
+    with refused("the key of a ragged field", "mark"):
+        pair.to_padded_tensor({"mark": 1})
+
+
+@pytest.mark.parametrize(
+    ("slip", "hint"),
+    [
+        (lambda c: Aligned.parse([{"audio": [1.0], "marks": [1]}, {"audio": [2.0]}]), "takes []"),
+        (lambda c: Clip.parse([{**c[0], "rate": 1}, {**c[0], "rate": 2}]), "NonTensor[...]"),
+        (lambda c: Cloud.parse({"x": [[1.0], [1, 2]], "mu": [0.0]}, batch_size=[2]), "'~name'"),
+        (lambda c: c.split(0.8), "not the fraction"),
+        (lambda c: typedtd.cat(list(c)), "use stack"),
+        (lambda c: c.replace(rate=c), "Annotated[Tensor, Unbatched]"),
+        (lambda c: Clip.open(__file__), "with load()"),
+        (lambda c: typedtd.pad_sequence([Aligned(audio=torch.ones(2))]), "to_padded_tensor()"),
+        (
+            lambda c: type("A", (Cloud,), {"__annotations__": {"y": Annotated[Tensor, "batch 3"]}}),
+            "'3'",
+        ),
+    ],
+)
+def test_a_slip_is_told_its_fix(clips, slip, hint):
+    with refused(hint, error=Exception):
+        slip(clips)
+
+
 def test_parse_takes_a_frame():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame({"audio": [[0.5, 1], [2, 3]], "label": [0, 2], "speaker": ["a", "b"]})

@@ -66,7 +66,10 @@ def read_manifest(folder: FilePath) -> list[Shard]:
     path = Path(folder, MANIFEST)
     if not path.is_file():
         Path(folder).stat()
-        raise FileFormatError(f"{folder}: it is not a dataset, as it has no {MANIFEST}")
+        raise FileFormatError(
+            f"{folder}: it is not a dataset, as it has no {MANIFEST}"
+            + ". Read a file with load()" * Path(folder).is_file()
+        )
     try:
         if path.stat().st_size > MAX_HEADER:
             raise Damage(f"it is over the limit of {MAX_HEADER:,} bytes")

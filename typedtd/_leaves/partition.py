@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._compat import shares_memory
-from .ops import Rebatch, Shape, positions
+from .ops import Rebatch, Shape, bad_rows, positions
 
 
 class Choice(NamedTuple):
@@ -55,15 +55,18 @@ class Partition:
         """The length of each row, in the shape of the batch."""
         return self.offsets.diff().view(self.batch)
 
-    def mask(self) -> Tensor:
-        """Which places hold an element, when every row is padded to the longest."""
+    def mask(self, length: int | None = None) -> Tensor:
+        """Which places hold an element, when every row is padded to a length or to the longest."""
         lengths = self.lengths()
         longest = int(lengths.max()) if lengths.numel() else 0
+        if length is not None and longest > length:
+            raise bad_rows(lengths > length, f"a length of at most {length}", "a greater one")
+        longest = longest if length is None else length
         return torch.arange(longest, device=lengths.device) < lengths[..., None]
 
-    def places(self) -> Tensor:
+    def places(self, length: int | None = None) -> Tensor:
         """In the shape of `mask`, each element's number, and -1 for padding."""
-        mask = self.mask()
+        mask = self.mask(length)
         starts = self.offsets[:-1].view(*self.batch, 1)
         return (starts + torch.arange(mask.shape[-1], device=mask.device)).masked_fill(~mask, -1)
 

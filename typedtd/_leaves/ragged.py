@@ -205,7 +205,10 @@ class Ragged(Leaf):
             kept = (1,) * (len(batch) + self.values.ndim) * op.keepdim
             return op.fn(self.values).reshape(op.lead + kept)
         if op.dims != "feature":
-            hint = "Reduce over 'feature', or call to_padded_tensor() first"
+            hint = (
+                "Reduce over 'feature', or call to_padded_tensor() first. For all rows' elements "
+                "together, reduce the field's values()"
+            )
             raise mismatch("rows of one shape to reduce", self._describe(), hint)
         rows = self.rows() or [self.values.new_zeros([size or 1 for size in self.row_shape()])]
         each = op._replace(dims=None)
@@ -214,12 +217,12 @@ class Ragged(Leaf):
             reduced = reduced.narrow(len(op.lead), 0, 0)
         return reduced.reshape((*op.lead, *batch, *reduced.shape[len(op.lead) + 1 :]))
 
-    def padded(self, padding: complex) -> Tensor:
-        """The rows in one dense tensor, as long as the longest."""
+    def padded(self, padding: complex, length: int | None = None) -> Tensor:
+        """The rows in one dense tensor, of a length or as long as the longest."""
         rank = len(self.partition.batch)
         fill = from_number(padding, self.values.dtype, self.values.device)
         values = torch.cat([self.values, fill.expand(1, *self.values.shape[1:])])
-        return values[self.partition.places()].movedim(rank, rank + self.axis)
+        return values[self.partition.places(length)].movedim(rank, rank + self.axis)
 
     @classmethod
     def from_padded(cls, padded: Tensor, mask: Tensor, partition: Partition, axis: int) -> Ragged:

@@ -177,10 +177,12 @@ class Jagged(Composite, TensorDict):
             record._rename(op.left_of(self._names))
         return record
 
-    def _padded(self, padding: float) -> tuple[Any, dict[Any, Partition]]:
+    def _padded(self, fills: dict[Any, float], length: int | None) -> tuple[Any, Any]:
         partition, whole = self._data.partition, self._whole
-        rows = cat([whole, whole._filler(0, 1, padding)])
-        record = rows._rebatch(Index((partition.places(),), rows._batch).rebatch())
+        rows = cat([whole, whole._filler(0, 1, fills.get((), 0))])
+        places = partition.places(length)
+        places = places.masked_fill_(places < 0, len(whole))  # for index_select, which is quicker
+        record = rows._rows_at(places.view(-1).cpu())._reshaped(places.shape + whole._batch[1:])
         record._rename(self._names)
         return record, {(): partition}
 

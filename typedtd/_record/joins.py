@@ -140,6 +140,8 @@ def _joined(records: Iterable[_Record], dim: int, stacking: bool, out: Any) -> _
         raise ValueError("there are no records to join")
     if not isinstance(parts[0], Joins):
         raise TypeError(f"expected records to join, not {describe(parts[0])}")
+    if not stacking and not parts[0]._batch:
+        raise IndexError("records of batch size [] have no dimension to cat along; use stack")
     record = parts[0]._join(parts, Join(parts[0]._dim(dim, stacking), stacking=stacking), ())
     return record if out is None else out._receive(record, False)
 

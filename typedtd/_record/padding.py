@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _Into = TypeVar("_Into", bound="TensorCollection")
 MaskKey = NestedKey | Mapping[NestedKey, NestedKey]
+Fills = float | Mapping[Any, float]
 
 
 class Padding(Creation, Rekeying, Shapes):
@@ -53,44 +54,73 @@ class Padding(Creation, Rekeying, Shapes):
 
     @overload
     def to_padded_tensor(
-        self, padding: float = 0.0, mask_key: MaskKey | None = None, *, into: None = None
+        self,
+        padding: Fills = 0.0,
+        mask_key: MaskKey | None = None,
+        *,
+        length: int | None = None,
+        into: None = None,
     ) -> TensorDict: ...
     @overload
     def to_padded_tensor(
-        self, padding: float = 0.0, mask_key: MaskKey | None = None, *, into: type[_Into]
+        self,
+        padding: Fills = 0.0,
+        mask_key: MaskKey | None = None,
+        *,
+        length: int | None = None,
+        into: type[_Into],
     ) -> _Into: ...
     def to_padded_tensor(
-        self, padding: float = 0.0, mask_key: MaskKey | None = None, *, into: Any = None
+        self,
+        padding: Fills = 0.0,
+        mask_key: MaskKey | None = None,
+        *,
+        length: int | None = None,
+        into: Any = None,
     ) -> Any:
         """A record in which ragged fields, or a ragged batch dimension, are padded to the longest.
 
         Args:
-            padding: What fills the rest.
+            padding: What fills the rest; or a mapping of that by key, for fields other than 0.
             mask_key: Where to put a mask of the places that hold values. If the fields' lengths
                 differ, a mapping from a field's key to the key of its mask.
+            length: Pad to this instead. A longer row is an error.
             into: The class of the result, if not a plain record.
         """
-        record, partitions = self._padded(padding)
+        fills = padding.items() if isinstance(padding, Mapping) else [((), padding)]
+        by_path = {key and self._stored_path(to_path(key)): value for key, value in fills}
+        record, partitions = self._padded(by_path, length)
+        for path in filter(None, by_path):
+            _partition_of(partitions, path)
         wanted = mask_key if isinstance(mask_key, Mapping) else {}
-        masks = {key: _partition_of(partitions, field).mask() for field, key in wanted.items()}
+        masks = {
+            key: _partition_of(partitions, field).mask(length) for field, key in wanted.items()
+        }
         if mask_key is not None and not isinstance(mask_key, Mapping):
-            masks[mask_key] = _only_partition(partitions).mask()
+            masks[mask_key] = _only_partition(partitions).mask(length)
         for key in masks:
             if record._has(to_path(key)):
                 raise mismatch("a new key for the mask", repr(key))
         return converted(record._update(nest(masks.items()), False, False), into)
 
-    def _padded(self, padding: float) -> tuple[Any, dict[Path, Partition]]:
-        """A plain record, and how the rows of each ragged field were divided."""
+    def _padded(
+        self, fills: dict[Any, float], length: int | None
+    ) -> tuple[Any, dict[Path, Partition]]:
+        """A plain record, and how the rows of each ragged field were divided.
+
+        `fills` are by path, and the empty path has that of all other fields.
+        """
         partitions: dict[Path, Partition] = {}
 
         def padded(key: str, entry: Entry) -> Entry:
             if isinstance(entry, Ragged):
                 partitions[key,] = entry.partition
-                return entry.padded(padding)
+                return entry.padded(fills.get((key,), fills.get((), 0)), length)
             if not isinstance(entry, Padding):
                 return entry
-            child, inner = entry._padded(padding)
+            child, inner = entry._padded(
+                {path[1:]: fill for path, fill in fills.items() if path[:1] in ((), (key,))}, length
+            )
             partitions.update({(key, *path): partition for path, partition in inner.items()})
             return child
 
@@ -267,6 +297,9 @@ class _Padder:
 
     def _tensors(self, column: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
         for entry in column:
+            if isinstance(entry, Ragged):
+                hint = "Call stack() on the records, and then to_padded_tensor()"
+                raise mismatch("a dense tensor", describe(entry), hint)
             if not (isinstance(entry, Tensor) and -entry.ndim <= self._dim < entry.ndim):
                 raise mismatch(f"a dense tensor with a dimension {self._dim}", describe(entry))
         dim = self._dim % column[0].ndim

@@ -58,6 +58,8 @@ class Pieces(Entries, Joins):
         if type(split_size) is int and split_size > 0 and type(length) is int and length > 0:
             whole, rest = divmod(length, split_size)
             return self._cut([split_size] * whole + [rest] * (rest > 0), dim)
+        if isinstance(split_size, float):
+            raise TypeError(f"split takes numbers of rows, not the fraction {split_size}")
         size: Any = list(split_size) if isinstance(split_size, Sequence) else int(split_size)
         return self._cut([len(part) for part in probe((length,)).split(size)], dim)  # type: ignore[no-untyped-call]
 

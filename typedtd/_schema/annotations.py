@@ -167,7 +167,8 @@ def _spec(core: Any, extras: tuple[Any, ...]) -> Spec:
         if any(_is_tensor_only(extra) for extra in extras) or any(map(is_ragged, shape)):
             raise _Malformed(
                 "a nested record takes only its extra batch dimensions, none of them ragged, "
-                f'as in Annotated[{core.__name__}, "agents"]'
+                f'as in Annotated[{core.__name__}, "agents"]. For tensors that the batch shares, '
+                "declare each as Annotated[Tensor, Unbatched]"
             )
         return RecordSpec(core, shape)
     if origin in (MetaData, NonTensor):

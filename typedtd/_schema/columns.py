@@ -35,7 +35,11 @@ class Column(list[Any]):
 
         def repeated(cell: Any) -> None:
             if not same_value(cell, self.cells[0]):
-                raise mismatch(f"the first row's {brief(self.cells[0])} in all", brief(cell))
+                raise mismatch(
+                    f"the first row's {brief(self.cells[0])} in all",
+                    brief(cell),
+                    "For one value per row, declare it NonTensor[...]",
+                )
 
         map_rows(repeated, self.cells, self.batch)
         return self.cells[0]
@@ -43,7 +47,11 @@ class Column(list[Any]):
 
 def _present(cell: Any) -> None:
     if cell is UNSET:
-        raise mismatch("a value in every row", "nothing")
+        raise mismatch(
+            "a value in every row",
+            "nothing",
+            "Even an optional field is in all rows or none; a ragged one takes []",
+        )
 
 
 def _mapping(row: Any) -> Mapping[str, Any]:

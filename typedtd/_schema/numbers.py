@@ -114,7 +114,11 @@ def _blame_rows(value: Any, batch: Shape) -> None:
     def check(row: Any) -> None:
         shape, first = tuple(_read(row, None, ()).shape), measure(rows[0])
         if first is not None and shape != first:
-            raise mismatch(f"the first row's shape {list(first)}", f"shape {list(shape)}")
+            raise mismatch(
+                f"the first row's shape {list(first)}",
+                f"shape {list(shape)}",
+                "If rows differ in length, declare that dimension as '~name'",
+            )
 
     map_rows(check, rows, batch)
 

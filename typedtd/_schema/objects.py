@@ -56,7 +56,9 @@ class MetaSpec(Spec):
         if not isinstance(value, Leaf):
             value = MetaData._of(value, self.type)
         elif not isinstance(value, MetaData):
-            raise mismatch(f"one {self.type} for the whole batch", describe(value))
+            hint = "Metadata cannot be a record; declare each tensor Annotated[Tensor, Unbatched]"
+            hint *= isinstance(value, Branch)
+            raise mismatch(f"one {self.type} for the whole batch", describe(value), hint)
         elif value._type is not self.type:
             value = MetaData._of(value._value, self.type)
         if self.dim is not None and isinstance(value._value, int):

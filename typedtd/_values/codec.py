@@ -135,7 +135,8 @@ def encode(value: Any, depth: int = 0) -> Any:
         return {form.tag: encode(form.split(value), depth + 1)}
     state = value.value if isinstance(value, enum.Enum) else fields_of(value)
     if state is None and not isinstance(value, enum.Enum):
-        raise Unstorable(f"values of type {cls.__qualname__} have no stored form")
+        hint = "; declare it Annotated[Tensor, Unbatched]" * isinstance(value, torch.Tensor)
+        raise Unstorable(f"values of type {cls.__qualname__} have no stored form{hint}")
     hidden = {} if isinstance(value, enum.Enum) else hidden_state(value)
     return {"$object": encode([cls.__qualname__, state, *[hidden] * bool(hidden)], depth + 1)}
 

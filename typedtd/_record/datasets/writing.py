@@ -16,7 +16,7 @@ from ..._formats import FilePath
 from ..._formats.atomic import locked, sync_directory
 from ..._formats.manifest import MANIFEST, SHARD_NAME, Shard, read_manifest, write_manifest
 from ..._formats.writer import Packer
-from ..._leaves import Rows, describe
+from ..._leaves import Rows
 from ..._schema import Intake
 from ..buffers import zeroed
 from ..core import Core
@@ -89,7 +89,9 @@ class Writer(Generic[_Record]):
         """
         self._check_open()
         if not isinstance(rows, Core):
-            raise mismatch(self._cls.__name__, describe(rows))
+            raise mismatch(
+                self._cls.__name__, f"a {type(rows).__name__}", "Convert it with parse()"
+            )
         record: Any = rows._densified(torch.strided) if rows._members else rows
         if self._cls._schema is not None:
             record = self._cls._adopt(record, record._batch, Intake())

@@ -12,7 +12,6 @@ from typing_extensions import Self
 from ..._errors import mismatch, plural
 from ..._keys import NestedKey, Path, to_path
 from ..._leaves import Entry, Names, Reduction, Shape, describe
-from ..._leaves.partition import Partition
 from ..._schema import UNSET
 from ..collection import TensorCollection, TensorDict
 from ..core import Core, new, traits_of
@@ -181,8 +180,8 @@ class LazyStackedTensorDict(Writing):
             record._rename(self._names)
         return record
 
-    def _padded(self, padding: float) -> tuple[Any, dict[Any, Partition]]:
-        return self._densified(torch.jagged)._padded(padding)  # type: ignore[no-any-return]
+    def _padded(self, fills: dict[Any, float], length: int | None) -> tuple[Any, Any]:
+        return self._densified(torch.jagged)._padded(fills, length)  # type: ignore[no-any-return]
 
     def _flattened(self, start_dim: int = 0, end_dim: int = -1) -> Any:
         if -1 in self._batch[self._dim(start_dim) : self._dim(end_dim) + 1]:
