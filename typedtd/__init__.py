@@ -20,12 +20,12 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         Fault,
         FileFormatError,
         LockedError,
+        MessageError,
         SchemaError,
         StoreError,
         ValidationError,
     )
     from ._formats.maps import MemoryMappedTensor
-    from ._formats.wire import MessageError
     from ._keys import KEY_SEPARATOR, NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
     from ._leaves import (
         MetaData,

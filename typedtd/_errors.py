@@ -83,6 +83,12 @@ class FileFormatError(ValueError):
     __module__ = "typedtd"
 
 
+class MessageError(ValueError):
+    """A message from another process is truncated, too large or malformed."""
+
+    __module__ = "typedtd"
+
+
 class StoreError(OSError):
     """A store's server cannot be reached, has refused, or no longer has what it was given."""
 

@@ -59,6 +59,10 @@ class Storage(MutableMapping[str, Entry]):
         """A local record of the rows that an operation leaves; given keys, a plain one of those."""
         raise NotImplementedError
 
+    def put_row(self, index: int, row: Any) -> bool:
+        """Write a whole row at once, if that is quick and sure. On no, nothing has changed."""
+        return False
+
     def outline(self, key: str) -> Entry:
         """An entry, or something that describes itself as that would."""
         return self[key]

@@ -82,6 +82,8 @@ def replay():
             "batch = {key: value.to('cpu') for key, value in batch.items()}" + by_key,
         ],
     }
+    first, *others = cases["Whole data path"]
+    cases["The same, `packed=True`"] = [first.replace("256", "256, packed=True"), *others]
     return [[name, *cells(interleaved(s, space | {"row_": row}))] for name, s in cases.items()]
 
 
@@ -102,7 +104,7 @@ def splitting():
         pad = torch.nn.utils.rnn.pad_sequence
         return {k: pad(v.split(counts.tolist()), batch_first=True) for k, v in columns.items()}
 
-    for name, nested in (("`split_trajectories`", False), ("The same, `as_nested`", True)):
+    for name, nested in (("`split_trajectories`", False), ("The same, `as_nested=True`", True)):
         runs = [
             lambda nested=nested: split_trajectories(ours, as_nested=nested),
             lambda nested=nested: their_split(theirs.copy(), as_nested=nested),

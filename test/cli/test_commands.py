@@ -14,7 +14,7 @@ from torch import Tensor
 from schemas.rl import EnvInfo, Step
 from typedtd import Finite, NonTensor, TypedTensorDict, ValidationError, validator
 from typedtd._formats import RecordFile, reader
-from typedtd._record import validate_file
+from typedtd._record.validating import validate_file
 
 STEP = f"{ROOT / 'schemas' / 'rl.py'}:Step"
 

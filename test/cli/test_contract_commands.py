@@ -130,6 +130,14 @@ def test_lock_change_check_migrate(run, monkeypatch):
     ) == (1, True, False)
 
 
+def test_a_rename_is_told_of_was(run):
+    write("class Step(TypedTensorDict):\n    rew: X\n")
+    run("lock", "steps.py")
+    write("class Step(TypedTensorDict):\n    reward: X\n")
+    status, output = run("check", "steps.py")
+    assert status == 1 and 'field(was="old name")' in output
+
+
 def test_a_migration_needs_its_version():
     with refused("version=2", error=typedtd.SchemaError):
 

@@ -349,6 +349,23 @@ def test_a_nested_record_is_neither_lost_nor_copied_unseen(server, name, tmp_pat
     assert store.pop("inner")["x"].equal(mixed(ids_of(3)).inner.x)
 
 
+def test_writing_a_row_of_dense_tensors(server, name):
+    def dense(ids):
+        return mixed(ids).to_tensordict().select("wide", "inner", "id")
+
+    store, model = dense(ids_of(3)).to_store(name, server.url), dense(ids_of(3))
+    twin, row = TensorDict.from_store(name, server.url), dense(torch.tensor(9))
+    twin[0] = model[0] = row.select("id", "inner", "wide")
+    store[-1] = model[-1] = row.replace(wide=torch.rand(3, 2).T)
+    with refused("id: expected int64", unchanged=store):
+        store[1] = row.replace(id=torch.tensor(0.5))
+    del store["inner"], model["inner"]
+    with refused("another process", error=StoreError):
+        twin[1] = row
+    twin[1] = model[1] = row.exclude("inner")
+    assert listed(store.to_dict()) == listed(model.to_dict())
+
+
 def test_every_dtype(server, name):
     dtypes = {d for n, d in BY_NAME.items() if not n.startswith("q")}
     bits = {str(d): torch.randint(2, (3, 16), dtype=torch.uint8).view(d) for d in dtypes}

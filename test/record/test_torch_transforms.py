@@ -267,6 +267,7 @@ def test_check_values_under_compile():
         fast(-torch.ones(2))
 
 
+@pytest.mark.xfail(torch.__version__ < "2.13", reason="Dynamo 2.11 misses new class attributes")
 def test_forward_reference_first_used_under_compile():
     class Early(TypedTensorDict):
         late: "Late"

@@ -305,7 +305,7 @@ def test_signature_and_source():
         ("names", None),
     ]
     assert "x.dtype is" in inspect.getsource(Inner.__init__)
-    assert "x.dtype is" in inspect.getsource(Inner.x.fset)
+    assert "value.dtype is" in inspect.getsource(Inner.x.fset)
     with refused() as caught:
         Inner(x=None)
     assert "_self._construct(" in "".join(traceback.format_exception(caught.value))

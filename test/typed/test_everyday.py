@@ -107,6 +107,16 @@ def test_a_slip_is_told_its_fix(clips, slip, hint):
         slip(clips)
 
 
+def test_a_class_of_very_many_fields():
+    hints = {f"f{at}": Annotated[Tensor, torch.float32, ""] for at in range(100)}
+    Wide = type("Wide", (TypedTensorDict,), {"__annotations__": hints})
+    values = {name: torch.rand(2) for name in hints}
+    assert Wide(**values).f99 is values["f99"]
+    values["f_7"] = values.pop("f7")
+    with refused("f7: expected a tensor", "f_7: expected a field", "f8: expected float32"):
+        Wide(**values | {"f8": torch.ones(2).long()})
+
+
 def test_parse_takes_a_frame():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame({"audio": [[0.5, 1], [2, 3]], "label": [0, 2], "speaker": ["a", "b"]})

@@ -82,7 +82,7 @@ def _class(cls: Any, snapshot: Path) -> Iterator[Finding]:
         # The remedy for stored data includes the one for code.
         if sum(other.startswith(remedy) for other in remedies) == 1:
             yield finding("notice", f"To go ahead, {remedy}; then run `typedtd lock`")
-    if any("Did you mean" in str(change) for change in found) and remedies:
+    if remedies and all(any(f": {w}" in str(c) for c in found) for w in ("removed", "added")):
         yield finding("notice", 'If a field was renamed, give it field(was="old name") instead')
     if found and not remedies:
         yield finding("notice", "Run `typedtd lock` to record this")

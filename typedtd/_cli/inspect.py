@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Iterator
 
 from .._errors import brief, dotted, plural
-from .._formats import RecordFile
 from .._formats.kinds import format_of, record_files
 from .._formats.manifest import read_manifest
+from .._formats.reader import RecordFile
 from .._keys import Path
 from .._leaves import Branch, describe
 from .._record import load

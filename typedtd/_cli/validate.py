@@ -10,9 +10,10 @@ from typing import Any
 
 from .._data import Source
 from .._errors import Fault, ValidationError, plural
-from .._formats import RecordFile
 from .._formats.kinds import format_of
-from .._record import Core, TensorDict, validate_file
+from .._formats.reader import RecordFile
+from .._record import Core, TensorDict
+from .._record.validating import validate_file
 from .._typed.migrations import needs_migration
 from .outcome import CannotRun, Exit, each_file, progress
 from .targets import find_class, is_target

@@ -10,9 +10,10 @@ from typing import Any
 from .._contract import build_class
 from .._contract.changes import key_of
 from .._errors import Fault, FileFormatError, ValidationError
-from .._formats import FilePath, RecordFile
+from .._formats import FilePath
 from .._formats.kinds import format_of, record_files
 from .._formats.manifest import read_manifest
+from .._formats.reader import RecordFile
 from .._keys import Path
 from .._leaves import Shape
 from .._record import TensorCollection, cat

@@ -1,8 +1,5 @@
-"""Files. This layer knows leaves and schemas, and not records."""
+"""Files and messages. This layer knows leaves and schemas, and not records."""
 
-from .reader import RecordFile
-from .safetensors import FilePath
-from .unpacker import Window
-from .writer import write_record
+from .maps import FilePath
 
-__all__ = ["FilePath", "RecordFile", "Window", "write_record"]
+__all__ = ["FilePath"]

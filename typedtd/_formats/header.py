@@ -1,4 +1,4 @@
-"""The members of a safetensors header's metadata that make the file a record file."""
+"""The members of a safetensors header's metadata that make a record file, and a limit."""
 
 from typing import Final
 
@@ -10,3 +10,6 @@ CHECKSUMS_KEY: Final = "typedtd.checksums"
 
 OPEN = "-" * 8
 """In place of the header's checksum: the file has been mapped for writing, and has none."""
+
+MAX_BYTES: Final = 1 << 34
+"""The largest message that is accepted, unless the receiver says otherwise."""

@@ -17,13 +17,12 @@ from torch import Tensor
 from .._dtypes import dtype_name
 from .._errors import brief
 from .._leaves import Shape
+from .header import MAX_BYTES as MAX_BYTES
 from .safetensors import MAX_HEADER, Damage, Stored, parse_json, parse_shape
 from .unpacker import Unpacker, member_of, parse_form
 
 MAGIC: Final = b"TTDW"
 VERSION: Final = 1
-MAX_BYTES: Final = 1 << 34
-"""The largest message that is accepted, unless the receiver says otherwise."""
 FRAME_BYTES = 1 << 26
 """Between two peers, a descriptor or a body travels in pieces of this size."""
 
@@ -41,12 +40,6 @@ _FIELDS = struct.Struct("<4sHHQQ8s8s4x")
 HEADER_BYTES: Final = _FIELDS.size + 4
 
 _CACHED_BYTES = 1 << 18
-
-
-class MessageError(ValueError):
-    """A message from another process is truncated, too large or malformed."""
-
-    __module__ = "typedtd"
 
 
 def digest_of(data: bytes) -> bytes:

@@ -125,6 +125,16 @@ class Layout:
         """For a record and a group, the keys that the record has there, with their positions."""
         for path, (group_index, at) in self.places.items():
             self.siblings.setdefault((path[:-1], group_index), []).append((path[-1], at))
+        self.forms = {
+            path: [tuple(item) for item in items.values() if isinstance(item, Column)]
+            for path, items in self.keys.items()
+        }
+        """For a record, the dtype and shape of each of its columns."""
+        self.plans = {
+            path: [(key, self.places.get((*path, key))) for key in items]
+            for path, items in self.keys.items()
+        }
+        """For a record, its keys with the places of those that are columns."""
         schemas = [node.cls._schema for node in self.nodes.values() if node.cls._schema]
         self.scans = any([schema.check_values for schema in schemas])
         """Whether a write has to look at values."""

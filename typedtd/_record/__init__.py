@@ -5,7 +5,6 @@ from .collection import TensorCollection, TensorDict
 from .core import Core
 from .functions import load
 from .joins import cat, stack
-from .validating import validate_file
 from .views import Live
 
 __all__ = [
@@ -16,5 +15,4 @@ __all__ = [
     "cat",
     "load",
     "stack",
-    "validate_file",
 ]

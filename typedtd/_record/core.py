@@ -406,7 +406,7 @@ class Core(Branch):
         if self._is_remote:
             return self._dense()._moved(device, non_blocking)  # type: ignore[no-any-return]
         stays = all([tensor.device == device for tensor in self._tensors()])
-        record = self._aliased(move) if stays else self._map(move)
+        record = self._copy() if stays else self._map(move)
         record._label(device)
         return record
 

@@ -12,8 +12,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._errors import Fault, ValidationError
-from .._formats import FilePath, RecordFile, write_record
-from .._formats.kinds import foreign_kind, format_of
+from .._formats import FilePath
 from .._formats.maps import map_of
 from .._layers import above
 from .._leaves import Shape, Tree, as_leaf
@@ -46,6 +45,8 @@ class Files(Core):
             layout: With "rows", the file holds packed rows, and loads as such.
             format: "tensordict" writes a directory that tensordict can load instead.
         """
+        from .._formats.kinds import foreign_kind
+
         if format == "tensordict" and layout == "fields":
             from .interop import tensordict_dirs
 
@@ -67,6 +68,8 @@ class Files(Core):
         return self
 
     def _save(self, path: FilePath, layout: Any, blank: bool = False) -> None:
+        from .._formats.writer import write_record
+
         record = self._dense() if self._is_remote else self
         record._check_deeply()
         if checked_layout(layout) == "rows" and getattr(record._data, "block", None) is None:
@@ -95,6 +98,8 @@ class Files(Core):
             verify: Read the whole file now, and compare it with its checksums.
             allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
         """
+        from .._formats.kinds import format_of
+
         kind = format_of(path)
         if verify and kind not in ("safetensors", "dataset"):
             warnings.warn(f"{path} has no checksums to verify", stacklevel=2)
@@ -115,6 +120,9 @@ class Files(Core):
         allow_pickle: bool = False,
     ) -> tuple[Any, Any, Callable[[], None]]:
         """A record; and if it is writable, its map and what seals the file again."""
+        from .._formats.kinds import format_of
+        from .._formats.reader import RecordFile
+
         if os.path.isdir(path) and format_of(path) == "tensordict":  # noqa: PTH112
             from .interop import tensordict_dirs
 

@@ -15,7 +15,6 @@ from .._compat import has_storage, storage_of
 from .._errors import LockedError, mismatch
 from .._formats import FilePath
 from .._formats.maps import BareMap, Map, is_shared_storage, map_of, temporary_path
-from .._formats.seal import resume
 from .._schema import Intake
 from .buffers import gathered, zeroed
 from .core import Device, to_device
@@ -193,6 +192,8 @@ class _Sealing(Bracket):
         self._mapped, self._seal = mapped, seal
 
     def begin(self) -> None:
+        from .._formats.seal import resume
+
         if self._mapped is not None:
             resume(self._mapped)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +20,8 @@ from .core import Core, Traits, new, traits_of
 
 _unbind_copy: Any = torch.unbind_copy
 _copy_all = foreach("copy_")
+_form = attrgetter("dtype", "shape")
+_TENSOR = {Tensor}
 
 
 class Block:
@@ -123,21 +126,24 @@ class Block:
     def unpacked(self, traits: Traits | None) -> Any:
         """An ordinary record of contiguous copies of the fields."""
         copies = [_unbind_copy(self._stacked(group)) for group in self.layout.groups]
-        return Block(self.layout, self.buffer, self.rest, traits)._holding(copies, ())
+        block = (
+            self if traits is self.traits else Block(self.layout, self.buffer, self.rest, traits)
+        )
+        return block._holding(copies, (), tuple(self.buffer.shape)[:-1])
 
-    def _holding(self, copies: list[Any], path: Path) -> Any:
-        layout, data = self.layout, {}
-        for key, item in layout.keys[path].items():
-            here = (*path, key)
-            if item is None:
-                data[key] = as_leaf(self.rest[here])._map(Tensor.contiguous)
-            elif type(item) is Column:
-                group, at = layout.places[here]
-                data[key] = copies[group][at]
+    def _holding(self, copies: list[Any], path: Path, batch: Shape) -> Any:
+        layout, data, traits = self.layout, {}, self.traits
+        for key, place in layout.plans[path]:
+            if place is not None:
+                data[key] = copies[place[0]][place[1]]
+            elif (*path, key) in layout.nodes:
+                data[key] = self._holding(copies, (*path, key), batch)
             else:
-                data[key] = self._holding(copies, here)
-        model = self.record(path)
-        return new(type(model), data, model._batch, model._traits)
+                data[key] = as_leaf(self.rest[(*path, key)])._map(Tensor.contiguous)
+        node = layout.nodes[path]
+        if path and (traits or any(node.names)):
+            traits = self.nested_traits(node)
+        return new(node.cls, data, batch + node.extra, traits)
 
     # Writing rows. Like the shortcuts, these answer yes or no.
 
@@ -153,7 +159,7 @@ class Block:
                 return False
         source = theirs.buffer
         if type(index) is int:
-            if not -len(buffer) <= index < len(buffer) or source.shape != buffer.shape[1:]:
+            if not -buffer.shape[0] <= index < buffer.shape[0] or source.shape != buffer.shape[1:]:
                 return False
         else:
             parsed = Index.parse(index, tuple(buffer.shape)[:-1])
@@ -167,7 +173,8 @@ class Block:
     def _put_row(self, index: int, row: Core) -> bool:
         """Pack it in a spare row, whose views are kept, and copy that."""
         buffer, sources = self.buffer, []  # type: ignore[var-annotated]
-        if not (-len(buffer) <= index < len(buffer) and self._collect(row, (), sources)):
+        size = buffer.shape[0]
+        if not (-size <= index < size and self._collect(row, (), sources)):
             return False
         if not can_fuse(sources):
             return False
@@ -193,6 +200,9 @@ class Block:
         items, data = self.layout.keys[path], row._data
         if len(data) != len(items) or row._batch != self.layout.nodes[path].extra:
             return False
+        if len(forms := self.layout.forms[path]) == len(items):  # only columns, which is quicker
+            sources += (tensors := [*map(data.get, items)])
+            return {*map(type, tensors)} <= _TENSOR and [*map(_form, tensors)] == forms
         for key, item in items.items():
             entry = data.get(key)
             if type(item) is Column:

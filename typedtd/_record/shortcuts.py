@@ -102,6 +102,8 @@ def put_quickly(record: Core, index: Any, rows: Core) -> bool:
         return False
     if (block := getattr(record._data, "target", None)) and block.put(index, rows):
         return True
+    if record._is_remote:
+        return kind is int and record._storage.put_row(index, rows)
     if kind is int:
         fits = -batch[0] <= index < batch[0] and rows._batch == batch[1:]
     elif kind is slice:

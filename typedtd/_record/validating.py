@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from .._errors import FIRST_ROWS, Fault, ValidationError
-from .._formats import RecordFile, Window
+from .._formats.reader import RecordFile
+from .._formats.unpacker import Window
 from .._leaves import Shape, Tree
 from .._schema import Intake, audit
 from .core import Core, batch_of

@@ -125,7 +125,6 @@ class RowsSpec(Spec):
         return Rows._of([make() for _ in range(math.prod(scope.batch))], scope.batch)
 
 
-@dataclass(frozen=True)
 class ObjectSpec(RowsSpec):
     """A `TensorClass`'s bare `T`: one value for all rows, until they differ."""
 

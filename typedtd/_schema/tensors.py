@@ -156,7 +156,6 @@ class TensorSpec(Spec):
         return factory((*self._batch(scope), *scope.sizes(self.shape or ())))
 
 
-@dataclass(frozen=True)
 class UnbatchedSpec(TensorSpec):
     """A tensor without batch dimensions."""
 
@@ -174,13 +173,12 @@ class UnbatchedSpec(TensorSpec):
         return super().convert(value.tensor if isinstance(value, UnbatchedLeaf) else value, scope)
 
 
-@dataclass(frozen=True)
 class RaggedSpec(TensorSpec):
     """A tensor whose rows differ in the length of one axis."""
 
     kind: ClassVar[str] = "ragged"
 
-    shape: Dims = ()
+    shape: Dims
 
     @property
     def name(self) -> str:

@@ -24,7 +24,6 @@ from .._record.core import (
     traits_of,
 )
 from .._record.files import Layout, checked_layout
-from .._record.interop.tensordict_objects import ForeignContainer, is_foreign, viewed
 from .._record.lazy import LazyStackedTensorDict
 from .._record.packed import pack
 from .._schema import Intake, Schema, SchemaInfo, Scope, describe_schema, to_columns
@@ -37,6 +36,7 @@ from .migrations import needs_migration, upgraded
 from .pydantic_field import core_schema
 
 if TYPE_CHECKING:
+    from .._record.interop.tensordict_objects import ForeignContainer
 
     class _BatchSizeField:
         def __get__(self, record: object, owner: object = None, /) -> torch.Size: ...
@@ -188,6 +188,8 @@ class _Typed(TensorCollection):
         """
         if isinstance(tensordict, TensorCollection):
             return cls._checked_view(tensordict)
+        from .._record.interop.tensordict_objects import is_foreign, viewed
+
         if is_foreign(tensordict):
             return cls._checked_view(viewed(tensordict, cls._schema))
         raise TypeError(

@@ -107,7 +107,7 @@ class _Undefined(Exception):  # noqa: N818
 
 def _option(cls: RecordMeta, name: str) -> Any:
     for owner in cls.__mro__:
-        if name in vars(owner).get("_options", ()):
+        if isinstance(owner, RecordMeta) and name in vars(owner).get("_options", ()):
             return vars(owner)["_options"][name]
     return (OPTIONS | CONVENTIONS)[name]
 
@@ -220,7 +220,8 @@ def _build(cls: Any) -> None:
         for name, declared in _all_declared(cls).items()
     ]
     _check_conventions(cls, fields)
-    members = [item for owner in reversed(cls.__mro__) for item in vars(owner).items()]
+    owners = [owner for owner in cls.__mro__ if not owner.__module__.startswith("typedtd._record.")]
+    members = [item for owner in reversed(owners) for item in vars(owner).items()]
     validators = tuple(dict.fromkeys(name for name, member in members if is_validator(member)))
     options = {name: _option(cls, name) for name in OPTIONS}
     options |= {"autocast": _option(cls, "autocast"), "lenient": cls._lenient}
@@ -290,8 +291,7 @@ def _complete(cls: Any) -> None:
 def _defer(cls: Any) -> None:
     def __init__(self: Any, /, *given: Any, **values: Any) -> None:  # noqa: N807
         _complete(cls)
-        init = cls._init  # torch 2.11 cannot trace it as a method of the class
-        init(self, *given, **values)
+        cls._init(self, *given, **values)
 
     cls.__init__ = __init__
     cls._schema, cls.__signature__ = _Pending("_schema"), _Pending("__signature__")

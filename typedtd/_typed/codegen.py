@@ -42,7 +42,7 @@ _GLOBALS: dict[str, Any] = {
 }
 
 _INIT = """\
-def __init__(_self, /, {parameters}batch_size=None, device=None, names=None, **_others):
+def __init__(_self, /, {parameters}batch_size=None, device=None, names=None, **_others):{taken}
     _data = None
     try:
         if (
@@ -84,21 +84,44 @@ def _fits(_data, _batch):{reads}
         return False
 """
 
-_SETTER = """\
-def _set_{name}(_self, {name}):
-    _data, _batch, _traits = _self._data, _self._batch, _self._traits
-    try:
-        if (
-            _type(_data) is _dict
-            and {condition}
-            and (_traits is None or not _traits.locked and _traits.device in (None, {name}.device))
-        ):
-            _data[_key_{at}] = {name}
-            return
-    except _Misfit:
-        pass
-    _self._assign(_key_{at}, {name})
+# Fields of one form share these, as compiling is most of what a new class costs.
+_ACCESSORS = """\
+def _accessors(_key, _dtype, _tail):
+    def get(_self):
+        return {value}
+
+    def set(_self, value):{quickly}
+        _self._assign(_key, value)
+
+    return get, set
 """
+
+_QUICKLY = """
+        _data, _batch, _traits = _self._data, _self._batch, _self._traits
+        try:
+            if (
+                _type(_data) is _dict
+                and {condition}
+                and (
+                    _traits is None
+                    or not _traits.locked and _traits.device in (None, value.device)
+                )
+            ):
+                _data[_key] = value
+                return
+        except _Misfit:
+            pass"""
+
+_MOST_PARAMETERS = 48  # Python finds each keyword's parameter by a search, which is quadratic
+
+_accessor_makers: dict[str, Any] = {}
+
+
+def _run(source: str, title: str, space: dict[str, Any]) -> dict[str, Any]:
+    filename = f"<typedtd generated {title} #{next(_serial)}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec"), space)  # noqa: S102
+    return space
 
 
 class Generated:
@@ -115,11 +138,7 @@ class Generated:
         for at, field in enumerate(self._fields):
             self._globals[f"_key_{at}"] = field.key
         self._conditions = [self._condition(at, field) for at, field in enumerate(self._fields)]
-        accessors = [self._accessors(at, field) for at, field in enumerate(self._fields)]
-        source = "\n\n".join([self._init(has_hook), self._fits(), *accessors])
-        filename = f"<typedtd generated {qualname} #{next(_serial)}>"
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        exec(compile(source, filename, "exec"), self._globals)  # noqa: S102
+        _run(f"{self._init(has_hook)}\n\n{self._fits()}", qualname, self._globals)
         self.init = self._globals["__init__"]
         self.init.__qualname__ = f"{qualname}.__init__"
         self.init.__signature__ = _signature(self._fields, positional)
@@ -127,7 +146,11 @@ class Generated:
 
     def accessor(self, field: Field) -> property:
         """The property of a field."""
-        getter, setter = (self._globals[f"_{verb}_{field.name}"] for verb in ("get", "set"))
+        source, facts = self._accessors(field), field.spec.facts() if self._is_inline(field) else {}
+        if source not in _accessor_makers:
+            _accessor_makers[source] = _run(source, "accessors", dict(_GLOBALS))["_accessors"]
+        dtype = getattr(facts.get("dtype"), "members", facts.get("dtype"))
+        getter, setter = _accessor_makers[source](field.key, dtype, facts.get("shape"))
         return property(
             getter, setter, lambda record: record.__delitem__(field.key), field.spec.describe()
         )
@@ -143,7 +166,10 @@ class Generated:
         if not self._is_inline(field):
             taken = self._taken(at, field)
             return f"{field.name} is not _UNSET and (_entry_{at} := {taken}) is not None"
-        return " and ".join([*self._dtype_tests(at, field), *self._shape_tests(at, field)])
+        dtype = field.spec.facts()["dtype"]
+        self._globals[f"_dtype_{at}"] = getattr(dtype, "members", dtype)
+        tests = self._dtype_tests(field, field.name, f"_dtype_{at}")
+        return " and ".join([*tests, *self._shape_tests(at, field, field.name)])
 
     def _taken(self, at: int, field: Field) -> str:
         """The entry of a field that is not a dense tensor."""
@@ -156,26 +182,23 @@ class Generated:
         fits += f" and _type({name}._data) is _dict"
         return f"({name} if {fits} else {taken})"
 
-    def _dtype_tests(self, at: int, field: Field) -> list[str]:
+    @staticmethod
+    def _dtype_tests(field: Field, local: str, expected: str) -> list[str]:
         dtype = field.spec.facts()["dtype"]
-        tests = [f"_type({field.name}) is _Tensor"]
+        tests = [f"_type({local}) is _Tensor"]
         if dtype is not None:
-            is_family = isinstance(dtype, Family)
-            self._globals[f"_dtype_{at}"] = dtype.members if is_family else dtype
-            tests.append(f"{field.name}.dtype {'in' if is_family else 'is'} _dtype_{at}")
+            tests.append(f"{local}.dtype {'in' if isinstance(dtype, Family) else 'is'} {expected}")
         return tests
 
-    def _shape_tests(self, at: int, field: Field, hoist: bool = True) -> list[str]:
+    def _shape_tests(self, at: int, field: Field, local: str) -> list[str]:
         dims = field.spec.facts()["shape"]
         dims = ("...",) if dims is None else dims
         if all(isinstance(dim, int) for dim in dims):
-            shape = f"_batch + {dims}" if dims else "_batch"
-            if hoist and dims:
-                shape = self._tails.setdefault(dims, f"_shape_{len(self._tails)}")
-            return [f"{field.name}.shape == {shape}"]
+            shape = self._tails.setdefault(dims, f"_shape_{len(self._tails)}") if dims else "_batch"
+            return [f"{local}.shape == {shape}"]
         open_ended = "..." in dims
         tests = [
-            f"_len(_sizes := _tuple({field.name}.shape)) {'>=' if open_ended else '=='} "
+            f"_len(_sizes := _tuple({local}.shape)) {'>=' if open_ended else '=='} "
             f"_len(_batch) + {len(dims) - open_ended}",
             "_sizes[: _len(_batch)] == _batch",
         ]
@@ -228,7 +251,13 @@ class Generated:
             conditions.insert(0, (False, "False  # only the ordinary checks scan values"))
         steps = "".join(f"\n{step}" for step in _in_order(defaults))
         parameters = "".join(f"{field.name}=_UNSET, " for field in self._fields)
+        taken = ""
+        if len(self._fields) > _MOST_PARAMETERS and not self._positional:
+            parameters = ""
+            for at, field in enumerate(self._fields):
+                taken += f"\n    {field.name} = _others.pop(_field_{at}, _UNSET)"
         return _INIT.format(
+            taken=taken,
             parameters=f"{parameters}*, " if self._positional else f"*, {parameters}",
             implied=self._implied_batch(),
             prelude=self._prelude(),
@@ -268,21 +297,21 @@ class Generated:
             conditions="".join(f"\n            and {condition}" for condition in conditions),
         )
 
-    def _accessors(self, at: int, field: Field) -> str:
-        name, read = field.name, self._lazy or not self._is_inline(field)
-        lookup = f"_self._data.get(_key_{at})" if field.optional else f"_self._data[_key_{at}]"
-        value = f"_self._value(_key_{at}, {lookup}, False)" if read else lookup
-        getter = f"def _get_{name}(_self):\n    return {value}\n\n\n"
+    def _accessors(self, field: Field) -> str:
+        read = self._lazy or not self._is_inline(field)
+        lookup = "_self._data.get(_key)" if field.optional else "_self._data[_key]"
+        value = f"_self._value(_key, {lookup}, False)" if read else lookup
         if not self._is_inline(field) or self._schema.frozen or self._schema.check_values:
-            return (
-                f"{getter}def _set_{name}(_self, {name}):\n    _self._assign(_key_{at}, {name})\n"
-            )
+            return _ACCESSORS.format(value=value, quickly="")
+        dims = field.spec.facts()["shape"]
         if field.key in self._schema.linked:  # its old shape is known to suit the other fields
-            shape_tests = [f"_key_{at} in _data", f"{name}.shape == _data[_key_{at}].shape"]
+            shape_tests = ["_key in _data", "value.shape == _data[_key].shape"]
+        elif dims is not None and all(isinstance(dim, int) for dim in dims):
+            shape_tests = ["value.shape == _batch + _tail"]
         else:
-            shape_tests = self._shape_tests(at, field, hoist=False)
-        condition = " and ".join([*self._dtype_tests(at, field), *shape_tests])
-        return getter + _SETTER.format(name=name, at=at, condition=condition)
+            shape_tests = self._shape_tests(0, field, "value")
+        condition = " and ".join([*self._dtype_tests(field, "value", "_dtype"), *shape_tests])
+        return _ACCESSORS.format(value=value, quickly=_QUICKLY.format(condition=condition))
 
 
 def _in_order(ranked: Sequence[tuple[int, str]]) -> list[str]:

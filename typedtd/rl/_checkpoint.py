@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._errors import FileFormatError, brief
-from .._formats import FilePath, RecordFile
+from .._formats import FilePath
+from .._formats.reader import RecordFile
 from .._leaves import MetaData, UnbatchedTensor, as_leaf
 from .._record import TensorDict
 from .._typed import TypedTensorDict

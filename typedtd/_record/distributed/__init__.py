@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from typing_extensions import Self
 
 from ..._compat import show_to_ddp
-from ..._formats.wire import MAX_BYTES
+from ..._formats.header import MAX_BYTES
 from ..._layers import on_first_use
 from ..core import Core, Device, to_device
-from . import classes
+from . import registry
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, ReduceOp
@@ -39,7 +39,7 @@ class Distributed(Core):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        classes.register(cls)
+        registry.register(cls)
 
     def broadcast(
         self,

@@ -13,10 +13,7 @@ from ..._formats.wire import NOTHING, digest_of
 from ..._schema import describe_schema
 from ..._schema.agreement import disagreements
 from ..core import Core
-
-_defined: dict[str, list[weakref.ref[Any]]] = {}
-generation = 0
-"""Rises with each new class, after which a name may stand for another."""
+from .registry import named
 
 
 class Identity(NamedTuple):
@@ -29,14 +26,6 @@ class Identity(NamedTuple):
 
 _identities: weakref.WeakKeyDictionary[type, Identity] = weakref.WeakKeyDictionary()
 _PLAIN = Identity(None, NOTHING)
-
-
-def register(cls: type) -> None:
-    """Let records arrive as a class."""
-    global generation
-    generation += 1
-    alive = [ref for ref in _defined.get(cls.__name__, ()) if ref() is not None]
-    _defined[cls.__name__] = [weakref.ref(cls), *alive]
 
 
 def identity_of(cls: Any) -> Identity:
@@ -56,7 +45,7 @@ def class_for(sent: Any, wanted: Any, where: str) -> Any:
         return wanted if wanted._schema else Core._plain
     name, schema = member_of(sent, "name", str), member_of(sent, "schema", dict)
     errors = []
-    for cls in [wanted] if wanted._schema else _named(name, sent.get("module")):
+    for cls in [wanted] if wanted._schema else named(name, sent.get("module")):
         ours: Any = identity_of(cls).data
         try:
             faults = disagreements(ours["schema"], schema, where)
@@ -68,10 +57,3 @@ def class_for(sent: Any, wanted: Any, where: str) -> Any:
     if errors:
         raise errors[0]
     return Core._plain
-
-
-def _named(name: str, module: Any) -> list[Any]:
-    """Those of the sender's module first, and then the newest first."""
-    classes = [ref() for ref in _defined.get(name, ())]
-    typed = [c for c in classes if c and c._schema and "_dense_class" not in vars(c)]
-    return sorted(typed, key=lambda cls: cls.__module__ != module)

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from ..._compat import foreach
 from ..._dtypes import dtype_name
-from ..._errors import Fault, LockedError, ValidationError, brief
+from ..._errors import Fault, LockedError, MessageError, ValidationError, brief
 from ..._formats import wire
 from ..._formats.safetensors import Damage, parse_json
 from ..._formats.unpacker import Unpacker, member_of
-from ..._formats.wire import Contents, Header, MessageError, Plan
+from ..._formats.wire import Contents, Header, Plan
 from ..._formats.writer import Packer
 from ..._keys import Path
 from ..._leaves import Branch, MetaData, Shape, Tree
 from ..._schema import Intake, RecordSpec, Schema
 from ..core import Core, new, to_names
-from . import classes
+from . import registry
 from .classes import class_for, identity_of
 from .structure import IMMUTABLE, by_structure, is_uneven, parted
 
@@ -200,10 +200,10 @@ def decode(
 ) -> Any:
     """A record around a body's tensors, for a receiver of the class `wanted`."""
     generation, builder = plan.builders.get(wanted, (-1, None))
-    if generation == classes.generation and builder is not None:
+    if generation == registry.generation and builder is not None:
         record = builder.build(tensors)
     else:
-        generation, unpacker = classes.generation, _ClassUnpacker(plan, tensors, wanted, where)
+        generation, unpacker = registry.generation, _ClassUnpacker(plan, tensors, wanted, where)
         with explaining(where):
             record = unpacker.whole(plan.root, None)
             record = record if plan.stack is None else _restacked(record, plan.stack)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from ..._errors import LockedError, ValidationError, missing_extra
-from ..._formats.wire import MAX_BYTES, MessageError, Plan, empty_buffer
+from ..._errors import LockedError, MessageError, ValidationError, missing_extra
+from ..._formats.wire import MAX_BYTES, Plan, empty_buffer
 from ..._leaves import run
 from ..core import Core, Device, to_device
 from .classes import class_for

@@ -164,6 +164,11 @@ def _spans(run: Sequence[Column], places: list[int]) -> Iterator[Span]:
 
 
 def _bytes_of(tensor: Tensor, rows: int, size: int) -> Any:
+    if rows == 1 and tensor.is_cpu:
+        try:
+            return np.frombuffer(tensor.numpy().tobytes(), np.uint8)[None]
+        except (TypeError, RuntimeError):  # NumPy lacks the dtype, or it requires grad
+            pass
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     flat = tensor.as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().reshape(rows, size)

@@ -20,6 +20,7 @@ from ..views import Fetched
 from .columns import Node
 from .handle import Handle, Place
 from .reading import entry_of, read, type_of
+from .shortcut import RowPlan
 from .writing import staged, staged_rows
 
 
@@ -66,6 +67,7 @@ class Stored(Storage):
         self._is_retired = False
         self._seen: tuple[Node | None, Node] = (None, {})
         """The last header in which this was the record at its place, and its node there."""
+        self._plan: tuple[bytes, RowPlan | None] = (b"", None)
 
     @property
     def note(self) -> str:  # type: ignore[override]
@@ -101,7 +103,8 @@ class Stored(Storage):
     @property
     def nodes(self) -> dict[str, Node]:
         """Those of the entries."""
-        nodes: dict[str, Node] = self.node()["entries"]
+        seen, node = self._seen
+        nodes: dict[str, Node] = (node if seen is self.handle.state[1] else self.node())["entries"]
         return nodes
 
     def __contains__(self, key: object) -> bool:
@@ -212,6 +215,14 @@ class Stored(Storage):
                 storage = child._data
                 storage._is_retired, storage._seen = True, (None, {})
                 storage._retire(list(storage._nested))
+
+    def put_row(self, index: int, row: Any) -> bool:
+        token, document = self.handle.state
+        if len(self.place) > 1 or not -self.batch[0] <= index < self.batch[0]:
+            return False
+        if (known := self._plan)[0] != token:
+            known = self._plan = token, RowPlan.of(self.handle, self.place, self.node(document))
+        return known[1] is not None and known[1].put(self.handle, token, index % self.batch[0], row)
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         self.handle.check_writable(self.place)

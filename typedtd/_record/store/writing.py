@@ -47,12 +47,15 @@ def staged_rows(storage: Stored, index: Index, values: Changes, mode: Mode) -> W
             and node["kind"] == "tensor"
             and value.dtype is BY_NAME[node["dtype"]]
             and value.layout is torch.strided
+            and not value.is_meta
             and list(value.shape) == lead + node["shape"]
         ):
-            ready[key] = value
+            ready[key] = Column(node, places, value)
     if others := {key: value for key, value in values.items() if key not in ready}:
-        ready |= _checked(storage, places, others, mode, whole=not index.key)
-    return staged(storage, token, ready, places, whole=not index.key)
+        others = _checked(storage, places, others, mode, whole=not index.key)
+    write = staged(storage, token, others, places, whole=not index.key)
+    write.columns += ready.values()
+    return write
 
 
 def _checked(storage: Stored, places: Tensor, values: Changes, mode: Mode, whole: bool) -> Changes:
