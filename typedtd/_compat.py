@@ -29,6 +29,7 @@ __all__ = [
     "MappingKey",
     "assert_in_graph",
     "can_fuse",
+    "clone_all",
     "crossing_vmap",
     "default_collate_fn_map",
     "foreach",
@@ -84,6 +85,16 @@ def shared_bytes(count: int) -> Tensor:
 def foreach(name: str) -> Any:
     """The kernel that does a tensor method to lists of tensors, or None."""
     return getattr(torch, f"_foreach_{name}", None)
+
+
+_fused_clone = foreach("clone")  # not in every release
+
+
+def clone_all(tensors: list[Tensor]) -> Iterable[Tensor]:
+    """Contiguous copies of tensors that autograd does not follow."""
+    if _fused_clone is None:
+        return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    return _fused_clone(tensors, memory_format=torch.contiguous_format)  # type: ignore[no-any-return]
 
 
 def can_fuse(tensors: Iterable[Tensor]) -> bool:

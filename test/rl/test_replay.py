@@ -84,6 +84,19 @@ def test_every_kind_of_field_and_storage(build, mapped, tmp_path):
         assert not list((tmp_path / "new").iterdir())
 
 
+@pytest.mark.parametrize("count", [1, 3, 50_000])
+def test_a_sample_is_not_changed_by_later_calls(count):
+    buffer = filled(8, 8)
+    with torch.inference_mode():
+        buffer.sample(count)
+    first, info = buffer.sample(count, return_info=True)
+    buffer.sample(count)
+    buffer.extend(steps(8, 8 + count))
+    assert first.n.tolist() == first.obs[:, 1].tolist() == info.index.tolist()
+    assert (first.n.stride(), first.obs.stride()) == ((1,), (2, 1))
+    assert not first.obs.is_inference()
+
+
 def test_samples_are_safe_for_autograd():
     buffer, weight = ReplayBuffer(Step, 8), torch.ones(2, requires_grad=True)
     with torch.inference_mode():

@@ -156,6 +156,31 @@ def test_rows_are_checked():
         counts[0] = bad[0]
 
 
+@pytest.mark.parametrize(
+    "index",
+    [2, -1, slice(1, 3), slice(-2, 99), slice(3, 1), slice(0, 4, 2), [3, 0], (0, 1), (..., 1)],
+    ids=repr,
+)
+@pytest.mark.parametrize("width", [2, 30_000], ids=["few", "many"])
+def test_writing_rows_that_are_not_packed(index, width):
+    ids = torch.arange(4 * width).view(4, width)
+    record = packed(ids)
+    for shift in (100, 200):
+        ids[index] = written = ids[index] + shift
+        record[index] = small(written)
+        assert_small(record, ids)
+    wrong = TensorDict(small(written).to_dict() | {"id": written + 0.5}, written.shape)
+    with pytest.raises(typedtd.ValidationError, match="id: expected int64"):
+        record[index] = wrong
+    assert_small(record, ids)
+
+
+def test_writing_a_records_own_rows_over_each_other():
+    record = packed(torch.arange(5))
+    record[1:] = Small(**record[:4])
+    assert_small(record, torch.tensor([0, 0, 1, 2, 3]))
+
+
 def test_threads_write_rows_side_by_side():
     record = packed(ids_of(200) * 0)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._keys import Path
 from .ops import Names, Shape
+from .spares import Spares
 
 UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """A buffer has the widest of these that its rows are aligned to, as it is quicker to copy."""
@@ -125,16 +126,14 @@ class Layout:
         """For a record and a group, the keys that the record has there, with their positions."""
         for path, (group_index, at) in self.places.items():
             self.siblings.setdefault((path[:-1], group_index), []).append((path[-1], at))
-        self.forms = {
-            path: [tuple(item) for item in items.values() if isinstance(item, Column)]
+        self.order = [self.places[path] for path, _, item in walked if isinstance(item, Column)]
+        """The places, in the order of the keys."""
+        self.flat = {
+            path
             for path, items in self.keys.items()
+            if all([isinstance(item, Column) for item in items.values()])
         }
-        """For a record, the dtype and shape of each of its columns."""
-        self.plans = {
-            path: [(key, self.places.get((*path, key))) for key in items]
-            for path, items in self.keys.items()
-        }
-        """For a record, its keys with the places of those that are columns."""
+        """The records that have only columns."""
         schemas = [node.cls._schema for node in self.nodes.values() if node.cls._schema]
         self.scans = any([schema.check_values for schema in schemas])
         """Whether a write has to look at values."""
@@ -142,7 +141,7 @@ class Layout:
         """Whether a join can change metadata, which may give the size of a dimension."""
         self.is_vetted = False
         """Whether its classes are known to take its columns as they are."""
-        self.spare_rows: dict[torch.device, list[Any]] = {}
+        self.spares = Spares()
 
 
 _interned = functools.lru_cache(maxsize=1024)(Layout)

@@ -545,10 +545,13 @@ def to_batch(batch_size: Any) -> Shape:
 
 
 SIZES: Any = (int, torch.SymInt)
+_CPU = torch.device("cpu")
 
 
 def to_device(device: Device) -> torch.device:
     """A device as its tensors report it, so that `cuda` equals `cuda:0`."""
+    if device == "cpu":
+        return _CPU
     device = torch.device(device)
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._compat import can_fuse, foreach, is_compiling, raw_storage_of, requires_grad
+from .._compat import can_fuse, clone_all, foreach, is_compiling, raw_storage_of, requires_grad
 from .._keys import Path
 from .._leaves import Entry, Index, Join, MetaData, Rebatch, Shape, as_leaf
 from .._leaves.layout import Column, Group, Layout, Node, layout_of
 from .._leaves.ops import Cut
+from .._leaves.spares import MOST_BYTES, Spare
 from .._storage import Storage
 from .core import Core, Traits, new, traits_of
 
@@ -125,99 +127,115 @@ class Block:
 
     def unpacked(self, traits: Traits | None) -> Any:
         """An ordinary record of contiguous copies of the fields."""
-        copies = [_unbind_copy(self._stacked(group)) for group in self.layout.groups]
-        block = (
-            self if traits is self.traits else Block(self.layout, self.buffer, self.rest, traits)
-        )
-        return block._holding(copies, (), tuple(self.buffer.shape)[:-1])
+        groups = [_unbind_copy(self._stacked(group)) for group in self.layout.groups]
+        copies = [groups[group][at] for group, at in self.layout.order]
+        block = Block(self.layout, self.buffer, self.rest, traits)
+        return block._holding(iter(copies), (), tuple(self.buffer.shape)[:-1])
 
-    def _holding(self, copies: list[Any], path: Path, batch: Shape) -> Any:
+    def gathered(self, positions: Tensor, traits: Traits | None) -> Any:
+        """`unpacked` of the rows at some positions from 0 up, if they are few; or else None."""
+        buffer, batch = self.buffer, (positions.numel(), *tuple(self.buffer.shape)[1:-1])
+        if is_compiling() or not (buffer.is_cpu and (spare := self._spare(batch))):
+            return None
+        torch.index_select(buffer, 0, positions, out=spare.buffer)
+        copies = clone_all(spare.views)
+        self.layout.spares.leave(batch, spare)
+        op = Rebatch(itemgetter(positions), copies=True)
+        rest = {path: as_leaf(entry)._rebatch(op) for path, entry in self.rest.items()}
+        return Block(self.layout, buffer, rest, traits)._holding(iter(copies), (), batch)
+
+    def _holding(self, tensors: Iterator[Tensor], path: Path, batch: Shape) -> Any:
+        """An ordinary record of tensors that come in the order of the keys."""
         layout, data, traits = self.layout, {}, self.traits
-        for key, place in layout.plans[path]:
-            if place is not None:
-                data[key] = copies[place[0]][place[1]]
-            elif (*path, key) in layout.nodes:
-                data[key] = self._holding(copies, (*path, key), batch)
-            else:
+        for key, item in layout.keys[path].items():
+            if type(item) is Column:
+                data[key] = next(tensors)
+            elif item is None:
                 data[key] = as_leaf(self.rest[(*path, key)])._map(Tensor.contiguous)
+            else:
+                data[key] = self._holding(tensors, (*path, key), batch)
         node = layout.nodes[path]
         if path and (traits or any(node.names)):
             traits = self.nested_traits(node)
         return new(node.cls, data, batch + node.extra, traits)
 
+    def _spare(self, batch: Shape) -> Spare | None:
+        """Rows to pass fields through, unless they are so large that a second copy would show."""
+        layout, buffer = self.layout, self.buffer
+        if spare := layout.spares.take(batch, buffer.is_cpu):
+            return spare
+        if math.prod(batch) * layout.width * buffer.itemsize > MOST_BYTES:
+            return None
+        with torch.inference_mode(False):
+            rows = Block(layout, buffer.new_zeros((*batch, layout.width)), {}, None)
+            views = [rows.views(group)[at] for group, at in layout.order]
+        return Spare(rows.buffer, views, [*map(_form, views)])
+
     # Writing rows. Like the shortcuts, these answer yes or no.
 
     def put(self, index: Any, rows: Core) -> bool:
-        """Write rows that are packed alike, or a single row that is not."""
+        """Write rows that are packed alike, or a few that have just the same fields."""
         buffer, theirs = self.buffer, getattr(rows._data, "block", None)
         if self.layout.scans or buffer.is_inference() or 0 in buffer.stride():
             return False
         if theirs is None or theirs.layout is not self.layout:
-            return type(index) is int and buffer.ndim == 2 and self._put_row(index, rows)
+            return self._put_unpacked(index, rows)
         for path, entry in self.rest.items():
             if not (type(entry) is MetaData and entry._same(theirs.rest[path])):
                 return False
-        source = theirs.buffer
-        if type(index) is int:
-            if not -buffer.shape[0] <= index < buffer.shape[0] or source.shape != buffer.shape[1:]:
-                return False
-        else:
-            parsed = Index.parse(index, tuple(buffer.shape)[:-1])
-            if parsed.shape != rows._batch:
-                return False
-            index, source = parsed.key_for(buffer) or ..., source.to(buffer.device)
+        if (key := self._key(index, rows._batch)) is None:
+            return False
+        source = theirs.buffer if type(key) is int else theirs.buffer.to(buffer.device)
         overlapping = raw_storage_of(source) == raw_storage_of(buffer)
-        buffer[index] = source.clone() if overlapping else source
+        buffer[key] = source.clone() if overlapping else source
         return True
 
-    def _put_row(self, index: int, row: Core) -> bool:
-        """Pack it in a spare row, whose views are kept, and copy that."""
-        buffer, sources = self.buffer, []  # type: ignore[var-annotated]
-        size = buffer.shape[0]
-        if not (-size <= index < size and self._collect(row, (), sources)):
-            return False
-        if not can_fuse(sources):
-            return False
-        spares = self.layout.spare_rows.setdefault(buffer.device, [])
-        try:
-            spare = spares.pop()  # so that no other thread has it
-        except IndexError:
-            spare = self._spare_row()
-        _copy_all(spare[1], sources)
-        buffer[index] = spare[0]
-        spares.append(spare)
-        return True
+    def _key(self, index: Any, batch: Shape) -> Any:
+        """What indexes the buffer, if the rows there have this batch size."""
+        shape = tuple(self.buffer.shape)
+        if type(index) is int:
+            return index if -shape[0] <= index < shape[0] and batch == shape[1:-1] else None
+        if type(index) is slice and index.step is None:
+            return index if batch == (len(range(shape[0])[index]), *shape[1:-1]) else None
+        parsed = Index.parse(index, shape[:-1])
+        return (parsed.key_for(self.buffer) or ...) if parsed.shape == batch else None
 
-    def _spare_row(self) -> tuple[Tensor, list[Tensor]]:
-        layout = self.layout
-        with torch.inference_mode(False):
-            row = Block(layout, self.buffer.new_zeros(layout.width), {}, None)
-            places = [layout.places[p] for p, _, item in layout.root.walk() if type(item) is Column]
-            return row.buffer, [row.views(group)[at] for group, at in places]
-
-    def _collect(self, row: Any, path: Path, sources: list[Tensor]) -> bool:
-        """Add a row's tensors in the order of the keys, if each is just what its column takes."""
-        items, data = self.layout.keys[path], row._data
-        if len(data) != len(items) or row._batch != self.layout.nodes[path].extra:
+    def _put_unpacked(self, index: Any, rows: Core) -> bool:
+        batch, sources = rows._batch, list[Tensor]()
+        if not (self._collect(rows, (), batch, sources) and can_fuse(sources)):
             return False
-        if len(forms := self.layout.forms[path]) == len(items):  # only columns, which is quicker
+        if (key := self._key(index, batch)) is None or not (spare := self._spare(batch)):
+            return False
+        if fits := [*map(_form, sources)] == spare.forms:
+            _copy_all(spare.views, sources)
+            self.buffer[key] = spare.buffer
+        self.layout.spares.leave(batch, spare)
+        return fits
+
+    def _collect(self, rows: Any, path: Path, batch: Shape, sources: list[Tensor]) -> bool:
+        """Add a record's tensors in the order of the keys, if it has just the layout's keys."""
+        layout, data = self.layout, rows._data
+        items = layout.keys[path]
+        if not (type(data) is dict or data.is_direct):
+            return False
+        if len(data) != len(items) or rows._batch != batch + layout.nodes[path].extra:
+            return False
+        if path in layout.flat:  # which is quicker
             sources += (tensors := [*map(data.get, items)])
-            return {*map(type, tensors)} <= _TENSOR and [*map(_form, tensors)] == forms
+            return {*map(type, tensors)} <= _TENSOR
         for key, item in items.items():
             entry = data.get(key)
             if type(item) is Column:
-                if (
-                    type(entry) is not Tensor
-                    or entry.dtype is not item[0]
-                    or entry.shape != item[1]
-                ):
-                    return False
                 sources.append(entry)
+                fits = type(entry) is Tensor
             elif item is None:
                 ours = self.rest[(*path, key)]
-                if not (type(ours) is MetaData and ours._same(entry)):
-                    return False
-            elif not (isinstance(entry, Core) and self._collect(entry, (*path, key), sources)):
+                fits = type(ours) is MetaData and ours._same(entry)
+            else:
+                fits = isinstance(entry, Core) and self._collect(
+                    entry, (*path, key), batch, sources
+                )
+            if not fits:
                 return False
         return True
 

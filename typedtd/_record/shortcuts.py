@@ -41,6 +41,12 @@ def rows_quickly(record: Any, index: int | slice) -> Any:
     return new(type(record), rows, size + record._batch[1:])
 
 
+def gather_quickly(record: Any, positions: Tensor) -> Any:
+    """`record[positions].contiguous()` for a few packed rows, or None."""
+    block = getattr(record._data, "block", None)
+    return block and block.gathered(positions, record._derived_traits())
+
+
 def set_quickly(record: Any, key: Any, value: Any) -> bool:
     """Bind a key of an ordinary plain record to a tensor."""
     data, traits = record._data, record._traits

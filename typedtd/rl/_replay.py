@@ -23,6 +23,7 @@ from .._record.core import Device, to_device
 from .._record.indexing import RowIndex
 from .._record.packed import pack
 from .._record.padding import converted
+from .._record.shortcuts import gather_quickly
 from .._record.store.storage import Stored
 from .._schema.spec import STRICT
 from . import _checkpoint
@@ -141,7 +142,7 @@ class ReplayBuffer(Generic[_Step]):
         rows = (rows._flattened() if len(rows._batch) > 1 else rows)._dense()
         with self._lock:
             first = self._ring.extend(rows) if rows._batch[0] else 0
-        return torch.arange(first, first + rows._batch[0], device="cpu") % self._ring.capacity
+        return self._ring.places(first, rows._batch[0])
 
     def _taken(self, value: Any, batch: Shape | None) -> Any:
         if isinstance(value, Mapping) and batch is not None:
@@ -184,11 +185,14 @@ class ReplayBuffer(Generic[_Step]):
         return rows, SampleInfo(places, weights.to(device))
 
     def _rows(self, places: Tensor, packed: bool) -> Any:
-        if places.ndim == 1:
-            rows = self._ring.rows._rows_at(places)
+        stored = self._ring.rows
+        if places.ndim != 1:
+            rows = stored._rows_at(places.reshape(-1))._reshaped(tuple(places.shape))
+        elif packed or (rows := gather_quickly(stored, places)) is None:
+            rows = stored._rows_at(places)
         else:
-            rows = self._ring.rows._rows_at(places.reshape(-1))._reshaped(tuple(places.shape))
-        if self._ring.rows._is_remote:
+            return rows
+        if stored._is_remote:
             return pack(rows, zeroed) if packed else rows
         return rows if packed else Conversion.contiguous(rows)
 

@@ -68,8 +68,14 @@ class Ring:
         start = (first + count - kept) % self.capacity
         index: Any = slice(start, start + kept)
         if index.stop > self.capacity:
-            index = torch.arange(start, index.stop, device="cpu") % self.capacity
+            index = self.places(start, kept)
         return index, rows if kept == count else rows[-kept:]
+
+    def places(self, first: int, count: int) -> Tensor:
+        """Where some rows lie, from the one of a number on."""
+        start = first % self.capacity
+        places = torch.arange(start, start + count, device="cpu")
+        return places if start + count <= self.capacity else places % self.capacity
 
     def restore(self, rows: Any, written: int) -> None:
         """Hold these rows alone, in these places."""

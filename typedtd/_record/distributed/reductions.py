@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from ..._formats import wire
 from ..._formats.wire import Arrangement, Header
 from ..._keys import Path
 from ..._leaves import Step, as_leaf, run
+from ..._leaves.spares import Spare, Spares
 from ..._schema.agreement import disagreements
 from ..core import Core
 from ..writes import BINDING
@@ -26,8 +26,6 @@ from .messages import copy_all
 from .rounds import Offer, compared, verdict, vote
 from .structure import by_structure, differences, facts_of, is_direct, is_uneven, parted
 from .transfers import Work
-
-_SPARE_BYTES = 1 << 20
 
 _INTEGERS = {torch.uint8, torch.int8, torch.int32, torch.int64}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -51,8 +49,7 @@ class _Survey(NamedTuple):
     schemas: dict[str, Any]
     header: Header
     scans: bool
-    spares: list[tuple[Tensor, list[Tensor]]]
-    """A small buffer that an earlier reduction has done with, and its views."""
+    spares: Spares
 
 
 def _survey(record: Any) -> tuple[_Survey, list[Tensor]]:
@@ -70,7 +67,7 @@ def _survey(record: Any) -> tuple[_Survey, list[Tensor]]:
         {path: identity.data for path, identity in identities.items()},
         Header(digest=wire.digest_of(facts), schema=wire.digest_of(b"".join(fingerprints))),
         any([cls._schema.check_values for cls in typed.values()]),
-        [],
+        Spares(),
     )
     return survey, list(tensors.values())
 
@@ -98,21 +95,21 @@ class _Reduction:
             with torch.no_grad():
                 _check_writable(record)
         self._check_dtypes(op)
-        self.buffer, self._views = self._room(group.carrier(self._tensors))
+        self._spare = self._room(group.carrier(self._tensors))
+        self.buffer, self._views, _ = self._spare
         copy_all(self._views, self._tensors)
 
-    def _room(self, device: torch.device) -> tuple[Tensor, list[Tensor]]:
-        if device.type == "cpu":
-            with contextlib.suppress(IndexError):
-                return self.survey.spares.pop()  # so that no other reduction has it
+    def _room(self, device: torch.device) -> Spare:
+        arrangement = self.survey.arrangement
+        if spare := self.survey.spares.take((), device.type == "cpu"):
+            return spare
         with torch.inference_mode(False):
-            buffer = wire.empty_buffer(self.survey.arrangement.nbytes, device)
-            return buffer, self.survey.arrangement.views(buffer)
+            buffer = wire.empty_buffer(arrangement.nbytes, device)
+            return Spare(buffer, arrangement.views(buffer), list(arrangement.forms))
 
     def release(self) -> None:
         """Leave the buffer to the next reduction of this structure."""
-        if self.buffer.is_cpu and self.buffer.nbytes <= _SPARE_BYTES and not self.survey.spares:
-            self.survey.spares.append((self.buffer, self._views))
+        self.survey.spares.leave((), self._spare)
 
     def _check_dtypes(self, op: str) -> None:
         taken, arrangement = _DTYPES[op], self.survey.arrangement
