@@ -22,9 +22,8 @@ if __name__ == "__main__":
     peer = tensordict.TensorDict(record.to_dict(), [ROWS])
     with tempfile.TemporaryDirectory() as folder, Server(folder) as server:
         client = server.client()
-        before = client.info("memory")["used_memory"]
         ours = record.to_store("ours", server.url)
-        stored = (client.info("memory")["used_memory"] - before) / ROWS
+        stored = client.memory_usage("typedtd:ours", samples=0) / ROWS
         theirs = peer.to_store(host="127.0.0.1", port=server.port)
         row, their_row = record[0].clone(), peer[0].clone()
         width = row.bytes()

@@ -213,7 +213,8 @@ def test_the_tree_draws_as_a_search_of_running_sums_does(size):
     tree.set(np.arange(size), weights)
     drawn = tree.draw(500, torch.Generator().manual_seed(1))
     points = torch.rand(500, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
-    assert drawn.tolist() == weights.cumsum().searchsorted(points * weights.sum(), "right").tolist()
+    expected = weights.cumsum().searchsorted(points.numpy() * weights.sum(), "right")
+    assert drawn.tolist() == expected.tolist()
     assert tree.least == weights[weights > 0].min()
 
 
