@@ -72,6 +72,20 @@ async def test_the_buffer_is_reused_while_the_layout_holds(near, far):
 
 
 @on_pipes()
+async def test_a_clone_keeps_its_ragged_lengths(near, far):
+    def ragged(*lengths):
+        return TensorDict({"a": list(torch.arange(4).split(lengths))}, [2, -1])
+
+    for ids in (torch.tensor([1, 3]), torch.tensor([3, 1])):
+        kept = (await passed(TensorDict(n=mixed(ids)), near, far)).clone()
+        await passed(TensorDict(n=mixed(ids.flip(0))), near, far)
+        assert_rows(kept["n"], ids)
+    kept = (await passed(ragged(1, 3), near, far)).clone()
+    await passed(ragged(3, 1), near, far)
+    assert kept[1]["a"].tolist() == [1, 2, 3]
+
+
+@on_pipes()
 async def test_receiving_into_a_record(near, far):
     own = mixed(ids_of(3))
     await mixed(ids_of(3, start=5)).asend(near)

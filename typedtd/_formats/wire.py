@@ -169,6 +169,22 @@ class Plan:
         """What a body ends with, which shows that all of it has arrived."""
         return as_buffer(self.digest)
 
+    @functools.cached_property
+    def offsets(self) -> list[int]:
+        """The positions of the tensors that divide ragged fields into rows."""
+        names = set(_offsets_in(self.root))
+        return [at for at, name in enumerate(self.tensors) if name in names]
+
+
+def _offsets_in(node: dict[str, Any]) -> list[str]:
+    names = []
+    for child in node["entries"].values():
+        if child["kind"] == "ragged":
+            names.append(child["offsets"])
+        elif child["kind"] == "record":
+            names += _offsets_in(child)
+    return names
+
 
 _cached_plan = functools.lru_cache(maxsize=64)(Plan)
 

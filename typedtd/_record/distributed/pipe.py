@@ -176,7 +176,10 @@ class TensorDictPipe:
                 with torch.inference_mode(False):
                     self._tensors = plan.arrangement.views(self._buffer)
             # New objects, as a user may set requires_grad on one, with the same version counters.
-            record = decode(plan, [t.detach() for t in self._tensors], wanted, _WHERE, None)
+            tensors = [tensor.detach() for tensor in self._tensors]
+            for at in plan.offsets:  # a record's clones share these, so they must never change
+                tensors[at] = tensors[at].clone()
+            record = decode(plan, tensors, wanted, _WHERE, None)
         if td is not None:
             with contextlib.suppress(ValidationError, LockedError), torch.no_grad():
                 run(overwriting(td, record, _WHERE))
