@@ -111,6 +111,34 @@ async def test_a_timeout_loses_nothing(near, far):
 
 
 @on_pipes()
+async def test_a_cancelled_call_refuses_nothing(near, far):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(Inner.zeros([2]).arecv(far), 0.05)
+    await mixed(ids_of(2)).asend(near)
+    await asyncio.wait([far._arriving])
+    assert_rows(await far.arecv(), ids_of(2))
+
+
+def test_a_receive_that_outlives_its_event_loop(ucxx):
+    async def give_up(record=None):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(far.arecv(), 0.05)
+        if record is not None:
+            await record.asend(near)
+            await asyncio.wait([far._arriving], timeout=20)
+
+    near, far = asyncio.run(connected())
+    with near, far:
+        asyncio.run(give_up(mixed(ids_of(2))))
+        assert_rows(far.recv(), ids_of(2))
+        asyncio.run(give_up())
+        with refused("an event loop ended during a receive", error=RuntimeError):
+            far.recv()
+        with refused("closed", error=ConnectionError):
+            far.recv()
+
+
+@on_pipes()
 async def test_concurrent_sends_and_iteration(near, far):
     await asyncio.gather(*[near.asend(plain(a=torch.full([n], n))) for n in (1, 2, 3)])
     seen = []

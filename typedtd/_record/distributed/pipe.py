@@ -58,6 +58,7 @@ class TensorDictPipe:
         self._sending, self._receiving = asyncio.Lock(), asyncio.Lock()
         self._arriving: asyncio.Future[Reception] | None = None
         self._wanted: Any = None
+        """The class to receive as, while a call is waiting."""
         self._forms: Any = None
         self._buffer = empty_buffer(0)
         self._tensors: list[Tensor] = []
@@ -119,8 +120,9 @@ class TensorDictPipe:
         await asyncio.shield(send())
 
     def _allocate(self, plan: Plan, device: torch.device) -> Tensor:
-        with explaining(_WHERE):  # before the last record is overwritten for nothing
-            class_for(plan.root.get("class"), self._wanted, _WHERE)
+        if self._wanted is not None:
+            with explaining(_WHERE):  # before the last record is overwritten for nothing
+                class_for(plan.root.get("class"), self._wanted, _WHERE)
         if plan.arrangement.forms != self._forms:
             with torch.inference_mode(False):
                 self._buffer = empty_buffer(plan.body_bytes)
@@ -149,6 +151,24 @@ class TensorDictPipe:
             raise
         return reception
 
+    async def _next(self, wanted: Any) -> Plan:
+        """Wait until a message is in the buffer. Its receive outlives a call that is cancelled."""
+        self._arriving = arriving = self._arriving or asyncio.ensure_future(self._take())
+        self._wanted = wanted
+        try:
+            if not arriving.done():  # one that is may belong to a loop that has been closed
+                await asyncio.wait([arriving])
+        finally:
+            self._wanted = None
+        self._arriving = None
+        if arriving.cancelled():  # UCXX still has its request, which would take the next frame
+            await self.aclose()
+            raise RuntimeError(
+                "the pipe is closed, as an event loop ended during a receive; "
+                "keep one loop running for calls that may be cancelled"
+            )
+        return arriving.result().plan
+
     @overload
     async def arecv(self, td: None = None, *, device: Device | None = None) -> TensorCollection: ...
     @overload
@@ -167,11 +187,7 @@ class TensorDictPipe:
             raise TypeError(f"td is a record to receive into, not a {type(td).__name__}")
         place = None if device is None else to_device(device)
         async with self._receiving:
-            self._wanted = wanted = Core._plain if td is None else td._kin
-            self._arriving = arriving = self._arriving or asyncio.ensure_future(self._take())
-            await asyncio.wait([arriving])
-            self._arriving = None
-            plan = arriving.result().plan
+            plan = await self._next(wanted := Core._plain if td is None else td._kin)
             if not self._tensors:
                 with torch.inference_mode(False):
                     self._tensors = plan.arrangement.views(self._buffer)
