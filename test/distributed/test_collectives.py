@@ -264,6 +264,15 @@ def test_operations_dtypes_and_key_order(rank):
 
 
 @on_ranks
+def test_reducing_conjugate_views(rank):
+    z = torch.tensor([1j]).conj() if rank else torch.tensor([-1j])
+    for tensor in (z.clone().conj().imag.neg_(), z):
+        expected = 3 * tensor
+        plain(a=tensor).all_reduce()
+        assert tensor == expected
+
+
+@on_ranks
 def test_reducing_what_disagrees(rank):
     def attempt(ours, theirs, *phrases):
         own = TensorDict({"a": torch.ones(2), **(theirs if rank == 2 else ours)}, [2])

@@ -122,10 +122,18 @@ class _Reduction:
             ]
             raise ValidationError(faults, type(self._record).__name__)
 
+    def _write(self) -> None:
+        tensors = self._tensors
+        if any(map(Tensor.is_conj, tensors)) or any(map(Tensor.is_neg, tensors)):
+            for tensor, view in zip(tensors, self._views, strict=True):  # `foreach` refuses these
+                tensor.copy_(view)
+        else:
+            copy_all(tensors, self._views)
+
     def stage(self) -> list[Step]:
         """The write of the results. Only one through a copy can be refused."""
         if self.copy is None:
-            return [lambda: copy_all(self._tensors, self._views)]
+            return [self._write]
         copy_all(self._tensors, self._views)
         with torch.no_grad():
             return self._record._combine_in_place(_theirs, [self.copy], {}, BINDING)  # type: ignore[no-any-return]
