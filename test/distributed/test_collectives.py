@@ -26,6 +26,7 @@ from typedtd import (
 from typedtd._formats import wire
 from typedtd._record.distributed.groups import Group
 from typedtd._record.distributed.messages import encode
+from typedtd._record.distributed.transfers import Work
 
 storages = pytest.mark.parametrize("storage", BUILDERS)
 
@@ -327,6 +328,24 @@ def test_tensorclasses_parameters_and_inference_mode(rank):
     params.all_reduce()
     assert own.x.tolist() == params.broadcast(0)["w"].tolist() == [3, 3]
     assert params["w"].is_leaf and params["w"].requires_grad
+
+
+@on_ranks
+def test_waiting_outside_inference_mode(rank):
+    with torch.inference_mode():
+        own, box = plain(a=torch.ones(2)), plain(a=torch.zeros(2))
+        works = own.all_reduce(async_op=True)
+        works += own.isend((rank + 1) % 3, return_early=True)
+        works += box.irecv((rank - 1) % 3, return_premature=True)
+    assert all([work.wait() for work in works])
+    assert own["a"].tolist() == [3, 3] and box["a"].tolist() == [1, 1]
+
+
+def test_an_interrupted_wait_is_not_taken_for_done():
+    work = Work(finish := mock.Mock(side_effect=[KeyboardInterrupt, None]))
+    with pytest.raises(KeyboardInterrupt):
+        work.wait()
+    assert work.wait() and work.wait() and finish.call_count == 2
 
 
 @pytest.fixture

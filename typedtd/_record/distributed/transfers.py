@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,15 +23,20 @@ class Work:
     def __init__(self, finish: Callable[[], object]) -> None:
         self._finish: Callable[[], object] | None = finish
         self._error: Exception | None = None
+        self._waiting = threading.Lock()
+        self._is_inference = torch.is_inference_mode_enabled()
+        """Whether it was started in inference mode, whose tensors can be written only there."""
 
     def wait(self) -> bool:
         """Block until it is over, write what has arrived, and raise if it has failed."""
-        finish, self._finish = self._finish, None
-        try:
-            if finish is not None:
-                finish()
-        except Exception as error:
-            self._error = error
+        with self._waiting:
+            if self._finish is not None:
+                try:
+                    with torch.inference_mode() if self._is_inference else nullcontext():
+                        self._finish()
+                except Exception as error:
+                    self._error = error
+                self._finish = None  # not after an interrupt, which leaves it to be waited for
         if self._error is not None:
             raise self._error
         return True
@@ -72,8 +78,8 @@ class Link:
             works = [group.raw.send([frame], self._peer, self._tag) for frame in frames]
 
         def finish() -> None:
-            for work in works:
-                work.wait()
+            while works:  # each just once, even after an interrupt: gloo would wait again
+                works.pop(0).wait()
             if error is not None:
                 raise error
 
