@@ -171,6 +171,8 @@ def test_one_ranks_failure_is_every_ranks(rank):
         good.all_reduce("sum" if rank else None)
     with refused("from rank 0", "max_bytes is 20", error=MessageError):
         good.broadcast(0, max_bytes=20 if rank == 2 else 10**6)
+    with refused(error=Exception):  # torch's, whose class depends on the build
+        good.broadcast(0, device="cuda:99" if rank == 1 else None)
     with refused("2 rows on dst"):
         plain(a=torch.ones(3)).gather_and_stack(0)
 

@@ -44,6 +44,8 @@ class _Transfer:
         def prepare() -> tuple[Offer, list[Message]]:
             self.root = -1 if root is None else self.group.member(root[1], root[0])
             self.device = None if device is None else to_device(device)
+            if self.device is not None and self.device.type != "cpu":
+                wire.empty_buffer(0, self.device)  # if this rank lacks it, the others must hear
             call = f"{name}()" if root is None else f"{name}({root[0]}={root[1]})"
             messages = make(self.group, self.root == self.group.rank)
             header = _envelope([m.header for m in messages], identity_of(wanted).fingerprint)
