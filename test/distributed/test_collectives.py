@@ -3,6 +3,7 @@
 from typing import Annotated
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -374,6 +375,7 @@ def test_a_subgroup_takes_global_ranks(rank):
             own.all_reduce(group=group)
         return
     assert own.broadcast(2, group=group)["a"] == 2
+    assert own.broadcast(np.int64(1) if rank == 1 else 1, group=group)["a"] == 1
     assert stack(own.all_gather(group=group))["a"].tolist() == [[1], [2]]
     with refused("src is 0, and the ranks are [1, 2]", error=ValueError):
         own.broadcast(0, group=group)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -61,9 +62,9 @@ class Group:
     def member(self, rank: Any, name: str, ranks: Sequence[int] | None = None) -> int:
         """The place in the group of a user's rank."""
         ranks = self.ranks() if ranks is None else ranks
-        if type(rank) is not int or rank not in ranks:
+        if isinstance(rank, bool) or not isinstance(rank, Integral) or int(rank) not in ranks:
             raise ValueError(f"{name} is {brief(rank)}, and the ranks are {brief(list(ranks))}")
-        return ranks.index(rank)
+        return ranks.index(int(rank))
 
     def name(self, member: int) -> str:
         """A member, for errors."""
