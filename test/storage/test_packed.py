@@ -181,6 +181,13 @@ def test_writing_a_records_own_rows_over_each_other():
     assert_small(record, torch.tensor([0, 0, 1, 2, 3]))
 
 
+@pytest.mark.parametrize("build", [small, packed])
+def test_writing_at_positions_that_are_a_field(build):
+    record = packed(torch.tensor([1, 2, 3, 0]))
+    record[record.id[:2]] = build(torch.tensor([0, 3]))
+    assert_small(record, torch.tensor([1, 0, 3, 0]))
+
+
 def test_threads_write_rows_side_by_side():
     record = packed(ids_of(200) * 0)
 

@@ -11,7 +11,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._compat import can_fuse, clone_all, foreach, is_compiling, raw_storage_of, requires_grad
+from .._compat import (
+    can_fuse,
+    clone_all,
+    foreach,
+    is_compiling,
+    raw_storage_of,
+    requires_grad,
+    storage_of,
+)
 from .._keys import Path
 from .._leaves import Entry, Index, Join, MetaData, Rebatch, Shape, as_leaf
 from .._leaves.layout import Column, Group, Layout, Node, layout_of
@@ -198,7 +206,12 @@ class Block:
         if type(index) is slice and index.step is None:
             return index if batch == (len(range(shape[0])[index]), *shape[1:-1]) else None
         parsed = Index.parse(index, shape[:-1])
-        return (parsed.key_for(self.buffer) or ...) if parsed.shape == batch else None
+        if parsed.shape != batch:
+            return None
+        # Positions that are a field of these rows would change while they are being written.
+        key, own = parsed.key_for(self.buffer), raw_storage_of(self.buffer)
+        key = tuple([i.clone() if type(i) is Tensor and storage_of(i) == own else i for i in key])
+        return key or ...
 
     def _put_unpacked(self, index: Any, rows: Core) -> bool:
         batch, sources = rows._batch, list[Tensor]()
