@@ -45,6 +45,25 @@ def test_quickstart(tmp_path):
     assert "reward: expected float32, found float64" in output
 
 
+def test_the_schema_of_published_weights(tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    weights = hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    schema = f"{ROOT / 'docs' / 'examples' / 'minilm.py'}:MiniLM"
+    command = [sys.executable, "-m", "typedtd", "validate", schema, weights]
+    assert "ok, a valid MiniLM" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
+def test_the_reference_has_every_public_name(tmp_path):
+    pytest.importorskip("mkdocstrings")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--quiet", "-d", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    anchors = set(re.findall(r'id="([^"]+)"', (tmp_path / "api" / "index.html").read_text()))
+    packages = [getattr(typedtd, name) for name in ("nn", "rl", "interop", "testing", "typing")]
+    for package in [typedtd, *packages]:
+        assert set(package.__all__) <= set(dir(package))
+        assert [n for n in package.__all__ if f"{package.__name__}.{n}" not in anchors] == []
+
+
 def test_ci_runs_the_readmes_test_command():
     [command] = re.findall(r"^.*pytest.*$", PAGES[0].read_text(), re.MULTILINE)
     assert command in (ROOT / ".ci" / "run").read_text()

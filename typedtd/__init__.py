@@ -83,7 +83,9 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     from .testing import assert_close
 
     TensorDictBase = TensorCollection
+    """tensordict's name for `TensorCollection`."""
     assert_allclose_td = assert_close
+    """tensordict's other name for `assert_close`."""
 
     if TYPE_CHECKING:
         from ._record.distributed.checkpoint import Checkpointed
@@ -112,6 +114,10 @@ else:
             raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
         importlib.import_module("torch")
         return getattr(importlib.reload(sys.modules[__name__]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_PACKAGES})
 
 
 __all__ = [

@@ -40,10 +40,13 @@ class Family:
 Floating: Final[Family] = Family(
     "Floating", frozenset(dtype for dtype in BY_NAME.values() if dtype.is_floating_point)
 )
+"""In an annotation, any floating dtype."""
 Integer: Final[Family] = Family("Integer", INTEGERS)
+"""In an annotation, any integer dtype, which `bool` is not."""
 Complex: Final[Family] = Family(
     "Complex", frozenset(dtype for dtype in BY_NAME.values() if dtype.is_complex)
 )
+"""In an annotation, any complex dtype."""
 
 
 def dtype_name(dtype: torch.dtype | Family) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Final, TypeAlias
 from ._errors import brief
 
 NestedKey: TypeAlias = str | tuple["NestedKey", ...]
+"""A key, or a tuple of keys that leads into nested records."""
 Path: TypeAlias = tuple[str, ...]
 
 KEY_SEPARATOR: Final = "."

@@ -76,6 +76,11 @@ class Storage(MutableMapping[str, Entry]):
         """Packed rows' one buffer, if an operation on it does the same as one on each entry."""
         return None
 
+    @property
+    def target(self) -> Any:
+        """`block`, for a write, which need not ask about autograd."""
+        return None
+
     def relabelled(self, traits: Any) -> None:
         """Hear that the record has been given other names, or another device."""
 

@@ -246,6 +246,23 @@ def test_concurrent_saves_never_mix(path):
 
 
 @posix
+@pytest.mark.parametrize("name", ["r.h5", "r.NPY", "r.pkl"])
+def test_the_suffix_of_a_format_that_is_not_written(tmp_path, name):
+    with pytest.raises(ValueError, match="does not write this format"):
+        mixed(ids_of(2)).save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_functions_take_their_methods_options(tmp_path):
+    record = TensorDict(a=torch.arange(3), batch_size=[3])
+    typedtd.save(record, tmp_path / "d", format="tensordict")
+    assert (tmp_path / "d" / "meta.json").exists()
+    with pytest.raises(FileExistsError):
+        typedtd.memmap(record, tmp_path / "d", existsok=False)
+    assert TensorDict.stack(record.unbind(0)[::-1], out=(out := record.clone())) is out
+    assert TensorDict.cat([out[:1], record[:2]], out=out.clone())["a"].tolist() == [2, 0, 1]
+
+
 def test_saving_keeps_links_and_permissions(path):
     TensorDict().save(path)
     path.chmod(0o600)

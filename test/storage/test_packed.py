@@ -188,6 +188,15 @@ def test_writing_at_positions_that_are_a_field(build):
     assert_small(record, torch.tensor([1, 0, 3, 0]))
 
 
+@pytest.mark.parametrize("make", [small, mixed, lambda ids: mixed(ids).consolidate(layout="rows")])
+@pytest.mark.parametrize("write", ["__setitem__", "update_at_"])
+def test_positions_that_are_a_field_on_the_other_paths(make, write):
+    record, rows = make(torch.tensor([1, 2, 3, 0])), make(torch.tensor([0, 3]))
+    arguments = (record.id[:2], rows)
+    getattr(record, write)(*arguments[:: 1 if write == "__setitem__" else -1])
+    typedtd.assert_close(record, make(torch.tensor([1, 0, 3, 0])), 0, 0)
+
+
 def test_threads_write_rows_side_by_side():
     record = packed(ids_of(200) * 0)
 

@@ -126,7 +126,7 @@ def load_foreign(cls: Any, path: FilePath, verify: bool) -> Any:
         for file in record_files(path):
             if file.has_checksums and verify:
                 file.verify()
-        dataset = Dataset(cls, path)
+        dataset = Dataset(cls, path, packed=True)
         if not len(dataset):
             raise FileFormatError(f"{path}: no rows have been committed to it")
         return dataset[:]

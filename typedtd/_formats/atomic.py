@@ -10,7 +10,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 if sys.platform == "win32":
     import msvcrt
@@ -29,8 +29,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target.parent.mkdir(parents=True, exist_ok=True)
     # One name per target, so that the next save takes over what a killed writer left.
     digest = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
-    draft = target.with_name(f".typedtd-{digest}.tmp")
-    with _claim(draft) as file:
+    draft, file = _claim(target.with_name(f".typedtd-{digest}.tmp"))
+    with file:
         try:
             with contextlib.suppress(OSError):
                 draft.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
@@ -41,30 +41,48 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 file.close()
             draft.replace(target)
         except BaseException as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            with contextlib.suppress(OSError):
-                file.close()  # here, so that a second failure to flush does not hide the first
+            # Closing ends the lock, so it comes last, but Windows removes no open file. It is here
+            # so that a second failure to flush does not hide the first.
+            for step in [draft.unlink, file.close][:: -1 if sys.platform == "win32" else 1]:
+                with contextlib.suppress(OSError):
+                    step()
             if isinstance(error, OSError) and error.filename is None:
                 error.filename = os.fspath(path)
             raise
     sync_directory(target.parent)
 
 
-def _claim(draft: Path) -> BinaryIO:
-    """Open the draft, empty, once no other writer has it."""
-    flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
-    while True:
+def flock(file: Any, *flags: str) -> bool:
+    """`fcntl.flock`, by its flags' names. False on Windows and some network file systems."""
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(file, sum([getattr(fcntl, flag) for flag in flags]))
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
+def _claim(draft: Path) -> tuple[Path, BinaryIO]:
+    """Open the draft, empty, once no other writer has it; or without locks, one of our own."""
+    flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+    while sys.platform != "win32":
         file = os.fdopen(os.open(draft, flags, 0o666), "w+b")
-        if sys.platform != "win32":
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
+        if not flock(file, "LOCK_EX"):
+            file.close()
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            break
         # The writer that we waited for has renamed the file that we hold.
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(file.fileno()), draft.stat()):
                 file.truncate(0)
-                return file
+                return draft, file
         file.close()
+    draft = draft.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    return draft, draft.open("x+b")
 
 
 def reserve(file: BinaryIO, size: int) -> None:
@@ -72,7 +90,11 @@ def reserve(file: BinaryIO, size: int) -> None:
     file.flush()
     file.truncate(size)
     if sys.platform == "linux":
-        os.posix_fallocate(file.fileno(), 0, size)
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # the file system cannot
+                raise
 
 
 @contextlib.contextmanager

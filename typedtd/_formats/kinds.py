@@ -25,6 +25,7 @@ BY_SUFFIX = {
     ".arrow": "arrow",
     ".feather": "arrow",
 }
+_HDF5 = (".h5", ".hdf5")
 _UNREAD = frozenset(".gz .npy .ods .pickle .pkl .txt .xls .xlsx .xml .yaml .yml .zip".split())  # noqa: SIM905
 
 
@@ -45,7 +46,10 @@ def record_files(path: FilePath) -> Iterator[RecordFile]:
 
 def foreign_kind(path: FilePath) -> str | None:
     """The format that others would take a new file of this name to have. Torch's names say none."""
-    kind = BY_SUFFIX.get(Path(path).suffix.lower())
+    kind = BY_SUFFIX.get(suffix := Path(path).suffix.lower())
+    if suffix in _UNREAD or suffix in _HDF5:
+        remedy = "Call to_h5()" if suffix in _HDF5 else f"It writes {' '.join(BY_SUFFIX)}"
+        raise ValueError(f"{path}: save() does not write this format. {remedy}")
     return None if kind in ("safetensors", "pt") else kind
 
 

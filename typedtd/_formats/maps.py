@@ -20,12 +20,10 @@ from torch import Tensor
 
 from .._compat import no_torch_function, reduce_storage
 from .._errors import FileFormatError
-from .atomic import replacing, reserve
-
-if sys.platform != "win32":
-    import fcntl
+from .atomic import flock, replacing, reserve
 
 FilePath: TypeAlias = str | os.PathLike[str]
+"""A path, as a string or a path object."""
 
 
 class BareMap:
@@ -69,30 +67,25 @@ class Map(BareMap):
 
     def hold(self) -> None:
         """Count as one of the file's writers, until `release`."""
-        self._lock("LOCK_SH")
+        flock(self.file, "LOCK_SH")
         self.is_released = False
 
     def _mapped(self) -> Any:
         return torch.frombuffer(self.memory, dtype=torch.uint8).untyped_storage()
 
-    def _lock(self, *flags: str) -> None:
-        if sys.platform != "win32":
-            fcntl.flock(self.file, sum([getattr(fcntl, flag) for flag in flags]))
-
     def release(self) -> bool:
-        """Write everything to the disk, and say whether nobody else has the file mapped."""
+        """Write everything to the disk. True if it is known that nobody else maps the file."""
         self.memory.flush()
         self.is_released = True
         try:
-            self._lock("LOCK_EX", "LOCK_NB")
+            return flock(self.file, "LOCK_EX", "LOCK_NB")
         except BlockingIOError:
-            self._lock("LOCK_UN")
+            self.unlock()
             return False
-        return True
 
     def unlock(self) -> None:
         """Let others map the file again."""
-        self._lock("LOCK_UN")
+        flock(self.file, "LOCK_UN")
 
 
 def _delete(path: str, owner: int) -> None:
@@ -106,6 +99,16 @@ def temporary_path() -> str:
     descriptor, path = tempfile.mkstemp(".safetensors", "typedtd-")
     os.close(descriptor)
     return path
+
+
+def private_map(descriptor: int, nbytes: int) -> torch.UntypedStorage:
+    """The start of an open file, copy-on-write. It may be larger than memory."""
+    if sys.platform == "linux":  # which otherwise wants room for a copy of every page
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        memory = mmap.mmap(descriptor, nbytes, flags=flags)
+    else:
+        memory = mmap.mmap(descriptor, nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 def map_of(storage: torch.UntypedStorage) -> BareMap | None:

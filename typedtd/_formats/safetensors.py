@@ -5,10 +5,8 @@ from __future__ import annotations
 import errno
 import json
 import math
-import mmap
 import os
 import stat
-import sys
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +20,7 @@ from .._keys import MAX_DEPTH
 from .._leaves import Shape
 from .atomic import reserve
 from .maps import FilePath as FilePath
-from .maps import Map, mapped_tensor
+from .maps import Map, mapped_tensor, private_map
 
 MAX_HEADER = 100_000_000
 """Bytes. The safetensors package has the same limit."""
@@ -56,6 +54,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {
 _STRANGERS = {
     b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
     b"\x93NUMPY": "a NumPy array file",
+    b"\x89HDF": "an HDF5 file, which from_h5 reads",
     b"PAR1": "a Parquet file",
     b"version ": "a Git LFS pointer; run `git lfs pull`",
 }
@@ -320,7 +319,8 @@ class TensorFile:
 
     def _mapped(self) -> torch.UntypedStorage:
         if self._map is None:
-            self._map = self._map_by_name() or self._map_by_descriptor()
+            # The latter is for a file that a save has just replaced, or that is larger than memory.
+            self._map = self._map_by_name() or private_map(self._file.fileno(), self.size)
         return self._map
 
     def _map_by_name(self) -> torch.UntypedStorage | None:
@@ -331,16 +331,6 @@ class TensorFile:
         except (RuntimeError, OSError, ValueError):
             return None
         return storage if unchanged else None  # type: ignore[return-value]
-
-    def _map_by_descriptor(self) -> torch.UntypedStorage:
-        """For a file that a save has just replaced, or that is larger than memory."""
-        descriptor = self._file.fileno()
-        if sys.platform == "linux":  # which otherwise wants room for a copy of every page
-            flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
-            memory = mmap.mmap(descriptor, self.size, flags=flags)
-        else:
-            memory = mmap.mmap(descriptor, self.size, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
 
 
 def _stored(name: str, entry: Any, base: int) -> Stored:

@@ -18,7 +18,7 @@ from .._leaves import Entry, MetaData, Ragged, Repeated, Rows, Shape, Tree, Unba
 from .._leaves.layout import UNITS, Column, Group
 from .._leaves.partition import Partition
 from .._leaves.rows import HollowRows
-from .._schema import RecordSpec, Schema, Spec
+from .._schema import Schema, nested_schema, spec_of
 from .._values import ANY, ValueType, quickjson
 from .safetensors import Damage, Stored, parse_shape
 
@@ -100,9 +100,9 @@ class Unpacker:
             raise Damage(f"it has {len(names)} names for the batch size {list(batch)}")
         entries = {}
         for key, child in member_of(node, "entries", dict).items():
-            kind, spec = member_of(child, "kind", str), _spec_of(schema, key)
+            kind, spec = member_of(child, "kind", str), spec_of(schema, key)
             if kind == "record":
-                entries[key] = self.record(child, (*path, key), _nested_schema(spec), batch)
+                entries[key] = self.record(child, (*path, key), nested_schema(spec), batch)
             elif kind in _UNPACKERS:
                 declared = getattr(spec, "type", ANY)
                 entries[key] = _UNPACKERS[kind](self, child, (*path, key), batch, declared)
@@ -124,14 +124,14 @@ class Unpacker:
         for rest, name in names.items():
             head, dot, tail = rest.partition(".")
             # A name stays whole if a field or another tensor has a claim on its first part.
-            if not dot or head in names or depth >= MAX_DEPTH or _spec_of(schema, rest):
+            if not dot or head in names or depth >= MAX_DEPTH or spec_of(schema, rest):
                 stored = self._source.tensors[name]
                 entries[rest] = self._tensor(stored, stored.shape)
             else:
                 entries.setdefault(head, {})[tail] = name
         for key, entry in entries.items():
             if isinstance(entry, dict):
-                entries[key] = self.dotted(entry, _nested_schema(_spec_of(schema, key)), depth + 1)
+                entries[key] = self.dotted(entry, nested_schema(spec_of(schema, key)), depth + 1)
         return Tree(entries, None)
 
     def _batch(self, node: Any, path: Path, parent: Shape) -> Shape:
@@ -292,12 +292,3 @@ def _starting(shape: Shape, batch: Shape, path: Path) -> Shape:
             f"the batch size {list(batch)}"
         )
     return shape
-
-
-def _spec_of(schema: Schema | None, key: str) -> Spec | None:
-    field = schema and schema.fields.get(schema.earlier.get(key) or schema.aliases.get(key, key))
-    return field.spec if field else None
-
-
-def _nested_schema(spec: Spec | None) -> Schema | None:
-    return spec.cls._schema if isinstance(spec, RecordSpec) else None

@@ -140,6 +140,13 @@ class Leaf:
         """Whether a write to all of it goes into its payload, and does not replace it."""
         return True
 
+    def _is_unchanged_by(self, other: Any) -> bool:
+        """Whether it is sure that writing another entry to some of its rows would do nothing."""
+        return False
+
+    def _fix(self) -> None:
+        """Refuse from now on the writes that do not go into a tensor."""
+
     def _check_writable(self) -> None:
         """Raise if torch would refuse an in-place write, or if it would be lost."""
 

@@ -110,7 +110,7 @@ class Index:
         )
 
     def detached(self) -> Index:
-        """A copy that later changes to the caller's index tensors do not reach."""
+        """A copy that changes to the caller's index tensors do not reach, even its own write."""
         key = tuple([item.clone() if isinstance(item, Tensor) else item for item in self.key])
         return Index(key, self.batch, self.is_mask, self._shape, self.renaming)
 

@@ -112,6 +112,9 @@ class MetaData(Leaf, Generic[T]):
             raise mismatch(f"the batch's {brief(self._value)}", brief(incoming._value), hint)
         return incoming  # type: ignore[no-any-return]
 
+    def _is_unchanged_by(self, other: Any) -> bool:
+        return type(self) is MetaData and self._same(other)
+
     def _parts(self) -> dict[str, Any]:
         return {"value": self._value}
 

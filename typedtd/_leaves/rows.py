@@ -293,6 +293,9 @@ class Rows(Leaf, Sequence[T]):
     def _blank(self, batch: Shape, rank: int) -> Entry:
         return Rows._repeat(None, (*batch, *self.shape[rank:]))
 
+    def _fix(self) -> None:
+        self._cells.fixed = True
+
     def _parts(self) -> dict[str, Any]:
         return {"values": self._flat(), "batch": tuple(self.shape)}
 

@@ -16,6 +16,7 @@ from .._leaves import as_leaf
 from .core import Core, new
 
 CastFilter: TypeAlias = Callable[[Path, Tensor], bool] | None
+"""Picks, by path and tensor, the tensors to cast."""
 Cast: TypeAlias = tuple[Core, int, list[Fault]]
 """A result, how many fields were cast, and the fields that refused."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from typing_extensions import Self
@@ -40,8 +40,6 @@ from .reductions import Reductions
 from .reorder import Reordering
 from .store import Stores
 from .workers import Parallel
-
-_Record = TypeVar("_Record", bound="TensorCollection")
 
 TORCH_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 

@@ -39,7 +39,9 @@ if TYPE_CHECKING:
     from .collection import TensorDict
 
 BatchSize: TypeAlias = Sequence[int] | int
+"""The sizes of the batch dimensions; one number stands for one dimension."""
 Device: TypeAlias = torch.device | str | int
+"""Whatever `torch.device` takes."""
 
 R = TypeVar("R", bound="Core")
 

@@ -23,6 +23,7 @@ from .interop.incoming import as_class
 from .packed import pack, repacked
 
 Layout: TypeAlias = Literal["fields"] | Literal["rows"]  # stubtest wants a union
+"""Whether each field lies by itself, or each row's fields lie together."""
 
 
 class Files(Core):

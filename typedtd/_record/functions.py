@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -39,14 +39,26 @@ def load_memmap(prefix: FilePath, *, allow_pickle: bool = False) -> TensorDict:
     return TensorDict.load_memmap(prefix, allow_pickle=allow_pickle)
 
 
-def save(data: _Record, path: FilePath, *, layout: Layout = "fields") -> _Record:
+def save(
+    data: _Record,
+    path: FilePath,
+    *,
+    layout: Layout = "fields",
+    format: Literal["typedtd", "tensordict"] = "typedtd",
+) -> _Record:
     """The same as `data.save`."""
-    return TensorCollection.save(data, path, layout=layout)
+    return TensorCollection.save(data, path, layout=layout, format=format)
 
 
-def memmap(data: _Record, prefix: FilePath | None = None, *, layout: Layout = "fields") -> _Record:
+def memmap(
+    data: _Record,
+    prefix: FilePath | None = None,
+    *,
+    layout: Layout = "fields",
+    existsok: bool = True,
+) -> _Record:
     """The same as `data.memmap`."""
-    return TensorCollection.memmap(data, prefix, layout=layout)
+    return TensorCollection.memmap(data, prefix, layout=layout, existsok=existsok)
 
 
 def from_dict(d: Mapping[Any, Any], **options: Unpack[Framing]) -> TensorDict:

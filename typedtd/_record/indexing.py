@@ -107,7 +107,7 @@ class Indexing(Entries):
             return
         if type(rows) is list and isinstance(innermost(rows), Core):
             rows = self._listed_records(rows)
-        run(self._put_rows(Index.parse(index, self._batch), rows, _ROW_WRITE))
+        run(self._put_rows(Index.parse(index, self._batch).detached(), rows, _ROW_WRITE))
 
     @property
     def at(self) -> At[Self]:
@@ -149,7 +149,7 @@ class Indexing(Entries):
         return self._write_at(tensordict, idx)
 
     def _write_at(self, values: Any, index: Any) -> Self:
-        run(self._put_rows(Index.parse(index, self._batch), values, BINDING))
+        run(self._put_rows(Index.parse(index, self._batch).detached(), values, BINDING))
         return self
 
     def __len__(self) -> int:

@@ -25,14 +25,16 @@ class Joins(Core):
     __slots__ = ()
 
     @classmethod
-    def stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:
+    def stack(
+        cls, input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None
+    ) -> _Record:
         """The same as `typedtd.stack`."""
-        return stack(input, dim)
+        return stack(input, dim, out=out)
 
     @classmethod
-    def cat(cls, input: Iterable[_Record], dim: int = 0) -> _Record:
+    def cat(cls, input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:
         """The same as `typedtd.cat`."""
-        return cat(input, dim)
+        return cat(input, dim, out=out)
 
     @classmethod
     def lazy_stack(

@@ -11,17 +11,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._compat import (
-    can_fuse,
-    clone_all,
-    foreach,
-    is_compiling,
-    raw_storage_of,
-    requires_grad,
-    storage_of,
-)
+from .._compat import can_fuse, clone_all, foreach, is_compiling, raw_storage_of, requires_grad
 from .._keys import Path
-from .._leaves import Entry, Index, Join, MetaData, Rebatch, Shape, as_leaf
+from .._leaves import Entry, Index, Join, Rebatch, Shape, as_leaf
 from .._leaves.layout import Column, Group, Layout, Node, layout_of
 from .._leaves.ops import Cut
 from .._leaves.spares import MOST_BYTES, Spare
@@ -189,7 +181,7 @@ class Block:
         if theirs is None or theirs.layout is not self.layout:
             return self._put_unpacked(index, rows)
         for path, entry in self.rest.items():
-            if not (type(entry) is MetaData and entry._same(theirs.rest[path])):
+            if not as_leaf(entry)._is_unchanged_by(theirs.rest[path]):
                 return False
         if (key := self._key(index, rows._batch)) is None:
             return False
@@ -205,13 +197,8 @@ class Block:
             return index if -shape[0] <= index < shape[0] and batch == shape[1:-1] else None
         if type(index) is slice and index.step is None:
             return index if batch == (len(range(shape[0])[index]), *shape[1:-1]) else None
-        parsed = Index.parse(index, shape[:-1])
-        if parsed.shape != batch:
-            return None
-        # Positions that are a field of these rows would change while they are being written.
-        key, own = parsed.key_for(self.buffer), raw_storage_of(self.buffer)
-        key = tuple([i.clone() if type(i) is Tensor and storage_of(i) == own else i for i in key])
-        return key or ...
+        parsed = Index.parse(index, shape[:-1]).detached()
+        return (parsed.key_for(self.buffer) or ...) if parsed.shape == batch else None
 
     def _put_unpacked(self, index: Any, rows: Core) -> bool:
         batch, sources = rows._batch, list[Tensor]()
@@ -242,8 +229,7 @@ class Block:
                 sources.append(entry)
                 fits = type(entry) is Tensor
             elif item is None:
-                ours = self.rest[(*path, key)]
-                fits = type(ours) is MetaData and ours._same(entry)
+                fits = as_leaf(self.rest[(*path, key)])._is_unchanged_by(entry)
             else:
                 fits = isinstance(entry, Core) and self._collect(
                     entry, (*path, key), batch, sources
@@ -275,7 +261,7 @@ class Packed(Storage):
 
     @property
     def target(self) -> Block | None:
-        """`block`, for a write, which need not ask about autograd."""
+        """Only the outermost record has one."""
         return self._block if self._block.intact and not self._path else None
 
     def __getitem__(self, key: str) -> Entry:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,14 +17,17 @@ from .entries import Entries
 from .reducing import Reducing
 
 
-class PackLayout(NamedTuple):
+@dataclass(frozen=True)
+class PackLayout:
     """Where `pack` has put each tensor."""
 
     keys: tuple[NestedKey, ...]
+    """In the order of their columns."""
     shapes: tuple[torch.Size, ...]
     """After the batch."""
     dim: int
-    model: Any
+    """The dimension along which they lie."""
+    _model: Any = field(repr=False, compare=False)
     """The record on the meta device, for its classes, nesting and other values."""
 
     def unpack(self, tensor: Tensor) -> Any:
@@ -33,7 +37,7 @@ class PackLayout(NamedTuple):
             raise mismatch(f"size {sum(sizes)} at dimension {self.dim}", describe(tensor))
         columns = tensor.movedim(self.dim, -1).split_with_sizes(sizes, -1)
         batch = tuple(tensor.movedim(self.dim, -1).shape[:-1])
-        record = self.model._fresh(batch, len(self.model._batch), lambda t, s: t.new_empty(s))
+        record = self._model._fresh(batch, len(self._model._batch), lambda t, s: t.new_empty(s))
         record._label(None)
         views = [
             column.reshape(batch + shape)

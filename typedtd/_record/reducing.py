@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .collection import TensorDict
 
 Dim: TypeAlias = int | Sequence[int] | Literal["feature"] | None
+"""What to reduce: batch dimensions, each tensor's own dimensions, or with None all."""
 KeyTransform: TypeAlias = Callable[[str], NestedKey] | None
 
 
@@ -24,7 +25,9 @@ class Extremes(NamedTuple):
     """The values that `max`, `min`, `cummax` or `cummin` found, and where they lie."""
 
     values: TensorDict
+    """The extreme values."""
     indices: TensorDict
+    """Their positions along the dimension."""
 
 
 class Reducing(Core):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._compat import can_fuse, foreach, is_compiling, raw_storage_of
-from .._leaves import MetaData
+from .._leaves import as_leaf
 from .core import Core, new, unfit
 
 _copy_all = foreach("copy_")
@@ -134,6 +134,7 @@ def put_quickly(record: Core, index: Any, rows: Core) -> bool:
             ]
         ):
             return False
+        index = index.clone()  # it may be one of the targets
         for target, source in pairs:
             target[index] = source
         return True
@@ -177,6 +178,6 @@ def _can_copy(record: Any, rows: Any, targets: list[Tensor], sources: list[Tenso
                 target, source, targets, sources
             ):
                 return False
-        elif not (type(target) is MetaData and target._same(source)):
+        elif not as_leaf(target)._is_unchanged_by(source):
             return False
     return True

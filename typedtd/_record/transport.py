@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._formats.maps import is_shared_storage
-from .._leaves import Rows
+from .._leaves import Rows, as_leaf
 from .._leaves.dense import sending
 from .buffers import Place, gathered
 from .packed import is_plain
@@ -100,8 +100,7 @@ def fix_rows(record: Any) -> None:
     for member in record._members:
         fix_rows(member)
     for _, entry in () if record._members else record._walk():
-        if isinstance(entry, Rows):
-            entry._cells.fixed = True
+        as_leaf(entry)._fix()
 
 
 def register(cls: type) -> None:

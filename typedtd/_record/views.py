@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._compat import version_of
 from .._errors import Fault, ValidationError, under
-from .._leaves import Entry, Index, Ragged, Rebatch, Step, UnbatchedLeaf, as_leaf, run
+from .._leaves import Entry, Index, Rebatch, Step, UnbatchedLeaf, as_leaf, run
 from .._leaves.ops import copying, widened
 from .._schema import Intake, Schema, Scope
 from .._storage import REMOVE, Changes, Here, Mode, Storage
@@ -148,19 +148,17 @@ class Fetched(Selection):
 
 def _version(entry: Entry) -> int | None:
     """A count of the in-place writes to an entry's tensor."""
-    if isinstance(entry, (Ragged, UnbatchedLeaf)):
-        entry = entry._payload()
-    return version_of(entry) if isinstance(entry, Tensor) else None
+    payload = as_leaf(entry)._payload()
+    return None if payload is None else version_of(payload)
 
 
 def _is_same_tensor(old: Entry, entry: Entry) -> bool:
     """Whether two entries hold one tensor, whatever has been wrapped around it."""
-    if type(old) is not type(entry) or not isinstance(old, (Tensor, Ragged, UnbatchedLeaf)):
-        return False
     if isinstance(old, Tensor):
         return old is entry
-    ours, theirs = old._payload(), entry._payload()
-    assert ours is not None and theirs is not None
+    ours, theirs = as_leaf(old)._payload(), as_leaf(entry)._payload()
+    if type(old) is not type(entry) or ours is None or theirs is None:
+        return False
     forms = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in (ours, theirs)]
     return forms[0] == forms[1] and ours.dtype is theirs.dtype
 

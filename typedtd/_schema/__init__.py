@@ -5,6 +5,7 @@ from .audit import audit
 from .columns import to_columns
 from .constraints import Finite, OneHot
 from .info import FieldInfo, SchemaInfo, describe_schema
+from .lookup import nested_schema, spec_of
 from .markers import (
     UNSET,
     Fill,
@@ -47,7 +48,9 @@ __all__ = [
     "fill",
     "is_validator",
     "migration",
+    "nested_schema",
     "parse_field",
+    "spec_of",
     "to_columns",
     "validator",
 ]

@@ -29,7 +29,9 @@ class FieldInfo:
     key: str
     """The stored name."""
     kind: Literal["tensor", "ragged", "unbatched", "record", "metadata", "rows"]
+    """What it holds; `rows` is one object for each row."""
     dtype: torch.dtype | Family | None = None
+    """None for any."""
     shape: tuple[int | str, ...] | None = None
     """The dimensions after the batch, or None for any."""
     constraints: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -42,10 +44,13 @@ class FieldInfo:
     schema: SchemaInfo | None = None
     """That of a nested typed record, unless its class is one of those that enclose it."""
     optional: bool = False
+    """Whether it may be unset."""
     default: Mapping[str, Any] | None = None
     """As a snapshot has it: `{"fill": 0.0}`, `{"value": "a"}`, or `{"opaque": "default"}`."""
     merges: bool = False
+    """Whether a function combines its values in a join."""
     was: tuple[str, ...] = ()
+    """Its earlier names."""
 
     def to_dict(self) -> dict[str, Any]:
         """The field as JSON data, without what is left at its default."""

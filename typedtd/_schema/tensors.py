@@ -178,7 +178,7 @@ class RaggedSpec(TensorSpec):
 
     kind: ClassVar[str] = "ragged"
 
-    shape: Dims
+    shape: Dims = ()
 
     @property
     def name(self) -> str:

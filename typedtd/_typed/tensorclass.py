@@ -13,7 +13,7 @@ from .._record.importing import Framing, Importing
 from .._schema import UNSET, Options, field
 from .base import TypedTensorDict
 from .builder import RecordMeta
-from .derive import derive
+from .deriving import derive
 from .namespace import own_annotations
 
 _T = TypeVar("_T")

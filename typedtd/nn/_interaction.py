@@ -29,8 +29,11 @@ class InteractionType(StrEnum):
     """Which value of a distribution to take. A name, in any letter case, gives its member."""
 
     MODE = "mode"
+    """Its `mode`."""
     MEDIAN = "median"
+    """Its `median`."""
     MEAN = "mean"
+    """Its `mean`."""
     RANDOM = "random"
     """`rsample()` if the distribution has it, else `sample()`."""
     DETERMINISTIC = "deterministic"

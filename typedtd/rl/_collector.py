@@ -14,7 +14,7 @@ from .._keys import NestedKey, nest, to_path
 from .._leaves import MetaData, describe
 from .._record import Core, TensorCollection, TensorDict, cat
 from .._record.core import Device, entries_of, to_device
-from .._schema import RecordSpec, Schema, Scope, Spec, TensorSpec
+from .._schema import RecordSpec, Schema, Scope, TensorSpec, spec_of
 from .._schema.spec import STRICT
 from ._environments import Environments, Transition
 from ._episodes import FLAGS, NEXT, TRAJECTORY, counted
@@ -266,7 +266,7 @@ def _form_of(schema: Schema | None, obs_key: str, trajectory_key: NestedKey | No
         faults = [
             Fault((key,), "a field that the collector fills", "none", hint)
             for key, hint in needed.items()
-            if _spec_of(schema, key) is None
+            if spec_of(schema, key) is None
         ]
         if faults:
             raise ValidationError(faults, schema.name)
@@ -276,16 +276,10 @@ def _form_of(schema: Schema | None, obs_key: str, trajectory_key: NestedKey | No
     default = torch.get_default_dtype()
     if inner is None:
         return _Form(action, following, None, ["terminated", "truncated"], [], default)
-    specs = {name: _spec_of(inner, name) for name in ("reward", *FLAGS)}
+    specs = {name: spec_of(inner, name) for name in ("reward", *FLAGS)}
     reward = specs["reward"]
     dtype = reward.made_dtype() if isinstance(reward, TensorSpec) else default
     flags = [flag for flag in FLAGS if specs[flag] is not None]
     columns = [name for name, s in specs.items() if isinstance(s, TensorSpec) and s.shape == (1,)]
     dtype = dtype if dtype.is_floating_point else default
     return _Form(action, following, inner, flags, columns, dtype)
-
-
-def _spec_of(schema: Schema, name: str) -> Spec | None:
-    """A field's, by its attribute or its stored key."""
-    field = schema.fields.get(schema.aliases.get(name, name))
-    return None if field is None else field.spec

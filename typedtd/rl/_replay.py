@@ -74,7 +74,7 @@ class ReplayBuffer(Generic[_Step]):
         if not (isinstance(step, type) and issubclass(step, TensorCollection)):
             raise TypeError(f"expected the class of the rows, not {brief(step)}")
         capacity = counted("capacity", capacity)
-        if not isinstance(sampler, Sampler | None):
+        if not isinstance(sampler, Sampler | None) or type(sampler) is Sampler:
             raise TypeError(
                 f"expected a sampler such as PrioritizedSampler(), not {brief(sampler)}"
             )

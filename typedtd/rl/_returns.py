@@ -31,7 +31,9 @@ class Advantages(NamedTuple):
     """What `gae` gives, in the shape of the rewards."""
 
     advantage: Tensor
+    """The generalised advantage estimate."""
     value_target: Tensor
+    """The advantage plus the value."""
 
 
 class _Rewards:

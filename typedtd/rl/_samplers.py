@@ -21,7 +21,7 @@ from ._tree import Places, WeightTree
 
 
 class Sampler:
-    """The base of the samplers. One serves one buffer."""
+    """Any of the samplers, for annotations; it is not for subclassing. One serves one buffer."""
 
     _ring: Ring
 

@@ -59,7 +59,7 @@ class Dataset(torch.utils.data.Dataset[_Record]):
     A `DataLoader` fetches a whole batch in one call, and workers get only the path.
     """
 
-    def __init__(self, cls: type[_Record], path: FilePath, packed: bool = True) -> None:
+    def __init__(self, cls: type[_Record], path: FilePath, packed: bool) -> None:
         self._cls, self._folder, self._packed = cls, Path(path).absolute(), packed
         self._open: dict[str, Any] = {}
         self.refresh()

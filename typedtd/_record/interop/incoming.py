@@ -8,21 +8,10 @@ from torch import Tensor
 
 from ..._errors import ValidationError
 from ..._leaves import Entry, MetaData, Ragged, Rows, Shape, Tree
-from ..._schema import Intake, RecordSpec, Schema, Spec
+from ..._schema import Intake, Schema, nested_schema, spec_of
 from ..._values import ValueType
 from ..._values.codec import Unstorable, encode
 from ..core import Core, R
-
-
-def spec_of(schema: Schema | None, key: str) -> Spec | None:
-    """What a class declares under any of a field's names."""
-    field = schema and schema.fields.get(schema.earlier.get(key) or schema.aliases.get(key, key))
-    return field.spec if field else None
-
-
-def nested_schema(spec: Spec | None) -> Schema | None:
-    """The schema of a field that is a typed record."""
-    return spec.cls._schema if isinstance(spec, RecordSpec) else None
 
 
 def adopted(cls: type[R], tree: Tree, batch: Shape, source: str) -> R:

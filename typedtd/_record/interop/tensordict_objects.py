@@ -26,11 +26,10 @@ from ..._leaves import (
     infer_entry,
 )
 from ..._leaves.rows import unnest
-from ..._schema import MetaSpec, Schema, Spec
+from ..._schema import MetaSpec, Schema, Spec, nested_schema, spec_of
 from ..._storage import REMOVE, Changes, Here, Mode, Storage
 from ..._values import same_value
 from ..core import Core, new, to_device, traits_of
-from .incoming import nested_schema, spec_of
 from .outgoing import each_leaf
 
 

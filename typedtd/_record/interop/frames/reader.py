@@ -9,9 +9,8 @@ import torch
 from ...._errors import brief, gather, mismatch
 from ...._keys import MAX_DEPTH, Path
 from ...._leaves import Entry, Shape, Tree, as_leaf, describe
-from ...._schema import Schema
+from ...._schema import Schema, nested_schema, spec_of
 from ...._schema.numbers import convert
-from ..incoming import nested_schema, spec_of
 from ..libraries import library
 from .columns import to_entry
 from .writer import HINTS_KEY, HINTS_VERSION

@@ -13,7 +13,7 @@ from ...._formats.safetensors import Damage
 from ...._leaves import Entry, MetaData, Ragged, Repeated, Rows, Tree
 from ...._leaves.dense import to_tensor
 from ...._leaves.partition import Partition
-from ..incoming import nested_schema, spec_of
+from ...._schema import nested_schema, spec_of
 from ..libraries import library
 
 

@@ -19,10 +19,9 @@ from ...._formats.safetensors import Damage, parse_json, parse_shape
 from ...._keys import MAX_DEPTH
 from ...._leaves import Entry, MetaData, Ragged, Repeated, Rows, Tree, UnbatchedLeaf
 from ...._leaves.partition import Partition
-from ...._schema import Schema, Spec
+from ...._schema import Schema, Spec, nested_schema, spec_of
 from ...._values import ANY
 from ...core import to_names
-from ..incoming import nested_schema, spec_of
 from ..libraries import library
 from .datasets import array_of, attribute_value, foreign_entry, is_string, numbers, texts
 from .layout import BITS, NOTE_KEY, VERSION, VERSION_KEY

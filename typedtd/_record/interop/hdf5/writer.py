@@ -15,10 +15,9 @@ from ...._formats import FilePath
 from ...._formats.atomic import replacing
 from ...._leaves import Branch, Ragged, Rows, Shape, Tree
 from ...._leaves.rows import map_rows
-from ...._schema import RecordSpec, Schema
+from ...._schema import RecordSpec, Schema, spec_of
 from ...._values import ValueType
 from ...core import Core
-from ..incoming import spec_of
 from ..libraries import library
 from ..outgoing import each_leaf, is_text, storable, to_array
 from .layout import BITS, NOTE_KEY, VERSION, VERSION_KEY

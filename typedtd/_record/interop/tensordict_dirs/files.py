@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
-import mmap
 import os
 import pickle
 import stat
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...._errors import FileFormatError, brief
-from ...._formats.maps import BareMap, mapped_tensor
+from ...._formats.maps import BareMap, mapped_tensor, private_map
 from ...._formats.safetensors import Damage, parse_json
 from ...._leaves import Shape
 from .layout import MAX_META, spellings
@@ -128,9 +126,4 @@ def _private(path: Path, nbytes: int) -> Any:
             return data.untyped_storage()
         with contextlib.suppress(RuntimeError):  # preferred, as it holds no descriptor open
             return torch.UntypedStorage.from_file(str(path), False, nbytes)
-        if sys.platform == "linux":  # which otherwise wants room for a copy of every page
-            flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
-            memory = mmap.mmap(file.fileno(), nbytes, flags=flags)
-        else:
-            memory = mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        return private_map(file.fileno(), nbytes)

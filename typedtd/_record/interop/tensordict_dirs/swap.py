@@ -12,10 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...._formats.atomic import sync_directory
-
-if sys.platform != "win32":
-    import fcntl
+from ...._formats.atomic import flock, locked, sync_directory
 
 __all__ = ["replacing_directory", "sync_directory"]
 
@@ -61,8 +58,11 @@ def _tidy(target: Path, draft: Path, old: Path) -> None:
 def _claimed(work: Path) -> Iterator[None]:
     """Hold the working directory, once no other writer has it."""
     if sys.platform == "win32":
-        work.mkdir(exist_ok=True)
-        yield
+        with locked(beside := work.with_suffix(".lock")):  # it opens no directory
+            work.mkdir(exist_ok=True)
+            yield
+        with contextlib.suppress(OSError):  # and removes no file that another writer has open
+            beside.unlink()
         return
     while (descriptor := _lock(work)) is None:
         pass
@@ -82,8 +82,7 @@ if sys.platform != "win32":
             descriptor = os.open(work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except FileNotFoundError:
             return None
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        flock(descriptor, "LOCK_EX")
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), work.stat()):
                 return descriptor
