@@ -13,7 +13,8 @@ from torch import Tensor
 
 from schemas.rl import EnvInfo, Step
 from typedtd import Finite, NonTensor, TypedTensorDict, ValidationError, validator
-from typedtd._formats import RecordFile, reader
+from typedtd._formats import reader
+from typedtd._formats.reader import RecordFile
 from typedtd._record.validating import validate_file
 
 STEP = f"{ROOT / 'schemas' / 'rl.py'}:Step"

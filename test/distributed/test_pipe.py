@@ -105,14 +105,14 @@ async def test_the_pipe_outlives_a_refusal(near, far):
 
 @on_pipes()
 async def test_a_timeout_loses_nothing(near, far):
-    with pytest.raises(TimeoutError):
+    with pytest.raises(asyncio.TimeoutError):
         await asyncio.wait_for(far.arecv(), 0.05)
     assert_rows(await passed(mixed(ids_of(2)), near, far), ids_of(2))
 
 
 @on_pipes()
 async def test_a_cancelled_call_refuses_nothing(near, far):
-    with pytest.raises(TimeoutError):
+    with pytest.raises(asyncio.TimeoutError):
         await asyncio.wait_for(Inner.zeros([2]).arecv(far), 0.05)
     await mixed(ids_of(2)).asend(near)
     await asyncio.wait([far._arriving])
@@ -121,7 +121,7 @@ async def test_a_cancelled_call_refuses_nothing(near, far):
 
 def test_a_receive_that_outlives_its_event_loop(ucxx):
     async def give_up(record=None):
-        with pytest.raises(TimeoutError):
+        with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(far.arecv(), 0.05)
         if record is not None:
             await record.asend(near)

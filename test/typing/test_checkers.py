@@ -101,7 +101,9 @@ def test_the_public_api_is_completely_typed(tmp_path, monkeypatch):
 def test_stubtest_agrees_with_the_run_time(tmp_path):
     # Checkers that saw this would no longer read `Box[int]` as a generic class.
     (tmp_path / "hidden").write_text("typedtd._typed.builder.RecordMeta.__getitem__")
-    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-pyarrow.*]\nignore_missing_imports = true")
+    # mypy's own parser refuses `x[(*a, b)]` on Python 3.10, where it is valid.
+    ini = f"[mypy]\nnative_parser = {sys.version_info >= (3, 11)}\n"
+    (tmp_path / "mypy.ini").write_text(f"{ini}[mypy-pyarrow.*]\nignore_missing_imports = true")
     options = ["--concise", "--allowlist=hidden", "--mypy-config-file=mypy.ini"]
     result = python("mypy.stubtest", *options, "typedtd", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
