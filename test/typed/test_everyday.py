@@ -135,3 +135,15 @@ def test_a_datasets_batches_are_ordinary_unless_asked(clips, tmp_path):
     batch.label += 1
     loss.backward()
     assert Clip.open(tmp_path, packed=True)[:2].layout == "rows"
+
+
+def test_the_hook_of_copy_replace():
+    class Pair(TypedTensorDict):
+        a: Annotated[Tensor, torch.float32, ""]
+        b: Annotated[Tensor, torch.float32, ""]
+
+    pair = Pair.zeros([2])
+    changed = pair.__replace__(a=torch.ones(2))
+    assert (type(changed), changed.a.tolist(), pair.a.tolist()) == (Pair, [1, 1], [0, 0])
+    with refused("a: expected float32"):
+        pair.__replace__(a=torch.arange(2))

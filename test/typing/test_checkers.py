@@ -100,7 +100,10 @@ def test_the_public_api_is_completely_typed(tmp_path, monkeypatch):
 
 def test_stubtest_agrees_with_the_run_time(tmp_path):
     # Checkers that saw this would no longer read `Box[int]` as a generic class.
-    (tmp_path / "hidden").write_text("typedtd._typed.builder.RecordMeta.__getitem__")
+    hidden = ["typedtd._typed.builder.RecordMeta.__getitem__"]
+    if sys.version_info >= (3, 13):  # mypy takes this metaclass itself for a dataclass
+        hidden.append("typedtd._typed.tensorclass._ClassMeta.__replace__")
+    (tmp_path / "hidden").write_text("\n".join(hidden))
     # mypy's own parser refuses `x[(*a, b)]` on Python 3.10, where it is valid.
     ini = f"[mypy]\nnative_parser = {sys.version_info >= (3, 11)}\n"
     (tmp_path / "mypy.ini").write_text(f"{ini}[mypy-pyarrow.*]\nignore_missing_imports = true")

@@ -317,6 +317,9 @@ class Entries(Writable):
         given = self._merging(_given(changes, values), typed_too=False)
         return self._replaced(given)
 
+    def __replace__(self, /, **values: Any) -> Self:
+        return Entries.replace(self, values)  # for `copy.replace`
+
     def _replaced(self, changes: Changes) -> Self:
         record: Self = self._copy()
         changes = self._schema.stored(changes) if self._schema else changes

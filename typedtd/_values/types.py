@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
     from pydantic_core import SchemaValidator
 
-UNIONS = (Union, types.UnionType)
+UNIONS: tuple[object, ...] = (Union, types.UnionType)
 _BUILTINS = (str, int, float, bool, bytes, type(None))
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 _FAN = 32  # a level costs a few NumPy calls however wide it is, so there are few of them
 
-Floats = NDArray[np.float64]
-Places = NDArray[np.int64]
+Floats = np.ndarray[Any, np.dtype[np.float64]]
+Places = np.ndarray[Any, np.dtype[np.int64]]
 
 
 class WeightTree:
