@@ -19,7 +19,7 @@ class Attribute(NamedTuple):
     """An attribute, as one assignment or all of them show it."""
 
     name: str
-    hint: str | type = Any
+    hint: Any = Any
     """An annotation's source, or a class."""
     is_annotated: bool = False
     on_class: bool = False
