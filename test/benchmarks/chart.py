@@ -12,8 +12,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 
 # A label, the first cell of the page's first such row, and its columns for the peer and for torch.
 BARS = [
-    ("Construction (checked)", "Construction", "Speed-up", None),
-    ("Attribute read", "Attribute read", "Speed-up", None),
+    ("Construction (checked)", "Construction", "Speed-up", "Time / dict"),
+    ("Attribute read", "Attribute read", "Speed-up", "Time / dict"),
     ("Slice", "Slice", "Speed-up", "Time / dict"),
     ("a + b (checked)", "a + b, re-checked", "Speed-up", "Time / dict"),
     ("stack of 64", "stack of 64", "Speed-up", "Time / dict"),
@@ -62,15 +62,15 @@ def main():
         }
         lengths = [value - 1 for value in found.values()]
         bars = axes.barh(list(found), lengths, 0.38, 1, color=color, label=f"against {rival}")
-        axes.bar_label(bars, [f"{value:.1f}x" for value in found.values()], padding=2, size=8)
+        axes.bar_label(bars, [f"{x:.{1 + (x < 1)}f}x" for x in found.values()], padding=2, size=8)
     axes.set_yticks(range(len(BARS)), [label for label, *_ in BARS])
     axes.set(xscale="log", xlabel="How many times as fast typedtd is; under 1x it is slower")
-    axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
-    axes.set(xlim=(0.45, 65), ylim=(len(BARS) - 0.4, -0.6))
+    axes.set_xticks(ticks := [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
+    axes.set(xlim=(0.035, 80), ylim=(len(BARS) - 0.4, -0.6))
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
     return figure
 
