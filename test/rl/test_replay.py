@@ -12,12 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from typedtd import FileFormatError, MetaData, TensorDict, TypedTensorDict, field, fill, stack
 from typedtd.rl import (
     PrioritizedSampler,
     RandomSampler,
     ReplayBuffer,
+    Sampler,
     SamplerWithoutReplacement,
     SliceSampler,
 )
@@ -140,6 +142,16 @@ def test_a_row_cannot_keep_an_old_value():
             buffer.extend(steps(1, 2))
 
 
+@pytest.mark.parametrize("write", [lambda b, rows: b.add(rows[0]), ReplayBuffer.extend])
+def test_unchecked_rows_do_not_settle_a_buffer(write):
+    buffer = ReplayBuffer(Step, 4)
+    with refused("obs: expected float32, found float64"):
+        write(buffer, tree_map(Tensor.double, steps(0, 2)))
+    assert buffer.write_count == 0
+    write(buffer, steps(0, 2))
+    assert buffer.sample(1).validate().obs.dtype is torch.float32
+
+
 def test_values_are_scanned_if_the_class_says_so():
     class Positive(TypedTensorDict, check_values=True):
         x: Annotated[Tensor, "", Gt(0)]
@@ -164,6 +176,8 @@ def test_misuse():
         buffer.extend(mixed(ids_of(2)))
     with refused("PrioritizedSampler", error=TypeError):
         buffer.update_priority(0, 1.0)
+    with refused("expected a sampler such as", error=TypeError):
+        ReplayBuffer(Step, 4, sampler=Sampler())
     with refused("already serves", error=ValueError):
         ReplayBuffer(Step, 4, sampler=sampler)
     assert repr(buffer) == "ReplayBuffer[Step](0 of 4 rows, RandomSampler)"

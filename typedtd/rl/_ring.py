@@ -85,6 +85,7 @@ class Ring:
         self.rows, self.written = fresh.rows, written
 
     def _allocated(self, rows: Any) -> Any:
+        rows._check_deeply()  # they may be from `tree_map`, and all later rows must be like them
         allocate: Any = zeroed if self._scratch_dir is None else partial(_mapped, self._scratch_dir)
         with torch.inference_mode(False):
             model = rows[:1]._aliased(Tensor.detach)
