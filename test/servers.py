@@ -4,10 +4,12 @@ TYPEDTD_SERVER names another program of its kind, such as valkey-server. If it i
 TYPEDTD_NO_SKIPS is, a missing program is a failure.
 """
 
+import contextlib
 import os
 import shutil
 import socket
 import subprocess
+import time
 
 import pytest
 
@@ -53,3 +55,27 @@ class Server:
 
     def __exit__(self, *exception):
         self.stop()
+
+
+@contextlib.contextmanager
+def cluster(directory, password):
+    """Two nodes with a client for each. The first has the slots below 8192."""
+    import redis
+
+    options = ["--cluster-enabled", "yes", "--requirepass", password]
+    with contextlib.ExitStack() as stack:
+        nodes = []
+        for first in (0, 8192):
+            bus = str(free_port())
+            own = ["--cluster-port", bus, "--cluster-config-file", f"nodes-{first}.conf"]
+            server = stack.enter_context(Server(directory, *options, *own))
+            client = redis.Redis("127.0.0.1", server.port, password=password)
+            client.execute_command("CLUSTER", "ADDSLOTSRANGE", first, first + 8191)
+            nodes.append((server, client))
+        nodes[0][1].execute_command("CLUSTER", "MEET", "127.0.0.1", server.port, bus)
+        for _ in range(600):
+            states = [client.execute_command("CLUSTER INFO") for _, client in nodes]
+            if all(state["cluster_state"] == "ok" for state in states):
+                break
+            time.sleep(0.05)
+        yield nodes

@@ -55,6 +55,9 @@ class Storage(MutableMapping[str, Entry]):
     is_remote: ClassVar[bool] = False
     """Whether its entries are elsewhere, so that a record on it must `fetch` what it needs."""
 
+    is_contended: ClassVar[bool] = False
+    """Whether it gives copies of what others may change, so that an update can be outdated."""
+
     def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
         """A local record of the rows that an operation leaves; given keys, a plain one of those."""
         raise NotImplementedError
@@ -68,7 +71,7 @@ class Storage(MutableMapping[str, Entry]):
         return self[key]
 
     def reference(self) -> dict[str, Any] | None:
-        """What a pickle holds in place of the entries, if they stay where they are."""
+        """What another process is sent in place of the entries, if they stay where they are."""
         return None
 
     @property

@@ -1,4 +1,3 @@
-import copy
 import json
 import multiprocessing
 import pickle
@@ -10,6 +9,7 @@ import time
 import traceback
 import uuid
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Annotated
 
@@ -74,14 +74,20 @@ def traffic(server):
     seen["trips"], seen["bytes"] = third[0] - second[0], third[1] - 2 * second[1] + first[1]
 
 
+def sent(record):
+    """As another process gets it."""
+    return pickle.loads(ForkingPickler.dumps(record))
+
+
 def test_attaching_and_references(store, server, name):
-    twins = [Mixed.from_store(name, server.url), pickle.loads(pickle.dumps(store))]
-    twins += [Mixed.from_store(name, host="127.0.0.1", port=server.port), copy.deepcopy(store)]
+    twins = [Mixed.from_store(name, server.url), sent(store)]
+    twins += [Mixed.from_store(name, host="127.0.0.1", port=server.port)]
     store[1:3] = mixed(torch.tensor([41, 42]))
     for twin in twins:
         assert type(twin) is Mixed and isinstance(twin, TensorDictStore)
         assert_rows(twin, torch.tensor([0, 41, 42, 3, 4, 5]))
-    assert pickle.loads(pickle.dumps(store.crowd)).x.equal(store.crowd.x)
+    assert isinstance(sent(store.crowd), TensorDictStore)
+    assert sent(store.crowd).x.equal(store.crowd.x)
     assert not isinstance(store.clone(), TensorDictStore)
     assert f"<store '{name}' at 127.0.0.1:{server.port}>" in repr(store)
     assert repr(store).count("\n") == repr(store.clone()).count("\n")
@@ -155,7 +161,7 @@ def test_only_the_rows_move_and_in_one_trip(server, name):
             action()
         assert seen["trips"] == 1 and seen["bytes"] < 2000
     with traffic(server) as seen:
-        repr(store.lock_()), list(store.keys()), pickle.dumps(store)
+        repr(store.lock_()), list(store.keys()), ForkingPickler.dumps(store)
     assert seen["trips"] == 0
 
 
@@ -185,7 +191,7 @@ def test_keys_come_and_go(server, name):
     ):
         change(store), change(model)
         assert listed(store.to_dict()) == listed(twin[:].to_dict()) == listed(model.to_dict())
-    assert server.client().hlen(f"typedtd:{name}") == 4
+    assert not list(server.client().hscan_iter(f"typedtd:{name}", "*.*:*"))
 
 
 def test_a_write_that_another_process_has_outdated_is_refused(store, server, name):
@@ -390,7 +396,7 @@ def test_lazy_stacks_and_ragged_batches(server, name):
     uneven = lazy_stack([TensorDict(a=torch.ones(2)), TensorDict(a=torch.ones(3), b="x")])
     store = uneven.to_store(name, server.url, existsok=True)
     store[1]["a"] = torch.zeros(3)
-    for twin in (TensorDict.from_store(name, server.url), pickle.loads(pickle.dumps(store))):
+    for twin in (TensorDict.from_store(name, server.url), sent(store)):
         assert [row["a"].tolist() for row in twin] == [[1, 1], [0, 0, 0]] and twin[1]["b"] == "x"
     ragged = TensorDict(a=[torch.ones(2), torch.zeros(1)], batch_size=[2, -1])
     ragged.to_store(name, server.url, existsok=True)
@@ -467,6 +473,27 @@ def test_a_restart_from_a_snapshot(own_server):
             assert store["a"].tolist() == [5, 0]
     with refused("lost writes", error=StoreError):
         store["a"]
+
+
+@pytest.mark.parametrize("writes", [2, 5])
+@pytest.mark.parametrize("changing_keys", [False, True])
+def test_other_writes_do_not_make_up_for_lost_ones(own_server, writes, changing_keys):
+    writer = TensorDict(a=torch.zeros(2), batch_size=[2]).to_store("s", own_server.url)
+    writer[1] = {"a": 1.0}
+    reader, early = (TensorDict.from_store("s", own_server.url) for _ in range(2))
+    own_server.client().save()
+    writer[0] = writer[1] = {"a": 5.0}
+    reader[0]
+    reference = ForkingPickler.dumps(reader)
+    own_server.stop(), own_server.start()
+    for _ in range(writes):
+        early[0] = {"a": 7.0}
+    if changing_keys:
+        early["b"] = torch.ones(2)
+    for action in (lambda: reader[0], writer.zero_, lambda: pickle.loads(reference)) * 2:
+        with refused("lost writes", error=StoreError):
+            action()
+    assert TensorDict.from_store("s", own_server.url)["a"].tolist() == [7, 1]
 
 
 def test_out_of_memory_and_eviction(own_server):

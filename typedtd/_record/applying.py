@@ -15,8 +15,7 @@ from .._keys import Path, from_path
 from .._leaves import Entry, Index, Leaf, Shape, as_leaf, describe, run
 from .._schema import UNSET
 from .core import BatchSize, Core, Device, holds_values, new, to_batch
-from .entries import Entries
-from .pointwise import Pointwise
+from .revising import Revising
 from .writes import BINDING
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ class Call(NamedTuple):
     filter_empty: bool | None = None
 
 
-class Applying(Pointwise, Entries):
+class Applying(Revising):
     """`apply` and its kin."""
 
     __slots__ = ()
@@ -118,6 +117,9 @@ class Applying(Pointwise, Entries):
         return record if out is None else out._update(dict(record._data), False, True)
 
     def _apply_in_place(self, call: Call, others: Sequence[Any], path: Path) -> list[Any]:
+        return self._revised(partial(self._put_results, call, others, path))
+
+    def _put_results(self, call: Call, others: Sequence[Any], path: Path) -> list[Any]:
         results = self._results(call, others, path, None)
         nested = [key for key, entry in results.items() if type(entry) is _Steps]
         steps = [step for key in nested for step in results.pop(key)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._leaves import Entry, Leaf, Tree
-from .._leaves.dense import visible
+from .._leaves.dense import sending, visible
 from .._leaves.layout import Node, layout_of
 from .._schema import Intake
 from .core import Core, traits_of
@@ -28,16 +28,17 @@ class Pickling(Locking):
             "device": self._device,
             "locked": bool(self._traits and self._traits.locked),
         }
-        if type(self._data) is not dict and (reference := self._storage.reference()):
-            return parts | {"store": reference}
+        if self._is_remote and sending.by_reference and (reference := self._storage.reference()):
+            return parts | {"store": reference}  # it holds the password, so it goes into no file
         if type(self._data) is not dict and (block := self._storage.block):
             rest = {path: _entry(entry) for path, entry in block.rest.items()}
             layout = block.layout.root.to_data(self._plain)
             return parts | {"layout": layout, "buffer": visible(block.buffer), "entries": rest}
+        data = self._dense()._data if self._is_remote else self._data
         return parts | {
-            "entries": {key: _entry(entry) for key, entry in self._data.items()},
-            "riders": [key for key in self._data if key not in fields] if self._schema else [],
-            "unset": [key for key in fields if key not in self._data],
+            "entries": {key: _entry(entry) for key, entry in data.items()},
+            "riders": [key for key in data if key not in fields] if self._schema else [],
+            "unset": [key for key in fields if key not in data],
             "version": self._schema.version if self._schema else 0,
         }
 

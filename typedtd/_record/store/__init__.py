@@ -10,7 +10,7 @@ from ..core import Core, Device, to_device
 
 
 class Stores(Core):
-    """A record on a store reads and writes the server, and pickles as a reference to it."""
+    """A record on a store reads and writes the server. `multiprocessing` sends it by reference."""
 
     __slots__ = ()
 

@@ -6,6 +6,7 @@ are stored together, in records of one batch size, share their cells; any other 
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import secrets
@@ -24,7 +25,7 @@ from ..._leaves.partition import Partition
 from ..._leaves.rows import check_rows, map_rows
 from ..._schema import describe_schema
 from ..._values import ValueType, quickjson
-from .server import UNEVEN, Cells, Span
+from .server import UNEVEN, Cells, Digest, Span
 
 Node: TypeAlias = dict[str, Any]
 
@@ -212,11 +213,33 @@ def encoded(columns: Sequence[Column], rows: int, sparse: bool = False) -> list[
                 writes.append(Cells(span, block.tobytes(), per_row))
     for node, where, entry in columns:
         if "offset" not in node:
-            writes += _uneven(node, where.reshape(-1).tolist(), _cells_of(entry), max(rows, 1))
+            writes += _uneven(node, where.reshape(-1).tolist(), cells_of(entry), max(rows, 1))
     return writes
 
 
-def _cells_of(entry: Entry) -> list[bytes]:
+def name_of(node: Node) -> str:
+    """What tells an entry's bytes from all others, under any header."""
+    return f"{node.get('segment')} {node.get('offset')} {node.get('shape')}"
+
+
+def digests_of(columns: Sequence[Column]) -> dict[str, list[Digest]]:
+    """By `name_of` its node, what each column's cells hold once it has been written."""
+    return {
+        name_of(column.node): [_digest(*cells[:2], cells.lengths) for cells in encoded([column], 1)]
+        for column in columns
+        if column.node["kind"] != "unbatched"
+    }
+
+
+def _digest(span: Span, data: Any, lengths: Sequence[int] = ()) -> Digest:
+    if span.stop == UNEVEN:
+        edges = itertools.pairwise([0, *itertools.accumulate(lengths)])
+        data = b"".join([b"%d:%b" % (stop - start, data[start:stop]) for start, stop in edges])
+    return span, hashlib.sha1(data, usedforsecurity=False).hexdigest()
+
+
+def cells_of(entry: Entry) -> list[bytes]:
+    """Those of a ragged entry, or of per-row values."""
     if isinstance(entry, Ragged):
         size = entry.values.shape[1:].numel() * entry.values.itemsize
         data = _bytes_of(entry.values, len(entry.values), size)
@@ -272,6 +295,24 @@ class Reading:
             for column, piece in zip(run, pieces[1::2], strict=True):
                 found[id(column.node)] = _as(piece, column.node, lead)
         return found | {id(column.node): next(left) for column in self._uneven}
+
+    def digests(self, answers: Sequence[Any]) -> dict[str, list[Digest]]:
+        """By `name_of` its node, what each column's cells held."""
+        left = iter(answers)
+        found: dict[str, list[Digest]] = {}
+        for run, spans in self._runs:
+            parts = {span.prefix: (span, np.frombuffer(next(left), np.uint8)) for span in spans}
+            for column in run:
+                found[name_of(column.node)] = digests = []
+                for own in _spans([column], spans[0].places if spans else []):
+                    span, data = parts[own.prefix]
+                    cut = slice(own.start - span.start, own.stop - span.start)
+                    block = np.ascontiguousarray(data.reshape(len(span.places), -1)[:, cut])
+                    digests.append(_digest(own, block))
+        spans = self.spans[len(self.spans) - len(self._uneven) :]
+        for column, span, cells in zip(self._uneven, spans, left, strict=True):
+            found[name_of(column.node)] = [_digest(span, b"".join(cells), list(map(len, cells)))]
+        return found
 
 
 def ragged_of(node: Node, cells: list[bytes], batch: Shape) -> Ragged:

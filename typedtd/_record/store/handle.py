@@ -18,11 +18,19 @@ from ..._leaves.steps import Joint
 from ..._schema import RecordSpec, Schema, describe_schema
 from ..._schema.agreement import disagreements
 from ..core import Core
+from .client import Address
 from .columns import Column, Node, encoded, leaves_of, prefixes_of
-from .server import Address, Changed, Cursor, Server
+from .server import Cells, Changed, Cursor, Outdated, Server
+from .sightings import OutdatedError, Sighting, Sightings
 
 MARKER: Final = "typedtd_store"
 VERSION: Final = 1
+
+OUTDATED: Final = (
+    "these rows have changed since they were read, so nothing was written. Read them again, or use "
+    "a method such as store.at[index].add_(), which does so by itself. To overwrite the change, "
+    "assign a clone()"
+)
 
 Place: TypeAlias = tuple[Any, ...]
 """A member's number, and the keys of an entry in it."""
@@ -49,6 +57,7 @@ class Handle:
         """The token and the header, as one value for the sake of other threads."""
         self.shared: dict[str, Any] = {}
         """The unbatched tensors that have been read. A write gives one another segment."""
+        self.sightings = Sightings()
         self._positions: dict[Shape, Tensor] = {}
 
     def node(self, place: Place, document: Node | None = None) -> Node:
@@ -157,32 +166,29 @@ class Write(Joint):
         self.token, self.columns, self.edits = token, list(columns), list(edits)
         self.classes = classes or {}
         self.cursor = Cursor()
+        self.sightings: list[Sighting] = []
+        """What the changed copies among its values were made from."""
 
     def absorb(self, other: Any) -> None:
         """Take on another write to the same store."""
         self.columns += other.columns
         self.edits += other.edits
         self.classes |= other.classes
+        self.sightings += other.sightings
         self.token = self.token if self.token == other.token else b""
 
     def __call__(self) -> int:
         """Carry it out, and give the count of appended rows from before."""
         handle, document = self.handle, self.handle.state[1]
+        if not (self.columns or self.edits) and self.cursor == Cursor():
+            return handle.server.written
         rows = (document["members"][0]["batch"] or [1])[0]
         header, dropped, edited = (b"", b""), [], document
         if self.edits:
             edited = self._edited(document)
             before, after = _cells_in(document), _cells_in(edited)
             header, dropped = sealed(edited), [item for item in before if item not in after]
-        try:
-            writes = encoded(self.columns, rows)
-            first = handle.server.write(self.token, writes, self.cursor, header, dropped)
-        except Changed as changed:
-            handle.adopt(*changed.args)
-            raise handle.server.error(
-                "another process or thread has changed its keys or shared values, so nothing was "
-                "written. This record now shows the change; write again"
-            ) from None
+        first = self._sent(encoded(self.columns, rows), header, dropped)
         if self.edits:
             changed_places = [place for place, _ in self.edits]
             kept = {
@@ -192,6 +198,24 @@ class Write(Joint):
             }
             handle.settle(header[0], json.loads(header[1]), kept | self.classes)
         return first
+
+    def _sent(self, writes: list[Cells], header: tuple[bytes, bytes], dropped: list[Any]) -> int:
+        server, sightings = self.handle.server, self.sightings + self.handle.sightings.relied_on()
+        conditions = [condition for sighting in sightings for condition in sighting.conditions()]
+        try:
+            if any([sighting.token not in (None, self.token) for sighting in sightings]):
+                raise Outdated
+            return server.write(self.token, writes, self.cursor, header, dropped, conditions)
+        except Changed as changed:
+            self.handle.adopt(*changed.args)
+            cause = (
+                "another process or thread has changed its keys or shared values, so nothing was "
+                "written. This record now shows the change; write again"
+            )
+        except Outdated:
+            cause = OUTDATED
+        is_final = not sightings or any([sighting.token is None for sighting in sightings])
+        raise (server.error(cause) if is_final else OutdatedError(f"{server.title}: {cause}"))
 
     def _edited(self, document: Node) -> Node:
         document = copy.deepcopy(document)

@@ -12,9 +12,10 @@ import torch
 from ..._errors import ValidationError, mismatch
 from ..._leaves.partition import Partition
 from ..core import Core
+from .client import Address
 from .columns import PART, Node, Planner, columns_of, encoded
 from .handle import MARKER, VERSION, Handle, row_bytes, sealed
-from .server import Address, Cells
+from .server import Cells
 from .storage import stored
 from .writing import classes_in
 
@@ -50,7 +51,8 @@ def attach_again(reference: dict[str, Any], device: torch.device | None) -> Any:
     """The inverse of `Stored.reference`."""
     default = reference["default"] or Core._plain
     handle = Handle(Address(*reference["address"]), reference["classes"], default)
-    handle.state, handle.server.clock = (b"", {"id": reference["id"]}), reference["clock"]
+    handle.state = b"", {"id": reference["id"]}
+    handle.server.seen = reference["clock"], reference.get("last", b"")
     handle.refresh()
     return stored(handle, reference["place"], device)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ from ..joins import cat
 from .columns import Column, Node, Reading, ragged_of, rows_of
 from .handle import row_bytes
 from .server import Changed
+from .sightings import Sighting, Sightings, Source
 
 if TYPE_CHECKING:
     from .storage import Stored
@@ -30,13 +32,28 @@ def read(storage: Stored, places: Tensor, keys: Keys, op: Rebatch | None = None)
     """The rows at some places; given keys, a plain record of those. `op` gives their names."""
     count = places.numel()
     step = max(1, _READ_BYTES // row_bytes(storage.node(), keys)) if count > 1 else 1
+    sightings: list[Sighting] = []
     if count <= step:
-        return _read_at_once(storage, places, keys, op)
-    parts = [_read_at_once(storage, p, keys, None) for p in torch.split(places.reshape(-1), step)]
-    record = cat(parts)._reshaped(tuple(places.shape))
-    if op is not None:
-        _name(storage, record, op)
+        record, node = _read_at_once(storage, places, keys, op, sightings)
+    else:
+        some = torch.split(places.reshape(-1), step)
+        parts = [_read_at_once(storage, part, keys, None, sightings) for part in some]
+        record, node = cat([rows for rows, _ in parts])._reshaped(tuple(places.shape)), parts[0][1]
+        if op is not None:
+            _name(storage, record, op)
+    _trace(
+        storage.handle.sightings, record, Source(storage.place, places, node["entries"], sightings)
+    )
     return record
+
+
+def _trace(sightings: Sightings, record: Any, source: Source) -> None:
+    sightings.trace(source, record._data)
+    for key, entry in record._data.items():
+        if isinstance(entry, Core):
+            places = widened(source.places, entry._batch[len(record._batch) :])
+            inner = (*source.place, key), places, source.nodes[key]["entries"], source.sightings
+            _trace(sightings, entry, Source(*inner))
 
 
 def _name(storage: Stored, record: Any, op: Rebatch) -> None:
@@ -46,19 +63,24 @@ def _name(storage: Stored, record: Any, op: Rebatch) -> None:
             _name(storage[key]._data, record._data[key], op)
 
 
-def _read_at_once(storage: Stored, places: Tensor, keys: Keys, op: Rebatch | None) -> Any:
+def _read_at_once(
+    storage: Stored, places: Tensor, keys: Keys, op: Rebatch | None, sightings: list[Sighting]
+) -> tuple[Any, Node]:
+    """The rows, and the node that they were read by. It adds to `sightings`."""
     handle = storage.handle
     while True:
         token, document = handle.state
-        plan = _Plan(storage, storage.node(document), places, keys)
+        plan = _Plan(storage, node := storage.node(document), places, keys)
         reading = Reading(plan.columns)
         try:
-            answers = handle.server.read(token, reading.spans)
+            clock, answers = handle.server.read(token, reading.spans)
         except Changed as changed:
             handle.adopt(*changed.args)
             continue
+        sightings.append(Sighting(token, clock, partial(reading.digests, answers)))
+        handle.sightings.add(sightings[-1])
         try:
-            return plan.record(reading.decoded(answers), op)
+            return plan.record(reading.decoded(answers), op), node
         except ValueError as error:
             raise handle.server.error(f"a row has been damaged ({error})") from None
 

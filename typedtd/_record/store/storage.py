@@ -16,12 +16,12 @@ from ..._leaves.ops import copying
 from ..._storage import Changes, Here, Mode, Storage
 from ..._values import ANY
 from ..core import Traits, new, traits_of
-from ..views import Fetched
 from .columns import Node
+from .fetched import StoredRows
 from .handle import Handle, Place
 from .reading import entry_of, read, type_of
 from .shortcut import RowPlan
-from .writing import staged, staged_rows
+from .writing import guarded, staged, staged_rows
 
 
 def stored(handle: Handle, place: Place, device: torch.device | None) -> Any:
@@ -54,6 +54,7 @@ class Stored(Storage):
     """One record's entries. Its keys are those of the header as it was last seen."""
 
     is_remote: ClassVar[bool] = True
+    is_contended: ClassVar[bool] = True
 
     owner: weakref.ref[Any]
     """The record that users hold, and may lock."""
@@ -130,7 +131,8 @@ class Stored(Storage):
 
     def reference(self) -> dict[str, Any]:
         handle = self.handle
-        seen = {"id": handle.state[1]["id"], "clock": handle.server.clock, "place": self.place}
+        clock, last = handle.server.seen
+        seen = {"id": handle.state[1]["id"], "clock": clock, "last": last, "place": self.place}
         classes = {"classes": handle.classes, "default": handle.default._schema and handle.default}
         return {"address": tuple(handle.server.address), **seen, **classes}
 
@@ -191,12 +193,12 @@ class Stored(Storage):
     def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
         every = self.handle.positions(self.batch)
         places = op.fn(every)
-        if op.copies or places.untyped_storage().data_ptr() != every.untyped_storage().data_ptr():
-            return read(self, places, keys, op)
         # They must count their in-place writes, which the tensors of inference mode do not.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             rows = read(self, places, keys, op)
-        return Fetched.tie_to(rows, self.record(), places)
+        if op.copies or places.untyped_storage().data_ptr() != every.untyped_storage().data_ptr():
+            return rows
+        return StoredRows.tie_to(rows, self.record(), places)
 
     # Writing
 
@@ -205,8 +207,9 @@ class Stored(Storage):
         token, nested = self.handle.state[0], self._nested
         # `record.inner += 1` ends by binding inner to the record that it already is.
         entries = {k: e for k, e in here(changes)[0].items() if nested.get(k) is not e}
-        write = staged(self, token, entries, self.handle.positions(self.batch), whole=True)
-        return [write, partial(self._retire, list(entries))]
+        nodes, places = self.nodes, self.handle.positions(self.batch)
+        write = staged(self, token, entries, places, whole=True)
+        return [*guarded(self, write, nodes, entries, places), partial(self._retire, list(entries))]
 
     def _retire(self, keys: list[str]) -> None:
         """Nested records that have been replaced must not show their successors' values."""
@@ -228,12 +231,12 @@ class Stored(Storage):
         self.handle.check_writable(self.place)
         token = self.handle.state[0]
         try:
-            return [staged_rows(self, index, values, mode)]
+            return staged_rows(self, index, values, mode)
         except ValidationError:
             self.handle.refresh()  # they may suit what another process has made of the store
             if self.handle.state[0] == token:
                 raise
-        return [staged_rows(self, index, values, mode)]
+        return staged_rows(self, index, values, mode)
 
 
 def _kinds(nodes: dict[str, Node]) -> dict[str, str]:

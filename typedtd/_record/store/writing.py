@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,14 +10,14 @@ from torch import Tensor
 
 from ..._dtypes import BY_NAME
 from ..._errors import ValidationError
-from ..._leaves import Entry, Index, MetaData, Ragged, Rows, Shape, as_leaf, run
+from ..._leaves import Entry, Index, MetaData, Ragged, Rows, Shape, Step, as_leaf, run
 from ..._leaves.dense import NUMBERS
 from ..._leaves.ops import selection
 from ..._storage import REMOVE, Changes, Mode
 from ..core import new
 from ..writes import Writable
 from .columns import Column, Node, Planner, columns_of, same_bytes
-from .handle import Place, Write
+from .handle import OUTDATED, Place, Write
 from .reading import entry_of, read, type_of
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def classes_in(record: Any, place: Place) -> dict[Place, Any]:
     return found
 
 
-def staged_rows(storage: Stored, index: Index, values: Changes, mode: Mode) -> Write:
+def staged_rows(storage: Stored, index: Index, values: Changes, mode: Mode) -> list[Step]:
     """A write to some rows. Tensors that are just like the stored ones need no more checks."""
     token, nodes = storage.handle.state[0], storage.nodes
     places = index.take(storage.handle.positions(storage.batch)).cpu()
@@ -55,7 +56,31 @@ def staged_rows(storage: Stored, index: Index, values: Changes, mode: Mode) -> W
         others = _checked(storage, places, others, mode, whole=not index.key)
     write = staged(storage, token, others, places, whole=not index.key)
     write.columns += ready.values()
-    return write
+    return guarded(storage, write, nodes, values, places)
+
+
+def guarded(
+    storage: Stored, write: Write, nodes: dict[str, Node], values: Changes, places: Tensor
+) -> list[Step]:
+    """The steps of a write. If it takes back a changed copy, it depends on that copy's source."""
+    sightings, sources = storage.handle.sightings, {}
+    for key, value in values.items():
+        source, is_changed = sightings.source_of(key, value)
+        if source is not None and is_changed and source.is_at(storage.place, key, places):
+            sources[key] = source
+    if not sources:
+        return [write]
+    # In `store[index] += 1` the per-row values come back too.
+    first = next(iter(sources.values()))
+    sources |= {k: first for k, v in values.items() if isinstance(v, Rows) and first.has(k)}
+    for key, source in sources.items():
+        if nodes.get(key) != source.nodes[key]:
+            raise storage.handle.server.error(OUTDATED)
+        write.sightings += source.of(key)
+    edits, columns = dict(write.edits), {id(column.node): column for column in write.columns}
+    after = {key: id(edits.get((*storage.place, key)) or nodes[key]) for key in sources}
+    written = {key: columns[node] for key, node in after.items() if node in columns}
+    return [write, partial(sightings.agree, storage.place, places, written)]
 
 
 def _checked(storage: Stored, places: Tensor, values: Changes, mode: Mode, whole: bool) -> Changes:
