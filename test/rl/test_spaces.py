@@ -3,6 +3,7 @@
 import math
 import pickle
 import sys
+import types
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -246,3 +247,23 @@ def test_without_gymnasium(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with refused("`gymnasium` extra", error=ImportError):
         from_space({})
+
+
+def test_a_key_is_never_mistaken_for_an_attribute_of_records():
+    keys = [name for name in dir(typedtd.TypedTensorDict) if not name.startswith("_")]
+    cls = from_space({key: Discrete(2) for key in keys})
+    record = pickle.loads(pickle.dumps(typedtd.cat([cls.zeros([2]), cls.rand([1])])))[1:]
+    assert "depth" in repr(record) and record.depth_ is record["depth"]
+    for key in keys:
+        with refused(f"Write .{key}_", error=AttributeError):
+            getattr(record, key)
+
+
+def test_a_step_with_a_key_that_is_an_attribute():
+    spaces = Dict(depth=Discrete(2), device=Discrete(2), names=Discrete(2), keys=Discrete(2))
+    cls = step_class(types.SimpleNamespace(observation_space=spaces, action_space=Discrete(2)))
+    steps = cls.rand([2]).validate().to("cpu").clone()
+    assert steps.next.obs.depth_.shape == (2,) and steps.depth == 2
+    assert len(steps.to_dict()["obs"]) == 4
+    with refused("depth_", error=AttributeError):
+        steps.next.obs.depth  # noqa: B018
