@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
@@ -19,20 +19,11 @@ from .._schema.spec import STRICT
 from .core import Core, new
 from .joins import stack
 from .locking import Locking
+from .ties import Slot, clashes, tied, unnamed
 
 if TYPE_CHECKING:
     from ..nn import TensorDictParams
     from .collection import TensorCollection, TensorDict
-
-
-class _Slot(NamedTuple):
-    """Where a module keeps a tensor, what is there, and what is to be."""
-
-    path: Path
-    table: dict[str, Any]
-    name: str
-    old: Any
-    given: Any
 
 
 class Modules(Locking):
@@ -158,7 +149,8 @@ class Modules(Locking):
         In a `with` statement, the module gets its own back at the end.
 
         Args:
-            module: The module. It keeps the tensors that this record has no key for.
+            module: The module. It keeps the tensors that this record has no key for, but a key
+                for one of several tied tensors stands for all of them.
             inplace: Copy the values into the module's tensors. No gradient reaches this record.
             return_swap: If false, return an empty record, which `with` does not take.
             swap_dest: A record to put the old tensors in, and return.
@@ -169,18 +161,23 @@ class Modules(Locking):
         """
         _check_module(module)
         faults: list[Fault] = []
+        others: list[Slot] = []
         if use_state_dict:
             table = module.state_dict(keep_vars=True)
             leaves = [(path, e) for path, e in self._walk() if not isinstance(e, Core)]
             slots = [_slot(path, [table], ".".join(path), e, faults) for path, e in leaves]
+            named = {slot.name for slot in slots}
+            others += [Slot((), table, k, old, None) for k, old in table.items() if k not in named]
         else:
-            slots = _slots(self, module, (), faults)
+            slots = _slots(self, module, (), faults, others)
         for slot in () if faults else slots:
             faults += _misfits(slot, bool(inplace or use_state_dict))
-        if faults:
+        if faults or (faults := clashes(slots, bool(inplace))):
             raise ValidationError(faults, f"the tensors for {type(module).__name__}")
+        if others and not inplace:
+            slots += tied(others, slots)
         olds = [s.old.detach().clone() if inplace and return_swap else s.old for s in slots]
-        kept = [(s.path, old) for s, old in zip(slots, olds, strict=True) if return_swap]
+        kept = [(s.path, old) for s, old in zip(slots, olds, strict=True) if return_swap and s.path]
         swap = _unbatched(nest(kept))
         if swap_dest is not None:
             swap = swap_dest._update(dict(swap._data), False, True)
@@ -245,9 +242,14 @@ def _ensemble(states: list[Any], expand_identical: bool) -> Any:
     return record
 
 
-def _slots(record: Core, module: nn.Module, path: Path, faults: list[Fault]) -> list[_Slot]:
+def _slots(
+    record: Core, module: nn.Module, path: Path, faults: list[Fault], others: list[Slot]
+) -> list[Slot]:
+    """The places of a record's tensors. `others` gets the module's remaining ones."""
     parameters, buffers, children = module_tables(module)
     slots = []
+    if len(record._data) != len(parameters) + len(buffers) + len(children):
+        others += unnamed(module, record._data)
     for name, entry in record._data.items():
         if not isinstance(entry, Core):
             tables = [parameters, buffers]
@@ -255,7 +257,7 @@ def _slots(record: Core, module: nn.Module, path: Path, faults: list[Fault]) -> 
                 tables.append(vars(module))  # a tensor that is a plain attribute
             slots.append(_slot((*path, name), tables, name, entry, faults))
         elif children.get(name) is not None:
-            slots += _slots(entry, children[name], (*path, name), faults)
+            slots += _slots(entry, children[name], (*path, name), faults, others)
         else:
             expected = f"a submodule of {type(module).__name__}"
             faults.append(Fault((*path, name), expected, "an unknown key", suggest(name, children)))
@@ -264,18 +266,18 @@ def _slots(record: Core, module: nn.Module, path: Path, faults: list[Fault]) -> 
 
 def _slot(
     path: Path, tables: list[dict[str, Any]], name: str, given: Any, faults: list[Fault]
-) -> _Slot:
+) -> Slot:
     for table in tables:
         if isinstance(table.get(name), Tensor):
-            return _Slot(path, table, name, table[name], given)
+            return Slot(path, table, name, table[name], given)
     hint = suggest(name, [key for table in tables for key in table if key != name])
     if len(path) == 1 and "." in name:
         hint = "Call unflatten_keys() first"
     faults.append(Fault(path, "a parameter or buffer of the module", "an unknown key", hint))
-    return _Slot(path, {}, name, None, given)
+    return Slot(path, {}, name, None, given)
 
 
-def _misfits(slot: _Slot, exact: bool) -> list[Fault]:
+def _misfits(slot: Slot, exact: bool) -> list[Fault]:
     """Leading dimensions may come and go, as some modules broadcast over their parameters."""
     old, given = slot.old, slot.given
     if not isinstance(given, Tensor):
@@ -291,7 +293,7 @@ def _misfits(slot: _Slot, exact: bool) -> list[Fault]:
     return []
 
 
-def _as_parameters(slots: list[_Slot]) -> list[Tensor]:
+def _as_parameters(slots: list[Slot]) -> list[Tensor]:
     """The given tensors, with parameters in the place of parameters. Tied ones stay tied."""
     made: dict[int, Tensor] = {}
     firsts: dict[int, Tensor] = {}
@@ -324,14 +326,14 @@ def _are_equal(left: Tensor, right: Tensor) -> bool:
     return left.is_meta or left.is_set_to(right) or left.equal(right)
 
 
-def _bind(slots: list[_Slot], values: list[Any]) -> None:
+def _bind(slots: list[Slot], values: list[Any]) -> None:
     for slot, value in zip(slots, values, strict=True):
         slot.table[slot.name] = value
 
 
 def _copy_in(
     module: nn.Module,
-    slots: list[_Slot],
+    slots: list[Slot],
     use_state_dict: bool,
     non_blocking: bool,
     values: list[Any],
@@ -352,7 +354,7 @@ def _copy_in(
                 slot.old.copy_(value, non_blocking=non_blocking)
 
 
-def _load(module: nn.Module, state: dict[str, Any], preserving: bool) -> list[_Slot]:
+def _load(module: nn.Module, state: dict[str, Any], preserving: bool) -> list[Slot]:
     """Bind what the module's hooks make of a state dict, all or none, and tell where.
 
     `load_state_dict` cuts a tensor from its graph and changes a parameter's `requires_grad`. So
@@ -360,14 +362,14 @@ def _load(module: nn.Module, state: dict[str, Any], preserving: bool) -> list[_S
     """
     held = {
         id(owner): [
-            _Slot((name,), table, name, old, None)
+            Slot((name,), table, name, old, None)
             for table in module_tables(owner)[:2]
             for name, old in table.items()
             if old is not None
         ]
         for owner in module.modules()
     }
-    slots: list[_Slot] = []
+    slots: list[Slot] = []
 
     def intercept(owner: nn.Module, own: dict[str, Any], prefix: str, *_: object) -> None:
         for slot in held[id(owner)]:
@@ -394,7 +396,7 @@ def _load(module: nn.Module, state: dict[str, Any], preserving: bool) -> list[_S
     return slots
 
 
-def _unload(module: nn.Module, slots: list[_Slot], replaced: list[_Slot]) -> None:
+def _unload(module: nn.Module, slots: list[Slot], replaced: list[Slot]) -> None:
     """Load the earlier state, for the hooks to see, and end on the module's very own tensors."""
     try:
         _load(module, {slot.name: slot.old for slot in slots}, False)
