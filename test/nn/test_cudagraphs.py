@@ -49,6 +49,19 @@ class Step(TypedTensorDict):
     y: Tensor | None = None
 
 
+def test_writes_into_arguments_are_repeated(device):
+    def step(record, total):
+        record["x"].mul_(2)
+        total += 1
+
+    module, total = graphed(step, device), torch.zeros(1, device=device)
+    for n in range(6):
+        record = TensorDict(x=torch.ones(1, device=device))
+        with torch.inference_mode(n == 2):
+            module(record, total)
+        assert (record["x"].item(), total.item()) == (2, n + 1)
+
+
 def test_a_function_of_tensors(device):
     module = graphed(lambda x, *, by: {"y": x * by}, device)
     results = [module(torch.full((2,), n, device=device), by=2)["y"] for n in range(6)]

@@ -300,11 +300,74 @@ def test_the_copies_of_an_attention_layer_differ():
     assert not torch.equal(*params["in_proj_weight"]) and not params["out_proj", "bias"].any()
 
 
-def test_an_ensemble_warns_of_what_it_cannot_initialise():
-    net = nn.Identity()
-    net.gain = nn.Parameter(torch.ones(1))
-    with pytest.warns(UserWarning, match=r"module\.gain"):
+@pytest.mark.parametrize("make", [nn.Identity, lambda: nn.Linear(1, 1)])
+def test_an_ensemble_refuses_what_it_cannot_initialise(make):
+    net = make()
+    net.gain = nn.Parameter(torch.randn(1))
+    with refused("1 problem", "module.gain", "reset_parameters()"):
         EnsembleModule(TensorDictModule(net, "x", "y"), 2)
+    net.gain.requires_grad_(False)
+    EnsembleModule(TensorDictModule(net, "x", "y"), 2)
+
+
+def test_an_ensemble_takes_constants_that_are_initialised():
+    net = nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2), nn.Linear(2, 2))
+    net[2].weight = net[1].weight
+    params = EnsembleModule(TensorDictModule(net, "x", "y"), 2).params_td["module"]
+    assert params["0", "weight"].eq(1).all() and not torch.equal(*params["2", "weight"])
+
+
+def tied_layers():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    net[1].weight = net[0].weight
+    return net
+
+
+@pytest.mark.parametrize("use_state_dict", [False, True])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_one_key_stands_for_all_that_are_tied(inplace, use_state_dict):
+    net = tied_layers()
+    before, params = identities(net), TensorDict({("1", "weight"): torch.ones(2, 2)})
+    with params.to_module(net, inplace=inplace, use_state_dict=use_state_dict) as swap:
+        assert net[0].weight is net[1].weight and net[0].weight.eq(1).all()
+        assert list(swap.keys(True, True)) == [("1", "weight")]
+    assert identities(net) == before and not net[0].weight.eq(1).any()
+
+
+@pytest.mark.parametrize("use_state_dict", [False, True])
+def test_one_tensor_cannot_take_two_values(use_state_dict):
+    net = tied_layers()
+    before = TensorDict.from_module(net).data.clone()
+    params = before + 1
+    params["1", "weight"].add_(1)
+    with refused("1.weight: expected the values of 0.weight"):
+        params.to_module(net, inplace=True, use_state_dict=use_state_dict)
+    assert (TensorDict.from_module(net) == before).all()
+    (before * torch.nan).to_module(net, inplace=True, use_state_dict=use_state_dict)
+    assert net[1].weight.isnan().all()
+
+
+def test_a_shared_layer_cannot_take_two_values():
+    layer = nn.Linear(2, 2)
+    with refused("1.weight: expected the values of 0.weight", "1.bias"):
+        TensorDict.from_module(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))).to_module(
+            nn.Sequential(layer, layer)
+        )
+
+
+def test_compiled_code_follows_ties():
+    net, x = tied_layers(), torch.ones(2)
+
+    def run(params):
+        with params.to_module(net):
+            return net(x)
+
+    params = TensorDict({("0", "weight"): torch.zeros(2, 2)})
+    assert torch.compile(run, fullgraph=True, backend="eager")(params).equal(net[1].bias)
+    params["1", "weight"] = torch.ones(2, 2)
+    write = torch.compile(lambda p: p.to_module(net, inplace=True), fullgraph=True, backend="eager")
+    with refused("the values of 0.weight", error=RuntimeError):
+        write(params)
 
 
 @pytest.mark.parametrize("use_state_dict", [False, True])

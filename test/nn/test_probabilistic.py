@@ -1,5 +1,6 @@
 """Distributions, and the modules that sample them."""
 
+import asyncio
 import copy
 import threading
 from typing import Annotated
@@ -244,6 +245,49 @@ def test_blocks_may_end_in_any_order():
     released.set()
     thread.join()
     assert (during, interaction_type()) == ("mean", None)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_threads_own_block_wins(compiled):
+    module, record = normal(), inputs()
+    module = torch.compile(module, fullgraph=True, backend="eager") if compiled else module
+    entered, released, seen = threading.Event(), threading.Event(), []
+
+    @set_interaction_type("deterministic")
+    def evaluate():
+        entered.set()
+        released.wait(30)
+        seen.append(interaction_type())
+
+    thread = threading.Thread(target=evaluate)
+    assert module(record)["x"].equal(record["loc"])
+    with set_interaction_type("random"):
+        thread.start()
+        entered.wait(30)
+        drawn = module(record)["x"]
+        with set_interaction_type("mean"):
+            released.set()
+            thread.join()
+    assert not drawn.equal(record["loc"]) and seen == ["deterministic"]
+
+
+@pytest.mark.parametrize("thread_local", [False, True])
+def test_a_tasks_own_block_wins(thread_local):
+    async def act(kind):
+        with set_interaction_type(kind, thread_local=thread_local):
+            await asyncio.sleep(0)
+            return interaction_type()
+
+    async def later():
+        return interaction_type()
+
+    async def main():
+        kinds = await asyncio.gather(act("random"), act("mode"), act(None))
+        with set_interaction_type("mean"):
+            task = asyncio.ensure_future(later())
+        return [*kinds, await task]
+
+    assert asyncio.run(main()) == ["random", "mode", None, None]
 
 
 def value_of(dist, kind):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import tree_flatten, tree_map_only, tree_unflatten
+from .._compat import tree_flatten, tree_map_only, tree_unflatten, version_of
 from .._errors import brief
 from .._keys import NestedKey, Path, nest, to_path
 from .._leaves import describe
@@ -30,6 +30,8 @@ class _Recording(NamedTuple):
     """Which argument the result is, if it is one."""
     changes: dict[int | str, dict[NestedKey, Any]]
     """What the call bound or removed in each argument that is a record."""
+    written: list[int]
+    """Which of the inputs the call writes into."""
 
 
 class CudaGraphModule:
@@ -37,8 +39,8 @@ class CudaGraphModule:
 
     Arguments are tensors, records and containers of them. Once recorded, their structure, shapes,
     dtypes and other values are fixed. Results are copies, without gradients: to train, wrap the
-    whole step. Keys that the call binds or deletes in a record follow on every replay; writes into
-    an argument's tensors are not repeated. Without a CUDA device, every call is an ordinary one.
+    whole step. Keys that the call binds or deletes in a record, and writes into an argument's
+    tensors, follow on every replay. Without a CUDA device, every call is an ordinary one.
 
     Args:
         module: What to run. It must not branch on values or wait for the device.
@@ -135,7 +137,9 @@ class CudaGraphModule:
         for leaf in leaves:
             if isinstance(leaf, Tensor) and leaf.device != self.device:
                 raise ValueError(f"a graph on {self.device} cannot read a tensor on {leaf.device}")
-        inputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        with torch.inference_mode(False):  # so that they count the writes to them
+            inputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        versions = {at: version_of(t) for at, t in enumerate(inputs) if isinstance(t, Tensor)}
 
         def call() -> Any:
             own = tree_unflatten(inputs, structure)
@@ -146,8 +150,9 @@ class CudaGraphModule:
             returned = next((name for name in records if own[name] is result), None)
             return None if returned is not None else result, returned, changes
 
-        replay, outcome = self._capture(call)
-        return _Recording(replay, structure, inputs, *outcome)
+        replay, (result, returned, changes) = self._capture(call)
+        written = [at for at, version in versions.items() if version_of(inputs[at]) != version]
+        return _Recording(replay, structure, inputs, result, returned, changes, written)
 
     def _changes(
         self, name: int | str, record: Any, before: dict[Any, Any]
@@ -173,6 +178,8 @@ class CudaGraphModule:
             if isinstance(leaf, Tensor):
                 recorded.copy_(leaf)
         recording.replay()
+        for at in recording.written:
+            leaves[at].copy_(recording.inputs[at])
         result, changes = tree_map_only(
             Tensor, lambda tensor: tensor.detach().clone(), (recording.result, recording.changes)
         )

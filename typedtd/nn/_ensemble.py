@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 
-from .._errors import brief, mismatch
-from .._keys import NestedKey
+from .._errors import Fault, ValidationError, brief, mismatch
+from .._keys import NestedKey, Path
 from .._record import TensorCollection, TensorDict
 from ._access import destination, present, write
 from ._base import TensorDictModuleBase, Transform, has_unlisted_keys, initializer
@@ -19,7 +18,8 @@ from ._sequence import needed_keys
 class EnsembleModule(Transform):
     """Runs a module under `vmap` with several sets of parameters, each initialised anew.
 
-    The result is a new record, whose first dimension goes over the copies.
+    The result is a new record, whose first dimension goes over the copies. Each trainable parameter
+    must be initialised by a `reset_parameters`, of its own module or of one around it.
 
     Args:
         module: The module. Its own parameters are left unused; the copies are in `params_td`.
@@ -42,13 +42,29 @@ class EnsembleModule(Transform):
         self._needed = needed_keys(module)
         copies = [module] * num_copies
         self.params_td: TensorDictParams = TensorDict.from_modules(*copies, as_module=True)
+        if num_copies > 1 and (paths := self._never_reset()):
+            hint = "Every copy would start equal. Initialise it in its module's reset_parameters()"
+            faults = [Fault(path, "a value for each copy", "only one", hint) for path in paths]
+            raise ValidationError(faults, "EnsembleModule")
         self.reset_parameters_recursive()
-        if num_copies > 1 and (names := _never_reset(module)):
-            warnings.warn(
-                f"every copy starts with the same {brief(names)}. "
-                "Give the module that holds them a reset_parameters()",
-                stacklevel=2,
-            )
+
+    def _never_reset(self) -> list[Path]:
+        """The trainable parameters that are still all NaN after a trial that starts with NaN."""
+        trial = self.params_td[:1]._map(lambda tensor: tensor.detach().clone())
+        places: dict[int, list[Path]] = {}
+        unused = "module" if isinstance(self.module, EnsembleModule) else None
+        for path, entry in self.params_td._walk():
+            if path[0] != unused and _is_trained(entry):
+                places.setdefault(id(entry), []).append(path)
+                trial._find(path).fill_(torch.nan)
+        with torch.random.fork_rng(devices=[]):
+            self.reset_parameters_recursive(trial)
+
+        def is_blank(path: Path) -> bool:
+            tensor = trial._find(path)
+            return tensor.numel() > 0 and bool(tensor.isnan().all())
+
+        return [tied[0] for tied in places.values() if all(map(is_blank, tied))]
 
     def _has_unlisted_keys(self) -> bool:
         return has_unlisted_keys(self.module)
@@ -87,11 +103,5 @@ class EnsembleModule(Transform):
         return write(destination(whole, True, out), present(result, self.out_keys))
 
 
-def _never_reset(module: torch.nn.Module, prefix: str = "") -> list[str]:
-    """The trainable parameters that no module around them can initialise."""
-    if initializer(module) is not None:
-        return []
-    names = [prefix + name for name, p in module.named_parameters(recurse=False) if p.requires_grad]
-    for name, child in module.named_children():
-        names += _never_reset(child, f"{prefix}{name}.")
-    return names
+def _is_trained(entry: Any) -> bool:
+    return isinstance(entry, torch.nn.Parameter) and entry.requires_grad and not entry.is_meta

@@ -6,6 +6,9 @@ import enum
 import sys
 import threading
 from contextlib import ContextDecorator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -61,46 +64,71 @@ def to_interaction(value: object) -> InteractionType:
     raise ValueError(f"an interaction type is one of {', '.join(_BY_NAME)}, not {brief(value)}")
 
 
-class _Setting:
+@dataclass(eq=False)
+class _Opening:
+    """One entry into a block, outside compiled code."""
+
+    block: set_interaction_type
+    thread: int | None
+    """The only one that it is for, if it is local."""
+
+
+_own: ContextVar[tuple[_Opening, ...]] = ContextVar("interaction_type", default=())
+"""Those of this thread or asyncio task. A task starts with those of its maker."""
+_open: list[_Opening] = []
+"""Those of all threads and tasks."""
+
+
+def _own_openings() -> list[_Opening]:
+    threads = None, threading.get_ident()
+    return [each for each in _own.get() if each in _open and each.thread in threads]
+
+
+class _Eager(ModuleType):
+    """Dynamo cannot trace a context variable, but it reads and guards a module's attribute."""
+
+    @property
+    def kind(self) -> InteractionType | None:
+        """That of the caller's own newest block, or else of the newest that is shared."""
+        if not _open:
+            return None
+        openings = _own_openings() or [each for each in _open.copy() if each.thread is None]
+        return openings[-1].block.type if openings else None
+
+
+class _Compiled(threading.local):
+    """The blocks that compiled code has opened."""
+
     def __init__(self) -> None:
-        self.kind: InteractionType | None = None
-        self.is_set = False
         self.blocks: tuple[set_interaction_type, ...] = ()
 
-    def hold(self, blocks: tuple[set_interaction_type, ...]) -> None:
-        """Follow the newest of the blocks that are open."""
-        self.blocks, self.is_set = blocks, len(blocks) > 0
-        self.kind = blocks[-1].type if blocks else None
-
     def release(self, block: set_interaction_type) -> bool:
-        """Close a block if it is open here. Those of several threads end in any order."""
+        """Close a block if it is open here."""
         blocks = self.blocks
         for at in reversed(range(len(blocks))):
             if blocks[at] is block:
-                self.hold(blocks[:at] + blocks[at + 1 :])
+                self.blocks = blocks[:at] + blocks[at + 1 :]
                 return True
         return False
 
 
-class _ThreadSetting(_Setting, threading.local):
-    pass
-
-
-_process, _thread = _Setting(), _ThreadSetting()
-_process_lock = threading.Lock()
+_eager, _compiled = _Eager("interaction_type"), _Compiled()
 
 
 def interaction_type() -> InteractionType | None:
     """What `set_interaction_type` has set; None leaves it to each module."""
-    return _thread.kind if _thread.is_set else _process.kind
+    blocks = _compiled.blocks
+    return blocks[-1].type if blocks else _eager.kind
 
 
 class set_interaction_type(ContextDecorator):  # noqa: N801
     """Within a `with` block or a decorated function, overrides every module's default.
 
+    A thread or an asyncio task follows its own block. One that has none follows the newest.
+
     Args:
         type: A member, its name in any letter case, or None for the modules' own defaults.
-        thread_local: Leave other threads as they are.
+        thread_local: Leave other threads and tasks as they are.
     """
 
     def __init__(
@@ -116,22 +144,22 @@ class set_interaction_type(ContextDecorator):  # noqa: N801
         """Another of the same setting."""
         return type(self)(self.type, thread_local=self.thread_local)
 
-    def _recreate_cm(self) -> Self:  # a decorated function may run in several threads
-        return self.clone()
-
     def __enter__(self) -> None:
-        # Inside a block that is for this thread alone, a setting for all would not be seen.
-        # Compiled code takes no lock, so it too leaves the other threads alone.
-        if self.thread_local or _thread.is_set or is_dynamo_compiling():
-            _thread.hold((*_thread.blocks, self))
-        else:
-            with _process_lock:
-                _process.hold((*_process.blocks, self))
+        if is_dynamo_compiling() or _compiled.blocks:
+            _compiled.blocks = (*_compiled.blocks, self)
+            return
+        outer = _own_openings()
+        is_local = self.thread_local or any([each.thread is not None for each in outer])
+        opening = _Opening(self, threading.get_ident() if is_local else None)
+        _own.set((*outer, opening))
+        _open.append(opening)
 
     def __exit__(self, *exception: object) -> None:
-        if not _thread.release(self):
-            with _process_lock:
-                _process.release(self)
+        if _compiled.release(self):
+            return
+        # A generator may leave its block in another thread or task than it entered it in.
+        if openings := [each for each in (*_open, *_own_openings()) if each.block is self]:
+            _open.remove(openings[-1])
 
 
 _MEANLESS: tuple[Any, ...] = (

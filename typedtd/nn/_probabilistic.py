@@ -15,6 +15,7 @@ from .._errors import brief
 from .._keys import NestedKey, to_path, unravel_key
 from .._record import Core, TensorCollection, TensorDict
 from .._record.core import to_batch
+from .._record.processes import Lineage, fork_safe_lock
 from ._access import (
     IGNORED,
     Keys,
@@ -30,6 +31,9 @@ from ._base import Transform
 from ._composite import CompositeDistribution, sample_keys
 from ._distributions import Delta
 from ._interaction import InteractionType, draw, interaction_type, statistic, to_interaction
+
+_lending = fork_safe_lock()
+"""Held while torch's generator has the state of another."""
 
 
 class ProbabilisticTensorDictModule(Transform):
@@ -49,7 +53,8 @@ class ProbabilisticTensorDictModule(Transform):
             unless it records gradients.
         n_empirical_estimate: How many samples estimate a mean that has no formula.
         num_samples: Dimensions of samples to put before the batch. The result is a new record.
-        generator: What to draw from in place of torch's own generator, or a seed for one.
+        generator: What to draw from in place of torch's own generator, or a seed for one. A copy
+            of the module in another process draws other values.
     """
 
     def __init__(
@@ -98,6 +103,7 @@ class ProbabilisticTensorDictModule(Transform):
         )
         self.generator: torch.Generator | int | None = generator
         self._cached: tuple[Any, ...] | None = None
+        self._lineage = Lineage()
 
     def _sample_keys(self, out_keys: Keys | None) -> list[NestedKey]:
         given = None if out_keys is None else to_keys(out_keys, "out_keys")
@@ -168,6 +174,9 @@ class ProbabilisticTensorDictModule(Transform):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_lineage": Lineage(), **state})  # type: ignore[no-untyped-call]
+
     def log_prob(self, tensordict: TensorCollection, *, dist: Distribution | None = None) -> Any:
         """The log-probability of a record's sample: a tensor, or for a composite a record."""
         dist = self.get_dist(tensordict) if dist is None else dist
@@ -204,7 +213,7 @@ class ProbabilisticTensorDictModule(Transform):
         if self.generator is None:
             samples = [self._value(part, kind) for part in self._parts(dist)]
         else:
-            with _drawing_from(self._generator_for(record)):
+            with _lending, _drawing_from(self._generator_for(record)):
                 samples = [self._value(part, kind) for part in self._parts(dist)]
         keys = self.dist_sample_keys
         is_usual = out is None and self.num_samples is None and not self.return_log_prob
@@ -222,6 +231,7 @@ class ProbabilisticTensorDictModule(Transform):
             tensors = record._kept(self.in_keys, True, True)._tensors()
             made = torch.Generator(tensors[0].device if tensors else "cpu")
             self.generator = made.manual_seed(self.generator or 0)
+        self._lineage.diverge(self.generator)
         return self.generator
 
 
