@@ -14,7 +14,16 @@ from walk import Walk
 from schemas import rl
 from typedtd import MetaData, TensorDict, TypedTensorDict, cat, field
 from typedtd.nn import TensorClassModuleBase, TensorDictModule
-from typedtd.rl import Collector, Primer, check_env, split_trajectories, step_class, step_mdp
+from typedtd.rl import (
+    Collector,
+    Primer,
+    check_env,
+    gae,
+    n_step_transitions,
+    split_trajectories,
+    step_class,
+    step_mdp,
+)
 
 Count = Annotated[Tensor, torch.int64, ""]
 
@@ -148,7 +157,7 @@ def test_a_wrong_dtype_from_an_environment_loses_no_step():
         collector.collect(5)
     steps = collector.collect(1)
     assert steps.obs[:, 1:].tolist() == [[1, 0], [1, 1], [2, 0]]
-    assert steps.traj_ids.tolist() == [0, 0, 1]
+    assert (steps.traj_ids - steps.traj_ids[0]).tolist() == [0, 0, 1]
 
 
 def test_a_class_that_cannot_hold_the_steps():
@@ -311,3 +320,41 @@ def test_check_env_explains_results_of_another_form():
         check_env(Imaginary(2))
     with refused("a class that declares", error=TypeError):
         check_env(Walk(2), TensorDict)
+
+
+class Scored(Walk):
+    def __init__(self, length, reward):
+        super().__init__(length)
+        self.reward = reward
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, np.array(self.reward), *rest
+
+
+@pytest.mark.parametrize(("reward", "total"), [([1, 2, 3], [2, 4, 6]), ([1], 2), (1, 2)])
+def test_returns_have_the_shape_of_a_reward(reward, total):
+    collector = Collector(Scored(2, reward), lambda _: torch.ones(1).long(), TensorDict)
+    collector.collect(3)
+    assert collector.episode_returns == [total]
+    collector.collect(3)
+    assert collector.episode_returns == [total, total]
+
+
+@pytest.mark.parametrize("mode", [*AutoresetMode, None])
+def test_torchs_default_device_does_not_matter(mode):
+    results = []
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            collector = collector_of(Walk(2) if mode is None else walks(mode))
+            steps = collector.collect(7)
+            merged, discount = n_step_transitions(steps, 2)
+            tensors = [
+                *gae(steps, steps.next.reward, steps.next.reward),
+                split_trajectories(steps)["obs"],
+                merged.next.obs,
+                discount,
+            ]
+            results.append([collector.episode_returns, *[each.tolist() for each in tensors]])
+            check_env(Nested(), steps=3)
+    assert results[0] == results[1]

@@ -1,5 +1,7 @@
+import copy
 import pickle
 import threading
+import uuid
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -272,6 +274,18 @@ def test_a_checkpoint_resumes_exactly(sampler, count, tmp_path):
     assert go_on(buffer) == go_on(resumed) == go_on(copied)
 
 
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_pickle_holds_only_what_is_written(count, tmp_path):
+    buffer = ReplayBuffer(Mixed, 5000, scratch_dir=tmp_path)
+    buffer.extend(mixed(ids_of(2))[:count])
+    data = pickle.dumps(buffer)
+    assert len(data) < 30_000
+    copied = pickle.loads(data)
+    copied.extend(mixed(ids_of(3, start=count)))
+    assert_rows(copied[:], ids_of(count + 3))
+    assert len(buffer) == count
+
+
 def test_the_wrong_checkpoint_changes_nothing(tmp_path):
     class Other(TypedTensorDict):
         n: Annotated[Tensor, torch.int32, ""]
@@ -320,3 +334,96 @@ def test_threads_lose_no_row():
         for thread in threads:
             getattr(thread, action)()
     assert sorted(buffer[:].obs[:, 0].tolist()) == list(range(400))
+
+
+def priorities(buffer):
+    return buffer._sampler._state(buffer.write_count)["weights"].tolist()
+
+
+@pytest.fixture(params=["memory", "store"])
+def prioritized(request):
+    """A buffer that has gone round, and holds the rows 4, 5, 2 and 3."""
+    sampler = PrioritizedSampler(alpha=1, eps=0)
+    if request.param == "memory":
+        return filled(4, 6, sampler)
+    store = steps(0, 4).to_store(uuid.uuid4().hex, request.getfixturevalue("server").url)
+    buffer = ReplayBuffer.from_store(store, sampler=sampler)
+    buffer.extend(steps(0, 6))
+    return buffer
+
+
+@pytest.mark.parametrize(
+    "passed",
+    [
+        lambda index: index,
+        lambda index: index.to("cpu", copy=True).clone().detach(),
+        lambda index: index[1:].view(9, 11).T,
+        lambda index: index[index >= 0].unique(),
+        lambda index: index.sort().values,
+        lambda index: torch.cat(index.chunk(3)).flip(0)[3:].clone(),
+        lambda index: torch.stack(list(index)),
+        lambda index: TensorDict(index=index, batch_size=[100])[2:].clone()["index"],
+        lambda index: pickle.loads(pickle.dumps(index)),
+        copy.deepcopy,
+    ],
+)
+def test_the_priority_of_an_overwritten_row_is_ignored(prioritized, passed):
+    sample, info = prioritized.sample(100, return_info=True)
+    assert prioritized[info.index].n.equal(sample.n)
+    assert type(torch.arange(4)[info.index]) is Tensor
+    prioritized.add(steps(6, 7)[0])
+    prioritized.sample(100)
+    index = passed(info.index)
+    prioritized.update_priority(index, torch.where(index == 2, 9, 0.5))
+    assert priorities(prioritized) == [0.5, 0.5, 1, 0.5]
+    prioritized.add(steps(7, 8)[0])
+    assert priorities(prioritized)[3] == 1
+    prioritized.update_priority(torch.tensor([2]), 3.0)
+    assert priorities(prioritized)[2] == 3
+
+
+def test_joined_places_keep_their_own_rows(prioritized):
+    old = prioritized.extend(steps(6, 10))
+    new = prioritized.extend(steps(10, 12))
+    assert (old.tolist(), new.tolist()) == ([2, 3, 0, 1], [2, 3])
+    joined = pickle.loads(pickle.dumps(torch.cat([new, old])))[1:].clone()
+    prioritized.update_priority(joined, torch.tensor([2.0, 3, 4, 5, 6]))
+    assert priorities(prioritized) == [5, 6, 1, 2]
+
+
+def test_steps_are_stored_along_time():
+    rows = steps(0, 8).view(2, 4).refine_names("env", "time").permute(1, 0)
+    buffer = ReplayBuffer(Step, 8, sampler=SliceSampler(4))
+    assert buffer[buffer.extend(rows)].n.equal(rows.n.flatten())
+    assert set(map(tuple, buffer.sample(50).n.tolist())) == {(0, 1, 2, 3), (4, 5, 6, 7)}
+
+
+def test_rows_of_steps_without_ids_are_not_joined():
+    rows = TensorDict({("next", "done"): torch.zeros(2, 3).bool()}, [2, 3])
+    buffer = ReplayBuffer(TensorDict, 8, sampler=SliceSampler(2))
+    with refused("traj_ids", "from the end of one row into the next"):
+        buffer.extend(rows)
+    rows["next", "done"][0, -1] = True
+    assert buffer.extend(rows).tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+def test_torchs_default_device_does_not_matter(sampler, mapped, tmp_path):
+    rows, priority, drawn = steps(0, 9), torch.arange(1.0, 4), []
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            folder = tmp_path if mapped else None
+            buffer = ReplayBuffer(Step, 7, sampler=sampler(), scratch_dir=folder, seed=0)
+            buffer.extend(rows[:6])
+            buffer.extend(rows[6:])
+            buffer.add(rows[0])
+            _, info = buffer.sample(3, return_info=True)
+            if sampler is PrioritizedSampler:
+                buffer.update_priority(info.index, priority)
+                buffer.update_priority(0, 2.0)
+            buffer.save(tmp_path / "replay")
+            buffer.load(tmp_path / "replay")
+            sample, info = buffer.sample(3, return_info=True)
+            drawn.append([sample.n.tolist(), info.weight.tolist(), buffer[1:3].n.tolist()])
+    assert drawn[0] == drawn[1]

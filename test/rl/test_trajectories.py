@@ -313,10 +313,106 @@ def test_priming_keeps_the_dtype_however_many_rows_are_reset(mask):
     assert primed.h.dtype is torch.bfloat16 and primed.h.tolist() == mask
 
 
-def test_a_mask_of_real_steps_is_not_padding():
-    steps = steps_of(["..T", "..."])
-    value = steps["obs"].double()
-    steps["next", "reward"][0, 2] = 0
-    wanted = gae(steps, value, value + 1)
-    steps["mask"] = torch.tensor([[True, True, False], [True, False, False]])
-    torch.testing.assert_close(gae(steps, value, value + 1), wanted)
+def ones(reward, terminated, batch, names=None, **others):
+    following = {
+        "reward": torch.as_tensor(reward).float(),
+        "terminated": torch.as_tensor(terminated),
+    }
+    return TensorDict({"next": following, **others}, batch, names=names)
+
+
+def sums(steps, value=0.0, key=("next", "reward"), **keys):
+    """The undiscounted sums that each of the three functions gives, which must agree."""
+    value, options = torch.zeros_like(steps[key]) + value, {"gamma": 1, "reward_key": key, **keys}
+    advantage, target = gae(steps, value, value, lmbda=1, **options)
+    returns = n_step_returns(steps, value, 9, **options)
+    assert advantage.equal(target) and advantage.equal(returns)
+    assert n_step_transitions(steps, 9, **options)[0][key].equal(returns)
+    return returns
+
+
+@pytest.mark.parametrize("batch", [[4], [1, 4], [1, 1, 4]])
+@pytest.mark.parametrize("junk", [-100, torch.nan])
+@pytest.mark.parametrize(
+    ("mask", "expected"), [("1100", [2, 1, 0, 0]), ("0011", [0, 0, 2, 1]), ("1011", [1, 0, 2, 1])]
+)
+def test_nothing_is_read_from_padding(batch, junk, mask, expected):
+    mask = torch.tensor([mark == "1" for mark in mask]).view(batch)
+    steps = ones(torch.where(mask, 1, junk), torch.zeros_like(mask), batch, mask=mask)
+    assert sums(steps, torch.where(mask, 0, junk)).view(-1).tolist() == expected
+
+
+def test_other_masks():
+    steps = ones([1, 1], [False, False], [2], mask=torch.zeros(2, 5).bool())
+    assert sums(steps).tolist() == [2, 1]
+    steps["mask"] = torch.tensor([[True], [False]])
+    assert sums(steps).tolist() == [1, 0]
+    steps["mask"] = torch.tensor([1, 0])
+    with refused("mask: expected a boolean mask", "bool()"):
+        sums(steps)
+
+
+@pytest.mark.parametrize("keys", [{}, {"trajectory_key": "traj_ids"}])
+@pytest.mark.parametrize(("tail", "flag_tail"), [((), ()), ((1,), (1,)), ((3,), ()), ((3,), (1,))])
+def test_an_agent_terminates_alone(keys, tail, flag_tail):
+    terminated = torch.tensor([[True, False], [False, False], [False, False]]).view(
+        3, 2, *flag_tail
+    )
+    steps = ones(torch.ones(3, 2, *tail), terminated, [3], traj_ids=torch.zeros(3).long())
+    assert sums(steps, **keys).reshape(3, 2, -1)[..., -1].T.tolist() == [[1, 2, 1], [3, 2, 1]]
+
+
+def test_the_flags_and_the_mask_of_a_group_of_agents():
+    steps = ones([0, 0, 0], [False] * 3, [3])
+    steps["next", "team"] = ones(torch.ones(3, 2), torch.eye(3, 2).bool(), [3, 2])["next"]
+    key = "next", "team", "reward"
+    assert sums(steps, key=key).T.tolist() == [[1, 2, 1], [2, 1, 1]]
+    steps["team", "mask"] = torch.tensor([[True, True], [False, True], [False, True]])
+    assert sums(steps, key=key).T.tolist() == [[1, 0, 0], [2, 1, 1]]
+
+
+@given(st.lists(st.sampled_from("....TC"), min_size=18, max_size=18), st.integers(1, 5))
+def test_each_agent_is_as_if_alone(marks, n):
+    alone = steps_of([marks[:9], marks[9:]])
+    together = TensorDict(alone.permute(1, 0).to_dict(), [9])
+    value, after = torch.rand(2, 2, 9).double()
+    torch.testing.assert_close(gae(together, value.T, after.T)[0].T, gae(alone, value, after)[0])
+    torch.testing.assert_close(
+        n_step_returns(together, after.T, n).T, n_step_returns(alone, after, n)
+    )
+    merged, discount = n_step_transitions(together, n, gamma=0.5)
+    for agent in range(2):
+        for t in range(9):
+            taken = -int(discount[t].log2())
+            own = n_step_transitions(alone[agent], taken, gamma=0.5)[0]["next"][t]
+            for key in ("reward", "terminated", "truncated", *["obs"] * (not own["terminated"])):
+                assert merged["next", key][t, agent] == pytest.approx(own[key])
+
+
+@given(ENDINGS, st.integers(0, 2))
+def test_time_is_found_by_its_name(endings, place):
+    steps = steps_of(endings).unsqueeze(0).refine_names(None, "env", "time")
+    steps["mask"] = torch.rand(steps.shape) < 0.9
+    value = torch.rand(steps.shape).double()
+
+    def results(steps, value):
+        merged, discount = n_step_transitions(steps, 3)
+        assert merged.names == steps.names
+        returns = n_step_returns(steps, value, 3)
+        return [*gae(steps, value, value), returns, discount, *merged.values(True, True)]
+
+    moved = steps.movedim(2, place)
+    expected = [each.movedim(2, place) for each in results(steps, value)]
+    torch.testing.assert_close(results(moved, value.movedim(2, place)), expected)
+    split = [split_trajectories(each.exclude("mask")) for each in (steps, moved)]
+    assert (split[0] == split[1]).all() and split[1].names == [None, "time"]
+
+
+@pytest.mark.parametrize("batch", [[1], [3], [3, 1]])
+def test_single_steps_cannot_be_merged(batch):
+    steps = ones(torch.ones(batch), torch.zeros(batch).bool(), batch, traj_ids=ids_of(*batch))
+    with refused("runs of steps, to merge 3", "Collect more"):
+        n_step_transitions(steps, 3)
+    assert n_step_transitions(steps, 1)[0]["next", "reward"].eq(1).all()
+    steps["next", "terminated"].fill_(True)
+    assert n_step_transitions(steps, 3)[0]["next", "reward"].eq(1).all()

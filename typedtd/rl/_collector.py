@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import secrets
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -47,7 +49,8 @@ class Collector(Generic[_Step]):
         device: Where the state and the steps are.
         obs_key: The name of the observation.
         trajectory_key: Where the ids go; None if the class has none.
-        first_id: Where they count from. Give each collector its own range, such as `n << 32`.
+        first_id: Where they count from. By default that is drawn from the system's entropy, so
+            that no two collectors share an id, whatever their seeds and processes.
     """
 
     def __init__(
@@ -63,14 +66,15 @@ class Collector(Generic[_Step]):
         device: Device | None = None,
         obs_key: str = "obs",
         trajectory_key: NestedKey | None = TRAJECTORY,
-        first_id: int = 0,
+        first_id: int | None = None,
     ) -> None:
         if not (isinstance(step, type) and issubclass(step, TensorCollection)):
             raise TypeError(f"expected the class of the steps, not {brief(step)}")
         self.policy: Callable[[Any], Tensor | TensorCollection | Mapping[Any, Any]] = policy
         """It may be replaced between calls."""
-        self.episode_returns: list[float] = []
-        """The undiscounted return of each episode that ended during the last `collect`."""
+        self.episode_returns: list[Any] = []
+        """The undiscounted return of each episode that ended during the last `collect`: a number,
+        or a list if a reward has several."""
         self._envs, self._class, self._state_class = Environments(env), step, state
         self._primer, self._metadata, self._seed = primer, dict(metadata or {}), seed
         self._device = None if device is None else to_device(device)
@@ -79,11 +83,19 @@ class Collector(Generic[_Step]):
         self._batch = (self._envs.count,)
         self._state: Any = None
         """None when the environments need a reset."""
-        self._ids = torch.arange(first_id - self._envs.count, first_id)
-        self._totals = torch.zeros(self._batch, dtype=torch.float64)
+        self._ids_owner: int | None = None
+        """The process that the ids were drawn in; None if they were given."""
+        self._count_from(first_id)
+        self._totals = torch.zeros(self._batch, dtype=torch.float64, device="cpu")
         self._steps: list[Any] = []
         self._are_real: list[Tensor] = []
-        self._finished: list[float] = []
+        self._finished: list[Any] = []
+
+    def _count_from(self, first_id: int | None) -> None:
+        if first_id is None:
+            first_id = 2**52 + secrets.randbits(51)  # which a float64 holds, as in JSON
+            self._ids_owner = os.getpid()
+        self._ids = torch.arange(first_id - self._envs.count, first_id, device="cpu")
 
     def _declare(self, schema: Schema | None) -> None:
         self._form = _form_of(schema, self._obs_key, self._trajectory_key)
@@ -98,20 +110,22 @@ class Collector(Generic[_Step]):
         Only steps that cannot be joined, as when some lack an optional field, are dropped.
         """
         steps = counted("steps", steps)
+        if self._ids_owner not in (None, os.getpid()):  # this is a fork
+            self._count_from(None)
         with torch.no_grad():
             for _ in range(steps):
                 self._advance()
         made, are_real = self._steps, torch.stack(self._are_real)
         self.episode_returns = self._finished
         self._steps, self._are_real, self._finished = [], [], []
-        order = torch.arange(are_real.numel()).view(are_real.shape).T[are_real.T]
+        order = torch.arange(are_real.numel(), device="cpu").view(are_real.shape).T[are_real.T]
         return cat(made)._rows_at(order)  # type: ignore[no-any-return]
 
     def _advance(self) -> None:
         if self._state is None:
             obs = self._envs.reset(self._seed)
             self._seed = None
-            self._start({self._obs_key: obs}, torch.ones(self._batch, dtype=torch.bool))
+            self._start({self._obs_key: obs}, torch.ones_like(self._ids, dtype=torch.bool))
         state, (decision, carried) = self._state, self._decide()
         self._state = None  # until the step has been kept
         transition = self._envs.step(decision[self._form.action])
@@ -136,7 +150,7 @@ class Collector(Generic[_Step]):
         """Make the state, in which these rows begin an episode."""
         state = TensorDict(entries, self._batch, self._device)
         if count := int(is_new.sum()):
-            ids = self._ids.max() + 1 + torch.arange(count)
+            ids = self._ids.max() + 1 + torch.arange(count, device="cpu")
             self._ids = self._ids.masked_scatter(is_new, ids)
             self._totals[is_new] = 0
             state = state if self._primer is None else self._primer(state, is_new)
@@ -214,10 +228,14 @@ class Collector(Generic[_Step]):
         return outcome
 
     def _count(self, transition: Transition) -> None:
-        if transition.reward.shape == self._batch:
-            self._totals += transition.reward.cpu()
-            ended = (transition.terminated | transition.truncated).cpu()
-            self._finished += self._totals[ended].tolist()
+        reward = transition.reward.cpu()
+        if reward.shape[1:] == (1,):
+            reward = reward[:, 0]
+        if self._totals.shape != reward.shape:  # only now is it known
+            self._totals = torch.zeros_like(reward, dtype=torch.float64)
+        self._totals += reward
+        ended = (transition.terminated | transition.truncated).cpu()
+        self._finished += self._totals[ended].tolist()
 
 
 def _shared(value: Any) -> Any:

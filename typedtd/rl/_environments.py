@@ -53,7 +53,7 @@ class Environments:
         if mode is None:
             raise ValueError(f"{env} does not say when it resets: set metadata['autoreset_mode']")
         self._mode = gymnasium.vector.AutoresetMode(mode).name
-        self._ended = torch.zeros(self.count, dtype=torch.bool)
+        self._ended = torch.zeros(self.count, dtype=torch.bool, device="cpu")
         self._takes_tensors = False
 
     def reset(self, seed: int | None) -> Any:
@@ -187,7 +187,10 @@ def _tensors(value: Any) -> Any:
         value = {str(at): item for at, item in enumerate(value)}
     if isinstance(value, Mapping):
         return _taken(dict(value))
-    return to_tensor(value).clone()
+    if isinstance(value, (Tensor, np.ndarray, np.generic)):
+        return (value if isinstance(value, Tensor) else to_tensor(value)).clone()
+    with torch.device("cpu"):  # whatever torch's default is
+        return to_tensor(value).clone()
 
 
 def _first(value: Any) -> Any:

@@ -1,11 +1,13 @@
 """Reading rewards and flags off steps, and finding where trajectories end.
 
-Time is the last batch dimension, and what follows an action lies under "next".
+Time is the batch dimension of that name, or else the last. What follows an action is under "next".
 """
 
 from __future__ import annotations
 
+from functools import reduce
 from numbers import Integral
+from operator import or_
 from typing import Any, Final
 
 import torch
@@ -17,11 +19,12 @@ from .._leaves import describe
 from .._record import Core
 
 NEXT: Final = "next"
+TIME: Final = "time"
 TRAJECTORY: Final = "traj_ids"
 FLAGS: Final = ("terminated", "truncated", "done")
 
 _ID_PATHS = [(TRAJECTORY,), ("collector", TRAJECTORY)]
-_FLAG_PATHS = [(NEXT, flag) for flag in FLAGS]
+_FLAG_PATHS: list[Path] = [(NEXT, flag) for flag in FLAGS]
 
 
 def misfit(steps: Core, path: Path, expected: str, found: str, hint: str = "") -> ValidationError:
@@ -36,13 +39,33 @@ def counted(name: str, value: Any) -> int:
     return int(value)
 
 
+def time_dim(steps: Any) -> int:
+    """Which batch dimension is time."""
+    names = steps._names or ()
+    return names.index(TIME) if TIME in names else len(steps._batch) - 1
+
+
+def dim_moved(steps: Any, source: int, place: int) -> Any:
+    """The steps with a batch dimension in another place."""
+    if source == place:
+        return steps
+    order = [dim for dim in range(len(steps._batch)) if dim != source]
+    order.insert(place, source)
+    return steps._permuted(order)
+
+
+def time_last(steps: Any) -> Any:
+    """The steps with time as their last batch dimension."""
+    return dim_moved(steps, time_dim(steps), len(steps._batch) - 1) if steps._names else steps
+
+
 def in_time(steps: Any) -> Any:
-    """The steps as a dense record, once they are known to have a time dimension."""
+    """The steps as a dense record whose last batch dimension is time."""
     if not isinstance(steps, Core):
         raise TypeError(f"expected a record of steps, not {describe(steps)}")
     if not steps._batch:
         raise misfit(steps, (), "a batch dimension for time", "batch size []")
-    return steps._dense()
+    return time_last(steps._dense())
 
 
 def tensor_at(steps: Any, key: NestedKey) -> Tensor:
@@ -69,28 +92,42 @@ def _per_step(steps: Core, path: Path, tensor: Tensor) -> Tensor:
 
 
 def boundary_paths(
-    steps: Any, trajectory_key: NestedKey | None, done_key: NestedKey | None, prefix: Path = ()
+    steps: Any,
+    trajectory_key: NestedKey | None,
+    done_key: NestedKey | None,
+    prefix: Path = (),
+    flag_paths: list[Path] = _FLAG_PATHS,
 ) -> tuple[list[Path], list[Path]]:
     """Where the ids and the flags are: at the keys given, or if none is, at the usual ones."""
     if trajectory_key is not None or done_key is not None:
         ids, flags = ([] if key is None else [to_path(key)] for key in (trajectory_key, done_key))
         return ids, flags
     ids = [path for path in [(*prefix, TRAJECTORY), *_ID_PATHS] if steps._has(path)][:1]
-    flags = [path for path in _FLAG_PATHS if steps._has(path)]
+    flags = [path for path in flag_paths if steps._has(path)]
     if not ids and not flags:
         expected = f"{TRAJECTORY}, or one of {', '.join(FLAGS)} under {NEXT}"
         raise misfit(steps, (), expected, "none of them", "Pass trajectory_key= or done_key=")
     return ids, flags
 
 
+def flags_of(steps: Any, paths: list[Path]) -> Tensor:
+    """Marks each step at which any of one or more flags is set."""
+    return reduce(or_, [_per_step(steps, path, flag_at(steps, path)) for path in paths])
+
+
+def cuts_of(steps: Any, id_paths: list[Path], device: torch.device) -> Tensor:
+    """Marks each step after which an id changes, or time ends."""
+    cuts = torch.zeros(steps._batch, dtype=torch.bool, device=device)
+    for path in id_paths:
+        ids = _per_step(steps, path, tensor_at(steps, path))
+        cuts[..., :-1] |= ids[..., :-1] != ids[..., 1:]
+    cuts[..., -1:] = True
+    return cuts
+
+
 def last_steps(steps: Any, id_paths: list[Path], flag_paths: list[Path]) -> Tensor:
     """Marks each step after which its trajectory does not go on in the next place."""
-    ids = [_per_step(steps, path, tensor_at(steps, path)) for path in id_paths]
-    flags = [_per_step(steps, path, flag_at(steps, path)) for path in flag_paths]
-    last = torch.zeros(steps._batch, dtype=torch.bool, device=[*ids, *flags][0].device)
-    for flag in flags:
-        last |= flag
-    for each in ids:
-        last[..., :-1] |= each[..., :-1] != each[..., 1:]
-    last[..., -1:] = True
-    return last
+    if not flag_paths:
+        return cuts_of(steps, id_paths, tensor_at(steps, id_paths[0]).device)
+    flags = flags_of(steps, flag_paths)
+    return cuts_of(steps, id_paths, flags.device).logical_or_(flags)

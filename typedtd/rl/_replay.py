@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,11 +22,13 @@ from .._record.core import Device, to_device
 from .._record.indexing import RowIndex
 from .._record.packed import pack
 from .._record.padding import converted
+from .._record.processes import Lineage, fork_safe_lock
 from .._record.shortcuts import gather_quickly
 from .._record.store.storage import Stored
 from .._schema.spec import STRICT
 from . import _checkpoint
-from ._episodes import counted
+from ._episodes import counted, time_dim, time_last
+from ._places import date_of, dated
 from ._ring import Ring, StoreRing
 from ._samplers import PrioritizedSampler, RandomSampler, Sampler
 
@@ -50,7 +51,8 @@ class ReplayBuffer(Generic[_Step]):
     """The latest steps, in packed rows. When it is full, a new one replaces the oldest.
 
     The first write allocates it, and settles the dtypes, shapes, optional fields and metadata that
-    the class leaves open. A refused write changes nothing. Threads may share it.
+    the class leaves open. A refused write changes nothing. Threads may share it. Another
+    process gets a buffer of its own, which starts with the same rows and draws other samples.
 
     Args:
         step: The class of the rows.
@@ -89,7 +91,7 @@ class ReplayBuffer(Generic[_Step]):
         self._sampler._attach(self._ring)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         self._generator = torch.Generator().manual_seed(seed)
-        self._lock = threading.Lock()
+        self._lock, self._lineage = fork_safe_lock(), Lineage()
 
     @classmethod
     def from_store(
@@ -135,14 +137,29 @@ class ReplayBuffer(Generic[_Step]):
             return self._ring.add(row) % self._ring.capacity
 
     def extend(self, steps: _Step) -> Tensor:
-        """Copy in steps, with all their batch dimensions as one, and give their places."""
+        """Copy in steps, and give their places, in the order of `steps.flatten()`.
+
+        Steps that follow one another in time are stored one after another.
+        """
         rows = steps if type(steps) is self._class else self._taken(steps, None)
         if not rows._batch:
             raise mismatch("a batch of steps", describe(rows), "Use add() for one")
-        rows = (rows._flattened() if len(rows._batch) > 1 else rows)._dense()
+        runs = rows = time_last(rows)
+        if len(runs._batch) > 1:
+            if -1 not in runs._batch:
+                self._sampler._check_runs(runs)
+            rows = runs._flattened()
+        rows = rows._dense()
         with self._lock:
             first = self._ring.extend(rows) if rows._batch[0] else 0
-        return self._ring.places(first, rows._batch[0])
+        places = self._ring.places(first, rows._batch[0])
+        if len(runs._batch) > 1 and (time := time_dim(steps)) < len(runs._batch) - 1:
+            places = places.view(runs._batch).movedim(-1, time).flatten()
+        return self._dated(places, first + rows._batch[0])
+
+    def _dated(self, places: Tensor, written: int) -> Tensor:
+        """Places for the user, from which `update_priority` can tell what has been overwritten."""
+        return dated(places, written) if isinstance(self._sampler, PrioritizedSampler) else places
 
     def _taken(self, value: Any, batch: Shape | None) -> Any:
         if isinstance(value, Mapping) and batch is not None:
@@ -169,6 +186,7 @@ class ReplayBuffer(Generic[_Step]):
         """
         batch_size = counted("batch_size", batch_size)
         with self._lock:
+            self._diverge()
             for _ in range(_ATTEMPTS):
                 if not (written := self._ring.count()):
                     raise IndexError("cannot sample from an empty replay buffer; add() steps first")
@@ -180,9 +198,13 @@ class ReplayBuffer(Generic[_Step]):
                 raise RuntimeError("slices are overwritten faster than read; raise the capacity")
             if not return_info:
                 return rows
-            weights = self._sampler._weights(places)
+            weights, written = self._sampler._weights(places), self._ring.written
         device = next((tensor.device for tensor in rows._tensors()), None)
-        return rows, SampleInfo(places, weights.to(device))
+        return rows, SampleInfo(self._dated(places, written), weights.to(device))
+
+    def _diverge(self) -> None:
+        if self._lineage.diverge(self._generator):
+            self._sampler._diverge()
 
     def _rows(self, places: Tensor, packed: bool) -> Any:
         stored = self._ring.rows
@@ -209,11 +231,15 @@ class ReplayBuffer(Generic[_Step]):
             return self._rows(places, False)  # type: ignore[no-any-return]
 
     def update_priority(self, index: Tensor | int, priority: Tensor | float) -> None:
-        """Set the priorities of the rows at some places: one for each, or one for all."""
+        """Set the priorities of the rows at some places: one for each, or one for all.
+
+        Places from `sample` or `extend`, and tensors made from them, stand for the rows that were
+        there then: one that has been overwritten is skipped. Others stand for the present rows.
+        """
         if not isinstance(self._sampler, PrioritizedSampler):
             raise TypeError("this buffer has no priorities; give it sampler=PrioritizedSampler()")
-        places = torch.as_tensor(index).cpu()
-        values = torch.as_tensor(priority).detach().cpu().double()
+        places = torch.as_tensor(index, device="cpu").as_subclass(Tensor)
+        values = torch.as_tensor(priority, device="cpu").detach().double()
         if places.dtype is not torch.int64:
             raise mismatch("places, as int64", describe(places))
         if values.shape not in ((), places.shape):
@@ -225,9 +251,10 @@ class ReplayBuffer(Generic[_Step]):
             size = min(written, self.capacity)
             if (bad := (places < 0) | (places >= size)).any():
                 raise IndexError(f"there is no row at {int(places[bad][0])}: the buffer has {size}")
-            self._sampler._update(
-                places.reshape(-1), values.expand(places.shape).flatten(), written
-            )
+            at, priorities = places.numpy(), values.expand(places.shape).numpy()
+            numbers = written - 1 - (written - 1 - at) % self.capacity  # of the present rows
+            kept = numbers < date_of(index).numpy()
+            self._sampler._update(at[kept], priorities[kept], written)
 
     # Checkpoints
 
@@ -237,9 +264,9 @@ class ReplayBuffer(Generic[_Step]):
 
     def save(self, path: FilePath) -> None:
         """Write the rows, and the state of the sampler and its generator, as one file."""
-        with self._lock:
-            written = self._ring.count()
-            rows = self._ring.rows[: min(written, self.capacity)] if written else None
+        with self._lock, torch.device("cpu"):
+            self._diverge()
+            rows = self._ring.stored(written := self._ring.count())
             state = {"generator": self._generator.get_state(), **self._sampler._state(written)}
             checkpoint = _checkpoint.Checkpoint(rows, written, self._settings(), state)
             _checkpoint.write(path, self._class, checkpoint)
@@ -249,7 +276,8 @@ class ReplayBuffer(Generic[_Step]):
 
         It needs the same capacity and sampler. Rows of an earlier class version are migrated.
         """
-        rows, written, settings, state = _checkpoint.read(path, self._class)
+        with torch.device("cpu"):
+            rows, written, settings, state = _checkpoint.read(path, self._class)
         faults = [
             Fault((name,), f"this buffer's {ours!r}", brief(settings[name]))
             for name, ours in self._settings().items()
@@ -261,10 +289,10 @@ class ReplayBuffer(Generic[_Step]):
         with self._lock:
             self._ring.restore(rows, written)
             self._sampler._restore(state)
-            self._generator = generator
+            self._generator, self._lineage = generator, Lineage()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update({"_lineage": Lineage(), **state}, _lock=fork_safe_lock())

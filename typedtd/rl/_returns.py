@@ -1,28 +1,21 @@
 """Discounted sums along trajectories.
 
 All bootstrap where a trajectory is truncated or the batch cuts it off, and not where it terminates.
+A step whose "mask" is false is padding: it cuts a trajectory off, and nothing is read from it.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._keys import NestedKey, Path, nest, to_path
-from .._leaves import Index, describe
+from .._keys import NestedKey, nest
+from .._leaves import Index
 from .._record import TensorCollection
-from ._episodes import (
-    NEXT,
-    boundary_paths,
-    counted,
-    flag_at,
-    in_time,
-    last_steps,
-    misfit,
-    tensor_at,
-)
+from ._episodes import NEXT, counted, dim_moved, misfit, tensor_at
+from ._rewards import Rewards
 
 _Steps = TypeVar("_Steps", bound=TensorCollection)
 
@@ -34,76 +27,6 @@ class Advantages(NamedTuple):
     """The generalised advantage estimate."""
     value_target: Tensor
     """The advantage plus the value."""
-
-
-class _Rewards:
-    """The rewards of some steps, with all batch dimensions as one, and where trajectories end."""
-
-    def __init__(self, steps: Any, key: NestedKey, trajectory_key: Any, done_key: Any) -> None:
-        self.steps = in_time(steps)
-        rewards = tensor_at(self.steps, key)
-        if not rewards.is_floating_point():
-            raise misfit(steps, to_path(key), "floating rewards", describe(rewards))
-        self.shape = rewards.shape
-        self.values = self._flat(rewards)
-        paths = boundary_paths(self.steps, trajectory_key, done_key)
-        self.last = (last_steps(self.steps, *paths) | self._padded(*paths)).view(-1)
-
-    def _padded(self, id_paths: list[Path], flag_paths: list[Path]) -> Tensor | bool:
-        """Marks the steps that only padding follows. Its ids are 0, as a trajectory's may be."""
-        steps = self.steps
-        for path in [*[(*path[:-1], "mask") for path in id_paths], ("mask",)]:
-            mask = steps._find(path) if len(steps._batch) > 1 and steps._has(path) else None
-            if isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, steps._batch):
-                # Other masks go by this name too, but the steps that they hide are not blank.
-                real = mask | (self.values != 0).unsqueeze(-1).flatten(1).any(1).view(mask.shape)
-                for place in (*id_paths, *flag_paths):
-                    real |= tensor_at(steps, place).reshape(mask.shape) != 0
-                return real.cumsum(-1) == real.sum(-1, keepdim=True)
-        return False
-
-    def _flat(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().flatten(0, len(self.steps._batch) - 1)
-
-    def spread(self, tensor: Tensor) -> Tensor:
-        """A flat tensor, with dimensions of 1 for those that a reward has beyond its own."""
-        return tensor[(..., *[None] * (self.values.ndim - tensor.ndim))]
-
-    def estimates(self, name: str, tensor: Tensor) -> Tensor:
-        """A critic's values. torch would broadcast `[B, 1]` against `[B]` without a word."""
-        if not isinstance(tensor, Tensor) or tensor.shape != self.shape:
-            is_column = isinstance(tensor, Tensor) and tensor.shape == (*self.shape, 1)
-            hint = "Drop the last dimension with .squeeze(-1)" * is_column
-            expected = f"{name} in the rewards' shape {list(self.shape)}"
-            raise misfit(self.steps, (), expected, describe(tensor), hint)
-        return self._flat(tensor)
-
-    def bootstrap(self, next_value: Tensor, terminated_key: NestedKey) -> Tensor:
-        """The value of what follows each step."""
-        if not self.steps._has(path := to_path(terminated_key)):
-            hint = "Pass terminated_key=. A flag that a truncation sets too would bias the values"
-            raise misfit(self.steps, path, "flags for where no value follows", "nothing", hint)
-        flags = flag_at(self.steps, terminated_key)
-        if flags.numel() == self.last.numel():
-            flags = flags.reshape(self.steps._batch)
-            self.last = self.last | flags.reshape(-1)
-        elif flags.shape != self.shape:
-            expected = "a flag for each step, or for each reward"
-            raise misfit(self.steps, path, expected, describe(flags))
-        values = self.estimates("next_value", next_value)
-        return values.masked_fill(self.spread(self._flat(flags)), 0)
-
-    def ahead(self, n: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The sum of up to `n` rewards, the place of the last, and the discount of what follows."""
-        n = counted("n", n)
-        _check_fractions(gamma=gamma)
-        start = final = torch.arange(len(self.last), device=self.last.device)
-        total = self.values.clone()
-        for taken in range(1, min(n, self.steps._batch[-1])):
-            going = ~self.last[final]
-            final = final + going
-            total += torch.where(self.spread(going), gamma**taken * self.values[final], 0)
-        return total, final, gamma ** (final - start + 1).to(total.dtype)
 
 
 def _check_fractions(**values: float) -> None:
@@ -120,27 +43,29 @@ def gae(
     gamma: float = 0.99,
     lmbda: float = 0.95,
     reward_key: NestedKey = (NEXT, "reward"),
-    terminated_key: NestedKey = (NEXT, "terminated"),
+    terminated_key: NestedKey | None = None,
     trajectory_key: NestedKey | None = None,
     done_key: NestedKey | None = None,
 ) -> Advantages:
     """Generalised advantage estimates, and the targets for a critic. Neither has a gradient.
 
     `value` and `next_value` are the critic's, before and after each step, in the shape of the
-    rewards. Trajectories are told apart as by `split_trajectories`.
+    rewards. Trajectories are told apart as by `split_trajectories`, but flags may also be one for
+    each agent. By default they are those under "next" and beside the rewards. Where a boolean
+    "mask" is false, a step is padding, and its results are 0.
     """
     _check_fractions(gamma=gamma, lmbda=lmbda)
-    rewards = _Rewards(steps, reward_key, trajectory_key, done_key)
+    rewards = Rewards(steps, reward_key, terminated_key, trajectory_key, done_key)
     before = rewards.estimates("value", value)
     total = rewards.values + gamma * rewards.bootstrap(next_value, terminated_key) - before
     # Each pass doubles the number of steps that a sum covers.
-    going, reach = rewards.spread(~rewards.last), 1
-    while reach < steps._batch[-1]:
+    going, reach = ~rewards.last, 1
+    while reach < rewards.steps._batch[-1]:
         later = (gamma * lmbda) ** reach * total[reach:]
         total[:-reach] += torch.where(going[:-reach], later, 0)
         going[:-reach] &= going[reach:].clone()
         reach *= 2
-    return Advantages(total.reshape(rewards.shape), (total + before).reshape(rewards.shape))
+    return Advantages(rewards.batched(total), rewards.batched(total + before))
 
 
 def n_step_returns(
@@ -150,7 +75,7 @@ def n_step_returns(
     *,
     gamma: float = 0.99,
     reward_key: NestedKey = (NEXT, "reward"),
-    terminated_key: NestedKey = (NEXT, "terminated"),
+    terminated_key: NestedKey | None = None,
     trajectory_key: NestedKey | None = None,
     done_key: NestedKey | None = None,
 ) -> Tensor:
@@ -158,10 +83,11 @@ def n_step_returns(
 
     The arguments are those of `gae`.
     """
-    rewards = _Rewards(steps, reward_key, trajectory_key, done_key)
+    _check_fractions(gamma=gamma)
+    rewards = Rewards(steps, reward_key, terminated_key, trajectory_key, done_key)
     after = rewards.bootstrap(next_value, terminated_key)
-    total, final, discount = rewards.ahead(n, gamma)
-    return (total + rewards.spread(discount) * after[final]).reshape(rewards.shape)
+    total, final, discount = rewards.ahead(counted("n", n), gamma, rewards.last)
+    return rewards.batched(total + discount * after.take_along_dim(final, 0))
 
 
 def n_step_transitions(
@@ -176,18 +102,43 @@ def n_step_transitions(
     """Steps that each stand for `n`, or for as many as are left, to put in a replay buffer.
 
     Each has the "next" of the last of those, and their discounted reward. The tensor is the
-    discount of the value that follows: `gamma` to the power of their number.
+    discount of the value that follows: `gamma` to the power of their number. An agent that
+    terminates before the others has its own rewards and flags up to there. Steps that all stand
+    alone, as those of `collect(1)` do, are refused.
     """
-    rewards = _Rewards(steps, reward_key, trajectory_key, done_key)
-    record, batch = rewards.steps, rewards.steps._batch
-    if record._has(path := (NEXT, "terminated")):  # whichever keys are given, as for the returns
-        flags = flag_at(record, path)
-        if flags.numel() == rewards.last.numel():
-            rewards.last |= flags.reshape(-1)
-    total, final, discount = rewards.ahead(n, gamma)
-    following = record._find((NEXT,))
-    places = Index(torch.unravel_index(final.view(batch), batch), batch)
-    record = record._replaced({NEXT: following._rebatch(places.rebatch())})
-    return record._replaced(nest([(reward_key, total.reshape(rewards.shape))])), discount.view(
-        batch
-    )
+    _check_fractions(gamma=gamma)
+    rewards = Rewards(steps, reward_key, None, trajectory_key, done_key)
+    record, batch, n = rewards.steps, rewards.steps._batch, counted("n", n)
+    if n > 1:
+        _check_runs(rewards, n)
+    # The agents share one "next", so all stop where one of them needs the value that follows.
+    agents = tuple(range(1, rewards.last.ndim))
+    last = rewards.last
+    is_cut = last & ~rewards.terminated & ~rewards.padding
+    shared = last.all(agents, keepdim=True) | is_cut.any(agents, keepdim=True)
+    total, final, discount = rewards.ahead(n, gamma, shared)
+    own: list[tuple[NestedKey, Tensor]] = []
+    if last.shape != shared.shape:
+        total, ends, _ = rewards.ahead(n, gamma, last | shared)
+        for path, flag in rewards.flags.items():
+            if flag.shape == ends.shape and path[0] == NEXT:
+                own.append((path, flag.gather(0, ends)))
+    own.append((reward_key, total))
+    places = Index(torch.unravel_index(final.reshape(batch), batch), batch)
+    record = record._replaced({NEXT: record._find((NEXT,))._rebatch(places.rebatch())})
+    shaped = [(key, flat.reshape(tensor_at(record, key).shape)) for key, flat in own]
+    merged = dim_moved(record._replaced(nest(shaped)), len(batch) - 1, rewards.time)
+    return merged, rewards.batched(discount.reshape(-1))
+
+
+def _check_runs(rewards: Rewards, n: int) -> None:
+    """Raise if no step is followed by another, though their episodes go on."""
+    if not rewards.last.all():
+        return
+    length = rewards.steps._batch[-1]
+    unfinished = ~rewards.ended & ~rewards.padding.roll(-1, 0)
+    if length > 1:  # any batch may end within an episode
+        unfinished[length - 1 :: length] = False
+    if unfinished.any():
+        hint = "Collect more steps at a time"
+        raise misfit(rewards.steps, (), f"runs of steps, to merge {n}", "single steps", hint)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import tempfile
-from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -13,24 +11,30 @@ from torch import Tensor
 
 from .._errors import Fault, ValidationError
 from .._formats import FilePath
-from .._formats.maps import MemoryMappedTensor, map_of
 from .._keys import Path
-from .._leaves import Entry, Index, Shape, Step, as_leaf, run
+from .._leaves import Entry, Index, Step, as_leaf, run
 from .._leaves.steps import joined
-from .._record import Core
+from .._record import Core, TensorDict
 from .._record.buffers import zeroed
 from .._record.core import new, traits_of
 from .._record.packed import pack
+from .._record.processes import keep_for_child
 from .._record.shortcuts import put_quickly
 from .._record.store.server import Cursor
 from .._storage import Mode
+from ._scratch import Scratch
 
 
 class Ring:
     """Row number `n`, counting all that were ever written, lies at `n % capacity`.
 
-    The first rows settle the dtypes, shapes, optional fields and metadata of all.
+    The first rows settle the dtypes, shapes, optional fields and metadata of all. Another process
+    that is given the ring may read the same memory, until either of the two has a row to write.
     """
+
+    _scratch: Scratch | None = None
+    _is_lent = False
+    """Whether the rows have gone to another process, or have come from a pickle."""
 
     def __init__(
         self, capacity: int, device: torch.device | None, scratch_dir: FilePath | None
@@ -45,6 +49,7 @@ class Ring:
 
     def add(self, row: Any) -> int:
         """Write a record of batch size `[]`, and give its number."""
+        self._unshare()
         if self.rows is None or not put_quickly(self.rows, self.written % self.capacity, row):
             return self.extend(row[None])
         self.written += 1
@@ -52,6 +57,7 @@ class Ring:
 
     def extend(self, rows: Any) -> int:
         """Write rows, all or none, and give the number of the first."""
+        self._unshare()
         count, first = rows._batch[0], self.written
         index, rows = self._last_of(rows, first)
         with torch.no_grad():
@@ -60,6 +66,15 @@ class Ring:
                 run(_staged(target, index, rows))
         self.rows, self.written = target, first + count
         return first
+
+    def _unshare(self) -> None:
+        """Move to a copy of the rows, unless this ring alone has them, with room for all."""
+        if self._is_lent or (self._scratch is not None and self._scratch.is_shared()):
+            self.restore(self.stored(self.written), self.written)
+
+    def stored(self, written: int) -> Any:
+        """The rows in the order of their places, once so many have been written; or None."""
+        return self.rows[: min(written, self.capacity)] if written else None
 
     def _last_of(self, rows: Any, first: int) -> tuple[Any, Any]:
         """The places of the rows that there is room for, and those rows."""
@@ -83,15 +98,44 @@ class Ring:
         if rows is not None:
             fresh.extend(rows)
         self.rows, self.written = fresh.rows, written
+        self._scratch, self._is_lent = fresh._scratch, False
 
     def _allocated(self, rows: Any) -> Any:
         rows._check_deeply()  # they may be from `tree_map`, and all later rows must be like them
-        allocate: Any = zeroed if self._scratch_dir is None else partial(_mapped, self._scratch_dir)
+        self._scratch = None if self._scratch_dir is None else Scratch(self._scratch_dir)
+        allocate = zeroed if self._scratch is None else self._scratch.allocate
         with torch.inference_mode(False):
             model = rows[:1]._aliased(Tensor.detach)
             if self._scratch_dir is not None or self.device is not None:
                 model = model._moved(self.device or torch.device("cpu"))
             return pack(blank(model, self.capacity), allocate, copying=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        rows = self.stored(self.written)  # the blank ones need not fit their class
+        return vars(self) | {"rows": rows, "_scratch": None, "_is_lent": rows is not None}
+
+    def _reduce_for_process(self) -> tuple[Any, ...]:
+        """Rows in a file are not copied: the file goes as its descriptor."""
+        state, parts = self.__getstate__(), None
+        self._is_lent, rows = state["_is_lent"], state["rows"]
+        block = rows is not None and getattr(rows._data, "block", None)
+        if block and self._scratch is not None and sys.platform != "win32":
+            state["rows"] = None
+            own = {"buffer": self._scratch, "batch": rows._batch, "entries": block.rest}
+            parts = self.rows._parts() | own
+        keep_for_child(rows, self._scratch)
+        return _received, (state, parts)
+
+
+def _received(state: dict[str, Any], parts: dict[str, Any] | None) -> Ring:
+    ring = object.__new__(Ring)
+    vars(ring).update(state)
+    if parts is not None:
+        ring.rows = TensorDict._from_parts(parts | {"buffer": parts["buffer"][: parts["batch"][0]]})
+    return ring
+
+
+ForkingPickler.register(Ring, Ring._reduce_for_process)
 
 
 class StoreRing(Ring):
@@ -99,6 +143,9 @@ class StoreRing(Ring):
 
     def __init__(self, rows: Any) -> None:
         self.rows, self.capacity = rows, rows._batch[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     @property
     def written(self) -> int:  # type: ignore[override]
@@ -162,18 +209,3 @@ def _staged(target: Any, index: Any, rows: Any) -> list[Step]:
     if faults:
         raise ValidationError(faults, type(target).__name__)
     return target._put_rows(Index.parse(index, target._batch), rows, Mode())  # type: ignore[no-any-return]
-
-
-def _mapped(directory: FilePath, shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
-    descriptor, path = tempfile.mkstemp(".rows", "typedtd-replay-", directory)
-    os.close(descriptor)
-    mapped = None
-    try:
-        tensor = MemoryMappedTensor.zeros(shape, dtype=dtype, filename=path, existsok=True)
-        mapped = map_of(tensor.untyped_storage())
-    finally:
-        if sys.platform == "win32" and mapped is not None:
-            mapped.delete_when_unused()
-        else:
-            os.unlink(path)  # noqa: PTH108 (the map outlives the name, so a kill leaves nothing)
-    return tensor.as_subclass(Tensor)

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from .._keys import NestedKey, to_path
 from .._leaves import Index
-from ._episodes import boundary_paths, counted, last_steps
+from ._episodes import TRAJECTORY, boundary_paths, counted, flags_of, last_steps, misfit
 from ._ring import Ring
-from ._tree import Places, WeightTree
+from ._tree import Floats, Places, WeightTree
 
 
 class Sampler:
@@ -35,13 +35,19 @@ class Sampler:
         """Places in the ring, of which `written` rows have been written."""
         raise NotImplementedError
 
+    def _diverge(self) -> None:
+        """Forget what has been drawn ahead, as another process has a copy of it."""
+
+    def _check_runs(self, steps: Any) -> None:
+        """Raise if rows of steps, with time last, cannot be stored end to end."""
+
     def _are_spoiled(self, places: Tensor, written: int) -> bool:
         """Whether other processes' writes since the draw have spoiled the rows that were read."""
         return False
 
     def _weights(self, places: Tensor) -> Tensor:
         """What undoes the sampler's bias."""
-        return torch.ones(len(places))
+        return torch.ones(len(places), device="cpu")
 
     def _settings(self) -> dict[str, Any]:
         """What must be the same when a checkpoint is loaded."""
@@ -83,6 +89,9 @@ class SamplerWithoutReplacement(Sampler):
         places, self._left = self._left[:count], self._left[count:]
         return places
 
+    def _diverge(self) -> None:
+        self._restore({})
+
     def _settings(self) -> dict[str, Any]:
         return {"drop_last": self._drop_last}
 
@@ -90,7 +99,7 @@ class SamplerWithoutReplacement(Sampler):
         return {"left": self._left}
 
     def _restore(self, state: dict[str, Tensor]) -> None:
-        self._left = state["left"].clone() if state else torch.zeros(0, dtype=torch.int64)
+        self._left = state["left"].clone() if state else torch.arange(0, device="cpu")
 
 
 class _Weighted(Sampler):
@@ -145,10 +154,10 @@ class PrioritizedSampler(_Weighted):
     def _why_none(self) -> str:
         return "every priority is 0"
 
-    def _update(self, places: Tensor, priorities: Tensor, written: int) -> None:
-        weights = (priorities.numpy() + self._eps) ** self._alpha
+    def _update(self, places: Places, priorities: Floats, written: int) -> None:
+        weights = (priorities + self._eps) ** self._alpha
         self._catch_up(written)
-        self._tree.set(places.numpy(), weights)
+        self._tree.set(places, weights)
         self._greatest = float(weights.max(initial=self._greatest))
 
     def _weights(self, places: Tensor) -> Tensor:
@@ -203,6 +212,14 @@ class SliceSampler(_Weighted):
         starts = np.arange(len(places))
         is_whole = ends[np.minimum(starts + reach, len(places))] == ends[starts]
         self._tree.set(places, is_whole.astype(np.float64))
+
+    def _check_runs(self, steps: Any) -> None:
+        ids, flags = boundary_paths(steps, *self._keys)
+        if ids or not steps._count():
+            return
+        if not flags_of(steps, flags)[..., -1].reshape(-1)[:-1].all():
+            hint = "Without them a slice would run from the end of one row into the next"
+            raise misfit(steps, (TRAJECTORY,), "the ids of the trajectories", "nothing", hint)
 
     def _why_none(self) -> str:
         return f"no trajectory in the buffer has {self._length:,} consecutive steps"

@@ -48,8 +48,8 @@ def split_trajectories(
 ) -> Any:
     """A plain record of batch size `[trajectories, longest]`, padded with zeros, and its "mask".
 
-    A trajectory is a run of steps along the last batch dimension. It ends where its id changes, or
-    a flag is set. Without keys, both count, wherever they usually are.
+    A trajectory is a run of steps along the batch dimension named "time", or else the last. It ends
+    where its id changes, or a flag is set. Without keys, both count, wherever they usually are.
 
     Args:
         rollout: The steps.

@@ -52,7 +52,8 @@ class WeightTree:
 
     def draw(self, count: int, generator: torch.Generator) -> Places:
         """So many places, independently. None has a weight of zero."""
-        left = torch.rand(count, dtype=torch.float64, generator=generator).numpy() * self.total
+        points = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator)
+        left = points.numpy() * self.total
         places, rows = np.zeros(count, np.int64), np.arange(count)
         for sums in reversed(self._sums):
             children = sums[places]

@@ -1,0 +1,85 @@
+"""Places in a replay buffer that remember which rows they stood for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import get_default_nowrap_functions
+
+from .._compat import without_subclasses
+
+_JOINS = frozenset({"cat", "concat", "concatenate", "hstack", "stack"})
+_MOVES = frozenset(
+    """
+    __getitem__ chunk flatten flip gather index_select masked_select narrow permute reshape roll
+    select split squeeze t tensor_split transpose unbind unsqueeze view
+    """.split()  # noqa: SIM905
+)
+_COPIES = frozenset({"clone", "contiguous", "cpu", "cuda", "detach", "pin_memory", "to"})
+_NOW = torch.iinfo(torch.int64).max
+
+
+class DatedPlaces(Tensor):
+    """Places, and how many rows had been written when they were given out.
+
+    Places that are made from them keep the date. A join has one for each element; where
+    an operation cannot be followed, its result has the earliest.
+    """
+
+    _date: int | Tensor = _NOW
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        with without_subclasses():
+            result, source = func(*args, **kwargs), args[0] if args else None
+            if result is source or "out" in kwargs or func in get_default_nowrap_functions():
+                return result
+            if name in _JOINS and args:
+                return dated(result, func([*map(_spread, args[0])], *args[1:], **kwargs))
+            if not isinstance(source, DatedPlaces):
+                return result
+            date = source._date
+            if isinstance(date, int) or name in _COPIES:
+                return dated(result, date)
+            if name in _MOVES:
+                return dated(result, func(_spread(source), *args[1:], **kwargs))
+            return dated(result, min(date.reshape(-1).tolist(), default=_NOW))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuilt, (self.tolist(), self.shape, self.device, date_of(self).tolist())
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.as_subclass(Tensor))
+
+
+def dated(value: Any, date: Any) -> Any:
+    """A tensor of places, or each in a tuple, with a date. Anything else stays as it is."""
+    if isinstance(value, tuple) and value and isinstance(value[0], Tensor):
+        dates = date if isinstance(date, tuple) else [date] * len(value)
+        return type(value)([*map(dated, value, dates)])
+    if not isinstance(value, Tensor) or value.dtype is not torch.int64:
+        return value
+    places = value.as_subclass(DatedPlaces)
+    places._date = date
+    return places
+
+
+def date_of(places: Any) -> Tensor:
+    """On the CPU. Places without a date stand for the rows that are there now."""
+    return torch.as_tensor(getattr(places, "_date", _NOW), device="cpu")
+
+
+def _spread(places: Tensor) -> Tensor:
+    return date_of(places).to(places.device).expand(places.shape).contiguous()
+
+
+def _rebuilt(places: Any, shape: torch.Size, device: torch.device, date: Any) -> Any:
+    if not isinstance(date, int):
+        date = torch.tensor(date, dtype=torch.int64, device="cpu").view(shape)
+    return dated(torch.tensor(places, dtype=torch.int64, device=device).view(shape), date)

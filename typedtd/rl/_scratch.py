@@ -1,0 +1,77 @@
+"""The temporary file behind a replay buffer's rows."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import weakref
+from multiprocessing import reduction
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._formats import FilePath
+from .._formats.maps import MemoryMappedTensor, map_of, private_map
+from .._leaves import Shape
+from .._record.processes import fork_count
+
+
+class Scratch:
+    """A mapped file without a name, so that a kill leaves nothing. A fork maps the same file."""
+
+    def __init__(self, directory: FilePath) -> None:
+        Path(directory).mkdir(parents=True, exist_ok=True)  # a pickle may be far from home
+        self._directory, self._maker = directory, os.getpid()
+        self._watch_forks()
+
+    def allocate(self, shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
+        """The zeros that the file is to hold."""
+        descriptor, path = tempfile.mkstemp(".rows", "typedtd-replay-", self._directory)
+        os.close(descriptor)
+        mapped = None
+        try:
+            tensor = MemoryMappedTensor.zeros(shape, dtype=dtype, filename=path, existsok=True)
+            mapped = map_of(tensor.untyped_storage())
+            if sys.platform != "win32":
+                self._descriptor, self._form = os.open(path, os.O_RDONLY), (shape, dtype)
+                weakref.finalize(self, os.close, self._descriptor)
+        finally:
+            if sys.platform == "win32" and mapped is not None:
+                mapped.delete_when_unused()
+            else:
+                os.unlink(path)  # noqa: PTH108
+        return tensor.as_subclass(Tensor)
+
+    def _watch_forks(self) -> None:
+        """Forks inherit the writing end, so the pipe reaches its end when the last has gone."""
+        self._forks = fork_count()
+        self._reader, self._writer = multiprocessing.Pipe(duplex=False)
+
+    def is_shared(self) -> bool:
+        """Whether a write could show in a fork of this process, or in its parent."""
+        if self._forks == fork_count():
+            return False
+        if self._maker != os.getpid() or self._writer.closed:
+            return True
+        self._writer.close()
+        if not self._reader.poll():
+            return True
+        self._watch_forks()
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `multiprocessing`. It arrives as the tensor."""
+        return _received, (reduction.DupFd(self._descriptor), *self._form)
+
+
+def _received(handle: Any, shape: Shape, dtype: torch.dtype) -> Tensor:
+    descriptor = handle.detach()
+    try:
+        storage = private_map(descriptor, torch.Size(shape).numel() * dtype.itemsize)
+    finally:
+        os.close(descriptor)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
