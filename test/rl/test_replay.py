@@ -391,6 +391,14 @@ def test_joined_places_keep_their_own_rows(prioritized):
     assert priorities(prioritized) == [5, 6, 1, 2]
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
+def test_a_copy_is_independent(prioritized, duplicate):
+    copied = duplicate(prioritized)
+    assert copied.sample(9).n.equal(prioritized.sample(9).n)
+    copied.add(steps(6, 7)[0])
+    assert (copied[:].n.tolist(), prioritized[:].n.tolist()) == ([4, 5, 6, 3], [4, 5, 2, 3])
+
+
 def test_steps_are_stored_along_time():
     rows = steps(0, 8).view(2, 4).refine_names("env", "time").permute(1, 0)
     buffer = ReplayBuffer(Step, 8, sampler=SliceSampler(4))

@@ -135,17 +135,17 @@ def _received(state: dict[str, Any], parts: dict[str, Any] | None) -> Ring:
     return ring
 
 
-ForkingPickler.register(Ring, Ring._reduce_for_process)
-
-
 class StoreRing(Ring):
     """A ring on a store, whose server keeps the count. `written` is that of the last request."""
 
     def __init__(self, rows: Any) -> None:
         self.rows, self.capacity = rows, rows._batch[0]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Like the store itself, it pickles as its data, and only to a process as a reference."""
+        local = Ring(self.capacity, None, None)
+        local.rows, local.written = self.rows, self.count()
+        return _received, (local.__getstate__(), None)
 
     @property
     def written(self) -> int:  # type: ignore[override]
@@ -175,6 +175,10 @@ class StoreRing(Ring):
         [write] = joined(_staged(self.rows, index, rows))
         write.cursor = cursor
         return write()  # type: ignore[no-any-return]
+
+
+ForkingPickler.register(Ring, Ring._reduce_for_process)
+ForkingPickler.register(StoreRing, lambda ring: (StoreRing, (ring.rows,)))
 
 
 def blank(model: Any, capacity: int) -> Any:
