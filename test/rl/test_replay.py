@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 import threading
 import uuid
@@ -336,6 +337,11 @@ def test_threads_lose_no_row():
     assert sorted(buffer[:].obs[:, 0].tolist()) == list(range(400))
 
 
+def saved_and_loaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
 def priorities(buffer):
     return buffer._sampler._state(buffer.write_count)["weights"].tolist()
 
@@ -365,6 +371,8 @@ def prioritized(request):
         lambda index: TensorDict(index=index, batch_size=[100])[2:].clone()["index"],
         lambda index: pickle.loads(pickle.dumps(index)),
         copy.deepcopy,
+        lambda index: torch.stack([index], out=torch.zeros(1, 100).long()),
+        saved_and_loaded,
     ],
 )
 def test_the_priority_of_an_overwritten_row_is_ignored(prioritized, passed):
@@ -384,6 +392,7 @@ def test_the_priority_of_an_overwritten_row_is_ignored(prioritized, passed):
 
 def test_joined_places_keep_their_own_rows(prioritized):
     old = prioritized.extend(steps(6, 10))
+    assert f"{old} {old[0]:02d}" == "tensor([2, 3, 0, 1]) 02"
     new = prioritized.extend(steps(10, 12))
     assert (old.tolist(), new.tolist()) == ([2, 3, 0, 1], [2, 3])
     joined = pickle.loads(pickle.dumps(torch.cat([new, old])))[1:].clone()

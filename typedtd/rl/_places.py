@@ -35,8 +35,9 @@ class DatedPlaces(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with without_subclasses():
             result, source = func(*args, **kwargs), args[0] if args else None
-            if result is source or "out" in kwargs or func in get_default_nowrap_functions():
+            if result is source or func in get_default_nowrap_functions():
                 return result
+            kwargs = {key: value for key, value in kwargs.items() if key != "out"}
             if name in _JOINS and args:
                 return dated(result, func([*map(_spread, args[0])], *args[1:], **kwargs))
             if not isinstance(source, DatedPlaces):
@@ -56,6 +57,9 @@ class DatedPlaces(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.as_subclass(Tensor))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(Tensor), spec)
 
 
 def dated(value: Any, date: Any) -> Any:
@@ -83,3 +87,6 @@ def _rebuilt(places: Any, shape: torch.Size, device: torch.device, date: Any) ->
     if not isinstance(date, int):
         date = torch.tensor(date, dtype=torch.int64, device="cpu").view(shape)
     return dated(torch.tensor(places, dtype=torch.int64, device=device).view(shape), date)
+
+
+torch.serialization.add_safe_globals([_rebuilt])

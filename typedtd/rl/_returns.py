@@ -121,8 +121,8 @@ def n_step_transitions(
     if last.shape != shared.shape:
         total, ends, _ = rewards.ahead(n, gamma, last | shared)
         for path, flag in rewards.flags.items():
-            if flag.shape == ends.shape and path[0] == NEXT:
-                own.append((path, flag.gather(0, ends)))
+            if flag.shape != shared.shape and path[0] == NEXT:
+                own.append((path, flag.take_along_dim(ends, 0).sum_to_size(flag.shape) > 0))
     own.append((reward_key, total))
     places = Index(torch.unravel_index(final.reshape(batch), batch), batch)
     record = record._replaced({NEXT: record._find((NEXT,))._rebatch(places.rebatch())})
