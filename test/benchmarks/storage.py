@@ -1,6 +1,6 @@
 """Packed rows, files and datasets, against tensordict and a dict of tensors.
 
-python test/benchmarks/storage.py [rows] [loader] [files] [memory]
+python test/benchmarks/storage.py [rows] [loader] [sampling] [files] [memory]
 """
 
 import itertools
@@ -165,6 +165,21 @@ def loader():
     print()
 
 
+def sampling():
+    """A dataset that is too large to be held in memory, read by rows and through maps."""
+    rows, table = Wide.rand([10_000]), []
+    for layout in ("rows", "fields"):
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            with Wide.writer(folder, layout=layout) as writer:
+                for _ in range(int(1e9 / rows.bytes())):
+                    writer.append(rows)
+            datasets = [Wide.open(folder), Wide.open(folder, mmap=True)]
+            jobs = [lambda d=d: d[torch.randint(len(d), (256,))] for d in datasets]
+            table.append([layout, *[f"{median(t) * 1e3:.2f}" for t in alternating(jobs, 101)]])
+    print_table(["256 random rows of a 1 GB dataset", "ms", "ms with mmap=True"], table)
+    print()
+
+
 def synced(folder):
     for path in [*Path(folder).iterdir(), Path(folder)]:
         descriptor = os.open(path, os.O_RDONLY)
@@ -187,6 +202,10 @@ def files():
             file.flush()
             os.fsync(file.fileno())
 
+    def mapped(path):
+        """As tensordict loads: it has no checksums to compare."""
+        return Wide.load(path, mmap=True, verify=False)
+
     def read_all(loaded):
         return [tensor.view(-1).view(torch.uint8).max() for tensor in loaded.values()]
 
@@ -195,8 +214,8 @@ def files():
         for size in (2e7, 2e9):
             record = Wide.zeros([int(size / row_bytes)]).save(ours, layout="rows")
             tensordict.TensorDict(record.to_dict(), record.shape).save(theirs)
-            jobs = [lambda: Wide.load(ours)[9].clone(), lambda: tensordict.load(theirs)[9].clone()]
-            report(f"Open {size / 1e9:g} GB, read a row", jobs, 3, 21)
+            jobs = [lambda: mapped(ours)[9].clone(), lambda: tensordict.load(theirs)[9].clone()]
+            report(f"Map {size / 1e9:g} GB unverified, read a row", jobs, 3, 21)
         record = Wide.rand([int(1e9 / row_bytes)])
         peer = tensordict.TensorDict(record.to_dict(), record.shape)
         saving = [
@@ -205,8 +224,12 @@ def files():
         ]
         report("Save 1 GB, durably", saving, 1, 5)
         report("The same, against write and fsync", [saving[0], plain_write], round(1 / 1.3, 2), 5)
-        jobs = [lambda: read_all(Wide.load(ours)), lambda: read_all(tensordict.load(theirs))]
-        report("Load 1 GB, read every byte", jobs, 1, 7)
+        jobs = [lambda: read_all(mapped(ours)), lambda: read_all(tensordict.load(theirs))]
+        report("Map 1 GB unverified, read every byte", jobs, 1, 7)
+        for layout in ("fields", "rows"):
+            record.save(ours, layout=layout)
+            jobs = [lambda: Wide.load(ours), ours.read_bytes]
+            report(f"Load 1 GB of {layout}, verified, against read_bytes", jobs, 0.5, 7)
     print_table(["Files", "typedtd ms", "Other ms", "Speed-up"], table)
     print()
 
@@ -233,6 +256,7 @@ def memory():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    for part in sys.argv[1:] or ["memory", "rows", "loader", "files"]:
-        {"rows": rows, "loader": loader, "files": files, "memory": memory}[part]()
+    parts = {job.__name__: job for job in (memory, rows, loader, sampling, files)}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
     print(f"{machine()}, one thread")

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import tracemalloc
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Mixed, assert_rows, ids_of, mixed, refused
+from support import Mixed, ids_of, mixed, refused
 
 import typedtd
 from typedtd import FileFormatError, ValidationError
@@ -117,21 +118,84 @@ def test_verify_names_the_field_of_a_flipped_byte(good, path, name, field):
 def test_a_file_names_no_code_to_run(good, path):
     value = {"$object": ["os.system", "exit 1"]}
     path.write_bytes(edited(lambda h, d: d["tree"]["entries"]["tag"].update(value=value))(good))
-    assert typedtd.load(path)["tag"] == "exit 1"
+    assert typedtd.load(path, verify=False)["tag"] == "exit 1"
 
 
 @settings(max_examples=400)
 @given(data=st.data())
-def test_any_flipped_bit_is_noticed_or_harmless(good, path, data):
+def test_any_flipped_bit_is_noticed(good, path, data):
     raw = bytearray(good)
     raw[data.draw(st.randoms(use_true_random=False)).randrange(len(raw))] ^= 1 << data.draw(
         st.integers(0, 7)
     )
     path.write_bytes(raw)
     with contextlib.suppress(FileFormatError, ValidationError):
+        Mixed.load(path, verify=False)
+    with pytest.raises(FileFormatError):
         Mixed.load(path)
-    with contextlib.suppress(FileFormatError):
-        assert_rows(Mixed.load(path, verify=True), ids_of(4))
+
+
+def noted(**changes):
+    def junk(raw):
+        header, data = unframed(raw)
+        header["__metadata__"] |= {f"typedtd.{key}": make() for key, make in changes.items()}
+        return framed(header, data)
+
+    return junk
+
+
+def many(item, size=8 << 20):
+    return ",".join([item] * (size // (len(item) + 1)))
+
+
+def numbered(item):
+    return ",".join([f'"{at}":{item}' for at in range((8 << 20) // (len(item) + 9))])
+
+
+ONE_BYTE = json.dumps({"dtype": "U8", "shape": [1], "data_offsets": [0, 1]})
+LONG_JUNK = {
+    "no JSON": lambda raw: framed(b"{" + b"x" * (8 << 20)),
+    "a list": lambda raw: framed(f"[{many('{}')}]".encode()),
+    "a long entry": lambda raw: framed(f'{{"a":[{many("[]")}]}}'.encode()),
+    "a long shape": lambda raw: framed(f'{{"a":{{"shape":[{many("1")}]}}}}'.encode()),
+    "many entries": lambda raw: framed(f"{{{numbered('{}')}}}".encode()),
+    "overlaps": lambda raw: framed(f"{{{numbered(ONE_BYTE)}}}".encode(), b"0"),
+    "many notes": lambda raw: framed(f'{{"__metadata__":{{{numbered("[]")}}}}}'.encode()),
+    "record": noted(record=lambda: f'{{"schema":{{"a":[{many("{}")}]}}}}'),
+    "record without checksums": noted(record=lambda: f"[{many('{}')}]", checksums=lambda: "null"),
+    "checksums": noted(checksums=lambda: f"[{many('{}')}]"),
+}
+
+
+def peak_of_refusing(path):
+    tracemalloc.start()
+    try:
+        with refused(str(path), error=FileFormatError):
+            typedtd.load(path)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("junk", LONG_JUNK.values(), ids=LONG_JUNK)
+def test_a_long_header_of_junk_is_not_parsed(good, path, junk):
+    path.write_bytes(junk(good))
+    assert peak_of_refusing(path) < 4 * path.stat().st_size
+
+
+def test_a_long_manifest_of_junk_is_not_parsed(tmp_path):
+    size = (tmp_path / "typedtd-dataset.json").write_text(f'{{"shards":[{many("{}")}]}}')
+    assert peak_of_refusing(tmp_path) < 4 * size
+
+
+def test_a_long_header_that_is_sound(path):
+    tensors = {f"{'n' * 400}{at}": torch.tensor(at) for at in range(3000)}
+    for record in (
+        typedtd.TensorDict(tensors, note="x"),
+        mixed(ids_of(2)).replace(tag="x" * 2**21),
+    ):
+        record.save(path)
+        typedtd.assert_close(type(record).load(path), record)
 
 
 def places(node):
@@ -172,5 +236,5 @@ def test_any_edit_of_the_structure_gets_a_clear_error(good, path, data):
     path.write_bytes(edited(edit)(good))
     for load in (Mixed.load, typedtd.load):
         with contextlib.suppress(FileFormatError, ValidationError):
-            assert torch.cat([load(path).flatten()]).validate().ndim == 1
+            assert torch.cat([load(path, verify=False).flatten()]).validate().ndim == 1
     assert main(["inspect", str(path)]) in (0, 1)

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from harm import flip
 
 import typedtd
 from typedtd import TensorDict
@@ -35,11 +36,17 @@ def test_overlapping_saves_do_not_mix(tmp_path, without_locks):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_map_leaves_its_file_without_checksums(tmp_path, without_locks):
+def test_a_map_closes_its_file_by_its_count_alone(tmp_path, without_locks):
     with TensorDict(a=torch.zeros(2), batch_size=[2]).memmap(path := tmp_path / "r") as mapped:
         mapped["a"][0] = 1
-    with pytest.warns(UserWarning, match="no checksums"):
-        assert typedtd.load(path, verify=True)["a"].tolist() == [1, 0]
+        with typedtd.load_memmap(path):
+            pass
+        mapped["a"][1] = 2
+        assert typedtd.load(path)["a"].tolist() == [1, 2]
+    assert typedtd.load(path)["a"].tolist() == [1, 2]
+    flip(path)
+    with pytest.raises(typedtd.FileFormatError, match="fails its checksum"):
+        typedtd.load(path)
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fallocate"), reason="the system reserves no room")

@@ -130,21 +130,21 @@ def test_plain_safetensors_files(path):
     state = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)).state_dict()
     safetensors.torch.save_file(state, path)
     assert torch.equal(Net.load(path).last.bias, state["1.bias"])
-    with pytest.warns(UserWarning, match="no checksums"):
-        assert torch.equal(typedtd.load(path, verify=True)["0", "weight"], state["0.weight"])
+    assert torch.equal(typedtd.load(path, verify=True)["0", "weight"], state["0.weight"])
     safetensors.torch.save_file({"x": torch.ones(5, 2)}, path)
     assert Inner.load(path).batch_size == (5,)
     safetensors.torch.save_file({"a": torch.ones(1), "a.b": torch.ones(2)}, path)
     assert set(typedtd.load(path).keys()) == {"a", "a.b"}
 
 
-@pytest.mark.parametrize("size", [4, 1 << 20], ids=["copied", "mapped"])
-def test_a_loaded_record_and_its_file_are_independent(path, size):
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("size", [4, 1 << 20])
+def test_a_loaded_record_and_its_file_are_independent(path, size, mmap):
     TensorDict(a=torch.ones(size)).save(path)
     before = path.read_bytes()
-    typedtd.load(path)["a"].mul_(0)
+    typedtd.load(path, mmap=mmap)["a"].mul_(0)
     assert path.read_bytes() == before
-    loaded = typedtd.load(path)
+    loaded = typedtd.load(path, mmap=mmap)
     (loaded + 1).save(path)
     assert (loaded["a"].sum(), typedtd.load(path)["a"].sum()) == (size, 2 * size)
 
@@ -243,14 +243,6 @@ def test_concurrent_saves_never_mix(path):
             getattr(thread, action)()
     assert seen == [1] * 30
     assert list(path.parent.iterdir()) == [path]
-
-
-@posix
-@pytest.mark.parametrize("name", ["r.h5", "r.NPY", "r.pkl"])
-def test_the_suffix_of_a_format_that_is_not_written(tmp_path, name):
-    with pytest.raises(ValueError, match="does not write this format"):
-        mixed(ids_of(2)).save(tmp_path / name)
-    assert not list(tmp_path.iterdir())
 
 
 def test_functions_take_their_methods_options(tmp_path):

@@ -119,7 +119,7 @@ def test_rows_must_agree_with_the_dataset(tmp_path):
         early.commit()
         with refused("tag:"):
             late.commit()
-        late.close()
+        late.abort()
         with refused("wide: expected float32", "in these rows"):
             early.append(mixed(ids_of(2)).replace(wide=torch.ones(2, 2, 3).double()))
         with refused("Mixed"):
@@ -224,7 +224,7 @@ def test_a_damaged_packed_field(tmp_path_factory, member, junk):
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + raw[end:])
     with contextlib.suppress(FileFormatError):
-        assert typedtd.load(path)["a"].shape == (3, 2)
+        assert typedtd.load(path, verify=False)["a"].shape == (3, 2)
     with refused(str(path), error=FileFormatError):
         typedtd.load(path, verify=True)
 

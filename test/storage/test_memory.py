@@ -126,22 +126,6 @@ def test_memmap(tmp_path, layout, build):
 
 
 @LAYOUTS
-def test_checksums_are_off_while_a_file_is_writable(tmp_path, layout):
-    path = tmp_path / "r"
-    mixed(ids_of(3)).save(path, layout=layout)
-    with Mixed.load_memmap(path) as record:
-        with Mixed.load_memmap(path) as second:
-            second.id.add_(1)
-        record.id.add_(1)
-        with pytest.warns(UserWarning, match="no checksums"):
-            Mixed.load(path, verify=True)
-    assert Mixed.load(path, verify=True).id.tolist() == [2, 3, 4]
-    record.id.add_(1)
-    with refused("fails its checksum", error=FileFormatError):
-        Mixed.load(path, verify=True)
-
-
-@LAYOUTS
 def test_memmap_like(tmp_path, layout):
     row = mixed(torch.tensor(2)).select("id", "wide", "inner", "tag")
     with row.expand(100_000).memmap_like(tmp_path / "r", layout=layout) as record:
@@ -221,20 +205,6 @@ def test_a_record_is_a_dataset(build):
     whole = torch.cat(list(loader))
     assert sorted(whole["id"].tolist()) == list(range(7))
     assert_rows(whole, whole["id"])
-
-
-@LAYOUTS
-def test_a_second_with_block_has_no_stale_checksums(tmp_path, layout):
-    path = tmp_path / "r"
-    with Inner.zeros([3]).memmap(path, layout=layout) as mapped:
-        pass
-    with mapped:
-        with Inner.load_memmap(path):
-            pass
-        mapped.x.fill_(1)
-        with pytest.warns(UserWarning, match="no checksums"):
-            Inner.load(path, verify=True)
-    assert Inner.load(path, verify=True).x.all()
 
 
 def test_part_of_a_map_cannot_move_to_another_file(tmp_path):

@@ -9,7 +9,8 @@ from typing import Any
 from .._data import Source, write_chunks
 from .._data.writing import ROW_FORMATS
 from .._errors import ValidationError, plural
-from .._formats.kinds import BY_SUFFIX, format_of
+from .._formats.kinds import format_of
+from .._formats.paths import BY_SUFFIX, local
 from .._record import TensorDict
 from .outcome import CannotRun, Exit, progress
 from .targets import find_class
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> Exit:
 
 def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exit:
     """Stream SRC to DST as records of a class. If any row is wrong, nothing is written."""
-    origin, destination = Path(arguments.source), Path(arguments.destination)
+    origin, destination = Path(local(arguments.source)), Path(local(arguments.destination))
     kind = BY_SUFFIX.get(destination.suffix.lower())
     if not destination.suffix and (
         format_of(origin) == "dataset" or arguments.destination.endswith("/")

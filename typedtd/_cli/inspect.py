@@ -35,10 +35,11 @@ def _inspect(path: str) -> Exit:
         return _inspect_dataset(path)
     if format_of(path) == "tensordict":
         print(f"{path}\n  format  tensordict directory\n")
-        _print_table(list(_fields(load(path), ())))
+        _print_table(list(_fields(load(path, mmap=True), ())))
         return Exit.OK
     with RecordFile(path) as file:
         tree = file.outline(None)
+        file.check_header()
     facts = {"format": "typedtd record" if file.is_record else "plain safetensors"}
     if file.schema:
         facts["class"] = f"{dotted((str(file.schema.get('name')),))}, version {tree.version}"
@@ -48,6 +49,8 @@ def _inspect(path: str) -> Exit:
         facts["names"] = brief(list(tree.names))
     facts["size"] = f"{file.size:,} bytes in {plural(file.tensor_count, 'tensor')}"
     facts["checksums"] = "present" if file.has_checksums else "none"
+    if file.is_open:
+        facts["checksums"] += ", as it has been mapped for writing and not closed"
     if file.notes:
         facts["notes"] = brief(file.notes)
     print(path)

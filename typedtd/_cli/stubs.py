@@ -8,6 +8,7 @@ from types import ModuleType
 
 from .._errors import plural
 from .._formats.atomic import replacing
+from .._formats.paths import local
 from .._stubs import HEADER, stub_of
 from .outcome import CannotRun, Exit
 from .targets import import_module, module_name, split_target, with_submodules
@@ -30,7 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Exit:
     """Bring the stubs up to date, or say whether they are."""
-    stale, count = stale_stubs(arguments.modules, None if arguments.beside else Path(arguments.out))
+    stale, count = stale_stubs(
+        arguments.modules, None if arguments.beside else Path(local(arguments.out))
+    )
     for path, (state, text) in stale.items():
         if arguments.check:
             print(f"{path}: {state}")

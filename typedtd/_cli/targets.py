@@ -14,6 +14,7 @@ from typing import Any
 
 from .._contract import build_class, is_snapshot, read_snapshot, unheld
 from .._errors import FileFormatError, SchemaError, suggest
+from .._formats.paths import local
 from .._typed import TypedTensorDict, derive, schema_of
 from .._values.structures import form_of
 from .outcome import CannotRun, explain
@@ -21,7 +22,7 @@ from .outcome import CannotRun, explain
 
 def split_target(target: str) -> tuple[str, str]:
     """The module and the class of `file.py:Class`; the class is empty if none is named."""
-    module, colon, name = target.rpartition(":")
+    module, colon, name = local(target).rpartition(":")
     named = colon and all(part.isidentifier() for part in name.split("."))
     return (module, name) if named else (target.removesuffix(":"), "")
 

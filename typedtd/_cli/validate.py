@@ -11,6 +11,7 @@ from typing import Any
 from .._data import Source
 from .._errors import Fault, ValidationError, plural
 from .._formats.kinds import format_of
+from .._formats.paths import local
 from .._formats.reader import RecordFile
 from .._record import Core, TensorDict
 from .._record.validating import validate_file
@@ -31,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Exit:
     """Validate each file."""
-    first, *rest = paths = arguments.paths
+    first, *rest = paths = list(map(local, arguments.paths))
     if not is_target(first):
         if misplaced := next(filter(is_target, rest), None):
             raise CannotRun(f"the class comes first: typedtd validate {misplaced} FILE")
@@ -51,6 +52,7 @@ def faults_of(cls: Any, path: str) -> tuple[list[Fault], str]:
     """Every way in which a file does not fit a class, and what was checked."""
     if format_of(path) == "safetensors":
         with RecordFile(path) as file:
+            file.check_closed()
             size = (
                 plural(math.prod(file.batch), "row")
                 if file.batch

@@ -21,6 +21,35 @@ from .._schema import RecordSpec
 from .._typed.loose import loosened
 
 
+def verify_archive(path: FilePath) -> None:
+    """Compare a zip archive with its checksums, which torch never does, and NumPy not always."""
+    if not _is_zip(path):
+        return  # torch's first format, or something that its reader will refuse
+    try:
+        with zipfile.ZipFile(path) as archive:
+            listed = archive.infolist()
+            if len({member.filename for member in listed}) < len(listed):
+                raise zipfile.BadZipFile("two of its members have one name")
+            if any([_is_misread(member) for member in listed]):
+                raise zipfile.BadZipFile("its list of members is damaged")
+            # torch can be told to write none.
+            if any([member.CRC for member in listed]) and (damaged := archive.testzip()):
+                raise zipfile.BadZipFile(f"{damaged!r} fails its checksum")
+    except Exception as error:  # zipfile and zlib each have their own
+        raise FileFormatError(f"{path}: not a readable {Path(path).suffix} file: {error}") from None
+
+
+def _is_zip(path: FilePath) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _is_misread(member: zipfile.ZipInfo) -> bool:
+    """No checksum covers an entry that has swallowed the next, or calls a file a directory."""
+    is_directory = member.external_attr & 0x10 and member.file_size
+    return bool(is_directory) or b"PK\x01\x02" in member.comment + member.extra
+
+
 def read_npz(path: FilePath) -> dict[str, Any]:
     """Numeric arrays as tensors, and others as lists."""
     name = ""
@@ -32,7 +61,7 @@ def read_npz(path: FilePath) -> dict[str, Any]:
                 values[name] = to_tensor(array) if array.dtype.kind in "biufc" else array.tolist()
             return values
     except Exception as error:  # NumPy, zipfile and zlib each have their own
-        cause = str(error) if zipfile.is_zipfile(path) else "it is not a zip archive"
+        cause = str(error) if _is_zip(path) else "it is not a zip archive"
         if name and "pickle" in cause:
             cause = f"{name!r} holds pickled objects, which are never loaded"
         raise FileFormatError(f"{path}: not a readable .npz file: {cause}") from None
@@ -42,7 +71,7 @@ def read_pt(path: FilePath, cls: Any) -> Any:
     """What `torch.save` wrote, if it is tensors, builtins and the classes that `cls` declares."""
     try:
         with torch.serialization.safe_globals(list(_classes(cls, set()))):
-            return torch.load(Path(path), map_location="cpu", weights_only=True)
+            return torch.load(Path(path), map_location="cpu", weights_only=True, mmap=False)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         cause = (

@@ -17,6 +17,8 @@ from .._leaves import Entry, Ragged, as_leaf
 from .._leaves.rows import renest
 from .._schema import MetaSpec, RowsSpec
 from .._typed.loose import loosened
+from .._values.quickjson import STRICT, RepeatedKey
+from .json_files import loosely
 from .tables import CHUNK_BYTES, CHUNK_ROWS, Table
 
 _NATIVE = {str: "string", int: "int64", float: "float64", bool: "bool"}
@@ -39,12 +41,12 @@ def _native(hint: Any) -> str | None:
     return next((name for cls, name in _NATIVE.items() if hint in (cls, cls | None)), None)
 
 
-def read(path: FilePath, *, parquet: bool) -> Iterator[Table]:
+def read(path: FilePath, *, parquet: bool, verify: bool = True) -> Iterator[Table]:
     """The rows, a batch at a time."""
     pa = _pyarrow()
     try:
         with pa.OSFile(str(path)) as source:  # mapped pages would stay resident
-            schema, batches = _open(pa, source, parquet)
+            schema, batches = _open(pa, source, parquet, verify)
             dtypes = {key: name for field in schema for key, name in _dtypes(pa, field, ())}
             if len(set(schema.names)) != len(schema.names):
                 raise FileFormatError(f"{path}: two of its columns have one name")
@@ -57,6 +59,8 @@ def read(path: FilePath, *, parquet: bool) -> Iterator[Table]:
                         for field, array in zip(schema, part.columns, strict=True)
                     }
                     yield Table(columns, part.num_rows, (), _decode, dtypes)
+    except RepeatedKey as error:
+        raise FileFormatError(f"{path}: a cell has {error}") from None
     except (pa.ArrowException, OSError, ValueError) as error:
         if isinstance(error, FileFormatError):
             raise
@@ -69,15 +73,17 @@ def _rows_at_a_time(rows: int, size: int) -> int:
 
 def _cells(pa: Any, field: Any, array: Any) -> Any:
     if field.metadata == _AS_JSON:
-        return [text and json.loads(text) for text in array.to_pylist()]
+        return [text and STRICT.decode(text) for text in array.to_pylist()]
     if isinstance(field.type, pa.FixedShapeTensorType) and not array.null_count:
         return array.to_numpy_ndarray().tolist()  # to_pylist() flattens each tensor
     return array.to_pylist()
 
 
-def _open(pa: Any, source: Any, parquet: bool) -> tuple[Any, Any]:
+def _open(pa: Any, source: Any, parquet: bool, verify: bool) -> tuple[Any, Any]:
     if parquet:
-        file = pa.parquet.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False)
+        file = pa.parquet.ParquetFile(
+            source, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=verify
+        )
         return file.schema_arrow, _parquet_batches(file)
     if source.read_at(6, 0) != b"ARROW1":
         source.seek(0)
@@ -114,8 +120,7 @@ def _decode(cells: list[Any], spec: Any) -> list[Any]:
 
     def decode(cell: Any) -> Any:
         if isinstance(cell, str) and cell[:1] in ("[", "{") and not spec.type.accepts(cell):
-            with contextlib.suppress(ValueError, RecursionError):
-                return json.loads(cell)
+            return loosely(cell)
         return cell
 
     return list(map(decode, cells))
@@ -129,8 +134,11 @@ def write(file: BinaryIO, tables: Iterable[tuple[int, dict[str, Entry]]], *, par
         for count, entries in tables:
             batch = _batch(pa, entries, count)
             if writer is None:
-                opener = pa.parquet.ParquetWriter if parquet else pa.ipc.new_file
-                writer = stack.enter_context(opener(file, batch.schema))
+                writer = stack.enter_context(
+                    pa.parquet.ParquetWriter(file, batch.schema, write_page_checksum=True)
+                    if parquet
+                    else pa.ipc.new_file(file, batch.schema)
+                )
             writer.write_batch(batch)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -13,6 +12,7 @@ from .._errors import ValidationError, brief, mismatch
 from .._leaves.rows import map_rows
 from .._schema import UNSET, MetaSpec, RowsSpec
 from .._values import ValueType
+from .json_files import loosely
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _INTEGER = re.compile(r"[+-]?\d{1,4000}")
@@ -131,10 +131,7 @@ class Cells:
         if _GROUPED.fullmatch(text):
             raise mismatch("a plain number", brief(text), _UNGROUP)
         if text[:1] in ("[", "{"):
-            try:
-                return json.loads(text)
-            except (ValueError, RecursionError):
-                return cell
+            return cell if (value := loosely(text)) is text else value
         return _WORDS.get(text.lower(), cell) if text else UNSET
 
     def _decimal(self, text: str) -> float:

@@ -44,16 +44,15 @@ class Chunk(NamedTuple):
     dtypes: Mapping[Path, str] = {}
 
 
-def chunks_of(path: FilePath, kind: str, cls: Any) -> Iterator[Chunk]:
+def chunks_of(path: FilePath, kind: str, cls: Any, verify: bool = True) -> Iterator[Chunk]:
     """The chunks of a file; at least one, unless it is an empty dataset."""
     if kind in OWN_FORMATS:
         for file in record_files(path):
-            if file.has_checksums:
-                file.verify()
+            file.verify()
             for window in file.windows():
                 yield Chunk(file.read(cls._schema, window), Intake())
         return
-    layout, content = Layout(cls._schema), _content(path, kind, cls)
+    layout, content = Layout(cls._schema), _content(path, kind, cls, verify)
     if isinstance(content, Branch):
         yield Chunk(_tree_of(content), Intake())
     elif isinstance(content, Mapping):
@@ -63,13 +62,16 @@ def chunks_of(path: FilePath, kind: str, cls: Any) -> Iterator[Chunk]:
         yield from _row_chunks(content, layout, cls._schema, tidy)
 
 
-def _content(path: FilePath, kind: str, cls: Any) -> Any:
+def _content(path: FilePath, kind: str, cls: Any, verify: bool) -> Any:
     if kind in ("csv", "tsv"):
         return csv_files.read(path, Layout(cls._schema))
     if kind in ("parquet", "arrow"):
-        return arrow_files.read(path, parquet=kind == "parquet")
+        return arrow_files.read(path, parquet=kind == "parquet", verify=verify)
     if kind == "tensordict":
-        return as_class(cls, tensordict_dirs.read(path), str(path))._densified(torch.strided)
+        mapped = tensordict_dirs.read(path, mmap=True)  # as it may be larger than memory
+        return as_class(cls, mapped, str(path))._densified(torch.strided)
+    if kind in ("pt", "npz") and verify:
+        array_files.verify_archive(path)
     if kind == "pt":
         content = array_files.read_pt(path, cls)
         is_whole = isinstance(content, (Mapping, Branch))

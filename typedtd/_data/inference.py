@@ -49,10 +49,10 @@ class _Seen:
     """Which float32 would round, should other rows have fractions."""
 
 
-def _observe(path: Any) -> dict[Path, _Seen]:
+def _observe(path: Any, verify: bool) -> dict[Path, _Seen]:
     seen: dict[Path, _Seen] = {}
     total, kind = 0, format_of(path)
-    for chunk in chunks_of(path, kind, TensorDict):
+    for chunk in chunks_of(path, kind, TensorDict, verify):
         if chunk.faults:
             raise ValidationError(located(chunk, 0, chunk.faults), str(path))
         tree = chunk.tree
@@ -273,9 +273,9 @@ class _Merging:
         return " ".join(dims)
 
 
-def infer_schema(paths: Sequence[Any], name: str = "Record") -> Data:
+def infer_schema(paths: Sequence[Any], name: str = "Record", verify: bool = True) -> Data:
     """A schema's data. A dimension that differs between files gets a name."""
-    return _Merging([_observe(path) for path in paths], ()).schema(name)
+    return _Merging([_observe(path, verify) for path in paths], ()).schema(name)
 
 
 def stored_schema(path: Any) -> Data | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from .._errors import FileFormatError, brief
+from .._errors import FileFormatError, brief, mismatch
 from .._formats import FilePath
 from .._formats.text import open_text, read_text
 from .._values import quickjson
@@ -14,12 +15,18 @@ from .tables import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows
 
 
 def _parsed(text: str, path: FilePath, line: int) -> Any:
+    # The quick parser does not notice a repeated key, but each key takes a colon. The standard
+    # library also reads more, such as half a surrogate pair, and says where a fault is.
+    if text.count("{") <= 1:
+        with contextlib.suppress(ValueError, TypeError):
+            data = quickjson.loads(text)
+            if type(data) is dict and len(data) == text.count(":"):
+                return data
     try:
-        return quickjson.loads(text)
-    except (ValueError, TypeError):
-        pass  # the standard library reads more, such as half a surrogate pair, and says where
-    try:
-        return json.loads(text)
+        return quickjson.STRICT.decode(text)
+    except quickjson.RepeatedKey as error:
+        place = "an object" if "\n" in text.strip() else f"line {line}"
+        raise FileFormatError(f"{path}: {place} has {error}. Keep one of its values") from None
     except json.JSONDecodeError as error:
         place = f"line {line + text.count(chr(10), 0, min(error.pos, len(text.rstrip())))}"
         hint = ". For one object a line, name it .jsonl" * (
@@ -30,6 +37,16 @@ def _parsed(text: str, path: FilePath, line: int) -> Any:
         raise FileFormatError(
             f"{path}: line {line} nests too deeply, or has too long a number"
         ) from None
+
+
+def loosely(cell: str) -> Any:
+    """What a cell holds as JSON, or its text if it is none."""
+    try:
+        return quickjson.STRICT.decode(cell)
+    except quickjson.RepeatedKey as error:
+        raise mismatch("JSON without a repeated key", str(error)) from None
+    except (ValueError, RecursionError):
+        return cell
 
 
 def read_lines(path: FilePath) -> Iterator[Table]:

@@ -14,11 +14,12 @@ from .._formats import FilePath
 from .._formats.kinds import format_of, record_files
 from .._formats.manifest import read_manifest
 from .._formats.reader import RecordFile
+from .._formats.safetensors import check_room
 from .._keys import Path
 from .._leaves import Shape
 from .._record import TensorCollection, cat
 from .._record.core import batch_of
-from .._record.datasets.reading import Dataset
+from .._record.opening import prepare, whole
 from .._record.validating import merge_fault
 from .._schema import audit
 from .chunks import CONVERTING, Chunk, chunks_of, located
@@ -29,11 +30,13 @@ from .tables import plain_name
 class Source:
     """A file, and the class to read it as. Without a schema, the file's own is used or inferred."""
 
-    def __init__(self, path: FilePath, cls: Any, *, converting: bool = False) -> None:
-        self.path, self.kind = path, format_of(path)
+    def __init__(
+        self, path: FilePath, cls: Any, *, converting: bool = False, verify: bool = True
+    ) -> None:
+        self.path, self.kind, self._verify = path, format_of(path), verify
         self._converting = converting or not cls._schema
         if cls._schema is None:
-            cls = build_class(stored_schema(path) or infer_schema([path]))
+            cls = build_class(stored_schema(path) or infer_schema([path], verify=verify))
         self.cls: Any = cls
         self.rows = 0
         """How many have been read."""
@@ -54,7 +57,7 @@ class Source:
         """Each chunk's record, as long as all is well. Then raises one error for the whole file."""
         found: dict[tuple[Any, ...], Fault] = {}
         first = None
-        for chunk in chunks_of(self.path, self.kind, self.cls):
+        for chunk in chunks_of(self.path, self.kind, self.cls, self._verify):
             record, faults = self._record(chunk, scan)
             if record is not None and record._batch:
                 empty = TensorCollection.flatten(record)[:0]._map(lambda tensor: tensor.clone())
@@ -123,15 +126,16 @@ def _disagreements(first: Any, later: Any, row: int) -> list[Fault]:
 def load_foreign(cls: Any, path: FilePath, verify: bool) -> Any:
     """`load`, for the formats that are not ours."""
     if format_of(path) == "dataset":
+        check_room(path, sum([shard.bytes for shard in read_manifest(path)]))
+        shards = []
         for file in record_files(path):
-            if file.has_checksums and verify:
-                file.verify()
-        dataset = Dataset(cls, path, packed=True)
-        if not len(dataset):
+            prepare(file, verify=verify, mmap=False)
+            shards.append(whole(cls, file))
+        if not shards:
             raise FileFormatError(f"{path}: no rows have been committed to it")
-        return dataset[:]
+        return shards[0] if len(shards) == 1 else cat(shards)
     try:
-        records = list(Source(path, cls).records(scan=False))
+        records = list(Source(path, cls, verify=verify).records(scan=False))
     except ValidationError as error:
         raise ValidationError(error.errors, f"{path} as {cls.__name__}") from None
     record = records[0] if len(records) == 1 else cat(records)

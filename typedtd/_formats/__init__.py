@@ -1,5 +1,5 @@
 """Files and messages. This layer knows leaves and schemas, and not records."""
 
-from .maps import FilePath
+from .paths import FilePath
 
 __all__ = ["FilePath"]

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .paths import local
+
 if sys.platform == "win32":
     import msvcrt
 else:
@@ -21,7 +23,7 @@ else:
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has ended and its data is on disk."""
-    target = Path(os.path.realpath(path))  # through a link, not over it
+    target = Path(os.path.realpath(local(path)))  # through a link, not over it
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "a record is saved as one file; name it", str(path))
     if target.exists() and not target.is_file():

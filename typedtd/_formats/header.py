@@ -8,8 +8,5 @@ VERSION_KEY: Final = "typedtd.version"
 RECORD_KEY: Final = "typedtd.record"
 CHECKSUMS_KEY: Final = "typedtd.checksums"
 
-OPEN = "-" * 8
-"""In place of the header's checksum: the file has been mapped for writing, and has none."""
-
 MAX_BYTES: Final = 1 << 34
 """The largest message that is accepted, unless the receiver says otherwise."""

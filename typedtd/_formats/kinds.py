@@ -8,26 +8,9 @@ from pathlib import Path
 
 from .._errors import FileFormatError
 from .manifest import is_dataset, read_manifest
+from .paths import BY_SUFFIX, FilePath, local, named_format
 from .reader import RecordFile
-from .safetensors import MAX_HEADER, FilePath
-
-BY_SUFFIX = {
-    ".safetensors": "safetensors",
-    ".npz": "npz",
-    ".pt": "pt",
-    ".pth": "pt",
-    ".json": "json",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-}
-_HDF5 = (".h5", ".hdf5")
-_UNREAD = frozenset(".gz .npy .ods .pickle .pkl .txt .xls .xlsx .xml .yaml .yml .zip".split())  # noqa: SIM905
-
+from .safetensors import MAX_HEADER
 
 OWN_FORMATS = ("safetensors", "dataset")
 
@@ -36,26 +19,25 @@ def record_files(path: FilePath) -> Iterator[RecordFile]:
     """A record file, or each shard of a dataset, open until the next is asked for."""
     if not is_dataset(path):
         with RecordFile(path) as file:
+            file.check_header()
             yield file
         return
     for shard in read_manifest(path):
         with RecordFile(shard.path_in(Path(path))) as file:
             shard.check_rows(file.path, file.batch)
+            file.check_header()
             yield file
 
 
 def foreign_kind(path: FilePath) -> str | None:
-    """The format that others would take a new file of this name to have. Torch's names say none."""
-    kind = BY_SUFFIX.get(suffix := Path(path).suffix.lower())
-    if suffix in _UNREAD or suffix in _HDF5:
-        remedy = "Call to_h5()" if suffix in _HDF5 else f"It writes {' '.join(BY_SUFFIX)}"
-        raise ValueError(f"{path}: save() does not write this format. {remedy}")
+    """The format, other than a record file, that `save` writes under this name."""
+    kind = BY_SUFFIX.get(Path(local(path)).suffix.lower())
     return None if kind in ("safetensors", "pt") else kind
 
 
 def format_of(path: FilePath) -> str:
     """By the file's suffix, unless it is a record file, which may have any name."""
-    if os.path.isdir(path):  # noqa: PTH112 (pathlib would take a tenth of a small load)
+    if os.path.isdir(local(path)):  # noqa: PTH112 (pathlib would take a tenth of a small load)
         return (
             "dataset"
             if is_dataset(path)
@@ -65,7 +47,7 @@ def format_of(path: FilePath) -> str:
         )
     suffix = os.path.splitext(path)[1].lower()  # noqa: PTH122
     named = BY_SUFFIX.get(suffix)
-    if named == "safetensors" or not (named or suffix in _UNREAD) or not Path(path).is_file():
+    if named == "safetensors" or named_format(path) in (None, "hdf5") or not Path(path).is_file():
         return "safetensors"  # whose reader explains what is wrong
     with Path(path).open("rb") as file:
         head = file.read(9)

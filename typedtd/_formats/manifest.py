@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import zlib
@@ -10,11 +11,14 @@ from typing import Any, NamedTuple
 
 from .._errors import FileFormatError, brief
 from .atomic import replacing
-from .safetensors import MAX_HEADER, Damage, FilePath, parse_json
+from .damage import Damage, members
+from .paths import FilePath
+from .safetensors import MAX_HEADER
 
 MANIFEST = "typedtd-dataset.json"
 SHARD_NAME = re.compile(r"(?P<writer>[0-9a-f]{16})-[0-9]{6,}\.safetensors")
 _VERSION = 1
+_MOST_MEMBERS = 100  # that are looked at; it has three
 
 
 class Shard(NamedTuple):
@@ -73,13 +77,15 @@ def read_manifest(folder: FilePath) -> list[Shard]:
     try:
         if path.stat().st_size > MAX_HEADER:
             raise Damage(f"it is over the limit of {MAX_HEADER:,} bytes")
-        return _shards(parse_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), "it"))
+        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        found = members(data, "it", "shards", lambda _, entry: _shard(entry))
+        return _shards(dict(itertools.islice(found, _MOST_MEMBERS)))
     except Damage as damage:
         raise FileFormatError(f"{path}: {damage}") from None
 
 
-def _shards(document: Any) -> list[Shard]:
-    version = document.get("typedtd_dataset") if isinstance(document, dict) else None
+def _shards(document: dict[str, Any]) -> list[Shard]:
+    version = document.get("typedtd_dataset")
     if version != _VERSION or type(version) is not int:
         newer = type(version) is int and version > _VERSION
         raise Damage(

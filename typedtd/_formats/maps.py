@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,23 +20,40 @@ from torch import Tensor
 
 from .._compat import no_torch_function, reduce_storage
 from .._errors import FileFormatError
-from .atomic import flock, replacing, reserve
+from .atomic import replacing, reserve
+from .paths import FilePath as FilePath
+from .paths import local
 
-FilePath: TypeAlias = str | os.PathLike[str]
-"""A path, as a string or a path object."""
+Identity: TypeAlias = tuple[int, int]
+"""A file's device and number, which no change of its name or contents affects."""
+
+
+def identity_of(file: FilePath | int) -> Identity | None:
+    """That of a path or a descriptor, or None if there is no such file."""
+    try:
+        status = os.stat(file)  # noqa: PTH116
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def open_same(path: str, identity: Identity | None) -> io.FileIO:
+    """Open a file for writing, unless its name has gone to another."""
+    file = io.FileIO(path, "r+")
+    if identity not in (None, identity_of(file.fileno())):
+        file.close()
+        raise FileFormatError(f"{path}: it has been replaced since it was mapped")
+    return file
 
 
 class BareMap:
     """A whole file, mapped so that writes reach it. It lives as long as a tensor in it does."""
 
-    def __init__(self, path: FilePath, identity: tuple[int, int] | None = None) -> None:
+    def __init__(self, path: FilePath, identity: Identity | None = None) -> None:
         self.path = os.path.abspath(path)  # noqa: PTH100
-        file = open(self.path, "r+b", buffering=0)  # noqa: PTH123, SIM115
+        file = open_same(self.path, identity)
         found = os.fstat(file.fileno())
         self.identity, self._size = (found.st_dev, found.st_ino), found.st_size
-        if identity not in (None, self.identity):
-            file.close()
-            raise FileFormatError(f"{self.path}: it has been replaced since it was mapped")
         self._opened(file)
 
     def _opened(self, file: io.FileIO) -> None:
@@ -55,37 +72,24 @@ class BareMap:
         """Remove the file when this process has done with it."""
         weakref.finalize(self, _delete, self.path, os.getpid())
 
+    def sent(self) -> tuple[Any, ...]:
+        """What `received` takes in another process."""
+        return self.path, self.identity
 
-class Map(BareMap):
-    """A map of a record file. It holds a shared lock, by which the last one knows that it is."""
+    @classmethod
+    def received(cls, path: str, identity: Identity, *state: Any) -> BareMap:
+        """A map of the same file."""
+        return cls(path, identity)
 
-    def _opened(self, file: io.FileIO) -> None:
-        self.file = file
-        weakref.finalize(self, file.close)
-        self.hold()
-        self.memory = mmap.mmap(file.fileno(), 0)
 
-    def hold(self) -> None:
-        """Count as one of the file's writers, until `release`."""
-        flock(self.file, "LOCK_SH")
-        self.is_released = False
-
-    def _mapped(self) -> Any:
-        return torch.frombuffer(self.memory, dtype=torch.uint8).untyped_storage()
-
-    def release(self) -> bool:
-        """Write everything to the disk. True if it is known that nobody else maps the file."""
-        self.memory.flush()
-        self.is_released = True
-        try:
-            return flock(self.file, "LOCK_EX", "LOCK_NB")
-        except BlockingIOError:
-            self.unlock()
-            return False
-
-    def unlock(self) -> None:
-        """Let others map the file again."""
-        flock(self.file, "LOCK_UN")
+def check_free(path: FilePath, existsok: bool) -> None:
+    """Refuse to make a mapped file where another is, unless allowed; or ever through a link."""
+    if Path(local(path)).is_symlink():
+        raise FileExistsError(
+            f"{path} is a symbolic link, and is left alone. Name its target, or remove it"
+        )
+    if not existsok and Path(path).exists():
+        raise FileExistsError(f"{path} exists; pass existsok=True to replace it")
 
 
 def _delete(path: str, owner: int) -> None:
@@ -101,14 +105,22 @@ def temporary_path() -> str:
     return path
 
 
-def private_map(descriptor: int, nbytes: int) -> torch.UntypedStorage:
-    """The start of an open file, copy-on-write. It may be larger than memory."""
+def _private_map(descriptor: int, nbytes: int) -> torch.UntypedStorage:
     if sys.platform == "linux":  # which otherwise wants room for a copy of every page
         flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
         memory = mmap.mmap(descriptor, nbytes, flags=flags)
     else:
         memory = mmap.mmap(descriptor, nbytes, access=mmap.ACCESS_COPY)
     return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+
+
+def private_storage(file: io.FileIO, nbytes: int) -> torch.UntypedStorage:
+    """The start of a file, copy-on-write. Mapped by its name, it holds no descriptor open."""
+    with contextlib.suppress(RuntimeError, OSError, ValueError, TypeError):
+        storage = torch.UntypedStorage.from_file(os.fspath(file.name), False, nbytes)
+        if identity_of(file.name) == identity_of(file.fileno()):
+            return storage  # type: ignore[return-value]
+    return _private_map(file.fileno(), nbytes)  # it is larger than memory, or has been replaced
 
 
 def map_of(storage: torch.UntypedStorage) -> BareMap | None:
@@ -124,21 +136,20 @@ def is_shared_storage(storage: torch.UntypedStorage) -> bool:
 _received: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
-def _reopened(kind: type[BareMap], path: str, identity: tuple[int, int]) -> torch.UntypedStorage:
+def _reopened(kind: type[BareMap], path: str, identity: Identity, *state: Any) -> Any:
     storage = _received.get((os.getpid(), identity))
     if storage is None:
-        storage = _received[os.getpid(), identity] = kind(path, identity).storage()
+        storage = kind.received(path, identity, *state).storage()
+        _received[os.getpid(), identity] = storage
     return storage
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     """torch would move a mapped storage into shared memory, and so cut it off from its file."""
     mapped = map_of(storage)
-    return (
-        reduce_storage(storage)
-        if mapped is None
-        else (_reopened, (type(mapped), mapped.path, mapped.identity))
-    )
+    if mapped is None:
+        return reduce_storage(storage)
+    return _reopened, (type(mapped), *mapped.sent())
 
 
 ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
@@ -166,7 +177,7 @@ class MemoryMappedTensor(Tensor):
         cls, filename: FilePath, dtype: torch.dtype, shape: Sequence[int]
     ) -> MemoryMappedTensor:
         """Map the elements at the start of a file."""
-        nbytes, size = math.prod(shape) * dtype.itemsize, Path(filename).stat().st_size
+        nbytes, size = math.prod(shape) * dtype.itemsize, Path(local(filename)).stat().st_size
         if size < max(nbytes, 1):
             raise FileFormatError(f"{filename}: it has {size:,} bytes, and {nbytes:,} are needed")
         return mapped_tensor(BareMap(filename).storage(), dtype, 0, tuple(shape))
@@ -181,11 +192,22 @@ class MemoryMappedTensor(Tensor):
     ) -> MemoryMappedTensor:
         """A new file of zeros. One that is there is replaced only with `existsok`."""
         sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        dtype = dtype or torch.get_default_dtype()
-        if filename is not None and not existsok and os.path.lexists(filename):
-            raise FileExistsError(f"{filename} exists; pass existsok=True to replace it")
+        return cls._made(sizes, dtype or torch.get_default_dtype(), (), filename, existsok)
+
+    @classmethod
+    def _made(
+        cls,
+        sizes: Sequence[int],
+        dtype: torch.dtype,
+        data: Iterable[memoryview],
+        filename: FilePath | None,
+        existsok: bool,
+    ) -> MemoryMappedTensor:
+        if filename is not None:
+            check_free(filename, existsok)
         path = temporary_path() if filename is None else filename
         with replacing(path) as file:
+            file.writelines(data)
             reserve(file, max(math.prod(sizes) * dtype.itemsize, 1))
         tensor = cls.from_filename(path, dtype, sizes)
         if filename is None and (mapped := map_of(tensor.untyped_storage())):
@@ -201,10 +223,10 @@ class MemoryMappedTensor(Tensor):
     def from_tensor(
         cls, input: Tensor, *, filename: FilePath | None = None, existsok: bool = False
     ) -> MemoryMappedTensor:
-        """A new file with a copy of a tensor."""
-        tensor = cls.zeros(input.shape, dtype=input.dtype, filename=filename, existsok=existsok)
-        tensor.copy_(input.detach())
-        return tensor
+        """A new file with a copy of a tensor. The old file survives any failure."""
+        from .safetensors import blocks
+
+        return cls._made(input.shape, input.dtype, blocks(input.detach()), filename, existsok)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]

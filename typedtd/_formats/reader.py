@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 import math
-import zlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from .._dtypes import dtype_name
-from .._errors import brief, dotted
+from .._errors import FileFormatError, brief, dotted
 from .._keys import Path
 from .._leaves import Shape, Tree
 from .._schema import Schema
-from .header import CHECKSUMS_KEY, OPEN, RECORD_KEY, VERSION, VERSION_KEY
-from .maps import Map
-from .safetensors import Damage, FilePath, Stored, TensorFile, disguise, parse_json, parse_shape
-from .seal import seal, unseal
+from .checksums import Checksums
+from .damage import LARGE, Damage, parse_json
+from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
+from .paths import FilePath
+from .safetensors import Stored, TensorFile, disguise, parse_shape
+from .seal import catch_up, check_closed
 from .unpacker import Unpacker, Window, member_of, parse_form
 
-_SMALL = 1 << 20  # bytes that are quicker to copy than to map
+_OPENING = re.compile(r'\{\s*"schema":\s*(null,\s*"tree":\s*\{\s*"kind"|\{\s*")')
 _WINDOW_BYTES = 1 << 24
 _WINDOW_ROWS = 1 << 16  # per-row objects take far more memory than their stored bytes
 
@@ -34,8 +35,10 @@ class RecordFile:
 
     def __init__(self, path: FilePath, *, outlined: bool = True) -> None:
         """Without `outlined`, its tree is checked only by reading all of it, which must follow."""
+        catch_up(path)
         self._file = file = TensorFile(path)
         self.path, self.size = file.path, file.size
+        self.status, self.identity = file.status, file.identity
         self.is_record = any(key.startswith("typedtd.") for key in file.metadata)
         """False for a plain safetensors file."""
         self.notes = {} if self.is_record else file.metadata
@@ -47,12 +50,13 @@ class RecordFile:
         self.tensors = file.tensors
         self.tensor_count = len(file.tensors)
         self.shared_bytes: dict[str, int] = {}
-        self._root: Any = None
-        self._checksums: Any = None
+        self.root: Any = None
+        """The tree, as the header has it."""
+        self._checksums: Checksums | None = None
         self.owners: dict[str, Path] = {}
         try:
             if self.is_record:
-                with self._explaining():
+                with file.explaining():
                     self._read_document()
                 if outlined:
                     self.outline(None)
@@ -66,13 +70,6 @@ class RecordFile:
     def __exit__(self, *exception: object) -> None:
         self._file.close()
 
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except Damage as damage:
-            raise self._file.error(str(damage)) from None
-
     def _read_document(self) -> None:
         metadata = self._file.metadata
         version = metadata.get(VERSION_KEY, "")
@@ -82,13 +79,16 @@ class RecordFile:
                 f"its format version is {brief(version)}, and this typedtd reads version {VERSION}"
                 + ("; upgrade typedtd" if newer else "")
             )
-        document = parse_json(member_of(metadata, RECORD_KEY, str), "its record header")
-        self._checksums = parse_json(member_of(metadata, CHECKSUMS_KEY, str), "its checksum list")
-        if not isinstance(self._checksums, (dict, type(None))):
-            raise Damage(f"its header is damaged: its checksums are {brief(self._checksums)}")
+        text = member_of(metadata, RECORD_KEY, str)
+        self._checksums = Checksums(self._file)
+        if len(text) > LARGE:
+            self._checksums.check_header()
+            if not _OPENING.match(text):
+                raise Damage("its record header does not describe a record")
+        document = parse_json(text, "its record header")
         self.schema = member_of(document, "schema", (dict, type(None)))
-        self._root = member_of(document, "tree", dict)
-        self.batch = parse_shape(self._root.get("batch"), "the batch size")
+        self.root = member_of(document, "tree", dict)
+        self.batch = parse_shape(self.root.get("batch"), "the batch size")
         declared = member_of(document, "tensors", dict)
         for name in declared.keys() ^ self.tensors.keys():
             flaw = "missing" if name in declared else "not part of the record"
@@ -100,46 +100,74 @@ class RecordFile:
     @property
     def has_checksums(self) -> bool:
         """Whether `verify` has anything to compare with."""
-        return self._checksums is not None and self._checksums.get("record") != OPEN
+        return self._checksums is not None and self._checksums.are_present
 
-    def share(self) -> tuple[Map, Callable[[], None]]:
-        """Have writes to what is read from now on reach the file. Gives what ends that, too."""
-        mapped = self._file.share()
-        if self._checksums is None:
-            return mapped, mapped.memory.flush
-        with self._explaining():
-            names = list(member_of(self._checksums, "tensors", dict))
-            if set(names) != self.tensors.keys():
-                raise Damage("its checksums are not those of its tensors")
-        document = self._file.metadata[RECORD_KEY]
-        return mapped, functools.partial(seal, mapped, document, self.tensors, names)
+    @property
+    def is_open(self) -> bool:
+        """Whether it has been mapped for writing, and not closed."""
+        return self._checksums is not None and self._checksums.is_open
 
-    def unseal(self, mapped: Map) -> None:
-        """Have the file say that it has no checksums."""
+    @property
+    def takes_checksums(self) -> bool:
+        """Whether its header has a place for them."""
+        return self._checksums is not None and self._checksums.have_a_place
+
+    @property
+    def fingerprint(self) -> str:
+        """Its checksums, which tell it from a file of other contents."""
+        return self._file.metadata.get(CHECKSUMS_KEY, "")
+
+    def share(self, storage: torch.UntypedStorage) -> None:
+        """Have what is read from now on be views of a writable map of the file."""
+        self._file.share(storage)
+
+    def check_closed(self) -> None:
+        """Refuse a file whose writer was killed while it had it mapped."""
         if self._checksums is not None:
-            unseal(mapped)
+            with self._file.explaining():
+                check_closed(self._file, self._checksums)
 
-    def verify(self, advance: Callable[[int], object] = int) -> None:
-        """Compare the header and every tensor with their checksums."""
-        with self._explaining():
-            document = self._file.metadata[RECORD_KEY].encode(errors="replace")
-            if member_of(self._checksums, "record", str) != f"{zlib.crc32(document):08x}":
-                raise Damage("its header fails its checksum")
-            sums = member_of(self._checksums, "tensors", dict)
-            damaged = [
-                dotted(self.owners.get(name, (name,)))
-                for name, stored in sorted(self.tensors.items(), key=lambda item: item[1].start)
-                if sums.get(name) != f"{self._file.checksum(stored, advance):08x}"
-            ]
-            if damaged:
-                raise Damage(f"the data of {', '.join(dict.fromkeys(damaged))} fails its checksum")
+    def check_header(self) -> None:
+        """Compare the header with its checksum."""
+        if self._checksums is not None:
+            with self._file.explaining():
+                self._checksums.check_header()
+
+    def verify(self, advance: Callable[[int], object] = int, *, keep: bool = False) -> None:
+        """Check that the file was closed, and compare it with the checksums that it has.
+
+        With `keep`, all of it is read into memory, and `read` gives the bytes that were compared.
+        """
+        self.check_closed()
+        try:
+            self.check_header()
+        except FileFormatError:
+            self.outline(None)  # which may tell what is wrong with it
+            raise
+        with self._file.explaining():
+            found = self._file.checksums(advance, keep=keep) if keep or self.has_checksums else {}
+            if self._checksums is not None and self.has_checksums:
+                self._checksums.check_data(found, self._field_of)
+        if keep and not (self.has_checksums or self.is_open):
+            self._file.check_unchanged()
+
+    def keep(self) -> None:
+        """Read all of it into memory, as it is, for `read` to give."""
+        with self._file.explaining():
+            self._file.checksums(keep=True)
+
+    def _field_of(self, name: str) -> str:
+        if not self.owners:
+            self.outline(None)
+        return dotted(self.owners.get(name, (name,)))
 
     def read(self, schema: Schema | None, window: Window | None = None, lazy: bool = False) -> Tree:
         """The entries, with values decoded by the types that `schema` declares.
 
-        With `lazy`, nothing is copied, and a per-row value is decoded each time that it is used.
+        Tensors that have not been kept are mapped copy-on-write, except in a small window. With
+        `lazy`, a per-row value is decoded each time that it is used.
         """
-        self._file.allow(0 if lazy else _SMALL if window is None else 4 * _WINDOW_BYTES)
+        self._file.allow(0 if window is None else 4 * _WINDOW_BYTES)
         unpacker = Unpacker(self, window, lazy=lazy)
         tree = self._tree(unpacker, schema)
         self.buffer = next(iter(unpacker.buffers.values()), None)
@@ -154,13 +182,21 @@ class RecordFile:
         return self._file.read(stored, shape, first)
 
     def _tree(self, unpacker: Unpacker, schema: Schema | None) -> Tree:
-        with self._explaining():
+        with self._file.explaining():
             if self.is_record:
-                return unpacker.whole(self._root, schema)
+                return unpacker.whole(self.root, schema)
             return unpacker.dotted({name: name for name in self.tensors}, schema, 1)
 
     def windows(self) -> Iterator[Window]:
-        """Windows that cover the batch in order, each of a bounded size if a row is."""
+        """Windows that cover the batch in order, each of a bounded size if a row is.
+
+        The last is followed by an error if the file has changed, as what was verified is then gone.
+        """
+        yield from self._windows()
+        if not self.is_open:
+            self._file.check_unchanged()
+
+    def _windows(self) -> Iterator[Window]:
         batch, rows = self.batch, math.prod(self.batch)
         batched_bytes = max(1, self.size - sum(self.shared_bytes.values()))
         most = max(1, min(_WINDOW_ROWS, rows * _WINDOW_BYTES // batched_bytes))

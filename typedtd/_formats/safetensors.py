@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
+import io
 import json
 import math
 import os
 import stat
+import sys
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,13 +24,23 @@ from .._errors import FileFormatError, brief
 from .._keys import MAX_DEPTH
 from .._leaves import Shape
 from .atomic import reserve
-from .maps import FilePath as FilePath
-from .maps import Map, mapped_tensor, private_map
+from .damage import LARGE, blaming, members
+from .damage import Damage as Damage
+from .damage import parse_json as parse_json
+from .header import RECORD_KEY
+from .maps import mapped_tensor, private_storage
+from .paths import FilePath as FilePath
+from .paths import local
 
 MAX_HEADER = 100_000_000
 """Bytes. The safetensors package has the same limit."""
 
 _BLOCK = 1 << 24
+_STEP = 1 << 20  # bytes that are read at a time, and summed while they are in the processor's cache
+_HUGE = 1 << 22
+_MANY = 1 << 16
+_NOTES = "__metadata__"
+_NOT_STRINGS = f"its header's {_NOTES} is not a map of strings"
 
 _CODES = {
     torch.bool: "BOOL",
@@ -93,7 +108,7 @@ def write(
         table[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
 
     def header(checksums: dict[str, int]) -> bytes:
-        text = json.dumps({"__metadata__": metadata(checksums), **table}, separators=(",", ":"))
+        text = json.dumps({_NOTES: metadata(checksums), **table}, separators=(",", ":"))
         text += " " * (-(8 + len(text)) % 64)
         if len(text) > MAX_HEADER:
             raise ValueError(
@@ -122,9 +137,12 @@ def _write_summing(file: BinaryIO, block: Any, checksum: int, helper: ThreadPool
     if len(block) < _BLOCK // 16:
         file.write(block)
         return zlib.crc32(block, checksum)
-    summing = helper.submit(zlib.crc32, block, checksum)
+    try:
+        summing = helper.submit(zlib.crc32, block, checksum).result
+    except RuntimeError:  # no thread starts once the interpreter has begun to end
+        summing = functools.partial(zlib.crc32, block, checksum)
     file.write(block)
-    return summing.result()
+    return summing()
 
 
 def blocks(tensor: Tensor) -> Iterator[memoryview]:
@@ -158,31 +176,6 @@ class Stored(NamedTuple):
     stop: int
 
 
-class Damage(Exception):  # noqa: N818
-    """Becomes a FileFormatError once the file's name is known."""
-
-
-def parse_json(text: str | bytes, what: str) -> Any:
-    """JSON in which no key is repeated."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        members: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in members:
-                raise Damage(f"{what} has the key {brief(key)} twice")
-            members[key] = value
-        return members
-
-    try:
-        return json.loads(
-            text if isinstance(text, str) else text.decode(), object_pairs_hook=unique
-        )
-    except RecursionError:
-        raise Damage(f"{what} nests more than {MAX_DEPTH} levels deep") from None
-    except ValueError as error:
-        raise Damage(f"{what} is not JSON ({error})") from None
-
-
 def parse_shape(value: Any, what: str) -> Shape:
     """A list of sizes that torch can make a tensor of."""
     if not (
@@ -195,39 +188,116 @@ def parse_shape(value: Any, what: str) -> Shape:
     return tuple(value)
 
 
+def fill(file: io.RawIOBase, buffer: memoryview, start: int) -> None:
+    """Read a file's bytes from a position on, until a buffer is full."""
+    file.seek(start)
+    while (count := file.readinto(buffer)) != len(buffer):
+        if not count:
+            raise Damage("it was truncated while it was being read")
+        buffer = buffer[count:]
+
+
+def read_at(file: io.RawIOBase, start: int, nbytes: int) -> bytes | bytearray:
+    """Some of a file's bytes, in one call to the system if that can be."""
+    if sys.platform != "win32" and len(data := os.pread(file.fileno(), nbytes, start)) == nbytes:
+        return data
+    fill(file, memoryview(buffer := bytearray(nbytes)), start)
+    return buffer
+
+
+def new_bytes(nbytes: int) -> Tensor:
+    """Room for bytes. NumPy asks for huge pages, which halves the time to fill a large one."""
+    if nbytes >= _HUGE:
+        return torch.from_numpy(np.empty(nbytes, np.uint8))
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+def check_room(path: FilePath, nbytes: int) -> None:
+    """Refuse to read what cannot fit in memory, where the system would kill the process."""
+    try:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):  # not every system tells
+        return
+    if 0 < memory < nbytes:
+        raise MemoryError(
+            f"{path}: it has {nbytes:,} bytes, and this machine has {memory:,} of memory. "
+            "Pass mmap=True to map a file, or read a dataset with open()"
+        )
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """What any write to a file changes."""
+    return status.st_size, status.st_mtime_ns
+
+
 class TensorFile:
     """A safetensors file whose sizes and offsets have been checked."""
 
-    def __init__(self, path: FilePath) -> None:
-        self.path = os.fspath(path)
-        mode = os.stat(self.path).st_mode  # noqa: PTH116
+    def __init__(self, path: FilePath, descriptor: int | None = None) -> None:
+        """`descriptor` is the file, if it is open already."""
+        self.path = local(path)
+        mode = os.stat(self.path if descriptor is None else descriptor).st_mode  # noqa: PTH116
         if stat.S_ISDIR(mode):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.path)
         if not stat.S_ISREG(mode):
             raise self.error("it is not a regular file")
-        self._file = open(self.path, "rb")  # noqa: PTH123, SIM115
-        self._stat = os.fstat(self._file.fileno())
+        self._file = io.FileIO(self.path if descriptor is None else os.dup(descriptor))
+        self.status = os.fstat(self.fileno())
+        self.size, self.identity = self.status.st_size, (self.status.st_dev, self.status.st_ino)
         self._map: torch.UntypedStorage | None = None
         self._shared: torch.UntypedStorage | None = None
+        self._copies: dict[int, torch.UntypedStorage] = {}
         self._allowance = 0
-        self.size = self._stat.st_size
-        self.metadata: dict[str, str] = {}
-        self.tensors: dict[str, Stored] = {}
         try:
-            self._read_header()
-        except Damage as damage:
+            with self.explaining():
+                self.metadata, self.tensors, start = self.read_header()
+                self._check_coverage(start)
+        except BaseException:
             self.close()
-            raise self.error(str(damage)) from None
+            raise
 
     def close(self) -> None:
         """Tensors that were read stay valid."""
         self._file.close()
 
+    def fileno(self) -> int:
+        """Its descriptor."""
+        return self._file.fileno()
+
     def error(self, cause: str) -> FileFormatError:
         """The error that names this file and a cause."""
         return FileFormatError(f"{self.path}: {cause}")
 
-    def _read_header(self) -> None:
+    def explaining(self) -> contextlib.AbstractContextManager[None]:
+        """Name this file in the damage that the block finds."""
+        return blaming(self.path)
+
+    def read_header(self) -> tuple[dict[str, str], dict[str, Stored], int]:
+        """The metadata, the tensors, and where their data starts."""
+        length = self._header_length()
+        metadata: Any = {}
+        tensors, room, empty = {}, self.size - 8 - length, 0
+        for name, entry in members(self._file.read(length), "its header", _NOTES, _vet_note):
+            if name == _NOTES:
+                metadata = entry or {}
+                if not isinstance(metadata, dict):
+                    raise Damage(_NOT_STRINGS)
+                continue
+            tensors[name] = stored = _stored(name, entry, 8 + length)
+            room -= stored.stop - stored.start
+            empty += stored.stop == stored.start
+            if length <= LARGE:  # whose faults are named exactly, once all of it is known
+                continue
+            if room < 0:
+                raise Damage("it is truncated, or its tensors overlap")
+            if len(entry) > 3 or (empty > _MANY and RECORD_KEY not in metadata):
+                raise Damage("its header is too long for what it describes")
+        for at, note in enumerate(metadata.values()):
+            _vet_note(at, note)
+        return metadata, tensors, 8 + length
+
+    def _header_length(self) -> int:
+        self._file.seek(0)
         head = self._file.read(9)
         length = int.from_bytes(head[:8], "little")
         if len(head) < 9:
@@ -244,16 +314,7 @@ class TensorFile:
         if 8 + length > self.size:
             raise Damage(f"it is truncated: its header has {self.size - 8:,} of {length:,} bytes")
         self._file.seek(8)
-        header = parse_json(self._file.read(length), "its header")
-        if not isinstance(header, dict):
-            raise Damage("its header is not a JSON object")
-        self.metadata = header.pop("__metadata__", None) or {}
-        if not isinstance(self.metadata, dict) or not all(
-            isinstance(v, str) for v in self.metadata.values()
-        ):
-            raise Damage("its header's __metadata__ is not a map of strings")
-        self.tensors = {name: _stored(name, entry, 8 + length) for name, entry in header.items()}
-        self._check_coverage(8 + length)
+        return length
 
     def _check_coverage(self, end: int) -> None:
         for name, stored in sorted(self.tensors.items(), key=lambda item: item[1][2:]):
@@ -270,11 +331,14 @@ class TensorFile:
         if end != self.size:
             raise Damage(f"it has {self.size - end:,} bytes after its last tensor")
 
-    def share(self) -> Map:
-        """Have writes to the tensors that are read from now on reach the file."""
-        mapped = Map(self.path, (self._stat.st_dev, self._stat.st_ino))
-        self._shared = mapped.storage()
-        return mapped
+    def check_unchanged(self) -> None:
+        """Refuse what has been read, if the file has been written to since it was opened."""
+        if stamp_of(os.fstat(self.fileno())) != stamp_of(self.status):
+            raise self.error("it was changed while it was being read")
+
+    def share(self, storage: torch.UntypedStorage) -> None:
+        """Have the next reads give views of a writable map of the file."""
+        self._shared = storage
 
     def allow(self, nbytes: int) -> None:
         """Have the next reads copy this many bytes at most. Past that, they map the file."""
@@ -292,45 +356,47 @@ class TensorFile:
                     "its tensors are not aligned, and cannot be mapped; load and save it"
                 )
             return mapped_tensor(self._shared, dtype, start // dtype.itemsize, shape)
+        tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
+        if stored.start in self._copies:
+            return tensor.set_(self._copies[stored.start], first, shape)  # type: ignore[no-any-return]
         if nbytes <= self._allowance or start % dtype.itemsize:
             self._allowance = max(self._allowance - nbytes, 0)
-            data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            self._fill(data.numpy().data, start)
+            data = new_bytes(nbytes)
+            fill(self._file, data.numpy().data, start)
             storage = data.untyped_storage()
         else:
-            storage = self._mapped()[start : start + nbytes]
-        tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
+            self._map = self._map or private_storage(self._file, self.size)
+            storage = self._map[start : start + nbytes]
         return tensor.set_(storage, 0, shape)  # type: ignore[no-any-return]
 
-    def checksum(self, stored: Stored, advance: Callable[[int], object]) -> int:
-        """The CRC-32 of a tensor's bytes. `advance` hears how many have been read."""
-        total, buffer = 0, memoryview(bytearray(min(1 << 20, stored.stop - stored.start)))
-        for start in range(stored.start, stored.stop, 1 << 20):
-            block = buffer[: stored.stop - start]
-            self._fill(block, start)
-            total = zlib.crc32(block, total)
-            advance(len(block))
-        return total
+    def checksums(
+        self, advance: Callable[[int], object] = int, *, keep: bool = False
+    ) -> dict[str, int]:
+        """The CRC-32 of each tensor. `advance` hears how many bytes have been read.
 
-    def _fill(self, buffer: memoryview, start: int) -> None:
-        self._file.seek(start)
-        if self._file.readinto(buffer) != len(buffer):
-            raise self.error("it was truncated while it was being read")
+        With `keep`, the next reads give the very bytes that were summed.
+        """
+        if keep:
+            check_room(self.path, self.size)
+        found, passing = {}, memoryview(bytearray(0 if keep else min(_STEP, self.size)))
+        for name, stored in sorted(self.tensors.items(), key=lambda item: item[1].start):
+            found[name], nbytes = 0, stored.stop - stored.start
+            if keep and nbytes:
+                data = new_bytes(nbytes)
+                self._copies[stored.start], room = data.untyped_storage(), data.numpy().data
+            for at in range(0, nbytes, _STEP):
+                block = room[at : at + _STEP] if keep else passing[: nbytes - at]
+                fill(self._file, block, stored.start + at)
+                found[name] = zlib.crc32(block, found[name])
+                advance(len(block))
+        return found
 
-    def _mapped(self) -> torch.UntypedStorage:
-        if self._map is None:
-            # The latter is for a file that a save has just replaced, or that is larger than memory.
-            self._map = self._map_by_name() or private_map(self._file.fileno(), self.size)
-        return self._map
 
-    def _map_by_name(self) -> torch.UntypedStorage | None:
-        """Preferred, as this map holds no file descriptor open."""
-        try:
-            storage = torch.UntypedStorage.from_file(self.path, False, self.size)
-            unchanged = os.path.samestat(os.stat(self.path), self._stat)  # noqa: PTH116
-        except (RuntimeError, OSError, ValueError):
-            return None
-        return storage if unchanged else None  # type: ignore[return-value]
+def _vet_note(at: int, note: Any) -> None:
+    if not isinstance(note, str):
+        raise Damage(_NOT_STRINGS)
+    if at >= _MANY:
+        raise Damage(f"its header's {_NOTES} has more than {_MANY:,} members")
 
 
 def _stored(name: str, entry: Any, base: int) -> Stored:

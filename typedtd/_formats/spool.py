@@ -18,7 +18,9 @@ from torch import Tensor
 
 from .._errors import mismatch
 from .._leaves import Branch, Shape
-from .safetensors import FilePath, blocks
+from .paths import FilePath, local
+from .safetensors import blocks
+from .trees import roles, with_batch
 from .writer import Packer, write_packed, write_record
 
 
@@ -29,7 +31,7 @@ def write_parts(parts: Iterable[Branch], batch: Shape | None, path: FilePath) ->
     if len(head) == 1:
         write_record(head[0], path)
         return
-    folder = Path(path).absolute().parent
+    folder = Path(local(path)).absolute().parent
     folder.mkdir(parents=True, exist_ok=True)
     schema, rank = head[0]._schema, len(head[0]._batch)
     with tempfile.TemporaryFile(dir=folder) as file:
@@ -38,26 +40,8 @@ def write_parts(parts: Iterable[Branch], batch: Shape | None, path: FilePath) ->
             spool.add(part)
         batch = (spool.rows,) if batch is None else batch
         write_packed(
-            path, schema, _with_batch(spool.tree, batch, rank), spool.outlines(batch), spool.blocks
+            path, schema, with_batch(spool.tree, batch, rank), spool.outlines(batch), spool.blocks
         )
-
-
-def _with_batch(node: Any, batch: Shape, rank: int) -> Any:
-    changed = {**node, **({"batch": (*batch, *node["batch"][rank:])} if "batch" in node else {})}
-    if "entries" in node:
-        changed["entries"] = {
-            key: _with_batch(child, batch, rank) for key, child in node["entries"].items()
-        }
-    return changed
-
-
-def _roles(node: Any) -> Iterator[tuple[str, str]]:
-    """Each tensor's name, and how its parts add up."""
-    for member in ("tensor", "values", "offsets"):
-        if member in node:
-            yield node[member], "shared" if node["kind"] == "unbatched" else member
-    for child in node.get("entries", {}).values():
-        yield from _roles(child)
 
 
 class _Spool:
@@ -73,27 +57,27 @@ class _Spool:
     def add(self, part: Branch) -> None:
         packer, is_first = Packer(), self.tree is None
         tree = packer.record(part, (), part._schema)
-        roles = dict(_roles(tree))
+        role_of = dict(roles(tree))
         cuts = {"tensor": self._rank, "shared": 0}
         forms = {
-            n: (roles[n], t.dtype, tuple(t.shape[cuts.get(roles[n], 1) :]))
+            n: (role_of[n], t.dtype, tuple(t.shape[cuts.get(role_of[n], 1) :]))
             for n, t in packer.tensors.items()
         }
         if is_first:
             self.tree, self._forms = tree, forms
-        elif (forms, _with_batch(tree, (), self._rank)) != (
+        elif (forms, with_batch(tree, (), self._rank)) != (
             self._forms,
-            _with_batch(self.tree, (), self._rank),
+            with_batch(self.tree, (), self._rank),
         ):
             raise mismatch(
                 "the same fields, shapes and metadata throughout", f"others from row {self.rows} on"
             )
         self.rows += math.prod(part._batch)
         for name, tensor in packer.tensors.items():
-            if roles[name] == "offsets":
+            if role_of[name] == "offsets":
                 tensor = (tensor if is_first else tensor[1:]) + self._ends[name]
                 self._ends[name] = int(tensor[-1]) if len(tensor) else self._ends[name]
-            if is_first or roles[name] != "shared":
+            if is_first or role_of[name] != "shared":
                 self._lengths[name] += tensor.shape[0] if tensor.ndim else 0
                 for block in blocks(tensor.detach()):
                     self._spans[name].append((self._file.tell(), self._file.write(block)))

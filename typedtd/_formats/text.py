@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from .._errors import FileFormatError
+from .paths import local
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -32,7 +33,7 @@ def _encoding(head: bytes) -> str:
 @contextlib.contextmanager
 def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     """UTF-8, UTF-16 or UTF-32, with line ends as they are. Other encodings cannot be told apart."""
-    with Path(path).open("rb") as raw:
+    with Path(local(path)).open("rb") as raw:
         encoding = _encoding(raw.read(512))
     try:
         with Path(path).open(encoding=encoding, newline="") as file:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import zlib
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,9 @@ from .._schema import RecordSpec, Schema, describe_schema
 from .._values import ValueType, quickjson
 from . import safetensors
 from .atomic import replacing
-from .header import CHECKSUMS_KEY, OPEN, RECORD_KEY, VERSION, VERSION_KEY
+from .checksums import checksum_of, checksums_text, open_mark
+from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
+from .seal import seals_on
 
 
 def write_record(
@@ -32,7 +33,7 @@ def write_record(
     """Save a record. What cannot be stored is refused before the disk is touched.
 
     `rows` is the buffer that its dense fields are packed in. With `blank`, its tensors are zeros,
-    which need no writing, and the file has no checksums.
+    which need no writing, and the file is open until a map of it is closed.
     """
     packer = Packer(rows)
     tree = packer.record(record, (), record._schema)
@@ -60,19 +61,19 @@ def write_packed(
     )
 
     def metadata(checksums: dict[str, int]) -> dict[str, str]:
-        sums = {
-            "record": f"{zlib.crc32(document.encode()):08x}" if blank is None else OPEN,
-            "tensors": {name: f"{checksum:08x}" for name, checksum in checksums.items()},
-        }
+        mark = checksum_of(document) if blank is None else open_mark(0)
         return {
             "format": "pt",
             VERSION_KEY: str(VERSION),
             RECORD_KEY: document,
-            CHECKSUMS_KEY: _compact(sums),
+            CHECKSUMS_KEY: checksums_text(mark, checksums),
         }
 
+    outdated = seals_on(path)
     with replacing(path) as file:
         safetensors.write(file, tensors, metadata, data, blank or ())
+    for seal in outdated:  # only their later writes are lost
+        seal.note_versions()
 
 
 def _compact(data: Any) -> str:

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import warnings
-from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import Fault, ValidationError
 from .._formats import FilePath
-from .._formats.maps import map_of
+from .._formats.doubts import check_trusted
+from .._formats.paths import check_name
 from .._layers import above
-from .._leaves import Shape, Tree, as_leaf
-from .._schema import Intake
+from .._leaves import Shape
 from .buffers import zeroed
-from .core import Core, Device, batch_of, to_device
-from .interop.incoming import as_class
-from .packed import pack, repacked
+from .core import Core, Device, to_device
+from .packed import pack
 
 Layout: TypeAlias = Literal["fields"] | Literal["rows"]  # stubtest wants a union
 """Whether each field lies by itself, or each row's fields lie together."""
@@ -40,14 +35,17 @@ class Files(Core):
     ) -> Self:
         """Write the record as one file, without pickling. The old file survives any failure.
 
+        A mapped record that is saved to its own file is written to the disk, and stays mapped.
+
         Args:
             path: The file. A name that ends in .csv, .tsv, .json, .jsonl, .parquet, .arrow or .npz
-                gets that format.
+                gets that format, and the name of any other format is refused.
             layout: With "rows", the file holds packed rows, and loads as such.
             format: "tensordict" writes a directory that tensordict can load instead.
         """
         from .._formats.kinds import foreign_kind
 
+        check_trusted(self)
         if format == "tensordict" and layout == "fields":
             from .interop import tensordict_dirs
 
@@ -70,10 +68,15 @@ class Files(Core):
 
     def _save(self, path: FilePath, layout: Any, blank: bool = False) -> None:
         from .._formats.writer import write_record
+        from .opening import saved_in_place
 
+        check_name(path, "safetensors")
+        check_trusted(self)
         record = self._dense() if self._is_remote else self
         record._check_deeply()
-        if checked_layout(layout) == "rows" and getattr(record._data, "block", None) is None:
+        if saved_in_place(record, path, checked_layout(layout)):
+            return
+        if layout == "rows" and getattr(record._data, "block", None) is None:
             source = record._dense()._aliased(torch.detach)
             record = pack(source, _nothing, copying=False) if blank else pack(source, zeroed)
         block = getattr(record._data, "block", None) if layout == "rows" else None
@@ -85,64 +88,47 @@ class Files(Core):
         path: FilePath,
         *,
         device: Device | None = None,
-        verify: bool = False,
+        mmap: bool = False,
+        verify: bool = True,
         allow_pickle: bool = False,
     ) -> Self:
         """Read a file that `save` wrote, or any data file or dataset, as a record of this class.
 
-        Tensors are mapped copy-on-write: they are read when used, and writes never reach the file.
-        An earlier version of the class is migrated. Other formats are told by their suffix.
+        The record is in memory, and has been compared with the checksums that the file has. An
+        earlier version of the class is migrated. Other formats are told by their suffix.
 
         Args:
             path: The file, or a directory.
             device: Where to move the tensors.
-            verify: Read the whole file now, and compare it with its checksums.
+            mmap: Map a safetensors file or a tensordict directory copy-on-write, so that it may be
+                larger than memory. The file must then stay as it is while the record lives.
+            verify: False opens a file that fails its checksums, or was not closed. With `mmap`, it
+                also skips reading the data.
             allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
         """
         from .._formats.kinds import format_of
+        from .opening import read_anyway, read_directory, read_file
 
         kind = format_of(path)
-        if verify and kind not in ("safetensors", "dataset"):
-            warnings.warn(f"{path} has no checksums to verify", stacklevel=2)
-        if kind in ("safetensors", "tensordict"):
-            record: Self = cls._opened(path, verify=verify, allow_pickle=allow_pickle)[0]
-        else:
-            record = above("_data").load_foreign(cls, path, verify)
-        return record if device is None else record._moved(to_device(device))
+
+        def read(verify: bool) -> Any:
+            if kind == "safetensors":
+                record = read_file(cls, path, verify=verify, mmap=mmap)
+            elif kind == "tensordict":
+                record = read_directory(cls, path, mmap=mmap, allow_pickle=allow_pickle)
+            else:
+                record = above("_data").load_foreign(cls, path, verify)
+            return record if device is None else record._moved(to_device(device))
+
+        stays_mapped = mmap and kind == "safetensors" and device is None
+        loaded: Self = read(verify) if verify or stays_mapped else read_anyway(read)
+        return loaded
 
     @classmethod
-    def _opened(
-        cls,
-        path: FilePath,
-        *,
-        verify: bool = False,
-        lazy: bool = False,
-        writable: bool = False,
-        allow_pickle: bool = False,
-    ) -> tuple[Any, Any, Callable[[], None]]:
-        """A record; and if it is writable, its map and what seals the file again."""
-        from .._formats.kinds import format_of
-        from .._formats.reader import RecordFile
+    def _opened(cls, path: FilePath, *, verify: bool = True) -> tuple[Any]:
+        from .opening import read_file
 
-        if os.path.isdir(path) and format_of(path) == "tensordict":  # noqa: PTH112
-            from .interop import tensordict_dirs
-
-            plain = tensordict_dirs.read(path, allow_pickle=allow_pickle, writable=writable)
-            record = as_class(cls, plain, os.fspath(path))
-            if writable:
-                _check_mapped(record, path)
-            return record, None, _nothing_to_do
-        with RecordFile(path, outlined=verify) as file:
-            if verify and file.has_checksums:
-                file.verify()
-            elif verify:
-                warnings.warn(f"{file.path} has no checksums to verify", stacklevel=3)
-            mapped, seal = file.share() if writable else (None, _nothing_to_do)
-            record = _adopted(cls, file.read(cls._schema, lazy=lazy), path)
-            if mapped is not None:
-                _check_mapped(record, path)
-                file.unseal(mapped)
-        return (record if file.buffer is None else repacked(record, file.buffer)), mapped, seal
+        return (read_file(cls, path, verify=verify, mmap=False),)
 
 
 def checked_layout(layout: Any) -> Layout:
@@ -155,32 +141,3 @@ def checked_layout(layout: Any) -> Layout:
 def _nothing(shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
     """Rows of zeros that take the memory of one."""
     return torch.zeros(shape[-1], dtype=dtype).expand(shape)
-
-
-def _nothing_to_do() -> None:
-    pass
-
-
-def _adopted(cls: Any, tree: Tree, path: FilePath) -> Any:
-    try:
-        return cls._adopt(tree, batch_of(cls, tree), Intake())
-    except ValidationError as error:
-        raise ValidationError(error.errors, f"{os.fspath(path)} as {cls.__name__}") from None
-
-
-def _check_mapped(record: Core, path: FilePath) -> None:
-    """A default or a migration has made tensors whose writes would be lost."""
-    for member in record._members:
-        _check_mapped(member, path)
-    entries = [] if record._members else list(record._data.items())
-    for child in [entry for _, entry in entries if isinstance(entry, Core)]:
-        _check_mapped(child, path)
-    payloads = [((key,), as_leaf(entry)._payload()) for key, entry in entries]
-    hint = "The file is of an earlier version of the class; run `typedtd migrate`"
-    faults = [
-        Fault(key, "a tensor in the file", "one that was made on loading", hint)
-        for key, tensor in payloads
-        if tensor is not None and tensor.numel() and map_of(tensor.untyped_storage()) is None
-    ]
-    if faults:
-        raise ValidationError(faults, os.fspath(path))

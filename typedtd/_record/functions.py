@@ -27,16 +27,17 @@ def load(
     path: FilePath,
     *,
     device: Device | None = None,
-    verify: bool = False,
+    mmap: bool = False,
+    verify: bool = True,
     allow_pickle: bool = False,
 ) -> TensorDict:
     """Read a record file, or any data file, without a class. See `TensorDict.load`."""
-    return TensorDict.load(path, device=device, verify=verify, allow_pickle=allow_pickle)
+    return TensorDict.load(path, device=device, mmap=mmap, verify=verify, allow_pickle=allow_pickle)
 
 
-def load_memmap(prefix: FilePath, *, allow_pickle: bool = False) -> TensorDict:
+def load_memmap(prefix: FilePath, *, verify: bool = True, allow_pickle: bool = False) -> TensorDict:
     """The same as `TensorDict.load_memmap`."""
-    return TensorDict.load_memmap(prefix, allow_pickle=allow_pickle)
+    return TensorDict.load_memmap(prefix, verify=verify, allow_pickle=allow_pickle)
 
 
 def save(

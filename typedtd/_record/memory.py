@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +12,14 @@ from typing_extensions import Self
 from .._compat import has_storage, storage_of
 from .._errors import LockedError, mismatch
 from .._formats import FilePath
-from .._formats.maps import BareMap, Map, is_shared_storage, map_of, temporary_path
+from .._formats.maps import (
+    BareMap,
+    check_free,
+    identity_of,
+    is_shared_storage,
+    map_of,
+    temporary_path,
+)
 from .._schema import Intake
 from .buffers import gathered, zeroed
 from .core import Device, to_device
@@ -122,51 +127,74 @@ class Memory(Files, Locking):
             raise mismatch("a record that holds its own tensors", "a view", "Call memmap()")
         if self._holders(but=None):
             raise LockedError("this record is part of a locked one. Call memmap_() on that")
-        mapped = self._mapped_copy(prefix, layout, existsok)
+        mapped: Any = self._mapped_copy(prefix, layout, existsok)
         if type(self._data) is not dict:
             self._storage.abandon()
         object.__setattr__(self, "_data", mapped._data)
-        self._change_traits(device=mapped._device, undos=mapped._traits and mapped._traits.undos)
+        self._change_traits(device=mapped._device)
+        self._undo_with(mapped._traits.undos[-1])
         self._lock()
         return self
 
     def _mapped_copy(
         self, path: FilePath | None, layout: Any, existsok: bool, blank: bool = False
     ) -> Self:
-        if path is not None and not existsok and os.path.lexists(path):
-            raise FileExistsError(f"{path} exists; pass existsok=True to replace it")
+        from .opening import share_file
+
+        if path is not None:
+            check_free(path, existsok)
         nested: list[Any] = [entry for _, entry in self._walk() if isinstance(entry, Memory)]
         for record in [self, *nested]:
             if record._schema is not None and record._schema.check_values:
                 record._check(Intake())  # as loading will, but before the old file has gone
         target = temporary_path() if path is None else path
         try:
+            before = identity_of(target)
             self._save(target, layout, blank)
-            record, mapped = self._kin._load_mapped(target)
+            is_new = identity_of(target) != before  # or else this record was mapped from it
+            record, mapped = share_file(self._kin, target, verify=not is_new)
         except BaseException:
             if path is None:
                 Path(target).unlink()
             raise
         if path is None:
             mapped.delete_when_unused()
+        record._tie_to(mapped)
         return record  # type: ignore[no-any-return]
 
     @classmethod
-    def load_memmap(cls, prefix: FilePath, *, allow_pickle: bool = False) -> Self:
-        """Map a file, or a tensordict directory, so that writes in place reach it.
+    def load_memmap(
+        cls, prefix: FilePath, *, verify: bool = True, allow_pickle: bool = False
+    ) -> Self:
+        """Verify a file, or take a tensordict directory, and map it so that writes reach it.
 
-        The file says that it has no checksums from now on. If the record is used in a `with`
-        statement, they are written again at its end, unless another map of the file is open.
+        The file is open, and has no checksums, until the end of a `with` block on the record, or
+        until the record and its tensors are dropped or the process exits.
+
+        Args:
+            prefix: The file, or the directory.
+            verify: False accepts a file that was not closed. It also maps one that fails its
+                checksums, which goes on failing them.
+            allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
         """
-        return cls._load_mapped(prefix, allow_pickle)[0]
+        from .._formats.kinds import format_of
+        from .opening import read_directory, share_anyway, share_file
 
-    @classmethod
-    def _load_mapped(cls, path: FilePath, allow_pickle: bool = False) -> tuple[Self, Any]:
-        record, mapped, seal = cls._opened(path, writable=True, allow_pickle=allow_pickle)
-        fix_rows(record)
-        record._lock()
-        record._undo_with(_Sealing(mapped, seal))
-        return record, mapped
+        record: Self
+        mapped = None
+        if format_of(prefix) == "tensordict":
+            record = read_directory(cls, prefix, writable=True, allow_pickle=allow_pickle)
+        elif verify:
+            record, mapped = share_file(cls, prefix, verify=True)
+        else:
+            record, mapped = share_anyway(cls, prefix)
+        record._tie_to(mapped)
+        return record
+
+    def _tie_to(self, mapped: Any) -> None:
+        fix_rows(self)
+        self._lock()
+        self._undo_with(_Closing(mapped))
 
     def is_memmap(self) -> bool:
         """Whether every tensor is in a mapped file."""
@@ -185,20 +213,19 @@ class Memory(Files, Locking):
         return [map_of(t.untyped_storage()) if has_storage(t) else None for t in tensors]
 
 
-class _Sealing(Bracket):
-    """A mapped file has no checksums during a `with` block, and has them after it."""
+class _Closing(Bracket):
+    """A mapped file is open during a `with` block, and closed after it."""
 
-    def __init__(self, mapped: Map | None, seal: Callable[[], None]) -> None:
-        self._mapped, self._seal = mapped, seal
+    def __init__(self, mapped: Any) -> None:
+        self._mapped = mapped
 
     def begin(self) -> None:
-        from .._formats.seal import resume
-
         if self._mapped is not None:
-            resume(self._mapped)
+            self._mapped.begin()
 
     def __call__(self, record: Any) -> None:
-        self._seal()
+        if self._mapped is not None:
+            self._mapped.close()
 
 
 def _packed(record: Any, shared: bool, pinned: bool) -> Any:

@@ -4,7 +4,32 @@ pydantic's parser is several times quicker than the standard library's, keeps in
 and runs on free-threaded Python. It is imported on first need.
 """
 
+import json
 from typing import Any
+
+from .._errors import brief
+
+
+class RepeatedKey(ValueError):  # noqa: N818
+    """An object has a key twice, and nothing says which value is meant."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(f"the key {brief(key)} twice")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise RepeatedKey(key)
+            seen.add(key)
+    return members
+
+
+STRICT = json.JSONDecoder(object_pairs_hook=_unique)
+"""The standard library's parser, which here raises `RepeatedKey`."""
 
 
 def dumps(data: Any) -> bytes:

@@ -32,7 +32,7 @@ class Datasets(Files):
         layout: Layout = "rows",
         shard_bytes: int = SHARD_BYTES,
     ) -> Writer[Self]:
-        """Add rows to a dataset, which is made if it is not there. Use it in a `with` statement.
+        """Add rows to a dataset, which is made if it is not there. Closing it commits them.
 
         Args:
             path: The directory. Several processes may write to it at once.
@@ -45,11 +45,17 @@ class Datasets(Files):
         return Writer(cls, path, name, layout, shard_bytes)
 
     @classmethod
-    def open(cls, path: FilePath, *, packed: bool = False) -> Dataset[Self]:
+    def open(
+        cls, path: FilePath, *, packed: bool = False, mmap: bool = False, verify: bool = True
+    ) -> Dataset[Self]:
         """The rows that have been committed to a dataset, as a torch `Dataset`.
 
-        Its batches have ordinary tensors. With `packed` they stay packed rows, which is quicker.
+        Args:
+            path: The directory.
+            packed: Leave batches as packed rows, which is quicker than ordinary tensors.
+            mmap: Map the shards, which must then stay as they are while the dataset lives.
+            verify: Compare each shard with its checksums before its first rows are used.
         """
         from .reading import Dataset
 
-        return Dataset(cls, path, packed)
+        return Dataset(cls, path, packed=packed, mmap=mmap, verify=verify)

@@ -15,24 +15,15 @@ from torch import Tensor
 
 from ..._errors import brief, plural
 from ..._formats import FilePath
-from ..._formats.manifest import Shard, read_manifest
+from ..._formats.paths import local
 from ..._leaves import MetaData, Repeated, Rows, UnbatchedLeaf
 from ..conversion import Conversion
 from ..core import Core
-from ..joins import cat
+from .shards import Shards
 
 _Record = TypeVar("_Record")
 
-_MOST_OPEN = 8192  # each shard takes a map, of which Linux allows 65,530
 _IMMUTABLE = frozenset([str, bytes, int, float, bool, type(None)])
-
-
-def load_shard(cls: Any, folder: Path, shard: Shard) -> Any:
-    """A shard as a record, of which nothing is read until it is used."""
-    path = shard.path_in(folder)
-    record = cls._opened(path, lazy=True)[0]
-    shard.check_rows(path, record._batch)
-    return record
 
 
 def own_values(record: Any) -> None:
@@ -56,69 +47,48 @@ def _is_mutable_metadata(entry: Any) -> bool:
 class Dataset(torch.utils.data.Dataset[_Record]):
     """The rows that were committed when it was opened. Whatever it gives is a copy.
 
-    A `DataLoader` fetches a whole batch in one call, and workers get only the path.
+    A `DataLoader` fetches a whole batch in one call, and its workers share what they have verified.
     """
 
-    def __init__(self, cls: type[_Record], path: FilePath, packed: bool) -> None:
-        self._cls, self._folder, self._packed = cls, Path(path).absolute(), packed
-        self._open: dict[str, Any] = {}
+    def __init__(
+        self, cls: type[_Record], path: FilePath, *, packed: bool, verify: bool, mmap: bool
+    ) -> None:
+        self._cls, self._folder, self._packed = cls, Path(local(path)).absolute(), packed
+        self._shards = Shards(cls, self._folder, verify=verify, mmap=mmap)
         self.refresh()
 
     def refresh(self) -> None:
         """See the rows that have been committed since."""
-        self._shards = read_manifest(self._folder)
-        self._starts = np.cumsum([0, *[shard.rows for shard in self._shards]], dtype=np.int64)
-        entries = self._shard(0)._walk() if self._shards else ()  # the wrong class is refused now
+        self._shards.refresh()
+        none = np.zeros(0, np.int64)
+        entries = self._shards.rows(none)._walk() if len(self) else ()  # a wrong class is refused
         self._has_unbatched = any([isinstance(entry, UnbatchedLeaf) for _, entry in entries])
         self._has_mutable = any([_is_mutable_metadata(entry) for _, entry in entries])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open": {}}
-
     def __repr__(self) -> str:
-        sizes = f"{plural(len(self), 'row')} in {plural(len(self._shards), 'shard')}"
+        sizes = f"{plural(len(self), 'row')} in {plural(len(self._shards.listed), 'shard')}"
         return f"Dataset({self._cls.__name__}, {str(self._folder)!r}, {sizes})"
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def _shard(self, at: int) -> Any:
-        shard = self._shards[at]
-        record = self._open.get(shard.file)
-        if record is None:
-            if len(self._open) >= _MOST_OPEN:
-                self._open.pop(next(iter(self._open)), None)
-            record = self._open[shard.file] = load_shard(self._cls, self._folder, shard)
-        return record
+        return int(self._shards.starts[-1])
 
     def __getitem__(
         self, index: SupportsIndex | slice | Sequence[int] | Tensor | NDArray[Any]
     ) -> _Record:
         """A row, or the rows of a slice or of a list of positions."""
         if isinstance(index, slice):
-            return self.__getitems__(range(len(self))[index])
+            return self.__getitems__(np.arange(*index.indices(len(self))))
         if isinstance(index, Sequence) or getattr(index, "ndim", None):
             return self.__getitems__(index)
         return self.__getitems__([operator.index(index)])[0]  # type: ignore[index, no-any-return]
 
     def __getitems__(self, indices: Any) -> _Record:
-        record = self._fetched(self._positions(indices))
+        record = self._shards.rows(self._positions(indices))
         if not self._packed:
             record = Conversion.contiguous(record)
         if self._has_mutable:
             own_values(record)
         return record._transferred(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]
-
-    def _fetched(self, rows: NDArray[np.int64]) -> Any:
-        homes = self._starts.searchsorted(rows, side="right") - 1
-        local = rows - self._starts[homes]
-        if not len(rows) or (homes == homes[0]).all():
-            return self._shard(homes[0] if len(rows) else 0)[torch.from_numpy(local)]
-        order = homes.argsort(kind="stable")
-        touched, counts = np.unique(homes, return_counts=True)
-        groups = torch.from_numpy(local[order]).split_with_sizes(counts.tolist())
-        parts = [self._shard(at)[group] for at, group in zip(touched.tolist(), groups, strict=True)]
-        return cat(parts)[torch.from_numpy(order.argsort())]
 
     def _positions(self, indices: Any) -> NDArray[np.int64]:
         rows, size = (

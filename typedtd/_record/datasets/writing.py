@@ -5,6 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +18,10 @@ from typing_extensions import Self
 from ..._errors import Fault, FileFormatError, ValidationError, mismatch
 from ..._formats import FilePath
 from ..._formats.atomic import locked, sync_directory
+from ..._formats.doubts import check_trusted
+from ..._formats.ending import at_exit
 from ..._formats.manifest import MANIFEST, SHARD_NAME, Shard, read_manifest, write_manifest
+from ..._formats.paths import local
 from ..._formats.writer import Packer
 from ..._leaves import Rows
 from ..._schema import Intake
@@ -23,7 +30,8 @@ from ..core import Core
 from ..files import checked_layout
 from ..joins import cat
 from ..packed import is_plain, pack
-from .reading import load_shard, own_values
+from .reading import own_values
+from .shards import without_rows
 
 _Record = TypeVar("_Record")
 
@@ -35,14 +43,17 @@ _MOST_PARTS = 256  # are held apart, as each has more overhead than a small row 
 class Writer(Generic[_Record]):
     """Appends rows, which readers see once they are committed, all together or not at all.
 
-    The end of a `with` block commits, unless it is left by an exception.
+    Closing it commits, and so do dropping it and the end of the process. An exception that ends a
+    `with` block aborts it.
     """
+
+    _has_begun = False
 
     def __init__(
         self, cls: type[_Record], path: FilePath, name: str, layout: Any, shard_bytes: int
     ) -> None:
         self._cls: Any = cls
-        self._folder, self._name = Path(path).absolute(), str(name)
+        self._folder, self._name = Path(local(path)).absolute(), str(name)
         self._layout, self._shard_bytes = checked_layout(layout), shard_bytes
         self._id, self._count = secrets.token_hex(8), 0
         self._owner = os.getpid()
@@ -54,6 +65,8 @@ class Writer(Generic[_Record]):
         self._written: list[Shard] = []
         self._life = contextlib.ExitStack()
         self._begin()
+        _open.add(self)
+        self._has_begun = True
 
     def _begin(self) -> None:
         folder = self._folder
@@ -61,7 +74,7 @@ class Writer(Generic[_Record]):
         strangers = [entry for entry in os.listdir(folder) if not entry.startswith(".")]  # noqa: PTH208
         if strangers and not (folder / MANIFEST).exists():
             raise FileFormatError(f"{folder}: it is neither empty nor a dataset, and is left alone")
-        with locked(folder / _LOCK):
+        with _locked(folder):
             if not (folder / MANIFEST).exists():
                 write_manifest(folder, [])
                 sync_directory(folder.parent)
@@ -74,7 +87,7 @@ class Writer(Generic[_Record]):
         shards = read_manifest(self._folder)
         self._committed = sum([shard.rows for shard in shards if shard.writer == self._name])
         if shards:
-            self._check_joins(load_shard(self._cls, self._folder, shards[0]))
+            self._check_joins(without_rows(self._cls, self._folder, shards[0]))
         return shards
 
     @property
@@ -92,6 +105,7 @@ class Writer(Generic[_Record]):
             raise mismatch(
                 self._cls.__name__, f"a {type(rows).__name__}", "Convert it with parse()"
             )
+        check_trusted(rows)
         record: Any = rows._densified(torch.strided) if rows._members else rows
         if self._cls._schema is not None:
             record = self._cls._adopt(record, record._batch, Intake())
@@ -168,7 +182,7 @@ class Writer(Generic[_Record]):
         self._flush()
         if not self._written:
             return
-        with locked(self._folder / _LOCK):
+        with _locked(self._folder):
             shards = self._read()
             for shard in self._written:
                 with contextlib.suppress(FileNotFoundError):  # moved by a commit that then failed
@@ -182,22 +196,66 @@ class Writer(Generic[_Record]):
             self._written = []
 
     def close(self) -> None:
-        """Drop what has not been committed."""
-        if self._id and os.getpid() == self._owner:
+        """Commit, and end the writer. If the commit fails, it stays open for another try."""
+        if self._is_ours():
+            self.commit()
+            self.abort()
+
+    def abort(self) -> None:
+        """End the writer, and drop what has not been committed."""
+        if self._is_ours():
             self._id, self._held = "", []
             self._life.close()
-            with contextlib.suppress(OSError, FileFormatError), locked(self._folder / _LOCK):
+            with contextlib.suppress(OSError, FileFormatError), _locked(self._folder):
                 _sweep(self._folder, read_manifest(self._folder))
+
+    def _is_ours(self) -> bool:
+        return bool(self._id) and os.getpid() == self._owner
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         try:
-            if kind is None and self._id and os.getpid() == self._owner:
-                self.commit()
+            if kind is None:
+                self.close()
         finally:
-            self.close()
+            self.abort()
+
+    def __del__(self) -> None:
+        if not (self._has_begun and self._id):
+            return
+        if getattr(_locking, "dropped", None) is not None:
+            _locking.dropped.append(self)
+        else:
+            self.__exit__(None)
+
+
+_open: weakref.WeakSet[Writer[Any]] = weakref.WeakSet()
+_locking = threading.local()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold a dataset's lock. A writer that is collected meanwhile would wait for it for ever."""
+    dropped = _locking.dropped = list[Writer[Any]]()
+    try:
+        with locked(folder / _LOCK):
+            yield
+    finally:
+        _locking.dropped = None
+        _close_all(dropped)
+
+
+def _close_all(writers: Iterable[Writer[Any]] = _open) -> None:
+    for writer in list(writers):
+        try:
+            writer.__exit__(None)
+        except Exception:  # there is no caller to tell, and the others must still commit
+            traceback.print_exc()
+
+
+at_exit(_close_all)
 
 
 def _reworded(fault: Fault) -> Fault:

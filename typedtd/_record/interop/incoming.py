@@ -23,7 +23,7 @@ def adopted(cls: type[R], tree: Tree, batch: Shape, source: str) -> R:
 
 
 def as_class(cls: type[R], record: Core, source: str) -> R:
-    """A plain record from a tensordict directory as a checked one. Tensors stay mapped.
+    """A plain record from a tensordict directory as a checked one. No tensor is copied.
 
     The class supplies what that format lacks: the types of values that JSON has flattened, and the
     ragged axis of rows that happen to be equally long.

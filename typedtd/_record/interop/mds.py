@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._dtypes import BY_NAME, INTEGERS, dtype_name
 from ..._errors import Fault, ValidationError, mismatch, suggest
+from ..._formats.doubts import check_trusted
 from ..._leaves import Ragged, Rows, describe
 from ..._leaves.ops import bad_rows
 from ..._leaves.rows import map_rows
@@ -48,6 +49,7 @@ def write(
     if writer is not None and encodings is not None and dict(encodings) != writer.columns:
         raise ValueError("`columns` differs from the writer's columns")
     asked = dict(encodings or {}) if writer is None else writer.columns
+    check_trusted(record)
     record._check_deeply()
     columns = each_column(record, separator, lambda name, leaf: _column(leaf, asked.get(name)))
     _check_names(columns, asked, complete=writer is not None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor
 from ...._dtypes import BY_NAME
 from ...._errors import FileFormatError, brief
 from ...._formats import FilePath
+from ...._formats.paths import local
 from ...._formats.safetensors import Damage, parse_json, parse_shape
 from ...._keys import MAX_DEPTH
 from ...._leaves import Entry, MetaData, Ragged, Repeated, Rows, Tree, UnbatchedLeaf
@@ -31,7 +31,7 @@ _THEIRS = "__tensordict"  # the start of the attributes that tensordict keeps fo
 
 def read(path: FilePath, schema: Schema | None, group: str) -> Tree:
     """A group's entries, in memory, with values decoded by the types that `schema` declares."""
-    h5py, reader = library("h5py"), _Reader(os.fspath(path))
+    h5py, reader = library("h5py"), _Reader(local(path))
     with open(path, "rb"):  # noqa: PTH123 (for the usual errors, where h5py has its own)
         pass
     with reader.blaming(""), h5py.File(path, "r") as file:

@@ -13,6 +13,8 @@ from ...._dtypes import dtype_name
 from ...._errors import ValidationError, brief, mismatch
 from ...._formats import FilePath
 from ...._formats.atomic import replacing
+from ...._formats.doubts import check_trusted
+from ...._formats.paths import check_name
 from ...._leaves import Branch, Ragged, Rows, Shape, Tree
 from ...._leaves.rows import map_rows
 from ...._schema import RecordSpec, Schema, spec_of
@@ -34,6 +36,8 @@ def write(record: Core, path: FilePath, options: dict[str, Any]) -> None:
     h5py = library("h5py")
     if unsafe := options.keys() & {"dtype", "shape", "scaleoffset", "external"}:
         raise TypeError(f"to_h5 stores tensors as they are, so it takes no {min(unsafe)}")
+    check_name(path, "hdf5")
+    check_trusted(record)
     record._check_deeply()
     root = _record(record, record._schema, 0)
     with replacing(path) as draft, h5py.File(draft, "w", track_order=True) as file:
@@ -48,8 +52,9 @@ def _fill(item: Any, node: _Node, options: dict[str, Any]) -> None:
         if isinstance(data, dict):
             made = item.create_group(name, track_order=True)
         else:  # HDF5 has no filters for scalars, and no chunks for empty datasets
+            filters = {"fletcher32": data.dtype.kind in "biufc"} | options
             made = item.create_dataset(
-                name, data=data, **options if data.ndim and data.size else {}
+                name, data=data, **filters if data.ndim and data.size else {}
             )
         _fill(made, child if name == key else _Node(child.note | {"key": key}, data), options)
 

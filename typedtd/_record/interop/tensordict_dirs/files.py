@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
+import io
 import math
 import os
 import pickle
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...._errors import FileFormatError, brief
-from ...._formats.maps import BareMap, mapped_tensor, private_map
-from ...._formats.safetensors import Damage, parse_json
+from ...._errors import brief
+from ...._formats.damage import blaming
+from ...._formats.maps import BareMap, mapped_tensor, private_storage
+from ...._formats.safetensors import Damage, check_room, fill, new_bytes, parse_json
 from ...._leaves import Shape
 from .layout import MAX_META, spellings
 
 _SMALL = 1 << 14  # bytes that are copied, as a process has only so many maps
 
 
-@contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Name a file in the damage that the block finds."""
-    try:
-        yield
-    except Damage as damage:
-        raise FileFormatError(f"{path}: {damage}") from None
-
-
 class Files:
     """Opens each file once, and never writes to or extends one."""
 
-    def __init__(self, root: Path, *, allow_pickle: bool = False, writable: bool = False) -> None:
-        self.writable = writable
+    def __init__(
+        self, root: Path, *, allow_pickle: bool = False, mmap: bool = False, writable: bool = False
+    ) -> None:
+        self.writable, self._mmap = writable, mmap
+        self._copied = 0
         self._allow_pickle = allow_pickle
         self._root = Path(os.path.realpath(root))
         self._claimed: set[Path] = set()
@@ -112,18 +106,16 @@ class Files:
                 raise Damage(f"it is truncated: it has {size:,} of {nbytes:,} bytes")
             if self.writable:
                 return mapped_tensor(BareMap(path).storage(), dtype, 0, shape)
-            storage = _private(path, nbytes)
+            storage = self._private(path, nbytes)
         tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
         return tensor.set_(storage, 0, shape)  # type: ignore[no-any-return]
 
-
-def _private(path: Path, nbytes: int) -> Any:
-    with path.open("rb") as file:
-        if nbytes <= _SMALL:
-            data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            if file.readinto(data.numpy().data) != nbytes:
-                raise Damage("it was truncated while it was being read")
+    def _private(self, path: Path, nbytes: int) -> torch.UntypedStorage:
+        with io.FileIO(path) as file:
+            if self._mmap and nbytes > _SMALL:
+                return private_storage(file, nbytes)
+            self._copied += nbytes
+            check_room(self._root, self._copied)
+            data = new_bytes(nbytes)
+            fill(file, data.numpy().data, 0)
             return data.untyped_storage()
-        with contextlib.suppress(RuntimeError):  # preferred, as it holds no descriptor open
-            return torch.UntypedStorage.from_file(str(path), False, nbytes)
-        return private_map(file.fileno(), nbytes)

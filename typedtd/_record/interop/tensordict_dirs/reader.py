@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from ...._errors import FileFormatError, ValidationError, brief
 from ...._formats import FilePath
+from ...._formats.damage import blaming
 from ...._formats.safetensors import Damage, parse_shape
 from ...._keys import MAX_DEPTH
 from ...._leaves import Entry, MetaData, Repeated, Rows, Shape
 from ...core import Core, new, to_names, traits_of
 from . import layout
-from .files import Files, blaming
+from .files import Files
 from .tensors import read_tensor
 
 if TYPE_CHECKING:
@@ -38,18 +39,21 @@ def is_tensordict_dir(path: FilePath) -> bool:
         return True
 
 
-def read(path: FilePath, *, allow_pickle: bool = False, writable: bool = False) -> TensorCollection:
+def read(
+    path: FilePath, *, allow_pickle: bool = False, mmap: bool = False, writable: bool = False
+) -> TensorCollection:
     """A tensordict save as a plain record, or a lazy stack of them.
 
     Args:
         path: The directory.
         allow_pickle: Load values that were pickled, which can run any code.
+        mmap: Map the tensors copy-on-write, and do not read them.
         writable: Share the tensors with their files. Otherwise writes to them stay private.
     """
     root = Path(path)
     if not root.exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
-    files = Files(root, allow_pickle=allow_pickle, writable=writable)
+    files = Files(root, allow_pickle=allow_pickle, mmap=mmap, writable=writable)
     return _Nodes(files).record(root, (), 0)  # type: ignore[no-any-return]
 
 

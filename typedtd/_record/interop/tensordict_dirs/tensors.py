@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from ...._errors import brief
+from ...._formats.damage import blaming
 from ...._formats.safetensors import Damage, parse_shape
 from ...._leaves import Entry, Ragged, Shape
 from ...._leaves.partition import Partition
-from .files import Files, blaming
+from .files import Files
 from .layout import DATA, DTYPES, SHAPES
 
 _MAX_COMPONENTS = 1 << 28  # a sparse file can claim any number at no cost

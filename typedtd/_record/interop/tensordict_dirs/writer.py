@@ -11,8 +11,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ...._compat import has_storage
 from ...._errors import FileFormatError, brief, gather, mismatch
 from ...._formats import FilePath
+from ...._formats.maps import map_of
+from ...._formats.paths import local
 from ...._formats.safetensors import blocks
 from ...._leaves import Branch, Ragged, Rows, Shape, describe
 from ...._leaves.rows import map_rows, renest
@@ -38,11 +41,22 @@ def write(record: Core, path: FilePath) -> None:
     """
     record._check_deeply()
     plan = _record(record, 0)[1]
-    target = Path(os.path.realpath(path))  # through a link, not over it
+    target = Path(os.path.realpath(local(path)))  # through a link, not over it
+    _check_not_mapped_from(record, target)
     _check_replaceable(target)
     with replacing_directory(target) as draft:
         _create(draft, plan)
         _check_replaceable(target)
+
+
+def _check_not_mapped_from(record: Core, target: Path) -> None:
+    for tensor in filter(has_storage, record._tensors()):
+        mapped = map_of(tensor.untyped_storage())
+        if mapped and Path(os.path.realpath(mapped.path)).is_relative_to(target):
+            raise ValueError(
+                f"{target}: this record is mapped from it, so its writes are there already, and "
+                "replacing the directory would lose later ones. Save it elsewhere"
+            )
 
 
 def _check_replaceable(target: Path) -> None:

@@ -1,0 +1,106 @@
+"""A file holds what its name says, and a URL is not taken for a folder."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import Inner, refused
+
+import typedtd
+from typedtd import MemoryMappedTensor
+from typedtd._cli import main
+
+RECORD = Inner(x=torch.ones(3, 2))
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def written():
+    return list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "url", ["memory://x/a.safetensors", "s3://b/k", "simplecache::gs://b/a.csv", Path("s3://b/k")]
+)
+def test_urls(url):
+    for use in (
+        RECORD.save,
+        lambda path: RECORD.save(path, format="tensordict"),
+        RECORD.memmap,
+        RECORD.memmap_like,
+        RECORD.consolidate,
+        RECORD.to_h5,
+        Inner.writer,
+        Inner.open,
+        Inner.load,
+        Inner.load_memmap,
+        Inner.from_h5,
+        lambda path: MemoryMappedTensor.zeros(2, filename=path),
+        lambda path: MemoryMappedTensor.from_filename(path, torch.uint8, [1]),
+    ):
+        with refused("is a URL", error=ValueError):
+            use(url)
+    assert not written()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "validate URL",
+        "validate support:Inner URL",
+        "validate URL r.safetensors",
+        "inspect URL",
+        "infer URL",
+        "infer r.safetensors -o URL",
+        "generate URL",
+        "diff r.safetensors URL",
+        "convert URL out.npz",
+        "convert r.safetensors URL",
+        "convert r.safetensors URL/",
+        "migrate r.safetensors URL --schema support:Inner",
+        "stubs support --out URL",
+    ],
+)
+def test_urls_on_the_command_line(command, capsys):
+    RECORD.save("r.safetensors")
+    assert main(command.replace("URL", "memory://x/a.safetensors").split()) == 2
+    assert "is a URL" in capsys.readouterr().err
+    assert written() == [Path("r.safetensors")]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "r.h5 r.NPY r.pkl a.pt a.pth a.jsonl.zst a.safetensors.gz a.csv.part a.avro a.tar.xz".split(),  # noqa: SIM905
+)
+def test_the_name_of_a_format_that_is_not_written(name):
+    for write in (RECORD.save, RECORD.memmap):
+        with refused(name, "does not write this format", error=ValueError):
+            write(name)
+    assert not written()
+
+
+def test_other_writers_keep_to_their_own_names():
+    for write in (RECORD.memmap, RECORD.memmap_like, RECORD.to_h5):
+        with refused("its name says csv", error=ValueError):
+            write("a.csv")
+    assert not written()
+
+
+@pytest.mark.parametrize(
+    "name", ["r", "step.100", "lr0.01", "r.safetensors.tmp", "a.csv.safetensors"]
+)
+def test_names_of_record_files(name):
+    RECORD.save(name)
+    assert typedtd.load(name)["x"].equal(RECORD.x)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.jsonl.zst", "a.csv"])
+def test_a_record_file_loads_under_any_name(name):
+    RECORD.save("r")
+    Path("r").rename(name)
+    assert Inner.load(name).x.equal(RECORD.x)
+    with Inner.load_memmap(name) as mapped:
+        assert mapped.x.equal(RECORD.x)
