@@ -105,7 +105,8 @@ def temporary_path() -> str:
     return path
 
 
-def _private_map(descriptor: int, nbytes: int) -> torch.UntypedStorage:
+def private_map(descriptor: int, nbytes: int) -> torch.UntypedStorage:
+    """The start of an open file, copy-on-write. It may be larger than memory."""
     if sys.platform == "linux":  # which otherwise wants room for a copy of every page
         flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
         memory = mmap.mmap(descriptor, nbytes, flags=flags)
@@ -120,7 +121,7 @@ def private_storage(file: io.FileIO, nbytes: int) -> torch.UntypedStorage:
         storage = torch.UntypedStorage.from_file(os.fspath(file.name), False, nbytes)
         if identity_of(file.name) == identity_of(file.fileno()):
             return storage  # type: ignore[return-value]
-    return _private_map(file.fileno(), nbytes)  # it is larger than memory, or has been replaced
+    return private_map(file.fileno(), nbytes)  # it is larger than memory, or has been replaced
 
 
 def map_of(storage: torch.UntypedStorage) -> BareMap | None:
