@@ -1,4 +1,7 @@
 import json
+import runpy
+import shutil
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -52,10 +55,20 @@ class Step(TypedTensorDict, version=4):
     def nothing(old):
         return old
 """
+UNLOCKED = "its new version is not locked, and so would cover any break. Run `typedtd lock`"
+BROKEN = V1.replace("rew: X", 'rew: Annotated[Tensor, torch.int64, ""]')
+BREAK = "rew: dtype float32 became int64 (breaks code and stored data)"
 
 
 def write(source):
     Path("steps.py").write_text(HEAD + source)
+
+
+def errors_of(outcome):
+    status, output = outcome
+    errors = [line[9:] for line in output.splitlines() if line.startswith("  error: ")]
+    assert status == bool(errors)
+    return errors
 
 
 def classes():
@@ -99,9 +112,9 @@ def test_lock_change_check_migrate(run, monkeypatch):
             "Step(TypedTensorDict", "Step(TypedTensorDict, version=2"
         )
     )
-    assert run("check", "steps")[0] == 0
+    assert errors_of(run("check", "steps")) == [UNLOCKED]
     write(V3)
-    assert run("check", "steps")[0] == 0
+    assert errors_of(run("check", "steps")) == [UNLOCKED] * 2
     assert run("diff", "old.safetensors", "schemas/Step.json") == (0, "ok: no differences\n")
     assert (
         "inner.x: dtype float32 became int64" in run("diff", "schemas/Step.json", "steps:Step")[1]
@@ -128,6 +141,96 @@ def test_lock_change_check_migrate(run, monkeypatch):
         "scaled() to migrate version 1" in output,
         Path("bad.safetensors").exists(),
     ) == (1, True, False)
+
+
+def snapshots():
+    return {path.name: path.read_text() for path in Path("schemas").iterdir()}
+
+
+def test_lock_records_no_break_unless_it_is_forced(run):
+    write(V1)
+    run("lock", "steps")
+    before = snapshots()
+    write(BROKEN.replace("    x: X", "    x: X\n    y: X | None = None"))
+    outcome = run("lock", "steps")
+    assert errors_of(outcome) == [BREAK] and "--force" in outcome[1] and snapshots() == before
+    assert run("lock", "steps", "--force")[0] == run("check", "steps")[0] == 0
+
+    Path("schemas/Step.json").write_text('{"typedtd_snapshot": 1}')
+    status, output = run("lock", "steps")
+    assert (status, "--force" in output, run("lock", "steps", "--force")[0]) == (2, True, 0)
+
+
+def test_a_version_covers_one_lock(run):
+    write(V1)
+    run("lock", "steps")
+    write(V3)
+    assert run("lock", "steps")[0] == run("check", "steps")[0] == 0
+    for source in (
+        V3.replace("    total: X\n", ""),
+        V3.replace("@migration(from_version=1)\n    def rounded", "def rounded"),
+    ):
+        write(source)
+        assert run("lock", "steps")[0] == run("check", "steps")[0] == 1
+
+
+def commit():
+    settings = ["-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*settings, "commit", "--allow-empty", "-m", "a"]):
+        subprocess.run(["git", *command], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("inside", [".", "a [b]/c"])
+def test_check_against_a_commit(run, monkeypatch, tmp_path, inside):
+    commit()
+    (project := tmp_path / inside).mkdir(parents=True, exist_ok=True)
+    monkeypatch.chdir(project)
+    Path("pyproject.toml").write_text("[tool.typedtd]\ntargets = ['steps.py']")
+    write(V1)
+    run("lock")
+    status, output = run("check", "--against", "HEAD")
+    assert (status, "it is new" in output) == (0, True)
+    monkeypatch.chdir(tmp_path), commit(), monkeypatch.chdir(project)
+    assert run("check", "--against", "HEAD") == (0, "ok: 2 snapshots, also against HEAD\n")
+
+    write(BROKEN)
+    assert errors_of(run("check", "--against", "HEAD")) == [BREAK]
+    shutil.rmtree("schemas")
+    assert BREAK in errors_of(run("check", "--against", "HEAD"))
+    assert run("lock")[0] == run("check")[0] == 0
+    monkeypatch.chdir("schemas")
+    monkeypatch.setenv("GIT_DIR", str(tmp_path / ".git"))  # as in a hook
+    assert errors_of(run("check", "--against", "HEAD")) == [BREAK]
+    monkeypatch.chdir(project)
+    output = run("check", "--against", "HEAD", "--format", "github")[1]
+    assert output.startswith("::error file=steps.py,line=") and BREAK in output
+
+    write(V3)
+    assert run("lock", "--force")[0] == run("check", "--against", "HEAD")[0] == 0
+    write("class Inner(TypedTensorDict):\n    x: X\n")
+    Path("schemas/Step.json").unlink()
+    assert run("lock", "--force")[0] == run("check")[0] == 0
+    assert "its class is gone" in errors_of(run("check", "--against", "HEAD"))[0]
+
+
+def test_check_against_what_cannot_be_read(run, monkeypatch, tmp_path):
+    def reason(ref):
+        status, output = run("check", "steps", f"--against={ref}")
+        assert status == 2
+        return output
+
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    write(V1)
+    run("lock", "steps")
+    assert "not in a git repository" in reason("HEAD")
+    Path("schemas/Step.json").write_text('{"typedtd_snapshot": 1}')
+    commit()
+    run("lock", "steps", "--force")
+    assert "HEAD:schemas/Step.json: not a valid snapshot" in reason("HEAD").replace("\\", "/")
+    for ref in ("absent", "", "--all", "HEAD:steps.py", "HEAD..HEAD"):
+        assert "git has no commit" in reason(ref)
+    monkeypatch.setenv("PATH", "")
+    assert "needs git" in reason("HEAD")
 
 
 def test_a_rename_is_told_of_was(run):
@@ -274,6 +377,9 @@ def test_generate_reports_the_code_that_it_leaves_behind(run):
         "    def odd(cls, n): return n\n" + V3
     )
     assert "by hand: Model: the validator odd()" in run("generate", "steps:Model")[1]
+    assert run("generate", "steps:Model", "-o", "made.py")[0] == 0
+    with pytest.raises(NotImplementedError):
+        runpy.run_path("made.py")["Model"](n=1, batch_size=[]).validate()
     assert "by hand: Inner: the migration from version 1" in run("generate", "steps:Step")[1]
 
 

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import argparse
 import glob
-import inspect
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._contract import Change, changes, is_snapshot, locked_migrations, migrations_of
-from .._contract.changes import key_of, pairs_of
+from .._contract import is_snapshot
 from .._errors import FileFormatError, plural
-from .._schema import RecordSpec, Schema
 from .._typed import schema_of
+from .breaks import differences, finding, has_errors, has_new_version
+from .history import folder_at
 from .outcome import CannotRun, Exit
 from .project import add_targets, classes_and_folder, settings, working_in
 from .report import Finding, add_format, report
@@ -27,19 +24,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     add_targets(parser)
     add_format(parser)
+    text = "also compare with the snapshots of this commit, such as origin/main"
+    parser.add_argument("--against", metavar="GIT_REF", help=text)
 
 
 def run(arguments: argparse.Namespace) -> Exit:
     """Check, and report."""
     classes, folder = classes_and_folder(arguments)
-    findings = [
-        finding for name, cls in classes.items() for finding in _class(cls, folder / f"{name}.json")
-    ]
+    project = None if arguments.targets else settings()
+    has_all = bool(project and project[1]["targets"])
+    findings = [f for name, cls in classes.items() for f in _class(cls, folder / f"{name}.json")]
+    findings += _orphans(folder, classes, folder, "If that is meant, delete it") * has_all
     done = [plural(len(classes), "snapshot")]
-    if not arguments.targets and (project := settings()):
+    if (ref := arguments.against) is not None:
+        earlier = _since(ref, folder, classes, has_all)
+        findings = earlier + [each for each in findings if each not in earlier]
+        subjects = [each.subject for each in findings]
+        findings.sort(key=lambda each: subjects.index(each.subject))
+        done[0] += f", also against {ref}"
+    if project:
         root, table = project
-        if table["targets"]:
-            findings += _orphans(folder, classes)
         with working_in(root):
             findings += _stubs(table)
             files = [
@@ -47,86 +51,44 @@ def run(arguments: argparse.Namespace) -> Exit:
                 for target, patterns in table["data"].items()
                 for path in _matches(patterns)
             ]
-            findings += [finding for target, path in files for finding in _data(target, path)]
+            findings += [each for target, path in files for each in _data(target, path)]
         done += ["stubs"] * bool(table["stubs"]) + [plural(len(files), "data file")] * bool(files)
     return report(findings, arguments.format, f"ok: {', '.join(done)}")
 
 
-def _orphans(folder: Path, classes: dict[str, Any]) -> list[Finding]:
-    message = "its class is gone (breaks code and stored data). If that is meant, delete it"
+def _class(cls: Any, snapshot: Path) -> list[Finding]:
+    if not snapshot.exists():
+        return [finding(cls, "error", f"there is no snapshot {snapshot}. Run `typedtd lock`")]
+    found = list(differences(cls, snapshot))
+    if not found or has_errors(found):
+        return found
+    if has_new_version(snapshot_at(snapshot), schema_of(cls).to_dict()):
+        message = "its new version is not locked, and so would cover any break. Run `typedtd lock`"
+        return [*found, finding(cls, "error", message)]
+    return [*found, finding(cls, "notice", "Run `typedtd lock` to record this")]
+
+
+def _orphans(folder: Path, classes: dict[str, Any], shown: Path, remedy: str) -> list[Finding]:
+    message = f"its class is gone (breaks code and stored data). {remedy}"
     return [
-        Finding("error", str(path), message, str(path), 0, ("code", "data"))
+        Finding(
+            "error", str(shown / path.name), message, str(shown / path.name), 0, ("code", "data")
+        )
         for path in sorted(folder.glob("*.json"))
         if path.stem not in classes and is_snapshot(path)
     ]
 
 
-def _class(cls: Any, snapshot: Path) -> Iterator[Finding]:
-    file, line = _place(cls)
-
-    def finding(level: Any, message: str, breaks: Any = ()) -> Finding:
-        return Finding(level, cls.__name__, message, file, line, sorted(breaks))
-
-    if not snapshot.exists():
-        yield finding("error", f"there is no snapshot {snapshot}. Run `typedtd lock`")
-        return
-    old, new = snapshot_at(snapshot), schema_of(cls).to_dict()
-    found, remedies = list(changes(old, new)), []
-    for change in found:
-        owner = change.path[: change.depth]
-        remedy = _remedy(change, old, new, cls._schema, owner) if change.breaks else None
-        if remedy and remedy not in remedies:
-            remedies.append(remedy)
-        yield finding("error" if remedy else "notice", str(change), change.breaks)
-    for remedy in remedies:
-        # The remedy for stored data includes the one for code.
-        if sum(other.startswith(remedy) for other in remedies) == 1:
-            yield finding("notice", f"To go ahead, {remedy}; then run `typedtd lock`")
-    if remedies and all(any(f": {w}" in str(c) for c in found) for w in ("removed", "added")):
-        yield finding("notice", 'If a field was renamed, give it field(was="old name") instead')
-    if found and not remedies:
-        yield finding("notice", "Run `typedtd lock` to record this")
-    for message in _lost_migrations(cls, snapshot):
-        yield finding("error", message, ["data"])
-
-
-def _lost_migrations(cls: Any, snapshot: Path) -> Iterator[str]:
-    """Without its function, a version's files would load as they are."""
-    current = migrations_of(cls)
-    for name, versions in locked_migrations(snapshot).items():
-        for version in versions:
-            if name in current and version not in current[name]:
-                yield (
-                    f"{name}'s migration from version {version} was removed (breaks stored data). "
-                    "Restore it, or run `typedtd lock` if no such data is left"
-                )
-
-
-def _remedy(
-    change: Change, old: Any, new: Any, schema: Schema, path: tuple[str, ...]
-) -> str | None:
-    """What is missing, unless a class around the change has a new version and migrates to it."""
-    lacking = [v for v in range(old["version"], new["version"]) if v not in schema.migrations]
-    bumped, of_data = new["version"] > old["version"], "data" in change.breaks
-    if bumped and not (of_data and lacking):
-        return None
-    for was, now in pairs_of(old, new) if path else ():
-        if was and now and key_of(now) == path[0] and "schema" in was and "schema" in now:
-            spec = schema.fields[path[0]].spec
-            assert isinstance(spec, RecordSpec)
-            return _remedy(change, was["schema"], now["schema"], spec.cls._schema, path[1:])
-    steps = [f"give {schema.name} version={max(old['version'] + 1, new['version'])}"] * (not bumped)
-    if of_data:
-        first = lacking[0] if lacking else old["version"]
-        steps.append(f"add to {schema.name} a @typedtd.migration(from_version={first})")
-    return ", and ".join(steps)
-
-
-def _place(cls: type) -> tuple[str, int]:
-    try:
-        return os.path.relpath(inspect.getfile(cls)), inspect.getsourcelines(cls)[1]
-    except (OSError, TypeError, ValueError):
-        return "", 0
+def _since(ref: str, folder: Path, classes: dict[str, Any], has_all: bool) -> list[Finding]:
+    """What has changed since the snapshots of a commit, whatever has been locked meanwhile."""
+    findings = []
+    with folder_at(ref, folder) as old:
+        for name, cls in classes.items():
+            if (snapshot := old / f"{name}.json").exists():
+                findings += differences(cls, snapshot)
+            else:
+                findings.append(finding(cls, "notice", f"it is new: {folder} lacks it at {ref}"))
+        return findings + _orphans(old, classes, folder, f"It is there at {ref}") * has_all
 
 
 def _stubs(table: dict[str, Any]) -> list[Finding]:

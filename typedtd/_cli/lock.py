@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from .._contract import is_snapshot, migrations_of, snapshot_text
 from .._formats.atomic import replacing
 from .._typed import schema_of
+from .breaks import differences, has_errors
 from .outcome import CannotRun, Exit
 from .project import add_targets, classes_and_folder
+from .report import Finding, report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     add_targets(parser)
+    text = "also record a break that no new version covers, or replace a damaged snapshot"
+    parser.add_argument("--force", action="store_true", help=text)
 
 
 def run(arguments: argparse.Namespace) -> Exit:
-    """Write the snapshots that have changed."""
+    """Write the snapshots that have changed: all of them, or if one hides a break none."""
     classes, folder = classes_and_folder(arguments)
     texts = {
         folder / f"{name}.json": snapshot_text(schema_of(cls).to_dict(), migrations_of(cls))
@@ -27,12 +32,28 @@ def run(arguments: argparse.Namespace) -> Exit:
     for path in texts:
         if path.exists() and not is_snapshot(path):
             raise CannotRun(f"{path} is not a snapshot, and is left alone. Move it, or use --dir")
+    if not arguments.force and (breaks := _breaks(classes, folder)):
+        report(breaks, "text", "")
+        print("Nothing was written. To record these breaks as they are, pass --force")
+        return Exit.PROBLEM
     for path, text in texts.items():
         print(f"{path}: {'unchanged' if _holds(path, text) else 'written'}")
         if not _holds(path, text):
             with replacing(path) as file:
                 file.write(text.encode())
     return Exit.OK
+
+
+def _breaks(classes: dict[str, Any], folder: Path) -> list[Finding]:
+    findings: list[Finding] = []
+    for name, cls in classes.items():
+        path = folder / f"{name}.json"
+        try:
+            found = list(differences(cls, path)) if path.exists() else []
+        except CannotRun as error:
+            raise CannotRun(f"{error}. Restore it, or pass --force to replace it") from None
+        findings += found * has_errors(found)
+    return findings
 
 
 def _holds(path: Path, text: str) -> bool:
