@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, TypedDict
 
+import numpy as np
 import torch
 from typing_extensions import Unpack
 
+from .._compat import version_of
+from .._formats.maps import is_shared_storage
 from .joins import cat, stack
 from .pieces import Pieces
 
@@ -92,18 +96,34 @@ class Parallel(Pieces):
 
 def _tasks(fn: Any, parts: Any) -> Iterator[bytes]:
     """A pool waits for ever if a worker cannot unpickle its task, so `_run` does that itself."""
-    return (bytes(ForkingPickler.dumps((fn, part))) for part in parts)
+    return (bytes(ForkingPickler.dumps((fn, part, _copied(part)))) for part in parts)
+
+
+def _copied(part: Any) -> list[bool]:
+    """For each tensor, whether a worker gets a copy of it."""
+    return [
+        t.is_cpu and t.layout is torch.strided and not is_shared_storage(t.untyped_storage())
+        for t in part._tensors()
+    ]
 
 
 def _run(task: bytes) -> Any:
     try:
-        fn, part = ForkingPickler.loads(task)
+        fn, part, copied = ForkingPickler.loads(task)
     except (AttributeError, ImportError) as error:
         raise RuntimeError(
             f"a worker cannot import the function or the record's class ({error}). "
             "Define them in a module, or pass num_workers=0"
         ) from None
-    return fn(part)
+    copies = list(itertools.compress(part._tensors(), copied))
+    before = list(map(version_of, copies))
+    result = fn(part)
+    if result is None and list(map(version_of, copies)) != before:
+        raise RuntimeError(
+            "the function wrote in place to a worker's copy of its chunk, and returned nothing. "
+            "Return the chunk, or call share_memory_() or memmap_() first"
+        )
+    return result
 
 
 def _pool(count: int, options: Workers) -> Any:
@@ -119,4 +139,5 @@ def _start_worker(seed: Any, threads: int) -> None:
     with seed.get_lock():
         seed.value += 1
         torch.manual_seed(seed.value)
+        np.random.seed(seed.value % 2**32)
     torch.set_num_threads(threads)
