@@ -81,7 +81,7 @@ def _orphans(folder: Path, classes: dict[str, Any], shown: Path, remedy: str) ->
 
 def _since(ref: str, folder: Path, classes: dict[str, Any], has_all: bool) -> list[Finding]:
     """What has changed since the snapshots of a commit, whatever has been locked meanwhile."""
-    findings = []
+    findings: list[Finding] = []
     with folder_at(ref, folder) as old:
         for name, cls in classes.items():
             if (snapshot := old / f"{name}.json").exists():
