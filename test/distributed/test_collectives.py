@@ -1,5 +1,7 @@
 """Collectives and transfers among three real gloo ranks."""
 
+import enum
+import threading
 from typing import Annotated
 from unittest import mock
 
@@ -17,6 +19,7 @@ from typedtd import (
     Checkpointed,
     MessageError,
     MetaData,
+    NonTensor,
     TensorClass,
     TensorDict,
     TensorDictParams,
@@ -135,6 +138,30 @@ def test_classes(rank):
     renamed = declared(name=f"Score{rank}").zeros([2]) + 1
     renamed.all_reduce()
     assert renamed.x.tolist() == [3, 3] and type(renamed.broadcast(0)) is type(renamed)
+
+
+class Color(enum.Enum):
+    RED, BLUE = 1, 2
+
+
+class Painted(TypedTensorDict):
+    colors: NonTensor[Color]
+    main: Color
+
+
+@on_ranks
+def test_objects_arrive_as_their_types_or_not_at_all(rank):
+    color = Color.BLUE if rank else Color.RED
+    own = Painted(colors=[color], main=color, batch_size=[1]).to_tensordict()
+    for copy in (own.broadcast(1).broadcast(0), own.all_gather()[2], own.scatter(1, [own] * 3)):
+        assert copy["colors"][0] is copy["main"] is Color.BLUE
+    with refused("colors: expected a type that the receiver knows, found Color from rank 0"):
+        (own if rank < 2 else TensorDict()).broadcast(0)
+    with refused("found Color from rank 0"):
+        TensorDict().scatter(0, [TensorDict(), TensorDict(), own])
+    if rank < 2:
+        own.send(0) if rank else own.recv(1)
+        assert own["main"] is Color.BLUE
 
 
 @on_ranks
@@ -341,6 +368,18 @@ def test_waiting_outside_inference_mode(rank):
         works += own.isend((rank + 1) % 3, return_early=True)
         works += box.irecv((rank - 1) % 3, return_premature=True)
     assert all([work.wait() for work in works])
+    assert own["a"].tolist() == [3, 3] and box["a"].tolist() == [1, 1]
+
+
+@on_ranks
+def test_work_that_is_dropped_is_still_done(rank):
+    own, box = plain(a=torch.ones(2)), plain(a=torch.zeros(2))
+    own.isend((rank + 1) % 3, return_early=True)
+    box.irecv((rank - 1) % 3, return_premature=True)
+    own.all_reduce(async_op=True)
+    for thread in threading.enumerate():
+        if thread.name == "typedtd dropped work":
+            thread.join()
     assert own["a"].tolist() == [3, 3] and box["a"].tolist() == [1, 1]
 
 

@@ -4,6 +4,8 @@ import asyncio
 import importlib.util
 import os
 import sys
+from ipaddress import ip_address
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from servers import free_port
 from support import Inner, Mixed, assert_rows, ids_of, mixed, plain, refused
 
 from typedtd import MessageError, TensorDict, TensorDictPipe
+from typedtd._record.distributed import admission
 from typedtd._record.distributed.messages import encode
 
 
@@ -60,6 +63,13 @@ async def test_records_go_both_ways(near, far):
 
 
 @on_pipes()
+async def test_records_can_be_kept(near, far):
+    kept = [await passed(plain(a=torch.full([4], n)), near, far) for n in range(3)]
+    await passed(plain(a=torch.full([4], 9)), near, far, plain(a=torch.full([4], 0)))
+    assert [record["a"].tolist() for record in kept] == [[0] * 4, [1] * 4, [2] * 4]
+
+
+@on_pipes(reuse_buffer=True)
 async def test_the_buffer_is_reused_while_the_layout_holds(near, far):
     first = await passed(plain(a=torch.ones(4)), near, far)
     loss = (torch.ones(4, requires_grad=True) * first["a"]).sum()
@@ -71,7 +81,7 @@ async def test_the_buffer_is_reused_while_the_layout_holds(near, far):
     assert second["a"].tolist() == [0] * 4 and third["a"].tolist() == [1] * 5
 
 
-@on_pipes()
+@on_pipes(reuse_buffer=True)
 async def test_a_clone_keeps_its_ragged_lengths(near, far):
     def ragged(*lengths):
         return TensorDict({"a": list(torch.arange(4).split(lengths))}, [2, -1])
@@ -188,6 +198,98 @@ def test_without_an_event_loop(ucxx):
         mixed(ids_of(2, start=3)).send(near)
         assert own.recv(far) is own
     assert_rows(own, ids_of(2, start=3))
+
+
+@on_pipes()
+async def test_a_damaged_body(near, far):
+    header, descriptor, body = encode(plain(a=torch.ones(4))).frames()
+    body[0] ^= 1
+    for frame in (header, descriptor, body):
+        await near._endpoint.send(frame.numpy())
+    with refused("body is damaged", error=MessageError):
+        await far.arecv()
+    assert_rows(await passed(mixed(ids_of(2)), near, far), ids_of(2))
+
+
+# Who may connect
+
+
+def on_listener(**options):
+    """The body tries peers that are refused, and then gives the pipe of one that is taken."""
+
+    def decorate(body):
+        async def session(monkeypatch):
+            listening = asyncio.ensure_future(TensorDictPipe.listen(port := free_port(), **options))
+            await asyncio.sleep(0)
+            async with await body(port, monkeypatch) as near, await listening as far:
+                assert_rows(await passed(mixed(ids_of(2)), near, far), ids_of(2))
+
+        return lambda ucxx, monkeypatch: asyncio.run(asyncio.wait_for(session(monkeypatch), 20))
+
+    return decorate
+
+
+async def assert_turned_away(host, port, phrase, record=None):
+    async with await TensorDictPipe.connect(host, port) as pipe:
+        if record is not None:
+            await record.asend(pipe)
+        with refused("the listener has refused this end", phrase, error=RuntimeError):
+            await pipe.arecv()
+
+
+@on_pipes()
+async def test_ucx_tells_both_addresses(near, far):
+    assert list(map(str, admission.ends_of(far._endpoint))) == ["127.0.0.1"] * 2
+
+
+@on_listener()
+async def test_only_local_peers_by_default(port, monkeypatch):
+    with monkeypatch.context() as patch:
+        for ends in (("192.0.2.1", "192.0.2.2"), ("127.0.0.1", "192.0.2.2")):
+            patch.setattr(admission, "ends_of", mock.Mock(return_value=map(ip_address, ends)))
+            await assert_turned_away("127.0.0.1", port, "it came from 192.0.2.2")
+    return await TensorDictPipe.connect("127.0.0.1", port)
+
+
+@on_listener(host="127.0.0.1")
+async def test_a_named_host(port, monkeypatch):
+    other = asyncio.ensure_future(TensorDictPipe.listen(spare := free_port(), host="127.0.0.2"))
+    await asyncio.sleep(0)
+    await assert_turned_away("127.0.0.1", spare, "it came to 127.0.0.1")
+    assert other.cancel()
+    return await TensorDictPipe.connect("127.0.0.1", port)
+
+
+@on_listener(host="0.0.0.0")
+async def test_every_address(port, monkeypatch):
+    monkeypatch.setattr(admission, "ends_of", None)
+    return await TensorDictPipe.connect("127.0.0.1", port)
+
+
+@on_listener(secret="sesame")
+async def test_a_secret(port, monkeypatch):
+    monkeypatch.setattr(admission, "ends_of", None)  # a peer that has it may be anywhere
+    with refused("another secret", error=ConnectionError):
+        await TensorDictPipe.connect("127.0.0.1", port, secret="barley")
+    await assert_turned_away("127.0.0.1", port, "no secret", TensorDict())
+    with monkeypatch.context() as patch:
+        patch.setattr(admission, "PATIENCE", 0.05)
+        await assert_turned_away("127.0.0.1", port, "in time")
+    async with await TensorDictPipe.connect("127.0.0.1", port):  # it keeps none waiting
+        return await TensorDictPipe.connect("127.0.0.1", port, secret=b"sesame")
+
+
+@on_listener()
+async def test_a_second_peer(port, monkeypatch):
+    first = await TensorDictPipe.connect("127.0.0.1", port)
+    await assert_turned_away("127.0.0.1", port, "the pipe has its peer")
+    return first
+
+
+def test_bad_hosts_and_secrets():
+    for options, phrase in [({"host": ""}, "host is a name"), ({"secret": ""}, "secret is empty")]:
+        with refused(phrase, error=ValueError):
+            asyncio.run(TensorDictPipe.listen(0, **options))
 
 
 def test_a_missing_extra(monkeypatch):

@@ -12,7 +12,7 @@ from typedtd import MessageError, MetaData, TensorDict
 from typedtd._formats import wire
 from typedtd._record.distributed.messages import Reception, decode, encode
 
-GOLDEN = Path(__file__).parent / "golden" / "message-1.bin"
+GOLDEN = Path(__file__).parent / "golden"
 
 
 def sent(record):
@@ -38,8 +38,9 @@ def edited(change, record=None, **header):
     return first.packed() + text + wire.as_bytes(message.body)[:-8] + digest
 
 
-def test_the_golden_message():
-    assert_rows(received(GOLDEN.read_bytes(), Mixed), ids_of(3))
+@pytest.mark.parametrize("name", ["message-1.bin", "message-1-checked.bin"])
+def test_the_golden_messages(name):
+    assert_rows(received((GOLDEN / name).read_bytes(), Mixed), ids_of(3))
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -131,6 +132,14 @@ def test_every_truncation_is_refused():
     for length in range(len(GOOD)):
         with pytest.raises(MessageError):
             received(GOOD[:length])
+
+
+def test_every_flipped_bit_is_refused():
+    for at in range(8 * len(GOOD)):
+        data = bytearray(GOOD)
+        data[at // 8] ^= 1 << at % 8
+        with pytest.raises(MessageError):
+            received(bytes(data))
 
 
 def test_damage_that_shows_on_decoding():

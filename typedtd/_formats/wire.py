@@ -32,11 +32,13 @@ ON_DEVICE: Final = 2
 """The body travels in the accelerator's memory."""
 DOUBTFUL: Final = 4
 """A receiver with the sender's schema may still refuse it."""
+CHECKED: Final = 8
+"""The header has the body's checksum."""
 
 DIGEST_BYTES: Final = 8
 NOTHING: Final = bytes(DIGEST_BYTES)
 
-_FIELDS = struct.Struct("<4sHHQQ8s8s4x")
+_FIELDS = struct.Struct("<4sHHQQ8s8sI")
 HEADER_BYTES: Final = _FIELDS.size + 4
 
 _CACHED_BYTES = 1 << 18
@@ -57,6 +59,14 @@ class Header(NamedTuple):
     """Of the descriptor."""
     schema: bytes = NOTHING
     """A fingerprint; zeros for a plain record."""
+    checksum: int = 0
+    """The CRC-32 of the body, if it is `CHECKED`."""
+
+    def with_checksum(self, body: Tensor) -> Header:
+        """This header for a body in host memory. Reading another would stall its device."""
+        if self.flags & (ON_DEVICE | FAILED):
+            return self
+        return self._replace(flags=self.flags | CHECKED, checksum=zlib.crc32(body.numpy().data))
 
     def packed(self) -> bytes:
         """As it is sent."""
@@ -92,6 +102,11 @@ class Header(NamedTuple):
         """Refuse another descriptor than the one announced."""
         if digest_of(descriptor) != self.digest:
             raise Damage("its descriptor is truncated or damaged: it fails its checksum")
+
+    def check_body(self, body: Tensor) -> None:
+        """Refuse another body than the one announced."""
+        if self.flags & CHECKED and zlib.crc32(body.numpy(force=True).data) != self.checksum:
+            raise Damage("its body is damaged: it fails its checksum")
 
     def plan(self, descriptor: bytes) -> Plan:
         """The descriptor that follows this header, checked."""

@@ -54,7 +54,7 @@ class Distributed(Core):
         Of the other ranks' records only the class and the device count, so they may be empty.
         """
         place = self._device if device is None else device
-        return collectives.broadcast(self, self._kin, src, group, place, max_bytes)  # type: ignore[no-any-return]
+        return collectives.broadcast(self, src, group, place, max_bytes)  # type: ignore[no-any-return]
 
     def all_gather(
         self, *, group: ProcessGroup | None = None, max_bytes: int = MAX_BYTES
@@ -73,7 +73,7 @@ class Distributed(Core):
     ) -> Self:
         """This rank's one of the records that `src` gives, as a record of this class."""
         place = self._device if device is None else device
-        return collectives.scatter(self._kin, src, tensordicts, group, place, max_bytes)  # type: ignore[no-any-return]
+        return collectives.scatter(self, src, tensordicts, group, place, max_bytes)  # type: ignore[no-any-return]
 
     def gather_and_stack(
         self, dst: int, group: ProcessGroup | None = None, *, max_bytes: int = MAX_BYTES
@@ -286,7 +286,7 @@ class Distributed(Core):
         """
         if use_broadcast:
             peers = groups.Group(group)
-            collectives.broadcast(self, self._kin, peers.ranks()[peers.rank], group, None, 2**62)
+            collectives.broadcast(self, peers.ranks()[peers.rank], group, None, 2**62)
         elif dst is None:
             raise ValueError("give dst, or use_broadcast=True")
         else:
@@ -305,7 +305,7 @@ class Distributed(Core):
         """A new record of what `init_remote`, or `send`, sends, whatever its size."""
         wanted = getattr(cls, "_dense_class", cls)
         if use_broadcast:
-            return collectives.broadcast(None, wanted, src, group, device, max_bytes)  # type: ignore[no-any-return]
+            return collectives.broadcast(wanted, src, group, device, max_bytes)  # type: ignore[no-any-return]
         place = None if device is None else to_device(device)
         return transfers.Link("src", src, None, group, 0).receive(wanted, place, max_bytes)  # type: ignore[no-any-return]
 
@@ -320,7 +320,7 @@ class Distributed(Core):
 
 def _handed_over(work: Work, early: bool) -> list[Work] | None:
     if early:
-        return [work]
+        return [work._in_other_hands()]
     work.wait()
     return None
 

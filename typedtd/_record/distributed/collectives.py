@@ -32,13 +32,15 @@ class _Transfer:
         self,
         name: str,
         group: Any,
-        wanted: Any,
+        receiver: Any,
         limit: int,
         root: tuple[str, Any] | None,
         device: Device | None,
         make: Callable[[Group, bool], list[Message]],
     ) -> None:
-        """`make` gives this rank's messages, and hears whether it is the root."""
+        """`receiver` is a record or a class. `make` gives this rank's messages."""
+        self.receiver = None if isinstance(receiver, type) else receiver
+        wanted = receiver if isinstance(receiver, type) else receiver._kin
         self.name, self.group, self.wanted, self._known = name, Group(group), wanted, _recent
 
         def prepare() -> tuple[Offer, list[Message]]:
@@ -100,7 +102,7 @@ class _Transfer:
         """What a sender's body stands for."""
         is_own = self.messages and body is self.messages[0].body
         tensors = self.messages[0].tensors if is_own else plan.arrangement.views(body)
-        return decode(plan, tensors, self.wanted, self.source(sender), self.device)
+        return decode(plan, tensors, self.wanted, self.source(sender), self.device, self.receiver)
 
     def accepted(self, step: Callable[[], Any]) -> Any:
         """The result of decoding. It takes a round if any rank could refuse what it was sent."""
@@ -124,15 +126,13 @@ def _is_safe(ballots: list[Ballot]) -> bool:
     return all([b.header.schema == schema and not b.header.flags & wire.DOUBTFUL for b in ballots])
 
 
-def broadcast(
-    record: Any, wanted: Any, src: Any, group: Any, device: Device | None, limit: int
-) -> Any:
-    """The source's record, on every rank."""
+def broadcast(record: Any, src: Any, group: Any, device: Device | None, limit: int) -> Any:
+    """The source's record, on every rank. The others may give just a class."""
 
     def make(group: Group, is_root: bool) -> list[Message]:
         return [encode(record, group.carrier)] if is_root else []
 
-    transfer = _Transfer("broadcast", group, wanted, limit, ("src", src), device, make)
+    transfer = _Transfer("broadcast", group, record, limit, ("src", src), device, make)
     plan, root = transfer.plans()[transfer.root], transfer.root
     body = transfer.group.broadcast(transfer.body(), root)
     return transfer.accepted(lambda: transfer.record(plan, body, root))
@@ -144,7 +144,7 @@ def all_gather(record: Any, group: Any, limit: int) -> Any:
     def make(group: Group, is_root: bool) -> list[Message]:
         return [encode(record, group.carrier)]
 
-    transfer = _Transfer("all_gather", group, record._kin, limit, None, record._device, make)
+    transfer = _Transfer("all_gather", group, record, limit, None, record._device, make)
     plans = transfer.plans()
     bodies = transfer.group.all_gather(transfer.body())
     return transfer.accepted(
@@ -153,7 +153,7 @@ def all_gather(record: Any, group: Any, limit: int) -> Any:
 
 
 def scatter(
-    wanted: Any, src: Any, records: Any, group: Any, device: Device | None, limit: int
+    receiver: Any, src: Any, records: Any, group: Any, device: Device | None, limit: int
 ) -> Any:
     """This rank's one of the source's records."""
 
@@ -166,7 +166,7 @@ def scatter(
             )
         return [encode(record, group.carrier) for record in records] if is_root else []
 
-    transfer = _Transfer("scatter", group, wanted, limit, ("src", src), device, make)
+    transfer = _Transfer("scatter", group, receiver, limit, ("src", src), device, make)
     peers, root, messages = transfer.group, transfer.root, transfer.messages
     heads = [wire.as_buffer(message.header.packed() + message.descriptor) for message in messages]
     size = wire.HEADER_BYTES + transfer.ballots[root].header.descriptor_bytes
@@ -193,7 +193,7 @@ def gather_and_stack(record: Any, dst: Any, group: Any, limit: int) -> Any:
             raise mismatch(expected, describe(record))
         return [] if is_root else [encode(record, group.carrier)]
 
-    transfer = _Transfer("gather_and_stack", group, record._kin, limit, ("dst", dst), None, make)
+    transfer = _Transfer("gather_and_stack", group, record, limit, ("dst", dst), None, make)
     peers, plans = transfer.group, transfer.plans()
     bodies = peers.gather(transfer.body(), transfer.root) if plans else []
 

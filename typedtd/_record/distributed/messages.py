@@ -24,6 +24,7 @@ from ..._schema import Intake, RecordSpec, Schema
 from ..core import Core, new, to_names
 from . import registry
 from .classes import class_for, identity_of
+from .objects import restored, undeclared_objects
 from .structure import IMMUTABLE, by_structure, is_uneven, parted
 
 CPU = torch.device("cpu")
@@ -51,7 +52,8 @@ class Message(NamedTuple):
 
     def frames(self, control: torch.device = CPU) -> list[Tensor]:
         """What to send to one peer, in order."""
-        header, descriptor = map(wire.as_buffer, (self.header.packed(), self.descriptor))
+        first = self.header.with_checksum(self.body).packed()
+        header, descriptor = map(wire.as_buffer, (first, self.descriptor))
         frames = wire.frames_of(descriptor.to(control))
         return [header.to(control), *frames, *wire.frames_of(self.body)]
 
@@ -75,6 +77,8 @@ class _ClassPacker(Packer):
         if declared and not (isinstance(spec, RecordSpec) and spec.cls._schema):
             node["class"] = identity_of(branch._kin).data
         if declared and (declared.check_values or (path and "class" in node)):
+            self.flags = wire.DOUBTFUL
+        if undeclared_objects(node, declared):
             self.flags = wire.DOUBTFUL
         return node
 
@@ -180,30 +184,51 @@ def checked_limit(max_bytes: Any) -> int:
 class _ClassUnpacker(Unpacker):
     """Makes records of the nodes that name a class, and of the outermost ones."""
 
-    def __init__(self, plan: Plan, tensors: Sequence[Tensor], wanted: Any, where: str) -> None:
+    def __init__(
+        self, plan: Plan, tensors: Sequence[Tensor], wanted: Any, where: str, receiver: Any
+    ) -> None:
         super().__init__(Contents(plan, tensors), None)
+        self._receiver = receiver
         self._wanted, self._where, self._depth = wanted, where, int(plan.stack is not None)
 
     def record(self, node: Any, path: Path, schema: Schema | None, parent: Shape) -> Any:
         is_outermost = len(path) == self._depth
         if not is_outermost and (schema is not None or "class" not in node or not path):
-            return super().record(node, path, schema, parent)
+            return self._tree(node, path, schema, parent)
         cls = class_for(
             node.get("class"), self._wanted if is_outermost else Core._plain, self._where
         )
-        tree = super().record(node, path, cls._schema, parent)
+        tree = self._tree(node, path, cls._schema, parent)
         return cls._adopt(tree, tree._batch, Intake())
+
+    def _tree(self, node: Any, path: Path, schema: Schema | None, parent: Shape) -> Any:
+        tree: Any = super().record(node, path, schema, parent)
+        for key, child in undeclared_objects(node, schema).items():
+            place = (*path, key)
+            tree._data[key] = restored(
+                self, child, place, tree._data[key], self._receiver, self._where
+            )
+        return tree
 
 
 def decode(
-    plan: Plan, tensors: Sequence[Tensor], wanted: Any, where: str, device: torch.device | None
+    plan: Plan,
+    tensors: Sequence[Tensor],
+    wanted: Any,
+    where: str,
+    device: torch.device | None,
+    receiver: Any = None,
 ) -> Any:
-    """A record around a body's tensors, for a receiver of the class `wanted`."""
+    """A record around a body's tensors, for a receiver of the class `wanted`.
+
+    The `receiver` itself, if there is one, tells the types of objects that no class declares.
+    """
     generation, builder = plan.builders.get(wanted, (-1, None))
     if generation == registry.generation and builder is not None:
         record = builder.build(tensors)
     else:
-        generation, unpacker = registry.generation, _ClassUnpacker(plan, tensors, wanted, where)
+        generation = registry.generation
+        unpacker = _ClassUnpacker(plan, tensors, wanted, where, receiver)
         with explaining(where):
             record = unpacker.whole(plan.root, None)
             record = record if plan.stack is None else _restacked(record, plan.stack)
@@ -320,6 +345,7 @@ class Reception:
             self.is_over = True
             if wire.as_bytes(seal) != plan.digest:
                 raise Damage(f"its body is truncated: it lacks some of {plan.body_bytes:,} bytes")
+            header.check_body(self.body)
 
 
 def _drain(nbytes: int, device: torch.device) -> Iterator[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib
+import logging
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -16,8 +17,9 @@ from ..._errors import LockedError, MessageError, ValidationError, missing_extra
 from ..._formats.wire import MAX_BYTES, Plan, empty_buffer
 from ..._leaves import run
 from ..core import Core, Device, to_device
+from .admission import Gate, checked_secret, introduce
 from .classes import class_for
-from .messages import Reception, checked_limit, decode, encode, explaining
+from .messages import Reception, checked_limit, decode, encode, explaining, failure
 from .structure import overwriting
 
 if TYPE_CHECKING:
@@ -44,6 +46,8 @@ class TensorDictPipe:
         consolidated: Has no effect: a record always travels as one buffer.
         listener: Closed with the pipe.
         max_bytes: The largest message to accept.
+        reuse_buffer: Receive each message into the memory of the last one of its layout. That
+            saves an allocation, and overwrites the record that was received before.
     """
 
     def __init__(
@@ -53,43 +57,87 @@ class TensorDictPipe:
         consolidated: bool = True,
         listener: Any = None,
         max_bytes: int = MAX_BYTES,
+        reuse_buffer: bool = False,
     ) -> None:
         self._endpoint, self._listener, self._limit = endpoint, listener, checked_limit(max_bytes)
         self._sending, self._receiving = asyncio.Lock(), asyncio.Lock()
         self._arriving: asyncio.Future[Reception] | None = None
         self._wanted: Any = None
         """The class to receive as, while a call is waiting."""
+        self._reuses = reuse_buffer
         self._forms: Any = None
         self._buffer = empty_buffer(0)
         self._tensors: list[Tensor] = []
 
     @classmethod
     async def connect(
-        cls, host: str, port: int, *, consolidated: bool = True, max_bytes: int = MAX_BYTES
+        cls,
+        host: str,
+        port: int,
+        *,
+        secret: str | bytes | None = None,
+        consolidated: bool = True,
+        max_bytes: int = MAX_BYTES,
+        reuse_buffer: bool = False,
     ) -> Self:
-        """A pipe to a process that listens."""
-        limit, ucxx = checked_limit(max_bytes), _ucxx()
+        """A pipe to a process that listens, with its `secret` if it has one."""
+        limit, key, ucxx = checked_limit(max_bytes), checked_secret(secret), _ucxx()
         try:
-            return cls(await ucxx.create_endpoint(host, port), max_bytes=limit)
-        except ucxx.exceptions.UCXError as error:
+            async with contextlib.AsyncExitStack() as on_failure:
+                endpoint = await ucxx.create_endpoint(host, port)
+                on_failure.push_async_callback(endpoint.close)
+                try:
+                    if key is not None:
+                        await introduce(endpoint, key)
+                except ucxx.exceptions.UCXError as error:
+                    raise PermissionError(
+                        f"the listener has refused this end, or has no secret ({error})"
+                    ) from None
+                on_failure.pop_all()
+        except (ucxx.exceptions.UCXError, PermissionError) as error:
             raise ConnectionError(f"cannot connect to {host}:{port}: {error}") from error
+        return cls(endpoint, max_bytes=limit, reuse_buffer=reuse_buffer)
 
     @classmethod
     async def listen(
-        cls, port: int, *, consolidated: bool = True, max_bytes: int = MAX_BYTES
+        cls,
+        port: int,
+        *,
+        host: str | None = None,
+        secret: str | bytes | None = None,
+        consolidated: bool = True,
+        max_bytes: int = MAX_BYTES,
+        reuse_buffer: bool = False,
     ) -> Self:
-        """A pipe to the first process that connects. UCXX listens on every interface."""
-        limit, first = checked_limit(max_bytes), asyncio.get_running_loop().create_future()
+        """A pipe to the first process that connects and is taken. Others are turned away.
+
+        Without `host` and `secret`, it takes only connections to localhost.
+
+        Args:
+            port: The port to listen on.
+            host: Take whoever connects to this address of the machine; with `"0.0.0.0"`, to any.
+            secret: Take only a peer that gives `connect` the same, from wherever `host` allows.
+            consolidated: Has no effect.
+            max_bytes: The largest message to accept.
+            reuse_buffer: See the class.
+        """
+        limit, gate, ucxx = checked_limit(max_bytes), Gate.of(host, secret), _ucxx()
+        first = asyncio.get_running_loop().create_future()
 
         async def accept(endpoint: Any) -> None:
-            if first.done():
-                await endpoint.close()
+            try:
+                if not first.done():
+                    await gate.check(endpoint)
+                if first.done():
+                    raise PermissionError("the pipe has its peer")
+            except (ucxx.exceptions.UCXError, PermissionError) as reason:
+                await _turn_away(endpoint, reason)
             else:
                 first.set_result(endpoint)
 
-        listener = _ucxx().create_listener(accept, port)
+        listener = ucxx.create_listener(accept, port)
         try:
-            return cls(await first, listener=listener, max_bytes=limit)
+            return cls(await first, listener=listener, max_bytes=limit, reuse_buffer=reuse_buffer)
         except BaseException:
             listener.close()
             raise
@@ -123,7 +171,7 @@ class TensorDictPipe:
         if self._wanted is not None:
             with explaining(_WHERE):  # before the last record is overwritten for nothing
                 class_for(plan.root.get("class"), self._wanted, _WHERE)
-        if plan.arrangement.forms != self._forms:
+        if not self._reuses or plan.arrangement.forms != self._forms:
             with torch.inference_mode(False):
                 self._buffer = empty_buffer(plan.body_bytes)
                 self._forms, self._tensors = plan.arrangement.forms, []
@@ -169,6 +217,20 @@ class TensorDictPipe:
             )
         return arriving.result().plan
 
+    def _received(self, plan: Plan) -> list[Tensor]:
+        """The tensors of the message that is in the buffer."""
+        if not self._tensors:
+            with torch.inference_mode(False):
+                self._tensors = plan.arrangement.views(self._buffer)
+        if not self._reuses:
+            tensors, self._tensors, self._buffer = self._tensors, [], empty_buffer(0)
+            return tensors
+        # New objects, as a user may set requires_grad on one, with the same version counters.
+        tensors = [tensor.detach() for tensor in self._tensors]
+        for at in plan.offsets:  # a record's clones share these, so they must never change
+            tensors[at] = tensors[at].clone()
+        return tensors
+
     @overload
     async def arecv(self, td: None = None, *, device: Device | None = None) -> TensorCollection: ...
     @overload
@@ -176,8 +238,7 @@ class TensorDictPipe:
     async def arecv(self, td: Any = None, *, device: Device | None = None) -> Any:
         """The next record. If this is cancelled, the next call gets that record.
 
-        It is written into `td` if it fits there. Otherwise its tensors are views of the pipe's
-        buffer, which the next message of the same layout overwrites: clone what you keep.
+        It is written into `td` if it fits there, and is otherwise a new record.
 
         Args:
             td: A record to receive into, whose class the sender's must agree with.
@@ -188,14 +249,7 @@ class TensorDictPipe:
         place = None if device is None else to_device(device)
         async with self._receiving:
             plan = await self._next(wanted := Core._plain if td is None else td._kin)
-            if not self._tensors:
-                with torch.inference_mode(False):
-                    self._tensors = plan.arrangement.views(self._buffer)
-            # New objects, as a user may set requires_grad on one, with the same version counters.
-            tensors = [tensor.detach() for tensor in self._tensors]
-            for at in plan.offsets:  # a record's clones share these, so they must never change
-                tensors[at] = tensors[at].clone()
-            record = decode(plan, tensors, wanted, _WHERE, None)
+            record = decode(plan, self._received(plan), wanted, _WHERE, None, td)
         if td is not None:
             with contextlib.suppress(ValidationError, LockedError), torch.no_grad():
                 run(overwriting(td, record, _WHERE))
@@ -244,6 +298,15 @@ class TensorDictPipe:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+
+async def _turn_away(endpoint: Any, reason: Exception) -> None:
+    """Close a connection, and say why: in the log, and to the peer if it receives."""
+    logging.getLogger("typedtd").warning("a pipe's listener has refused a peer: %s", reason)
+    with contextlib.suppress(_ucxx().exceptions.UCXError):
+        for frame in failure(RuntimeError(f"the listener has refused this end: {reason}")).frames():
+            await endpoint.send(frame.numpy())
+    await endpoint.close()
 
 
 def _blocking(call: Coroutine[Any, Any, _T], name: str) -> _T:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
@@ -18,7 +19,7 @@ from .structure import overwriting
 
 
 class Work:
-    """A transfer or a reduction that has been started. Keep it until `wait` has returned."""
+    """A transfer or a reduction that has been started. If it is dropped, a thread waits for it."""
 
     def __init__(self, finish: Callable[[], object]) -> None:
         self._finish: Callable[[], object] | None = finish
@@ -26,6 +27,14 @@ class Work:
         self._waiting = threading.Lock()
         self._is_inference = torch.is_inference_mode_enabled()
         """Whether it was started in inference mode, whose tensors can be written only there."""
+        self._orphaning: weakref.finalize[Any, Any] | None = None
+
+    def _in_other_hands(self) -> Work:
+        """A handle for a user, who may never wait."""
+        handle = Work(self.wait)
+        handle._orphaning = weakref.finalize(handle, _adopt, self)
+        handle._orphaning.atexit = False
+        return handle
 
     def wait(self) -> bool:
         """Block until it is over, write what has arrived, and raise if it has failed."""
@@ -37,9 +46,15 @@ class Work:
                 except Exception as error:
                     self._error = error
                 self._finish = None  # not after an interrupt, which leaves it to be waited for
+                if self._orphaning is not None:
+                    self._orphaning.detach()
         if self._error is not None:
             raise self._error
         return True
+
+
+def _adopt(work: Work) -> None:
+    threading.Thread(target=work.wait, name="typedtd dropped work", daemon=True).start()
 
 
 _lock = threading.Lock()
@@ -116,9 +131,11 @@ class Link:
             take()
         return future
 
-    def _record(self, reception: Reception, wanted: Any, device: torch.device | None) -> Any:
+    def _record(
+        self, reception: Reception, wanted: Any, device: torch.device | None, receiver: Any = None
+    ) -> Any:
         tensors = reception.plan.arrangement.views(reception.body)
-        return decode(reception.plan, tensors, wanted, self._where, device)
+        return decode(reception.plan, tensors, wanted, self._where, device, receiver)
 
     def receive(self, wanted: Any, device: torch.device | None, limit: int) -> Any:
         """A new record."""
@@ -129,7 +146,7 @@ class Link:
         future = self._start(limit, in_background)
 
         def finish() -> None:
-            source = self._record(future.result(), record._kin, None)
+            source = self._record(future.result(), record._kin, None, record)
             steps = overwriting(record, source, self._where)
             with torch.no_grad():
                 run(steps)
