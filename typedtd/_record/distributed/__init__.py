@@ -1,4 +1,4 @@
-"""Records between processes: collectives and transfers on `torch.distributed`, and UCXX pipes."""
+"""Records between processes: collectives, transfers, parallel modules, checkpoints and pipes."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from typing_extensions import Self
 
-from ..._compat import show_to_ddp
 from ..._formats.header import MAX_BYTES
 from ..._layers import on_first_use
 from ..core import Core, Device, to_device
-from . import registry
+from . import hooks, registry  # noqa: F401 (the hooks install themselves)
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, ReduceOp
@@ -329,11 +328,3 @@ def _checked_pipe(given: object) -> Any:
     if not isinstance(given, pipe.TensorDictPipe):
         raise TypeError(f"expected a TensorDictPipe, not {type(given).__name__}")
     return given
-
-
-def _moved(record: Core, device: Device) -> Core:
-    place = to_device(device)
-    return record if all([t.device == place for t in record._tensors()]) else record._moved(place)
-
-
-show_to_ddp(Core, _moved)

@@ -1,4 +1,4 @@
-"""The only module that touches private torch APIs."""
+"""The only package that touches private torch APIs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch._functorch.apis
-import torch.distributed.utils
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.multiprocessing import reductions
@@ -49,7 +48,6 @@ __all__ = [
     "run_while_tracing",
     "shared_bytes",
     "shares_memory",
-    "show_to_ddp",
     "storage_of",
     "submodules",
     "tree_flatten",
@@ -207,30 +205,6 @@ def group_backends(group: Any) -> dict[str, str]:
     if not hasattr(group, "_device_types"):  # a bare backend, such as ProcessGroupGloo
         return {"cuda" if group.name() == "nccl" else "cpu": group.name()}
     return {device.type: group._get_backend(device).name() for device in group._device_types}
-
-
-def show_to_ddp(cls: type, move: Callable[[Any, torch.device], Any]) -> None:
-    """Have `DistributedDataParallel` find and move the tensors in a class's pytrees.
-
-    It looks only into lists, dicts and dataclasses. With `find_unused_parameters` it would take
-    every parameter behind another output for unused, and with `device_ids` leave an input behind.
-    """
-    ddp: Any = torch.nn.parallel.distributed
-    utils: Any = torch.distributed.utils
-    earlier_find, earlier_to = ddp._find_tensors, utils._recursive_to
-
-    def is_ours(value: Any) -> bool:
-        return isinstance(value, cls)
-
-    def find_tensors(obj: Any) -> Any:
-        return earlier_find(tree_leaves(obj) if is_ours(obj) else obj)
-
-    def recursive_to(inputs: Any, target_device: torch.device, *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_ours, tree_leaves(inputs, is_ours))):
-            inputs = tree_map_only(cls, lambda record: move(record, target_device), inputs, is_ours)
-        return earlier_to(inputs, target_device, *args, **kwargs)
-
-    ddp._find_tensors, utils._recursive_to = find_tensors, recursive_to
 
 
 class _VmapState(threading.local):
