@@ -310,6 +310,35 @@ def test_replicate(rank):
     assert_trains_alike(lambda: replicate(Net(), find_unused_parameters=True), "typed", rank)
 
 
+class Brief(TypedTensorDict):
+    x: Annotated[Tensor, torch.bfloat16, ""]
+
+
+class Richer(Inner):
+    y: Annotated[Tensor, torch.float32, ""]
+
+
+class Parent(TypedTensorDict):
+    brief: Brief
+    inner: Inner
+
+
+class Chain(TypedTensorDict):
+    x: Annotated[Tensor, torch.float32, ""]
+    next: "Chain | None" = None
+
+
+def test_a_cast_record_fits_its_class():
+    def cast(record):
+        return torch.distributed.utils._cast_forward_inputs(torch.bfloat16, record)[0][0].validate()
+
+    parent = cast(Parent(brief=Brief.zeros([2]), inner=Richer.zeros([2])))
+    assert isinstance(parent, Parent) and (parent + 1).inner.y.dtype is torch.bfloat16
+    assert type(cast(Brief.zeros([2]))) is Brief
+    chain = cast(Chain(x=torch.ones(2), next=Chain(x=torch.ones(2))))
+    assert type(chain) is TensorDict and chain["next", "x"].dtype is torch.bfloat16
+
+
 def test_ddp_casts_inputs():
     args, kwargs = torch.distributed.utils._cast_forward_inputs(
         torch.bfloat16, Inner.zeros([2]), k=[TensorDict(a=1.0, n=1)]

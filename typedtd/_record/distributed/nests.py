@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from ..._leaves import Entry, as_leaf
-from ..core import Core, new
-from .precision import class_that_holds
+from ..core import Core
+from .precision import holding
 
 Place: TypeAlias = tuple[Any, ...]
 """The keys, positions and field names that lead to a value."""
@@ -83,8 +83,7 @@ def around(record: Any, tensors: Iterator[Tensor]) -> Any:
             return around(entry, tensors)
         return entry if as_leaf(entry)._payload() is None else entry._with_payload(next(tensors))
 
-    data = {key: entry_for(entry) for key, entry in record._data.items()}
-    result = new(class_that_holds(record._kin, data), data, record._batch, record._derived_traits())
+    result = holding(record, {key: entry_for(entry) for key, entry in record._data.items()})
     if record._device is not None and (devices := {t.device for t in result._tensors()}):
         result._change_traits(device=devices.pop() if len(devices) == 1 else None)
     return result

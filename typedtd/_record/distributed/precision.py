@@ -18,15 +18,40 @@ from ..core import Core, new
 _making = threading.RLock()
 
 
-def class_that_holds(cls: Any, data: Mapping[str, Entry]) -> Any:
-    """The declared class if it admits these entries' dtypes, and otherwise `floating` of it."""
-    if cls._schema is None:
-        return cls
-    cls = _declared(cls)
-    for key, field in cls._schema.fields.items():
-        if key in data and not _admits(field.spec, data[key]):
-            return floating(cls)
-    return cls
+def holding(record: Any, data: dict[str, Entry]) -> Any:
+    """A record like another, of other entries: of the declared class if that admits their dtypes.
+
+    Otherwise it is of the `floating` class, or if that cannot be, plain.
+    """
+    cls = _declared(record._kin)
+    if not _fit(cls, data):
+        cls, data = floating(cls), _floating_children(cls, data)
+        cls = cls if _fit(cls, data) else Core._plain
+    return new(cls, data, record._batch, record._derived_traits())
+
+
+def _fit(cls: Any, data: Mapping[str, Entry]) -> bool:
+    fields = cls._schema.fields if cls._schema else {}
+    return all([_admits(field.spec, data[key]) for key, field in fields.items() if key in data])
+
+
+def _floating_children(cls: Any, data: Mapping[str, Entry]) -> dict[str, Entry]:
+    """Entries whose declared records are of the `floating` classes, even if none was cast."""
+
+    def loosened(record: Any) -> Any:
+        if record._members:
+            return record._around(list(map(loosened, record._members)))
+        if record._schema is None or (own := floating(_declared(record._kin))) is record._kin:
+            return record
+        entries = _floating_children(own, record._data)
+        return new(own, entries, record._batch, record._derived_traits())
+
+    specs = {key: field.spec for key, field in cls._schema.fields.items()}
+    return {k: loosened(e) if _is_typed(specs.get(k)) else e for k, e in data.items()}
+
+
+def _is_typed(spec: Any) -> bool:
+    return isinstance(spec, RecordSpec) and spec.cls._schema is not None
 
 
 def in_declared_dtypes(cls: Any, entries: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -51,7 +76,8 @@ def _declared(cls: Any) -> Any:
 
 def _admits(spec: Any, entry: Any) -> bool:
     if isinstance(spec, RecordSpec):
-        return spec.cls._schema is None or _declared(entry._kin) is entry._kin
+        is_exact, takes_exact = (_declared(cls) is cls for cls in (entry._kin, spec.cls))
+        return not _is_typed(spec) or (issubclass(entry._kin, spec.cls) and is_exact >= takes_exact)
     payload = as_leaf(entry)._payload()
     return payload is None or not isinstance(spec, TensorSpec) or spec.admits_dtype(payload.dtype)
 
@@ -73,15 +99,18 @@ def floating(cls: Any) -> Any:
                 "_recipe": (floating, (cls,)),
                 **{field.name: field.options for field in fields},
             }
-            name = f"{cls.__name__}[Floating]"
-            cls._floating_class = type(cls)(name, (cls,), body) if fields else cls
+            # So that it fits a field of the `floating` class of a base.
+            typed = [base for base in cls.__bases__ if getattr(base, "_schema", None)]
+            bases = [floating(base) for base in typed if floating(base) is not base]
+            if fields or bases:
+                cls._floating_class = type(cls)(f"{cls.__name__}[Floating]", (cls, *bases), body)
         return cls._floating_class
 
 
 def _is_exact(spec: Any) -> bool:
     """Whether a field, or one nested in it, takes just one floating dtype."""
-    if isinstance(spec, RecordSpec):
-        return spec.cls._schema is not None and floating(spec.cls) is not spec.cls
+    if _is_typed(spec):
+        return floating(spec.cls) is not spec.cls
     dtype = getattr(spec, "dtype", None)
     return isinstance(dtype, torch.dtype) and dtype.is_floating_point
 
