@@ -242,6 +242,25 @@ async def test_ucx_tells_both_addresses(near, far):
     assert list(map(str, admission.ends_of(far._endpoint))) == ["127.0.0.1"] * 2
 
 
+def test_a_peer_that_has_sent_and_gone(ucxx, monkeypatch):
+    async def check_late(gate, endpoint):
+        while not endpoint.closed:
+            await asyncio.sleep(0.01)
+        await check(gate, endpoint)
+
+    async def session():
+        listening = asyncio.ensure_future(TensorDictPipe.listen(port := free_port()))
+        await asyncio.sleep(0)
+        async with await TensorDictPipe.connect("127.0.0.1", port) as near:
+            await TensorDict(n=7).asend(near)
+        async with await listening as far:
+            return [record["n"] async for record in far]
+
+    check = admission.Gate.check
+    monkeypatch.setattr(admission.Gate, "check", check_late)
+    assert asyncio.run(asyncio.wait_for(session(), 20)) == [7]
+
+
 @on_listener()
 async def test_only_local_peers_by_default(port, monkeypatch):
     with monkeypatch.context() as patch:

@@ -1,63 +1,27 @@
 """Which peers a listening pipe takes.
 
-From Python, UCXX can listen only on every interface, and does not say who has connected. So each
-connection is looked at once it is made, before anything of its own is read.
+From Python, UCXX can listen only on every interface. So each connection is checked once it is made,
+before any message is read from it.
 """
 
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import hmac
 import ipaddress
 import os
 import socket
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from ..._errors import brief
 from ..._formats.wire import HEADER_BYTES
-
-Address: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
+from .addresses import Address, ends_of
 
 PATIENCE = 10.0
 """Seconds for both ends to show that they have the secret."""
 
 _GREETING = b"TTDS\x01".ljust(HEADER_BYTES, b"\0")  # as long as a header, so either is recognised
 _NONCE_BYTES = _PROOF_BYTES = 32
-
-_SocketAddress = ctypes.c_ubyte * 128
-
-
-class _Attributes(ctypes.Structure):
-    """The start of UCX's `ucp_ep_attr_t`. `field_mask` says which members it may fill."""
-
-    _fields_ = (
-        ("field_mask", ctypes.c_uint64),
-        ("name", ctypes.c_char * 32),
-        ("local", _SocketAddress),
-        ("remote", _SocketAddress),
-    )
-
-
-_BOTH_ADDRESSES = 0b110
-
-
-def ends_of(endpoint: Any) -> tuple[Address, Address]:
-    """The address that a peer has connected to, and its own."""
-    # The soname finds the copy of the library that UCXX has loaded.
-    query = ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD).ucp_ep_query
-    query.restype = ctypes.c_int8
-    attributes = _Attributes(_BOTH_ADDRESSES)
-    if query(ctypes.c_void_p(endpoint.ucp_endpoint), ctypes.byref(attributes)):
-        raise PermissionError("UCX cannot tell its address; give both ends a secret")
-    return _address(bytes(attributes.local)), _address(bytes(attributes.remote))
-
-
-def _address(sockaddr: bytes) -> Address:
-    if ctypes.c_ushort.from_buffer_copy(sockaddr).value == socket.AF_INET:
-        return ipaddress.IPv4Address(sockaddr[4:8])
-    address = ipaddress.IPv6Address(sockaddr[8:24])
-    return address.ipv4_mapped or address
 
 
 def checked_secret(secret: Any) -> bytes | None:

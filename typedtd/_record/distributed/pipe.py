@@ -17,6 +17,7 @@ from ..._errors import LockedError, MessageError, ValidationError, missing_extra
 from ..._formats.wire import MAX_BYTES, Plan, empty_buffer
 from ..._leaves import run
 from ..core import Core, Device, to_device
+from .addresses import note_addresses
 from .admission import Gate, checked_secret, introduce
 from .classes import class_for
 from .messages import Reception, checked_limit, decode, encode, explaining, failure
@@ -135,6 +136,7 @@ class TensorDictPipe:
             else:
                 first.set_result(endpoint)
 
+        note_addresses()
         listener = ucxx.create_listener(accept, port)
         try:
             return cls(await first, listener=listener, max_bytes=limit, reuse_buffer=reuse_buffer)
