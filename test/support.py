@@ -90,7 +90,6 @@ BUILDERS = {
     "plain": lambda ids: mixed(ids).to_tensordict(),
     "live": lambda ids: Mixed.from_tensordict(mixed(ids).to_tensordict()),
     "at": _at_view,
-    "selection": lambda ids: mixed(ids)[torch.ones(len(ids)).bool()] if ids.ndim else mixed(ids),
     "packed": lambda ids: mixed(ids).consolidate(layout="rows"),
     "packed, plain": lambda ids: mixed(ids).to_tensordict().consolidate(layout="rows"),
     "lazy": lambda ids: _lazy(ids, 0),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import difflib
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
@@ -135,11 +136,31 @@ def gather(
     return results
 
 
+class Speller:
+    """Offers the nearest of some names, in a time that does not grow with their number."""
+
+    _NEIGHBOURS = 16  # on each side
+    _LONGEST = 100
+
+    def __init__(self, known: Iterable[str]) -> None:
+        self._names = {name.casefold()[: self._LONGEST]: name for name in known}
+        # A typo spares the start of a name or its end, so it sorts near it forwards or backwards.
+        self._sorted = {step: sorted([name[::step] for name in self._names]) for step in (1, -1)}
+
+    def suggest(self, name: object, cutoff: float = 0.6) -> str:
+        """A question that offers the nearest name, or nothing."""
+        given, shortlist = str(name).casefold()[: self._LONGEST], set()
+        for step, names in self._sorted.items():
+            start = min(bisect.bisect(names, given[::step]), len(names) - self._NEIGHBOURS)
+            start = max(start - self._NEIGHBOURS, 0)
+            shortlist |= {near[::step] for near in names[start : start + 2 * self._NEIGHBOURS]}
+        near = difflib.get_close_matches(given, shortlist, 1, cutoff)
+        return f"Did you mean {self._names[near[0]]!r}?" if near else ""
+
+
 def suggest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A question that offers the nearest known name, or nothing."""
-    folded = {candidate.casefold(): candidate for candidate in known}
-    near = difflib.get_close_matches(str(name).casefold(), folded, 1, cutoff)
-    return f"Did you mean {folded[near[0]]!r}?" if near else ""
+    """`Speller.suggest`, for one name."""
+    return Speller(known).suggest(name, cutoff)
 
 
 def dotted(path: Iterable[str]) -> str:

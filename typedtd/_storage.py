@@ -23,6 +23,8 @@ class Mode(NamedTuple):
     """A write to rows may add keys to a plain record."""
     scanning: bool = False
     """A record further up checks values on every write."""
+    verdicts: list[Any] | None = None
+    """Where those checks leave what they find, to be read in one go."""
 
 
 REMOVE: Any = object()
@@ -61,6 +63,10 @@ class Storage(MutableMapping[str, Entry]):
     def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
         """A local record of the rows that an operation leaves; given keys, a plain one of those."""
         raise NotImplementedError
+
+    def rebatched(self, record: Any, op: Rebatch) -> Any:
+        """A batch operation's result, if it must be more than that of each entry; else None."""
+        return None
 
     def put_row(self, index: int, row: Any) -> bool:
         """Write a whole row at once, if that is quick and sure. On no, nothing has changed."""

@@ -78,6 +78,10 @@ REPEATED = [
     "s[:4].at[3].add_(1)",
     "s[:4].apply_(lambda t: t * 2)",
     "s[3] += 1",
+    "s[mask] += 1",
+    "s[torch.tensor([3, 1])] += 1",
+    "s[[3]] += 1",
+    "s[:4][3].add_(1)",
     "s[1:] *= 2",
     "s[3]['inner'] += 1",
     "s.rename_key_('x', 'z')",
@@ -93,8 +97,6 @@ REFUSED = [
     "s.at[3]['x'] += 1",
     "s.at[mask]['n'] += 1",
     "s[mask]['n'] += 1",
-    "s[torch.tensor([3, 1])] += 1",
-    "s[[3]] += 1",
     "with torch.inference_mode(): s['x'] += 1",
 ]
 
@@ -140,8 +142,10 @@ def test_the_assignment_that_ends_an_operator_undoes_nothing(code, attach, inter
 def test_per_row_values_are_not_put_back_over_newer_ones(attach, interrupt):
     store, twin = attach(counters()), attach()
     interrupt(store, lambda: twin.at[3].update_(note="new"))
+    rows = store[[3]]
+    rows += 1
     with refused("changed since they were read", error=StoreError):
-        store[[3]] += 1
+        store[[3]] = rows
     assert store[3]["note"] == "new"
 
 
@@ -160,11 +164,13 @@ def test_copies_can_still_be_assigned(attach):
     store["x"] = x.add_(1).clone()
     assert store["x"].eq(3).all()
 
-    row = store[0].add_(1)
+    row = store[0]
+    row += 1
     store[0] = store[1]
     store[0] = store[2] = row
     assert store["n"].tolist() == [1, 0, 1, 0, 0, 0]
-    row = store[3].add_(1)
+    row = store[3]
+    row += 1
     row["n"] = row["n"] + 5
     store[3] = row
     assert store["n"][3] == 6
@@ -230,6 +236,15 @@ def test_a_lazy_stack_on_a_store(attach, interrupt):
     interrupt(store[0], lambda: twin[1].add_(10))
     store.add_(1)
     assert twin["b"].tolist() == [1, 11]
+    interrupt(store[0], lambda: twin[1].add_(10))
+    with refused("changed since they were read", error=StoreError):
+        store["b"] += 1
+    store["b"] += 1
+    assert twin["b"].tolist() == [2, 22]
+    writes = []
+    interrupt(store[0], lambda: writes.append(0), times=2)
+    store[0] += 1
+    assert len(writes) == 1 and twin["b"].tolist() == [3, 22]
 
 
 def test_a_read_in_several_parts(attach, interrupt, monkeypatch):

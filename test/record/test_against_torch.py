@@ -241,7 +241,8 @@ def test_torch_load_with_weights_only(build):
 def test_slices_are_views_and_index_tensors_copy():
     ids = ids_of(6)
     record = mixed(ids)
-    record[torch.tensor([0, 1])][0] = mixed(torch.tensor(40))
+    copy = record[torch.tensor([0, 1])]
+    copy[0] = mixed(torch.tensor(40))
     record.clone()[1] = mixed(torch.tensor(41))
     (record + 0)[1] = mixed(torch.tensor(41))
     assert_rows(record, ids)

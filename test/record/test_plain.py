@@ -292,7 +292,8 @@ def test_an_object_is_not_lost_in_a_view():
     td = pair().set("text", "x")
     with refused(".at[index]", unchanged=td):
         td[0].update_(a=9.0, text="y")
-    td[[0, 1]][0] = {"text": "in a copy"}
+    copy = td[[0, 1]]
+    copy[0] = {"text": "in a copy"}
     td.at[0].update_(text="y")
     assert td["text"] == ["y", "x"]
 

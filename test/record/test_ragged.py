@@ -141,7 +141,7 @@ def test_writing_to_a_ragged_batch():
     record[0] = other[0]
     record[::2][1:] = other[2:]
     assert_runs(record, [theirs[0], ids[1], theirs[2]])
-    record[torch.tensor([False, True, False])].update_(other[1:2])
+    record.at[torch.tensor([False, True, False])].update_(other[1:2])
     assert_runs(record, theirs)
     record["double"] = record["id"] * 2
     record.select("double").add_(torch.tensor([[0], [100], [0]]))

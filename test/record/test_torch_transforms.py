@@ -52,13 +52,33 @@ def test_tree_map_follows_the_batch():
     assert stacked.validate().batch_size == (2, 4)
 
 
-def test_tree_map_is_unchecked_until_validate(tmp_path):
-    assert pytree.tree_map(lambda t: t.dtype, point(4)).pos is torch.float32
-    doubled = pytree.tree_map(Tensor.double, point(4))
-    with refused("pos: expected float32", "inner.x: expected float32"):
-        doubled.validate()
-    with refused("pos: expected float32"):
-        doubled.save(tmp_path / "p")
+@pytest.mark.parametrize(
+    "fn", [Tensor.double, Tensor.numpy, lambda t: t.repeat_interleave(2, -1)[..., 1:]]
+)
+def test_tree_map_keeps_the_class_only_for_results_that_fit(fn):
+    mapped = pytree.tree_map(fn, point(4))
+    assert (type(mapped), type(mapped["inner"])) == (TensorDict, TensorDict)
+    assert type(pytree.tree_map(lambda t: t + 1, point(4)).inner) is Inner
+
+
+def test_tree_map_gives_labels_that_line_up_with_the_record(tmp_path):
+    record = point(4)
+    dtypes = pytree.tree_map(lambda t: t.dtype, record)
+    assert (pytree.tree_map(Tensor.to, record, dtypes) == record).all()
+    with refused("pos: expected a tensor"):
+        dtypes.save(tmp_path / "p")
+
+
+@pytest.mark.parametrize("fn", [lambda t: t[:2], lambda t: t[0], lambda t: torch.cat([t, t])])
+def test_tree_map_never_leaves_other_rows_beside_its_results(fn, tmp_path):
+    record = mixed(ids_of(4)).select("id", "note", "tokens")
+    mapped = pytree.tree_map(fn, record)
+    assert mapped["id"].equal(fn(record["id"]))
+    for use in (lambda: mapped["note"], lambda: mapped["tokens"], mapped.validate):
+        with refused("did not follow", "Index"):
+            use()
+    with refused("did not follow"):
+        mapped.save(tmp_path / "p")
 
 
 def test_tree_map_refuses_different_metadata():

@@ -1,6 +1,5 @@
-"""Mask selections, `.at` and `from_tensordict`."""
+"""`.at` and `from_tensordict`."""
 
-import pickle
 from typing import Annotated
 
 import pytest
@@ -32,90 +31,28 @@ REACHING = {
     "mul_": lambda s: s.mul_(0),
     "apply_": lambda s: s.apply_(lambda t: t * 0),
     "rows": lambda s: s.__setitem__(slice(None), 0),
-    "a mask of it": lambda s: s[[True, True]].zero_(),
+    "a mask of it": lambda s: s[[True, True]].__setitem__("a", 0),
+    "a slice of it": lambda s: s[:].zero_(),
     "at of it": lambda s: s.at[[1, 0]].zero_(),
 }
 
 
 @pytest.mark.parametrize("write", REACHING.values(), ids=REACHING)
-@pytest.mark.parametrize(
-    "pick", [lambda td: td[MASK], lambda td: td.at[[0, 2]]], ids=["mask", "at"]
-)
-def test_writes_reach_the_parent(td, pick, write):
-    picked = pick(td)
+@pytest.mark.parametrize("index", [MASK, [0, 2], slice(None, None, 2)])
+def test_writes_reach_the_parent(td, index, write):
+    picked = td.at[index]
     write(picked)
     assert (column(td["a"]), column(picked["a"])) == ([0, 1, 0], [0, 0])
 
 
-LOCAL = {
-    "set": lambda s: s.set("a", torch.zeros(2, 4)),
-    "update": lambda s: s.update({"n": {"b": torch.zeros(2, 4)}}),
-    "new key": lambda s: s.__setitem__("c", torch.zeros(2, 4)),
-    "removal": lambda s: s.pop("a"),
-    "clone": lambda s: s.clone().zero_(),
-    "to": lambda s: s.to("cpu").zero_(),
-    "slice": lambda s: s[:].zero_(),
-    "pickle": lambda s: pickle.loads(pickle.dumps(s)).zero_(),
-    "nested in another": lambda s: TensorDict({"s": s}, [2]).zero_(),
-}
-
-
-@pytest.mark.parametrize("write", LOCAL.values(), ids=LOCAL)
-def test_what_stays_local(td, write):
-    write(td[MASK])
-    td.masked_select(MASK).zero_()
-    assert list(td.keys()) == ["a", "n"]
-    assert (td == 1).all()
-
-
-def test_nested_and_augmented_assignment(td):
-    td[MASK]["n", "b"] = 2
-    td[MASK]["n"]["b"] += 1
-    td[MASK] *= 2
-    td.at[1] += 4
-    assert (column(td["n", "b"]), column(td["a"])) == ([6, 5, 6], [2, 5, 2])
-
-
-def test_a_selection_is_a_snapshot_with_its_own_mask(td):
-    mask = MASK.clone()
-    selection = td[mask]
-    mask.fill_(True)
-    td["a"].mul_(5)
-    assert column(selection["a"]) == [1, 1]
-    selection["a"] = 0
-    assert column(td["a"]) == [0, 5, 0]
-    assert "also write to its parent" in repr(selection)
-
-
-def test_assignment_through_a_mask_keeps_gradients():
-    weight = torch.tensor(2.0, requires_grad=True)
-    td = TensorDict({"a": torch.ones(3) * weight}, [3])
-    selection = td[MASK]
-    selection["a"] = selection["a"] ** 2
-    td["a"].sum().backward()
-    assert weight.grad == 9
-
-
 def test_the_parents_lock_and_schema_apply(td):
     td.lock_()
-    for picked in (td[MASK], td.at[MASK]):
-        with refused("locked", unchanged=td, error=LockedError):
-            picked["a"] = 0
-    assert column(td[MASK].zero_()["a"]) == [0, 0]
+    with refused("locked", unchanged=td, error=LockedError):
+        td.at[MASK]["a"] = 0
+    assert column(td.at[MASK].zero_()["a"]) == [0, 0]
     record = mixed(ids_of(3))
     with refused("expected int64", unchanged=record):
-        record[MASK].id = torch.zeros(2)
-    with refused("tag", unchanged=record):
-        record[MASK].tag = "other"
-
-
-def test_every_kind_of_field_through_a_mask():
-    record, rows = mixed(ids_of(3)), mixed(torch.tensor([8, 10]))
-    selection = record[MASK]
-    for key, value in rows.items():
-        selection[key] = value
-    assert_rows(selection, rows.id)
-    assert_rows(record, torch.tensor([8, 1, 10]))
+        record.at[MASK].id = torch.zeros(2)
 
 
 def test_at_is_live(td):

@@ -114,7 +114,7 @@ CHANGES = {
     "row": lambda r: r.__setitem__(1, r[2]),
     "overlapping rows": lambda r: r.__setitem__(slice(1, None), r[:-1]),
     "row that is not packed": lambda r: r.__setitem__(-1, small(torch.tensor(9))),
-    "mask": lambda r: r[r.flag].update_(id=7),
+    "mask": lambda r: setattr(r[r.flag], "id", 7),
     "through a copy": lambda r: r.copy().update_(id=3).set("id", r.id + 1),
 }
 

@@ -68,6 +68,11 @@ class Leaf:
         """The tensor that holds the values, if there is one."""
         return None
 
+    def _memory(self) -> list[Tensor]:
+        """The tensors that follow the record from device to device."""
+        payload = self._payload()
+        return [] if payload is None else [payload]
+
     def _with_payload(self, tensor: Any) -> Entry:
         """The same leaf around other values."""
         raise NotImplementedError
@@ -135,10 +140,17 @@ class Leaf:
         """The steps that write what `_incoming` gave, or the leaf that must replace this one."""
         raise NotImplementedError
 
+    def _supersede(self, new: Any) -> None:
+        """Hear that the leaf which `_put` gave has taken this one's place."""
+
     @property
-    def _is_in_place(self) -> bool:
-        """Whether a write to all of it goes into its payload, and does not replace it."""
-        return True
+    def _is_shared(self) -> bool:
+        """Whether it also belongs to rows that its record lacks, so that writes leave it alone."""
+        return False
+
+    def _is_read_as(self, value: Any) -> bool:
+        """Whether a value is what `_read` gives, so that binding it changes nothing."""
+        return False
 
     def _is_unchanged_by(self, other: Any) -> bool:
         """Whether it is sure that writing another entry to some of its rows would do nothing."""
@@ -207,7 +219,7 @@ class _Bytes(Leaf):
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
         data, dtype = np.frombuffer(parts["data"], np.uint8), parts["dtype"]
         if not data.size:
-            return torch.empty(parts["shape"], dtype=dtype)
+            return torch.empty(parts["shape"], dtype=dtype, device="cpu")
         usable = data.flags.writeable and data.ctypes.data % dtype.itemsize == 0
         return torch.from_numpy(data if usable else data.copy()).view(dtype).view(parts["shape"])
 

@@ -25,7 +25,7 @@ def infer_entry(value: Any, batch: Shape) -> Entry:
     if isinstance(value, UnbatchedTensor):
         entry = UnbatchedLeaf(unmarked(value), marked=True)
     elif isinstance(value, UnbatchedLeaf):
-        entry = value if value.marked else UnbatchedLeaf(value.tensor, marked=True)
+        entry = value.marked_as(True)
     elif isinstance(value, NonTensorData):
         entry = Repeated(value._value)
     elif isinstance(value, Tensor):

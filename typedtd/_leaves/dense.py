@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, view_base
+from .._compat import is_compiling, shares_memory, view_base
 from .._dtypes import dtype_name, holds
 from .._errors import ValidationError, brief, mismatch
 from .base import Entry, Leaf
+from .casting import cast_for_write
 from .index import Index
 from .ops import Cut, Join, Rebatch, Reduction, Shape, broadcasts
 from .steps import Assignment, Step
@@ -91,6 +92,9 @@ class Dense(Leaf):
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
         return [Assignment(self.tensor, index.key_for(self.tensor), incoming)]
 
+    def _is_read_as(self, value: Any) -> bool:
+        return is_same_view(self.tensor, value)
+
     def _check_writable(self) -> None:
         check_writable(self.tensor)
 
@@ -133,26 +137,6 @@ def disagreement(first: Entry, other: Entry, at: int) -> ValidationError:
     return mismatch(f"{describe(first)} as in record 0", f"{describe(other)} in record {at}")
 
 
-_CASTS = {
-    torch.float32: ".float()",
-    torch.float64: ".double()",
-    torch.int64: ".long()",
-    torch.bool: ".bool()",
-}
-
-
-def wrong_dtype(expected: torch.dtype, found: torch.dtype) -> ValidationError:
-    """The error for a tensor that a typed field will not convert."""
-    cast = _CASTS.get(expected, f".to({expected})")
-    return mismatch(dtype_name(expected), dtype_name(found), f"Convert it with {cast}")
-
-
-def check_cast(found: torch.dtype, target: torch.dtype, strict: bool) -> None:
-    """Typed fields take their own dtype. Others take what torch calls a safe cast."""
-    if found is not target and (strict or not torch.can_cast(found, target)):
-        raise wrong_dtype(target, found)
-
-
 def from_number(
     number: complex, dtype: torch.dtype, device: torch.device | None, shape: Shape = ()
 ) -> Tensor:
@@ -170,17 +154,33 @@ def conform(value: Any, like: Tensor, batch: Shape, row: Shape, strict: bool) ->
     if isinstance(value, NUMBERS):
         return from_number(value, like.dtype, like.device).expand(shape)
     if not strict and isinstance(value, (list, tuple, np.ndarray)):
-        value = to_tensor(value)
+        value = _exactly(value)
     if not isinstance(value, Tensor) or value.is_nested:
         raise mismatch("a tensor or a number", describe(value))
-    check_cast(value.dtype, like.dtype, strict)
+    if value.dtype is not like.dtype:
+        value = cast_for_write(value, like.dtype, strict, len(batch) * (value.shape == shape))
     if value.shape != shape:
         found = tuple(value.shape)
         # A typed row may be repeated over the batch, but is never stretched itself.
         if not broadcasts(found, shape) or (strict and row and found[-len(row) :] != row):
             raise mismatch(f"shape {list(shape)}", f"shape {list(found)}")
         value = value.expand(shape)
-    return value.to(like.device, like.dtype)  # type: ignore[no-any-return]
+    return value.to(like.device)  # type: ignore[no-any-return]
+
+
+def _exactly(value: Any) -> Tensor:
+    """`to_tensor`, without rounding Python's floats to the default dtype."""
+    if isinstance(value, np.ndarray) or not isinstance(innermost(value), NUMBERS) or is_compiling():
+        return to_tensor(value)
+    try:
+        return to_tensor(np.array(value))
+    except (ValueError, ValidationError):
+        return to_tensor(value)  # which explains
+
+
+def as_tensor(value: Any) -> Tensor:
+    """`torch.as_tensor`, which would move a tensor to the default device."""
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def to_tensor(value: Any) -> Tensor:
@@ -190,7 +190,7 @@ def to_tensor(value: Any) -> Tensor:
             return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
         if isinstance(value, (list, tuple)) and isinstance(innermost(value), (Tensor, np.ndarray)):
             return torch.stack([to_tensor(item) for item in value])
-        return torch.as_tensor(value)
+        return as_tensor(value)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise mismatch("numbers in a regular shape", describe(value), f"Why: {error}") from None
 
@@ -200,6 +200,18 @@ def innermost(value: Any) -> Any:
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
     return value
+
+
+def is_same_view(tensor: Tensor, other: Any) -> bool:
+    """Whether a value is a tensor of just the same elements in memory."""
+    if other is tensor or is_compiling() or not isinstance(other, Tensor):
+        return other is tensor
+    if not (other.layout is tensor.layout is torch.strided and shares_memory(tensor, other)):
+        return False
+    forms = [
+        (t.storage_offset(), t.shape, t.stride(), t.dtype, t.requires_grad) for t in (tensor, other)
+    ]
+    return forms[0] == forms[1]
 
 
 def check_writable(tensor: Tensor) -> None:

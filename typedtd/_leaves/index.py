@@ -10,12 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import brief
+from .._errors import ValidationError, brief, mismatch
+from .._values import same_value
 from .ops import Names, Rebatch, Shape, probe
 
 USE_AT = "Write through record.at[index] on the record that it came from, or clone() it"
 
 _ALL = slice(None)
+
+
+def superseded(given: str) -> ValidationError:
+    """The error for a field that a write to another record has rebuilt."""
+    found = f"one whose rows have since got {given} in a record that shared it"
+    return mismatch("a field that is up to date", found, "Take this view or shallow copy again")
 
 
 class Index:
@@ -94,12 +101,16 @@ class Index:
         """The addressed rows of a tensor."""
         return tensor[self.key_for(tensor)]
 
-    def rebatch(self) -> Rebatch:
-        """The operation that reads the addressed rows."""
+    @property
+    def copies(self) -> bool:
+        """Whether torch gives a copy for it, and not a view."""
+        return any([_is_mask(i) or (isinstance(i, Tensor) and i.ndim > 0) for i in self.key])
+
+    def rebatch(self, *, live: bool = False) -> Rebatch:
+        """The operation that reads the addressed rows. `live`: it copies only what it must."""
         key = self.key
-        copies = any([_is_mask(item) or (isinstance(item, Tensor) and item.ndim) for item in key])
         fn = self.take if self._device() else lambda tensor: tensor[key]
-        return Rebatch(fn, self.rename, copies)
+        return Rebatch(fn, self.rename, self.copies and not live, bool(key))
 
     def over(self, batch: Shape) -> Index:
         """The same index for a nested record, whose batch may have more dimensions."""
@@ -114,13 +125,17 @@ class Index:
         key = tuple([item.clone() if isinstance(item, Tensor) else item for item in self.key])
         return Index(key, self.batch, self.is_mask, self._shape, self.renaming)
 
+    def equals(self, other: Index) -> bool:
+        """Whether two indices are written alike."""
+        return same_value(self.key, other.key)
+
     def then(self, inner: Index) -> Index:
         """One index for the rows that `inner` picks out of those that this one picks."""
         if not inner.key:
             return self
         key = []
         for dim, size in enumerate(self.batch):
-            along = torch.arange(size).view(size, *[1] * (len(self.batch) - dim - 1))
+            along = torch.arange(size, device="cpu").view(size, *[1] * (len(self.batch) - dim - 1))
             key.append(inner.take(self.take(along.expand(self.batch))))
         return Index(tuple(key), self.batch, shape=inner.shape if key else None)
 
@@ -152,7 +167,8 @@ def _item(item: Any) -> Any:
         return item
     if isinstance(item, (list, tuple, range, np.ndarray, np.bool_)):
         try:
-            tensor = torch.tensor(np.copy(item) if isinstance(item, np.ndarray) else item)
+            listed = np.copy(item) if isinstance(item, np.ndarray) else item
+            tensor = torch.tensor(listed, device="cpu")
         except (TypeError, ValueError, RuntimeError):
             raise IndexError(f"cannot index a record with {brief(item)}") from None
         item = tensor if tensor.numel() or tensor.dtype is torch.bool else tensor.long()

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import GenericAlias
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from .._compat import is_compiling
 from .._errors import brief, mismatch
-from .._values import ANY, ValueType, same_value, value_type
+from .._values import ANY, ValueType, copied, same_value, value_type
+from .._values.copying import is_editable
 from .base import Entry, Leaf
 from .dense import describe, disagreement
 from .index import Index
-from .ops import Join, Shape
+from .ops import Join, Rebatch, Reduction, Shape
 from .rows import Rows
 from .steps import Step
 
@@ -28,12 +30,13 @@ class MetaData(Leaf, Generic[T]):
     `T`. As a value, `MetaData[int](3)` is checked at once, and a plain `TensorDict` can hold it.
     """
 
-    __slots__ = ("_type", "_value")
+    __slots__ = ("_in_view", "_type", "_value")
     _kind = "metadata"
 
     def __init__(self, data: T) -> None:
         self._value = data
         self._type = ANY
+        self._in_view = False  # then a write would not reach the record that it came from
 
     # These two tell checkers what the field reads as and takes. A record never calls them.
 
@@ -74,10 +77,40 @@ class MetaData(Leaf, Generic[T]):
         return self._value
 
     def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
-        return self if wrapped else self._value
+        return self._holding(self._value) if wrapped else self._value
 
     def _same(self, other: Any) -> bool:
         return type(other) is type(self) and same_value(self._value, other._value)
+
+    def _holding(self, value: Any, in_view: bool = False) -> MetaData[Any]:
+        if value is self._value and in_view is self._in_view:
+            return self
+        leaf = MetaData(value)
+        leaf._type, leaf._in_view = self._type, in_view
+        return leaf
+
+    def _copied(self) -> MetaData[Any]:
+        """A leaf that no edit of this one's value reaches."""
+        return self._holding(self._own_value())
+
+    def _own_value(self) -> Any:
+        return (
+            copied(self._value) if not is_compiling() and is_editable(self._value) else self._value
+        )
+
+    def _rebatch(self, op: Rebatch) -> Entry:
+        if op.copies:
+            return self._copied()
+        return self._holding(self._value, in_view=True) if op.narrows else self
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
+        return self._copied()
+
+    def _reduce(self, op: Reduction, batch: Shape) -> Entry:
+        return self._copied()
+
+    def _blank(self, batch: Shape, rank: int) -> Entry:
+        return self._copied()
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         for at, part in enumerate(parts):
@@ -89,13 +122,13 @@ class MetaData(Leaf, Generic[T]):
                     f"{brief(part._value)} in record {at}",
                     "Declare it NonTensor[...] to keep one per row, or give it field(merge=...)",
                 )
-        return self
+        return self._copied() if op.copies else self
 
     def _equals(self, other: Any, batch: Shape) -> Tensor:
         if isinstance(other, Rows):
             return other._equals(self._value, batch)
         theirs = other._value if isinstance(other, MetaData) else other
-        return torch.full(batch, same_value(self._value, theirs))
+        return torch.full(batch, same_value(self._value, theirs), device="cpu")
 
     def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         if isinstance(value, Leaf) and not isinstance(value, MetaData):
@@ -107,10 +140,10 @@ class MetaData(Leaf, Generic[T]):
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
         if same_value(self._value, incoming._value):
             return []
-        if index.key:
-            hint = "It is metadata, so some rows cannot have another; assign it on the record"
+        if index.key or self._in_view:
+            hint = "It is metadata, so some rows cannot have another; assign it on the whole record"
             raise mismatch(f"the batch's {brief(self._value)}", brief(incoming._value), hint)
-        return incoming  # type: ignore[no-any-return]
+        return incoming._copied()  # type: ignore[no-any-return]
 
     def _is_unchanged_by(self, other: Any) -> bool:
         return type(self) is MetaData and self._same(other)

@@ -12,7 +12,7 @@ from .._errors import brief, mismatch
 from .._values import ANY, ValueType
 from .base import Entry, Leaf
 from .dense import describe
-from .index import USE_AT, Index
+from .index import USE_AT, Index, superseded
 from .metadata import MetaData
 from .ops import Join, Rebatch, Shape
 from .rows import Rows
@@ -21,21 +21,29 @@ from .steps import Step
 T = TypeVar("T")
 
 
+class _Place:
+    """What a `Repeated` shares with its views, and with shallow copies of its record."""
+
+    is_superseded = False
+
+
 class Repeated(MetaData[Any]):
     """A bare object in a plain record: every row's value, until some rows get another."""
 
-    __slots__ = ("_in_view",)
+    __slots__ = ("_place",)
     _kind = "repeated"
 
-    def __init__(self, data: Any, declared: ValueType | None = None, in_view: bool = False) -> None:
+    def __init__(self, data: Any, declared: ValueType | None = None, of: Any = None) -> None:
+        """`of` is the leaf that this one is a view of, which a write to this one cannot reach."""
         self._value, self._type = data, ANY if declared is None else declared
-        self._in_view = in_view  # then a write would not reach the record that it came from
+        self._in_view = of is not None
+        self._place: _Place = _Place() if of is None else of._place
+
+    def _copied(self) -> Repeated:
+        return Repeated(self._own_value(), self._type)
 
     def _rebatch(self, op: Rebatch) -> Entry:
-        return Repeated(self._value, self._type, not op.copies)
-
-    def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
-        return Repeated(self._value, self._type)
+        return self._copied() if op.copies else Repeated(self._value, self._type, self)
 
     def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
         return NonTensorData(self._value, batch) if wrapped else self._value
@@ -48,7 +56,7 @@ class Repeated(MetaData[Any]):
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         if all([self._same(part) for part in parts]):
-            return Repeated(self._value, self._type)
+            return self._copied() if op.copies else Repeated(self._value, self._type)
         return self._as_rows(batches[0])._join(parts, op, batches)
 
     def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
@@ -57,16 +65,21 @@ class Repeated(MetaData[Any]):
         return Repeated(super()._incoming(index, value, strict)._value, self._type)
 
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+        if self._place.is_superseded:
+            raise superseded("other values")
         if self._same(incoming):
             return []
         if self._in_view:
             raise mismatch(f"{self._describe()} in a view", describe(incoming), USE_AT)
         if not index.key:
-            return incoming  # type: ignore[no-any-return]
-        rows = self._as_rows(index.batch)
+            return incoming._map(Tensor.clone)  # type: ignore[no-any-return]
+        rows: Rows[Any] = self._as_rows(index.batch)._map(Tensor.clone)
         [write] = rows._put(index, incoming._as_rows(index.shape))  # type: ignore[misc]
         write()
         return rows
+
+    def _supersede(self, new: Any) -> None:
+        self._place.is_superseded = True
 
     def _blank(self, batch: Shape, rank: int) -> Entry:
         return Repeated(None)

@@ -25,20 +25,22 @@ class Rebatch:
 
     `fn` does it to one tensor. Leaves that are not tensors apply it to their rows' positions.
     `rename` does it to a record's dimension names.
-    `copies` promises that the result is never a view.
+    `copies` promises that the result is never a view, and `narrows` says that it may lack rows.
     """
 
-    __slots__ = ("copies", "fn", "memo", "rename")
+    __slots__ = ("copies", "fn", "memo", "narrows", "rename")
 
     def __init__(
         self,
         fn: Callable[[Tensor], Tensor],
         rename: Callable[[Names], Names] = same_names,
         copies: bool = False,
+        narrows: bool = False,
     ) -> None:
         self.fn = fn
         self.rename = rename
         self.copies = copies
+        self.narrows = narrows
         self.memo: dict[Any, Any] = {}  # work that leaves share, such as new ragged offsets
 
 
@@ -57,7 +59,30 @@ def widened(places: Tensor, extra: Sequence[int]) -> Tensor:
 
 def selection(dim: int, position: int) -> Rebatch:
     """The operation that takes one position along a dimension."""
-    return Rebatch(lambda t: t.select(dim, position), lambda names: names[:dim] + names[dim + 1 :])
+    return Rebatch(
+        lambda tensor: tensor.select(dim, position),
+        lambda names: names[:dim] + names[dim + 1 :],
+        narrows=True,
+    )
+
+
+def narrowing(dim: int, start: int, length: int) -> Rebatch:
+    """The operation that takes consecutive positions along a dimension."""
+    return Rebatch(lambda tensor: tensor.narrow(dim, start, length), narrows=True)
+
+
+class Transfer:
+    """A function that copies a tensor's bytes elsewhere, and so applies to ragged offsets too."""
+
+    __slots__ = ("fn", "memo")
+
+    def __init__(self, fn: Callable[[Tensor], Tensor]) -> None:
+        self.fn = fn
+        self.memo: dict[Any, Any] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        """The tensor in its new place."""
+        return self.fn(tensor)
 
 
 class Cut:
@@ -88,12 +113,16 @@ class Cut:
 
 
 class Join:
-    """`stack` or `cat` along a dimension, counted from the left."""
+    """`stack` or `cat` along a dimension, counted from the left.
 
-    __slots__ = ("dim", "memo", "stacking")
+    Without `copies`, what is no tensor with rows stays the parts' own.
+    """
 
-    def __init__(self, dim: int, *, stacking: bool) -> None:
+    __slots__ = ("copies", "dim", "memo", "stacking")
+
+    def __init__(self, dim: int, *, stacking: bool, copies: bool = True) -> None:
         self.dim = dim
+        self.copies = copies
         self.stacking = stacking
         self.memo: dict[Any, Any] = {}
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .._compat import shares_memory
-from .ops import Rebatch, Shape, bad_rows, positions
+from .._compat.tracing import can_read
+from .ops import Rebatch, Shape, Transfer, bad_rows, positions
 
 
 class Choice(NamedTuple):
@@ -28,11 +29,13 @@ class Partition:
     same object.
     """
 
-    __slots__ = ("_positions", "_twins", "batch", "offsets")
+    __slots__ = ("_positions", "_twins", "batch", "longest", "offsets")
 
-    def __init__(self, offsets: Tensor, batch: Shape) -> None:
+    def __init__(self, offsets: Tensor, batch: Shape, longest: int | None = None) -> None:
         self.offsets = offsets
         self.batch = batch
+        self.longest = longest
+        """The greatest length, if it is known."""
         self._positions: Tensor | None = None
         self._twins: dict[torch.device, Partition] = {}
 
@@ -54,6 +57,12 @@ class Partition:
     def lengths(self) -> Tensor:
         """The length of each row, in the shape of the batch."""
         return self.offsets.diff().view(self.batch)
+
+    def measure(self) -> None:
+        """Find `longest` while that can be done, for the code that cannot read offsets."""
+        if self.longest is None and can_read(self.offsets):
+            lengths = self.offsets.diff()
+            self.longest = int(lengths.max()) if len(lengths) else 0
 
     def mask(self, length: int | None = None) -> Tensor:
         """Which places hold an element, when every row is padded to a length or to the longest."""
@@ -88,8 +97,15 @@ class Partition:
         if self.offsets.device == device:
             return self
         if device not in self._twins:
-            self._twins[device] = Partition(self.offsets.to(device), self.batch)
+            self._twins[device] = Partition(self.offsets.to(device), self.batch, self.longest)
         return self._twins[device]
+
+    def transferred(self, op: Transfer) -> Partition:
+        """This partition, copied as the values are; the same object for every field that asks."""
+        if self.key() not in op.memo:
+            twin = Partition(op(self.offsets), self.batch, self.longest)
+            op.memo[self.key()] = self, twin  # self pins the id
+        return op.memo[self.key()][1]  # type: ignore[no-any-return]
 
     def follow(self, op: Rebatch) -> Choice:
         """The rows that a batch operation leaves."""
@@ -114,7 +130,7 @@ class Partition:
         """Consecutive rows, whose elements are consecutive too."""
         batch, count = tuple(picked.shape), picked.numel()
         if count == len(self.offsets) - 1:
-            return Choice(Partition(self.offsets, batch), slice(None))
+            return Choice(Partition(self.offsets, batch, self.longest), slice(None))
         first = int(picked.storage_offset())
         offsets = self.offsets[first : first + count + 1]
         start, stop = int(offsets[0]), int(offsets[-1])

@@ -10,23 +10,26 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, ragged_dim, shares_memory
+from .._compat import is_compiling, ragged_dim, shares_memory, version_of
+from .._compat.tracing import stated_longest
 from .._dtypes import dtype_name
 from .._errors import mismatch
+from .._statements import write_to_read
 from .base import Entry, Leaf
+from .casting import cast_for_write
 from .dense import (
     NUMBERS,
     as_leaf,
-    check_cast,
     check_writable,
     describe,
     disagreement,
     from_number,
+    is_same_view,
     visible,
     where,
 )
-from .index import USE_AT, Index
-from .ops import Join, Rebatch, Reduction, Shape, bad_rows, expansion
+from .index import USE_AT, Index, superseded
+from .ops import Join, Rebatch, Reduction, Shape, Transfer, bad_rows, expansion
 from .partition import Partition
 from .rows import NestedList, T, map_rows, renest, unnest
 from .steps import Assignment, Step
@@ -40,24 +43,74 @@ class _Tie(enum.Enum):
     LOST = 2  # dense fields beside it are views, but its rows had to be copied
 
 
+class _Source:
+    """What a leaf shares with its views: all of its rows, until a write rebuilds them."""
+
+    __slots__ = ("rows", "successor")
+
+    def __init__(self, values: Tensor, partition: Partition) -> None:
+        self.rows: Any = values, partition
+        self.successor: _Source | None = None
+
+
 class Ragged(Leaf):
     """All rows' elements in one tensor, ragged axis first, and a partition of them into rows.
 
     torch's jagged tensors refuse most batch operations, so one is made only for reading.
+    A leaf's lengths never change, as a schema may tie them to another field's.
     """
 
-    __slots__ = ("axis", "partition", "tie", "values")
+    __slots__ = ("_numbers", "_source", "_values", "_version", "axis", "partition", "tie")
     _kind = "ragged"
     _numeric = True
 
-    def __init__(
-        self, values: Tensor, partition: Partition, axis: int, tie: _Tie = _Tie.NONE
-    ) -> None:
-        self.values = values
+    def __init__(self, values: Tensor, partition: Partition, axis: int) -> None:
+        partition.measure()
+        self._values = values
         self.partition = partition
         self.axis = axis
         """Where the ragged axis stands among a row's dimensions."""
-        self.tie = tie
+        self.tie = _Tie.NONE
+        self._source = _Source(values, partition)
+        self._numbers: Tensor | None = None
+        """In a view, which rows of the source it has."""
+        self._version: int | None = None
+        """In a view that had to copy its rows, the source's when it did."""
+
+    def _alias(self, values: Tensor, partition: Partition) -> Ragged:
+        """A leaf that stands to the source as this one does."""
+        leaf = Ragged(values, partition, self.axis)
+        leaf.tie, leaf._source = self.tie, self._source
+        leaf._numbers, leaf._version = self._numbers, self._version
+        return leaf
+
+    @property
+    def values(self) -> Tensor:
+        """The elements. A view takes them again if it has missed a change to its source."""
+        if self._numbers is not None and (
+            self._source.successor is not None
+            or (self._version is not None and self._version != self._source_version())
+        ):
+            self._catch_up(self._numbers)
+        return self._values
+
+    def _source_version(self) -> int | None:
+        return self._version if is_compiling() else version_of(self._source.rows[0])
+
+    def _catch_up(self, numbers: Tensor) -> None:
+        source = self._source
+        while source.successor is not None:
+            source = source.successor
+        values, partition = source.rows
+        chosen, elements, _ = partition.choose(numbers)
+        if self.partition.differs(chosen) is not None:
+            raise superseded("other lengths")
+        if self.tie is _Tie.VIEW:
+            start = int(partition.offsets[numbers.reshape(-1)[0]])
+            elements = slice(start, start + len(elements))
+        values = values if self._values.requires_grad else values.detach()
+        self._values, self._source = values[elements], source
+        self._version = self._source_version() if self.tie is _Tie.LOST else None
 
     @classmethod
     def of(cls, value: Any, batch: Shape, axis: Callable[[int], int]) -> Ragged:
@@ -102,7 +155,8 @@ class Ragged(Leaf):
             is_compiling() or offsets.is_meta or offsets[[0, -1]].tolist() == [0, len(values)]
         )
         if packed:
-            return cls(values, Partition(offsets, (jagged.shape[0],)), axis)
+            longest = stated_longest(jagged) if is_compiling() else None
+            return cls(values, Partition(offsets, (jagged.shape[0],), longest), axis)
         lengths = offsets.diff() if jagged.lengths() is None else jagged.lengths()
         spans = zip(offsets.tolist(), lengths.tolist(), strict=False)
         rows = [values[start : start + length] for start, length in spans]
@@ -110,7 +164,7 @@ class Ragged(Leaf):
 
     def row_shape(self) -> tuple[int | None, ...]:
         """The shape of a row, with None for the ragged axis."""
-        rest = tuple(self.values.shape[1:])
+        rest = tuple(self._values.shape[1:])
         return (*rest[: self.axis], None, *rest[self.axis :])
 
     def rows(self) -> list[Tensor]:
@@ -120,10 +174,10 @@ class Ragged(Leaf):
 
     def sharing(self, partition: Partition) -> Ragged:
         """This leaf on an equal partition."""
-        partition = partition.on(self.values.device)
+        partition = partition.on(self._values.device)
         if partition.offsets is self.partition.offsets:
             return self
-        return Ragged(self.values, partition, self.axis, self.tie)
+        return self._alias(self._values, partition)
 
     def _tensor(self) -> Tensor:
         """The rows as a jagged tensor of batch rank 1, or a single row as a dense one."""
@@ -131,12 +185,15 @@ class Ragged(Leaf):
         if not self.partition.batch:
             return values
         offsets, dim = self.partition.offsets, self.axis + 1
-        return torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=dim)
+        # Untold, torch takes the longest row to be as long as all rows together.
+        return torch.nested.nested_tensor_from_jagged(
+            values, offsets, jagged_dim=dim, max_seqlen=self.partition.longest
+        )
 
     def _describe(self) -> str:
         sizes = [*self.partition.batch, *self.row_shape()]
         shape = ", ".join("~" if size is None else str(size) for size in sizes)
-        return f"ragged {dtype_name(self.values.dtype)} [{shape}]{where(self.values)}"
+        return f"ragged {dtype_name(self._values.dtype)} [{shape}]{where(self._values)}"
 
     def _read(self) -> Tensor:
         if len(self.partition.batch) > 1:
@@ -144,6 +201,8 @@ class Ragged(Leaf):
                 f"a ragged field of batch size {list(self.partition.batch)} cannot be read, as a "
                 "jagged tensor has one batch dimension; flatten() or index the record first"
             )
+        if self.tie is _Tie.LOST and write_to_read() is not None:
+            self._check_writable()
         return self._tensor()
 
     def _export(self) -> Any:
@@ -160,9 +219,21 @@ class Ragged(Leaf):
     def _with_payload(self, tensor: Any) -> Entry:
         if not isinstance(tensor, Tensor):
             return Ragged(tensor, self.partition, self.axis)
-        tied = self.tie is not _Tie.NONE and shares_memory(tensor, self.values)
-        partition = self.partition.on(tensor.device)
-        return Ragged(tensor, partition, self.axis, self.tie if tied else _Tie.NONE)
+        own, partition = self._values, self.partition.on(tensor.device)
+        if isinstance(own, Tensor) and shares_memory(tensor, own):
+            leaf = self._alias(tensor, partition)
+            leaf._numbers = self._numbers if tensor.dtype is own.dtype else None
+            return leaf
+        return Ragged(tensor, partition, self.axis)
+
+    def _memory(self) -> list[Tensor]:
+        return [self.values, self.partition.offsets]
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
+        values = fn(self.values)
+        if isinstance(fn, Transfer) and values is not self._values:
+            return Ragged(values, self.partition.transferred(fn), self.axis)
+        return self._with_payload(values)
 
     def _same(self, other: Any) -> bool:
         return (
@@ -173,10 +244,16 @@ class Ragged(Leaf):
 
     def _rebatch(self, op: Rebatch) -> Ragged:
         partition, elements, is_view = self.partition.follow(op)
-        tie = _Tie.NONE
-        if is_view and 0 not in partition.batch:
-            tie = _Tie.VIEW if isinstance(elements, slice) and self.tie != _Tie.LOST else _Tie.LOST
-        return Ragged(self.values[elements], partition, self.axis, tie)
+        values = self.values[elements]
+        if not is_view or 0 in partition.batch:
+            return Ragged(values, partition, self.axis)
+        view = self._alias(values, partition)
+        view.tie = _Tie.VIEW if isinstance(elements, slice) and self.tie != _Tie.LOST else _Tie.LOST
+        if self._source.successor is None:
+            numbers = op.fn(self.partition.positions())
+            view._numbers = numbers if self._numbers is None else self._numbers.take(numbers)
+            view._version = view._source_version() if view.tie is _Tie.LOST else None
+        return view
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         for at, part in enumerate(parts):
@@ -259,7 +336,8 @@ class Ragged(Leaf):
             return result
         if is_jagged(result) and result.shape[0] == math.prod(batch):
             leaf = Ragged.from_jagged(result)
-            return Ragged(leaf.values, Partition(leaf.partition.offsets, batch), leaf.axis)
+            partition = Partition(leaf.partition.offsets, batch, leaf.partition.longest)
+            return Ragged(leaf.values, partition, leaf.axis)
         if not batch and result.ndim == self.values.ndim:
             return Ragged.of(result, (), lambda rank: self.axis)
         whole_rows = len(batch) > 1 and result.shape[:1] == (math.prod(batch),)
@@ -276,8 +354,7 @@ class Ragged(Leaf):
         rows = Ragged.of(value, shape, lambda rank: self.axis)
         if rows.row_shape() != self.row_shape():
             raise self._unlike(rows._describe())
-        check_cast(rows.values.dtype, dtype, strict)
-        rows = rows._with_payload(rows.values.to(device, dtype))
+        rows = rows._with_payload(cast_for_write(rows.values, dtype, strict, 0).to(device))
         return rows._rebatch(expansion(rows.partition.batch, shape))
 
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
@@ -293,11 +370,25 @@ class Ragged(Leaf):
         values = torch.cat([self.values, incoming.values])[new.elements]
         return Ragged(values, new.partition, self.axis)
 
+    def _supersede(self, new: Any) -> None:
+        self._source.rows, self._source.successor = None, new._source
+
+    def _is_read_as(self, value: Any) -> bool:
+        if not self.partition.batch and isinstance(value, Tensor):
+            return is_same_view(self.values.movedim(0, self.axis), value)
+        return (
+            is_jagged(value)
+            and value.offsets() is self.partition.offsets
+            and is_same_view(self.values.movedim(0, self.axis), value.values())
+        )
+
     def _check_writable(self) -> None:
         if self.tie is _Tie.LOST:
             found = "a copy, as ragged rows that are not consecutive have no view"
             raise mismatch("a field that can be written in place", found, USE_AT)
         check_writable(self.values)
+        if self._source.successor is not None:
+            raise superseded("other lengths")
 
     def _blank(self, batch: Shape, rank: int) -> Entry:
         lengths = self.partition.offsets.new_zeros((*batch, *self.partition.batch[rank:]))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._compat import is_compiling, shares_memory
 from .._errors import ValidationError, brief, dotted, mismatch
-from .._values import ANY, ValueType, same_value
+from .._values import ANY, ValueType, copied_each, same_value
 from .base import Entry, Leaf
 from .dense import describe, disagreement
 from .index import Index
@@ -123,7 +123,7 @@ class Rows(Leaf, Sequence[T]):
     @overload
     def __getitem__(self, index: tuple[Any, ...]) -> Any: ...
     def __getitem__(self, index: Any) -> Any:
-        picked = self._rebatch(Index.parse(index, tuple(self.shape)).rebatch())
+        picked = self._rebatch(Index.parse(index, tuple(self.shape)).rebatch(live=True))
         return picked if picked.shape else picked.item()
 
     def __iter__(self) -> Iterator[T]:
@@ -182,6 +182,11 @@ class Rows(Leaf, Sequence[T]):
         return format(str(self) if self.shape else self.item(), spec)
 
     def _flat(self) -> list[T]:
+        if self._cells.borrowed and not is_compiling():
+            self._settle()
+        return self._picked()
+
+    def _picked(self) -> list[T]:
         items = self._cells.page.items
         return [items[at] for at in self._positions.reshape(-1).tolist()]
 
@@ -195,14 +200,16 @@ class Rows(Leaf, Sequence[T]):
 
     def _settle(self) -> None:
         if self._cells.borrowed:
-            self._cells, self._positions = _Cells(self._flat()), positions(tuple(self.shape))
+            cells = _Cells(copied_each(self._picked()))
+            self._cells, self._positions = cells, positions(tuple(self.shape))
 
-    def _copy(self, places: Tensor) -> Rows[T]:
+    def _copy(self, places: Tensor, deep: bool = True) -> Rows[T]:
+        """The rows at these places in their own cells, and if `deep` with their own values."""
         if is_compiling():
             self._cells.lent = True
             return Rows._over(_Cells(self._cells.page, borrowed=True), places, self._type)
-        picked = Rows._over(self._cells, places, self._type)
-        return Rows._of(picked._flat(), tuple(places.shape), self._type)
+        values = Rows._over(self._cells, places, self._type)._picked()
+        return Rows._of(copied_each(values) if deep else values, tuple(places.shape), self._type)
 
     def _describe(self) -> str:
         name = "object" if self._type is ANY else self._type.name
@@ -226,7 +233,7 @@ class Rows(Leaf, Sequence[T]):
         places = op.fn(self._positions)
         if shares_memory(places, self._positions):
             return Rows._over(self._cells, places, self._type)
-        return self._copy(places)
+        return self._copy(places, op.copies)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         columns = []
@@ -238,7 +245,7 @@ class Rows(Leaf, Sequence[T]):
         order = op.order([tuple(column.shape) for column in columns])
         items = [item for column in columns for item in column._flat()]
         declared = self._type if all(column._type is self._type for column in columns) else ANY
-        return Rows._over(_Cells(items), order, declared)._copy(order)
+        return Rows._over(_Cells(items), order, declared)._copy(order, op.copies)
 
     def _as_rows(self, batch: Shape) -> Rows[T]:
         return self
@@ -258,7 +265,7 @@ class Rows(Leaf, Sequence[T]):
         if theirs.shape != self.shape:
             raise self._unlike(describe(other))
         flags = list(map(same_value, self._flat(), theirs._flat()))
-        return torch.tensor(flags, dtype=torch.bool).view(self.shape)
+        return torch.tensor(flags, dtype=torch.bool, device="cpu").view(self.shape)
 
     def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         shape = index.over(tuple(self.shape)).shape
@@ -281,7 +288,7 @@ class Rows(Leaf, Sequence[T]):
                 hint = "Only tensors can be written in a memory map, or in shared memory"
                 raise mismatch("the values that these rows have", "others", hint)
             return []
-        return [partial(self._write, places, incoming._flat())]
+        return [partial(self._write, places, copied_each(incoming._flat()))]
 
     def _write(self, places: list[int], values: list[Any]) -> None:
         cells = self._cells
@@ -376,7 +383,7 @@ def map_rows(fn: Callable[[Any], Any], values: list[Any], batch: Shape) -> list[
             first = first or error.errors[0]
     if first is None:
         return results
-    mask = torch.zeros(len(values), dtype=torch.bool)
+    mask = torch.zeros(len(values), dtype=torch.bool, device="cpu")
     mask[refused] = True
     expected = first.expected + (f" at {dotted(first.path)}" if first.path else "")
     raise bad_rows(mask.view(batch), expected, first.found, first.hint)

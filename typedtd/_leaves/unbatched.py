@@ -8,11 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, shares_memory, tree_leaves, tree_map_only, without_subclasses
+from .._compat import (
+    assert_in_graph,
+    is_compiling,
+    shares_memory,
+    tree_leaves,
+    tree_map_only,
+    without_subclasses,
+)
 from .._errors import mismatch
 from .._values import same_value
 from .base import Entry, Leaf
-from .dense import Dense, conform, describe, disagreement
+from .dense import Dense, as_tensor, conform, describe, disagreement
 from .index import Index
 from .ops import Cut, Join, Rebatch, Reduction, Shape
 from .steps import Assignment, Step
@@ -27,7 +34,7 @@ class UnbatchedTensor(Tensor):
 
     def __new__(cls, data: Tensor) -> UnbatchedTensor:
         """Mark a tensor as unbatched."""
-        return torch.as_tensor(data).as_subclass(cls)
+        return as_tensor(data).as_subclass(cls)
 
     @classmethod
     def __torch_function__(
@@ -58,15 +65,19 @@ def unmarked(value: Any) -> Any:
 class UnbatchedLeaf(Dense):
     """`marked` says that no schema declares it, so that it must read as an `UnbatchedTensor`.
 
-    `borrowed` says that the other fields are copies, so that a write must not reach this tensor.
+    `shared` says that its record is a view of only some of the rows that have this tensor.
     """
 
-    __slots__ = ("borrowed", "marked")
+    __slots__ = ("marked", "shared")
     _kind = "unbatched"
 
-    def __init__(self, tensor: Tensor, marked: bool = False, borrowed: bool = False) -> None:
+    def __init__(self, tensor: Tensor, marked: bool = False, shared: bool = False) -> None:
         self.tensor = tensor
-        self.marked, self.borrowed = marked, borrowed
+        self.marked, self.shared = marked, shared
+
+    def marked_as(self, marked: bool) -> UnbatchedLeaf:
+        """This leaf, for a record that declares it or for one that does not."""
+        return self if marked == self.marked else UnbatchedLeaf(self.tensor, marked, self.shared)
 
     def _describe(self) -> str:
         return f"unbatched {describe(self.tensor)}"
@@ -75,35 +86,52 @@ class UnbatchedLeaf(Dense):
         marked = self.marked and isinstance(self.tensor, Tensor) and not is_compiling()
         return UnbatchedTensor(self.tensor) if marked else self.tensor
 
+    def _undeclared(self, batch: Shape, wrapped: bool) -> Tensor:
+        return self.marked_as(True)._read()
+
     def _extent(self) -> None:
         return None
 
     def _with_payload(self, tensor: Any) -> Entry:
-        borrowed = (
-            self.borrowed and isinstance(tensor, Tensor) and shares_memory(tensor, self.tensor)
-        )
-        return UnbatchedLeaf(unmarked(tensor), self.marked, borrowed)
+        shared = self.shared and isinstance(tensor, Tensor) and shares_memory(tensor, self.tensor)
+        return UnbatchedLeaf(unmarked(tensor), self.marked, shared)
 
     @property
-    def _is_in_place(self) -> bool:
-        return not self.borrowed
+    def _is_shared(self) -> bool:
+        return self.shared
+
+    def _copied(self) -> UnbatchedLeaf:
+        return UnbatchedLeaf(self.tensor.clone(), self.marked)
 
     def _rebatch(self, op: Rebatch) -> Entry:
-        return UnbatchedLeaf(self.tensor, self.marked, borrowed=True) if op.copies else self
+        if op.copies:
+            return self._copied()
+        return UnbatchedLeaf(self.tensor, self.marked, shared=True) if op.narrows else self
 
     def _pieces(self, cut: Cut) -> Sequence[Entry]:
-        return [self] * len(cut.batches)
+        return [UnbatchedLeaf(self.tensor, self.marked, shared=True)] * len(cut.batches)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
         for at, part in enumerate(parts):
             if not isinstance(part, UnbatchedLeaf):
                 raise disagreement(self, part, at)
-            if not same_value(part.tensor, self.tensor):
-                raise mismatch("one unbatched tensor for all records", f"another in record {at}")
-        return self
+            self._check_equal(
+                part, "one unbatched tensor for all records", f"another in record {at}"
+            )
+        return self._copied() if op.copies else self
+
+    def _check_equal(self, other: UnbatchedLeaf, expected: str, found: str, hint: str = "") -> None:
+        ours, theirs = self.tensor, other.tensor
+        if ours is theirs:
+            return
+        if is_compiling() and ours.shape == theirs.shape and ours.dtype is theirs.dtype:
+            equal = (ours == theirs) | ((ours != ours) & (theirs != theirs))
+            assert_in_graph(equal.all(), f"expected {expected}")
+        elif not same_value(ours, theirs):
+            raise mismatch(expected, found, hint)
 
     def _reduce(self, op: Reduction, batch: Shape) -> Entry:
-        return self._with_payload(op.fn(self.tensor)) if op.dims is None else self
+        return self._with_payload(op.fn(self.tensor)) if op.dims is None else self._copied()
 
     def _operand(self, other: Any, batch: Shape) -> Any:
         if not isinstance(other, UnbatchedLeaf):
@@ -120,18 +148,15 @@ class UnbatchedLeaf(Dense):
         return UnbatchedLeaf(conform(value, self.tensor, (), tuple(self.tensor.shape), strict))
 
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
-        if not index.key and self.borrowed:
-            return UnbatchedLeaf(incoming.tensor.clone(), self.marked)
-        if not index.key:
+        if not (index.key or self.shared):
             self._check_writable()
             return [Assignment(self.tensor, (), incoming.tensor)]
-        if not same_value(incoming.tensor, self.tensor):
-            hint = "It is unbatched, so some rows cannot have another; assign it on the record"
-            raise mismatch("the tensor that the batch shares", "another", hint)
+        hint = "It is unbatched, so some rows cannot have another; assign it on the whole record"
+        self._check_equal(incoming, "the tensor that the batch shares", "another", hint)
         return []
 
     def _blank(self, batch: Shape, rank: int) -> Entry:
-        return self
+        return self._copied()
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:

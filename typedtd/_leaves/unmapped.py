@@ -1,11 +1,17 @@
-"""A field with rows that `vmap` cannot map over, on its way through a mapped function."""
+"""Fields with rows that a function of a record's tensors, as in `vmap`, cannot take along."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
+from torch import Tensor
+
+from .._compat import is_compiling
+from .._compat.tracing import can_read
+from .._errors import mismatch
 from .base import Entry, Leaf
 from .ops import Shape
+from .ragged import Ragged
 
 
 class Unmapped(Leaf):
@@ -37,3 +43,29 @@ class Unmapped(Leaf):
 
     def _read(self) -> Any:
         raise ValueError(f"this field is {self._describe()}; read it outside, or exclude() it")
+
+
+class Stranded(Leaf):
+    """It kept its rows while `tree_map` or the like changed those of the tensors beside it."""
+
+    __slots__ = ()
+    _kind = "stranded"
+
+    @staticmethod
+    def unless_in_step(leaf: Leaf, rank: int, batch: Shape) -> Leaf:
+        """A leaf whose record had `rank` dimensions, now that a function has made those `batch`."""
+        extent = None if isinstance(leaf, Stranded) else leaf._extent()
+        is_in_step = extent is None or is_compiling() or extent[:rank] == batch
+        if isinstance(leaf, Ragged) and isinstance(leaf.values, Tensor) and is_in_step:
+            offsets = leaf.partition.offsets
+            is_in_step = not can_read(offsets) or leaf.values.shape[:1] == (int(offsets[-1]),)
+        return leaf if is_in_step else Stranded()
+
+    def _describe(self) -> str:
+        return "rows that did not follow the tensors"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        hint = "tree_map moves only dense tensors' rows. Index, stack or reshape the record itself"
+        raise mismatch("a value for each row", self._describe(), hint)
+
+    _read = _extent = _join = _incoming = _parts = _equals = _refuse

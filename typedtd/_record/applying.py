@@ -177,6 +177,8 @@ class Applying(Revising):
             child = entry._applied(call, theirs, here, batch + entry._batch[len(self._batch) :])
             dropping = call.filter_empty or (call.filter_empty is None and entry._data)
             return None if dropping and not child._data else child
+        if batch is None and as_leaf(entry)._is_shared:
+            return None
         if not holds_values(entry):
             return None if batch is None else entry._map(Tensor.clone)
         return _called(call, here, as_leaf(entry), [o._data.get(key, UNSET) for o in others])

@@ -129,7 +129,9 @@ class Arithmetic(Pointwise):
 
     def logical_and(self, other: _Operand, *, default: _Default = None) -> Self:
         """Whether each element and the operand are both other than zero."""
-        return self._binary(lambda t, o: t.logical_and(torch.as_tensor(o)), other, default)
+        return self._binary(
+            lambda t, o: t.logical_and(torch.as_tensor(o, device=t.device)), other, default
+        )
 
     def clamp(self, min: _Operand | None = None, max: _Operand | None = None) -> Self:
         """Each element, brought within the bounds that are given."""

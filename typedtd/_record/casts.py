@@ -13,6 +13,7 @@ from .._dtypes import dtype_name
 from .._errors import Fault, ValidationError, under
 from .._keys import Path
 from .._leaves import as_leaf
+from .._leaves.dense import as_tensor
 from .core import Core, new
 
 CastFilter: TypeAlias = Callable[[Path, Tensor], bool] | None
@@ -182,4 +183,4 @@ def is_bool(*args: object) -> bool:
 
 def _tensor(args: tuple[object, ...]) -> Tensor:
     """The filters take a tensor, with or without its path before it."""
-    return torch.as_tensor(args[-1])
+    return as_tensor(args[-1])

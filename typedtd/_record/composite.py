@@ -127,7 +127,7 @@ class Composite(TensorCollection):
         lead = regular(self._batch)
         if lead == self._batch:
             return
-        ragged = torch.arange(3)
+        ragged = torch.arange(3, device="cpu")
         try:
             kept = op.fn(ragged.expand(*lead, 3))
             if kept.shape == (*op.fn(probe(lead)).shape, 3) and (kept == ragged).all():

@@ -30,9 +30,10 @@ from .._leaves import (
     infer_entry,
 )
 from .._leaves.dense import innermost
-from .._leaves.ops import Cut, copying, probe
+from .._leaves.ops import Cut, Transfer, copying, probe
 from .._schema import Intake, Schema, Scope
 from .._schema.spec import STRICT
+from .._statements import refuse_lost_write
 from .._storage import Storage
 
 if TYPE_CHECKING:
@@ -94,8 +95,12 @@ class Core(Branch):
     _schema: ClassVar[Schema | None] = None
     _plain: ClassVar[type[TensorDict]]
     """The class of results that have no schema."""
+    _bare: ClassVar[type | None] = Tensor
+    """The class of the entries that a key gives just as they are."""
     _is_module: ClassVar[bool] = False
     """Whether it is also an `nn.Module`, which the records that are made from it are not."""
+    _is_lazy: ClassVar[bool] = False
+    """Whether it is a lazy stack."""
     # Later modules, which stand on the finished class, supply these.
     _ragged: ClassVar[Any]
     _ragged_of: ClassVar[Any]
@@ -236,7 +241,7 @@ class Core(Branch):
         )
 
     def _independent(self) -> Self:
-        """This record, fit to be nested: without a mask selection's tie to its parent."""
+        """This record, fit to be nested: without a tie to the record that it was read from."""
         return self._copy() if type(self._data) is not dict and self._storage.is_snapshot else self
 
     def _place(self, device: Device | None, names: Sequence[str | None] | None) -> None:
@@ -296,7 +301,10 @@ class Core(Branch):
 
     def _dense(self) -> Any:
         """This record, for an operation that has to see its entries whole."""
-        return self._storage.fetch(copying()) if self._is_remote else self
+        if not self._is_remote:
+            return self
+        refuse_lost_write()
+        return self._storage.fetch(copying())
 
     def _densified(self, layout: torch.layout) -> Any:
         """The same at every depth."""
@@ -314,6 +322,8 @@ class Core(Branch):
                 return block.rebatched(op, self._traits and self._derived_traits(op.rename))  # type: ignore[no-any-return]
             if self._storage.is_remote:
                 return self._storage.fetch(op)  # type: ignore[no-any-return]
+            if (rows := self._storage.rebatched(self, op)) is not None:
+                return rows  # type: ignore[no-any-return]
         data = {}
         for key, entry in source.items():
             data[key] = fn(entry) if isinstance(entry, Tensor) else entry._rebatch(op)
@@ -336,8 +346,8 @@ class Core(Branch):
         if type(self._data) is not dict:
             if block := self._storage.block:
                 return block.pieces(cut, traits)  # type: ignore[no-any-return]
-            if self._storage.is_remote:
-                return tuple(map(self._storage.fetch, cut.ops()))
+            if self._storage.is_remote or self._storage.is_snapshot:
+                return tuple(map(self._rebatch, cut.ops()))
         columns = [
             cut.fn(entry)
             if isinstance(entry, Tensor)
@@ -395,6 +405,9 @@ class Core(Branch):
     def _moved(self, device: torch.device, non_blocking: bool = False) -> Self:
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=non_blocking)
+
+        if non_blocking:
+            move = Transfer(move)
 
         if type(self._data) is not dict and (block := self._storage.block):
             stays = block.buffer.device == device
@@ -462,6 +475,10 @@ class Core(Branch):
             elif (payload := as_leaf(entry)._payload()) is not None:
                 found.append(payload)
         return found
+
+    def _memory(self) -> list[Tensor]:
+        entries = self._members or self._data.values()
+        return [tensor for entry in entries for tensor in as_leaf(entry)._memory()]
 
 
 def unfit(values: dict[str, Any], batch: Shape) -> list[tuple[str, Any]]:

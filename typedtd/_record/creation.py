@@ -129,7 +129,7 @@ class Creation(Core):
 
         if isinstance(data, Core):
             return _mapped_by_key(data._dense(), like, ())
-        given = torch.as_tensor(data)
+        given = torch.as_tensor(data, device=getattr(data, "device", "cpu"))
         return self._plain({path: like(path, given) for path in models}, given.shape)
 
     def empty(

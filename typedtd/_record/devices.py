@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,11 +14,12 @@ from typing_extensions import Self
 from .._compat import is_compiling
 from .._errors import brief
 from .._leaves import Entry, as_leaf
-from .._storage import Storage
+from .._leaves.ops import Transfer
 from .casts import CastFilter, Casting
 from .core import Core, Device, to_device
 from .entries import Entries
 from .locking import Locking
+from .views import Held
 
 
 class Devices(Casting, Entries, Locking):
@@ -84,7 +85,7 @@ class Devices(Casting, Entries, Locking):
         record = self
         if device is not None:
             if non_blocking_pin and to_device(device).type != "cpu":
-                record = self._transferred(_pinned)
+                record = self._transferred(Transfer(_pinned))
             record = record._on(device, non_blocking or non_blocking_pin)
         if dtype is not None:
             record = record._as_dtype(dtype, cast_filter)
@@ -111,15 +112,15 @@ class Devices(Casting, Entries, Locking):
 
     def pin_memory(self) -> Self:
         """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
-        return self._transferred(Tensor.pin_memory)
+        return self._transferred(Transfer(Tensor.pin_memory))
 
     def pin_memory_(self) -> Self:
         """Bind every key to a copy in page-locked memory."""
-        return self._update(dict(self._map(Tensor.pin_memory)._data), False, True)
+        return self._update(dict(self._map(Transfer(Tensor.pin_memory))._data), False, True)
 
     def record_stream(self, stream: torch.Stream) -> Self:
         """Tell the allocator that a stream uses every tensor."""
-        for tensor in self._tensors():
+        for tensor in self._memory():
             tensor.record_stream(stream)
         return self
 
@@ -174,14 +175,14 @@ def _events_after(devices: set[torch.device]) -> list[torch.Event]:
     ]
 
 
-class Arriving(Storage):
+class Arriving(Held):
     """Entries that are still being copied to the host. Their first use waits for the copies."""
 
     note: ClassVar[str] = "copied without blocking"
     is_direct: ClassVar[bool] = True
 
     def __init__(self, entries: MutableMapping[str, Entry], events: list[torch.Event]) -> None:
-        self._entries = entries
+        super().__init__(entries)
         self._events = events
 
     @staticmethod
@@ -197,18 +198,3 @@ class Arriving(Storage):
             event.synchronize()
         self._events.clear()
         return self._entries[key]
-
-    def __setitem__(self, key: str, entry: Entry) -> None:
-        self._entries[key] = entry
-
-    def __delitem__(self, key: str) -> None:
-        del self._entries[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)

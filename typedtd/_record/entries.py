@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
@@ -12,7 +13,9 @@ from .._errors import ValidationError, dotted, mismatch, under
 from .._keys import NestedKey, Patch, Path, nest, to_path
 from .._leaves import Entry, Index, Leaf, NonTensorData, as_leaf, describe, is_non_tensor, run
 from .._schema import UNSET
+from .._statements import Write, write_to_read
 from .._storage import REMOVE, Changes
+from .._values.copying import copied, is_editable
 from .core import Core, entries_of, holds_values, new
 from .shortcuts import peek, set_quickly, update_quickly
 from .writes import BINDING, Writable
@@ -29,9 +32,6 @@ class Entries(Writable):
     """The methods that take keys. A key is a string, or a tuple of them for a nested record."""
 
     __slots__ = ()
-
-    def _key(self, name: str) -> str:
-        return name if self._schema is None else self._schema.aliases.get(name, name)
 
     def _owner(self, path: Path) -> tuple[Entries, str]:
         """The record that has, or may have, the entry at a path, and its key there."""
@@ -56,19 +56,26 @@ class Entries(Writable):
 
     def _value_at(self, path: Path, wrapped: bool) -> Any:
         owner, key = self._owner(path)
-        return owner._value(key, owner._data.get(key), wrapped)
+        value = owner._value(key, owner._data.get(key), wrapped)
+        is_scanned_here = self._scans and owner is not self and isinstance(value, Tensor)
+        return self._value(key, value, wrapped) if is_scanned_here else value
 
     def _value(self, key: str, entry: Entry, wrapped: bool) -> Any:
         """An entry as users see it. `wrapped`: as a plain record's `get` gives it."""
-        if not isinstance(entry, Leaf):
-            return entry
-        schema = self._schema
-        try:
-            if schema is None or key in schema.loose:
-                return entry._undeclared(self._batch, wrapped and schema is None)
-            return entry._read()
-        except ValidationError as error:
-            raise ValidationError(under(key, error.errors), type(self).__name__) from None
+        schema, value = self._schema, entry
+        is_guarded = schema is not None and schema.check_values
+        if isinstance(entry, Leaf):
+            try:
+                is_declared = schema is not None and key not in schema.loose
+                wrapped = wrapped and schema is None
+                value = entry._read() if is_declared else entry._undeclared(self._batch, wrapped)
+            except ValidationError as error:
+                raise ValidationError(under(key, error.errors), type(self).__name__) from None
+            is_guarded = (is_guarded or entry._is_shared) if entry._numeric else is_editable(value)
+        # `record.x += y` changes x before it is stored back, which may be refused.
+        if is_guarded and write_to_read() is Write.AUGMENTATION:
+            return value._map(Tensor.clone) if isinstance(value, Core) else copied(value)
+        return value
 
     def _stored_path(self, path: Path) -> Path:
         key = self._key(path[0])
@@ -328,7 +335,7 @@ class Entries(Writable):
             for key, value in changes.items()
             if isinstance(value, Patch) and isinstance(record._data.get(key), Entries)
         }
-        run(record._bind_here({**changes, **nested}, self._passed_down(BINDING))[1])
+        run(self._screened(partial(record._bind_here, {**changes, **nested}), BINDING)[1])
         return record
 
     def _only(self, changes: Changes, keys: Sequence[NestedKey] | None) -> Changes:
@@ -462,8 +469,8 @@ class Entries(Writable):
     def _without(self, paths: Sequence[Path], inplace: bool) -> TensorDict:
         if not inplace:
             return self._kept(paths, False, False)
-        paths = [path for path in paths if self._has_anywhere(path)]
-        outermost = {p for p in paths if not any([p[:n] in paths for n in range(1, len(p))])}
+        found = {path for path in paths if self._has_anywhere(path)}
+        outermost = {p for p in found if not any([p[:n] in found for n in range(1, len(p))])}
         self._remove(list(outermost))
         return self  # type: ignore[return-value]
 

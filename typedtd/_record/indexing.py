@@ -13,16 +13,19 @@ from torch import Tensor
 from typing_extensions import Self, Unpack
 
 from .._compat import is_compiling
+from .._compat.tracing import in_compiled_call
 from .._keys import NestedKey, is_key, nest, to_path
-from .._leaves import Index, Leaf, Names, Rebatch, run
+from .._leaves import Index, Names, Rebatch, run
 from .._leaves.dense import innermost
 from .._schema import UNSET
+from .._statements import write_to_index
 from .._storage import Mode
 from .core import Core, entries_of
 from .entries import Entries
 from .shortcuts import put_quickly, rows_quickly, set_quickly
-from .views import Indexed, Selection
-from .writes import ASSIGNING, BINDING
+from .temporaries import Traced, written_to
+from .views import Indexed
+from .writes import BINDING
 
 if TYPE_CHECKING:
     from .collection import TensorCollection
@@ -56,8 +59,9 @@ class Indexing(Entries):
     def __getitem__(self, index: Any, /) -> Any:
         """The value at a key, or the rows at an index.
 
-        As with tensors, integers and slices give views, and index tensors give copies. A boolean
-        mask gives a copy whose assignments and in-place methods also write to this record.
+        As with tensors, integers and slices give views, and index tensors and masks give copies.
+        Only an assignment made straight to a mask's rows, `td[mask]["a"] = x`, writes to this
+        record. `at` gives a writable view for every index.
         """
         kind = type(index)
         if kind is str:
@@ -65,21 +69,25 @@ class Indexing(Entries):
                 entry = self._data[index]
             except KeyError:
                 return self._value_at((index,), False)
-            return self._value(index, entry, False) if isinstance(entry, Leaf) else entry
+            return entry if type(entry) is self._bare else self._value(index, entry, False)
+        is_basic = kind is int or kind is slice
+        if not (is_basic or kind is Tensor) and is_key(index):
+            return self._value_at(to_path(index), False)
+        if (write := write_to_index()) is not None:
+            return written_to(self, Index.parse(index, self._batch).detached(), write)
         if batch := self._batch:  # the commonest indices need no parsing
-            if (kind is int or kind is slice) and (rows := rows_quickly(self, index)) is not None:
+            if is_basic and (rows := rows_quickly(self, index)) is not None:
                 return rows
             if kind is int:
-                return self._rebatch(Rebatch(itemgetter(index), _without_first), batch[1:])
+                op = Rebatch(itemgetter(index), _without_first, False, True)
+                return self._rebatch(op, batch[1:])
             if kind is slice:
-                return self._rebatch(Rebatch(itemgetter(index)))
+                return self._rebatch(Rebatch(itemgetter(index), narrows=True))
             if kind is Tensor and index.dtype is torch.int64 and index.ndim == 1 and index.is_cpu:
                 return self._rows_at(index)
-        if is_key(index):
-            return self._value_at(to_path(index), False)
         parsed = Index.parse(index, self._batch)
-        picked = self._rebatch(parsed.rebatch())
-        return self._selected(picked, parsed.detached()) if parsed.is_mask else picked
+        rows = self._rebatch(parsed.rebatch())
+        return Traced.around(rows) if parsed.is_mask and in_compiled_call() else rows
 
     def _rows_at(self, index: Tensor) -> Self:
         batch = (index.numel(),) + self._batch[1:]
@@ -93,21 +101,25 @@ class Indexing(Entries):
 
     def __getitems__(self, indices: Sequence[int]) -> Self:
         """The rows of a `DataLoader`'s batch, in one call."""
-        return self[torch.as_tensor(indices, dtype=torch.int64)]
+        return self[torch.as_tensor(indices, dtype=torch.int64, device="cpu")]
 
     def __setitem__(self, index: NestedKey | RowIndex, value: Any, /) -> None:
         """Bind a key, or write rows in place from a record, a mapping or a number."""
         if type(index) is not str and not is_key(index):
             self._set_rows(index, value)
         elif not set_quickly(self, index, value):
-            run(self._bind(nest([(index, value)]), ASSIGNING))
+            [(key, value)] = nest([(index, value)]).items()
+            self._assign(key, value)
 
     def _set_rows(self, index: Any, rows: Any) -> None:
         if isinstance(rows, Core) and put_quickly(self, index, rows):
             return
         if type(rows) is list and isinstance(innermost(rows), Core):
             rows = self._listed_records(rows)
-        run(self._put_rows(Index.parse(index, self._batch).detached(), rows, _ROW_WRITE))
+        parsed = Index.parse(index, self._batch).detached()
+        # `record.at[index] += 1` ends by writing the view to its own rows.
+        if not (isinstance(rows, Core) and Indexed.shows(rows, self, parsed)):
+            run(self._put_rows(parsed, rows, _ROW_WRITE))
 
     @property
     def at(self) -> At[Self]:
@@ -116,10 +128,6 @@ class Indexing(Entries):
 
     def _at(self, index: Index) -> Any:
         return Indexed.view(self, index)
-
-    def _selected(self, snapshot: Any, index: Index) -> Any:
-        """The rows that were just read at a mask, tied to this record."""
-        return Selection.tie(snapshot, self, index)
 
     def get_at(self, key: NestedKey, index: RowIndex, default: Any = UNSET) -> Any:
         """Some rows of the value at a key."""

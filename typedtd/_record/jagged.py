@@ -140,11 +140,6 @@ class Jagged(Composite, TensorDict):
         self._check_addressable(op)
         return self._chosen_rows(*self._data.partition.follow(op)[:2], True, op)
 
-    def _selected(self, snapshot: Any, index: Index) -> Any:
-        elements = self._data.partition.follow(index.rebatch()).elements
-        flat = self._whole._selected(snapshot._whole, Index((elements,), self._whole._batch))
-        return snapshot._around([flat])
-
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
         rank = len(self._data.partition.batch)
         for at, part in enumerate(parts):
@@ -301,7 +296,8 @@ def _flat(value: Any, partition: Partition) -> Any:
         return leaf.values
     if isinstance(value, (Rows, list, tuple)):
         runs = value._flat() if isinstance(value, Rows) else unnest(value, outer)
-        lengths = torch.tensor([len(run) if isinstance(run, (list, tuple)) else -1 for run in runs])
+        counts = [len(run) if isinstance(run, (list, tuple)) else -1 for run in runs]
+        lengths = torch.tensor(counts, device="cpu")
         _check_lengths(Partition.of(lengths.long().view(outer)), partition)
         return [item for run in runs for item in run]
     if isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor):

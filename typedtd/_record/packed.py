@@ -32,7 +32,7 @@ class Block:
     `buffer` has the outermost batch size and one more dimension, and `rest` the other entries.
     """
 
-    __slots__ = ("_typed", "buffer", "intact", "layout", "made", "rest", "traits")
+    __slots__ = ("_places", "_typed", "buffer", "intact", "layout", "made", "rest", "traits")
 
     def __init__(
         self, layout: Layout, buffer: Tensor, rest: dict[Path, Entry], traits: Traits | None
@@ -41,6 +41,8 @@ class Block:
         self.made: dict[int, Sequence[Tensor]] = {}
         """The views so far, by group."""
         self._typed: dict[torch.dtype, Tensor] = {}
+        self._places: dict[int, Any] = {}
+        """Where each group's views lay when they were made."""
         self.intact = True
         """False once a key has been added, removed or bound to a tensor outside the buffer, or a
         nested record has changed in a way that the layout does not say."""
@@ -63,6 +65,8 @@ class Block:
         """A group's fields, which are made on first use."""
         if group not in self.made:
             self.made[group] = self._stacked(self.layout.groups[group]).unbind()
+            if not is_compiling():
+                self._places[group] = self._where(self.made[group])
         return self.made[group]
 
     def _stacked(self, group: Group) -> Tensor:
@@ -73,6 +77,16 @@ class Block:
                     return self._stacked(group)
             rows = self._typed[group.dtype] = self.buffer.view(group.dtype)
         return group.of(rows)
+
+    def _where(self, views: Sequence[Tensor]) -> Any:
+        start = self.buffer.data_ptr()
+        return [view.data_ptr() - start for view in views], [*map(Tensor.stride, views)]
+
+    def is_true(self) -> bool:
+        """Whether the buffer still holds every field: `set_` or `.data =` may have moved one."""
+        if self.intact and self.made and not is_compiling():
+            self.intact = all([self._where(self.made[g]) == at for g, at in self._places.items()])
+        return self.intact
 
     def is_tracked(self) -> bool:
         """Whether autograd follows a field, which an operation on the buffer would not."""
@@ -256,13 +270,13 @@ class Packed(Storage):
     def block(self) -> Block | None:
         """A nested record has none of its own, so that its operations copy only its fields."""
         block = self._block
-        usable = block.intact and not self._path and not (block.made and block.is_tracked())
+        usable = not self._path and block.is_true() and not (block.made and block.is_tracked())
         return block if usable else None
 
     @property
     def target(self) -> Block | None:
         """Only the outermost record has one."""
-        return self._block if self._block.intact and not self._path else None
+        return self._block if not self._path and self._block.is_true() else None
 
     def __getitem__(self, key: str) -> Entry:
         entry = self._entries.get(key)
@@ -379,8 +393,7 @@ def pack(
     for path, tensor in tensors.items() if copying else ():
         group, at = layout.places[path]
         block.views(group)[at].copy_(tensor)
-    block.made.clear()
-    return block.record()
+    return Block(layout, buffer, rest, block.traits).record()
 
 
 def repacked(record: Any, buffer: Tensor) -> Any:

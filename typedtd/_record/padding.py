@@ -143,7 +143,7 @@ class Padding(Creation, Rekeying, Shapes):
         record = self._without(self._with_emptied([to_path(mask_key)]), False)._copy(plain=True)
         partition = Partition.of(mask.sum(-1))
         if mask.ndim == rank > 1 and not keys:
-            return converted(self._ragged(record[mask]._copy(), partition, self._names), into)
+            return converted(self._ragged(record[mask], partition, self._names), into)
         declared = _ragged_specs(into._schema if into else None)
         paths = [self._stored_path(to_path(key)) for key in keys] or [
             path for path in declared if record._has(path)

@@ -13,8 +13,8 @@ from typing_extensions import Self
 
 from .._errors import mismatch, plural
 from .._keys import NestedKey, to_path
-from .._leaves import Index, Ragged, Rebatch, describe
-from .._leaves.ops import Cut, probe, selection
+from .._leaves import Index, Ragged, describe
+from .._leaves.ops import Cut, narrowing, probe, selection
 from .entries import Entries
 from .joins import Joins, cat
 
@@ -74,12 +74,12 @@ class Pieces(Entries, Joins):
         """So many pieces of nearly equal size, or the pieces between these positions."""
         dim = self._dim(dim)
         models = probe((self._batch[dim],)).tensor_split(indices_or_sections)
-        if not isinstance(indices_or_sections, int) and torch.as_tensor(indices_or_sections).ndim:
+        if not isinstance(indices_or_sections, int) and getattr(indices_or_sections, "ndim", True):
             edges = [0, *map(int, indices_or_sections)]
             starts = [slice(edge, None).indices(self._batch[dim])[0] for edge in edges]
             return tuple(
                 [
-                    self._rebatch(_narrowing(dim, start, len(model)))
+                    self._rebatch(narrowing(dim, start, len(model)))
                     for start, model in zip(starts, models, strict=True)
                 ]
             )
@@ -91,7 +91,7 @@ class Pieces(Entries, Joins):
         starts = [0, *itertools.accumulate(sizes)]
         cut = Cut(
             lambda tensor: tensor.split_with_sizes(sizes, dim),
-            lambda at: _narrowing(dim, starts[at], sizes[at]),
+            lambda at: narrowing(dim, starts[at], sizes[at]),
             [(*head, size, *tail) for size in sizes],
         )
         return self._pieces(cut)  # type: ignore[return-value]
@@ -115,9 +115,9 @@ class Pieces(Entries, Joins):
             raise ValueError(f"a minibatch has at least one row, not {size}")
         starts = range(0, length - size + 1 if drop_last else length, size)
         if not shuffle:
-            return (self._rebatch(_narrowing(dim, at, min(size, length - at))) for at in starts)
+            return (self._rebatch(narrowing(dim, at, min(size, length - at))) for at in starts)
         order = torch.randperm(
-            length, generator=generator, device=getattr(generator, "device", None)
+            length, generator=generator, device=getattr(generator, "device", "cpu")
         )
         return (self._taken(order[at : at + size], dim) for at in starts)
 
@@ -135,7 +135,7 @@ class Pieces(Entries, Joins):
         length = self._length(self._dim(0))
         if n < 1:
             raise ValueError(f"there is at least one shard, not {n}")
-        slots = torch.arange(length + -length % n * pad)
+        slots = torch.arange(length + -length % n * pad, device="cpu")
         if balance is None:
             groups = list(slots.tensor_split(n))
         else:
@@ -152,10 +152,6 @@ class Pieces(Entries, Joins):
         return costs[..., None].flatten(1).sum(1).cpu()
 
 
-def _narrowing(dim: int, start: int, length: int) -> Rebatch:
-    return Rebatch(lambda tensor: tensor.narrow(dim, start, length))
-
-
 def _balanced(costs: list[float], n: int) -> list[Tensor]:
     """Deal the costliest row that is left to the lightest part that has room."""
     least, larger = divmod(len(costs), n)
@@ -168,7 +164,7 @@ def _balanced(costs: list[float], n: int) -> list[Tensor]:
         larger -= len(groups[part]) == least
         groups[part].append(row)
         heapq.heappush(loads, (load + costs[row], part))
-    return [torch.tensor(sorted(group), dtype=torch.int64) for group in groups]
+    return [torch.tensor(sorted(group), dtype=torch.int64, device="cpu") for group in groups]
 
 
 class Shards(Sequence[_Record]):

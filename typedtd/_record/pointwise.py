@@ -14,7 +14,7 @@ from typing_extensions import Self
 from .._compat import can_fuse, is_compiling
 from .._errors import Fault, ValidationError, gather, mismatch
 from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion, run
-from .._leaves.dense import check_cast
+from .._leaves.casting import check_cast
 from .._leaves.ops import broadcasts
 from .._leaves.steps import Update
 from .._storage import Changes, Mode
@@ -206,7 +206,10 @@ class Pointwise(Writable):
         self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
     ) -> list[Step]:
         """Stage writing `fn` of each tensor into that tensor."""
-        operands, mode = self._lined_up(operands), self._passed_down(mode)
+        if self._scans and not mode.scanning:
+            again = partial(Pointwise._combine_in_place, self, fn, operands, options)
+            return self._screened(again, mode)
+        operands = self._lined_up(operands)
         fields = {} if self._schema is None else self._schema.fields
         # A storage may give copies, and a scan must see the values before they are written.
         # Compiled code computes out of place in any case, and a rehearsal would add to its graph.
@@ -217,7 +220,7 @@ class Pointwise(Writable):
 
         def stage(key: str, entry: Entry) -> list[Step]:
             leaf = as_leaf(entry)
-            if not holds_values(leaf):
+            if not holds_values(leaf) or leaf._is_shared:
                 return []
             parts = [self._part(other, key, leaf) for other in operands]
             if isinstance(leaf, Pointwise):
@@ -226,7 +229,7 @@ class Pointwise(Writable):
             try:
                 # Integers can fail on their values, as in a division by zero, so compute first.
                 is_inexact = payload.is_floating_point() or payload.is_complex()
-                if forms and is_inexact and leaf._is_in_place:
+                if forms and is_inexact:
                     leaf._check_writable()
                     rehearsal.check(payload, parts, key in fields)
                     return [Update(forms.in_place, forms.fused_in_place, payload, parts, options)]

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from .._compat import MappingKey, crossing_vmap, is_compiling, is_mapped, register_pytree_node
+from .._errors import ValidationError
 from .._leaves import Entry, Leaf, Names, Shape, restore
 from .._leaves.ops import common_start
-from .._leaves.unmapped import Unmapped
+from .._leaves.unmapped import Stranded, Unmapped
+from .._schema import Intake, Scope, TensorSpec
 from .._values.codec import decode, encode
 from .core import Core, new, traits_of
 
@@ -142,30 +144,58 @@ def _unflatten(cls: type[Core], children: Iterable[Any], context: Any) -> Core:
         if after is not None and (shape := _shape_of(child)) is not None:
             own = shape[: max(len(shape) - after, 0)]
             batch = own if batch is None else common_start(batch, own)
-    batch = batch or ()
+    is_told, batch = batch is not None, batch or ()
     for key, _, _, after in context.slots:
         if after is None:
-            data[key] = _following(data[key], context.rank, batch)
+            data[key] = _following(data[key], context.rank, batch, is_told)
     device = context.device
     if device is not None and any(
         [isinstance(t, Tensor) and t.device != device for t in data.values()]
     ):
         device = None
     names = context.names if len(batch) == context.rank else None
-    return new(cls, data, batch, traits_of(names, device))
+    record = new(cls, data, batch, traits_of(names, device))
+    return record if _keeps_class(record) else new(cls._plain, data, batch, record._traits)
 
 
-def _following(entry: Entry, rank: int, batch: Shape) -> Entry:
+def _keeps_class(record: Core) -> bool:
+    """Whether the results of a function fit the class of the record that it was given.
+
+    What is no tensor or array does not count. torch lines trees of such labels up with records by
+    their class, as for `in_dims` and `dynamic_shapes`, and a Hessian has records for leaves.
+    """
+    schema, data = record._schema, record._data
+    if schema is None or record._fits(data, record._batch):
+        return True
+    scope = Scope(record._batch, Intake(scanning=False))
+    for key, field in schema.fields.items():
+        if key in data and not (isinstance(field.spec, TensorSpec) and _is_label(data[key])):
+            try:
+                schema.take(key, data[key], scope)
+            except ValidationError:
+                return False
+    return True
+
+
+def _is_label(entry: Entry) -> bool:
+    if isinstance(entry, Leaf) and not isinstance(entry, Core):
+        return entry._numeric and _is_label(entry._payload())
+    return not isinstance(entry, (Tensor, np.ndarray))
+
+
+def _following(entry: Entry, rank: int, batch: Shape, is_told: bool) -> Entry:
     """An entry that had no say in the batch size, brought in line with it as far as can be."""
     if isinstance(entry, Core):
         if _shape_of(entry) is not None:
             return entry
         own = batch + entry._batch[rank:]
-        data = {k: _following(e, len(entry._batch), own) for k, e in entry._data.items()}
+        data = {k: _following(e, len(entry._batch), own, is_told) for k, e in entry._data.items()}
         return new(type(entry), data, own, entry._traits if own == entry._batch else None)
-    if not (isinstance(entry, Leaf) and crossing_vmap()):
+    if not isinstance(entry, Leaf):
         return entry
-    return Unmapped.across(entry, rank, batch)
+    if crossing_vmap():
+        return Unmapped.across(entry, rank, batch)
+    return Stranded.unless_in_step(entry, rank, batch) if is_told else entry
 
 
 def _flatten_with_keys(record: Core) -> tuple[list[tuple[Any, Any]], Any]:

@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from .._errors import mismatch
 from .._leaves import Rebatch, describe
+from .._leaves.ops import narrowing
 from .shapes import Shapes, to_sizes
 
 
@@ -112,8 +113,7 @@ class Reordering(Shapes):
 
     def narrow(self, dim: int, start: int, length: int) -> Self:
         """A view of `length` consecutive positions along a dimension."""
-        dim = self._dim(dim)
-        return self._rebatch(Rebatch(lambda tensor: tensor.narrow(dim, start, length)))
+        return self._rebatch(narrowing(self._dim(dim), start, length))
 
     def repeat(self, *repeats: int | Sequence[int]) -> Self:
         """A copy with the whole batch repeated so many times along each dimension."""

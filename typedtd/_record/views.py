@@ -1,47 +1,30 @@
-"""Storages that stand on another record: mask selections, `.at` views and typed views."""
+"""Storages that stand on another record: fetched rows, `.at` views and typed views."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._compat import version_of
+from .._compat import shares_memory, version_of
 from .._errors import Fault, ValidationError, under
-from .._leaves import Entry, Index, Rebatch, Step, UnbatchedLeaf, as_leaf, run
+from .._leaves import Entry, Index, Rebatch, Step, UnbatchedLeaf, as_leaf
 from .._leaves.ops import copying, widened
 from .._schema import Intake, Schema, Scope
+from .._statements import refuse_lost_write
 from .._storage import REMOVE, Changes, Here, Mode, Storage
-from .core import R, new
-from .writes import Writable
+from .core import R, holds_values, new
+from .writes import Writable, is_read_as
 
 
-class Selection(Storage):
-    """The rows that a mask marked, copied. Assignments and in-place writes reach the parent too."""
+class Held(Storage):
+    """Entries in a mapping, for a storage that only adds a say in reads or writes."""
 
-    note: ClassVar[str] = (
-        "mask selection: assignments and in-place methods also write to its parent"
-    )
-    is_snapshot: ClassVar[bool] = True
-
-    def __init__(self, parent: Writable, index: Index, entries: dict[str, Entry]) -> None:
-        self._parent = parent
-        self._index = index
+    def __init__(self, entries: MutableMapping[str, Entry]) -> None:
         self._entries = entries
-
-    @staticmethod
-    def tie(snapshot: R, parent: Any, index: Index) -> R:
-        """The rows that were just read from `parent` at `index`, as a selection."""
-        entries = dict(snapshot._data)
-        for key, child in entries.items():
-            if isinstance(child, Writable):
-                source = parent._data[key]
-                entries[key] = source._selected(child, index.over(source._batch))
-        storage = Selection(parent, index, entries)
-        return new(type(snapshot), storage, snapshot._batch, snapshot._traits)
 
     def __getitem__(self, key: str) -> Entry:
         return self._entries[key]
@@ -52,51 +35,25 @@ class Selection(Storage):
     def __delitem__(self, key: str) -> None:
         del self._entries[key]
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def _shared(self, changes: Changes) -> Changes:
-        parent = self._parent._data
-        return {k: v for k, v in changes.items() if k in self._entries and k in parent}
 
-    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
-        shared = self._shared(changes) if mode.assigning else {}
-        if not shared:
-            return here(changes)[1]
-        self._parent._check_unlocked(shared)
-        steps = self._parent._put_rows(self._index, shared, mode)
-        steps += here({key: value for key, value in changes.items() if key not in shared})[1]
-        return [*steps, partial(self._read_again, list(shared), here)]
-
-    def _read_again(self, keys: list[str], here: Here) -> None:
-        """Writing into the old snapshot instead would spoil what autograd has saved of it."""
-        op = self._index.rebatch()
-        for key in keys:
-            source = self._parent._data[key]
-            entry = as_leaf(source)._rebatch(op)
-            if isinstance(entry, Writable):
-                self._entries[key] = source._selected(entry, self._index.over(source._batch))
-            else:
-                run(here({key: entry})[1])
-
-    def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
-        entries, steps = here(values)
-        partly = mode._replace(whole_rows=False)
-        return (
-            self._parent._put_rows(self._index.then(index), self._shared(entries), partly) + steps
-        )
-
-
-class Fetched(Selection):
+class Fetched(Held):
     """A copy of rows of a remote record that would otherwise be a view. It acts as one does."""
 
     note: ClassVar[str] = "fetched rows: in-place methods also write to their store"
+    is_snapshot: ClassVar[bool] = True
 
     def __init__(self, parent: Any, places: Tensor, entries: dict[str, Entry]) -> None:
-        self._parent, self._places, self._entries = parent, places, entries
+        super().__init__(entries)
+        self._parent, self._places = parent, places
         self._rebound: set[str] = set()
         """The keys that have been given other entries, which the store has no part in."""
         self._versions = {key: _version(entry) for key, entry in entries.items()}
@@ -110,15 +67,28 @@ class Fetched(Selection):
             if isinstance(child, Writable):
                 inner = widened(places, child._batch[places.ndim :])
                 entries[key] = cls.tie_to(child, parent._data[key], inner)
+            elif isinstance(child, UnbatchedLeaf) and places.numel() < parent._count():
+                entries[key] = UnbatchedLeaf(child.tensor, child.marked, shared=True)
         return new(type(rows), cls(parent, places, entries), rows._batch, rows._traits)
 
-    def _shared(self, changes: Changes) -> Changes:
-        return {k: v for k, v in super()._shared(changes).items() if k not in self._rebound}
+    def rebatched(self, record: Any, op: Rebatch) -> Any:
+        """A view of these rows acts as one of the store too."""
+        places = op.fn(self._places)
+        if op.copies or not shares_memory(places, self._places):
+            return None
+        rows = record._copy()._rebatch(op)
+        view = self.tie_to(rows, self._parent, places)
+        view._data._rebound |= self._rebound
+        return view
+
+    def _shared(self, changes: Mapping[str, Any]) -> Changes:
+        keys = [key for key in changes if key in self._entries and key in self._parent._data]
+        return {key: changes[key] for key in keys if key not in self._rebound}
 
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
         entries, steps = here(changes)
         # `rows.x += 1` changes the copy, and then binds x to the tensor that it already is.
-        same = {k: e for k, e in entries.items() if _is_same_tensor(self._entries.get(k), e)}
+        same = {k: e for k, e in entries.items() if is_read_as(self.get(k), changes[k])}
         steps.append(partial(self._rebound.update, entries.keys() - same.keys()))
         changed = {k: e for k, e in self._shared(same).items() if _version(e) != self._versions[k]}
         if not (mode.assigning and changed):
@@ -150,17 +120,6 @@ def _version(entry: Entry) -> int | None:
     """A count of the in-place writes to an entry's tensor."""
     payload = as_leaf(entry)._payload()
     return None if payload is None else version_of(payload)
-
-
-def _is_same_tensor(old: Entry, entry: Entry) -> bool:
-    """Whether two entries hold one tensor, whatever has been wrapped around it."""
-    if isinstance(old, Tensor):
-        return old is entry
-    ours, theirs = as_leaf(old)._payload(), as_leaf(entry)._payload()
-    if type(old) is not type(entry) or ours is None or theirs is None:
-        return False
-    forms = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in (ours, theirs)]
-    return forms[0] == forms[1] and ours.dtype is theirs.dtype
 
 
 class _Window(Storage):
@@ -204,13 +163,24 @@ class Indexed(_Window):
     def __init__(self, source: Writable, index: Index) -> None:
         super().__init__(source)
         self._index = index
-        self._op = index.rebatch()
+        self._op = index.rebatch(live=True)
+        self._nested: dict[str, tuple[Any, Any]] = {}
+        """The last nested record at each key, and the view of it."""
 
-    @staticmethod
-    def view(record: Any, index: Index) -> Any:
+    @classmethod
+    def view(cls, record: Any, index: Index) -> Any:
         """`record.at[index]`."""
         traits = record._derived_traits(index.rename)
-        return new(record._kin, Indexed(record, index), index.shape, traits)
+        return new(record._kin, cls(record, index), index.shape, traits)
+
+    @staticmethod
+    def shows(view: Any, record: Any, index: Index) -> bool:
+        """Whether a record is `record.at[index]`."""
+        data = view._data
+        return isinstance(data, Indexed) and data._source is record and data._index.equals(index)
+
+    def _rows_of(self, child: Any, index: Index) -> Any:
+        return child._at(index)
 
     def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
         own = self._op
@@ -219,10 +189,16 @@ class Indexed(_Window):
 
     def __getitem__(self, key: str) -> Entry:
         if self.is_remote and not (key in self and self.is_record(key)):
-            return self.fetch(copying(), [key])._data[key]
+            refuse_lost_write()
+            entry = self.fetch(copying(), [key])._data[key]
+            return entry._rebatch(self._op) if isinstance(entry, UnbatchedLeaf) else entry
         entry = self._source._data[key]
         if isinstance(entry, Writable):
-            return entry._at(self._index.over(entry._batch))  # type: ignore[attr-defined]
+            if self._nested.get(key, (None,))[0] is not entry:
+                self._nested[key] = entry, self._rows_of(entry, self._index.over(entry._batch))
+            return self._nested[key][1]
+        if self._index.copies and holds_values(entry):
+            refuse_lost_write()
         return as_leaf(entry)._rebatch(self._op)
 
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
@@ -294,3 +270,13 @@ class Live(_Window):
             rows = self.fetch(Rebatch(op.fn, op.rename, copies=True))
             here = partial(rows._put_here, Index.whole(rows._batch), mode=mode)
         return self._source._put_rows(index, here(values)[0], mode._replace(whole_rows=False))
+
+
+def is_indirect(record: Any) -> bool:
+    """Whether a record's entries are elsewhere, so that only `at` gives views of its rows."""
+    data = record._data
+    if isinstance(data, Live):
+        return is_indirect(data._source)
+    if record._members and not record._is_lazy:
+        return any(map(is_indirect, record._members))
+    return bool(record._is_lazy or record._is_remote or isinstance(data, (Indexed, Fetched)))

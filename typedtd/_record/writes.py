@@ -7,24 +7,57 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+from torch import Tensor
 
 from .._errors import Fault, LockedError, ValidationError, brief, gather, mismatch, suggest, under
 from .._keys import Patch, nest, nested_spelling
-from .._leaves import Branch, Entry, Index, Leaf, Shape, Step, as_leaf, describe, expansion, run
+from .._leaves import (
+    Branch,
+    Entry,
+    Index,
+    Leaf,
+    Shape,
+    Step,
+    UnbatchedLeaf,
+    as_leaf,
+    describe,
+    expansion,
+    run,
+)
 from .._schema import Scope
+from .._schema.screening import screened
 from .._schema.spec import STRICT
+from .._statements import Write, write_to_read
 from .._storage import REMOVE, Changes, Mode
 from .core import Core, entries_of, holds_values, new
 
+T = TypeVar("T")
+
 BINDING = Mode()
 ASSIGNING = Mode(assigning=True)
+
+
+def is_read_as(entry: Entry, value: Any) -> bool:
+    """Whether a value is what an entry, if there is one, reads as."""
+    return entry is not None and (entry is value or as_leaf(entry)._is_read_as(value))
+
+
+def _is_filled(entry: Entry, index: Index) -> bool:
+    """Whether a number for every tensor of some rows reaches an entry."""
+    if not isinstance(entry, UnbatchedLeaf):
+        return holds_values(entry)
+    return not (index.key or entry._is_shared)
 
 
 class Writable(Core):
     """The write primitives."""
 
     __slots__ = ()
+
+    def _key(self, name: str) -> str:
+        return name if self._schema is None else self._schema.aliases.get(name, name)
 
     def _check_unlocked(self, keys: Iterable[str]) -> None:
         if self._locked:
@@ -50,9 +83,15 @@ class Writable(Core):
             hint = self._schema.suggest(key)
         return KeyError(f"{name} has no key {key!r}. {hint}")
 
-    def _passed_down(self, mode: Mode) -> Mode:
-        scans = self._schema is not None and self._schema.check_values
-        return mode._replace(scanning=True) if scans else mode
+    @property
+    def _scans(self) -> bool:
+        return self._schema is not None and self._schema.check_values
+
+    def _screened(self, stage: Callable[[Mode], T], mode: Mode) -> T:
+        """Stage a write, with the scan of its values if this record is the first to ask for one."""
+        if mode.scanning or not self._scans:
+            return stage(mode)
+        return screened(lambda verdicts: stage(mode._replace(scanning=True, verdicts=verdicts)))
 
     def _both(
         self,
@@ -75,19 +114,29 @@ class Writable(Core):
 
     def _assign(self, key: str, value: Any) -> None:
         """`record[key] = value` and `record.field = value`."""
-        run(self._bind({key: value}, ASSIGNING))
+        if self._is_scanned(key, value) and write_to_read() is Write.AUGMENTATION:
+            # `record.x += 1` has been done to a copy, so that it can be scanned before it lands.
+            run(self._put_rows(Index.whole(self._batch), {key: value}, BINDING))
+        else:
+            run(self._bind({key: value}, ASSIGNING))
+
+    def _is_scanned(self, key: str, value: Any, above: bool = False) -> bool:
+        """Whether a value, or the one at the end of a nested key, is scanned for its numbers."""
+        if not isinstance(value, Patch) or len(value) != 1:
+            return (above or self._scans) and isinstance(value, (Tensor, Core))
+        child, [inner] = self._data.get(self._key(key)), value.items()
+        return isinstance(child, Writable) and child._is_scanned(*inner, above or self._scans)
 
     def _bind(self, changes: Changes, mode: Mode = BINDING) -> list[Step]:
         """Stage giving keys new values. `REMOVE` deletes, and a `Patch` reaches a nested record."""
         if not changes:
             return []
+        if self._scans and not mode.scanning:
+            return self._screened(partial(self._bind, changes), mode)
         if self._schema is not None:
             changes = self._schema.stored(changes)
-        data, mode = self._data, self._passed_down(mode)
-        # `record.x += 1` ends by binding x to the tensor that it already is.
-        if self._locked and not (
-            type(data) is dict and all([k in data and data[k] is v for k, v in changes.items()])
-        ):
+        data = self._data
+        if self._locked and not self._has_already(changes):
             self._check_unlocked(changes)
         patches = {k: v for k, v in changes.items() if isinstance(v, Patch) and k in data}
         own = {key: value for key, value in changes.items() if key not in patches}
@@ -105,10 +154,20 @@ class Writable(Core):
 
         return self._both(bind_own, patches, patch)
 
+    def _has_already(self, changes: Changes) -> bool:
+        """`record.x += 1` ends by binding x to the tensor that it already is."""
+        data = self._data
+        is_at_hand = type(data) is dict or self._storage.is_direct
+        if not is_at_hand and (self._is_remote or write_to_read() is not Write.AUGMENTATION):
+            return False
+        return all([is_read_as(data.get(key), value) for key, value in changes.items()])
+
     def _bind_here(self, changes: Changes, mode: Mode) -> tuple[Changes, list[Step]]:
         schema, data = self._schema, self._data
         intake = STRICT if schema is None else schema.intake
-        scope = Scope(self._batch, intake._replace(scanning=True) if mode.scanning else intake)
+        if mode.scanning:
+            intake = intake._replace(scanning=True, verdicts=mode.verdicts)
+        scope = Scope(self._batch, intake)
         if schema is not None and any([key in changes for key in schema.linked]):
             schema.bind_dimensions(
                 data, [key for key in schema.linked if key not in changes], scope
@@ -144,12 +203,14 @@ class Writable(Core):
 
     def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
         """Stage writing in place a record, a mapping, or one value for every tensor."""
-        schema, data, mode = self._schema, self._data, self._passed_down(mode)
+        if self._scans and not mode.scanning:
+            return self._screened(partial(self._put_rows, index, rows), mode)
+        schema, data = self._schema, self._data
         if isinstance(rows, Core):
             if rows._batch != index.shape:
                 rows = rows._rebatch(expansion(rows._batch, index.shape))
         elif not isinstance(rows, Mapping):
-            rows = {key: rows for key, entry in data.items() if holds_values(entry)}
+            rows = {key: rows for key, entry in data.items() if _is_filled(entry, index)}
             mode = mode._replace(whole_rows=False, assigning=False)
         values = entries_of(rows)
         faults: list[Fault] = []
@@ -211,10 +272,11 @@ class Writable(Core):
             leaf = as_leaf(replaced[key] if key in replaced else self._data[key])
             incoming = leaf._incoming(index, value, key in fields)
             if mode.scanning and key in fields:
-                fields[key].spec.scan(incoming, len(index.shape))
+                fields[key].spec.scan(incoming, len(index.shape), mode.verdicts)
             outcome = leaf._put(index, incoming)
             if isinstance(outcome, Leaf):
                 replaced[key] = outcome
+                steps.append(partial(leaf._supersede, outcome))
             elif key in replaced:
                 run(outcome)  # nobody else has the new leaf yet
             else:

@@ -96,9 +96,8 @@ def _run_validator(record: Branch, name: str) -> list[Fault]:
     if verdict is None or verdict is record:
         return []
     if isinstance(verdict, (list, tuple, np.ndarray)):
-        verdict = (
-            to_tensor(verdict) if len(verdict) else torch.ones(record._batch, dtype=torch.bool)
-        )
+        with torch.device("cpu"):
+            verdict = to_tensor(verdict) if len(verdict) else torch.ones(record._batch).bool()
     if not isinstance(verdict, Tensor) or verdict.ndim == 0:
         return [] if verdict else mismatch(expected, "False", hint).errors
     batch = record._batch

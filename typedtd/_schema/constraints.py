@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from .._compat import assert_in_graph, is_compiling, run_while_tracing
-from .._dtypes import dtype_name, holds, integer_range
+from .._compat.tracing import can_read
+from .._dtypes import dtype_name, integer_range
 from .._errors import brief, mismatch
 from .._leaves import Shape
+from .._leaves.casting import comparable
 from .bounds import ORDERED, Bound, aligned, bound_text, mapped, number_at, numbers_in, shape_of
 from .markers import Marker
 
@@ -81,12 +83,27 @@ class Constraints:
         """Each broken rule, with a mask over the first `rank` dimensions."""
         summaries: dict[Any, Tensor] = {}  # rules share them
         for rule in self._rules():
-            if is_compiling():
+            if not can_read(values):
                 assert_in_graph(
                     rule.holds(values).all(), f"expected {_spelled(rule.text, rule.bound)}"
                 )
-            elif values.numel() and not values.is_meta:
+            elif values.numel():
                 yield from _scan(rule, values.detach(), rank, summaries)
+
+    def verdicts(self, values: Tensor) -> list[Tensor]:
+        """Flags that are all true if no rule is broken. They are not read."""
+        flags, values = [], values.detach()
+        extremes = None
+        for rule in self._rules() if values.numel() else ():
+            if rule.summary and not values.is_complex():
+                extremes = _extremes(values) if extremes is None else extremes
+                flags.append(rule.holds(extremes).all())
+            else:
+                rows = _as_rows(rule, values, 0)
+                flags += [
+                    rule.holds(piece).all() for piece in torch.split(rows, _rows_in_piece(rows))
+                ]
+        return flags
 
     def _rules(self) -> list[_Rule]:
         rules = []
@@ -108,11 +125,12 @@ class Constraints:
 
     def draw(self, shape: Shape, dtype: torch.dtype, device: torch.device | None) -> Tensor:
         """Uniform random values that satisfy these constraints."""
+        device = device or torch.get_default_device()
         if self.one_hot:
             hot = torch.randint(max(shape[-1], 1), (*shape[:-1], 1), device=device)
             return (hot == torch.arange(shape[-1], device=device)).to(dtype)
         if dtype.is_complex:
-            return torch.rand(shape, dtype=torch.complex128, device=device).to(dtype)
+            return torch.rand(shape, dtype=torch.complex128, device="cpu").to(device, dtype)
         if (elements := self.by_element()).shape:
             return elements.assemble(shape, lambda each, part: each.draw(part, dtype, device))
         low, high = self.closed_range(dtype)
@@ -128,8 +146,8 @@ class Constraints:
         first, last = int(-(-low // step)), int(high // step)
         if first > last:
             raise mismatch(f"bounds that hold a multiple of {step}", str(self.to_dict()))
-        counts = torch.randint(first, min(last + 1, 2**63 - 1), shape, device=device)
-        return (counts.double() * step if isinstance(step, float) else counts * step).to(dtype)
+        counts = torch.randint(first, min(last + 1, 2**63 - 1), shape, device="cpu")
+        return (counts.double() if isinstance(step, float) else counts).mul(step).to(device, dtype)
 
     def closed_range(self, dtype: torch.dtype) -> tuple[Any, Any]:
         """The least and the greatest value of a real dtype that the bounds, all numbers, admit."""
@@ -194,14 +212,22 @@ def _group_elements(constraints: Constraints) -> Elements:
 _elements: Callable[[Constraints], Elements] = functools.lru_cache(256)(_group_elements)
 
 
+def _as_rows(rule: _Rule, values: Tensor, rank: int) -> Tensor:
+    """The values with a first dimension that can be cut: a bound's own must stay whole."""
+    return values if rank or values.ndim > max(len(shape_of(rule.bound)), 1) else values[None]
+
+
+def _rows_in_piece(rows: Tensor) -> int:
+    return max(1, _PIECE * len(rows) // rows.numel())
+
+
 def _scan(
     rule: _Rule, values: Tensor, rank: int, summaries: dict[Any, Tensor]
 ) -> Iterator[Offence]:
-    spanned = len(shape_of(rule.bound))  # a piece must hold these dimensions whole
-    rows = values if rank or values.ndim > max(spanned, 1) else values[None]
+    spanned, rows = len(shape_of(rule.bound)), _as_rows(rule, values, rank)
     lead = max(rank, 1)
     mask, found = None, ""
-    step = max(1, _PIECE * len(rows) // rows.numel())
+    step = _rows_in_piece(rows)
     for start in range(0, len(rows), step):
         piece = rows[start : start + step]
         if rule.summary:
@@ -229,21 +255,12 @@ def _number(value: Tensor) -> str:
     return f"{number:.8g}" if isinstance(number, float) else brief(number)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """The same values in a dtype that torch can compare and reduce."""
-    if tensor.dtype in (torch.bool, torch.uint16, torch.uint32):
-        return tensor.long()
-    if tensor.dtype is torch.complex32:
-        return tensor.to(torch.complex64)
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
-
-
 def _is_finite(tensor: Tensor) -> Tensor:
-    return _widened(tensor).isfinite()
+    return comparable(tensor).isfinite()
 
 
 def _total(tensor: Tensor) -> Tensor:
-    return _widened(tensor).sum()[None]
+    return comparable(tensor).sum()[None]
 
 
 def _extremes(tensor: Tensor) -> Tensor:
@@ -252,7 +269,7 @@ def _extremes(tensor: Tensor) -> Tensor:
         return _total(tensor)
     if tensor.dtype is torch.uint64:
         return _flip_sign(_extremes(_flip_sign(tensor))).view(torch.uint64)
-    return torch.stack(_widened(tensor).aminmax())
+    return torch.stack(comparable(tensor).aminmax())
 
 
 def _flip_sign(tensor: Tensor) -> Tensor:
@@ -275,13 +292,21 @@ def _edge(name: str, limit: float, dtype: torch.dtype) -> Any:
     return rounded + {"gt": 1, "lt": -1}.get(name, 0)
 
 
+def _in_range(name: str, limit: float, dtype: torch.dtype) -> float:
+    """A bound that a floating dtype holds, and that admits just the values that `limit` does."""
+    largest = torch.finfo(dtype).max
+    if abs(limit) <= largest or abs(limit) == math.inf:
+        return float(limit)
+    is_outer = (name in ("ge", "lt")) == (limit > 0)
+    return (math.inf if is_outer else largest) * (1 if limit > 0 else -1)
+
+
 def _within(name: str, limit: float, tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return torch.zeros_like(tensor, dtype=torch.bool)
-    tensor = _widened(tensor)
+    tensor = comparable(tensor)
     if tensor.is_floating_point():
-        wide = tensor.double() if abs(limit) > torch.finfo(tensor.dtype).max else tensor
-        return getattr(operator, name)(wide, float(limit))  # type: ignore[no-any-return]
+        return getattr(operator, name)(tensor, _in_range(name, limit, tensor.dtype))  # type: ignore[no-any-return]
     # torch wraps a number that the dtype cannot hold: it finds uint8 1 not less than 256.
     low, high = integer_range(tensor.dtype)
     edge, is_lower = _edge(name, limit, tensor.dtype), name[0] == "g"
@@ -296,12 +321,24 @@ def _within_each(name: str, bound: Bound, tensor: Tensor) -> Tensor:
     """`_within`, for a bound that differs by element."""
     if tensor.is_complex():
         return torch.zeros_like(tensor, dtype=torch.bool)
-    tensor = _widened(tensor)
+    tensor = comparable(tensor)
     edges, dtype, possible = _edges(name, bound, tensor.dtype)
     tensor = _flip_sign(tensor) if tensor.dtype is torch.uint64 else tensor.to(dtype)
     test = name if dtype.is_floating_point else f"{name[0]}e"
-    within: Tensor = getattr(operator, test)(tensor, tensor.new_tensor(edges))
-    return within if possible is None else within & within.new_tensor(possible)
+    within: Tensor = getattr(operator, test)(tensor, _constant(edges, tensor))
+    return within if possible is None else within & _constant(possible, within)
+
+
+def _constant(numbers: Any, like: Tensor) -> Tensor:
+    """Kept on an accelerator, as a graph that is being captured cannot copy from the host."""
+    if like.is_cpu or like.is_meta or is_compiling():
+        return like.new_tensor(numbers)
+    return _kept_constant(numbers, like.dtype, like.device)
+
+
+@functools.cache  # never evicted: a captured graph holds the address
+def _kept_constant(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=device)
 
 
 @run_while_tracing
@@ -317,9 +354,7 @@ def _edges(name: str, bound: Bound, dtype: torch.dtype) -> tuple[Any, torch.dtyp
 
 def _find_edges(name: str, bound: Bound, dtype: torch.dtype) -> tuple[Any, torch.dtype, Any]:
     if dtype.is_floating_point:
-        if all(holds(dtype, number) for number in numbers_in(bound)):
-            return mapped(float, bound), dtype, None
-        return mapped(lambda number: float(_edge("ge", number, dtype)), bound), torch.float64, None
+        return mapped(lambda number: _in_range(name, number, dtype), bound), dtype, None
     low, high = integer_range(dtype)
     edges = mapped(lambda number: _edge(name, number, dtype), bound)
     possible = mapped(lambda edge: edge <= high if name[0] == "g" else edge >= low, edges)
@@ -335,14 +370,16 @@ _cached_edges: Callable[..., tuple[Any, torch.dtype, Any]] = functools.lru_cache
 
 
 def _is_multiple(step: float, tensor: Tensor) -> Tensor:
-    if isinstance(step, int) and not tensor.is_floating_point():
-        return tensor.long() % step == 0
+    if step == int(step) and not tensor.is_floating_point():
+        return tensor.long() % int(step) == 0
     # 0.3 is a multiple of 0.1 up to the rounding of each.
     rounding = torch.finfo(tensor.dtype if tensor.is_floating_point() else torch.float64).eps
-    count = tensor.double() / step
-    return (count - count.round()).abs() <= 2 * rounding * count.abs()
+    wide = tensor.float() if tensor.is_floating_point() and tensor.itemsize < 8 else tensor.double()
+    count = wide / step
+    is_near = (count - count.round()).abs() <= 2 * rounding * count.abs()
+    return is_near | (count.isinf() & wide.isfinite())
 
 
 def _is_one_hot(tensor: Tensor) -> Tensor:
-    tensor = _widened(tensor)
+    tensor = comparable(tensor)
     return ((tensor == 1).sum(-1) == 1) & ((tensor != 0).sum(-1) == 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,17 @@ from typing import Any
 
 import torch
 
-from .._errors import Fault, SchemaError, ValidationError, brief, gather, mismatch, suggest, under
+from .._errors import (
+    Fault,
+    SchemaError,
+    Speller,
+    ValidationError,
+    brief,
+    gather,
+    mismatch,
+    suggest,
+    under,
+)
 from .._keys import nested_spelling
 from .._leaves import Entry, Shape, as_leaf, infer_entry
 from .._leaves.partition import Partition
@@ -19,6 +30,7 @@ from .._shapes import is_ragged
 from .columns import Column
 from .markers import UNSET, Fill, Options
 from .objects import MetaSpec, ObjectSpec, RecordSpec
+from .screening import screened
 from .spec import STRICT, Intake, Scope, Spec
 from .tensors import TensorSpec
 
@@ -102,6 +114,7 @@ class Schema:
             field.key for field in declared if not self.shared_dims.isdisjoint(field.spec.dim_names)
         )
         """The keys of the fields that cannot be checked alone."""
+        self._speller: Speller | None = None
 
     def extends(self, base: Schema) -> bool:
         """Whether this schema has all of another's fields, declared alike."""
@@ -134,8 +147,10 @@ class Schema:
         """A question that offers the field that was probably meant."""
         if key in self.earlier:
             return f"It is now called {self.earlier[str(key)]!r}"
-        near = nested_spelling(key, self.fields) or suggest(key, [*self.fields, *self.aliases])
-        return near or f"{self.name} has {brief(list(self.fields))}"
+        if self._speller is None:
+            self._speller = Speller([*self.fields, *self.aliases])
+        near = nested_spelling(key, self.fields) or self._speller.suggest(key)
+        return near or f"{self.name} has {brief(list(itertools.islice(self.fields, 10)))}"
 
     def unknown(self, key: str) -> ValidationError:
         """The error for a key that is not declared."""
@@ -153,7 +168,8 @@ class Schema:
                 implied.append(batch)
         if all([batch == implied[0] for batch in implied]):
             return implied[0] if implied else None
-        return max(implied, key=lambda batch: (implied.count(batch), -len(batch)))
+        distinct = [b for at, b in enumerate(implied) if implied.index(b) == at]
+        return max(distinct, key=lambda batch: (implied.count(batch), -len(batch)))
 
     def infer_batch(self, values: Mapping[str, Any]) -> Shape:
         """The batch size when the caller gave none."""
@@ -193,6 +209,17 @@ class Schema:
             unset: Optional fields that take no default.
             defaults: Whether any field takes one.
         """
+        batch, intake = scope.batch, scope.intake
+        if self.check_values and intake.scanning is None:
+            return screened(
+                lambda verdicts: self.admit(
+                    values,
+                    Scope(batch, intake._replace(scanning=True, verdicts=verdicts)),
+                    riders=riders,
+                    unset=unset,
+                    defaults=defaults,
+                )
+            )
         faults = self._seed(scope)
         given, wanted = {}, []
         for key, field in self.fields.items():
@@ -243,7 +270,7 @@ class Schema:
             scope.intake = intake._replace(scanning=True)  # for nested records
         entry = spec.admit(value, scope)
         if scanning:
-            spec.scan(entry, len(scope.batch))
+            spec.scan(entry, len(scope.batch), intake.verdicts)
         return entry
 
     def make(
@@ -299,7 +326,7 @@ def _dimension(name: str, size: Any, scope: Scope) -> Any:
     if isinstance(size, (int, torch.SymInt)) and size >= 0 and not ragged:
         return size
     try:
-        sizes = torch.as_tensor(size)
+        sizes = torch.as_tensor(size, device=getattr(size, "device", "cpu"))
         if sizes.dtype in (torch.int32, torch.int64) and (sizes >= 0).all():
             return Partition.of(sizes.expand(scope.batch)) if ragged else int(sizes.view(()))
     except (TypeError, ValueError, RuntimeError):

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._dtypes import Family, dtype_name, holds, integer_range
+from .._dtypes import Family, dtype_name, holds
 from .._errors import brief, mismatch
 from .._leaves import Shape, describe
+from .._leaves.casting import check_fits
 from .._leaves.dense import NUMBERS, innermost, to_tensor
-from .._leaves.ops import bad_rows
 from .._leaves.rows import map_rows, unnest
-from .constraints import Constraints
 
 _NOT_IN_JSON = {"nan": math.nan, "infinity": math.inf, "-infinity": -math.inf}
 _ARRAYS = (Tensor, np.ndarray, np.generic)
@@ -41,13 +40,8 @@ def convert(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> 
         return tensor.to(dtype)
     if tensor.is_complex() and not dtype.is_complex:
         raise mismatch(dtype_name(dtype), dtype_name(tensor.dtype))
-    result = tensor.to(dtype)
-    lost = _lost(tensor, result)
-    if lost.any():
-        rows = lost.reshape(*lost.shape[: len(batch)], -1).any(-1)
-        found = brief(tensor.reshape(-1)[int(lost.reshape(-1).byte().argmax())].item())
-        raise bad_rows(rows, f"values that {dtype_name(dtype)} can hold", found)
-    return result
+    check_fits(tensor, dtype, len(batch))
+    return tensor.to(dtype)
 
 
 def _read(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Tensor:
@@ -133,20 +127,3 @@ def _target(tensor: Tensor, declared: torch.dtype | Family | None, *, chosen: bo
         return tensor.dtype
     real = torch.get_default_dtype()
     return real.to_complex() if tensor.is_complex() else real
-
-
-def _lost(source: Tensor, result: Tensor) -> Tensor:
-    if result.is_floating_point() or result.is_complex():
-        wide = source.to(torch.complex128 if source.is_complex() else torch.float64)
-        if result.is_complex():
-            return wide.isfinite() & ~result.to(torch.complex128).isfinite()
-        overflows = (wide.abs() > torch.finfo(result.dtype).max) & wide.isfinite()
-        return overflows & (result.itemsize == 1 or ~result.isfinite())
-    low, high = integer_range(result.dtype)
-    if source.is_floating_point():
-        wide = source.double()
-        return ~((wide >= float(low)) & (wide < float(high + 1)) & (wide == wide.floor()))
-    lost = torch.zeros_like(source, dtype=torch.bool)
-    for offence in Constraints(ge=low, le=high).offences(source, source.ndim):
-        lost |= offence.rows
-    return lost

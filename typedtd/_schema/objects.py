@@ -24,10 +24,11 @@ from .._leaves import (
 )
 from .._leaves.rows import check_rows, map_rows, unnest
 from .._shapes import Dims, is_name, rank_of
-from .._values import ValueType
+from .._values import ValueType, copied, copied_each
 from .columns import Column, to_columns
 from .markers import Options
 from .numbers import measure
+from .screening import Verdicts
 from .spec import Scope, Spec
 
 
@@ -65,7 +66,7 @@ class MetaSpec(Spec):
             scope.bind(self.dim, value._value)
         return value
 
-    def scan(self, entry: Entry, rank: int) -> None:
+    def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
         self.type.check(entry._value)  # its owner may have changed it since
 
     def convert(self, value: Any, scope: Scope) -> Any:
@@ -97,7 +98,7 @@ class RowsSpec(Spec):
     def admit(self, value: Any, scope: Scope) -> Entry:
         if not isinstance(value, Leaf):
             if scope.intake.draw and not isinstance(value, (list, tuple)):
-                values = [value] * math.prod(scope.batch)
+                values = copied_each([value] * math.prod(scope.batch))
             else:
                 values = unnest(value, scope.batch)
             check_rows(values, scope.batch, self.type)
@@ -109,7 +110,7 @@ class RowsSpec(Spec):
             rows if rows._type is self.type else rows._checked(self.type, share=scope.intake.live)
         )
 
-    def scan(self, entry: Entry, rank: int) -> None:
+    def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
         check_rows(entry._flat(), tuple(entry.shape), self.type)
 
     def convert(self, value: Any, scope: Scope) -> Any:
@@ -121,7 +122,7 @@ class RowsSpec(Spec):
         return Rows._of(values, scope.batch, self.type)
 
     def default(self, options: Options, scope: Scope) -> Any:
-        make = options.factory or (lambda: options.default)
+        make = options.factory or (lambda: copied(options.default))
         return Rows._of([make() for _ in range(math.prod(scope.batch))], scope.batch)
 
 
@@ -144,7 +145,7 @@ class ObjectSpec(RowsSpec):
         self.type.check(value)
         return Repeated(value, self.type)
 
-    def scan(self, entry: Entry, rank: int) -> None:
+    def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
         if isinstance(entry, MetaData):
             self.type.check(entry._value)
         else:
@@ -156,7 +157,7 @@ class ObjectSpec(RowsSpec):
         return NonTensorData(self.type.convert(value))
 
     def default(self, options: Options, scope: Scope) -> Any:
-        return NonTensorData(options.factory() if options.factory else options.default)
+        return NonTensorData(Spec.default(self, options, scope))
 
 
 @dataclass(frozen=True)

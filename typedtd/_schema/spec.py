@@ -13,7 +13,9 @@ from .._leaves import Entry, Shape
 from .._leaves.ops import bad_rows
 from .._leaves.partition import Partition
 from .._shapes import Dims, align, is_name
+from .._values import copied
 from .markers import Options
+from .screening import Verdicts
 
 
 class Intake(NamedTuple):
@@ -25,6 +27,7 @@ class Intake(NamedTuple):
     """With `converting`: leave tensors as they are, as they come from a format that has dtypes."""
     scanning: bool | None = None
     """Whether to scan values; None leaves it to each class's `check_values`."""
+    verdicts: Verdicts = None
     live: bool = False
     """Give views of what was passed, never copies."""
     draw: Literal["zeros", "expanded zeros", "rand"] | None = None
@@ -130,7 +133,7 @@ class Spec:
         """The value as an entry. Raises if it does not fit; reads no tensor's values."""
         raise NotImplementedError
 
-    def scan(self, entry: Entry, rank: int) -> None:
+    def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
         """Raise if the values of an admitted entry break the field's constraints."""
 
     def convert(self, value: Any, scope: Scope) -> Any:
@@ -139,7 +142,7 @@ class Spec:
 
     def default(self, options: Options, scope: Scope) -> Any:
         """The field's default value."""
-        return options.factory() if options.factory else options.default
+        return options.factory() if options.factory else copied(options.default)
 
     def draw(self, scope: Scope) -> Any:
         """A value for `zeros` or `rand`."""

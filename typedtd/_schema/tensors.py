@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._compat.tracing import can_read
 from .._dtypes import Family, dtype_name
 from .._errors import Fault, ValidationError, mismatch
 from .._leaves import Entry, Ragged, Shape, UnbatchedLeaf, UnbatchedTensor, as_leaf, describe
-from .._leaves.dense import from_number, wrong_dtype
+from .._leaves.casting import wrong_dtype
+from .._leaves.dense import from_number
 from .._leaves.ops import bad_rows
 from .._leaves.partition import Partition
 from .._leaves.ragged import is_jagged
@@ -24,6 +26,7 @@ from .columns import Column
 from .constraints import Constraints
 from .markers import Fill, Options
 from .numbers import convert, measure
+from .screening import Verdicts
 from .spec import Scope, Spec
 
 
@@ -102,8 +105,13 @@ class TensorSpec(Spec):
         if faults:
             raise ValidationError(faults)
 
-    def scan(self, entry: Entry, rank: int) -> None:
-        if self.constraints is not None:
+    def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
+        if self.constraints is None:
+            return
+        values: Any = as_leaf(entry)._payload()
+        if verdicts is not None and can_read(values):
+            verdicts += self.constraints.verdicts(values)
+        else:
             faults = [
                 fault
                 for expected, found, rows in self._offences(self.constraints, entry, rank)
@@ -165,7 +173,7 @@ class UnbatchedSpec(TensorSpec):
     def admit(self, value: Any, scope: Scope) -> Entry:
         if isinstance(value, UnbatchedLeaf):
             super().admit(value.tensor, scope)
-            return UnbatchedLeaf(value.tensor) if value.marked else value
+            return value.marked_as(False)
         return UnbatchedLeaf(super().admit(unmarked(value), scope))
 
     def convert(self, value: Any, scope: Scope) -> Any:

@@ -141,7 +141,7 @@ class _Typed(TensorCollection):
                 tree = Tree(value._data, batch, value._names, riders=value._data)
                 return cls._restored(tree, batch, intake)
             if intake.scanning:
-                value._check(Intake(scanning=True))
+                value._check(Intake(scanning=True, verdicts=intake.verdicts))
             return value._independent()
         if isinstance(value, Tree):
             return cls._restored(value, batch, intake)

@@ -12,6 +12,7 @@ from abc import ABCMeta
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
+from torch import Tensor
 from typing_extensions import dataclass_transform
 
 from .._compat import is_compiling, run_while_tracing
@@ -235,6 +236,7 @@ def _build(cls: Any) -> None:
         setattr(cls, declared.name, accessor)
         cls._setters[declared.name] = accessor.fset
     cls._fits = staticmethod(code.fits)
+    cls._bare = None if schema.check_values else Tensor
     cls._init = code.init
     # Dynamo guards on the one that it has entered, and a lazy stack is made of records.
     if not (lazy or (is_compiling() and "__init__" in vars(cls))):

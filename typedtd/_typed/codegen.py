@@ -298,7 +298,7 @@ class Generated:
         )
 
     def _accessors(self, field: Field) -> str:
-        read = self._lazy or not self._is_inline(field)
+        read = self._lazy or self._schema.check_values or not self._is_inline(field)
         lookup = "_self._data.get(_key)" if field.optional else "_self._data[_key]"
         value = f"_self._value(_key, {lookup}, False)" if read else lookup
         if not self._is_inline(field) or self._schema.frozen or self._schema.check_values:

@@ -44,7 +44,7 @@ def _numbers(tensor: Tensor) -> Any:
     tensor = tensor.detach().cpu()
     if tensor.dtype is not torch.float64:  # 0.1, where tolist() gives 0.10000000149011612
         shortest = tensor.float().numpy().astype(str).astype(float)
-        tensor = torch.as_tensor(shortest)
+        tensor = torch.as_tensor(shortest, device="cpu")
     return tensor.tolist() if tensor.isfinite().all() else _spelled(tensor.tolist())
 
 

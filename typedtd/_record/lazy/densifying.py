@@ -27,7 +27,7 @@ def ragged_stack(members: list[Any], batch: Shape) -> Any:
     """Records as one along a new first dimension, with whatever differs in length as ragged."""
     first = members[0]
     if batch[1:2] == (-1,):
-        lengths = torch.tensor([member._batch[0] for member in members])
+        lengths = torch.tensor([member._batch[0] for member in members], device="cpu")
         flat = cat([member._copy(plain=True) for member in members])
         return Core._ragged(flat, Partition.of(lengths), None)
     lazy = Core._stacked(members, 0, None)

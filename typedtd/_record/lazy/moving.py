@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Moving(Composite):
     __slots__ = ()
 
     _data: Stacked
+    _is_lazy: ClassVar[bool] = True
 
     @property
     def _grid(self) -> Grid:
@@ -58,9 +59,6 @@ class Moving(Composite):
         op = index.rebatch()
         self._check_addressable(op)
         return self._picked(index.take(self._grid.numbers()), op, copies=False)
-
-    def _selected(self, snapshot: Any, index: Index) -> Any:
-        return super()._selected(snapshot, index) if 0 in snapshot._batch else self._at(index)
 
     def _picked(self, numbers: Tensor, op: Rebatch, copies: bool) -> Any:
         """The record of the rows with these numbers, which `op` has picked."""

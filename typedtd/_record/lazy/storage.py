@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from ..._errors import Fault, ValidationError, plural
 from ..._leaves import Entry, Join, Names, Shape, as_leaf, describe
 from ..._schema import UNSET
+from ..._statements import refuse_lost_write
 from ..composite import Parts, Uneven
-from ..core import Core
+from ..core import Core, holds_values
 from ..joins import join_column
 
 _REMEDY = "Index a member, or use get(key, as_list=True) or densify(layout=torch.jagged)"
@@ -36,7 +37,8 @@ class Stacked(Parts):
         self.dim, self.names = dim, names
         self.can_grow = False
         """Only where no record can be holding the stack, as that one's size would not follow."""
-        self._op = Join(dim, stacking=True)  # kept, so that ragged fields share their offsets
+        # Kept, so that ragged fields share their offsets.
+        self._op = Join(dim, stacking=True, copies=False)
 
     def is_shared(self, key: str) -> bool:
         """Whether every member has a key. The mapping has all, so that no operation loses one."""
@@ -53,6 +55,8 @@ class Stacked(Parts):
                 Fault((), "a value in every member", f"none in member {present.index(False)}")
             ]
             return Apart(key, text, faults, column, self.dim)
+        if not isinstance(column[0], Core) and holds_values(column[0]):
+            refuse_lost_write()
         try:
             return self._joined(key, column)
         except ValidationError as error:

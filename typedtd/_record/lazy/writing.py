@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._errors import gather, mismatch
 from ..._keys import Patch
-from ..._leaves import Index, Leaf, Rebatch, Shape, Step, as_leaf, describe
-from ..._leaves.ops import expansion, selection
+from ..._leaves import Index, Leaf, MetaData, Rebatch, Shape, Step, UnbatchedLeaf, as_leaf, describe
+from ..._leaves.ops import expansion, positions, selection
 from ..._schema import UNSET, Scope
 from ..._storage import REMOVE, Changes, Mode
 from ..composite import Composite, Uneven, flattened
@@ -126,11 +126,13 @@ class Writing(Moving):
         member, inner, batch = self._members[at], self._grid.inner, tuple(places.member.shape)
         count, is_own = math.prod(inner), places.member == at
         sources, targets = is_own.nonzero(), places.row[is_own]
-        if not inner or targets.equal(torch.arange(count)):
+        if not inner or targets.equal(positions((count,))):
             index = Index.whole(member._batch)
             sources = sources[-count:].view(*inner, len(batch))  # of repeats, the last wins
         else:
             index = index_of(targets, inner, member._batch)
+        if rows is member and not index.key:  # the end of `lazy[0] += 1`
+            return []
         if batch:
             op = Index(sources.unbind(-1), batch).rebatch()
         else:
@@ -180,4 +182,6 @@ def _taken(value: Any, op: Rebatch, member: int) -> Any:
     if isinstance(value, dict):
         parts = {key: _taken(item, op, member) for key, item in value.items()}
         return {key: part for key, part in parts.items() if part is not UNSET}
+    if isinstance(value, (MetaData, UnbatchedLeaf)):  # each member has it whole
+        return value._map(lambda tensor: tensor)
     return as_leaf(value)._rebatch(op) if isinstance(value, (Tensor, Leaf)) else value

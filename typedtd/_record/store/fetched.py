@@ -25,7 +25,7 @@ class StoredRows(Fetched):
     @property
     def stored(self) -> Stored:
         """The storage that the rows came from."""
-        return self._parent._data  # type: ignore[return-value]
+        return self._parent._data  # type: ignore[no-any-return]
 
     @property
     def handle(self) -> Handle:

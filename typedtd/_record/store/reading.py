@@ -41,9 +41,10 @@ def read(storage: Stored, places: Tensor, keys: Keys, op: Rebatch | None = None)
         record, node = cat([rows for rows, _ in parts])._reshaped(tuple(places.shape)), parts[0][1]
         if op is not None:
             _name(storage, record, op)
-    _trace(
-        storage.handle.sightings, record, Source(storage.place, places, node["entries"], sightings)
-    )
+    source = Source(storage.place, places, node["entries"], sightings)
+    _trace(storage.handle.sightings, record, source)
+    if keys is not None:
+        storage.handle.sightings.expect_back(source, keys)
     return record
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..._compat import version_of
 from ..._errors import StoreError
 from ..._leaves import Leaf
+from ..._statements import Write, write_to_read
 from .columns import Column, Node, digests_of, name_of
 from .server import Condition, Digest
 
@@ -127,6 +128,7 @@ class Sightings:
         self._origins: weakref.WeakKeyDictionary[Any, _Origin] = weakref.WeakKeyDictionary()
         """By storage, which a tensor shares with whatever is wrapped around it."""
         self._recent: collections.deque[weakref.ref[Sighting]] = collections.deque()
+        self._augmented = threading.local()
 
     def relied_on(self) -> list[Sighting]:
         """The list of those that a write by this thread depends on."""
@@ -145,6 +147,17 @@ class Sightings:
             if (tensor := _tensor_in(entry)) is not None:
                 origin = _Origin(source, key, tensor.numel(), version_of(tensor))
                 self._origins[tensor.untyped_storage()] = origin
+
+    def expect_back(self, source: Source, keys: Iterable[str]) -> None:
+        """Note entries that `lazy.x += 1` reads. They come back as parts of another tensor."""
+        if write_to_read() is Write.AUGMENTATION:
+            vars(self._augmented).update({repr((source.place, key)): source for key in keys})
+
+    def come_back(self, place: tuple[Any, ...], key: str) -> Source | None:
+        """The source of an entry that such a statement is assigning."""
+        expected = vars(self._augmented)
+        source = expected.pop(repr((place, key)), None) if expected else None
+        return source if source and write_to_read() is Write.AUGMENTATION else None
 
     def agree(self, place: tuple[Any, ...], places: Tensor, columns: dict[str, Column]) -> None:
         """The same for entries that have just been written."""

@@ -13,6 +13,7 @@ import torch
 from ..._errors import ValidationError
 from ..._leaves import Entry, Index, Leaf, Names, Rebatch, Rows, Step
 from ..._leaves.ops import copying
+from ..._statements import refuse_lost_write
 from ..._storage import Changes, Here, Mode, Storage
 from ..._values import ANY
 from ..core import Traits, new, traits_of
@@ -175,6 +176,7 @@ class Stored(Storage):
 
     def _entries(self, keys: Collection[str] | None) -> dict[str, Entry]:
         """Some entries, or all, from one request. Nested records stay on the store."""
+        refuse_lost_write()
         while True:
             nodes = self._nodes_of(keys)
             leaves = {key for key, node in nodes.items() if node["kind"] != "record"}

@@ -66,6 +66,8 @@ def guarded(
     sightings, sources = storage.handle.sightings, {}
     for key, value in values.items():
         source, is_changed = sightings.source_of(key, value)
+        if (expected := sightings.come_back(storage.place, key)) and source is None:
+            source, is_changed = expected, True
         if source is not None and is_changed and source.is_at(storage.place, key, places):
             sources[key] = source
     if not sources:

@@ -1,0 +1,124 @@
+"""What an index gives to a statement that writes straight to it, as `td[mask].a = x` does.
+
+Any other statement gets the ordinary view or copy. None of these records outlives its statement,
+except in compiled code, which cannot tell the two apart.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from .._compat.tracing import in_compiled_call
+from .._errors import Fault, ValidationError, mismatch
+from .._leaves import Index, Step
+from .._statements import Write
+from .._storage import Changes, Here, Mode
+from .core import Core, new
+from .views import Held, Indexed, is_indirect
+from .writes import is_read_as
+
+_ASSIGN_AT = "To write to the record, spell it record.at[index].key = value"
+_METHOD_AT = (
+    "To write to the record, call it on record.at[mask]; for a copy, on record.masked_select(mask)"
+)
+
+
+def written_to(record: Any, index: Index, write: Write) -> Any:
+    """The rows at an index, for a statement that is about to write to them."""
+    assigning = write is Write.ASSIGNMENT
+    if is_indirect(record) and (assigning or write is Write.AUGMENTATION or not index.copies):
+        return record._at(index)
+    if write is Write.AUGMENTATION:  # Python stores them back
+        return record._rebatch(index.rebatch(live=True))
+    if assigning and index.is_mask:
+        return _Marked.of(record, index)
+    if index.copies and write is not Write.IN_PLACE_KEPT:
+        raise _lost(_METHOD_AT if index.is_mask else _ASSIGN_AT)
+    rows = record._rebatch(index.rebatch())
+    if index.is_mask:
+        return _Selection.around(rows)
+    return _View.around(rows) if assigning or write is Write.REBINDING else rows
+
+
+def _lost(hint: str) -> ValidationError:
+    return mismatch("a write that reaches a record", "one to a copy that has no name", hint)
+
+
+class _Marked(Indexed):
+    """The rows that a mask marks, whose entries are being assigned."""
+
+    @staticmethod
+    def of(record: Any, index: Index) -> Any:
+        return record._at(index) if record._members else _Marked.view(record, index)
+
+    def _rows_of(self, child: Any, index: Index) -> Any:
+        return self.of(child, index)
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        hint = "To give the other rows zeros, spell it record.at[mask][key] = value"
+        if not self._source._schema and (added := [key for key in changes if key not in self]):
+            raise ValidationError(
+                [Fault((k,), "a key that is there", "a new one", hint) for k in added]
+            )
+        return super().bind(changes, mode, here)
+
+    def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
+        if index.key:
+            raise _lost("To write to the record, spell it record.at[mask][index] = rows")
+        return super().put(index, values, mode, here)
+
+
+class _Guard(Held):
+    """An index's ordinary result, with a say in the writes to it."""
+
+    is_direct: ClassVar[bool] = True
+
+    @classmethod
+    def around(cls, rows: Any) -> Any:
+        if rows._members:
+            return rows._around([cls.around(member) for member in rows._members])
+        if is_indirect(rows):  # it came from a store or a view that the record holds
+            return rows._at(Index.whole(rows._batch))
+        entries = {k: cls.around(e) if isinstance(e, Core) else e for k, e in rows._data.items()}
+        return new(type(rows), cls(entries), rows._batch, rows._traits)
+
+
+class _View(_Guard):
+    """A view, whose entries can be written in place, but whose keys are its own."""
+
+    note: ClassVar[str] = "view without a name"
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        # `td[1:].x += 1` ends by binding x to the tensor that it already is.
+        if lost := [k for k, value in changes.items() if not is_read_as(self.get(k), value)]:
+            expected, found = "a write that reaches a record", "one to a view that has no name"
+            raise ValidationError([Fault((key,), expected, found, _ASSIGN_AT) for key in lost])
+        return []
+
+
+class _Selection(_Guard):
+    """A copy of the rows that a mask marks. Its tensors may be changed, as in torch."""
+
+    note: ClassVar[str] = "mask selection without a name"
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        raise _lost(_METHOD_AT)
+
+    def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
+        raise _lost(_METHOD_AT)
+
+
+class Traced(_Guard):
+    """A mask selection that compiled code has made, which may or may not have a name."""
+
+    note: ClassVar[str] = "mask selection from compiled code"
+    is_snapshot: ClassVar[bool] = True
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        """Refuse, in compiled code, what would write to the parent if this had no name."""
+        if mode.assigning and in_compiled_call() and any([key in self for key in changes]):
+            raise RuntimeError(  # whose text, unlike a fault's, Dynamo shows
+                "compiled code cannot tell whether an assignment to record[mask] is meant for the "
+                "record. Use record.at[mask] if it is, and record.masked_select(mask) for a copy"
+            )
+        return here(changes)[1]
