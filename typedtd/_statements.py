@@ -26,6 +26,7 @@ class Write(enum.Enum):
     REBINDING = "value.update(...), as a statement"
     IN_PLACE = "value.zero_(), as a statement"
     IN_PLACE_KEPT = "result = value.zero_()"
+    PART_IN_PLACE_KEPT = "result = value.a.zero_()"
     AUGMENTATION = "value += x: both the read of the value, and storing it back"
 
 
@@ -208,7 +209,9 @@ class _Code:
 
     def _write_to(self, at: int) -> Write | None:
         """Follow a result through subscripts, attributes and views, to a write or to its end."""
+        start = at
         while True:
+            is_part = at != start
             at, depth = self._taker(at)
             step = self._steps[at]
             if step.name.startswith(_COPIES):
@@ -222,7 +225,7 @@ class _Code:
             if step.name in _ATTRIBUTES:
                 call = self._call_of(at)
                 if call is not None and step.argument not in _VIEWS:
-                    return self._write_by(str(step.argument), call)
+                    return self._write_by(str(step.argument), call, is_part)
                 at = at if call is None else call
             elif not (step.is_index and depth + step.effect == 1):
                 return None
@@ -253,7 +256,7 @@ class _Code:
         is_call = step.name.startswith("CALL") and "INTRINSIC" not in step.name
         return at if is_call and depth + step.effect + below == 1 else None
 
-    def _write_by(self, method: str, call: int) -> Write | None:
+    def _write_by(self, method: str, call: int, is_part: bool) -> Write | None:
         keywords = self._steps[call - 1].argument
         is_kept = self._steps[call + 1].name != "POP_TOP"
         if method in ("__setitem__", "__setattr__", "__delitem__"):
@@ -265,5 +268,6 @@ class _Code:
                 method in _OPTIONALLY_IN_PLACE and type(keywords) is tuple and "inplace" in keywords
             )
         ):
-            return Write.IN_PLACE_KEPT if is_kept else Write.IN_PLACE
+            kept = Write.PART_IN_PLACE_KEPT if is_part else Write.IN_PLACE_KEPT
+            return kept if is_kept else Write.IN_PLACE
         return Write.REBINDING if method in _REBINDERS and not is_kept else None

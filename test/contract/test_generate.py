@@ -315,3 +315,14 @@ def test_jaxtyping_without_a_variadic_shows_the_rewrite():
 
         class Annotation(TypedTensorDict):
             x: jt.Float[Tensor, "b 3"]  # noqa: F722
+
+
+def test_a_derived_field_is_never_read_as_an_attribute_of_records():
+    @dataclasses.dataclass
+    class Frame:
+        depth: Annotated[Tensor, torch.float32, ""]
+
+    record = typedtd.derive(Frame).zeros([2])
+    assert record.depth_ is record["depth"]
+    with pytest.raises(AttributeError, match=r"Write \.depth_"):
+        record.depth  # noqa: B018

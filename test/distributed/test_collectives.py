@@ -239,13 +239,8 @@ def test_reductions_reach_every_storage(rank, storage):
     own, before = (BUILDERS[storage](ids + 4 * rank) for _ in range(2))
     parts = [mixed(ids + 4 * at) for at in range(3)]
     total = (parts[0] + parts[1] + parts[2]).replace(note=before["note"])
-    if storage in ("at", "selection"):
-        with refused("table: expected the tensor that the batch shares", unchanged=own):
-            own.reduce(1)
-        for record in (own, before, total):
-            record.table.zero_()
-        if storage == "selection":
-            own, before = (r.clone()[torch.ones(2).bool()] for r in (own, before))
+    if storage == "at":  # a view of some rows leaves alone what all rows share
+        total.table = before.table
     own.reduce(1)
     assert_same(own, total if rank == 1 else before)
     before.all_reduce()

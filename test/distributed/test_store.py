@@ -168,7 +168,8 @@ def test_only_the_rows_move_and_in_one_trip(server, name):
 def test_rows_that_would_be_views_write_in_place(store):
     store[1:3].update_(mixed(torch.tensor([41, 42])))
     store[4].inner.zero_()
-    store[torch.tensor([0])].zero_()
+    copy = store[torch.tensor([0])]
+    copy.zero_()
     batch = store[:]
     batch.id = batch.id + 100
     store[store.id == 5]["id"] = 50

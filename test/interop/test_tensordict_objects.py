@@ -182,3 +182,17 @@ def test_importing_needs_no_extra():
     code = "import sys, typedtd.interop, typedtd.rl._spaces; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"tensordict", "torchrl", "gymnasium"} & set(loaded)
+
+
+def test_a_slice_of_a_live_view_loses_no_per_row_value():
+    class Noted(TypedTensorDict):
+        x: Annotated[Tensor, torch.float32, ""]
+        note: NonTensor[str]
+
+    peer = to_tensordict(Noted(x=torch.zeros(2), note=["a", "b"]))
+    view, row = Noted.from_tensordict(peer), Noted(x=torch.ones(()), note="c")
+    with refused("note", "slice", unchanged=view):
+        view[:2][0] = row
+    own = from_tensordict(peer, Noted)
+    own[:2][1] = view[0] = row
+    assert (view.note.tolist(), own.note.tolist()) == (["c", "b"], ["a", "c"])

@@ -7,7 +7,6 @@ import pytest
 import torch
 from support import refused
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from typedtd import MetaData, TensorClassModuleBase, TensorDict, TypedTensorDict, lazy_stack
 from typedtd.nn import TensorDictModule, TensorDictModuleWrapper, TensorDictSequential
@@ -60,7 +59,9 @@ def test_both_ends_are_checked():
     with refused("the output of Wrong", "expected Result"):
         Wrong()(Given.rand([3]))
     with refused("the input of Net", "bias", "float64"):
-        Net()(tree_map(lambda t: t.double() if t.shape[-1] == 2 else t, Given.rand([3])))
+        given = Given.rand([3])
+        given.extra.bias.data = given.extra.bias.double()
+        Net()(given)
 
 
 def test_the_classes_pass_through_generic_bases():

@@ -247,3 +247,22 @@ def test_a_packed_field_that_is_pointed_elsewhere(move, tmp_path):
     for use in (packed.validate, lambda: packed.save(tmp_path / "p")):
         with refused("id: expected int64"):
             use()
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        'lazy["a"] = two',
+        "lazy.update_(a=two)",
+        'lazy[:] = {"a": two}',
+        "lazy += two",
+        "lazy.apply_(torch.add, TensorDict(a=two, batch_size=[2]))",
+    ],
+)
+def test_a_record_that_is_a_member_twice_takes_one_value(statement):
+    member = TensorDict(a=torch.zeros(()))
+    names = {"lazy": lazy_stack([member, member]), "torch": torch, "TensorDict": TensorDict}
+    with refused("members 0 and 1", "clone()", unchanged=member):
+        exec(statement, names | {"two": torch.tensor([1.0, 2.0])})
+    exec(statement, names | {"two": torch.ones(2)})
+    assert member["a"] == 1

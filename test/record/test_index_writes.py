@@ -327,7 +327,7 @@ class Scaled(TypedTensorDict):
         "for row in td: row.mul_(2)",
         "for part in td.split(2): part.mul_(2)",
         "for part in td.minibatches(2): part *= 2",
-        "row = td[0]; row.scale *= 2; row.zero_()",
+        "row = td[0]; row.zero_()",
         "td.narrow(0, 0, 2).detach().zero_()",
     ],
 )

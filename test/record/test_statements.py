@@ -83,6 +83,7 @@ STATEMENTS = {
         "td[i].load_state_dict(x)",
     ],
     Write.IN_PLACE_KEPT: ["y = td[i].zero_()", "f(td[i].mul_(2))", "td[i].mul_(2).add_(1)"],
+    Write.PART_IN_PLACE_KEPT: ["y = td[i].a.zero_()", "f(td[i].view(2)[0].mul_(2))"],
     Write.REBINDING: ["td[i].set('a', x)", "td[i].update(a=x)", "td[i].a.pop('b')"],
     None: [
         "td[i]",

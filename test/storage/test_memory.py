@@ -104,7 +104,7 @@ def test_sending_copies_a_private_record(build):
     received = ForkingPickler.loads(ForkingPickler.dumps(record))
     assert_rows(received, ids)
     assert len({t.untyped_storage().data_ptr() for t in received._tensors() if t.numel()}) == 1
-    received["id"].zero_()
+    received.fill_("id", 0)
     assert_rows(record, ids)
 
 

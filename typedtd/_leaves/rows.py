@@ -41,7 +41,7 @@ class _Cells:
     the page, and the first eager use of either side separates the two.
     """
 
-    __slots__ = ("borrowed", "fixed", "lent", "page")
+    __slots__ = ("borrowed", "fixed", "is_copy", "lent", "page")
 
     def __init__(self, items: list[Any] | _Page, borrowed: bool = False) -> None:
         self.page = items if isinstance(items, _Page) else _Page(items)
@@ -49,6 +49,15 @@ class _Cells:
         self.lent = False
         self.fixed = False
         """The record's tensors are in a file or shared, where a write to these would not show."""
+        self.is_copy = False
+        """They stand for another container's, which a write to a view of these would not reach."""
+
+    def for_view(self) -> _Cells:
+        if not self.is_copy:
+            return self
+        cells = _Cells(self.page)
+        cells.fixed = True
+        return cells
 
 
 class Rows(Leaf, Sequence[T]):
@@ -232,7 +241,7 @@ class Rows(Leaf, Sequence[T]):
             self._settle()
         places = op.fn(self._positions)
         if shares_memory(places, self._positions):
-            return Rows._over(self._cells, places, self._type)
+            return Rows._over(self._cells.for_view(), places, self._type)
         return self._copy(places, op.copies)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
@@ -285,7 +294,10 @@ class Rows(Leaf, Sequence[T]):
         if self._cells.fixed:
             items = self._cells.page.items
             if not same_value([items[at] for at in places], incoming._flat()):
-                hint = "Only tensors can be written in a memory map, or in shared memory"
+                hint = (
+                    "Only tensors can be written in a memory map, in shared memory, or through a "
+                    "slice of another library's container"
+                )
                 raise mismatch("the values that these rows have", "others", hint)
             return []
         return [partial(self._write, places, copied_each(incoming._flat()))]

@@ -71,7 +71,8 @@ class Entries(Writable):
                 value = entry._read() if is_declared else entry._undeclared(self._batch, wrapped)
             except ValidationError as error:
                 raise ValidationError(under(key, error.errors), type(self).__name__) from None
-            is_guarded = (is_guarded or entry._is_shared) if entry._numeric else is_editable(value)
+            if not entry._numeric:
+                is_guarded = is_editable(value)
         # `record.x += y` changes x before it is stored back, which may be refused.
         if is_guarded and write_to_read() is Write.AUGMENTATION:
             return value._map(Tensor.clone) if isinstance(value, Core) else copied(value)

@@ -13,7 +13,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._compat import storage_of, tree_unflatten
-from .._errors import Fault, ValidationError, gather, mismatch, suggest
+from .._errors import Fault, Speller, ValidationError, gather, mismatch
 from .._keys import Path, nest
 from .._leaves import Entry, Leaf, Shape, as_leaf, describe
 from .._leaves.dense import Dense
@@ -157,8 +157,9 @@ class Exporting(Pieces, Rekeying):
                 faults += [Fault(path, describe(entry), describe(value))] * (
                     value.shape != entry.shape
                 )
-        for name in [name for name in given if name not in own and strict]:
-            faults.append(Fault((name,), "a key of the record", "another", suggest(name, own)))
+        if unknown := [name for name in given if name not in own and strict]:
+            near = Speller(own).suggest
+            faults += [Fault((n,), "a key of the record", "another", near(n)) for n in unknown]
         if faults:
             raise ValidationError(faults, "the state dict")
         paths: list[Path] = [own[n][0] if n in own else tuple(n.split(".")) for n in given]

@@ -260,8 +260,15 @@ def _slots(
             slots += _slots(entry, children[name], (*path, name), faults, others)
         else:
             expected = f"a submodule of {type(module).__name__}"
-            faults.append(Fault((*path, name), expected, "an unknown key", suggest(name, children)))
+            hint = _nearest(name, [children], faults)
+            faults.append(Fault((*path, name), expected, "an unknown key", hint))
     return slots
+
+
+def _nearest(name: str, tables: list[dict[str, Any]], faults: list[Fault]) -> str:
+    """A suggestion for the first few faults. Each takes a pass over the tables."""
+    keys = (key for table in tables for key in table if key != name)
+    return suggest(name, keys) if len(faults) < 20 else ""
 
 
 def _slot(
@@ -270,7 +277,7 @@ def _slot(
     for table in tables:
         if isinstance(table.get(name), Tensor):
             return Slot(path, table, name, table[name], given)
-    hint = suggest(name, [key for table in tables for key in table if key != name])
+    hint = _nearest(name, tables, faults)
     if len(path) == 1 and "." in name:
         hint = "Call unflatten_keys() first"
     faults.append(Fault(path, "a parameter or buffer of the module", "an unknown key", hint))

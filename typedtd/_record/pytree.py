@@ -24,6 +24,8 @@ from .._schema import Intake, Scope, TensorSpec
 from .._values.codec import decode, encode
 from .core import Core, new, traits_of
 
+_UNSCANNED = Intake(scanning=False)
+
 
 class _Slot(NamedTuple):
     """One entry's place in the context."""
@@ -167,7 +169,7 @@ def _keeps_class(record: Core) -> bool:
     schema, data = record._schema, record._data
     if schema is None or record._fits(data, record._batch):
         return True
-    scope = Scope(record._batch, Intake(scanning=False))
+    scope = Scope(record._batch, _UNSCANNED)
     for key, field in schema.fields.items():
         if key in data and not (isinstance(field.spec, TensorSpec) and _is_label(data[key])):
             try:

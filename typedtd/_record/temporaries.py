@@ -17,6 +17,7 @@ from .core import Core, new
 from .views import Held, Indexed, is_indirect
 from .writes import is_read_as
 
+_KEPT = (Write.IN_PLACE_KEPT, Write.PART_IN_PLACE_KEPT)
 _ASSIGN_AT = "To write to the record, spell it record.at[index].key = value"
 _METHOD_AT = (
     "To write to the record, call it on record.at[mask]; for a copy, on record.masked_select(mask)"
@@ -25,14 +26,16 @@ _METHOD_AT = (
 
 def written_to(record: Any, index: Index, write: Write) -> Any:
     """The rows at an index, for a statement that is about to write to them."""
-    assigning = write is Write.ASSIGNMENT
-    if is_indirect(record) and (assigning or write is Write.AUGMENTATION or not index.copies):
-        return record._at(index)
-    if write is Write.AUGMENTATION:  # Python stores them back
+    assigning, is_kept = write is Write.ASSIGNMENT, write in _KEPT
+    # A store's own views write through, and can be kept.
+    if is_indirect(record) and not (record._is_remote and write is Write.IN_PLACE_KEPT):
+        if assigning or write is Write.AUGMENTATION or not index.copies:
+            return record._at(index)
+    elif write is Write.AUGMENTATION:  # Python stores them back
         return record._rebatch(index.rebatch(live=True))
     if assigning and index.is_mask:
         return _Marked.of(record, index)
-    if index.copies and write is not Write.IN_PLACE_KEPT:
+    if index.copies and not is_kept:
         raise _lost(_METHOD_AT if index.is_mask else _ASSIGN_AT)
     rows = record._rebatch(index.rebatch())
     if index.is_mask:

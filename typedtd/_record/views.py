@@ -14,7 +14,7 @@ from .._errors import Fault, ValidationError, under
 from .._leaves import Entry, Index, Rebatch, Step, UnbatchedLeaf, as_leaf
 from .._leaves.ops import copying, widened
 from .._schema import Intake, Schema, Scope
-from .._statements import refuse_lost_write
+from .._statements import Write, refuse_lost_write, write_to_read
 from .._storage import REMOVE, Changes, Here, Mode, Storage
 from .core import R, holds_values, new
 from .writes import Writable, is_read_as
@@ -166,6 +166,8 @@ class Indexed(_Window):
         self._op = index.rebatch(live=True)
         self._nested: dict[str, tuple[Any, Any]] = {}
         """The last nested record at each key, and the view of it."""
+        self._unbatched: str | None = None
+        """The key of the last entry that was fetched, if that has no rows."""
 
     @classmethod
     def view(cls, record: Any, index: Index) -> Any:
@@ -191,7 +193,8 @@ class Indexed(_Window):
         if self.is_remote and not (key in self and self.is_record(key)):
             refuse_lost_write()
             entry = self.fetch(copying(), [key])._data[key]
-            return entry._rebatch(self._op) if isinstance(entry, UnbatchedLeaf) else entry
+            self._unbatched = key if isinstance(entry, UnbatchedLeaf) else None
+            return entry if self._unbatched is None else entry._rebatch(self._op)
         entry = self._source._data[key]
         if isinstance(entry, Writable):
             if self._nested.get(key, (None,))[0] is not entry:
@@ -207,7 +210,10 @@ class Indexed(_Window):
             raise ValidationError(
                 [Fault((key,), "a value", "its removal", hint) for key in removed]
             )
-        return self._source._put_rows(self._index, changes, mode._replace(creating=True))
+        index = self._index
+        if changes.keys() == {self._unbatched} and write_to_read() is Write.AUGMENTATION:
+            index = Index.whole(index.batch)  # as a local view's is, it is all rows' tensor
+        return self._source._put_rows(index, changes, mode._replace(creating=True))
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         partly = mode._replace(whole_rows=False)

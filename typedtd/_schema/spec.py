@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -32,7 +31,7 @@ class Intake(NamedTuple):
     """Give views of what was passed, never copies."""
     draw: Literal["zeros", "expanded zeros", "rand"] | None = None
     """Make up the fields that are missing."""
-    dims: Mapping[str, Any] = MappingProxyType({})
+    dims: Mapping[str, Any] | None = None
     """Sizes for the fields that are made up, and a dict of them per nested record."""
     device: torch.device | None = None
     """Where defaults are made."""

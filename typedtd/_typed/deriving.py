@@ -14,6 +14,7 @@ from .._schema import UNSET, Options
 from .._schema.annotations import holds_batched
 from .._values.structures import NO_DEFAULT, Member, form_of, members_of
 from .._values.types import UNIONS
+from .ambiguity import guard_for
 from .base import TypedTensorDict
 from .builder import RecordMeta
 from .instances import structure_in, values_of
@@ -87,6 +88,7 @@ def _make(cls: type, validators: bool) -> Any:
         if factory and (nested := structure_in(member.hint)) and _has_tensors(nested, (cls,)):
             factory = functools.partial(_made_as_record, factory, again(nested))
         body[name] = Options(default, factory, member.name)
+        body |= guard_for(member.name, name)
     return RecordMeta(cls.__name__, (TypedTensorDict,), {**body, "__annotations__": annotations})
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
@@ -14,10 +13,11 @@ from .._contract.build import MARKERS, identifier
 from .._errors import Fault, ValidationError, brief, gather, mismatch, suggest
 from .._keys import Path, nest
 from .._leaves import NonTensor
-from .._reserved import RESERVED, attribute_name
+from .._reserved import attribute_name
 from .._schema import Options, RecordSpec, Schema, Spec, TensorSpec
 from .._shapes import Dims, is_name, is_ragged, spell
 from .._typed import TypedTensorDict
+from .._typed.ambiguity import guard_for
 from .._typed.builder import RecordMeta
 from .._values.bounds import bound
 from .._values.typedata import class_name
@@ -65,23 +65,6 @@ def record_class(outline: Outline) -> type[TypedTensorDict]:
     return _classes.get(outline) or _classes.setdefault(outline, _new_class(outline))
 
 
-@dataclass(frozen=True)
-class _Ambiguous:
-    """Refuses an attribute of records that is also a key. On the class it stays what it was."""
-
-    key: str
-    field: str
-
-    def __get__(self, record: Any, cls: type) -> Any:
-        if record is None:
-            attribute = inspect.getattr_static(TypedTensorDict, self.key, None)
-            return attribute.__get__(None, cls) if hasattr(attribute, "__get__") else attribute
-        raise AttributeError(
-            f"{self.key!r} is both a key of {cls.__name__} and an attribute of every record. "
-            f"Write .{self.field} for the field; the attribute is that of to_tensordict()"
-        )
-
-
 def _new_class(outline: Outline) -> type[TypedTensorDict]:
     keys = [key for key, _ in outline.fields]
     annotations: dict[str, Any] = {}
@@ -90,8 +73,7 @@ def _new_class(outline: Outline) -> type[TypedTensorDict]:
         wanted = f"item_{key}" if outline.positional else key
         name = attribute_name(wanted, {*annotations, *keys} - {key})
         annotations[name], body[name] = _annotation(part), Options(key=key)
-        if key in RESERVED:
-            body[key] = _Ambiguous(key, name)
+        body |= guard_for(key, name)
     body["__annotations__"] = annotations
     return RecordMeta(identifier(outline.name), (TypedTensorDict,), body)  # type: ignore[return-value]
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 from .._errors import brief, missing_extra
 from .._leaves import describe
 from .._record import TensorCollection, TensorDict
-from .._record.interop.tensordict_objects import exported, is_foreign, viewed
+from .._record.interop.tensordict_objects import detached, exported, is_foreign, viewed
 from .._typed import TypedTensorDict
 
 _R = TypeVar("_R", bound=TypedTensorDict)
@@ -47,7 +47,7 @@ def from_tensordict(td: object, into: type[TypedTensorDict] | None = None) -> Te
     if not is_foreign(td):
         raise TypeError(f"expected one of tensordict's containers, not {describe(td)}")
     if into is None:
-        return viewed(td, None)._copy()  # type: ignore[no-any-return]
+        return detached(viewed(td, None))  # type: ignore[no-any-return]
     if not (isinstance(into, type) and issubclass(into, TypedTensorDict)):
         raise TypeError(f"into is a TypedTensorDict class, not {brief(into)}")
-    return into._checked_view(viewed(td, into._schema)._copy())._copy()  # type: ignore[no-any-return]
+    return into._checked_view(detached(viewed(td, into._schema)))._copy()  # type: ignore[no-any-return]

@@ -86,7 +86,7 @@ class _Reduction:
         self._record = record = parted(record) if is_uneven(record) else record
         self.copy = None
         """Takes the results first, if they must go through the record's ordinary write."""
-        if direct := is_direct(record):
+        if direct := is_direct(record) and not _shares_with_other_rows(record):
             self.survey, self._tensors = _surveyed(record)
         if not direct or self.survey.scans:
             self.copy = record._densified(torch.strided)._aliased(torch.detach)._map(torch.clone)
@@ -137,6 +137,17 @@ class _Reduction:
         copy_all(self._tensors, self._views)
         with torch.no_grad():
             return self._record._combine_in_place(_theirs, [self.copy], {}, BINDING)  # type: ignore[no-any-return]
+
+
+def _shares_with_other_rows(record: Any) -> bool:
+    """Whether it has a tensor that the ordinary write would leave alone."""
+    entries = [entry for entry in record._data.values() if type(entry) is not Tensor]
+    return any(
+        [
+            _shares_with_other_rows(e) if isinstance(e, Core) else as_leaf(e)._is_shared
+            for e in entries
+        ]
+    )
 
 
 def _check_writable(record: Any) -> None:

@@ -96,7 +96,10 @@ class Foreign(Storage):
         source = self._source
         # A tensorclass's `get` unwraps objects, and so hides whether each row has its own.
         value = dict(source.items())[key] if _peer().is_tensorclass(source) else source.get(key)
-        return gather([(key, value)], self._imported)[key]
+        entry = gather([(key, value)], self._imported)[key]
+        if isinstance(entry, Rows):
+            entry._cells.is_copy = True  # which only `put` hands back
+        return entry
 
     def _imported(self, key: str, value: Any) -> Entry:
         return _entry(value, self._batch, spec_of(self._schema, key))
@@ -134,6 +137,18 @@ class Foreign(Storage):
             elif isinstance(entry, Tensor) and entry is not self._source.get(key):  # as in HDF5
                 steps.append(partial(self._source.set_, key, entry))
         return steps
+
+
+def _own(entry: Entry) -> Entry:
+    return entry._copy(entry._positions, deep=False) if isinstance(entry, Rows) else entry
+
+
+def detached(record: Any) -> Any:
+    """A view of a container as a record with its own keys and per-row values."""
+    if record._members:
+        return record._around([detached(member) for member in record._members])
+    data = {k: detached(e) if isinstance(e, Core) else _own(e) for k, e in record._data.items()}
+    return new(type(record), data, record._batch, record._derived_traits())
 
 
 def _entry(value: Any, batch: Shape, spec: Spec | None) -> Entry:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._errors import gather, mismatch
-from ..._keys import Patch
+from ..._keys import Patch, Path
 from ..._leaves import Index, Leaf, MetaData, Rebatch, Shape, Step, UnbatchedLeaf, as_leaf, describe
 from ..._leaves.ops import expansion, positions, selection
 from ..._schema import UNSET, Scope
 from ..._storage import REMOVE, Changes, Mode
+from ..._values import same_value
+from ..applying import Call
 from ..composite import Composite, Uneven, flattened
 from ..core import Core, entries_of
+from ..pointwise import Function, Options
 from .grid import Places, index_of
 from .moving import Moving
 from .storage import Apart
@@ -68,10 +72,36 @@ class Writing(Moving):
     def _bound(self, changes: Changes) -> Sequence[Changes]:
         changes = self._schema.stored(changes) if self._schema else changes
         columns = gather(changes.items(), self._divided, type(self).__name__)
-        return [
+        dealt = [
             {key: parts[at] for key, parts in columns.items() if parts[at] is not UNSET}
             for at in range(len(self._members))
         ]
+        self._check_repeats(range(len(dealt)), dealt.__getitem__)
+        return dealt
+
+    def _check_repeats(self, places: Sequence[int], part: Callable[[int], Any]) -> None:
+        """Refuse to give two values to a record that is a member twice."""
+        first: dict[int, int] = {}
+        for at in places:
+            other = first.setdefault(id(self._members[at]), at)
+            if other != at and not same_value(_contents(part(other)), _contents(part(at))):
+                expected = f"one value for members {other} and {at}, which are one record"
+                raise mismatch(expected, "two", "Stack a clone() of it for each")
+
+    def _combine_in_place(
+        self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
+    ) -> list[Step]:
+        self._check_repeats(range(len(self._members)), partial(self._parts_of, operands))
+        return super()._combine_in_place(fn, operands, options, mode)
+
+    def _apply_in_place(self, call: Call, others: Sequence[Any], path: Path) -> list[Step]:
+        self._check_repeats(range(len(self._members)), partial(self._parts_of, others))
+        return super()._apply_in_place(call, others, path)
+
+    def _parts_of(self, operands: Sequence[Any], at: int) -> list[Any]:
+        op = selection(self._data.dim, at)
+        aligned = [self._aligned(other) for other in operands]
+        return [_taken(other, op, at) if getattr(other, "ndim", 0) else other for other in aligned]
 
     def _divided(self, key: str, value: Any) -> Sequence[Any]:
         """Each member's part of a key's new value."""
@@ -119,10 +149,14 @@ class Writing(Moving):
             return []
         model, batch = self._members[touched[0]], tuple(places.member.shape)
         rows = self._conformed(model, rows, batch, whole=not index.key)
-        return flattened([self._put_into(at, places, rows, mode) for at in touched])
+        if rows is model and len(touched) == 1 and places.row.equal(positions(grid.inner)):
+            return []  # the end of `lazy[0] += 1`
+        parts = {at: self._part_for(at, places, rows) for at in touched}
+        self._check_repeats(touched, lambda at: parts[at][1])
+        return flattened([self._members[at]._put_rows(*parts[at], mode) for at in touched])
 
-    def _put_into(self, at: int, places: Places, rows: Any, mode: Mode) -> list[Step]:
-        """Stage one member's part of a write of `rows`, which go to `places`."""
+    def _part_for(self, at: int, places: Places, rows: Any) -> tuple[Index, Any]:
+        """Which rows of a member a write of `rows` to `places` reaches, and with what."""
         member, inner, batch = self._members[at], self._grid.inner, tuple(places.member.shape)
         count, is_own = math.prod(inner), places.member == at
         sources, targets = is_own.nonzero(), places.row[is_own]
@@ -131,13 +165,11 @@ class Writing(Moving):
             sources = sources[-count:].view(*inner, len(batch))  # of repeats, the last wins
         else:
             index = index_of(targets, inner, member._batch)
-        if rows is member and not index.key:  # the end of `lazy[0] += 1`
-            return []
         if batch:
             op = Index(sources.unbind(-1), batch).rebatch()
         else:
             op = expansion((), tuple(sources.shape[:-1]))
-        return member._put_rows(index, _taken(rows, op, at), mode)  # type: ignore[no-any-return]
+        return index, _taken(rows, op, at)
 
     def _conformed(self, model: Any, rows: Any, batch: Shape, *, whole: bool) -> Any:
         """What is written, broadcast to `batch` in whatever has rows, so that it can be indexed.
@@ -169,6 +201,15 @@ class Writing(Moving):
             return leaf._incoming(Index.whole(batch + model._batch[rank:]), value, key in fields)
 
         return gather(entries_of(rows).items(), conformed, type(self).__name__)
+
+
+def _contents(value: Any) -> Any:
+    """A member's part of a write, in a form that `same_value` compares."""
+    if isinstance(value, (Core, Mapping)):
+        return {key: _contents(item) for key, item in entries_of(value).items()}
+    if isinstance(value, list):
+        return [_contents(item) for item in value]
+    return value._parts() if isinstance(value, Leaf) else value
 
 
 def _has_rows(tensor: Tensor, batch: Shape, row_rank: int) -> bool:

@@ -176,13 +176,14 @@ class Stored(Storage):
 
     def _entries(self, keys: Collection[str] | None) -> dict[str, Entry]:
         """Some entries, or all, from one request. Nested records stay on the store."""
-        refuse_lost_write()
         while True:
             nodes = self._nodes_of(keys)
             leaves = {key for key, node in nodes.items() if node["kind"] != "record"}
             found = self.fetch(copying(), leaves)._data if leaves else {}
             if found.keys() == leaves and _kinds(self._nodes_of(keys)) == _kinds(nodes):
                 break  # or else the request has brought news of other keys
+        if found:
+            refuse_lost_write()
         for entry in found.values():
             if isinstance(entry, Rows):
                 entry._cells.fixed = True
