@@ -159,12 +159,12 @@ def test_no_process_overwrites_anothers_rows(method, tmp_path):
 def test_a_file_is_not_copied_for_forks_that_have_gone(tmp_path):
     buffer = ReplayBuffer(Mixed, 3, scratch_dir=tmp_path)
     buffer.extend(mixed(ids_of(2)))
-    rows = buffer._ring.rows
+    ids = buffer._ring.rows.id
     for _ in range(2):
         with Child("fork", buffer) as child:
             child(0, "sample", 1)
         buffer.add(mixed(torch.tensor(5)))
-    assert buffer._ring.rows is rows
+    assert buffer._ring.rows.id.is_set_to(ids)
 
 
 @forks

@@ -64,6 +64,8 @@ class Ring:
             target = self._allocated(rows) if self.rows is None else self.rows
             if not put_quickly(target, index, rows):
                 run(_staged(target, index, rows))
+        if (block := getattr(target._data, "block", None)) and block.made:
+            target = target._copy()  # without views of the fields, which every use would check
         self.rows, self.written = target, first + count
         return first
 
