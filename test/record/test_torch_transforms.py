@@ -9,7 +9,7 @@ from typing import Annotated
 import pytest
 import torch
 from annotated_types import Ge
-from support import Inner, assert_rows, ids_of, mixed, refused
+from support import Inner, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, jacrev, vmap
@@ -69,16 +69,65 @@ def test_tree_map_gives_labels_that_line_up_with_the_record(tmp_path):
         dtypes.save(tmp_path / "p")
 
 
-@pytest.mark.parametrize("fn", [lambda t: t[:2], lambda t: t[0], lambda t: torch.cat([t, t])])
-def test_tree_map_never_leaves_other_rows_beside_its_results(fn, tmp_path):
-    record = mixed(ids_of(4)).select("id", "note", "tokens")
+ORDER = torch.tensor([3, 1, 0, 2])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda t: t[ORDER],
+        lambda t: t[[1, 1, 0, 3]],
+        lambda t: t.flip(0),
+        lambda t: torch.roll(t, 1, 0),
+        lambda t: t.transpose(0, 1).reshape(t.shape),
+        lambda t: (t * 1)[ORDER].clone().to("cpu"),
+        lambda t: t.transpose(0, 1).contiguous().view(t.shape),
+        lambda t: t[ORDER] + t[ORDER] - t[ORDER],
+        lambda t: t[:2],
+        lambda t: t[:0],
+        lambda t: t[0, 1],
+        lambda t: t.flatten(0, 1),
+        lambda t: t[None].expand(2, *t.shape),
+        lambda t: t.view(t.dtype) + 0,
+    ],
+)
+@pytest.mark.parametrize("layout", ["fields", "rows"])
+def test_per_row_values_follow_the_rows_of_tree_map(fn, layout):
+    def record(ids):
+        rows = mixed(ids).select("id", "wide", "note", "inner", "crowd")
+        return rows.update(only={"note": rows["note"]})
+
+    ids = ids_of(4, 2)
+    mapped = pytree.tree_map(fn, {"batch": record(ids).consolidate(layout=layout)})["batch"]
+    assert listed(mapped.to_dict()) == listed(record(fn(ids)).to_dict())
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda t: ORDER[t], lambda t: t - t[0], lambda t: t[:, None].sum(-1), torch.zeros_like]
+)
+def test_other_functions_move_no_rows(fn):
+    record = mixed(ids_of(4)).select("id", "note")
+    assert pytree.tree_map(fn, record)["note"] == record["note"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "key"),
+    [
+        (lambda t: torch.cat([t, t]), "note"),
+        (lambda t: t.sum(0), "note"),
+        (lambda t: t + t[ORDER], "note"),
+        (lambda t: t[ORDER][:, None].sum(-1), "note"),
+        (lambda t: t[:2], "tokens"),
+        (lambda t: t.flip(0), "tokens"),
+    ],
+)
+def test_rows_that_cannot_follow_tree_map_cannot_be_used(fn, key, tmp_path):
+    record = mixed(ids_of(4)).select("id", key)
     mapped = pytree.tree_map(fn, record)
     assert mapped["id"].equal(fn(record["id"]))
-    for use in (lambda: mapped["note"], lambda: mapped["tokens"], mapped.validate):
+    for use in (lambda: mapped[key], mapped.validate, lambda: mapped.save(tmp_path / "p")):
         with refused("did not follow", "Index"):
             use()
-    with refused("did not follow"):
-        mapped.save(tmp_path / "p")
 
 
 def test_tree_map_refuses_different_metadata():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
+import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "MappingKey",
+    "around_tree_map",
     "assert_in_graph",
     "can_fuse",
     "clone_all",
@@ -205,6 +207,22 @@ def group_backends(group: Any) -> dict[str, str]:
     if not hasattr(group, "_device_types"):  # a bare backend, such as ProcessGroupGloo
         return {"cuda" if group.name() == "nccl" else "cpu": group.name()}
     return {device.type: group._get_backend(device).name() for device in group._device_types}
+
+
+def around_tree_map(wrapper: Callable[[Any, Iterable[Any]], Any]) -> None:
+    """Have each `tree_map` end in `wrapper(unflatten, results)`, which calls its function."""
+    spec: Any = torch.utils._pytree.TreeSpec
+    earlier = spec.unflatten
+    if getattr(earlier, "wrapper", None) is wrapper:
+        return
+
+    def unflatten(self: Any, leaves: Iterable[Any]) -> Any:
+        if is_dynamo_compiling() or not isinstance(leaves, (map, types.GeneratorType)):
+            return earlier(self, leaves)
+        return wrapper(functools.partial(earlier, self), leaves)
+
+    unflatten.wrapper = wrapper  # type: ignore[attr-defined]
+    spec.unflatten = unflatten
 
 
 class _VmapState(threading.local):

@@ -51,21 +51,22 @@ class Stranded(Leaf):
     __slots__ = ()
     _kind = "stranded"
 
-    @staticmethod
-    def unless_in_step(leaf: Leaf, rank: int, batch: Shape) -> Leaf:
-        """A leaf whose record had `rank` dimensions, now that a function has made those `batch`."""
-        extent = None if isinstance(leaf, Stranded) else leaf._extent()
-        is_in_step = extent is None or is_compiling() or extent[:rank] == batch
-        if isinstance(leaf, Ragged) and isinstance(leaf.values, Tensor) and is_in_step:
-            offsets = leaf.partition.offsets
-            is_in_step = not can_read(offsets) or leaf.values.shape[:1] == (int(offsets[-1]),)
-        return leaf if is_in_step else Stranded()
-
     def _describe(self) -> str:
         return "rows that did not follow the tensors"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        hint = "tree_map moves only dense tensors' rows. Index, stack or reshape the record itself"
+        hint = "Index, join or reshape the record itself, and not its tensors with tree_map"
         raise mismatch("a value for each row", self._describe(), hint)
 
     _read = _extent = _join = _incoming = _parts = _equals = _refuse
+
+
+def is_in_step(leaf: Leaf, rank: int, batch: Shape) -> bool:
+    """Whether a leaf still has the rows of a record that had `rank` dimensions, and has `batch`."""
+    if is_compiling():
+        return True
+    if isinstance(leaf, Ragged) and isinstance(leaf.values, Tensor):
+        offsets = leaf.partition.offsets
+        if can_read(offsets) and leaf.values.shape[:1] != (int(offsets[-1]),):
+            return False
+    return (leaf._extent() or ())[:rank] == batch

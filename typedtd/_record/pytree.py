@@ -7,7 +7,7 @@ tensor has after the batch, and unflattening reads the batch size off whatever t
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,12 +17,13 @@ from torch import Tensor
 
 from .._compat import MappingKey, crossing_vmap, is_compiling, is_mapped, register_pytree_node
 from .._errors import ValidationError
-from .._leaves import Entry, Leaf, Names, Shape, restore
-from .._leaves.ops import common_start
-from .._leaves.unmapped import Stranded, Unmapped
+from .._leaves import Entry, Leaf, Names, Ragged, Rebatch, Rows, Shape, restore
+from .._leaves.ops import common_start, widened
+from .._leaves.unmapped import Stranded, Unmapped, is_in_step
 from .._schema import Intake, Scope, TensorSpec
 from .._values.codec import decode, encode
 from .core import Core, new, traits_of
+from .row_moves import appoint_witness, moved_rows
 
 _UNSCANNED = Intake(scanning=False)
 
@@ -45,6 +46,8 @@ class _Context(NamedTuple):
     """Only where no child tells it."""
     names: Names | None
     device: torch.device | None
+    witness: int = 0
+    """The id of the tensor that shows where per-row and ragged fields' rows go, if there is one."""
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -114,9 +117,28 @@ def _flatten(record: Core) -> tuple[list[Any], Any]:
             children.append(entry._payload())
             slots.append(_Slot(key, entry._with_payload(None), True))
     told = any([slot.after is not None for slot in slots])
-    return children, _Context(
-        slots, rank, None if told else record._batch, record._names, record._device
+    is_watched = not (mapping or is_compiling()) and _has_unseen_rows(record)
+    witness = appoint_witness(_dense_tensors(data)) if is_watched else 0
+    batch = None if told else record._batch
+    return children, _Context(slots, rank, batch, record._names, record._device, witness)
+
+
+def _has_unseen_rows(record: Core) -> bool:
+    """Whether it has a field with rows that neither its own leaves nor a nested record's show."""
+    return any(
+        [
+            _shape_of(entry) is None and _has_unseen_rows(entry)
+            if isinstance(entry, Core)
+            else isinstance(entry, (Rows, Ragged))
+            for entry in record._data.values()
+        ]
     )
+
+
+def _dense_tensors(data: Mapping[str, Entry]) -> list[Tensor]:
+    children = [e for e in data.values() if isinstance(e, Core) and type(e._data) is dict]
+    own = [entry for entry in data.values() if isinstance(entry, Tensor)]
+    return own or [tensor for child in children for tensor in _dense_tensors(child._data)]
 
 
 def _check_unmapped(key: str, leaf: Leaf) -> None:
@@ -147,9 +169,12 @@ def _unflatten(cls: type[Core], children: Iterable[Any], context: Any) -> Core:
             own = shape[: max(len(shape) - after, 0)]
             batch = own if batch is None else common_start(batch, own)
     is_told, batch = batch is not None, batch or ()
+    moved: Tensor | bool = False
+    if context.witness and not is_compiling():
+        moved = moved_rows(context.witness, _dense_tensors(data), context.rank, batch)
     for key, _, _, after in context.slots:
         if after is None:
-            data[key] = _following(data[key], context.rank, batch, is_told)
+            data[key] = _following(data[key], context.rank, batch, moved if is_told else None)
     device = context.device
     if device is not None and any(
         [isinstance(t, Tensor) and t.device != device for t in data.values()]
@@ -185,19 +210,27 @@ def _is_label(entry: Entry) -> bool:
     return not isinstance(entry, (Tensor, np.ndarray))
 
 
-def _following(entry: Entry, rank: int, batch: Shape, is_told: bool) -> Entry:
-    """An entry that had no say in the batch size, brought in line with it as far as can be."""
+def _following(entry: Entry, rank: int, batch: Shape, moved: Tensor | bool | None) -> Entry:
+    """An entry that had no say in the batch size, brought in line with it as far as can be.
+
+    `moved` is what `moved_rows` has found, or None if no result is a tensor.
+    """
     if isinstance(entry, Core):
         if _shape_of(entry) is not None:
             return entry
         own = batch + entry._batch[rank:]
-        data = {k: _following(e, len(entry._batch), own, is_told) for k, e in entry._data.items()}
+        moved = widened(moved, entry._batch[rank:]) if isinstance(moved, Tensor) else moved
+        data = {k: _following(e, len(entry._batch), own, moved) for k, e in entry._data.items()}
         return new(type(entry), data, own, entry._traits if own == entry._batch else None)
     if not isinstance(entry, Leaf):
         return entry
     if crossing_vmap():
         return Unmapped.across(entry, rank, batch)
-    return Stranded.unless_in_step(entry, rank, batch) if is_told else entry
+    if isinstance(moved, Tensor) and isinstance(entry, Rows):
+        return entry._rebatch(Rebatch(lambda rows: rows.take(moved), copies=True))
+    if moved is None or isinstance(entry, Stranded) or entry._extent() is None:
+        return entry
+    return entry if moved is False and is_in_step(entry, rank, batch) else Stranded()
 
 
 def _flatten_with_keys(record: Core) -> tuple[list[tuple[Any, Any]], Any]:
