@@ -20,7 +20,7 @@ class Conversion(Core):
     __slots__ = ()
 
     def clone(self, recurse: bool = True) -> Self:
-        """A copy of every tensor; without `recurse`, the same as `copy()`. Metadata is shared."""
+        """A copy of every tensor and editable value; without `recurse`, the same as `copy()`."""
         return self._transferred(torch.clone) if recurse else self.__copy__()
 
     def copy(self) -> Self:

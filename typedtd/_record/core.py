@@ -288,7 +288,7 @@ class Core(Branch):
         return schema.admit(data, Scope(self._batch, intake), riders=data, defaults=False)
 
     def _check_deeply(self) -> None:
-        """The same at every depth, for what has never been checked, as after `tree_map`."""
+        """The same at every depth, for what may never have been checked."""
         self._check(Intake(scanning=False))
         for child in self._children():
             child._check_deeply()

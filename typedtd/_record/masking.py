@@ -28,7 +28,7 @@ class Masking(Pointwise, Entries):
     __slots__ = ()
 
     def masked_select(self, mask: Tensor) -> Self:
-        """An independent copy of the rows that a boolean mask marks."""
+        """A copy of the rows that a boolean mask marks."""
         return self._rebatch(Index.parse(_checked(mask), self._batch).rebatch())
 
     def masked_fill(self, mask: Tensor, value: complex) -> Self:

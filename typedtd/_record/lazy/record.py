@@ -25,8 +25,8 @@ from .writing import Writing
 class LazyStackedTensorDict(Writing):
     """Records side by side along a new dimension, without a copy. `lazy_stack` makes one too.
 
-    A write reaches the members. Reading a key stacks their values anew, so changing that tensor
-    does not. Where their batch sizes differ, this one's has -1.
+    A write reaches the members. Reading a key stacks a copy of their values.
+    Where their batch sizes differ, this one's has -1.
     """
 
     __slots__ = ()
