@@ -50,3 +50,4 @@ nav:
   - performance.md
   - architecture.md
   - api.md
+  - CHANGELOG.md

@@ -9,5 +9,6 @@ def on_files(files, config):
     root = Path(__file__).parents[1]
     readme = (root / "README.md").read_text(encoding="utf-8").replace("](docs/", "](")
     files.append(File.generated(config, "index.md", content=readme))
-    files.append(File.generated(config, "LICENSE", abs_src_path=str(root / "LICENSE")))
+    for name in ("LICENSE", "CHANGELOG.md"):
+        files.append(File.generated(config, name, abs_src_path=str(root / name)))
     return files

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import pickle
+from multiprocessing.reduction import ForkingPickler
 from typing import Annotated
 
 import pytest
@@ -204,6 +205,8 @@ def test_the_default_device_does_not_reach_a_record_that_is_elsewhere(build, tmp
             "shards": record.shard(3, pad=True).unshard(),
             "shuffled": torch.cat(list(record[None].minibatches(1, shuffle=True)))[0],
             "pickle": pickle.loads(pickle.dumps(record, 5)),
+            "process": ForkingPickler.loads(ForkingPickler.dumps(record)),
+            "map": record.memmap(tmp_path / "m").clone(),
             "file": TensorDict.load(tmp_path / "r"),
         }
         assert (record == record.clone()).all()

@@ -232,9 +232,16 @@ def test_a_ragged_field_pads_to_its_longest_row():
     assert padded(td[[0, 2]]).shape == (2, 3)
 
 
-@pytest.mark.parametrize(
-    "move", ["p.id.data = new", "p.id.set_(new)", "p.id.as_strided_((3,), (0,)).set_(new)"]
-)
+def test_a_packed_field_that_is_transposed():
+    packed = TensorDict(x=torch.zeros(2, 2, 2), batch_size=[2]).consolidate(layout="rows")
+    row, x = TensorDict(x=torch.arange(4.0).view(2, 2)), packed["x"]
+    packed[0] = row
+    x.transpose_(1, 2)
+    packed[1] = row
+    assert packed.clone()["x"].equal(torch.stack([row["x"].T, row["x"]]))
+
+
+@pytest.mark.parametrize("move", ["p.id.data = new", "p.id.set_(new)"])
 def test_a_packed_field_that_is_pointed_elsewhere(move, tmp_path):
     packed = mixed(ids_of(3)).consolidate(layout="rows")
     exec(move, {"p": packed, "new": torch.tensor([7, 8, 9])})

@@ -124,12 +124,6 @@ class Files(Core):
         loaded: Self = read(verify) if verify or stays_mapped else read_anyway(read)
         return loaded
 
-    @classmethod
-    def _opened(cls, path: FilePath, *, verify: bool = True) -> tuple[Any]:
-        from .opening import read_file
-
-        return (read_file(cls, path, verify=verify, mmap=False),)
-
 
 def checked_layout(layout: Any) -> Layout:
     """A user's layout."""
@@ -140,4 +134,4 @@ def checked_layout(layout: Any) -> Layout:
 
 def _nothing(shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
     """Rows of zeros that take the memory of one."""
-    return torch.zeros(shape[-1], dtype=dtype).expand(shape)
+    return torch.zeros(shape[-1], dtype=dtype, device="cpu").expand(shape)

@@ -116,7 +116,9 @@ class Memory(Files, Locking):
         self, prefix: FilePath | None = None, *, layout: Layout = "fields", existsok: bool = True
     ) -> Self:
         """Like `memmap`, with zeros in every tensor. It writes no more than the header."""
-        zeros = self._map(lambda tensor: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))
+        zeros = self._map(
+            lambda tensor: torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+        )
         return zeros._mapped_copy(prefix, layout, existsok, blank=True)
 
     def memmap_(

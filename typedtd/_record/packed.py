@@ -11,7 +11,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._compat import can_fuse, clone_all, foreach, is_compiling, raw_storage_of, requires_grad
+from .._compat import (
+    can_fuse,
+    clone_all,
+    foreach,
+    is_compiling,
+    raw_storage_of,
+    requires_grad,
+    version_of,
+)
 from .._keys import Path
 from .._leaves import Entry, Index, Join, Rebatch, Shape, as_leaf
 from .._leaves.layout import Column, Group, Layout, Node, layout_of
@@ -32,7 +40,18 @@ class Block:
     `buffer` has the outermost batch size and one more dimension, and `rest` the other entries.
     """
 
-    __slots__ = ("_places", "_typed", "buffer", "intact", "layout", "made", "rest", "traits")
+    __slots__ = (
+        "_addresses",
+        "_places",
+        "_typed",
+        "_version",
+        "buffer",
+        "intact",
+        "layout",
+        "made",
+        "rest",
+        "traits",
+    )
 
     def __init__(
         self, layout: Layout, buffer: Tensor, rest: dict[Path, Entry], traits: Traits | None
@@ -43,6 +62,9 @@ class Block:
         self._typed: dict[torch.dtype, Tensor] = {}
         self._places: dict[int, Any] = {}
         """Where each group's views lay when they were made."""
+        self._version: int | None = None
+        self._addresses: list[int] | None = None
+        """These two are quick to compare, and one changes whenever a view moves."""
         self.intact = True
         """False once a key has been added, removed or bound to a tensor outside the buffer, or a
         nested record has changed in a way that the layout does not say."""
@@ -78,15 +100,21 @@ class Block:
             rows = self._typed[group.dtype] = self.buffer.view(group.dtype)
         return group.of(rows)
 
+    def is_true(self) -> bool:
+        """Whether the buffer still holds every field, which `set_`, `t_` or `.data =` can end."""
+        if self.intact and self.made and not is_compiling():
+            addresses = [*map(Tensor.data_ptr, itertools.chain.from_iterable(self.made.values()))]
+            version = version_of(self.buffer)
+            if version is None or (version, addresses) != (self._version, self._addresses):
+                self._version, self._addresses = version, addresses
+                self.intact = all(
+                    [self._where(self.made[g]) == at for g, at in self._places.items()]
+                )
+        return self.intact
+
     def _where(self, views: Sequence[Tensor]) -> Any:
         start = self.buffer.data_ptr()
         return [view.data_ptr() - start for view in views], [*map(Tensor.stride, views)]
-
-    def is_true(self) -> bool:
-        """Whether the buffer still holds every field: `set_` or `.data =` may have moved one."""
-        if self.intact and self.made and not is_compiling():
-            self.intact = all([self._where(self.made[g]) == at for g, at in self._places.items()])
-        return self.intact
 
     def is_tracked(self) -> bool:
         """Whether autograd follows a field, which an operation on the buffer would not."""
@@ -189,6 +217,12 @@ class Block:
 
     def put(self, index: Any, rows: Core) -> bool:
         """Write rows that are packed alike, or a few that have just the same fields."""
+        is_written = self._put(index, rows)
+        if self._version is not None:
+            self._version = version_of(self.buffer)  # this write has moved no view
+        return is_written
+
+    def _put(self, index: Any, rows: Core) -> bool:
         buffer, theirs = self.buffer, getattr(rows._data, "block", None)
         if self.layout.scans or buffer.is_inference() or 0 in buffer.stride():
             return False

@@ -68,7 +68,7 @@ def _send(record: Any) -> tuple[Any, ...]:
         tensors[at] = None, tuple(Place.of(copy)), Tensor
     buffer: Any = copies[0].untyped_storage() if copies else None
     if copies and is_small:
-        buffer = torch.empty(0, dtype=torch.uint8).set_(buffer).numpy().tobytes()
+        buffer = torch.empty(0, dtype=torch.uint8, device="cpu").set_(buffer).numpy().tobytes()
     is_tied = (record._locked or dismantler.has_fixed_rows) and len(private) < len(ours)
     return _receive, (skeleton.getvalue(), buffer, tensors, is_tied)
 
@@ -79,7 +79,7 @@ def _is_bytes(tensor: Tensor) -> bool:
 
 def _receive(skeleton: bytes, buffer: Any, parts: list[Any], is_tied: bool) -> Any:
     if isinstance(buffer, bytes):
-        data = torch.empty(len(buffer), dtype=torch.uint8)
+        data = torch.empty(len(buffer), dtype=torch.uint8, device="cpu")
         data.numpy().data[:] = buffer
         buffer = data.untyped_storage()
 

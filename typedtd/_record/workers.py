@@ -70,7 +70,9 @@ class Parallel(Pieces):
         """Like `map`, giving each result as it comes. `shuffle` makes chunks of random rows."""
         dim, record = self._dim(dim), self
         if shuffle:
-            order = torch.randperm(self._batch[dim], generator=options.get("generator"))
+            order = torch.randperm(
+                self._batch[dim], generator=options.get("generator"), device="cpu"
+            )
             record = self._taken(order, dim)
         return record._mapped(fn, dim, num_workers, options)
 
@@ -130,7 +132,9 @@ def _pool(count: int, options: Workers) -> Any:
     if options.get("pool") is not None or count == 0:
         return contextlib.nullcontext(options.get("pool"))
     context = torch.multiprocessing.get_context(options.get("mp_start_method"))
-    seed = context.Value("q", int(torch.randint(2**62, (), generator=options.get("generator"))))
+    seed = context.Value(
+        "q", int(torch.randint(2**62, (), generator=options.get("generator"), device="cpu"))
+    )
     arguments = (seed, options.get("worker_threads", 1))
     return context.Pool(count, _start_worker, arguments, options.get("max_tasks_per_child"))
 

@@ -64,6 +64,6 @@ def read(path: FilePath, step: Any) -> Checkpoint:
     if marker.data != _VERSION:
         found = f"its version is {brief(marker.data)}, not {_VERSION}"
         raise FileFormatError(f"{os.fspath(path)}: {found}; upgrade typedtd")
-    record = _class_for(step)._opened(path, verify=True)[0]
+    record = _class_for(step).load(path)
     state: Any = {key: as_leaf(entry)._payload() for key, entry in record.state._data.items()}
     return Checkpoint(record.rows, record.written, record.settings, state)

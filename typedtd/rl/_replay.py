@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._errors import Fault, ValidationError, brief, mismatch
 from .._formats import FilePath
+from .._formats.paths import local
 from .._leaves import Index, Shape, describe
 from .._record import Core, TensorCollection
 from .._record.buffers import zeroed
@@ -84,7 +85,7 @@ class ReplayBuffer(Generic[_Step]):
         if scratch_dir is not None and place not in (None, torch.device("cpu")):
             raise ValueError(f"a buffer in scratch_dir is on the CPU, not on {place}")
         if scratch_dir is not None:
-            Path(scratch_dir).mkdir(parents=True, exist_ok=True)
+            Path(local(scratch_dir)).mkdir(parents=True, exist_ok=True)
         self._class = step
         self._ring = Ring(capacity, place, scratch_dir)
         self._sampler = RandomSampler() if sampler is None else sampler

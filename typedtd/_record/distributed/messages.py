@@ -138,7 +138,9 @@ def failure(error: Exception) -> Message:
         faults = [[f.path, f.expected, f.found, f.hint, f.count, f.rows] for f in error.errors]
         report |= {"text": error.subject, "faults": faults}
     data = json.dumps(report).encode()
-    return Message(Header(wire.FAILED, len(data), 0, wire.digest_of(data)), data, torch.empty(0))
+    return Message(
+        Header(wire.FAILED, len(data), 0, wire.digest_of(data)), data, torch.empty(0, device="cpu")
+    )
 
 
 def reported(descriptor: bytes, where: str) -> Exception:

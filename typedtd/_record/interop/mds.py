@@ -94,7 +94,7 @@ def _objects(values: list[Any], declared: Any, encoding: str | None) -> _Column:
     if encoding == "json":
         values = map_rows(lambda value: to_json(value, declared), values, (len(values),))
     elif encoding in _HOLDS and encoding not in fitting:
-        unfit = torch.tensor([not _HOLDS[encoding](value) for value in values])
+        unfit = torch.tensor([not _HOLDS[encoding](value) for value in values], device="cpu")
         raise bad_rows(unfit, f"values that the encoding {encoding!r} holds", "others")
     elif encoding in BY_NAME and encoding not in fitting:
         return _dense(convert(values, BY_NAME[encoding], (len(values),)), encoding)

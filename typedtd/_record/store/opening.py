@@ -79,7 +79,9 @@ def _put_together(handle: Handle, device: torch.device | None) -> Any:
     members = [stored(handle, (at,), device) for at in range(len(document["members"]))]
     names = tuple(document.get("names") or ()) or None
     if ragged := document.get("ragged"):
-        lengths = torch.tensor(ragged["lengths"], dtype=torch.int64).view(ragged["batch"])
+        lengths = torch.tensor(ragged["lengths"], dtype=torch.int64, device="cpu").view(
+            ragged["batch"]
+        )
         return Core._ragged(members[0], Partition.of(lengths), names)
     if "stack_dim" in document:
         return Core._stacked(members, document["stack_dim"], names)

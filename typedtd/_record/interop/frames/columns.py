@@ -85,7 +85,7 @@ def _dense(series: Any, hint: dict[str, Any]) -> Tensor:
     dtype = getattr(series.dtype, "numpy_dtype", getattr(series.dtype, "subtype", series.dtype))
     if series.dtype.kind in _NUMERIC:
         if hasattr(series.dtype, "numpy_dtype") and series.hasnans:
-            gaps = torch.tensor(series.isna().tolist())
+            gaps = torch.tensor(series.isna().tolist(), device="cpu")
             raise bad_rows(gaps, "a number", "a missing value", "Call fillna() or dropna() first")
         return to_tensor(series.to_numpy(dtype, copy=True))
     if series.empty:
@@ -104,7 +104,7 @@ def _ragged(series: Any, spec: Any, hint: dict[str, Any]) -> Ragged:
     shape = hint.get("shape", ())
     hinted = shape.index(None) if None in shape else None
     if series.empty:
-        lengths = torch.zeros(0, dtype=torch.int64)
+        lengths = torch.zeros(0, dtype=torch.int64, device="cpu")
         return Ragged(_nothing(hint), Partition.of(lengths), hinted or 0)
     arrays = _arrays(series)
     model = max(arrays, key=lambda array: array.ndim)
@@ -120,7 +120,7 @@ def _nothing(hint: dict[str, Any]) -> Tensor:
     if hint.get("dtype") not in BY_NAME or "shape" not in hint:
         raise mismatch("rows to take a dtype and shape from", "none")
     rest = [size for size in hint["shape"] if size is not None]
-    return torch.empty((0, *rest), dtype=BY_NAME[hint["dtype"]])
+    return torch.empty((0, *rest), dtype=BY_NAME[hint["dtype"]], device="cpu")
 
 
 def _arrays(series: Any) -> list[Any]:

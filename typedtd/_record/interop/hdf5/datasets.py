@@ -75,7 +75,9 @@ def foreign_entry(array: NDArray[Any], spec: Any) -> Entry:
 
 def _ragged(array: NDArray[Any], dtype: Any) -> Ragged:
     rows = array.reshape(-1).tolist()
-    lengths = torch.tensor([len(row) for row in rows], dtype=torch.int64).view(array.shape)
+    lengths = torch.tensor([len(row) for row in rows], dtype=torch.int64, device="cpu").view(
+        array.shape
+    )
     return Ragged(numbers(np.concatenate([np.empty(0, dtype), *rows])), Partition.of(lengths), 0)
 
 

@@ -169,7 +169,9 @@ def _nested(stem: str, leaf: Ragged) -> tuple[dict[str, Any], Plan]:
     if not values.numel():  # tensordict cannot load a nested tensor that has no file
         raise mismatch("a ragged field with some elements", describe(leaf), _ELSEWHERE)
     lengths = leaf.partition.lengths()
-    shapes = torch.tensor([size or 0 for size in leaf.row_shape()]).repeat(len(lengths), 1)
+    shapes = torch.tensor([size or 0 for size in leaf.row_shape()], device="cpu").repeat(
+        len(lengths), 1
+    )
     shapes[:, leaf.axis] = lengths
     rows = [row.detach() for row in leaf.rows()] if leaf.axis else [values]
     files: Plan = {stem + layout.DATA: rows, stem + layout.SHAPES: [shapes]}
