@@ -32,11 +32,16 @@ class Write(enum.Enum):
 
 def write_to_index() -> Write | None:
     """For `__getitem__`: how the statement that holds the brackets writes to their result."""
-    frame = None if is_dynamo_compiling() else sys._getframe(1).f_back
-    if frame is None:
+    if is_dynamo_compiling():
         return None
-    uses = _known.get(id(frame.f_code))
-    use = (_study(frame.f_code) if uses is None else uses).get(frame.f_lasti)
+    try:
+        frame = sys._getframe(2)
+        uses = _known[id(frame.f_code)]
+    except KeyError:
+        uses = _study(frame.f_code)
+    except ValueError:  # no Python code has called
+        return None
+    use = uses.get(frame.f_lasti) if uses else None
     return use.write if use is not None and use.is_index else None
 
 
