@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import enum
+import functools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -113,7 +114,17 @@ _known: dict[int, dict[int, _Use]] = {}
 """For each live code object by its id, as hashing one takes long: its uses by `f_lasti`."""
 
 
+@functools.cache
+def _check_python() -> None:
+    """On a Python whose bytecode is not understood, assignments would be lost without a word."""
+    sample = compile("v[i][k] = v[i]; v[i:].zero_(); v[i] += 1", "<sample>", "exec")
+    found = {use.write for _, use in _Code(sample).uses() if use.is_index}
+    if found != {Write.ASSIGNMENT, Write.IN_PLACE, Write.AUGMENTATION}:
+        raise RuntimeError(f"this typedtd cannot run on Python {sys.version}; upgrade it")
+
+
 def _study(code: CodeType) -> dict[int, _Use]:
+    _check_python()
     uses = dict(_Code(code).uses())
     weakref.finalize(code, _known.pop, id(code), None).atexit = False
     _known[id(code)] = uses

@@ -9,6 +9,7 @@ from support import Inner, refused
 import typedtd
 from typedtd import MemoryMappedTensor
 from typedtd._cli import main
+from typedtd.rl import ReplayBuffer
 
 RECORD = Inner(x=torch.ones(3, 2))
 
@@ -38,6 +39,7 @@ def test_urls(url):
         Inner.load,
         Inner.load_memmap,
         Inner.from_h5,
+        lambda path: ReplayBuffer(Inner, 2, scratch_dir=path),
         lambda path: MemoryMappedTensor.zeros(2, filename=path),
         lambda path: MemoryMappedTensor.from_filename(path, torch.uint8, [1]),
     ):

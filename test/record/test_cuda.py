@@ -1,6 +1,11 @@
+from typing import Annotated
+
 import pytest
 import torch
+from annotated_types import Le
 from support import Mixed, assert_rows, ids_of, mixed
+
+from typedtd import Finite, TensorDict, TypedTensorDict
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -47,3 +52,29 @@ def test_packed_rows_and_a_pinning_loader():
     moved[0] = mixed(torch.tensor(4))
     ids[0] = 4
     assert_rows(moved[torch.tensor([0, 5], device="cuda")].cpu(), ids[[0, 5]])
+
+
+def test_ragged_moves_and_narrowing_writes_do_not_synchronise():
+    pinned = mixed(ids_of(6)).pin_memory()
+    assert pinned.tokens.offsets().is_pinned()
+    small = TensorDict(x=torch.zeros(6, dtype=torch.uint8), batch_size=[6]).cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        moved = pinned.to("cuda", non_blocking=True).record_stream(torch.cuda.Stream())
+        small.set_("x", moved.id)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_rows(moved.cpu(), ids_of(6))
+    assert small["x"].tolist() == list(range(6))
+
+
+def test_check_values_in_a_captured_graph():
+    class Checked(TypedTensorDict, check_values=True):
+        x: Annotated[torch.Tensor, torch.float32, "2", Finite, Le((8.0, 9.0))]
+
+    record, graph = Checked(x=torch.ones(3, 2, device="cuda")), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = record * 2
+    record.x.fill_(3)
+    graph.replay()
+    assert doubled.x.eq(6).all()
