@@ -272,6 +272,8 @@ def test_a_write_to_what_a_lazy_stack_or_a_store_reads_as_is_refused(statement, 
     "statement",
     [
         'td.select("id").zero_()',
+        "for row in td: row.id.add_(7)",
+        "rows = td[:2]; rows.inner.x[0] = 7",
         'td.exclude("id").add_(1)',
         'td.select("inner").zero_()',
         "td.copy().zero_()",
@@ -280,7 +282,7 @@ def test_a_write_to_what_a_lazy_stack_or_a_store_reads_as_is_refused(statement, 
         'td.at[1:].select("id").zero_()',
     ],
 )
-def test_a_write_to_a_shallow_copy_of_a_store_is_refused(statement, server):
+def test_a_write_to_a_local_copy_of_a_store_is_refused(statement, server):
     td = mixed(ids_of(3)).to_store("copies", server.url, existsok=True)
     with refused(".at[index]", unchanged=td):
         run(statement, td)
@@ -291,7 +293,8 @@ def test_views_of_a_store_write_to_it(server):
     td[:2][1:].zero_()
     first = td[:2]
     inner = first[:1]
-    inner.add_(5)
+    inner.add_(4)
+    first.view(1, 2).narrow(1, 0, 1).add_(1)
     assert td["a"].tolist() == [6, 0, 1]
     runs = TensorDict(b=[torch.zeros(2), torch.zeros(1)], batch_size=[2, -1])
     runs = runs.to_store("runs", server.url)

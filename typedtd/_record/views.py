@@ -71,15 +71,21 @@ class Fetched(Held):
                 entries[key] = UnbatchedLeaf(child.tensor, child.marked, shared=True)
         return new(type(rows), cls(parent, places, entries), rows._batch, rows._traits)
 
+    def __getitem__(self, key: str) -> Entry:
+        entry = self._entries[key]
+        if not isinstance(entry, Writable) and key not in self._rebound:
+            refuse_lost_write()
+        return entry
+
     def rebatched(self, record: Any, op: Rebatch) -> Any:
         """A view of these rows acts as one of the store too."""
         places = op.fn(self._places)
         if op.copies or not shares_memory(places, self._places):
             return None
-        rows = record._copy()._rebatch(op)
-        view = self.tie_to(rows, self._parent, places)
-        view._data._rebound |= self._rebound
-        return view
+        entries = {key: as_leaf(entry)._rebatch(op) for key, entry in self._entries.items()}
+        view = type(self)(self._parent, places, entries)
+        view._rebound |= self._rebound
+        return new(type(record), view, tuple(places.shape), record._derived_traits(op.rename))
 
     def _shared(self, changes: Mapping[str, Any]) -> Changes:
         keys = [key for key in changes if key in self._entries and key in self._parent._data]
