@@ -31,8 +31,11 @@ class Write(enum.Enum):
     AUGMENTATION = "value += x: both the read of the value, and storing it back"
 
 
-def write_to_index() -> Write | None:
-    """For `__getitem__`: how the statement that holds the brackets writes to their result."""
+def write_to_index(is_index: bool = True) -> Write | None:
+    """For `__getitem__`: how the statement that holds the brackets writes to their result.
+
+    Without `is_index`, the same for a method and its call.
+    """
     if is_dynamo_compiling():
         return None
     try:
@@ -43,7 +46,7 @@ def write_to_index() -> Write | None:
     except ValueError:  # no Python code has called
         return None
     use = uses.get(frame.f_lasti) if uses else None
-    return use.write if use is not None and use.is_index else None
+    return use.write if use is not None and use.is_index is is_index else None
 
 
 def write_to_read() -> Write | None:
@@ -89,7 +92,7 @@ _VIEWS = _names(
     "chunk item numpy"
 )
 """Methods whose result shares memory with their record or tensor."""
-_ACCESSORS = _VIEWS | _names("data __getitem__ __setitem__ __setattr__")
+_ACCESSORS = _VIEWS | _names("data guarded __getitem__ __setitem__ __setattr__")
 _REBINDERS = _names(
     "set set_non_tensor setdefault update create_nested rename_key_ del_ pop clear append extend "
     "insert"
@@ -169,7 +172,7 @@ class _Step(NamedTuple):
         return self.argument if self.name in ("COPY", "SWAP") else _REACHES.get(self.name, 0)  # type: ignore[return-value]
 
 
-_SUBSCRIPT = object()
+_SUBSCRIPT, _PRINT = object(), object()
 
 
 def _steps(code: CodeType) -> Iterator[_Step]:
@@ -185,6 +188,8 @@ def _steps(code: CodeType) -> Iterator[_Step]:
             argument = code.co_consts[instruction.arg or 0]
         elif name == "BINARY_OP" and instruction.argrepr == "[]":  # from 3.14
             argument = _SUBSCRIPT
+        elif instruction.argrepr == "INTRINSIC_PRINT":  # a statement at the prompt, from 3.12
+            argument = _PRINT
         jumps = instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
         yield _Step(name, argument, range(start, end, 2), effect, argument if jumps else None)
         start, effect = end, 0
@@ -273,17 +278,22 @@ class _Code:
         return at if is_call and depth + step.effect + below == 1 else None
 
     def _write_by(self, method: str, call: int, is_part: bool) -> Write | None:
-        keywords = self._steps[call - 1].argument
-        is_kept = self._steps[call + 1].name != "POP_TOP"
+        after = self._steps[call + 1]
+        is_kept = after.name not in ("POP_TOP", "PRINT_EXPR") and after.argument is not _PRINT
         if method in ("__setitem__", "__setattr__", "__delitem__"):
             return Write.ASSIGNMENT
         if (
             (method.endswith("_") and method[0] != "_" and method not in _VALUES_UNTOUCHED)
             or method in _WRITERS
-            or (
-                method in _OPTIONALLY_IN_PLACE and type(keywords) is tuple and "inplace" in keywords
-            )
+            or (method in _OPTIONALLY_IN_PLACE and self._passes_inplace(call))
         ):
             kept = Write.PART_IN_PLACE_KEPT if is_part else Write.IN_PLACE_KEPT
             return kept if is_kept else Write.IN_PLACE
-        return Write.REBINDING if method in _REBINDERS and not is_kept else None
+        is_chained = method in ("set", "update") and self._write_to(call) is Write.REBINDING
+        return Write.REBINDING if method in _REBINDERS and (is_chained or not is_kept) else None
+
+    def _passes_inplace(self, call: int) -> bool:
+        last, keywords = [step.argument for step in self._steps[call - 2 : call]]
+        if type(keywords) is not tuple or "inplace" not in keywords:
+            return False
+        return not (keywords[-1] == "inplace" and last is False)

@@ -60,6 +60,9 @@ class Storage(MutableMapping[str, Entry]):
     is_contended: ClassVar[bool] = False
     """Whether it gives copies of what others may change, so that an update can be outdated."""
 
+    ties_views: ClassVar[bool] = False
+    """Whether it gives copies, and has `rebatched` make the views of them write through."""
+
     def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
         """A local record of the rows that an operation leaves; given keys, a plain one of those."""
         raise NotImplementedError

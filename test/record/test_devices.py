@@ -131,6 +131,7 @@ def test_check_values_reads_nothing_while_a_graph_is_captured(monkeypatch):
         "r[r.n > 0].x /= 0",
         "r.at[1:].x /= 0",
         "r[0] *= 7",
+        "r.apply_(lambda t: t.mul_(7))",
     ],
 )
 @pytest.mark.parametrize("layout", ["fields", "rows"])

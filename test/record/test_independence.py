@@ -2,16 +2,20 @@
 
 import collections
 import dataclasses
+import gc
 import pickle
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import numpy as np
 import pydantic
 import pytest
 import torch
-from support import assert_rows, ids_of, mixed, refused
+from support import Mixed, assert_rows, ids_of, mixed, refused
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from typedtd import MetaData, NonTensor, TensorDict, TypedTensorDict, field, lazy_stack
 
@@ -175,6 +179,7 @@ def test_what_cannot_follow_a_rebuilt_field_takes_no_half_row():
         (torch.int64, torch.tensor(2**63, dtype=torch.uint64)),
         (torch.float16, torch.tensor(70000.0)),
         (torch.float16, torch.tensor(70000)),
+        (torch.bfloat16, torch.tensor(50257)),
         (torch.float32, [1e300]),
         (torch.complex64, torch.tensor(1e300, dtype=torch.float64)),
         (torch.float8_e4m3fn, torch.tensor(1000.0)),
@@ -273,3 +278,62 @@ def test_a_record_that_is_a_member_twice_takes_one_value(statement):
         exec(statement, names | {"two": torch.tensor([1.0, 2.0])})
     exec(statement, names | {"two": torch.ones(2)})
     assert member["a"] == 1
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda batch, at, row: batch.__setitem__(at, row),
+        lambda batch, at, row: batch.at[at].update_(row),
+    ],
+)
+def test_threads_lose_no_ragged_row(write):
+    batch, ids = mixed(torch.zeros(64).long()), ids_of(64) * 2 + 1
+    rows = mixed(ids).unbind(0)
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda at: write(batch, at, rows[at]), range(64)))
+    finally:
+        sys.setswitchinterval(before)
+    assert_rows(batch, ids)
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda b: b.to_padded_tensor(),
+        lambda b: b.double(),
+        lambda b: b.to_tensordict().to_padded_tensor(mask_key="m").unpad("m", "tokens"),
+        lambda b: tree_map(torch.clone, b),
+        lambda b: torch.vmap(lambda row: row * 1)(b.select("id", "note")),
+    ],
+)
+def test_a_row_write_to_a_result_never_half_reaches_its_source(derive):
+    batch = mixed(torch.tensor([1, 2]))
+    result = derive(batch)
+    result[0] = result[1].clone()
+    assert_rows(batch, torch.tensor([1, 2]))
+
+
+@pytest.mark.parametrize(
+    "copy", [Mixed.copy, Mixed.detach, lambda b: b.select("id", "tokens").copy()]
+)
+def test_a_shallow_copy_changes_no_length_while_its_source_lives(copy):
+    batch = mixed(torch.tensor([1, 2]))
+    shallow = copy(batch)
+    with refused("tokens", "half a row", "clone()", unchanged=batch):
+        shallow[0] = shallow[1].clone()
+    del batch
+    gc.collect()
+    shallow[0] = shallow[1].clone()
+    assert shallow["tokens"].values().tolist() == [20, 21] * 2
+
+
+def test_apply_leaves_no_per_row_value_behind():
+    td = TensorDict(x=torch.rand(3, 2), s=["a", "b", "c"], batch_size=[3])
+    for apply in (td.apply, td.apply_):
+        with refused("Per-row values would stay behind", unchanged=td):
+            apply(lambda t: t[[2, 0, 1]])
+    assert td.apply(lambda t: t.flip(1) - t[0])["s"] == td["s"]

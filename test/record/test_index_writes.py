@@ -38,6 +38,8 @@ def plain():
     [
         ('td[mask]["id"] = torch.tensor([7, 8])', "id", [7, 1, 8]),
         ('td[mask]["id"] += 5', "id", [5, 1, 7]),
+        ('td[mask]["id"] = 7', "id", [7, 1, 7]),
+        ('td[mask]["inner"]["x"] = torch.ones(2)', ("inner", "x"), [[1, 1], [1, -1], [1, 1]]),
         ('td[mask.tolist()]["id"] += 5', "id", [5, 1, 7]),
         ('td[mask.numpy(), ...]["id"] += 5', "id", [5, 1, 7]),
         ('td[mask]["inner"]["x"] = torch.eye(2)', ("inner", "x"), [[1, 0], [1, -1], [0, 1]]),
@@ -147,14 +149,35 @@ def test_a_method_straight_on_a_selection_is_refused(build, statement):
 UNREACHED = [
     'td[0]["id"] = torch.tensor(5)',
     'td[1:]["id"] = torch.tensor([5, 5])',
-    'td[[0, 2]]["id"] = torch.tensor([5, 5])',
-    'td[torch.tensor([0, 2])]["id"] += 5',
     'td[0]["inner"]["x"] = torch.ones(2)',
     'td[0]["inner", "x"] = torch.ones(2)',
     'td[1:][0]["id"] = torch.tensor(5)',
     'td[0]["note"] = "new"',
     "td[0].update(id=torch.tensor(5))",
 ]
+
+
+@pytest.mark.parametrize(
+    "statement", ['td[[0, 2]]["id"] = torch.tensor([5, 5])', 'td[torch.tensor([0, 2])]["id"] += 5']
+)
+def test_rebinding_on_an_index_tensor_is_refused(build, statement):
+    td = build(ids_of(3))
+    with refused(".at[index]", unchanged=td):
+        run(statement, td)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "for row in td.at[mask]: row.id += 5",
+        "for part in td.at[mask].split(1): part.add_(5)",
+        "view = td.at[mask]; part = view[:2].view(1, 2); part.add_(5)",
+    ],
+)
+def test_views_of_a_live_view_are_live(build, statement):
+    td = build(ids_of(3))
+    run(statement.replace("row.id", 'row["id"]'), td)
+    assert td["id"].tolist() == [5, 1, 7]
 
 
 @pytest.mark.parametrize("statement", UNREACHED)
@@ -166,7 +189,7 @@ def test_rebinding_on_other_indices_is_refused_or_written(build, statement):
     else:  # a lazy stack, a store or a view, where it can land
         run(statement, td)
         expected = mixed(ids_of(3))
-        run(statement.replace("td[", "td.at[", 1), expected)
+        run(statement.replace("td[", "td.at[", 1).replace("][0]", "].at[0]"), expected)
         assert listed(td.to_dict()) == listed(expected.to_dict())
 
 
@@ -175,6 +198,11 @@ def test_rebinding_on_other_indices_is_refused_or_written(build, statement):
     [
         "td[0].id = torch.tensor(5)",
         "td[0].inner.x = torch.ones(2)",
+        "td.view(3, 1).id = torch.zeros(3, 1).long()",
+        "td.flatten().inner.x = torch.zeros(3, 2)",
+        "td.narrow(0, 0, 2).update(tag='other')",
+        "td.unbind(0)[0].id = torch.tensor(5)",
+        "td.at[1:][0].id = torch.tensor(5)",
         "td[[0, 2]].zero_()",
         "td[[0, 2]][0] = 0",
         "td[[0, 2]].id[0] = 5",
@@ -212,6 +240,8 @@ def test_the_parents_lock_and_schema_apply():
         record[MASK].id = torch.zeros(2)
     with refused("tag", unchanged=record):
         record[MASK].tag = "other"
+    with refused("table", unchanged=record):
+        record[MASK].table += 1
     with refused("tag", unchanged=record):
         record[0].update_(id=5, tag="other")
 
@@ -376,6 +406,7 @@ def test_compiled_code_means_the_same(fullgraph):
         kept["c"] = kept["a"] * 3
         kept.mul_(2)
         td[1:]["a"] += 1
+        td.at[mask][:1].add_(3)
         return row, kept
 
     results = []

@@ -84,7 +84,13 @@ STATEMENTS = {
     ],
     Write.IN_PLACE_KEPT: ["y = td[i].zero_()", "f(td[i].mul_(2))", "td[i].mul_(2).add_(1)"],
     Write.PART_IN_PLACE_KEPT: ["y = td[i].a.zero_()", "f(td[i].view(2)[0].mul_(2))"],
-    Write.REBINDING: ["td[i].set('a', x)", "td[i].update(a=x)", "td[i].a.pop('b')"],
+    Write.REBINDING: [
+        "td[i].set('a', x).set('b', x)",
+        "td[i].update(x, inplace=False)",
+        "td[i].set('a', x)",
+        "td[i].update(a=x)",
+        "td[i].a.pop('b')",
+    ],
     None: [
         "td[i]",
         "y = td[i]",
@@ -126,6 +132,7 @@ STATEMENTS = {
         "td[i].requires_grad_()",
         "y = td[i].set('a', x)",
         "y = td[i].apply(f)",
+        "y = td[i].set('a', x, inplace=False).set('b', x)",
         "for y in td[i]: y.a = x",
         "with td[i] as y: y.a = x",
         "(lambda: td[i])().a = x",
@@ -160,6 +167,10 @@ def test_each_statement(setting):
     assert [(text, seen_in(setting.format(text))) for text, _ in CASES] == [
         (text, {write}) for text, write in CASES
     ]
+
+
+def test_at_the_prompt():
+    assert seen_in(compile("td[i].zero_()", "<stdin>", "single")) == {Write.IN_PLACE}
 
 
 def test_under_a_debugger():

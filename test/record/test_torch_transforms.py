@@ -111,6 +111,15 @@ def test_other_functions_move_no_rows(fn):
 
 
 @pytest.mark.parametrize(
+    "fn", [lambda t: t[:, 1:] - t[:, :-1], lambda t: torch.cat([t[:, 1:], t[:, :1]], 1)]
+)
+def test_moving_features_moves_no_rows(fn):
+    record = TensorDict(x=torch.rand(3, 5), note=["a", "b", "c"], batch_size=[3])
+    assert pytree.tree_map(fn, record)["note"] == record["note"]
+    assert pytree.tree_map(lambda t: fn(t).flip(0), record)["note"] == ["c", "b", "a"]
+
+
+@pytest.mark.parametrize(
     ("fn", "key"),
     [
         (lambda t: torch.cat([t, t]), "note"),

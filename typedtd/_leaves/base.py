@@ -110,6 +110,10 @@ class Leaf:
         """Like `_map`, for a result whose rows are still this record's, as `detach` gives."""
         return self if self._payload() is None else self._map(fn)
 
+    def _shallow(self) -> Entry:
+        """The entry that a shallow copy of its record holds."""
+        return self
+
     def _reduce(self, op: Reduction, batch: Shape) -> Entry:
         """Follow a reduction, in a record of this batch size."""
         return self

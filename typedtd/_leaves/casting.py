@@ -36,20 +36,26 @@ def check_cast(found: torch.dtype, target: torch.dtype, strict: bool) -> None:
 def cast_for_write(tensor: Tensor, dtype: torch.dtype, strict: bool, rank: int) -> Tensor:
     """A tensor in the dtype of the field that it is written to. It never waits for a device."""
     check_cast(tensor.dtype, dtype, strict)
-    if tensor.dtype is dtype or not _narrows(tensor.dtype, dtype):
+    rounds = _rounds_integers(tensor.dtype, dtype)
+    if not (rounds or _narrows(tensor.dtype, dtype)):
         return tensor.to(dtype)
-    if is_compiling():
-        assert_in_graph(~_lost(tensor, dtype).any(), f"expected {_fitting(dtype)}")
-    elif not tensor.is_cpu:
-        assert_in_graph(~_lost(unwrapped(tensor), dtype).any(), f"expected {_fitting(dtype)}")
+    plain = tensor if is_compiling() else unwrapped(tensor)
+    lost = plain.to(dtype).to(plain.dtype) != plain if rounds else _lost(plain, dtype)
+    if plain.is_cpu and not is_compiling():
+        _refuse(lost, plain, dtype, rank)
     else:
-        check_fits(unwrapped(tensor), dtype, rank)
+        assert_in_graph(~lost.any(), f"expected {_fitting(dtype)}")
     return tensor.to(dtype)
 
 
 def check_fits(tensor: Tensor, dtype: torch.dtype, rank: int) -> None:
     """Raise for the rows, in the first `rank` dimensions, that a cast would change."""
-    if _narrows(tensor.dtype, dtype) and (lost := _lost(tensor, dtype)).any():
+    if _narrows(tensor.dtype, dtype):
+        _refuse(_lost(tensor, dtype), tensor, dtype, rank)
+
+
+def _refuse(lost: Tensor, tensor: Tensor, dtype: torch.dtype, rank: int) -> None:
+    if lost.any():
         rows = lost.reshape(*lost.shape[:rank], -1).any(-1)
         found = brief(tensor.reshape(-1)[int(lost.reshape(-1).byte().argmax())].item())
         raise bad_rows(rows, _fitting(dtype), found)
@@ -81,6 +87,13 @@ def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
         return True
     (least, most), (low, high) = _range(source), _range(target)
     return least < low or most > high
+
+
+@run_while_tracing
+def _rounds_integers(source: torch.dtype, target: torch.dtype) -> bool:
+    if _is_inexact(source) or not target.is_floating_point:
+        return False
+    return _range(source)[1] > 2 / torch.finfo(target).eps
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

@@ -133,11 +133,16 @@ class Index:
         """One index for the rows that `inner` picks out of those that this one picks."""
         if not inner.key:
             return self
-        key = []
+        key = tuple([inner.take(place) for place in self.places()])
+        return Index(key, self.batch, shape=inner.shape if key else None)
+
+    def places(self) -> list[Tensor]:
+        """For each dimension of the batch, where each of the addressed rows lies in it."""
+        found = []
         for dim, size in enumerate(self.batch):
             along = torch.arange(size, device="cpu").view(size, *[1] * (len(self.batch) - dim - 1))
-            key.append(inner.take(self.take(along.expand(self.batch))))
-        return Index(tuple(key), self.batch, shape=inner.shape if key else None)
+            found.append(self.take(along.expand(self.batch)))
+        return found
 
     def rename(self, names: Names) -> Names:
         """The dimension names of the result."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
@@ -50,7 +51,7 @@ class _Source:
 
     def __init__(self, values: Tensor, partition: Partition) -> None:
         self.rows: Any = values, partition
-        self.successor: _Source | None = None
+        self.successor: Any = None
 
 
 class Ragged(Leaf):
@@ -60,7 +61,17 @@ class Ragged(Leaf):
     A leaf's lengths never change, as a schema may tie them to another field's.
     """
 
-    __slots__ = ("_numbers", "_source", "_values", "_version", "axis", "partition", "tie")
+    __slots__ = (
+        "__weakref__",
+        "_numbers",
+        "_originals",
+        "_source",
+        "_values",
+        "_version",
+        "axis",
+        "partition",
+        "tie",
+    )
     _kind = "ragged"
     _numeric = True
 
@@ -76,12 +87,21 @@ class Ragged(Leaf):
         """In a view, which rows of the source it has."""
         self._version: int | None = None
         """In a view that had to copy its rows, the source's when it did."""
+        self._originals: tuple[weakref.ref[Ragged], ...] = ()
+        """In a shallow copy of a record, the leaves of the records that it was made from."""
 
     def _alias(self, values: Tensor, partition: Partition) -> Ragged:
         """A leaf that stands to the source as this one does."""
         leaf = Ragged(values, partition, self.axis)
         leaf.tie, leaf._source = self.tie, self._source
         leaf._numbers, leaf._version = self._numbers, self._version
+        leaf._originals = self._originals
+        return leaf
+
+    def _shallow(self) -> Ragged:
+        leaf = self._alias(self._values, self.partition)
+        if not is_compiling():
+            leaf._originals = (*[ref for ref in self._originals if ref()], weakref.ref(self))
         return leaf
 
     @property
@@ -95,13 +115,14 @@ class Ragged(Leaf):
         return self._values
 
     def _source_version(self) -> int | None:
-        return self._version if is_compiling() else version_of(self._source.rows[0])
+        rows = self._source.rows
+        return self._version if rows is None or is_compiling() else version_of(rows[0])
 
     def _catch_up(self, numbers: Tensor) -> None:
         source = self._source
-        while source.successor is not None:
+        while (rows := source.rows) is None:
             source = source.successor
-        values, partition = source.rows
+        values, partition = rows
         chosen, elements, _ = partition.choose(numbers)
         if self.partition.differs(chosen) is not None:
             raise superseded("other lengths")
@@ -221,7 +242,7 @@ class Ragged(Leaf):
             return Ragged(tensor, self.partition, self.axis)
         own, partition = self._values, self.partition.on(tensor.device)
         if isinstance(own, Tensor) and shares_memory(tensor, own):
-            leaf = self._alias(tensor, partition)
+            leaf = self._shallow()._alias(tensor, partition)
             leaf._numbers = self._numbers if tensor.dtype is own.dtype else None
             return leaf
         return Ragged(tensor, partition, self.axis)
@@ -364,6 +385,9 @@ class Ragged(Leaf):
             return [Assignment(self.values, (old.elements,), incoming.values)]
         if self.tie is _Tie.VIEW:
             raise mismatch("rows of the same lengths in a view", "other lengths", USE_AT)
+        if any([ref() for ref in self._originals]):
+            hint = "The record that it shares memory with would get half a row. Write to a clone()"
+            raise mismatch("rows of the same lengths in a shallow copy", "other lengths", hint)
         order = numbers.clone()
         order[index.key_for(order)] = incoming.partition.positions() + numbers.numel()
         new = Partition.chain([self.partition, incoming.partition]).choose(order)
@@ -371,7 +395,7 @@ class Ragged(Leaf):
         return Ragged(values, new.partition, self.axis)
 
     def _supersede(self, new: Any) -> None:
-        self._source.rows, self._source.successor = None, new._source
+        self._source.successor, self._source.rows = new._source, None
 
     def _is_read_as(self, value: Any) -> bool:
         if not self.partition.batch and isinstance(value, Tensor):

@@ -32,7 +32,7 @@ class Unmapped(Leaf):
         if inner is leaf and rank == 1 and not batch:
             return Unmapped(leaf)
         if inner is not leaf and rank == 0 and inner._extent() == batch:
-            return inner
+            return inner if is_compiling() else inner._map(Tensor.clone)
         raise ValueError(
             f"vmap cannot map over {inner._describe()}, and only carries it through unchanged in "
             "a record of one batch dimension; flatten() the record, or exclude() the field"

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 from typing_extensions import Self
 
+from .._compat import is_compiling
 from .._errors import Fault, ValidationError, mismatch, under
 from .._keys import Path, from_path
-from .._leaves import Entry, Index, Leaf, Shape, as_leaf, describe, run
+from .._leaves import Entry, Index, Leaf, Rows, Shape, as_leaf, describe, run
 from .._schema import UNSET
 from .core import BatchSize, Core, Device, holds_values, new, to_batch
 from .revising import Revising
+from .row_moves import keeping_rows
 from .writes import BINDING
 
 if TYPE_CHECKING:
@@ -104,7 +106,11 @@ class Applying(Revising):
         inplace: bool,
         out: Any,
     ) -> Self:
+        if _has_rows(self) and not is_compiling():
+            call = call._replace(fn=keeping_rows(call.fn, self._batch))
         if inplace:
+            if self._scans:
+                call = call._replace(fn=partial(_on_a_copy, call.fn, 1 if call.key else 0))
             run(self._apply_in_place(call, others, ()))
             return self
         batch = self._batch if batch_size is None else to_batch(batch_size)
@@ -194,6 +200,23 @@ class Applying(Revising):
             names = traits.names if len(batch) == len(self._batch) else None
             record._change_traits(names=names, device=None if moved else traits.device)
         return record
+
+
+def _has_rows(record: Core) -> bool:
+    """Whether it holds per-row values. A lazy stack gives a function one member at a time."""
+    for entry in () if record._members else record._data.values():
+        if type(entry) is not Tensor and (
+            _has_rows(entry) if isinstance(entry, Core) else isinstance(entry, Rows)
+        ):
+            return True
+    return False
+
+
+def _on_a_copy(fn: Callable[..., Any], at: int, *args: Any) -> Any:
+    """What a function makes of a tensor, even in place, so that it is scanned before it lands."""
+    copy = args[at].clone()
+    result = fn(*args[:at], copy, *args[at + 1 :])
+    return copy if result is None else result
 
 
 class _Steps(list[Any]):

@@ -39,7 +39,9 @@ class Casting(Core):
         record, cast, refused = self._cast(dtype, only, (), False)
         if refused and (only or not cast):
             raise ValidationError(refused, type(self).__name__)
-        return record  # type: ignore[return-value]
+        if _is_all_new(record, self):
+            return record  # type: ignore[return-value]
+        return record._apart_from(self)  # type: ignore[return-value]
 
     def _cast(self, dtype: torch.dtype, only: CastFilter, path: Path, in_typed: bool) -> Cast:
         in_typed = in_typed or self._schema is not None
@@ -69,6 +71,18 @@ class Casting(Core):
             cast += casts
         record = new(type(self), data, self._batch, self._traits and self._derived_traits())
         return record._rechecked(), cast, refused
+
+
+def _is_all_new(record: Core, source: Core) -> bool:
+    """A quick yes for the commonest result, which shares nothing."""
+    if type(record._data) is not dict or type(source._data) is not dict:
+        return False
+    for entry, old in zip(record._data.values(), source._data.values(), strict=True):
+        if entry is old or not (
+            type(entry) is Tensor or (isinstance(entry, Core) and _is_all_new(entry, old))
+        ):
+            return False
+    return True
 
 
 class Casts(Casting):

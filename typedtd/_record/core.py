@@ -320,10 +320,10 @@ class Core(Branch):
         if type(source) is not dict:
             if block := self._storage.block:
                 return block.rebatched(op, self._traits and self._derived_traits(op.rename))  # type: ignore[no-any-return]
-            if self._storage.is_remote:
-                return self._storage.fetch(op)  # type: ignore[no-any-return]
             if (rows := self._storage.rebatched(self, op)) is not None:
                 return rows  # type: ignore[no-any-return]
+            if self._storage.is_remote:
+                return self._storage.fetch(op)  # type: ignore[no-any-return]
         data = {}
         for key, entry in source.items():
             data[key] = fn(entry) if isinstance(entry, Tensor) else entry._rebatch(op)
@@ -346,7 +346,7 @@ class Core(Branch):
         if type(self._data) is not dict:
             if block := self._storage.block:
                 return block.pieces(cut, traits)  # type: ignore[no-any-return]
-            if self._storage.is_remote or self._storage.is_snapshot:
+            if self._storage.is_remote or self._storage.ties_views:
                 return tuple(map(self._rebatch, cut.ops()))
         columns = [
             cut.fn(entry)
@@ -440,15 +440,26 @@ class Core(Branch):
         if type(self._data) is not dict and not plain and (block := self._storage.block):
             return block.mapped(
                 lambda buffer: buffer,
-                lambda e: e._copy() if isinstance(e, Core) else e,
+                lambda e: e._shallow() if isinstance(e, Leaf) else e,
                 self._derived_traits(),
             )
         data = dict(self._data if type(self._data) is dict else self._dense()._data)
         for key, entry in data.items():
-            if type(entry) is not Tensor and isinstance(entry, Core):
-                data[key] = entry._copy(plain)
+            if type(entry) is not Tensor and isinstance(entry, Leaf):
+                data[key] = entry._copy(plain) if isinstance(entry, Core) else entry._shallow()
         traits = self._traits and self._derived_traits()
         return new(self._plain if plain else type(self), data, self._batch, traits)
+
+    def _shallow(self) -> Entry:
+        return self._copy()
+
+    def _apart_from(self, source: Core) -> Self:
+        """This result, so that a row write reaches all of its source's row or none of it."""
+        held = [] if source._is_remote else source._tensors()
+        theirs = {id(tensor) for tensor in held}
+        if all([id(tensor) in theirs for tensor in self._tensors()]):
+            return self
+        return self._map(lambda tensor: tensor.clone() if id(tensor) in theirs else tensor)
 
     def _drop(self, unwanted: Callable[[Entry], bool]) -> None:
         """Remove entries, at any depth, from a new plain record."""

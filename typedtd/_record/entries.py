@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from .._errors import ValidationError, dotted, mismatch, under
 from .._keys import NestedKey, Patch, Path, nest, to_path
-from .._leaves import Entry, Index, Leaf, NonTensorData, as_leaf, describe, is_non_tensor, run
+from .._leaves import Entry, Index, Leaf, NonTensorData, Step, as_leaf, describe, is_non_tensor, run
 from .._schema import UNSET
 from .._statements import Write, write_to_read
 from .._storage import REMOVE, Changes
@@ -353,16 +353,23 @@ class Entries(Writable):
         return kept
 
     def _write(self, values: Any) -> Self:
-        run(self._put_rows(Index.whole(self._batch), values, BINDING))
+        self._write_rows(Index.whole(self._batch), values, BINDING)
         return self
 
     def _update(self, changes: Changes, inplace: bool, merging: bool) -> Self:
+        stage = partial(self._stage_update, changes, inplace, merging)
+        if inplace or type(self._data) is not dict:
+            self._exclusively(stage)
+        else:
+            run(stage())
+        return self
+
+    def _stage_update(self, changes: Changes, inplace: bool, merging: bool) -> list[Step]:
         steps = []
         if inplace:
             existing, changes = self._split_by_presence(changes)
             steps = self._put_rows(Index.whole(self._batch), existing, BINDING)
-        run(steps + self._bind(self._merging(changes, typed_too=True) if merging else changes))
-        return self
+        return steps + self._bind(self._merging(changes, typed_too=True) if merging else changes)
 
     def _merging(self, changes: Changes, typed_too: bool) -> Changes:
         """Turn what is given for an existing nested record into a patch of it."""
@@ -501,10 +508,10 @@ class Entries(Writable):
         for name, entry in data.items():
             if (
                 type(entry) is not Tensor
-                and isinstance(entry, Core)
-                and (keeping or name not in inner)
+                and isinstance(entry, Leaf)
+                and (keeping or name not in inner or not isinstance(entry, Core))
             ):
-                data[name] = entry._copy()
+                data[name] = entry._shallow()
         for name, rests in inner.items():
             if name not in whole and (
                 (child := source[name]._kept(rests, keeping, strict))._data or not keeping

@@ -15,7 +15,7 @@ from typing_extensions import Self, Unpack
 from .._compat import is_compiling
 from .._compat.tracing import in_compiled_call
 from .._keys import NestedKey, is_key, nest, to_path
-from .._leaves import Index, Names, Rebatch, run
+from .._leaves import Index, Names, Rebatch
 from .._leaves.dense import innermost
 from .._schema import UNSET
 from .._statements import write_to_index
@@ -119,7 +119,7 @@ class Indexing(Entries):
         parsed = Index.parse(index, self._batch).detached()
         # `record.at[index] += 1` ends by writing the view to its own rows.
         if not (isinstance(rows, Core) and Indexed.shows(rows, self, parsed)):
-            run(self._put_rows(parsed, rows, _ROW_WRITE))
+            self._write_rows(parsed, rows, _ROW_WRITE)
 
     @property
     def at(self) -> At[Self]:
@@ -157,7 +157,7 @@ class Indexing(Entries):
         return self._write_at(tensordict, idx)
 
     def _write_at(self, values: Any, index: Any) -> Self:
-        run(self._put_rows(Index.parse(index, self._batch).detached(), values, BINDING))
+        self._write_rows(Index.parse(index, self._batch).detached(), values, BINDING)
         return self
 
     def __len__(self) -> int:

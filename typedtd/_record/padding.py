@@ -101,7 +101,7 @@ class Padding(Creation, Rekeying, Shapes):
         for key in masks:
             if record._has(to_path(key)):
                 raise mismatch("a new key for the mask", repr(key))
-        return converted(record._update(nest(masks.items()), False, False), into)
+        return converted(record._apart_from(self)._update(nest(masks.items()), False, False), into)
 
     def _padded(
         self, fills: dict[Any, float], length: int | None
@@ -161,7 +161,8 @@ class Padding(Creation, Rekeying, Shapes):
 
         leaves = gather([(".".join(path), path) for path in paths], ragged, type(self).__name__)
         changes = dict(zip(paths, leaves.values(), strict=True))
-        return converted(record._update(nest(changes.items()), False, False), into)
+        record._update(nest(changes.items()), False, False)
+        return converted(record._apart_from(self), into)
 
 
 def converted(record: Any, into: Any) -> Any:

@@ -17,6 +17,7 @@ from .._leaves import Index, Ragged, describe
 from .._leaves.ops import Cut, narrowing, probe, selection
 from .entries import Entries
 from .joins import Joins, cat
+from .temporaries import giving_views
 
 _Record = TypeVar("_Record", bound=Joins)
 _Result = TypeVar("_Result", bound=Joins | Tensor)
@@ -27,6 +28,7 @@ class Pieces(Entries, Joins):
 
     __slots__ = ()
 
+    @giving_views
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         """The records at each position along a dimension."""
         return self._unbound(self._dim(dim))
@@ -51,6 +53,7 @@ class Pieces(Entries, Joins):
         record._data.can_grow = True
         return record  # type: ignore[no-any-return]
 
+    @giving_views
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of one size, of which the last may be smaller, or of the sizes given."""
         dim = self._dim(dim)
@@ -63,6 +66,7 @@ class Pieces(Entries, Joins):
         size: Any = list(split_size) if isinstance(split_size, Sequence) else int(split_size)
         return self._cut([len(part) for part in probe((length,)).split(size)], dim)  # type: ignore[no-untyped-call]
 
+    @giving_views
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """At most `chunks` pieces, of the sizes that `torch.chunk` gives. See also `shard`."""
         dim = self._dim(dim)

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from .._compat import can_fuse, is_compiling
 from .._errors import Fault, ValidationError, gather, mismatch
-from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion, run
+from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion
 from .._leaves.casting import check_cast
 from .._leaves.ops import broadcasts
 from .._leaves.steps import Update
@@ -46,7 +46,7 @@ class Pointwise(Writable):
 
     def _updated(self, fn: Function, *operands: Any, **options: Any) -> Self:
         """The same, written into this record."""
-        run(self._combine_in_place(fn, operands, options, BINDING))
+        self._exclusively(partial(self._combine_in_place, fn, operands, options, BINDING))
         return self
 
     # Lining operands up

@@ -15,7 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import MappingKey, crossing_vmap, is_compiling, is_mapped, register_pytree_node
+from .._compat import (
+    MappingKey,
+    crossing_vmap,
+    is_compiling,
+    is_mapped,
+    register_pytree_node,
+    storage_of,
+)
 from .._errors import ValidationError
 from .._leaves import Entry, Leaf, Names, Ragged, Rebatch, Rows, Shape, restore
 from .._leaves.ops import common_start, widened
@@ -48,6 +55,8 @@ class _Context(NamedTuple):
     device: torch.device | None
     witness: int = 0
     """The id of the tensor that shows where per-row and ragged fields' rows go, if there is one."""
+    memory: int = 0
+    """Its storage."""
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -118,9 +127,16 @@ def _flatten(record: Core) -> tuple[list[Any], Any]:
             slots.append(_Slot(key, entry._with_payload(None), True))
     told = any([slot.after is not None for slot in slots])
     is_watched = not (mapping or is_compiling()) and _has_unseen_rows(record)
-    witness = appoint_witness(_dense_tensors(data)) if is_watched else 0
+    witness = appoint_witness(_dense_tensors(data), rank) if is_watched else None
+    marks = (0, 0) if witness is None else (id(witness), storage_of(witness))
     batch = None if told else record._batch
-    return children, _Context(slots, rank, batch, record._names, record._device, witness)
+    return children, _Context(slots, rank, batch, record._names, record._device, *marks)
+
+
+def _own_rows(entry: Entry) -> Entry:
+    """Beside new tensors, per-row values must be new too, or a row write would reach the old."""
+    is_bare = isinstance(entry, Core) and not entry._tensors()
+    return entry._map(Tensor.clone) if is_bare or isinstance(entry, Rows) else entry
 
 
 def _has_unseen_rows(record: Core) -> bool:
@@ -171,7 +187,10 @@ def _unflatten(cls: type[Core], children: Iterable[Any], context: Any) -> Core:
     is_told, batch = batch is not None, batch or ()
     moved: Tensor | bool = False
     if context.witness and not is_compiling():
-        moved = moved_rows(context.witness, _dense_tensors(data), context.rank, batch)
+        results = _dense_tensors(data)
+        moved = moved_rows(context.witness, results, context.rank, batch)
+        if moved is False and results and context.memory not in map(storage_of, results):
+            data |= {k: _own_rows(e) for k, e in data.items()}
     for key, _, _, after in context.slots:
         if after is None:
             data[key] = _following(data[key], context.rank, batch, moved if is_told else None)

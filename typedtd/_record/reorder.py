@@ -11,6 +11,7 @@ from .._errors import mismatch
 from .._leaves import Rebatch, describe
 from .._leaves.ops import narrowing
 from .shapes import Shapes, to_sizes
+from .temporaries import giving_views
 
 
 class Reordering(Shapes):
@@ -24,6 +25,7 @@ class Reordering(Shapes):
             raise ValueError(f"a dimension is repeated in {dims}")
         return found
 
+    @giving_views
     def permute(self, *dims_list: int | Sequence[int], dims: Sequence[int] | None = None) -> Self:
         """A view with the batch dimensions in another order."""
         rank = len(self._batch)
@@ -46,6 +48,7 @@ class Reordering(Shapes):
         op = Rebatch(permuted, lambda names: (*[names[at] for at in order], *names[rank:]))
         return self._rebatch(op, tuple([self._batch[at] for at in order]))
 
+    @giving_views
     def transpose(self, dim0: int, dim1: int) -> Self:
         """A view with two batch dimensions swapped."""
         return self._swapped(dim0, dim1)
@@ -63,6 +66,7 @@ class Reordering(Shapes):
         order[one], order[other] = other, one
         return self._permuted(order)
 
+    @giving_views
     def movedim(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
         """A view with batch dimensions moved to other places."""
         sources, places = self._dims(source), self._dims(destination)
@@ -111,6 +115,7 @@ class Reordering(Shapes):
 
         return self._rebatch(Rebatch(rolled, copies=True), batch)
 
+    @giving_views
     def narrow(self, dim: int, start: int, length: int) -> Self:
         """A view of `length` consecutive positions along a dimension."""
         return self._rebatch(narrowing(self._dim(dim), start, length))

@@ -6,16 +6,17 @@ record is a witness: whatever indexes or reshapes it is done to its elements' nu
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._compat import around_tree_map, has_storage, tree_leaves
+from .._errors import mismatch
 from .._leaves import Shape
 from .._leaves.ops import positions
 
@@ -36,14 +37,18 @@ class _Trace(NamedTuple):
     witness: int
     shape: Shape
     """The witness's."""
+    rank: int
+    """How many of those dimensions are its record's."""
     numbers: Tensor | bool = False
     """For each element, which of the witness's it is; or else whether any have moved."""
 
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.witnesses: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        """Of the records that have been flattened since the last `tree_map`."""
+        self.witnesses: weakref.WeakValueDictionary[tuple[int, int], Tensor] = (
+            weakref.WeakValueDictionary()
+        )
+        """Of the records that have been flattened since the last `tree_map`, by id and rank."""
         self.traces: dict[int, _Trace] = {}
         """Those of the `tree_map` whose results are being put together."""
 
@@ -51,21 +56,46 @@ class _State(threading.local):
 _state = _State()
 
 
-def appoint_witness(tensors: Sequence[Tensor]) -> int:
-    """Watch one of a record's dense tensors, if a `tree_map` is flattening it. Gives its id."""
-    usable = [t for t in tensors if t.numel() and not t.is_meta and has_storage(t)]
+def appoint_witness(tensors: Sequence[Tensor], rank: int) -> Tensor | None:
+    """Watch one of a record's dense tensors, if a `tree_map` is flattening it."""
+    usable = [tensor for tensor in tensors if _can_witness(tensor)]
     if not usable:
-        return 0
+        return None
     around_tree_map(_watched)
     witness = min(usable, key=Tensor.numel)
-    _state.witnesses[id(witness)] = witness
-    return id(witness)
+    _state.witnesses[id(witness), rank] = witness
+    return witness
+
+
+def _can_witness(value: Any) -> bool:
+    is_dense = isinstance(value, Tensor) and not value.is_nested
+    return is_dense and bool(value.numel()) and not value.is_meta and has_storage(value)
+
+
+def keeping_rows(fn: Callable[..., Any], batch: Shape) -> Callable[..., Any]:
+    """A function for `apply` that refuses to reorder the rows of a batch."""
+
+    def watched(*args: Any) -> Any:
+        witness = next(filter(_can_witness, args), None)
+        if witness is None or witness.shape[: len(batch)] != batch:
+            return fn(*args)
+        with _Watcher([(witness, len(batch))]) as watcher:
+            result = fn(*args)
+        if isinstance(_rows_of(_trace_of(watcher.traces, result), len(batch), batch), Tensor):
+            hint = "Per-row values would stay behind. Index the record itself, or exclude() them"
+            raise mismatch("a function that keeps rows in place", "one that moves them", hint)
+        return result
+
+    return watched
 
 
 def moved_rows(witness: int, results: Sequence[Any], rank: int, batch: Shape) -> Tensor | bool:
     """For each row of some results, the row that it was; or else whether any rows have moved."""
     traces = [_trace_of(_state.traces, result) for result in results]
-    trace = next((trace for trace in traces if trace and trace.witness == witness), None)
+    return _rows_of(next((t for t in traces if t and t.witness == witness), None), rank, batch)
+
+
+def _rows_of(trace: _Trace | None, rank: int, batch: Shape) -> Tensor | bool:
     if trace is None or isinstance(trace.numbers, bool):
         return trace is not None and trace.numbers
     if 0 in batch:
@@ -73,7 +103,7 @@ def moved_rows(witness: int, results: Sequence[Any], rank: int, batch: Shape) ->
     if trace.numbers.shape[: len(batch)] != batch or not trace.numbers.numel():
         return True
     before = positions(trace.shape[:rank])
-    width = torch.Size(trace.shape[rank:]).numel()
+    width = math.prod(trace.shape[rank:])
     rows = trace.numbers.cpu().reshape(*batch, -1) // width
     if not rows.eq(rows[..., :1]).all():
         return True
@@ -84,7 +114,8 @@ def _watched(unflatten: Callable[[list[Any]], Any], results: Iterable[Any]) -> A
     """The end of a `tree_map`, whose function runs as `results` is read."""
     if not _state.witnesses:
         return unflatten(list(results))
-    watcher, outer = _Watcher(list(_state.witnesses.values())), _state.traces
+    by_rank = sorted(_state.witnesses.items(), key=lambda item: item[0])  # the highest counts
+    watcher, outer = _Watcher([(t, rank) for (_, rank), t in by_rank]), _state.traces
     _state.witnesses.clear()
     with watcher:
         results = list(results)
@@ -101,9 +132,11 @@ def _trace_of(traces: dict[int, _Trace], value: Any) -> _Trace | None:
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, witnesses: list[Tensor]) -> None:
+    def __init__(self, witnesses: list[tuple[Tensor, int]]) -> None:
         super().__init__()
-        self.traces = {id(t): _Trace(weakref.ref(t), id(t), tuple(t.shape)) for t in witnesses}
+        self.traces = {
+            id(t): _Trace(weakref.ref(t), id(t), tuple(t.shape), rank) for t, rank in witnesses
+        }
 
     def __torch_function__(
         self,
@@ -131,11 +164,16 @@ class _Watcher(TorchFunctionMode):
         """The trace of what an operation that moves nothing by itself has made of its operands."""
         given = [(v, trace) for v in tree_leaves(args) if (trace := _trace_of(self.traces, v))]
         alike = [trace for value, trace in given if value.shape == result.shape]
-        if not alike:  # a reduction, say
-            return next((t._replace(numbers=True) for _, t in given if _has_moved(t)), None)
-        first = alike[0]
-        agree = all([_numbers_match(first, other) for other in alike[1:]])
-        return first if agree else first._replace(numbers=True)
+        deciding = alike or [trace for _, trace in given]  # a reduction, say, has none alike
+        if not deciding:
+            return None
+        first, shape = deciding[0], tuple(result.shape)
+        if alike and all([_numbers_match(first, other) for other in alike[1:]]):
+            return first
+        if any(map(_has_moved, deciding)):
+            return first._replace(numbers=True)
+        has_rows = shape[: first.rank] == first.shape[: first.rank]
+        return first._replace(shape=shape, numbers=False) if has_rows else None
 
 
 def _numbers_of(trace: _Trace) -> Tensor:
@@ -143,14 +181,17 @@ def _numbers_of(trace: _Trace) -> Tensor:
 
 
 def _has_moved(trace: _Trace) -> bool:
-    """A reshape alone leaves every element in its place in the order."""
+    """A reshape, or a choice among each row's features, leaves the rows in their order."""
     if isinstance(trace.numbers, bool):
         return trace.numbers
-    return not trace.numbers.cpu().reshape(-1).equal(positions(trace.shape).view(-1))
+    count, numbers = math.prod(trace.shape[: trace.rank]), trace.numbers.cpu()
+    if numbers.numel() % count:
+        return True
+    rows = numbers.reshape(count, numbers.numel() // count) // math.prod(trace.shape[trace.rank :])
+    return not rows.eq(positions((count, 1))).all()
 
 
 def _numbers_match(one: _Trace, other: _Trace) -> bool:
-    if one.numbers is other.numbers or not (_has_moved(one) or _has_moved(other)):
-        return True
-    is_known = one.numbers is not True and other.numbers is not True
-    return is_known and _numbers_of(one).cpu().equal(_numbers_of(other).cpu())
+    if isinstance(one.numbers, Tensor) and isinstance(other.numbers, Tensor):
+        return one.numbers.equal(other.numbers)
+    return one.numbers is other.numbers

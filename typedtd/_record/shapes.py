@@ -14,6 +14,7 @@ from typing_extensions import Self
 from .._errors import brief
 from .._leaves import Names, Rebatch, Shape, expansion
 from .core import SIZES, Core
+from .temporaries import giving_views
 
 if TYPE_CHECKING:
     from .collection import TensorCollection
@@ -59,10 +60,12 @@ class Shapes(Core):
         """The number of rows."""
         return self._count()
 
+    @giving_views
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same rows in another batch size. One size may be -1. Names are dropped."""
         return self._reshaped(shape)
 
+    @giving_views
     def view(
         self, *shape: int | Sequence[int] | torch.dtype, size: Sequence[int] | None = None
     ) -> Self:
@@ -80,6 +83,7 @@ class Shapes(Core):
             sizes = _resolved(to_sizes(sizes), self._batch)
         return self._rebatch(reshaping(self._batch, sizes, viewing), sizes)
 
+    @giving_views
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """Merge batch dimensions, by default all of them."""
         return self._flattened(start_dim, end_dim)
@@ -94,6 +98,7 @@ class Shapes(Core):
 
         return self._rebatch(Rebatch(lambda tensor: tensor.flatten(start, end), rename))
 
+    @giving_views
     def unflatten(self, dim: int, unflattened_size: Sequence[int]) -> Self:
         """Split a batch dimension into several, of which the last keeps its name."""
         dim = self._dim(dim)
@@ -104,6 +109,7 @@ class Shapes(Core):
 
         return self._rebatch(Rebatch(lambda tensor: torch.unflatten(tensor, dim, sizes), rename))
 
+    @giving_views
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
         """Drop the batch dimensions of size 1: all of them, or those among `dim`."""
         batch = self._batch
@@ -115,6 +121,7 @@ class Shapes(Core):
 
         return self._rebatch(Rebatch(lambda tensor: tensor.squeeze(dims), rest), rest(batch))
 
+    @giving_views
     def unsqueeze(self, dim: int) -> Self:
         """Insert a batch dimension of size 1."""
         return self._unsqueezed(self._dim(dim, 1))

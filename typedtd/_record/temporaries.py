@@ -6,16 +6,22 @@ except in compiled code, which cannot tell the two apart.
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor
 
 from .._compat.tracing import in_compiled_call
 from .._errors import Fault, ValidationError, mismatch
-from .._leaves import Index, Step
-from .._statements import Write
-from .._storage import Changes, Here, Mode
+from .._leaves import Entry, Index, Step, UnbatchedLeaf
+from .._statements import Write, write_to_index
+from .._storage import REMOVE, Changes, Here, Mode
 from .core import Core, new
 from .views import Held, Indexed, is_indirect
 from .writes import is_read_as
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _KEPT = (Write.IN_PLACE_KEPT, Write.PART_IN_PLACE_KEPT)
 _ASSIGN_AT = "To write to the record, spell it record.at[index].key = value"
@@ -27,14 +33,14 @@ _METHOD_AT = (
 def written_to(record: Any, index: Index, write: Write) -> Any:
     """The rows at an index, for a statement that is about to write to them."""
     assigning, is_kept = write is Write.ASSIGNMENT, write in _KEPT
+    if assigning and index.is_mask:
+        return _Marked.of(record, index)
     # A store's own views write through, and can be kept.
     if is_indirect(record) and not (record._is_remote and write is Write.IN_PLACE_KEPT):
-        if assigning or write is Write.AUGMENTATION or not index.copies:
+        if write is Write.AUGMENTATION or not index.copies:
             return record._at(index)
     elif write is Write.AUGMENTATION:  # Python stores them back
         return record._rebatch(index.rebatch(live=True))
-    if assigning and index.is_mask:
-        return _Marked.of(record, index)
     if index.copies and not is_kept:
         raise _lost(_METHOD_AT if index.is_mask else _ASSIGN_AT)
     rows = record._rebatch(index.rebatch())
@@ -52,23 +58,57 @@ class _Marked(Indexed):
 
     @staticmethod
     def of(record: Any, index: Index) -> Any:
-        return record._at(index) if record._members else _Marked.view(record, index)
+        if not record._members:
+            return _Marked.view(record, index)
+        rows = record._at(index)  # of the marked members alone, as the others may differ
+        return _Members.view(rows, Index.whole(rows._batch)) if rows._is_lazy else rows
 
     def _rows_of(self, child: Any, index: Index) -> Any:
         return self.of(child, index)
 
+    def __getitem__(self, key: str) -> Entry:
+        entry = super().__getitem__(key)  # so that `+=` does not reach what the other rows share
+        return entry._map(Tensor.clone) if isinstance(entry, UnbatchedLeaf) else entry
+
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
         hint = "To give the other rows zeros, spell it record.at[mask][key] = value"
-        if not self._source._schema and (added := [key for key in changes if key not in self]):
-            raise ValidationError(
-                [Fault((k,), "a key that is there", "a new one", hint) for k in added]
-            )
+        added = [key for key in changes if key not in self and not self._source._schema]
+        if added:
+            faults = [Fault((key,), "a key that is there", "a new one", hint) for key in added]
+            raise ValidationError(faults)
         return super().bind(changes, mode, here)
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         if index.key:
             raise _lost("To write to the record, spell it record.at[mask][index] = rows")
         return super().put(index, values, mode, here)
+
+
+class _Members(Indexed):
+    """The marked members of a lazy stack. They can gain a key that the others lack."""
+
+    def _rows_of(self, child: Any, index: Index) -> Any:
+        return _Members.view(child, index)
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        source: Any = self._source
+        kept = {k: v for k, v in changes.items() if source._has((k,)) and v is not REMOVE}
+        others = {key: value for key, value in changes.items() if key not in kept}
+        return (super().bind(kept, mode, here) if kept else []) + source._bind(others, mode)
+
+
+def giving_views(method: _Method) -> _Method:
+    """Have a method's views refuse, as an index's do, a rebinding that would be lost."""
+
+    @functools.wraps(method)
+    def guarded(record: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(record, *args, **kwargs)
+        write = write_to_index(False)
+        if write is None or write not in (Write.ASSIGNMENT, Write.REBINDING) or record._is_lazy:
+            return result
+        return tuple(map(_View.around, result)) if type(result) is tuple else _View.around(result)
+
+    return guarded  # type: ignore[return-value]
 
 
 class _Guard(Held):

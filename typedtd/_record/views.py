@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any, ClassVar
@@ -50,6 +51,7 @@ class Fetched(Held):
 
     note: ClassVar[str] = "fetched rows: in-place methods also write to their store"
     is_snapshot: ClassVar[bool] = True
+    ties_views: ClassVar[bool] = True
 
     def __init__(self, parent: Any, places: Tensor, entries: dict[str, Entry]) -> None:
         super().__init__(entries)
@@ -174,6 +176,8 @@ class Indexed(_Window):
         """The last nested record at each key, and the view of it."""
         self._unbatched: str | None = None
         """The key of the last entry that was fetched, if that has no rows."""
+        self._places: tuple[Tensor, ...] = ()
+        """For each dimension of the source, where each row lies in it. Found on first need."""
 
     @classmethod
     def view(cls, record: Any, index: Index) -> Any:
@@ -186,6 +190,26 @@ class Indexed(_Window):
         """Whether a record is `record.at[index]`."""
         data = view._data
         return isinstance(data, Indexed) and data._source is record and data._index.equals(index)
+
+    @property
+    def ties_views(self) -> bool:  # type: ignore[override]
+        return (self._index.copies and bool(self._index.batch)) or is_indirect(self._source)
+
+    def rebatched(self, record: Any, op: Rebatch) -> Any:
+        """What would be a view of these rows, were they not copied when read, is live too."""
+        index = self._index
+        if op.copies or not (index.batch and self.ties_views):
+            return None
+        self._places = self._places or tuple([place.contiguous() for place in index.places()])
+        places = tuple([op.fn(place) for place in self._places])
+        shape = tuple(places[0].shape)
+        repeats = not op.narrows and math.prod(shape) > record._count()
+        if repeats or not shares_memory(places[0], self._places[0]):
+            return None
+        inner = Index(
+            places, index.batch, shape=shape, renaming=lambda n: op.rename(index.rename(n))
+        )
+        return Indexed.view(self._source, inner)
 
     def _rows_of(self, child: Any, index: Index) -> Any:
         return child._at(index)
@@ -291,4 +315,6 @@ def is_indirect(record: Any) -> bool:
         return is_indirect(data._source)
     if record._members and not record._is_lazy:
         return any(map(is_indirect, record._members))
-    return bool(record._is_lazy or record._is_remote or isinstance(data, (Indexed, Fetched)))
+    return bool(
+        record._is_lazy or record._is_remote or (type(data) is not dict and data.ties_views)
+    )

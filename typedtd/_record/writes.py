@@ -5,12 +5,15 @@ Each is staged first. Every check runs, all faults are gathered, and only then d
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from .._compat import is_compiling
 from .._errors import Fault, LockedError, ValidationError, brief, gather, mismatch, suggest, under
 from .._keys import Patch, nest, nested_spelling
 from .._leaves import (
@@ -37,6 +40,14 @@ T = TypeVar("T")
 
 BINDING = Mode()
 ASSIGNING = Mode(assigning=True)
+
+
+class _Writing:
+    lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # a thread that holds it does not exist in the child
+    os.register_at_fork(after_in_child=lambda: setattr(_Writing, "lock", threading.RLock()))
 
 
 def is_read_as(entry: Entry, value: Any) -> bool:
@@ -116,9 +127,11 @@ class Writable(Core):
         """`record[key] = value` and `record.field = value`."""
         if self._is_scanned(key, value) and write_to_read() is Write.AUGMENTATION:
             # `record.x += 1` has been done to a copy, so that it can be scanned before it lands.
-            run(self._put_rows(Index.whole(self._batch), {key: value}, BINDING))
-        else:
+            self._write_rows(Index.whole(self._batch), {key: value}, BINDING)
+        elif type(self._data) is dict:
             run(self._bind({key: value}, ASSIGNING))
+        else:  # a view writes to rows
+            self._exclusively(partial(self._bind, {key: value}, ASSIGNING))
 
     def _is_scanned(self, key: str, value: Any, above: bool = False) -> bool:
         """Whether a value, or the one at the end of a nested key, is scanned for its numbers."""
@@ -200,6 +213,18 @@ class Writable(Core):
                 del self._data[key]
 
     # Put
+
+    def _write_rows(self, index: Index, rows: Any, mode: Mode) -> None:
+        """Stage and run a write to rows."""
+        self._exclusively(partial(self._put_rows, index, rows, mode))
+
+    def _exclusively(self, stage: Callable[[], list[Step]]) -> None:
+        """Stage and run a write that may rebuild a field, and so lose another thread's rows."""
+        if is_compiling() or self._is_remote:
+            run(stage())
+        else:
+            with _Writing.lock:
+                run(stage())
 
     def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
         """Stage writing in place a record, a mapping, or one value for every tensor."""
