@@ -213,6 +213,41 @@ def test_check_against_a_commit(run, monkeypatch, tmp_path, inside):
     assert "its class is gone" in errors_of(run("check", "--against", "HEAD"))[0]
 
 
+def project(folder="schemas"):
+    Path("pyproject.toml").write_text(f"[tool.typedtd]\ntargets = ['steps.py']\ndir = '{folder}'")
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_check_against_a_commit_with_another_folder(run, move):
+    project("old"), write(V1), run("lock"), commit()
+    move("old", "new"), project("new")
+    assert run("check", "--against", "HEAD") == (0, "ok: 2 snapshots, also against HEAD\n")
+    write(BROKEN), run("lock", "--force")
+    assert errors_of(run("check", "--against", "HEAD")) == [BREAK]
+    write("class Inner(TypedTensorDict):\n    x: X\n")
+    Path("new/Step.json").unlink()
+    assert "its class is gone" in errors_of(run("check", "--against", "HEAD"))[0]
+
+
+def test_check_against_a_folder_that_no_setting_names(run):
+    write(V1), run("lock", "steps", "--dir", "old"), commit()
+    shutil.move("old", "new"), write(BROKEN), run("lock", "steps", "--dir", "new", "--force")
+    assert errors_of(run("check", "steps", "--dir", "new", "--against", "HEAD")) == [BREAK]
+    shutil.copytree("new", "other"), commit(), shutil.rmtree("new"), shutil.move("other", "last")
+    status, output = run("check", "steps", "--dir", "last", "--against", "HEAD")
+    assert status == 2 and "may be any of" in output
+
+
+def test_check_against_a_commit_without_the_snapshots(run):
+    project(), write(V1), commit(), run("lock")
+    assert "has the class, but no snapshot" in errors_of(run("check", "--against", "HEAD"))[0]
+    Path(".gitignore").write_text("schemas/")
+    assert "git ignores" in errors_of(run("check", "--against", "HEAD"))[0]
+    subprocess.run(["git", "add", "--force", "schemas"], check=True)
+    status, output = run("check", "--against", "HEAD")
+    assert status == 0 and "it was not compared" in output and "0 of them against HEAD" in output
+
+
 def test_check_against_what_cannot_be_read(run, monkeypatch, tmp_path):
     def reason(ref):
         status, output = run("check", "steps", f"--against={ref}")

@@ -21,6 +21,13 @@ def finding(cls: Any, level: Any, message: str, breaks: Any = ()) -> Finding:
     return Finding(level, cls.__name__, message, *_place(cls), sorted(breaks))
 
 
+def orphan(snapshot: Path, remedy: str) -> Finding:
+    """One about a snapshot that no class has."""
+    shown = str(snapshot)
+    message = f"its class is gone (breaks code and stored data). {remedy}"
+    return Finding("error", shown, message, shown, 0, ("code", "data"))
+
+
 def has_errors(findings: list[Finding]) -> bool:
     """Whether any is more than a notice."""
     return any(each.level == "error" for each in findings)

@@ -10,8 +10,8 @@ from typing import Any
 from .._contract import is_snapshot
 from .._errors import FileFormatError, plural
 from .._typed import schema_of
-from .breaks import differences, finding, has_errors, has_new_version
-from .history import folder_at
+from .against import since
+from .breaks import differences, finding, has_errors, has_new_version, orphan
 from .outcome import CannotRun, Exit
 from .project import add_targets, classes_and_folder, settings, working_in
 from .report import Finding, add_format, report
@@ -34,14 +34,14 @@ def run(arguments: argparse.Namespace) -> Exit:
     project = None if arguments.targets else settings()
     has_all = bool(project and project[1]["targets"])
     findings = [f for name, cls in classes.items() for f in _class(cls, folder / f"{name}.json")]
-    findings += _orphans(folder, classes, folder, "If that is meant, delete it") * has_all
+    findings += _orphans(folder, classes) * has_all
     done = [plural(len(classes), "snapshot")]
     if (ref := arguments.against) is not None:
-        earlier = _since(ref, folder, classes, has_all)
+        earlier, count = since(ref, classes, folder, is_given=bool(arguments.dir), has_all=has_all)
         findings = earlier + [each for each in findings if each not in earlier]
         subjects = [each.subject for each in findings]
         findings.sort(key=lambda each: subjects.index(each.subject))
-        done[0] += f", also against {ref}"
+        done[0] += f", {'also' if count == len(classes) else f'{count} of them'} against {ref}"
     if project:
         root, table = project
         with working_in(root):
@@ -68,27 +68,12 @@ def _class(cls: Any, snapshot: Path) -> list[Finding]:
     return [*found, finding(cls, "notice", "Run `typedtd lock` to record this")]
 
 
-def _orphans(folder: Path, classes: dict[str, Any], shown: Path, remedy: str) -> list[Finding]:
-    message = f"its class is gone (breaks code and stored data). {remedy}"
+def _orphans(folder: Path, classes: dict[str, Any]) -> list[Finding]:
     return [
-        Finding(
-            "error", str(shown / path.name), message, str(shown / path.name), 0, ("code", "data")
-        )
+        orphan(path, "If that is meant, delete it")
         for path in sorted(folder.glob("*.json"))
         if path.stem not in classes and is_snapshot(path)
     ]
-
-
-def _since(ref: str, folder: Path, classes: dict[str, Any], has_all: bool) -> list[Finding]:
-    """What has changed since the snapshots of a commit, whatever has been locked meanwhile."""
-    findings: list[Finding] = []
-    with folder_at(ref, folder) as old:
-        for name, cls in classes.items():
-            if (snapshot := old / f"{name}.json").exists():
-                findings += differences(cls, snapshot)
-            else:
-                findings.append(finding(cls, "notice", f"it is new: {folder} lacks it at {ref}"))
-        return findings + _orphans(old, classes, folder, f"It is there at {ref}") * has_all
 
 
 def _stubs(table: dict[str, Any]) -> list[Finding]:

@@ -53,19 +53,32 @@ def settings() -> tuple[Path, dict[str, Any]] | None:
     """The nearest `[tool.typedtd]`, and its folder."""
     for folder in [Path.cwd(), *Path.cwd().parents]:
         path = folder / "pyproject.toml"
-        try:
-            document = tomllib.loads(read_text(path)) if path.is_file() else {}
-        except ValueError as error:
-            raise CannotRun(f"{path}: {error}") from None
-        table = document.get("tool", {}).get("typedtd")
+        table = table_in(path) if path.is_file() else None
         if table is None:
             continue
-        if not isinstance(table, dict):
-            raise CannotRun(f"{path}: tool.typedtd must be a table, headed [tool.typedtd]")
         for name, value in table.items():
             _check_setting(path, name, value)
         return folder, _DEFAULTS | table
     return None
+
+
+def table_in(path: Path) -> dict[str, Any] | None:
+    """A pyproject.toml's `[tool.typedtd]`, unchecked."""
+    try:
+        table = tomllib.loads(read_text(path)).get("tool", {}).get("typedtd")
+    except ValueError as error:
+        raise CannotRun(f"{path}: {error}") from None
+    if not isinstance(table, dict | None):
+        raise CannotRun(f"{path}: tool.typedtd must be a table, headed [tool.typedtd]")
+    return table
+
+
+def folder_in(path: Path) -> Path | None:
+    """The snapshots' folder, as a pyproject.toml names it, whatever its other settings."""
+    if (table := table_in(path)) is None:
+        return None
+    _check_setting(path, "dir", folder := (_DEFAULTS | table)["dir"])
+    return Path(folder)
 
 
 def _check_setting(path: Path, name: str, value: Any) -> None:
