@@ -192,3 +192,50 @@ def test_a_class_without_checks_gets_no_validator():
         _cache: int = 0
 
     assert not typedtd.schema_of(derive(Private)).validators
+
+
+def test_a_hook_that_converts_is_told_to_be_left_out():
+    @dataclasses.dataclass
+    class Scaled:
+        x: X
+
+        def __post_init__(self):
+            assert self.x.max() > 1
+            self.x = self.x / 255
+
+    for x in (GOOD, GOOD * 1000):
+        with pytest.raises(typedtd.ValidationError, match="validators=False") as caught:
+            derive(Scaled).from_instance(Scaled(x)).validate()
+        assert "from_instance" not in str(caught.value)
+        derive(Scaled, validators=False).from_instance(Scaled(x)).validate()
+
+
+@pytest.mark.parametrize("read", [lambda x: x, float, Tensor.item, Tensor.numpy])
+def test_checks_of_one_row_get_each_row(read):
+    def check(self):
+        if read(self.x) < 0:
+            raise ValueError("negative")
+        return self
+
+    row = dataclasses.make_dataclass("Row", [("x", X)], namespace={"__post_init__": check})
+    model = type("Model", (Base,), {"check": pydantic.model_validator(mode="after")(check)})
+    hook = {"__post_init__": lambda self: None}
+    outer = derive(dataclasses.make_dataclass("Outer", [("inner", row)], namespace=hook))
+    for make in (derive(row), derive(model), lambda x: outer(inner={"x": x}, batch_size=x.shape)):
+        for x in (GOOD, GOOD[:0], GOOD[0], GOOD.expand(2, 2)):
+            make(x=x).validate()
+        with pytest.raises(typedtd.ValidationError, match="negative") as caught:
+            make(x=BAD).validate()
+        assert [fault.rows for fault in caught.value.errors] == [(1,)]
+
+
+def test_a_check_that_fits_no_row_is_named():
+    @dataclasses.dataclass
+    class Wide:
+        x: Annotated[Tensor, "3"]
+
+        def __post_init__(self):
+            assert self.x > 0
+
+    with refused("several values of a row", "any()", "validators=False"):
+        derive(Wide)(x=torch.ones(2, 3)).validate()

@@ -33,7 +33,8 @@ def derive(cls: type[Any], *, validators: bool = True) -> type[TypedTensorDict]:
     class that type checkers can see, run `typedtd generate`.
 
     `validate()` runs the source's validators, `__post_init__` and `model_post_init`, on an instance
-    that holds a copy of the whole batch. `validators=False` leaves them out.
+    that holds a copy of the whole batch, or on each row if they take a tensor for one number. They
+    must leave the values as they are. `validators=False` leaves them out.
     """
     if form_of(cls) is None:
         raise SchemaError(

@@ -6,12 +6,14 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
+import re
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, get_args, get_origin
 
 from torch import Tensor
 
-from .._errors import Fault, ValidationError, mismatch
+from .._errors import FIRST_ROWS, Fault, ValidationError, mismatch
 from .._leaves import Branch, MetaData, NonTensor, as_leaf, describe
 from .._schema import validator
 from .._values import same_value
@@ -20,6 +22,12 @@ from .._values.types import UNIONS
 from .instances import instance_of, structure_in
 
 _LEAVE_OUT = "pass validators=False to derive()"
+_WITHOUT = f"To do without its checks, {_LEAVE_OUT}"
+_NOT_A_SCALAR = re.compile(
+    "Boolean value of Tensor|cannot be converted to Scalar|only one element tensors"
+    "|tensors of a single element|truth value of an? (empty )?array"
+)
+"""What torch and NumPy say when several values are taken for one. They have no class for it."""
 
 
 def _is_pydantic(cls: type) -> bool:
@@ -75,7 +83,7 @@ def validator_for(cls: type, batched: Collection[str]) -> dict[str, Any]:
     builder = functools.cache(functools.partial(_builder, cls, batched))
 
     def check(self: Any) -> None:
-        _check(self, cls, builder())
+        _check_batch_or_rows(self._dense(), cls, builder())
 
     return {f"source_{'_and_'.join(names)}": validator(check)}
 
@@ -107,8 +115,15 @@ def _constructed(cls: Any, values: dict[str, Any]) -> Any:
         inspect.signature(cls).bind(**values)
     except TypeError as error:  # an InitVar, say
         expected = f"a {cls.__name__} that can be made of its fields"
-        raise mismatch(expected, str(error), f"To do without its checks, {_LEAVE_OUT}") from None
-    return cls(**values)
+        raise mismatch(expected, str(error), _WITHOUT) from None
+    try:
+        return cls(**values)
+    except (ValueError, AssertionError) as error:
+        raise mismatch(f"a valid {cls.__name__}", _text_of(error), _WITHOUT) from error
+
+
+def _text_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(": .")
 
 
 def _validated(adapter: Any, aliases: dict[str, str], values: dict[str, Any]) -> Any:
@@ -119,8 +134,43 @@ def _validated(adapter: Any, aliases: dict[str, str], values: dict[str, Any]) ->
         return adapter.validate_python(given, strict=False, by_name=True)
     except pydantic.ValidationError as error:
         expected = f"a valid {error.title}"
-        faults = [Fault(tuple(map(str, e["loc"])), expected, e["msg"]) for e in error.errors()]
+        faults = [
+            Fault(tuple(map(str, e["loc"])), expected, e["msg"], _WITHOUT) for e in error.errors()
+        ]
     raise ValidationError(faults)
+
+
+def _check_batch_or_rows(record: Any, cls: Any, build: Callable[[dict[str, Any]], Any]) -> None:
+    """Checks that take a tensor for one number are written for a row, and get each in turn."""
+    faults = _faults(record, cls, build)
+    if faults is None:
+        bad: dict[Fault, list[Any]] = {}
+        for at in itertools.product(*map(range, record._batch)):
+            if (faults := _faults(record[at], cls, build)) is None:
+                found = "one that takes several values of a row for one number"
+                hint = f"Use all() or any() there, or {_LEAVE_OUT}"
+                raise mismatch(f"checks that can run on a {cls.__name__}", found, hint)
+            for fault in faults:
+                bad.setdefault(fault, []).append(at[0] if len(at) == 1 else at)
+        faults = [
+            dataclasses.replace(f, count=len(at), rows=tuple(at[:FIRST_ROWS]))
+            for f, at in bad.items()
+        ]
+    if faults:
+        raise ValidationError(faults)
+
+
+def _faults(record: Any, cls: Any, build: Callable[[dict[str, Any]], Any]) -> list[Fault] | None:
+    """None if a check has taken several values for one."""
+    try:
+        _check(record, cls, build)
+    except (RuntimeError, TypeError, ValueError) as error:
+        if _NOT_A_SCALAR.search(str(error)):
+            return None
+        if not isinstance(error, ValidationError):
+            raise
+        return error.errors
+    return []
 
 
 def _check(record: Any, cls: Any, build: Callable[[dict[str, Any]], Any]) -> None:
@@ -130,7 +180,6 @@ def _check(record: Any, cls: Any, build: Callable[[dict[str, Any]], Any]) -> Non
         if form_of(cls) == "dataclass"
         else []
     )
-    record = record._dense()
     copies, values, originals = record._map(lambda tensor: tensor.detach().clone()), {}, {}
     for member in [member for member in members_of(cls) if member.name not in late]:
         name, entry = member.name, copies._data.get(member.name)
@@ -138,14 +187,16 @@ def _check(record: Any, cls: Any, build: Callable[[dict[str, Any]], Any]) -> Non
             try:
                 nested = structure_in(member.hint)
                 values[name] = instance_of(entry, nested) if nested else entry
-            except (ValueError, AssertionError):
+            except (ValueError, AssertionError) as error:
+                if _NOT_A_SCALAR.search(str(error)):
+                    raise
                 return  # its own check says why
         else:
             value = originals[name] = _exported(record._data.get(name))
             values[name] = _exported(entry) if isinstance(value, Tensor) else copy.deepcopy(value)
     instance = build(values)
     expected = f"a value that {cls.__name__}'s checks leave as it is"
-    hint = f"A record converts nothing: make it with from_instance(), or {_LEAVE_OUT}"
+    hint = f"A hook that changes values cannot be run again as a check: {_LEAVE_OUT}"
     faults = [
         Fault((name,), expected, f"another {describe(value)}", hint)
         for name, value in originals.items()
