@@ -358,3 +358,31 @@ def test_torchs_default_device_does_not_matter(mode):
             results.append([collector.episode_returns, *[each.tolist() for each in tensors]])
             check_env(Nested(), steps=3)
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.uint8, torch.float32])
+@pytest.mark.parametrize("first_id", [None, 0])
+def test_ids_take_their_fields_dtype(dtype, first_id):
+    class Narrow(step_class(Walk(2))):
+        run: Annotated[Tensor, dtype, ""]
+
+    class Counted(step_class(Walk(2))):
+        collector: type("Ids", (TypedTensorDict,), {"__annotations__": Narrow.__annotations__})
+
+    for cls, key in [(Narrow, "run"), (Counted, ("collector", "run"))]:
+        options = {"trajectory_key": key, "first_id": first_id}
+        policy = dict.fromkeys(["action", "traj_ids"], torch.ones(1).long())
+        ids = Collector(Walk(2), lambda _, p=policy: p, cls, **options).collect(5)[key]
+        assert ids.dtype is dtype and (ids - ids[0]).tolist() == [0, 0, 1, 1, 2]
+
+
+def test_ids_do_not_wrap_round():
+    class Narrow(TypedTensorDict):
+        obs: Tensor
+        action: Count
+        next: TensorDict
+        traj_ids: Annotated[Tensor, torch.uint8, ""]
+
+    collector = Collector(Walk(2), lambda _: torch.ones(1).long(), Narrow, first_id=255)
+    with refused("an id that uint8 holds", "int64"):
+        collector.collect(3)

@@ -17,7 +17,16 @@ from support import Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from typedtd import FileFormatError, MetaData, TensorDict, TypedTensorDict, field, fill, stack
+from typedtd import (
+    FileFormatError,
+    MetaData,
+    TensorDict,
+    TypedTensorDict,
+    field,
+    fill,
+    lazy_stack,
+    stack,
+)
 from typedtd.rl import (
     PrioritizedSampler,
     RandomSampler,
@@ -25,6 +34,7 @@ from typedtd.rl import (
     Sampler,
     SamplerWithoutReplacement,
     SliceSampler,
+    split_trajectories,
 )
 from typedtd.rl._tree import WeightTree
 
@@ -444,3 +454,124 @@ def test_torchs_default_device_does_not_matter(sampler, mapped, tmp_path):
             sample, info = buffer.sample(3, return_info=True)
             drawn.append([sample.n.tolist(), info.weight.tolist(), buffer[1:3].n.tolist()])
     assert drawn[0] == drawn[1]
+
+
+WITHOUT_DATES = [
+    Tensor.tolist,
+    lambda index: index.cpu().numpy(),
+    lambda index: index.int().long(),
+    lambda index: torch.where(index >= 0, index, index),
+    lambda index: TensorDict(index=index, batch_size=[len(index)]).consolidate()["index"],
+]
+
+
+@pytest.mark.parametrize("passed", [list, *WITHOUT_DATES])
+def test_places_in_any_form_skip_overwritten_rows(prioritized, passed):
+    first, second = (passed(prioritized.sample(100, return_info=True)[1].index) for _ in range(2))
+    prioritized.update_priority(first, 0.25)
+    prioritized.add(steps(6, 7)[0])
+    prioritized.update_priority(prioritized.extend(steps(7, 8)), 0.75)
+    for _ in range(2):
+        prioritized.update_priority(second, 0.5)
+        assert priorities(prioritized) == [0.5, 0.5, 1, 0.75]
+    prioritized.update_priority(passed(prioritized.sample(100, return_info=True)[1].index), 2.0)
+    assert priorities(prioritized) == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("passed", WITHOUT_DATES)
+def test_the_places_of_new_rows_reach_them_while_a_sample_is_out(prioritized, passed):
+    prioritized.sample(100, return_info=True)
+    prioritized.update_priority(passed(prioritized.extend(steps(6, 8))), 0.5)
+    prioritized.update_priority(prioritized.add(steps(8, 9)[0]), 0.25)
+    prioritized.update_priority([prioritized.add(steps(9, 10)[0])], 0.75)
+    assert priorities(prioritized) == [0.25, 0.75, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("passed", [Tensor.clone, Tensor.numpy])
+def test_integers_mean_the_present_rows_once_a_sample_is_answered(prioritized, passed):
+    prioritized.update_priority(passed(prioritized.sample(100, return_info=True)[1].index), 0.5)
+    prioritized.extend(steps(6, 10))
+    prioritized.update_priority(torch.arange(4), 0.25)
+    assert priorities(prioritized) == [0.25] * 4
+
+
+@pytest.mark.parametrize("passed", [lambda index: index, lambda index: index.numpy()])
+def test_a_sample_from_before_a_load_is_stale(prioritized, passed, tmp_path):
+    prioritized.save(tmp_path / "replay")
+    prioritized.extend(steps(6, 10))
+    index = passed(prioritized.sample(100, return_info=True)[1].index)
+    prioritized.load(tmp_path / "replay")
+    prioritized.update_priority(index, 9.0)
+    assert priorities(prioritized) == [1, 1, 1, 1]
+    prioritized.update_priority(passed(prioritized.sample(100, return_info=True)[1].index), 2.0)
+    assert priorities(prioritized) == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "buffer[0].n = torch.tensor(5)",
+        "buffer[0:2]['obs'] += 1",
+        "buffer[0:2].obs[0] = 4",
+        "buffer[[0, 1]].obs.add_(1)",
+        "buffer[:].zero_()",
+        "buffer[:].update(n=torch.arange(4))",
+    ],
+)
+def test_a_write_to_the_copy_of_some_rows_is_refused(statement):
+    buffer = filled(4, 4)
+    with refused("a copy that has no name", "give it a name"):
+        exec(statement, {"buffer": buffer, "torch": torch})
+    doubled, part = buffer[:2].mul_(2), buffer[:2].n.add_(1)
+    assert (doubled.n.tolist(), part.tolist()) == ([0, 2], [1, 2])
+    assert (buffer[:] == steps(0, 4)).all()
+
+
+def slices_of(rows, length):
+    buffer = ReplayBuffer(TensorDict, 20, sampler=SliceSampler(length))
+    buffer.extend(rows)
+    return buffer.sample(300)["n"].unique(dim=0).tolist()
+
+
+@pytest.mark.parametrize("key", ["traj_ids", ("collector", "traj_ids")])
+@pytest.mark.parametrize(
+    ("length", "expected"), [(1, [[n] for n in range(1, 8)]), (2, [[1, 2], [3, 4], [4, 5], [5, 6]])]
+)
+def test_slices_hold_no_padding(key, length, expected):
+    rows = TensorDict({key: torch.tensor([0, 0, 1, 1, 1, 1, 2]), "n": torch.arange(1, 8)}, [7])
+    assert slices_of(split_trajectories(rows), length) == expected
+
+
+def test_slices_of_several_agents():
+    rows = TensorDict(n=torch.arange(6), traj_ids=torch.zeros(6).long(), batch_size=[6])
+    rows["next", "terminated"] = torch.tensor([[1, 0], [1, 1], *[[0, 0]] * 4]).bool()
+    rows["mask"] = torch.tensor([[1, 1], [0, 1], [1, 1], [1, 0], [0, 0], [1, 1]]).bool()
+    assert slices_of(rows, 2) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("entries", "phrase"),
+    [
+        ({}, "Pass trajectory_key="),
+        ({"traj_ids": torch.full([2], 2.0**30)}, "Keep them integers"),
+        ({("next", "done"): torch.zeros(2, 3).bool()}, "needs ids"),
+        ({"traj_ids": torch.zeros(2), "mask": torch.zeros(2, 3).bool()}, "any(-1)"),
+    ],
+)
+def test_steps_that_cannot_be_sliced_are_not_taken(entries, phrase):
+    buffer, rows = ReplayBuffer(TensorDict, 8, sampler=SliceSampler(2)), TensorDict(entries, [2])
+    for write in (lambda: buffer.extend(rows), lambda: buffer.add(rows[0])):
+        with refused(phrase):
+            write()
+    assert len(buffer) == 0
+
+
+@pytest.mark.parametrize(
+    "join", [lazy_stack, lambda runs: lazy_stack(runs).densify(layout=torch.jagged)]
+)
+def test_ragged_runs_without_ids_are_not_joined(join):
+    rows = TensorDict({"n": torch.arange(5), ("next", "done"): torch.zeros(5).bool()}, [5])
+    with refused("from the end of one row into the next"):
+        slices_of(join([rows[:2], rows[2:]]), 2)
+    rows["next", "done"][1] = True
+    assert slices_of(join([rows[:2], rows[2:]]), 2) == [[0, 1], [2, 3], [3, 4]]

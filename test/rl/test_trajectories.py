@@ -343,7 +343,7 @@ def test_nothing_is_read_from_padding(batch, junk, mask, expected):
 
 
 def test_other_masks():
-    steps = ones([1, 1], [False, False], [2], mask=torch.zeros(2, 5).bool())
+    steps = ones([1, 1], [False, False], [2], mask=torch.eye(2, 5).bool())
     assert sums(steps).tolist() == [2, 1]
     steps["mask"] = torch.tensor([[True], [False]])
     assert sums(steps).tolist() == [1, 0]
@@ -416,3 +416,59 @@ def test_single_steps_cannot_be_merged(batch):
     assert n_step_transitions(steps, 1)[0]["next", "reward"].eq(1).all()
     steps["next", "terminated"].fill_(True)
     assert n_step_transitions(steps, 3)[0]["next", "reward"].eq(1).all()
+
+
+@pytest.mark.parametrize("keys", [{}, {"done_key": ("next", "terminated")}])
+@pytest.mark.parametrize("ids", [{}, {"traj_ids": torch.zeros(3).long()}])
+def test_torchrls_mask_counts_whatever_marks_the_ends(keys, ids):
+    collector = {"mask": torch.tensor([True, True, False]), **ids}
+    steps = ones([1, 1, -100], [False] * 3, [3], collector=collector)
+    assert sums(steps, **keys).tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_a_mask_finer_than_the_rewards_is_refused_where_it_could_mean_padding(dtype):
+    mask = torch.tensor([[1, 1], [0, 1], [0, 0]], dtype=dtype)
+    steps = ones([1, 1, -100], [False] * 3, [3], mask=mask)
+    with refused("mask: expected a mask for each step", "any(-1)"):
+        sums(steps)
+    steps["collector", "mask"] = mask.bool().any(-1)
+    assert sums(steps).tolist() == [2, 1, 0]
+
+
+@pytest.mark.parametrize("tail", [(), (2,)])
+def test_a_group_of_agents_outside_next(tail):
+    terminated = torch.zeros(3, *tail).bool()
+    terminated[1] = True
+    steps, key = ones([0, 0, 0], [False] * 3, [3]), ("agents", "reward")
+    steps["agents"] = {"reward": torch.ones(3, 2), "terminated": terminated}
+    assert sums(steps, key=key)[:, 0].tolist() == [2, 1, 1]
+    merged, _ = n_step_transitions(steps, 3, reward_key=key)
+    assert merged["agents", "terminated"].view(3, -1)[:, 0].tolist() == [True, True, False]
+    steps["next", "agents", "terminated"] = torch.eye(3, 2).bool()  # the others are the state's
+    steps["agents", "mask"] = torch.tensor([[True, True], [True, True], [False, True]])
+    assert sums(steps, key=key).T.tolist() == [[1, 1, 0], [2, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(torch.bfloat16, 2**8), (torch.float32, 2**24), (torch.float64, 2**53)]
+)
+def test_ids_that_a_cast_has_made_equal_are_refused(dtype, limit):
+    ids = torch.tensor([0, 0, 1])
+    exact = ones([1, 1, 1], [False] * 3, [3], traj_ids=(ids + limit - 2).to(dtype))
+    assert sums(exact).tolist() == [2, 1, 1]
+    for lost in (ids + limit, -ids - limit, ids + torch.inf):
+        for function in (sums, split_trajectories):
+            with refused("traj_ids: expected ids below", "Keep them integers"):
+                function(exact.replace(traj_ids=lost.to(dtype)))
+
+
+def test_split_ends_where_all_agents_do():
+    terminated = torch.tensor([[1, 0], [1, 0], [0, 0], [0, 1], [0, 0]]).bool()
+    steps = ones(torch.ones(5, 2), terminated, [5], traj_ids=torch.tensor([0, 0, 0, 0, 1]))
+    steps["next", "truncated"] = torch.tensor([[0, 0], [0, 1], [0, 0], [0, 0], [0, 0]]).bool()
+    split = split_trajectories(steps)
+    assert split["mask"].sum(1).tolist() == [2, 2, 1]
+    assert sums(split)[split["mask"]].equal(sums(steps))
+    with refused("next.terminated: expected one value for each step", "needs ids"):
+        split_trajectories(steps.exclude("traj_ids"))

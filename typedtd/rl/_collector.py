@@ -11,15 +11,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .._dtypes import dtype_name
 from .._errors import Fault, ValidationError, brief, gather, mismatch
 from .._keys import NestedKey, nest, to_path
 from .._leaves import MetaData, describe
 from .._record import Core, TensorCollection, TensorDict, cat
 from .._record.core import Device, entries_of, to_device
-from .._schema import RecordSpec, Schema, Scope, TensorSpec, spec_of
+from .._schema import RecordSpec, Schema, Scope, TensorSpec, nested_schema, spec_of
 from .._schema.spec import STRICT
 from ._environments import Environments, Transition
-from ._episodes import FLAGS, NEXT, TRAJECTORY, counted
+from ._episodes import FLAGS, NEXT, TRAJECTORY, counted, id_limit
 from ._primer import Primer
 from ._trajectories import declared_part
 
@@ -33,7 +34,7 @@ class Collector(Generic[_Step]):
     A step has the state that the policy was given, what the policy returned, a trajectory id, and
     under "next" the observation and "reward", and each of "terminated", "truncated" and "done"
     that its class declares. Rewards take their field's floating dtype, and they and the flags
-    its shape, "" or "1". Nothing else is converted.
+    its shape, "" or "1". Ids take their field's dtype. Nothing else is converted.
 
     Args:
         env: The environment.
@@ -93,7 +94,8 @@ class Collector(Generic[_Step]):
 
     def _count_from(self, first_id: int | None) -> None:
         if first_id is None:
-            first_id = 2**52 + secrets.randbits(51)  # which a float64 holds, as in JSON
+            limit = min(id_limit(self._form.id_dtype), id_limit(torch.float64))  # as in JSON
+            first_id = limit // 4 + secrets.randbelow(limit // 4 + 1)
             self._ids_owner = os.getpid()
         self._ids = torch.arange(first_id - self._envs.count, first_id, device="cpu")
 
@@ -136,7 +138,7 @@ class Collector(Generic[_Step]):
         values: list[tuple[NestedKey, Any]] = [*given.items()]
         values.append((self._form.next, carried | self._outcome(transition)))
         if self._trajectory_key is not None:
-            values.append((self._trajectory_key, self._ids))
+            values.append((self._trajectory_key, self._ids.to(self._form.id_dtype)))
         step = self._class._adopt(nest(values), self._batch, STRICT)
         self._steps.append(step if self._device is None else step._moved(self._device))
         self._are_real.append(transition.is_real)
@@ -151,6 +153,9 @@ class Collector(Generic[_Step]):
         state = TensorDict(entries, self._batch, self._device)
         if count := int(is_new.sum()):
             ids = self._ids.max() + 1 + torch.arange(count, device="cpu")
+            if int(ids[-1]) >= id_limit(dtype := self._form.id_dtype):
+                expected, hint = f"an id that {dtype_name(dtype)} holds", "Declare the ids int64"
+                raise mismatch(expected, f"{int(ids[-1]):,}", hint)
             self._ids = self._ids.masked_scatter(is_new, ids)
             self._totals[is_new] = 0
             state = state if self._primer is None else self._primer(state, is_new)
@@ -270,6 +275,16 @@ class _Form(NamedTuple):
     columns: list[str]
     """Those of the reward and the flags that have a last dimension of 1, as in TorchRL."""
     reward_dtype: torch.dtype
+    id_dtype: torch.dtype
+
+
+def _id_dtype(schema: Schema | None, key: NestedKey | None) -> torch.dtype:
+    spec = None
+    for part in () if key is None else to_path(key):
+        schema = nested_schema(spec := spec_of(schema, part))
+    if isinstance(spec, TensorSpec) and not spec.admits_dtype(torch.int64):
+        return spec.made_dtype()
+    return torch.int64
 
 
 def _form_of(schema: Schema | None, obs_key: str, trajectory_key: NestedKey | None) -> _Form:
@@ -291,13 +306,13 @@ def _form_of(schema: Schema | None, obs_key: str, trajectory_key: NestedKey | No
         action, following = (schema.aliases.get(key, key) for key in (action, following))
         spec = schema.fields[following].spec
         inner = spec.cls._schema if isinstance(spec, RecordSpec) else None
-    default = torch.get_default_dtype()
+    default, ids = torch.get_default_dtype(), _id_dtype(schema, trajectory_key)
     if inner is None:
-        return _Form(action, following, None, ["terminated", "truncated"], [], default)
+        return _Form(action, following, None, ["terminated", "truncated"], [], default, ids)
     specs = {name: spec_of(inner, name) for name in ("reward", *FLAGS)}
     reward = specs["reward"]
     dtype = reward.made_dtype() if isinstance(reward, TensorSpec) else default
     flags = [flag for flag in FLAGS if specs[flag] is not None]
     columns = [name for name, s in specs.items() if isinstance(s, TensorSpec) and s.shape == (1,)]
     dtype = dtype if dtype.is_floating_point else default
-    return _Form(action, following, inner, flags, columns, dtype)
+    return _Form(action, following, inner, flags, columns, dtype, ids)

@@ -5,6 +5,7 @@ Time is the batch dimension of that name, or else the last. What follows an acti
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 from numbers import Integral
 from operator import or_
@@ -13,17 +14,19 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from .._dtypes import dtype_name, integer_range
 from .._errors import Fault, ValidationError, brief
 from .._keys import NestedKey, Path, to_path
-from .._leaves import describe
+from .._leaves import Shape, describe
 from .._record import Core
 
 NEXT: Final = "next"
 TIME: Final = "time"
 TRAJECTORY: Final = "traj_ids"
+COLLECTOR: Final = "collector"
 FLAGS: Final = ("terminated", "truncated", "done")
 
-_ID_PATHS = [(TRAJECTORY,), ("collector", TRAJECTORY)]
+_ID_PATHS = [(TRAJECTORY,), (COLLECTOR, TRAJECTORY)]
 _FLAG_PATHS: list[Path] = [(NEXT, flag) for flag in FLAGS]
 
 
@@ -84,11 +87,29 @@ def flag_at(steps: Any, key: NestedKey) -> Tensor:
     return flag
 
 
-def _per_step(steps: Core, path: Path, tensor: Tensor) -> Tensor:
-    """TorchRL gives its scalars a last dimension of 1."""
-    if tensor.shape[len(steps._batch) :] not in ((), (1,)):
-        raise misfit(steps, path, "one value for each step", describe(tensor))
-    return tensor.reshape(steps._batch)
+def tail_of(steps: Core, tensor: Tensor) -> Shape:
+    """The shape of one step's value. TorchRL gives its scalars a last dimension of 1."""
+    tail = tuple(tensor.shape[len(steps._batch) :])
+    while tail[-1:] == (1,):
+        tail = tail[:-1]
+    return tail
+
+
+def id_limit(dtype: torch.dtype) -> int:
+    """The least whole number that a dtype cannot tell from the next."""
+    if dtype.is_floating_point:
+        return int(2 / torch.finfo(dtype).eps)
+    return integer_range(dtype)[1] + 1
+
+
+def _ids_at(steps: Any, path: Path) -> Tensor:
+    if tail_of(steps, ids := tensor_at(steps, path)):
+        raise misfit(steps, path, "one value for each step", describe(ids))
+    if ids.is_floating_point() and (ids.abs() >= id_limit(ids.dtype)).any():
+        expected = f"ids below {id_limit(ids.dtype):,}, which {dtype_name(ids.dtype)} keeps apart"
+        hint = "A cast has made different ids equal. Keep them integers"
+        raise misfit(steps, path, expected, "greater ones", hint)
+    return ids.reshape(steps._batch)
 
 
 def boundary_paths(
@@ -110,24 +131,64 @@ def boundary_paths(
     return ids, flags
 
 
-def flags_of(steps: Any, paths: list[Path]) -> Tensor:
-    """Marks each step at which any of one or more flags is set."""
-    return reduce(or_, [_per_step(steps, path, flag_at(steps, path)) for path in paths])
-
-
 def cuts_of(steps: Any, id_paths: list[Path], device: torch.device) -> Tensor:
     """Marks each step after which an id changes, or time ends."""
     cuts = torch.zeros(steps._batch, dtype=torch.bool, device=device)
     for path in id_paths:
-        ids = _per_step(steps, path, tensor_at(steps, path))
+        ids = _ids_at(steps, path)
         cuts[..., :-1] |= ids[..., :-1] != ids[..., 1:]
     cuts[..., -1:] = True
     return cuts
 
 
 def last_steps(steps: Any, id_paths: list[Path], flag_paths: list[Path]) -> Tensor:
-    """Marks each step after which its trajectory does not go on in the next place."""
-    if not flag_paths:
-        return cuts_of(steps, id_paths, tensor_at(steps, id_paths[0]).device)
-    flags = flags_of(steps, flag_paths)
-    return cuts_of(steps, id_paths, flags.device).logical_or_(flags)
+    """Marks each step after which its trajectory does not go on in the next place.
+
+    Where each agent has a flag, it goes on while one of them does.
+    """
+    flags = [flag_at(steps, path) for path in flag_paths]
+    if not id_paths and all([tail_of(steps, flag) for flag in flags]):
+        hint = "Agents may end apart, so the whole needs ids, or a flag of its own as done_key="
+        raise misfit(steps, flag_paths[0], "one value for each step", describe(flags[0]), hint)
+    cuts = cuts_of(steps, id_paths, (flags or [tensor_at(steps, id_paths[0])])[0].device)
+    by_tail: dict[Shape, list[Tensor]] = {}
+    for flag in flags:
+        tail = tail_of(steps, flag)
+        by_tail.setdefault(tail, []).append(flag.reshape(*steps._batch, math.prod(tail)))
+    for group in by_tail.values():
+        cuts |= reduce(or_, group).all(-1)
+    return cuts
+
+
+def masks_of(steps: Any, id_paths: list[Path], group: Path = ()) -> dict[Path, Tensor]:
+    """Each "mask" that may mark padding: at the root, beside the ids, or in a group of agents."""
+    homes = [(), (COLLECTOR,), *[path[:-1] for path in id_paths], group]
+    found = {path: steps._find(path) for home in homes if steps._has(path := (*home, "mask"))}
+    return {path: mask for path, mask in found.items() if isinstance(mask, Tensor)}
+
+
+def padding_of(steps: Any, masks: dict[Path, Tensor], tail: Shape, device: torch.device) -> Tensor:
+    """Marks the padding. After the batch size it broadcasts against `tail`, the agents' shape.
+
+    A mask of another shape may be for actions, pixels or agents with one reward. These readings
+    agree that a step with something true in it is no padding, and on nothing else.
+    """
+    batch, blanks = steps._batch, {}
+    padding = torch.zeros(*batch, *[1] * len(tail), dtype=torch.bool, device=device)
+    for path, mask in masks.items():
+        own = tail_of(steps, mask)
+        rank = max([n for n in range(len(own) + 1) if own[:n] == tail[:n]])
+        shape = (*batch, *own[:rank], *[1] * (len(tail) - rank))
+        if rank < len(own):
+            blanks[path] = ~mask.bool().reshape(*shape, math.prod(own[rank:])).any(-1)
+        elif mask.dtype is torch.bool:
+            padding = padding | ~mask.reshape(shape)
+        else:
+            hint = "Give its bool() if it is false in the padding, or else exclude() it"
+            raise misfit(steps, path, "a boolean mask", describe(mask), hint)
+    for path, blank in blanks.items():
+        if (blank & ~padding).any():
+            found = f"{describe(masks[path])}, which is all false in some steps"
+            hint = "Give its any(-1) if those are padding, or else give it another name"
+            raise misfit(steps, path, "a mask for each step, or for each reward", found, hint)
+    return padding

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import get_default_nowrap_functions
 
 from .._compat import without_subclasses
+from ._tree import Places
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "hstack", "stack"})
 _MOVES = frozenset(
@@ -18,7 +21,7 @@ _MOVES = frozenset(
     """.split()  # noqa: SIM905
 )
 _COPIES = frozenset({"clone", "contiguous", "cpu", "cuda", "detach", "pin_memory", "to"})
-_NOW = torch.iinfo(torch.int64).max
+UNDATED = torch.iinfo(torch.int64).max
 
 
 class DatedPlaces(Tensor):
@@ -28,11 +31,17 @@ class DatedPlaces(Tensor):
     an operation cannot be followed, its result has the earliest.
     """
 
-    _date: int | Tensor = _NOW
+    _date: int | Tensor = UNDATED
+    _on_use: Callable[[], None] | None = None
+    """Called once, when something is first made of the places, which may lack their date."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        for each in args[0] if name in _JOINS and args else args:
+            if isinstance(each, DatedPlaces) and (on_use := each._on_use) is not None:
+                each._on_use = None
+                on_use()
         with without_subclasses():
             result, source = func(*args, **kwargs), args[0] if args else None
             if result is source or func in get_default_nowrap_functions():
@@ -47,7 +56,7 @@ class DatedPlaces(Tensor):
                 return dated(result, date)
             if name in _MOVES:
                 return dated(result, func(_spread(source), *args[1:], **kwargs))
-            return dated(result, min(date.reshape(-1).tolist(), default=_NOW))
+            return dated(result, min(date.reshape(-1).tolist(), default=UNDATED))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _rebuilt, (self.tolist(), self.shape, self.device, date_of(self).tolist())
@@ -60,6 +69,15 @@ class DatedPlaces(Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.as_subclass(Tensor), spec)
+
+
+class DatedPlace(int):
+    """One place, likewise."""
+
+    _date: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
 
 
 def dated(value: Any, date: Any) -> Any:
@@ -75,8 +93,17 @@ def dated(value: Any, date: Any) -> Any:
 
 
 def date_of(places: Any) -> Tensor:
-    """On the CPU. Places without a date stand for the rows that are there now."""
-    return torch.as_tensor(getattr(places, "_date", _NOW), device="cpu")
+    """On the CPU: one for all the places, or one for each."""
+    return torch.as_tensor(getattr(places, "_date", UNDATED), device="cpu")
+
+
+def undated(index: Any) -> tuple[Tensor, Places]:
+    """Places in any form as an ordinary tensor on the CPU, and their dates."""
+    with without_subclasses():
+        places = torch.as_tensor(index, device="cpu").as_subclass(Tensor)
+    if isinstance(index, (list, tuple)) and places.ndim == 1:
+        return places, np.array([int(getattr(each, "_date", UNDATED)) for each in index])
+    return places, date_of(index).numpy()
 
 
 def _spread(places: Tensor) -> Tensor:

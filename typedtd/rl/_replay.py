@@ -27,15 +27,18 @@ from .._record.processes import Lineage, fork_safe_lock
 from .._record.shortcuts import gather_quickly
 from .._record.store.storage import Stored
 from .._schema.spec import STRICT
+from .._statements import Write, write_to_index
 from . import _checkpoint
 from ._episodes import counted, time_dim, time_last
-from ._places import date_of, dated
+from ._ledger import Ledger
+from ._places import DatedPlace, dated, undated
 from ._ring import Ring, StoreRing
 from ._samplers import PrioritizedSampler, RandomSampler, Sampler
 
 _Step = TypeVar("_Step", bound=TensorCollection)
 
 _ATTEMPTS = 100
+_READS = (None, Write.IN_PLACE_KEPT, Write.PART_IN_PLACE_KEPT)
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,14 @@ class ReplayBuffer(Generic[_Step]):
         if row._batch:
             raise mismatch("one step, of batch size []", describe(row), "Use extend() for several")
         with self._lock:
-            return self._ring.add(row) % self._ring.capacity
+            if not self._ring.written:
+                self._sampler._check_runs(rows := row[None]._dense(), rows)
+            number = self._ring.add(row)
+            if not isinstance(self._sampler, PrioritizedSampler):
+                return number % self._ring.capacity
+            place = DatedPlace(number % self._ring.capacity)
+            place._date = self._sampler._ledger.date(number + 1)
+            return place
 
     def extend(self, steps: _Step) -> Tensor:
         """Copy in steps, and give their places, in the order of `steps.flatten()`.
@@ -145,22 +155,24 @@ class ReplayBuffer(Generic[_Step]):
         rows = steps if type(steps) is self._class else self._taken(steps, None)
         if not rows._batch:
             raise mismatch("a batch of steps", describe(rows), "Use add() for one")
-        runs = rows = time_last(rows)
-        if len(runs._batch) > 1:
-            if -1 not in runs._batch:
-                self._sampler._check_runs(runs)
-            rows = runs._flattened()
-        rows = rows._dense()
+        runs = time_last(rows)
+        rows = (runs._flattened() if len(runs._batch) > 1 else runs)._dense()
+        if count := rows._batch[0]:
+            self._sampler._check_runs(steps if -1 in steps._batch else runs, rows)
+        ledger = self._ledger()
         with self._lock:
-            first = self._ring.extend(rows) if rows._batch[0] else 0
-        places = self._ring.places(first, rows._batch[0])
+            first = self._ring.extend(rows) if count else 0
+            date = ledger.date(first + count) if ledger else 0
+        places = self._ring.places(first, count)
         if len(runs._batch) > 1 and (time := time_dim(steps)) < len(runs._batch) - 1:
             places = places.view(runs._batch).movedim(-1, time).flatten()
-        return self._dated(places, first + rows._batch[0])
+        if ledger:
+            give, places = functools.partial(ledger.give, places.numpy(), date), dated(places, date)
+            places._on_use = give
+        return places
 
-    def _dated(self, places: Tensor, written: int) -> Tensor:
-        """Places for the user, from which `update_priority` can tell what has been overwritten."""
-        return dated(places, written) if isinstance(self._sampler, PrioritizedSampler) else places
+    def _ledger(self) -> Ledger | None:
+        return self._sampler._ledger if isinstance(self._sampler, PrioritizedSampler) else None
 
     def _taken(self, value: Any, batch: Shape | None) -> Any:
         if isinstance(value, Mapping) and batch is not None:
@@ -199,9 +211,12 @@ class ReplayBuffer(Generic[_Step]):
                 raise RuntimeError("slices are overwritten faster than read; raise the capacity")
             if not return_info:
                 return rows
-            weights, written = self._sampler._weights(places), self._ring.written
+            weights = self._sampler._weights(places)
+            if ledger := self._ledger():
+                ledger.ask(places.numpy(), date := ledger.date(self._ring.written))
+                places = dated(places, date)
         device = next((tensor.device for tensor in rows._tensors()), None)
-        return rows, SampleInfo(self._dated(places, written), weights.to(device))
+        return rows, SampleInfo(places, weights.to(device))
 
     def _diverge(self) -> None:
         if self._lineage.diverge(self._generator):
@@ -224,7 +239,10 @@ class ReplayBuffer(Generic[_Step]):
         return torch.arange(self.capacity, device="cpu")
 
     def __getitem__(self, index: RowIndex) -> _Step:
-        """A copy of the rows at some places."""
+        """A copy of the rows at some places. A write straight to it would be lost, and raises."""
+        if write_to_index() not in _READS:
+            hint = "A buffer's rows cannot be changed. To change a copy, give it a name first"
+            raise mismatch("a write that reaches a record", "one to a copy that has no name", hint)
         with self._lock:
             if not (size := len(self)):
                 raise IndexError("the replay buffer is empty")
@@ -234,12 +252,13 @@ class ReplayBuffer(Generic[_Step]):
     def update_priority(self, index: Tensor | int, priority: Tensor | float) -> None:
         """Set the priorities of the rows at some places: one for each, or one for all.
 
-        Places from `sample` or `extend`, and tensors made from them, stand for the rows that were
-        there then: one that has been overwritten is skipped. Others stand for the present rows.
+        A row that has been overwritten since its place was given out is skipped. A place that does
+        not remember that, as in a NumPy array, is taken to be from its latest sample if a sample's
+        priority is still to come for it, and else to mean the row that is there.
         """
         if not isinstance(self._sampler, PrioritizedSampler):
             raise TypeError("this buffer has no priorities; give it sampler=PrioritizedSampler()")
-        places = torch.as_tensor(index, device="cpu").as_subclass(Tensor)
+        places, dates = undated(index)
         values = torch.as_tensor(priority, device="cpu").detach().double()
         if places.dtype is not torch.int64:
             raise mismatch("places, as int64", describe(places))
@@ -252,10 +271,8 @@ class ReplayBuffer(Generic[_Step]):
             size = min(written, self.capacity)
             if (bad := (places < 0) | (places >= size)).any():
                 raise IndexError(f"there is no row at {int(places[bad][0])}: the buffer has {size}")
-            at, priorities = places.numpy(), values.expand(places.shape).numpy()
-            numbers = written - 1 - (written - 1 - at) % self.capacity  # of the present rows
-            kept = numbers < date_of(index).numpy()
-            self._sampler._update(at[kept], priorities[kept], written)
+            priorities = values.expand(places.shape).numpy()
+            self._sampler._update(places.numpy(), dates, priorities, written)
 
     # Checkpoints
 

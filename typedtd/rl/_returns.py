@@ -117,12 +117,14 @@ def n_step_transitions(
     is_cut = last & ~rewards.terminated & ~rewards.padding
     shared = last.all(agents, keepdim=True) | is_cut.any(agents, keepdim=True)
     total, final, discount = rewards.ahead(n, gamma, shared)
-    own: list[tuple[NestedKey, Tensor]] = []
+    ends = final
     if last.shape != shared.shape:
         total, ends, _ = rewards.ahead(n, gamma, last | shared)
-        for path, flag in rewards.flags.items():
-            if flag.shape != shared.shape and path[0] == NEXT:
-                own.append((path, flag.take_along_dim(ends, 0).sum_to_size(flag.shape) > 0))
+    own: list[tuple[NestedKey, Tensor]] = []
+    for path, flag in rewards.flags.items():
+        if (is_each := flag.shape != shared.shape) or path[0] != NEXT:
+            taken = flag.take_along_dim(ends if is_each else final, 0)
+            own.append((path, taken.sum_to_size(flag.shape) > 0))
     own.append((reward_key, total))
     places = Index(torch.unravel_index(final.reshape(batch), batch), batch)
     record = record._replaced({NEXT: record._find((NEXT,))._rebatch(places.rebatch())})

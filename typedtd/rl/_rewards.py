@@ -19,7 +19,10 @@ from ._episodes import (
     cuts_of,
     flag_at,
     in_time,
+    masks_of,
     misfit,
+    padding_of,
+    tail_of,
     tensor_at,
     time_dim,
 )
@@ -46,16 +49,18 @@ class Rewards:
         if not rewards.is_floating_point():
             raise misfit(steps, path, "floating rewards", describe(rewards))
         self._tail = tuple(rewards.shape[self._rank :])
-        # The flags of a group of agents lie beside its rewards.
-        homes = dict.fromkeys([(NEXT,), path[:-1] if path[0] == NEXT else (NEXT,)])
-        beside = self._present([(*home, flag) for home in homes for flag in FLAGS])
+        group = path[path[0] == NEXT : -1]
+        # The flags of a group of agents lie under "next", or else beside its rewards.
+        own = self._flags_in((NEXT, *group)) or (self._flags_in(path[:-1]) if group else [])
+        beside = [*dict.fromkeys(self._flags_in((NEXT,)) + own)]
         self.terminations = [path for path in beside if path[-1] == "terminated"]
         if terminated_key is not None:
             self.terminations = self._present([to_path(terminated_key)])
         ids, flags = boundary_paths(self.steps, trajectory_key, done_key, flag_paths=beside)
         self.flags = {p: self._flag(p) for p in dict.fromkeys([*flags, *self.terminations])}
         nowhere = self.flat(rewards.new_zeros(self.steps._batch, dtype=torch.bool))
-        self.padding = self._padding([(), *[p[:-1] for p in ids], *[h[1:] for h in homes]], nowhere)
+        masks = masks_of(self.steps, ids, group)
+        self.padding = self.flat(padding_of(self.steps, masks, self._tail, rewards.device))
         self.terminated = _any([self.flags[path] for path in self.terminations], nowhere)
         self.ended = _any([*self.flags.values(), self.padding], nowhere)
         """Marks the steps that a flag ends, and padding."""
@@ -67,38 +72,19 @@ class Rewards:
     def _present(self, paths: list[Path]) -> list[Path]:
         return [path for path in paths if self.steps._has(path)]
 
-    def _covers(self, tensor: Tensor) -> bool:
-        """Whether a tensor has a value for each step, or for each reward or group of them."""
-        tail = self._own_tail(tensor)
-        return tail == self._tail[: len(tail)]
-
-    def _own_tail(self, tensor: Tensor) -> tuple[int, ...]:
-        """TorchRL gives its scalars a last dimension of 1."""
-        tail = tuple(tensor.shape[self._rank :])
-        while tail[-1:] == (1,):
-            tail = tail[:-1]
-        return tail
+    def _flags_in(self, home: Path) -> list[Path]:
+        return self._present([(*home, flag) for flag in FLAGS])
 
     def _flag(self, path: Path) -> Tensor:
-        if not self._covers(flag := flag_at(self.steps, path)):
+        tail = tail_of(self.steps, flag := flag_at(self.steps, path))
+        if tail != self._tail[: len(tail)]:
             expected = "a flag for each step, or for each reward"
             raise misfit(self.steps, path, expected, describe(flag))
         return self.flat(flag)
 
-    def _padding(self, homes: list[Path], nowhere: Tensor) -> Tensor:
-        masks = []
-        for path in self._present([(*home, "mask") for home in dict.fromkeys(homes)]):
-            mask = self.steps._find(path)
-            if isinstance(mask, Tensor) and self._covers(mask):
-                if mask.dtype is not torch.bool:
-                    hint = "Give its bool() if it is false in the padding, or else exclude() it"
-                    raise misfit(self.steps, path, "a boolean mask", describe(mask), hint)
-                masks.append(~self.flat(mask))
-        return _any(masks, nowhere)
-
     def flat(self, tensor: Tensor) -> Tensor:
         """A tensor of the steps, without its gradient."""
-        tail = self._own_tail(tensor)
+        tail = tail_of(self.steps, tensor)
         ones = [1] * (len(self._tail) - len(tail))
         return tensor.detach().reshape(math.prod(self.steps._batch), *tail, *ones)
 

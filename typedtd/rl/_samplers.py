@@ -6,6 +6,7 @@ each, and may come from another process.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -13,9 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._keys import NestedKey, to_path
+from .._keys import NestedKey, Path, to_path
 from .._leaves import Index
-from ._episodes import TRAJECTORY, boundary_paths, counted, flags_of, last_steps, misfit
+from ._episodes import (
+    NEXT,
+    TRAJECTORY,
+    boundary_paths,
+    counted,
+    last_steps,
+    masks_of,
+    misfit,
+    padding_of,
+    tail_of,
+    tensor_at,
+)
+from ._ledger import Ledger
 from ._ring import Ring
 from ._tree import Floats, Places, WeightTree
 
@@ -38,8 +51,8 @@ class Sampler:
     def _diverge(self) -> None:
         """Forget what has been drawn ahead, as another process has a copy of it."""
 
-    def _check_runs(self, steps: Any) -> None:
-        """Raise if rows of steps, with time last, cannot be stored end to end."""
+    def _check_runs(self, runs: Any, rows: Any) -> None:
+        """Raise if steps with time last could not be sampled, once they are flattened to rows."""
 
     def _are_spoiled(self, places: Tensor, written: int) -> bool:
         """Whether other processes' writes since the draw have spoiled the rows that were read."""
@@ -148,15 +161,20 @@ class PrioritizedSampler(_Weighted):
         self.beta: float = beta
         """It may be changed at any time, and a checkpoint holds it."""
 
+    @functools.cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(self._ring.capacity)
+
     def _weigh(self, first: int, end: int) -> None:
         self._tree.set(self._places(first, end), self._greatest)
 
     def _why_none(self) -> str:
         return "every priority is 0"
 
-    def _update(self, places: Places, priorities: Floats, written: int) -> None:
-        weights = (priorities + self._eps) ** self._alpha
+    def _update(self, places: Places, dates: Places, priorities: Floats, written: int) -> None:
         self._catch_up(written)
+        kept = self._ledger.answer(places, dates, written)
+        places, weights = places[kept], (priorities[kept] + self._eps) ** self._alpha
         self._tree.set(places, weights)
         self._greatest = float(weights.max(initial=self._greatest))
 
@@ -178,6 +196,7 @@ class PrioritizedSampler(_Weighted):
 
     def _restore(self, state: dict[str, Tensor]) -> None:
         super()._restore(state)
+        self._ledger.restart()
         self._greatest = (1 + self._eps) ** self._alpha
         if state:
             self._tree.set(np.arange(len(state["weights"])), state["weights"].numpy())
@@ -189,7 +208,8 @@ class SliceSampler(_Weighted):
     """Runs of `slice_len` consecutive steps of one trajectory, each run as likely.
 
     `sample(n)` then has the batch size `[n, slice_len]`. Trajectories are told apart as by
-    `split_trajectories`. Give the steps ids if they come from several environments or actors.
+    `split_trajectories`, and a step whose boolean "mask" is false is padding, which no slice
+    holds. Give the steps ids if they come from several environments or actors.
     """
 
     def __init__(
@@ -206,20 +226,35 @@ class SliceSampler(_Weighted):
         """A place weighs 1 if a run starts there. The new rows may complete earlier ones."""
         ring, reach = self._ring, self._length - 1
         places = self._places(max(first - reach, end - ring.capacity, 0), end)
-        ids, flags = boundary_paths(ring.rows, *self._keys)
         steps = ring.rows._at(Index((torch.from_numpy(places),), ring.rows._batch))
-        ends = np.pad(last_steps(steps, ids, flags).numpy(force=True).cumsum(), (1, 0))
+        last, padding = self._marks(steps, *boundary_paths(ring.rows, *self._keys))
+        ends = np.pad(last.numpy(force=True).cumsum(), (1, 0))
         starts = np.arange(len(places))
         is_whole = ends[np.minimum(starts + reach, len(places))] == ends[starts]
-        self._tree.set(places, is_whole.astype(np.float64))
+        self._tree.set(places, (is_whole & ~padding.numpy(force=True)).astype(np.float64))
 
-    def _check_runs(self, steps: Any) -> None:
-        ids, flags = boundary_paths(steps, *self._keys)
-        if ids or not steps._count():
-            return
-        if not flags_of(steps, flags)[..., -1].reshape(-1)[:-1].all():
+    @staticmethod
+    def _marks(steps: Any, ids: list[Path], flags: list[Path]) -> tuple[Tensor, Tensor]:
+        """The rows that the next one does not follow, and those that are padding for all agents."""
+        last = last_steps(steps, ids, flags)
+        masks = {p: mask for p, mask in masks_of(steps, ids).items() if mask.dtype is torch.bool}
+        if not masks:
+            return last, torch.zeros_like(last)
+        scalars = [steps._find(path) for path in [*flags, (NEXT, "reward")] if steps._has(path)]
+        tails = [tail_of(steps, each) for each in scalars if isinstance(each, Tensor)]
+        padding = padding_of(steps, masks, max(tails, key=len, default=()), last.device)
+        padding = padding[..., None].flatten(1).all(1)
+        return last | padding | padding.roll(-1), padding
+
+    def _check_runs(self, runs: Any, rows: Any) -> None:
+        ids, flags = boundary_paths(rows, *self._keys)
+        has_exact_ids = ids and not tensor_at(rows, ids[0]).is_floating_point()
+        if has_exact_ids and self._ring.written and not masks_of(rows, ids):
+            return  # no value can be at fault, and the first rows have settled the rest
+        last, _ = self._marks(rows, ids, flags)
+        if not ids and not last[_ends_of(runs)].all():
             hint = "Without them a slice would run from the end of one row into the next"
-            raise misfit(steps, (TRAJECTORY,), "the ids of the trajectories", "nothing", hint)
+            raise misfit(runs, (TRAJECTORY,), "the ids of the trajectories", "nothing", hint)
 
     def _why_none(self) -> str:
         return f"no trajectory in the buffer has {self._length:,} consecutive steps"
@@ -235,3 +270,10 @@ class SliceSampler(_Weighted):
     def _settings(self) -> dict[str, Any]:
         keys = [None if key is None else list(to_path(key)) for key in self._keys]
         return {"slice_len": self._length, "trajectory_key": keys[0], "done_key": keys[1]}
+
+
+def _ends_of(runs: Any) -> Any:
+    """An index of the last step of each run, among the flattened steps."""
+    if (length := runs._batch[-1]) != -1:
+        return slice(length - 1, None, length)
+    return runs._densified(torch.jagged)._data.partition.offsets[1:].cpu() - 1

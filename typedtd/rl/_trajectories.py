@@ -50,6 +50,7 @@ def split_trajectories(
 
     A trajectory is a run of steps along the batch dimension named "time", or else the last. It ends
     where its id changes, or a flag is set. Without keys, both count, wherever they usually are.
+    Flags for each agent end it where all agents end.
 
     Args:
         rollout: The steps.

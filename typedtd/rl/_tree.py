@@ -9,6 +9,7 @@ import torch
 
 _FAN = 32  # a level costs a few NumPy calls however wide it is, so there are few of them
 
+Flags = np.ndarray[Any, np.dtype[np.bool_]]
 Floats = np.ndarray[Any, np.dtype[np.float64]]
 Places = np.ndarray[Any, np.dtype[np.int64]]
 
