@@ -50,6 +50,15 @@ if hasattr(os, "register_at_fork"):  # a thread that holds it does not exist in 
     os.register_at_fork(after_in_child=lambda: setattr(_Writing, "lock", threading.RLock()))
 
 
+def _is_fixed(record: Core, adding: bool) -> bool:
+    """Whether a write goes only into dense tensors that are there. `adding`: it may add keys."""
+    data = record._data
+    if (adding and record._schema is None) or not (type(data) is dict or record._storage.is_direct):
+        return False
+    others = [entry for entry in list(data.values()) if not isinstance(entry, Tensor)]
+    return all([isinstance(entry, Core) and _is_fixed(entry, adding) for entry in others])
+
+
 def is_read_as(entry: Entry, value: Any) -> bool:
     """Whether a value is what an entry, if there is one, reads as."""
     return entry is not None and (entry is value or as_leaf(entry)._is_read_as(value))
@@ -216,11 +225,11 @@ class Writable(Core):
 
     def _write_rows(self, index: Index, rows: Any, mode: Mode) -> None:
         """Stage and run a write to rows."""
-        self._exclusively(partial(self._put_rows, index, rows, mode))
+        self._exclusively(partial(self._put_rows, index, rows, mode), mode.creating)
 
-    def _exclusively(self, stage: Callable[[], list[Step]]) -> None:
-        """Stage and run a write that may rebuild a field, and so lose another thread's rows."""
-        if is_compiling() or self._is_remote:
+    def _exclusively(self, stage: Callable[[], list[Step]], adding: bool = False) -> None:
+        """Stage and run a write that could lose another thread's, by making a field anew."""
+        if is_compiling() or self._is_remote or _is_fixed(self, adding):
             run(stage())
         else:
             with _Writing.lock:
