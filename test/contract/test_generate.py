@@ -326,3 +326,15 @@ def test_a_derived_field_is_never_read_as_an_attribute_of_records():
     assert record.depth_ is record["depth"]
     with pytest.raises(AttributeError, match=r"Write \.depth_"):
         record.depth  # noqa: B018
+
+
+def test_a_round_trip_applies_a_sources_hook_once():
+    @dataclasses.dataclass
+    class Image:
+        px: Annotated[Tensor, torch.float32, ""]
+
+        def __post_init__(self):
+            self.px = self.px / 255
+
+    record = typedtd.derive(Image, validators=False).from_instance(Image(torch.full((2,), 255.0)))
+    assert record.to_instance().px.tolist() == [1, 1]

@@ -44,7 +44,7 @@ class Calls(TorchFunctionMode):
         ("pin_memory", lambda r: r.pin_memory()),
         ("pin_memory", lambda r: r.copy().pin_memory_()),
         ("pin_memory", lambda r: r.to("meta", non_blocking_pin=True)),
-        ("record_stream", lambda r: r.record_stream(torch.Stream())),
+        ("record_stream", lambda r: r.record_stream(torch.Stream("cpu"))),
     ],
 )
 def test_ragged_offsets_go_as_the_values_do(name, call, layout):

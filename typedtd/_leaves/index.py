@@ -110,7 +110,7 @@ class Index:
         """The operation that reads the addressed rows. `live`: it copies only what it must."""
         key = self.key
         fn = self.take if self._device() else lambda tensor: tensor[key]
-        return Rebatch(fn, self.rename, self.copies and not live, bool(key))
+        return Rebatch(fn, self.rename, self.copies and not live, len(key) > 0)
 
     def over(self, batch: Shape) -> Index:
         """The same index for a nested record, whose batch may have more dimensions."""

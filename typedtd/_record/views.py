@@ -193,7 +193,7 @@ class Indexed(_Window):
 
     @property
     def ties_views(self) -> bool:  # type: ignore[override]
-        return (self._index.copies and bool(self._index.batch)) or is_indirect(self._source)
+        return (self._index.copies and len(self._index.batch) > 0) or is_indirect(self._source)
 
     def rebatched(self, record: Any, op: Rebatch) -> Any:
         """What would be a view of these rows, were they not copied when read, is live too."""

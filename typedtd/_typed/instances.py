@@ -64,6 +64,8 @@ def instance_of(record: Branch, cls: Any) -> Any:
         return cls.model_construct(**values)  # pydantic cannot apply a bound to a tensor
     late = [f.name for f in dataclasses.fields(cls) if not f.init] if form == "dataclass" else []
     instance = cls(**{name: value for name, value in values.items() if name not in late})
-    for name in values.keys() & late:
+    # A derived record's values had been through `__post_init__` already.
+    is_source = form == "dataclass" and getattr(record, "_source", None) is cls
+    for name in values if is_source else values.keys() & late:
         object.__setattr__(instance, name, values[name])
     return instance
