@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 
 
 def flip(path, at=-1, bit=0):
@@ -13,6 +14,14 @@ def flip(path, at=-1, bit=0):
         file.seek(at % status.st_size)
         file.write(bytes([byte ^ 1 << bit]))
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def limit_files_to(nbytes):
+    """Have this process's writes fail past a size, as on a full disk."""
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, resource.RLIM_INFINITY))
 
 
 def in_a_fork(target, *arguments):

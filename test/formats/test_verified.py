@@ -1,7 +1,9 @@
 """`load` verifies, and gives a record that no later change to the file can touch."""
 
 import contextlib
+import io
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +88,9 @@ def test_damage_is_refused_and_cannot_be_saved(tmp_path, name, mmap):
         lambda: record.memmap(out),
         lambda: record.to_h5(out),
         lambda: dataset(record, tmp_path / "rows"),
+        lambda: pickle.dumps(record),
+        lambda: torch.save({"nested": record[1:]}, io.BytesIO()),
+        lambda: record.to_store("never", f"unix://{tmp_path}/socket"),
     ):
         with refused(name, "clone()", error=FileFormatError):
             store()

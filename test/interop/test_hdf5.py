@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +12,14 @@ import numpy as np
 import pytest
 import tensordict
 import torch
+from harm import in_a_fork, limit_files_to
 from support import Inner, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 
-from typedtd import FileFormatError, MetaData, NonTensor, TensorDict, TypedTensorDict, fill
+from typedtd import FileFormatError, MetaData, NonTensor, Rows, TensorDict, TypedTensorDict, fill
 from typedtd._dtypes import BY_NAME
 from typedtd._record.interop.functions import from_h5
+from typedtd._record.interop.hdf5.spilling import Spilling
 
 GOLDEN = Path(__file__).parent / "golden" / "record-v1.h5"
 
@@ -199,3 +202,53 @@ def test_a_missing_library_is_named(module, path, monkeypatch):
     record = Inner(x=torch.ones(1, 2))
     with pytest.raises(ImportError, match=rf"pip install \S*{module}"):
         record.to_h5(path), record.to_pandas(), record.to_mds(out=path.parent / "mds")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork and limits")
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"fletcher32": False}])
+def test_a_full_disk(path, options):
+    def fill_up():
+        for limit in range(0, size, size // 12):
+            limit_files_to(limit)
+            with refused("File too large", error=OSError):
+                record.to_h5(path, **options)
+
+    record = TensorDict(x=torch.rand(200, 50), rest=mixed(ids_of(200)), batch_size=[200])
+    record.to_h5(path, **options)
+    size = len(before := path.read_bytes())
+    assert in_a_fork(fill_up) == 0
+    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork and limits")
+def test_a_full_disk_under_more_text_than_hdf5_caches(path):
+    def fill_up():
+        limit_files_to(1000)
+        with refused("File too large", error=OSError):
+            TensorDict(text=Rows(["abc" * 90] * 30_000), batch_size=[30_000]).to_h5(path)
+
+    assert (in_a_fork(fill_up), list(path.parent.iterdir())) == (0, [])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
+def test_an_interrupt_in_the_middle_of_a_write(path, monkeypatch):
+    def interrupting(disk, data):
+        if len(data) > 1000 and not calls:
+            calls.append(signal.raise_signal(signal.SIGINT))
+        return write(disk, data)
+
+    def save():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            TensorDict(x=torch.rand(400, 200)).to_h5(path)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    calls, write = [], Spilling.write
+    monkeypatch.setattr(Spilling, "write", interrupting)
+    assert (in_a_fork(save), list(path.parent.iterdir())) == (0, [])
+
+
+def test_an_array_that_is_written_in_parts(path, monkeypatch):
+    monkeypatch.setattr("typedtd._record.interop.hdf5.writer._SLAB", 20)
+    mixed(ids_of(9, 2)).to_h5(path, fletcher32=False)
+    assert_rows(Mixed.from_h5(path), ids_of(9, 2))

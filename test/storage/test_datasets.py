@@ -313,7 +313,8 @@ def test_python_values_are_copied_in_and_out(tmp_path, layout):
         writer.append(rows)
         rows.each[0].append(0), rows.shared.append(0)
     dataset = Lists.open(tmp_path)
-    dataset[0].shared.append(0)
+    row = dataset[0]
+    row.shared.append(0)
     assert (dataset[:].each, dataset[:].shared) == ([[1]], [2])
 
 

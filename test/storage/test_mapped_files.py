@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from harm import flip, in_a_fork
@@ -84,11 +85,11 @@ writer.append(rows[0].expand(500_000))
 """
 
 
-def test_the_end_of_a_program_closes_maps_and_writers(tmp_path):
+def test_the_end_of_a_program_closes_maps_and_commits_nothing(tmp_path):
     done = subprocess.run([sys.executable, "-c", EXITING, tmp_path], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr.count("lost 500,000 rows")) == (0, 1)
     assert (is_closed(tmp_path / "r"), typedtd.load(tmp_path / "r")["x"].tolist()) == (True, [7, 0])
-    assert len(typedtd.load(tmp_path / "d")) == 500_000
+    assert len(typedtd.TensorDict.open(tmp_path / "d")) == 0
 
 
 kept = []
@@ -119,6 +120,75 @@ def test_a_kill(path, capsys):
     with Mixed.load_memmap(path, verify=False):
         pass
     assert (is_closed(path), ids_in(path)) == (True, [7, 1, 2])
+
+
+def read_and_be_killed(path, save_first=False):
+    record = Mixed.load_memmap(path)
+    if save_first:
+        record.id[0] = 7
+        record.save(path)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+@posix
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_kill_with_nothing_written_since_the_checksums(path, capsys, saves):
+    for _ in range(2):
+        assert in_a_fork(read_and_be_killed, path, saves) == -signal.SIGTERM
+    assert ids_in(path) == ids_in(path, mmap=True) == [7 * saves, 1, 2]
+    assert main(["validate", str(path)]) == 0
+    assert "checksums match" in capsys.readouterr().out
+    with Mixed.load_memmap(path) as record:
+        record.id[1] = 8
+    assert (is_closed(path), ids_in(path)) == (True, [7 * saves, 8, 2])
+
+
+def test_a_copy_of_an_open_file_is_verified(tmp_path):
+    with Inner.zeros([3]).memmap(path := tmp_path / "r"):
+        copy = shutil.copy(path, path.with_name("copy"))
+    assert not Inner.load(copy).x.any()
+    for at, fault in [(-1, "not closed"), (copy.read_bytes().index(b"Inner"), "header fails")]:
+        flip(copy, at)
+        for read in (Inner.load, Inner.load_memmap):
+            with refused(fault, error=FileFormatError):
+                read(copy)
+        flip(copy, at)
+
+
+@pytest.mark.parametrize("alias", [lambda ids: ids.numpy(), np.asarray, lambda ids: ids.data])
+@pytest.mark.parametrize("is_early", [False, True])
+def test_writes_through_an_alias_after_the_block(tmp_path, alias, is_early):
+    with mixed(ids_of(3)).memmap(path := tmp_path / "r") as record:
+        ids = alias(record.id)[1:] if is_early else None
+    ids = ids if is_early else alias(record.id)[1:]
+    ids[0] = 7
+    assert ids_in(path) == [0, 7, 2]
+    ids[1] = 8
+    del record, ids
+    gc.collect()
+    assert (is_closed(path), ids_in(path)) == (True, [0, 7, 8])
+
+
+def test_an_array_that_has_gone_hides_no_damage(path):
+    with Mixed.load_memmap(path) as record:
+        record.id.numpy()[0] = 7
+    flip(path)
+    with refused("fails its checksum", error=FileFormatError):
+        Mixed.load(path)
+
+
+def test_a_write_that_nothing_counts_can_be_accepted(path):
+    with Mixed.load_memmap(path) as record:
+        pass
+    np.from_dlpack(record.id[1:])[0] = 7
+    os.utime(path, (0, 0))  # as the write does, unless the clock is coarse
+    del record
+    gc.collect()
+    with refused("not closed", error=FileFormatError):
+        Mixed.load(path)
+    with Mixed.load_memmap(path, verify=False):
+        pass
+    assert ids_in(path) == [0, 7, 2]
 
 
 @posix
@@ -208,14 +278,25 @@ def test_saving_a_map_to_its_own_directory(tmp_path):
 
 
 @posix
-def test_writes_to_a_map_of_a_replaced_file_are_reported(path):
-    with Mixed.load_memmap(path) as record:
-        record.id.add_(1)
-        record.clone().save(path)
-    with refused("replaced while", error=FileFormatError), Mixed.load_memmap(path) as record:
-        record.clone().save(path)
-        record.id.add_(1)
+def test_a_file_that_is_open_is_not_replaced(path):
+    record = Mixed.load_memmap(path)
+    other = record.clone()
+    for replace in (other.save, other.memmap, other.memmap_like, other.to_h5):
+        with refused("has it mapped", error=ValueError):
+            replace(path)
+    record.id.add_(1)
     assert ids_in(path) == [1, 2, 3]
+    del record
+    other.save(path)
+    assert ids_in(path) == [0, 1, 2]
+
+
+@posix
+def test_writes_to_a_map_of_a_replaced_file_are_reported(path):
+    with refused("replaced while", error=FileFormatError), Mixed.load_memmap(path) as record:
+        shutil.copy(path, path.with_name("new")).replace(path)
+        record.id.add_(1)
+    assert ids_in(path) == [0, 1, 2]
 
 
 @posix

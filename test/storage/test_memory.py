@@ -162,7 +162,8 @@ def test_what_cannot_be_mapped(tmp_path):
         Later.load_memmap(path)
     assert path.read_bytes() == before
     sent = ForkingPickler.dumps(mapped := Inner.load_memmap(path))
-    record.save(path)
+    record.save(tmp_path / "new")
+    (tmp_path / "new").replace(path)
     with refused("replaced", error=FileFormatError):
         ForkingPickler.loads(sent)
     with refused("needed", error=FileFormatError):

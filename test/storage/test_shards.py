@@ -3,23 +3,28 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from harm import flip, in_a_fork
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import Inner, Mixed, assert_rows, ids_of, mixed, refused
+from support import ROOT, Inner, Mixed, assert_rows, ids_of, mixed, refused
 from torch.utils.data import DataLoader
 
 import typedtd
 from typedtd import FileFormatError, TensorDict, TypedTensorDict, field
+from typedtd._cli import main
+from typedtd._formats.atomic import locked
 from typedtd._formats.reader import RecordFile
 from typedtd._record.datasets import shards, writing
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+GOLDEN = ROOT / "test/storage/golden"
 
 
 @pytest.fixture
@@ -163,21 +168,109 @@ def test_closing_commits_and_aborting_does_not(tmp_path):
     assert Inner.load(tmp_path).x.equal(ROWS.x)
 
 
-def test_a_writer_that_is_dropped(tmp_path):
+@pytest.fixture
+def unraised(monkeypatch):
+    errors = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda event: errors.append(str(event.exc_value)))
+    return errors
+
+
+def test_a_writer_that_is_dropped_commits_nothing_and_says_so(tmp_path, unraised):
+    appending(tmp_path).commit()
+    assert (unraised, list(tmp_path.glob(".writer*"))) == ([], [])
     appending(tmp_path)
-    assert len(Inner.open(tmp_path)) == 12
     cycle = [appending(tmp_path)]
     cycle.append(cycle)
-    with writing._locked(tmp_path):
+    with locked(tmp_path / ".lock"):
         del cycle
         gc.collect()
-    assert len(Inner.open(tmp_path)) == 24
+    assert len(Inner.open(tmp_path)) == 12
+    assert ["lost 12 rows" in error for error in unraised] == [True, True]
 
 
 @posix
-def test_a_writer_that_a_worker_leaves_open(tmp_path):
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_writer_that_a_worker_leaves_open(tmp_path, capfd, crashes):
+    def work():
+        kept.append(appending(tmp_path))
+        assert not crashes
+
     kept = [appending(tmp_path)]
-    assert in_a_fork(lambda: kept.append(appending(tmp_path))) == 0
-    assert len(typedtd.load(tmp_path)) == 12
+    assert in_a_fork(work) == crashes
+    assert len(Inner.open(tmp_path)) == 0
+    assert capfd.readouterr().err.count("lost 12 rows") == 1
     kept[0].close()
-    assert len(typedtd.load(tmp_path)) == 24
+    assert len(typedtd.load(tmp_path)) == 12
+
+
+@pytest.mark.parametrize("shard_bytes", [200, 1 << 20])
+def test_threads_share_a_writer(tmp_path, shard_bytes):
+    def work(part):
+        for count, rows in enumerate(part.split(2)):
+            writer.append(rows)
+            if count % 20 == 0:
+                writer.commit()
+
+    rows = Inner(x=ids_of(300, 2).float())
+    with Inner.writer(tmp_path, shard_bytes=shard_bytes) as writer, ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, rows.chunk(3)))
+    assert Inner.load(tmp_path).x.sort(0).values.equal(rows.x)
+
+
+@posix
+def test_a_writer_that_is_called_in_the_middle_of_a_call(tmp_path, monkeypatch):
+    def fork():
+        writer.close()
+        with refused("another process", error=ValueError):
+            writer.append(ROWS)
+
+    def interrupting(record):
+        with refused("signal handler", error=RuntimeError):
+            writer.close()
+        assert in_a_fork(fork) == 0
+        return 1
+
+    monkeypatch.setattr(writing, "_size", interrupting)
+    with Inner.writer(tmp_path) as writer:
+        writer.append(ROWS)
+    assert Inner.load(tmp_path).x.equal(ROWS.x)
+
+
+def test_a_shard_that_is_copied_over_another(tmp_path, files, size):
+    with Inner.load_memmap(files[0]):
+        assert Inner.load(tmp_path).x.equal(ROWS.x)
+    shutil.copyfile(files[2], files[1])
+    for read in (Inner.load, lambda path: Inner.open(path)[4]):
+        with refused(files[1].name, "not the shard", error=FileFormatError):
+            read(tmp_path)
+    assert main(["validate", str(tmp_path)]) == 1
+    assert Inner.load(tmp_path, verify=False)[4].x.equal(ROWS.x[8])
+    assert Inner.open(tmp_path, verify=False)[4].x.equal(ROWS.x[8])
+
+
+def test_adding_to_a_dataset_without_fingerprints(tmp_path):
+    path = shutil.copytree(GOLDEN / "dataset-v1", tmp_path / "d")
+    written(path, [mixed(ids_of(2, start=5))], Mixed)
+    assert_rows(Mixed.load(path), ids_of(7))
+
+
+def test_a_dataset_that_version_0_1_pickled(monkeypatch):
+    monkeypatch.chdir(GOLDEN)
+    dataset = pickle.loads((GOLDEN / "dataset-v1.pickle").read_bytes())
+    assert_rows(dataset[:], ids_of(5))
+    dataset.refresh()
+    assert_rows(pickle.loads(pickle.dumps(dataset))[[4, 0]], ids_of(5)[[4, 0]])
+
+
+def test_a_write_to_rows_that_have_no_name(tmp_path, files):
+    dataset = Inner.open(tmp_path)
+    with refused("give it a name"):
+        dataset[0].x = torch.ones(2)
+    with refused("give it a name"):
+        dataset[:2].zero_()
+    with refused("give it a name"):
+        dataset[[0, 1]]["x"][0] += 1
+    with refused("give it a name"):
+        dataset[:2].update(ROWS[2:4])
+    doubled = dataset[:2].mul_(2)
+    assert (doubled.x.equal(2 * ROWS.x[:2]), dataset[:].x.equal(ROWS.x)) == (True, True)

@@ -14,17 +14,17 @@ from .header import CHECKSUMS_KEY, RECORD_KEY
 from .safetensors import TensorFile
 from .unpacker import member_of
 
-_OPEN = re.compile(r"open([0-9a-f]{4})")
+_OPEN = re.compile(r"o([0-9a-f]{3})([0-9a-f]{4}|----)")
 _ABSENT = "-" * 8  # the mark of typedtd 0.1, which does not say whether the file was closed
 
 
-def open_mark(owners: int) -> str:
-    """In place of the header's checksum: so many maps for writing have not been closed."""
-    return f"open{owners:04x}"
+def open_mark(owners: int, checksum: str) -> str:
+    """Over half of the header's checksum: so many maps for writing have not been closed."""
+    return f"o{min(owners, 0xFFF):03x}{checksum[4:]}"
 
 
 def owners_in(mark: Any) -> int | None:
-    """What `open_mark` was given, or None for anything else."""
+    """The count that `open_mark` was given, or None for anything else."""
     match = _OPEN.fullmatch(mark) if isinstance(mark, str) else None
     return int(match[1], 16) if match else None
 
@@ -46,6 +46,8 @@ class Checksums:
     def __init__(self, file: TensorFile) -> None:
         self._file = file
         self._stated = self._parsed(file.metadata)
+        self.is_abandoned = False
+        """Whether it is known to be open with no map alive, so that nothing is writing to it."""
 
     def _parsed(self, metadata: dict[str, str]) -> dict[str, Any] | None:
         text, names = member_of(metadata, CHECKSUMS_KEY, str), self._file.tensors
@@ -74,7 +76,15 @@ class Checksums:
     @property
     def are_present(self) -> bool:
         """Whether there is anything to compare with."""
-        return not (self._stated is None or self._stated.get("record") == _ABSENT or self.is_open)
+        if self.is_open:
+            return self.is_abandoned
+        return self._stated is not None and self._stated.get("record") != _ABSENT
+
+    @property
+    def fingerprint(self) -> str:
+        """A checksum of the record header and of the tensors' checksums."""
+        tensors = (self._stated or {}).get("tensors")
+        return checksum_of(self._file.metadata[RECORD_KEY] + json.dumps(tensors))
 
     def names(self) -> list[str]:
         """The tensors' names, in the order of their checksums."""
@@ -85,17 +95,24 @@ class Checksums:
 
     def check_header(self) -> None:
         """Compare the record header with its checksum."""
-        metadata = self._file.metadata
-        if self.are_present and (
-            member_of(self._stated, "record", str) != checksum_of(metadata[RECORD_KEY])
+        if self._stated is None:
+            return
+        metadata, stated = self._file.metadata, member_of(self._stated, "record", str)
+        start = 4 if self.is_open else 0
+        if stated[start:] != _ABSENT[start:] and (
+            stated[start:] != checksum_of(metadata[RECORD_KEY])[start:]
             or metadata.get("format") != "pt"
         ):
             raise Damage("its header fails its checksum")
 
+    def differing(self, found: Mapping[str, int]) -> list[str]:
+        """The tensors that were found to have other checksums."""
+        stated = member_of(self._stated, "tensors", dict)
+        return [name for name in found if stated.get(name) != f"{found[name]:08x}"]
+
     def check_data(self, found: Mapping[str, int], field_of: Callable[[str], str] = str) -> None:
         """Compare the checksums that the tensors were found to have."""
-        stated = member_of(self._stated, "tensors", dict)
-        damaged = [name for name in found if stated.get(name) != f"{found[name]:08x}"]
+        damaged = self.differing(found)
         if not damaged:
             return
         if not self.reread():

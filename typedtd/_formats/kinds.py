@@ -23,8 +23,7 @@ def record_files(path: FilePath) -> Iterator[RecordFile]:
             yield file
         return
     for shard in read_manifest(path):
-        with RecordFile(shard.path_in(Path(path))) as file:
-            shard.check_rows(file.path, file.batch)
+        with shard.open_in(Path(path)) as file:
             file.check_header()
             yield file
 

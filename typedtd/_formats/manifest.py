@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +15,17 @@ from .._errors import FileFormatError, brief
 from .atomic import replacing
 from .damage import Damage, members
 from .paths import FilePath
+from .reader import RecordFile
 from .safetensors import MAX_HEADER
 
 MANIFEST = "typedtd-dataset.json"
 SHARD_NAME = re.compile(r"(?P<writer>[0-9a-f]{16})-[0-9]{6,}\.safetensors")
 _VERSION = 1
-_MOST_MEMBERS = 100  # that are looked at; it has three
+_MOST_MEMBERS = 100  # that are looked at; it has four
+_UNKNOWN = "-" * 8
+_FINGERPRINT = re.compile(rf"[0-9a-f]{{8}}|{_UNKNOWN}")
+_LISTED = {"file": str, "rows": int, "bytes": int, "writer": str}
+"""The members of an entry of `shards`, where version 0.1 refuses any other."""
 
 
 class Shard(NamedTuple):
@@ -29,6 +36,7 @@ class Shard(NamedTuple):
     bytes: int
     writer: str
     """The name that its writer was given."""
+    fingerprint: str = _UNKNOWN
 
     def path_in(self, folder: Path) -> Path:
         """Its path, once the file is known to be the one that was committed."""
@@ -41,11 +49,15 @@ class Shard(NamedTuple):
             )
         return path
 
-    def check_rows(self, path: FilePath, batch: tuple[int, ...]) -> None:
-        """Raise unless its file has the batch size that was committed."""
-        if batch[:1] != (self.rows,):
-            found = f"its batch size is {list(batch)}"
-            raise FileFormatError(f"{path}: {found}, and {self.rows} rows were committed")
+    @contextlib.contextmanager
+    def open_in(self, folder: Path) -> Iterator[RecordFile]:
+        """Its file, which has the rows that were committed. Verifying it compares the rest."""
+        with RecordFile(self.path_in(folder)) as file:
+            if file.batch[:1] != (self.rows,):
+                found = f"its batch size is {list(file.batch)}"
+                raise FileFormatError(f"{file.path}: {found}, and {self.rows} rows were committed")
+            file.committed = self.fingerprint.strip("-")
+            yield file
 
 
 def is_dataset(path: FilePath) -> bool:
@@ -59,8 +71,9 @@ def _checksum(shards: Any) -> str:
 
 def write_manifest(folder: Path, shards: list[Shard]) -> None:
     """Commit these shards, atomically."""
-    listed = [shard._asdict() for shard in shards]
+    listed = [{name: getattr(shard, name) for name in _LISTED} for shard in shards]
     document = {"typedtd_dataset": _VERSION, "shards": listed, "checksum": _checksum(listed)}
+    document["fingerprints"] = "".join([shard.fingerprint for shard in shards])
     with replacing(folder / MANIFEST) as file:
         file.write(json.dumps(document, indent=1).encode() + b"\n")
 
@@ -100,12 +113,15 @@ def _shards(document: dict[str, Any]) -> list[Shard]:
         raise Damage("it lists a shard twice")
     if document.get("checksum") != _checksum(listed):
         raise Damage("it fails its checksum")
-    return shards
+    text = document.get("fingerprints", _UNKNOWN * len(shards))
+    fits = isinstance(text, str) and len(text) == 8 * len(shards)
+    if not fits or len(found := _FINGERPRINT.findall(text)) != len(shards):
+        raise Damage("its fingerprints are damaged")
+    return [shard._replace(fingerprint=own) for shard, own in zip(shards, found, strict=True)]
 
 
 def _shard(entry: Any) -> Shard:
-    kinds = dict(zip(Shard._fields, (str, int, int, str), strict=True))
-    if not isinstance(entry, dict) or {key: type(value) for key, value in entry.items()} != kinds:
+    if not isinstance(entry, dict) or {key: type(item) for key, item in entry.items()} != _LISTED:
         raise Damage(f"the shard {brief(entry)} is damaged")
     shard = Shard(**entry)
     if not SHARD_NAME.fullmatch(shard.file):

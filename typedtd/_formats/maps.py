@@ -68,6 +68,9 @@ class BareMap:
         storage._typedtd_map = self
         return storage  # type: ignore[no-any-return]
 
+    def lend(self, array: object) -> None:
+        """Hear of a NumPy array in the map, whose writes torch does not count."""
+
     def delete_when_unused(self) -> None:
         """Remove the file when this process has done with it."""
         weakref.finalize(self, _delete, self.path, os.getpid())
@@ -172,6 +175,22 @@ class MemoryMappedTensor(Tensor):
         if mapped is None:
             raise AttributeError("this tensor is no longer in a file")
         return mapped.path
+
+    @property
+    def data(self) -> Tensor:
+        """As in torch, but writes to it are counted, so that the file's checksums follow them."""
+        return super().data if self.requires_grad else self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """An array in the file, whose checksums follow writes to it."""
+        array = super().numpy(force=force)
+        if mapped := map_of(self.untyped_storage()):
+            mapped.lend(array)
+        return array
 
     @classmethod
     def from_filename(

@@ -19,10 +19,10 @@ from .._leaves import Shape, Tree
 from .._schema import Schema
 from .checksums import Checksums
 from .damage import LARGE, Damage, parse_json
-from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
+from .header import RECORD_KEY, VERSION, VERSION_KEY
 from .paths import FilePath
 from .safetensors import Stored, TensorFile, disguise, parse_shape
-from .seal import catch_up, check_closed
+from .seal import catch_up, check_data, note_abandoned
 from .unpacker import Unpacker, Window, member_of, parse_form
 
 _OPENING = re.compile(r'\{\s*"schema":\s*(null,\s*"tree":\s*\{\s*"kind"|\{\s*")')
@@ -52,6 +52,8 @@ class RecordFile:
         self.shared_bytes: dict[str, int] = {}
         self.root: Any = None
         """The tree, as the header has it."""
+        self.committed = ""
+        """The fingerprint that a dataset's manifest has for it, if any."""
         self._checksums: Checksums | None = None
         self.owners: dict[str, Path] = {}
         try:
@@ -114,18 +116,18 @@ class RecordFile:
 
     @property
     def fingerprint(self) -> str:
-        """Its checksums, which tell it from a file of other contents."""
-        return self._file.metadata.get(CHECKSUMS_KEY, "")
+        """Eight hex digits, from its header alone, that tell it from a file of other contents."""
+        return self._checksums.fingerprint if self._checksums else "0" * 8
 
     def share(self, storage: torch.UntypedStorage) -> None:
         """Have what is read from now on be views of a writable map of the file."""
         self._file.share(storage)
 
     def check_closed(self) -> None:
-        """Refuse a file whose writer was killed while it had it mapped."""
+        """Find out whether a killed process left it open, in which case it has checksums again."""
         if self._checksums is not None:
             with self._file.explaining():
-                check_closed(self._file, self._checksums)
+                note_abandoned(self._file, self._checksums)
 
     def check_header(self) -> None:
         """Compare the header with its checksum."""
@@ -134,7 +136,7 @@ class RecordFile:
                 self._checksums.check_header()
 
     def verify(self, advance: Callable[[int], object] = int, *, keep: bool = False) -> None:
-        """Check that the file was closed, and compare it with the checksums that it has.
+        """Compare the file with the checksums that it has.
 
         With `keep`, all of it is read into memory, and `read` gives the bytes that were compared.
         """
@@ -147,7 +149,12 @@ class RecordFile:
         with self._file.explaining():
             found = self._file.checksums(advance, keep=keep) if keep or self.has_checksums else {}
             if self._checksums is not None and self.has_checksums:
-                self._checksums.check_data(found, self._field_of)
+                check_data(self._file, self._checksums, found, self._field_of)
+        if self.committed and self.committed != self.fingerprint:
+            raise self._file.error(
+                "it is not the shard that was committed under this name, or has been edited. "
+                "Restore it, or pass verify=False to read it as it is"
+            )
         if keep and not (self.has_checksums or self.is_open):
             self._file.check_unchanged()
 

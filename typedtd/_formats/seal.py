@@ -1,12 +1,14 @@
-"""Writable maps of record files, whose checksums are off for as long as any map is open.
+"""Writable maps of record files, whose checksums lag behind for as long as any map is open.
 
 An open map holds a shared lock on its file, which ends with its process. The header counts the maps
-that were opened and not closed. So a count without a lock means that a process was killed.
+that were opened and not closed. So a count without a lock means that a process was killed, and the
+tensors' checksums then tell whether anything had been written.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import json
 import mmap
@@ -17,7 +19,7 @@ import time
 import traceback
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +34,14 @@ from .ending import at_exit
 from .header import CHECKSUMS_KEY, RECORD_KEY
 from .maps import BareMap, Identity, identity_of, open_same
 from .paths import FilePath
-from .safetensors import TensorFile
+from .safetensors import TensorFile, stamp_of
 
 _START = f'"{CHECKSUMS_KEY}":"{{\\"record\\":\\"'.encode()
 _jitter = random.SystemRandom()
 
 
 class NotClosed(FileFormatError):  # noqa: N818
-    """A file has no checksums, as a process that had mapped it for writing was killed."""
+    """A file's data differs from its checksums, as a map that could write to it was not closed."""
 
 
 class Map(BareMap):
@@ -72,10 +74,14 @@ class Map(BareMap):
             self.seal.lift(verify=True)
 
     def sync(self) -> None:
-        """Write everything to the disk."""
+        """Write everything to the disk, with checksums for it, and stay as open as before."""
         self._memory.flush()
-        if self.seal is not None and not self.seal.is_lifted:
-            self.seal.close()
+        if self.seal is not None:
+            self.seal.sync()
+
+    def lend(self, array: object) -> None:
+        if self.seal is not None:
+            self.seal.lend(array)
 
     def close(self) -> None:
         """Write everything to the disk; and the checksums, if no other map is open."""
@@ -121,6 +127,9 @@ class Seal:
         self._form = len(memory), zlib.crc32(memory[: self._at])
         self._descriptor: io.FileIO | None = None
         self._witnesses = list(map(_witness, tensors))
+        self._arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._stamp: tuple[int, ...] | None = None
+        """The file's, when this map last closed it."""
         self.is_owner, self.is_lifted, self.is_temporary = is_owner, False, False
         self.note_versions()
         _seals.add(self)
@@ -135,9 +144,17 @@ class Seal:
     def note_versions(self) -> None:
         """Take the writes so far as dealt with."""
         self._versions = list(map(version_of, self._witnesses))
+        self._was_lent = bool(self._arrays)
+
+    def lend(self, array: object) -> None:
+        """Take an array, whose writes nothing counts, as written to for as long as it lives."""
+        self._arrays[id(array)], self._was_lent = array, True
+
+    def _has_new_versions(self) -> bool:
+        return self._versions != list(map(version_of, self._witnesses))
 
     def _is_written(self) -> bool:
-        return self._versions != list(map(version_of, self._witnesses))
+        return self._was_lent or self._has_new_versions()
 
     def lift(self, *, verify: bool) -> None:
         """Have the file say that it is open. Without `verify`, what it holds is accepted."""
@@ -146,10 +163,8 @@ class Seal:
         with self._reading() as file:
             checksums = Checksums(file)
             checksums.names()
-            if self.is_owner and verify:
-                check_closed(file, checksums)
-            elif self.is_owner and checksums.is_open and _is_abandoned(file, checksums):
-                self._write(open_mark(0))
+            if self.is_owner:
+                self._take_over(file, checksums, verify=verify)
             try:
                 flock(self._file, "LOCK_SH")
                 checksums.reread()
@@ -162,10 +177,29 @@ class Seal:
                 raise
         self.is_lifted = True
 
+    def _take_over(self, file: TensorFile, checksums: Checksums, *, verify: bool) -> None:
+        """Stop counting the maps of killed processes, if they wrote nothing or that is accepted."""
+        note_abandoned(file, checksums)
+        if not checksums.is_abandoned:
+            return
+        if verify:
+            checksums.check_header()
+            check_data(file, checksums, file.checksums())
+        if _is_abandoned(file, checksums):
+            self._write(open_mark(0, self._mark()))
+        checksums.is_abandoned = False
+
+    def sync(self) -> None:
+        """Have the checksums cover the writes so far, unless another map may have made some."""
+        if not self.is_lifted:
+            self.close()
+        elif self.is_owner and self._is_in_place() and owners_in(self._mark()) == 1:
+            self._write_checksums(closing=False)
+
     def close(self) -> None:
         """Write the checksums, unless the file is open elsewhere, or a map of it was killed."""
-        is_written = self._is_written()
-        if self.is_temporary or not (self.is_lifted or is_written):
+        is_written = self._has_new_versions()
+        if self.is_temporary or not (self.is_lifted or self._is_written()):
             return
         was_counted, self.is_lifted = self.is_lifted and self.is_owner, False
         self.note_versions()
@@ -175,8 +209,9 @@ class Seal:
                 self._count(-was_counted)
                 with contextlib.suppress(BlockingIOError):
                     flock(self._file, "LOCK_EX", "LOCK_NB")
-                    if not self._owners():
-                        self._write_checksums()
+                    if not owners_in(self._mark()):
+                        self._write_checksums(closing=True)
+                        self._stamp = stamp_of(os.fstat(self._file.fileno()))
             elif is_written and Path(self._path).exists():
                 raise FileFormatError(
                     f"{self._path}: it was replaced while it was mapped, so writes to the map "
@@ -191,8 +226,25 @@ class Seal:
         try:
             if self in _seals:
                 self.close()
+                self._mark_unseen_writes()
         finally:
             self.forget()
+
+    def note_damage(self) -> None:
+        """Take any change since the file was closed for damage, which must stay known as that."""
+        self._stamp = None
+
+    def _mark_unseen_writes(self) -> None:
+        """Reopen a file that has changed since it was closed, by a raw pointer or by a stranger."""
+        if self._stamp is None or self.is_temporary or not self._is_in_place():
+            return
+        if stamp_of(os.fstat(self._file.fileno())) == self._stamp:
+            return
+        with self._reading() as file:
+            checksums = Checksums(file)
+            is_changed = checksums.are_present and checksums.differing(file.checksums())
+            if is_changed and not checksums.reread():
+                self._count(1)
 
     def forget(self) -> None:
         """Leave the file as it is."""
@@ -203,7 +255,7 @@ class Seal:
         """Be a bystander, as a fork is until it writes. Its parent keeps the lock."""
         if self._descriptor is not None:
             self._descriptor.close()
-        self._descriptor, self.is_owner, self.is_lifted = None, False, False
+        self._descriptor, self._stamp, self.is_owner, self.is_lifted = None, None, False, False
         self.note_versions()
 
     def _is_in_place(self) -> bool:
@@ -222,32 +274,31 @@ class Seal:
         with contextlib.closing(file), file.explaining():
             yield file
 
-    def _owners(self) -> int | None:
+    def _mark(self) -> str:
         self._file.seek(self._at)
-        return owners_in(self._file.read(8).decode(errors="replace"))
+        return self._file.read(8).decode("ascii", errors="ignore").ljust(8, "0")
 
     def _count(self, change: int) -> None:
         with _turn_in(Path(self._path).parent):
-            before = self._owners()
-            self._write(open_mark(max((before or 0) + change, 0)))
+            before = owners_in(mark := self._mark())
+            self._write(open_mark(max((before or 0) + change, 0), mark))
         if before is None:  # the mark must reach the disk before any data does
             os.fsync(self._file.fileno())
 
-    def _write(self, text: str) -> None:
-        self._file.seek(self._at)
+    def _write(self, text: str, offset: int = 0) -> None:
+        self._file.seek(self._at + offset)
         self._file.write(text.encode())
 
-    def _write_checksums(self) -> None:
+    def _write_checksums(self, *, closing: bool) -> None:
         """The header's own comes last, so that a kill leaves the file open, and not damaged."""
         self._memory.flush()
         with self._reading() as file:
-            found, mark = file.checksums(), open_mark(0)
-            text = checksums_text(mark, {name: found[name] for name in Checksums(file).names()})
-        for part in (
-            mark + json.dumps(text).partition(mark)[2],
-            checksum_of(file.metadata[RECORD_KEY]),
-        ):
-            self._write(part)
+            found, own = file.checksums(), checksum_of(file.metadata[RECORD_KEY])
+            text = checksums_text(own, {name: found[name] for name in Checksums(file).names()})
+        self._write(json.dumps(text).partition(own)[2], len(own))
+        os.fsync(self._file.fileno())
+        if closing:
+            self._write(own)
             os.fsync(self._file.fileno())
 
 
@@ -288,19 +339,32 @@ def _is_abandoned(file: TensorFile, checksums: Checksums) -> bool:
     return checksums.is_open
 
 
-def check_closed(file: TensorFile, checksums: Checksums) -> None:
-    """Refuse a file that a map was left open on by a process that has ended."""
-    if not checksums.is_open:
-        return
-    try:
-        if _is_abandoned(file, checksums):
+def note_abandoned(file: TensorFile, checksums: Checksums) -> None:
+    """Find out whether a map was left open on a file by a process that has ended."""
+    if checksums.is_open:
+        try:
+            checksums.is_abandoned = _is_abandoned(file, checksums)
+        finally:
+            flock(file.fileno(), "LOCK_UN")
+
+
+def check_data(
+    file: TensorFile,
+    checksums: Checksums,
+    found: Mapping[str, int],
+    field_of: Callable[[str], str] = str,
+) -> None:
+    """Refuse data that differs from its checksums: as not closed if it was not, or as damaged."""
+    if checksums.is_abandoned and checksums.differing(found):
+        note_abandoned(file, checksums)  # another process may have mapped it meanwhile
+        if checksums.is_abandoned:
             raise NotClosed(
-                f"{file.path}: it was mapped for writing and not closed, so rows may be half "
-                "written. Pass verify=False to open it anyway; load_memmap(path, verify=False) "
-                "accepts what it holds, and closes it again"
+                f"{file.path}: it was mapped for writing, changed and not closed, so rows may be "
+                "half written. Pass verify=False to open it anyway; load_memmap(path, "
+                "verify=False) accepts what it holds, and closes it again"
             )
-    finally:
-        flock(file.fileno(), "LOCK_UN")
+    elif checksums.are_present:
+        checksums.check_data(found, field_of)
 
 
 _seals: set[Seal] = set()
@@ -320,6 +384,22 @@ def catch_up(path: FilePath) -> None:
 def seals_on(path: FilePath) -> list[Seal]:
     """Those of this process's maps of a file."""
     return _seals_of(identity_of(path)) if _seals else []
+
+
+def check_not_open(path: FilePath) -> None:
+    """Refuse to replace a file that this process has open, as its map would keep the old one."""
+
+    def is_open() -> bool:
+        return any([seal.is_lifted for seal in seals_on(path)])
+
+    if is_open():
+        gc.collect()  # the map may be garbage
+    if is_open():
+        raise ValueError(
+            f"{path}: this process has it mapped for writing, and replacing it would lose later "
+            "writes to the map. Save elsewhere, or close the map first: end a with block on the "
+            "record, or drop the record and its tensors"
+        )
 
 
 def _end_all() -> None:

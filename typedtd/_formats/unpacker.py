@@ -170,7 +170,9 @@ class Unpacker:
             start, stop = (0, total) if self._hollow else edges[[0, -1]].tolist()
             if not self._hollow and (start < 0 or (edges[1:] < edges[:-1]).any()):
                 raise Damage(f"the offsets of {dotted(path)} are out of order")
-            partition = Partition(edges - start if start else edges, shape)
+            # A record's clone shares its offsets, and must not depend on a mapped file.
+            is_borrowed = self._hollow or (self._lazy and not start)
+            partition = Partition(edges if is_borrowed else edges - start, shape)
             self._partitions[node["offsets"], batch] = partition, start, stop
         partition, start, stop = self._partitions[node["offsets"], batch]
         if stop > total or (first == 0 and start) or (first + count == rows and stop != total):

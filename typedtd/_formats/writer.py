@@ -21,7 +21,7 @@ from . import safetensors
 from .atomic import replacing
 from .checksums import checksum_of, checksums_text, open_mark
 from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
-from .seal import seals_on
+from .seal import check_not_open, seals_on
 
 
 def write_record(
@@ -60,8 +60,10 @@ def write_packed(
         }
     )
 
+    checksum = checksum_of(document)
+
     def metadata(checksums: dict[str, int]) -> dict[str, str]:
-        mark = checksum_of(document) if blank is None else open_mark(0)
+        mark = checksum if blank is None else open_mark(0, checksum)
         return {
             "format": "pt",
             VERSION_KEY: str(VERSION),
@@ -69,6 +71,7 @@ def write_packed(
             CHECKSUMS_KEY: checksums_text(mark, checksums),
         }
 
+    check_not_open(path)
     outdated = seals_on(path)
     with replacing(path) as file:
         safetensors.write(file, tensors, metadata, data, blank or ())

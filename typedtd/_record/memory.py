@@ -170,8 +170,8 @@ class Memory(Files, Locking):
     ) -> Self:
         """Verify a file, or take a tensordict directory, and map it so that writes reach it.
 
-        The file is open, and has no checksums, until the end of a `with` block on the record, or
-        until the record and its tensors are dropped or the process exits.
+        The file is open, and its checksums lag behind, until the end of a `with` block on the
+        record, or until the record and its tensors are dropped or the process exits.
 
         Args:
             prefix: The file, or the directory.

@@ -16,7 +16,7 @@ from .._formats.doubts import distrust, doubt
 from .._formats.maps import BareMap, identity_of, map_of
 from .._formats.reader import RecordFile
 from .._formats.safetensors import stamp_of
-from .._formats.seal import Map, NotClosed
+from .._formats.seal import Map, NotClosed, seals_on
 from .._formats.writer import Packer
 from .._leaves import Tree, as_leaf
 from .buffers import Place
@@ -115,6 +115,8 @@ def share_anyway(cls: Any, path: FilePath) -> tuple[Any, Map]:
     except NotClosed:
         return share_file(cls, path, verify=False)
     except FileFormatError as error:
+        for seal in seals_on(path):
+            seal.note_damage()
         record, mapped, _ = _shared(cls, path)
         distrust(record._tensors(), str(error))
         return record, mapped
@@ -163,8 +165,8 @@ def saved_in_place(record: Core, path: FilePath, layout: str) -> bool:
     if not (isinstance(mapped, Map) and _is_all_of(record, path, tensor.untyped_storage(), layout)):
         raise ValueError(
             f"{path}: this record is mapped from it, and differs from it in rows, keys or layout. "
-            "Replacing the file would lose later writes to the map. Save it elsewhere, or save "
-            "its clone() and map the file again"
+            "Replacing the file would lose later writes to the map. Save it elsewhere, or close "
+            "the map and then save the record's clone()"
         )
     mapped.sync()
     return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._formats.doubts import check_trusted
 from .._leaves import Entry, Leaf, Tree
 from .._leaves.dense import sending, visible
 from .._leaves.layout import Node, layout_of
@@ -20,6 +21,8 @@ class Pickling(Locking):
     _kind = "record"
 
     def _parts(self) -> dict[str, Any]:
+        if not sending.by_reference:
+            check_trusted(self)
         fields = self._schema.fields if self._schema else {}
         parts = {
             "class": None if type(self) is self._plain else type(self),

@@ -13,10 +13,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._errors import brief, plural
+from ..._errors import brief, mismatch, plural
 from ..._formats import FilePath
+from ..._formats.manifest import read_manifest
 from ..._formats.paths import local
 from ..._leaves import MetaData, Repeated, Rows, UnbatchedLeaf
+from ..._statements import Write, write_to_index
 from ..conversion import Conversion
 from ..core import Core
 from .shards import Shards
@@ -24,6 +26,7 @@ from .shards import Shards
 _Record = TypeVar("_Record")
 
 _IMMUTABLE = frozenset([str, bytes, int, float, bool, type(None)])
+_LOST = (Write.ASSIGNMENT, Write.REBINDING, Write.IN_PLACE)
 
 
 def own_values(record: Any) -> None:
@@ -57,9 +60,16 @@ class Dataset(torch.utils.data.Dataset[_Record]):
         self._shards = Shards(cls, self._folder, verify=verify, mmap=mmap)
         self.refresh()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_starts" in state:  # as version 0.1 pickled it
+            del vars(self)["_starts"], vars(self)["_open"]
+            self._shards = Shards(self._cls, self._folder, verify=True, mmap=False)
+            self._shards.take(state["_shards"])
+
     def refresh(self) -> None:
         """See the rows that have been committed since."""
-        self._shards.refresh()
+        self._shards.take(read_manifest(self._folder))
         none = np.zeros(0, np.int64)
         entries = self._shards.rows(none)._walk() if len(self) else ()  # a wrong class is refused
         self._has_unbatched = any([isinstance(entry, UnbatchedLeaf) for _, entry in entries])
@@ -76,6 +86,9 @@ class Dataset(torch.utils.data.Dataset[_Record]):
         self, index: SupportsIndex | slice | Sequence[int] | Tensor | NDArray[Any]
     ) -> _Record:
         """A row, or the rows of a slice or of a list of positions."""
+        if write_to_index() in _LOST:
+            hint = "A dataset's rows cannot be changed. To change a copy, give it a name first"
+            raise mismatch("a write that reaches a record", "one to a copy that has no name", hint)
         if isinstance(index, slice):
             return self.__getitems__(np.arange(*index.indices(len(self))))
         if isinstance(index, Sequence) or getattr(index, "ndim", None):

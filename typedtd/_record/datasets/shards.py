@@ -6,13 +6,10 @@ not mapped: a map shows whatever is written to its file, and ends the process if
 
 from __future__ import annotations
 
-import contextlib
 import io
 import mmap
 import os
 import weakref
-import zlib
-from collections.abc import Iterator
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +20,7 @@ from numpy.typing import NDArray
 
 from ..._errors import FileFormatError
 from ..._formats.damage import Damage, blaming
-from ..._formats.manifest import Shard, read_manifest
+from ..._formats.manifest import Shard
 from ..._formats.picking import Form, Picked
 from ..._formats.reader import RecordFile
 from ..._formats.safetensors import Stored, stamp_of
@@ -37,19 +34,12 @@ _CHANGED = "it has been changed since its rows were first read; open the dataset
 
 def without_rows(cls: Any, folder: Path, shard: Shard) -> Any:
     """None of a shard's rows, which tells what they are like."""
-    with _opened(folder, shard) as file:
+    with shard.open_in(folder) as file:
         file.check_header()
         picked = Picked(Form(file), file.path)
     with io.FileIO(file.path) as raw, blaming(file.path):
         picked.add(raw, file.tensors, np.zeros(0, np.int64))
     return _record(cls, picked)
-
-
-@contextlib.contextmanager
-def _opened(folder: Path, shard: Shard) -> Iterator[RecordFile]:
-    with RecordFile(shard.path_in(folder)) as file:
-        shard.check_rows(file.path, file.batch)
-        yield file
 
 
 def _record(cls: Any, picked: Picked) -> Any:
@@ -80,7 +70,7 @@ class _Header(NamedTuple):
 
 
 class Shards:
-    """The shards that had been committed at the last `refresh`."""
+    """The shards that had been committed when the manifest was last read."""
 
     def __init__(self, cls: Any, folder: Path, *, verify: bool, mmap: bool) -> None:
         self._cls, self._folder, self._verify, self._mmap = cls, folder, verify, mmap
@@ -102,9 +92,8 @@ class Shards:
     def _nbytes(self) -> int:
         return sum([shard.bytes for shard in self.listed])
 
-    def refresh(self) -> None:
-        """Read the manifest again."""
-        listed = read_manifest(self._folder)
+    def take(self, listed: list[Shard]) -> None:
+        """Give the rows of these shards from now on."""
         kept = len(self.listed) if listed[: len(self.listed)] == self.listed else 0
         seen = _table(len(listed))
         seen[:kept] = np.asarray(self._seen)[:kept]
@@ -147,7 +136,7 @@ class Shards:
         if record is None:
             if self._mmap and len(self._records) >= _MOST_MAPS:
                 self._records.pop(next(iter(self._records)), None)
-            with _opened(self._folder, self.listed[at]) as file:
+            with self.listed[at].open_in(self._folder) as file:
                 self._admit(at, file, keep=not self._mmap)
                 record = self._records[at] = whole(self._cls, file, lazy=True)
         return record
@@ -172,7 +161,7 @@ class Shards:
             raise FileFormatError(f"{header.path}: {damage}") from None
 
     def _header(self, at: int) -> _Header:
-        with _opened(self._folder, self.listed[at]) as file:
+        with self.listed[at].open_in(self._folder) as file:
             self._admit(at, file, keep=False)
             form = Form(file)
         form = self._forms.setdefault(form.key, form)
@@ -182,7 +171,7 @@ class Shards:
     def _admit(self, at: int, file: RecordFile, *, keep: bool) -> None:
         """Verify a shard, unless that has been done since its file last changed."""
         seen, state = np.asarray(self._seen)[at], _state(file.status)
-        contents = 1 + zlib.crc32(file.fingerprint.encode(errors="replace"))
+        contents = 1 + int(file.fingerprint, 16)
         if seen[1] not in (0, contents):
             raise FileFormatError(f"{file.path}: {_CHANGED}")
         prepare(file, verify=self._verify and (keep or seen[0] != state), mmap=not keep)

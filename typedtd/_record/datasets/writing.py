@@ -8,20 +8,21 @@ import secrets
 import threading
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 from typing_extensions import Self
 
-from ..._errors import Fault, FileFormatError, ValidationError, mismatch
+from ..._errors import Fault, FileFormatError, ValidationError, mismatch, plural
 from ..._formats import FilePath
 from ..._formats.atomic import locked, sync_directory
 from ..._formats.doubts import check_trusted
 from ..._formats.ending import at_exit
 from ..._formats.manifest import MANIFEST, SHARD_NAME, Shard, read_manifest, write_manifest
 from ..._formats.paths import local
+from ..._formats.reader import RecordFile
 from ..._formats.writer import Packer
 from ..._leaves import Rows
 from ..._schema import Intake
@@ -43,8 +44,8 @@ _MOST_PARTS = 256  # are held apart, as each has more overhead than a small row 
 class Writer(Generic[_Record]):
     """Appends rows, which readers see once they are committed, all together or not at all.
 
-    Closing it commits, and so do dropping it and the end of the process. An exception that ends a
-    `with` block aborts it.
+    `commit`, `close` and the end of a `with` block commit. An exception that ends the block
+    aborts. Threads may share a writer.
     """
 
     _has_begun = False
@@ -57,6 +58,7 @@ class Writer(Generic[_Record]):
         self._layout, self._shard_bytes = checked_layout(layout), shard_bytes
         self._id, self._count = secrets.token_hex(8), 0
         self._owner = os.getpid()
+        self._mutex, self._is_busy = threading.RLock(), False
         self._drafts = self._folder / f"{_DRAFTS}{self._id}"
         self._model: Any = None
         """No rows of the dataset, which new rows must be able to join."""
@@ -74,7 +76,7 @@ class Writer(Generic[_Record]):
         strangers = [entry for entry in os.listdir(folder) if not entry.startswith(".")]  # noqa: PTH208
         if strangers and not (folder / MANIFEST).exists():
             raise FileFormatError(f"{folder}: it is neither empty nor a dataset, and is left alone")
-        with _locked(folder):
+        with locked(folder / _LOCK):
             if not (folder / MANIFEST).exists():
                 write_manifest(folder, [])
                 sync_directory(folder.parent)
@@ -100,6 +102,10 @@ class Writer(Generic[_Record]):
 
         If it raises, none of them has been added.
         """
+        with self._turn():
+            self._append(rows)
+
+    def _append(self, rows: _Record) -> None:
         self._check_open()
         if not isinstance(rows, Core):
             raise mismatch(
@@ -137,11 +143,26 @@ class Writer(Generic[_Record]):
             if self._held_bytes + row_bytes > self._shard_bytes:
                 self._flush()
 
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One call at a time. A fork never waits, as the thread that had the turn is not in it."""
+        if os.getpid() != self._owner:  # both would give their shards the same names
+            raise ValueError("this writer is another process's; make one in each process")
+        with self._mutex:
+            if self._is_busy:
+                raise RuntimeError(
+                    "a signal handler or a finalizer has called this writer in the middle of "
+                    "another call; have it set a flag instead"
+                )
+            try:
+                self._is_busy = True
+                yield
+            finally:
+                self._is_busy = False
+
     def _check_open(self) -> None:
         if not self._id:
             raise ValueError("this writer has been closed")
-        if os.getpid() != self._owner:  # both would give their shards the same names
-            raise ValueError("this writer is another process's; make one in each process")
 
     def _check_joins(self, record: Any) -> None:
         empty = record[:0]._aliased(torch.detach)._moved(torch.device("cpu"))._map(torch.clone)
@@ -172,17 +193,22 @@ class Writer(Generic[_Record]):
             self._loose = 0
             file = f"{self._id}-{self._count:06}.safetensors"
             record._save(self._drafts / file, self._layout)
-            size = (self._drafts / file).stat().st_size
-            self._written.append(Shard(file, record._batch[0], size, self._name))
+            with RecordFile(self._drafts / file, outlined=False) as saved:
+                shard = Shard(file, record._batch[0], saved.size, self._name, saved.fingerprint)
+            self._written.append(shard)
             self._held, self._held_bytes, self._count = [], 0, self._count + 1
 
     def commit(self) -> None:
         """Make the rows so far durable, and visible to readers."""
-        self._check_open()
+        with self._turn():
+            self._check_open()
+            self._commit()
+
+    def _commit(self) -> None:
         self._flush()
         if not self._written:
             return
-        with _locked(self._folder):
+        with locked(self._folder / _LOCK):
             shards = self._read()
             for shard in self._written:
                 with contextlib.suppress(FileNotFoundError):  # moved by a commit that then failed
@@ -198,16 +224,21 @@ class Writer(Generic[_Record]):
     def close(self) -> None:
         """Commit, and end the writer. If the commit fails, it stays open for another try."""
         if self._is_ours():
-            self.commit()
-            self.abort()
+            with self._turn():
+                self._commit()
+                self._end()
 
     def abort(self) -> None:
         """End the writer, and drop what has not been committed."""
         if self._is_ours():
-            self._id, self._held = "", []
-            self._life.close()
-            with contextlib.suppress(OSError, FileFormatError), _locked(self._folder):
-                _sweep(self._folder, read_manifest(self._folder))
+            with self._turn():
+                self._end()
+
+    def _end(self, wait: bool = True) -> None:
+        self._id, self._held, self._written = "", [], []
+        self._life.close()
+        with contextlib.suppress(OSError, FileFormatError), locked(self._folder / _LOCK, wait):
+            _sweep(self._folder, read_manifest(self._folder))
 
     def _is_ours(self) -> bool:
         return bool(self._id) and os.getpid() == self._owner
@@ -222,40 +253,35 @@ class Writer(Generic[_Record]):
         finally:
             self.abort()
 
-    def __del__(self) -> None:
-        if not (self._has_begun and self._id):
+    def _abandon(self) -> None:
+        """Nothing tells a forgotten writer from one that an exception has left half way."""
+        if not (self._has_begun and self._is_ours()):
             return
-        if getattr(_locking, "dropped", None) is not None:
-            _locking.dropped.append(self)
-        else:
-            self.__exit__(None)
+        with self._turn():
+            rows = sum([*map(len, self._held), *[shard.rows for shard in self._written]])
+            self._end(wait=False)  # a collection may have interrupted the holder of the lock
+        if rows:
+            raise RuntimeError(
+                f"{self._folder}: a writer was never closed, and has lost {plural(rows, 'row')} "
+                "that it had not committed. Use it in a with block, or call close() or abort()"
+            )
+
+    def __del__(self) -> None:
+        self._abandon()
 
 
 _open: weakref.WeakSet[Writer[Any]] = weakref.WeakSet()
-_locking = threading.local()
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Hold a dataset's lock. A writer that is collected meanwhile would wait for it for ever."""
-    dropped = _locking.dropped = list[Writer[Any]]()
-    try:
-        with locked(folder / _LOCK):
-            yield
-    finally:
-        _locking.dropped = None
-        _close_all(dropped)
-
-
-def _close_all(writers: Iterable[Writer[Any]] = _open) -> None:
-    for writer in list(writers):
+def _abandon_all() -> None:
+    for writer in list(_open):
         try:
-            writer.__exit__(None)
-        except Exception:  # there is no caller to tell, and the others must still commit
+            writer._abandon()
+        except RuntimeError:  # there is no caller to tell
             traceback.print_exc()
 
 
-at_exit(_close_all)
+at_exit(_abandon_all)
 
 
 def _reworded(fault: Fault) -> Fault:

@@ -6,6 +6,7 @@ from typing import Any
 
 from typing_extensions import Self
 
+from ..._formats.doubts import check_trusted
 from ..core import Core, Device, to_device
 
 
@@ -38,6 +39,7 @@ class Stores(Core):
         """
         from .opening import Address, upload
 
+        check_trusted(self)
         place = None if device is None else to_device(device)
         return upload(self, Address(name, url, prefix, timeout, options), existsok, place)  # type: ignore[no-any-return]
 

@@ -15,6 +15,7 @@ from ...._formats import FilePath
 from ...._formats.atomic import replacing
 from ...._formats.doubts import check_trusted
 from ...._formats.paths import check_name
+from ...._formats.seal import check_not_open
 from ...._leaves import Branch, Ragged, Rows, Shape, Tree
 from ...._leaves.rows import map_rows
 from ...._schema import RecordSpec, Schema, spec_of
@@ -23,6 +24,9 @@ from ...core import Core
 from ..libraries import library
 from ..outgoing import each_leaf, is_text, storable, to_array
 from .layout import BITS, NOTE_KEY, VERSION, VERSION_KEY
+from .spilling import Spilling
+
+_SLAB = 1 << 24
 
 
 class _Node(NamedTuple):
@@ -37,26 +41,41 @@ def write(record: Core, path: FilePath, options: dict[str, Any]) -> None:
     if unsafe := options.keys() & {"dtype", "shape", "scaleoffset", "external"}:
         raise TypeError(f"to_h5 stores tensors as they are, so it takes no {min(unsafe)}")
     check_name(path, "hdf5")
+    check_not_open(path)
     check_trusted(record)
     record._check_deeply()
     root = _record(record, record._schema, 0)
-    with replacing(path) as draft, h5py.File(draft, "w", track_order=True) as file:
+    with (
+        replacing(path) as draft,
+        Spilling(draft.fileno()).holding_errors() as disk,
+        h5py.File(disk, "w", track_order=True) as file,
+    ):
         file.attrs[VERSION_KEY] = VERSION
-        _fill(file, root, options)
+        _fill(file, root, options, disk)
 
 
-def _fill(item: Any, node: _Node, options: dict[str, Any]) -> None:
+def _fill(item: Any, node: _Node, options: dict[str, Any], disk: Spilling) -> None:
     item.attrs[NOTE_KEY] = json.dumps(node.note, separators=(",", ":"))
     for key, child in node.content.items() if isinstance(node.content, dict) else ():
         name, data = _name(key, node.content), child.content
         if isinstance(data, dict):
             made = item.create_group(name, track_order=True)
-        else:  # HDF5 has no filters for scalars, and no chunks for empty datasets
+        elif data.ndim and data.size:
             filters = {"fletcher32": data.dtype.kind in "biufc"} | options
-            made = item.create_dataset(
-                name, data=data, **filters if data.ndim and data.size else {}
-            )
-        _fill(made, child if name == key else _Node(child.note | {"key": key}, data), options)
+            made = item.create_dataset(name, data.shape, data.dtype, **filters)
+            _copy(data, made, disk)
+        else:  # HDF5 has no filters for scalars, and no chunks for empty datasets
+            made = item.create_dataset(name, data=data)
+        _fill(made, child if name == key else _Node(child.note | {"key": key}, data), options, disk)
+
+
+def _copy(data: Any, dataset: Any, disk: Spilling) -> None:
+    """Whole chunks at a time, so that a full disk ends it before much has gone to memory."""
+    unit = dataset.chunks[0] if dataset.chunks else 1
+    step = unit * max(1, _SLAB // data[:unit].nbytes)
+    for start in range(0, len(data), step):
+        dataset[start : start + step] = data[start : start + step]
+        disk.check()
 
 
 def _name(key: str, keys: dict[str, Any]) -> str:
