@@ -94,7 +94,8 @@ class _Members(Indexed):
         source: Any = self._source
         kept = {k: v for k, v in changes.items() if source._has((k,)) and v is not REMOVE}
         others = {key: value for key, value in changes.items() if key not in kept}
-        return (super().bind(kept, mode, here) if kept else []) + source._bind(others, mode)
+        steps = super().bind(kept, mode, here) if kept else []
+        return steps + self._source._bind(others, mode)
 
 
 def giving_views(method: _Method) -> _Method:
