@@ -31,15 +31,12 @@ class Write(enum.Enum):
     AUGMENTATION = "value += x: both the read of the value, and storing it back"
 
 
-def write_to_index(is_index: bool = True) -> Write | None:
-    """For `__getitem__`: how the statement that holds the brackets writes to their result.
-
-    Without `is_index`, the same for a method and its call.
-    """
+def write_to_index(depth: int = 2, is_index: bool = True) -> Write | None:
+    """For `__getitem__`: how the statement that holds the brackets writes to their result."""
     if is_dynamo_compiling():
         return None
     try:
-        frame = sys._getframe(2)
+        frame = sys._getframe(depth)
         uses = _known[id(frame.f_code)]
     except KeyError:
         uses = _study(frame.f_code)
@@ -47,6 +44,11 @@ def write_to_index(is_index: bool = True) -> Write | None:
         return None
     use = uses.get(frame.f_lasti) if uses else None
     return use.write if use is not None and use.is_index is is_index else None
+
+
+def write_to_call() -> Write | None:
+    """The same for a method's result, from a function that the method calls."""
+    return write_to_index(4, False)
 
 
 def write_to_read() -> Write | None:
@@ -92,7 +94,7 @@ _VIEWS = _names(
     "chunk item numpy"
 )
 """Methods whose result shares memory with their record or tensor."""
-_ACCESSORS = _VIEWS | _names("data guarded __getitem__ __setitem__ __setattr__")
+_ACCESSORS = _VIEWS | _names("data __getitem__ __setitem__ __setattr__")
 _REBINDERS = _names(
     "set set_non_tensor setdefault update create_nested rename_key_ del_ pop clear append extend "
     "insert"

@@ -204,7 +204,8 @@ class Applying(Revising):
 
 def _has_rows(record: Core) -> bool:
     """Whether it holds per-row values. A lazy stack gives a function one member at a time."""
-    for entry in () if record._members else record._data.values():
+    data = record._data
+    for entry in data.values() if type(data) is dict or not record._members else ():
         if type(entry) is not Tensor and (
             _has_rows(entry) if isinstance(entry, Core) else isinstance(entry, Rows)
         ):

@@ -17,7 +17,7 @@ from .._leaves import Index, Ragged, describe
 from .._leaves.ops import Cut, narrowing, probe, selection
 from .entries import Entries
 from .joins import Joins, cat
-from .temporaries import giving_views
+from .temporaries import guarded
 
 _Record = TypeVar("_Record", bound=Joins)
 _Result = TypeVar("_Result", bound=Joins | Tensor)
@@ -28,10 +28,9 @@ class Pieces(Entries, Joins):
 
     __slots__ = ()
 
-    @giving_views
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         """The records at each position along a dimension."""
-        return self._unbound(self._dim(dim))
+        return guarded(self, self._unbound(self._dim(dim)))
 
     def _unbound(self, dim: int) -> tuple[Self, ...]:
         batches = [self._batch[:dim] + self._batch[dim + 1 :]] * self._length(dim)
@@ -53,24 +52,24 @@ class Pieces(Entries, Joins):
         record._data.can_grow = True
         return record  # type: ignore[no-any-return]
 
-    @giving_views
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of one size, of which the last may be smaller, or of the sizes given."""
         dim = self._dim(dim)
         length = self._batch[dim]
         if type(split_size) is int and split_size > 0 and type(length) is int and length > 0:
             whole, rest = divmod(length, split_size)
-            return self._cut([split_size] * whole + [rest] * (rest > 0), dim)
+            return guarded(self, self._cut([split_size] * whole + [rest] * (rest > 0), dim))
         if isinstance(split_size, float):
             raise TypeError(f"split takes numbers of rows, not the fraction {split_size}")
         size: Any = list(split_size) if isinstance(split_size, Sequence) else int(split_size)
-        return self._cut([len(part) for part in probe((length,)).split(size)], dim)  # type: ignore[no-untyped-call]
+        return guarded(self, self._cut([len(part) for part in probe((length,)).split(size)], dim))  # type: ignore[no-untyped-call]
 
-    @giving_views
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """At most `chunks` pieces, of the sizes that `torch.chunk` gives. See also `shard`."""
         dim = self._dim(dim)
-        return self._cut([len(part) for part in probe((self._batch[dim],)).chunk(chunks)], dim)
+        return guarded(
+            self, self._cut([len(part) for part in probe((self._batch[dim],)).chunk(chunks)], dim)
+        )
 
     def tensor_split(
         self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0

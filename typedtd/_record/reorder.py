@@ -11,7 +11,7 @@ from .._errors import mismatch
 from .._leaves import Rebatch, describe
 from .._leaves.ops import narrowing
 from .shapes import Shapes, to_sizes
-from .temporaries import giving_views
+from .temporaries import guarded
 
 
 class Reordering(Shapes):
@@ -25,7 +25,6 @@ class Reordering(Shapes):
             raise ValueError(f"a dimension is repeated in {dims}")
         return found
 
-    @giving_views
     def permute(self, *dims_list: int | Sequence[int], dims: Sequence[int] | None = None) -> Self:
         """A view with the batch dimensions in another order."""
         rank = len(self._batch)
@@ -34,7 +33,7 @@ class Reordering(Shapes):
             order = self._dims(order)
         if len(order) != rank:
             raise ValueError(f"{list(order)} is no order of the dimensions of {list(self._batch)}")
-        return self._permuted(order)
+        return guarded(self, self._permuted(order))
 
     def _permuted(self, order: Sequence[int]) -> Self:
         rank = len(order)
@@ -48,10 +47,9 @@ class Reordering(Shapes):
         op = Rebatch(permuted, lambda names: (*[names[at] for at in order], *names[rank:]))
         return self._rebatch(op, tuple([self._batch[at] for at in order]))
 
-    @giving_views
     def transpose(self, dim0: int, dim1: int) -> Self:
         """A view with two batch dimensions swapped."""
-        return self._swapped(dim0, dim1)
+        return guarded(self, self._swapped(dim0, dim1))
 
     def swapaxes(self, axis0: int, axis1: int) -> Self:
         """The same as `transpose`."""
@@ -66,7 +64,6 @@ class Reordering(Shapes):
         order[one], order[other] = other, one
         return self._permuted(order)
 
-    @giving_views
     def movedim(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
         """A view with batch dimensions moved to other places."""
         sources, places = self._dims(source), self._dims(destination)
@@ -75,7 +72,7 @@ class Reordering(Shapes):
         order = [dim for dim in range(len(self._batch)) if dim not in sources]
         for place, dim in sorted(zip(places, sources, strict=True)):
             order.insert(place, dim)
-        return self._permuted(order)
+        return guarded(self, self._permuted(order))
 
     def moveaxis(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
         """The same as `movedim`."""
@@ -115,10 +112,9 @@ class Reordering(Shapes):
 
         return self._rebatch(Rebatch(rolled, copies=True), batch)
 
-    @giving_views
     def narrow(self, dim: int, start: int, length: int) -> Self:
         """A view of `length` consecutive positions along a dimension."""
-        return self._rebatch(narrowing(self._dim(dim), start, length))
+        return guarded(self, self._rebatch(narrowing(self._dim(dim), start, length)))
 
     def repeat(self, *repeats: int | Sequence[int]) -> Self:
         """A copy with the whole batch repeated so many times along each dimension."""

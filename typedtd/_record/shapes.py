@@ -14,7 +14,7 @@ from typing_extensions import Self
 from .._errors import brief
 from .._leaves import Names, Rebatch, Shape, expansion
 from .core import SIZES, Core
-from .temporaries import giving_views
+from .temporaries import guarded
 
 if TYPE_CHECKING:
     from .collection import TensorCollection
@@ -60,12 +60,10 @@ class Shapes(Core):
         """The number of rows."""
         return self._count()
 
-    @giving_views
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same rows in another batch size. One size may be -1. Names are dropped."""
-        return self._reshaped(shape)
+        return guarded(self, self._reshaped(shape))
 
-    @giving_views
     def view(
         self, *shape: int | Sequence[int] | torch.dtype, size: Sequence[int] | None = None
     ) -> Self:
@@ -74,7 +72,9 @@ class Shapes(Core):
             record = self._aliased(lambda tensor: tensor.view(dtype))
             record._check_deeply()
             return record
-        return self._reshaped(shape if size is None else (*shape, size), viewing=True)
+        return guarded(
+            self, self._reshaped(shape if size is None else (*shape, size), viewing=True)
+        )
 
     def _reshaped(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
         sizes: Any = shape if shape and type(shape[0]) is int else to_sizes(shape)
@@ -83,10 +83,9 @@ class Shapes(Core):
             sizes = _resolved(to_sizes(sizes), self._batch)
         return self._rebatch(reshaping(self._batch, sizes, viewing), sizes)
 
-    @giving_views
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """Merge batch dimensions, by default all of them."""
-        return self._flattened(start_dim, end_dim)
+        return guarded(self, self._flattened(start_dim, end_dim))
 
     def _flattened(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         if not self._batch:
@@ -98,7 +97,6 @@ class Shapes(Core):
 
         return self._rebatch(Rebatch(lambda tensor: tensor.flatten(start, end), rename))
 
-    @giving_views
     def unflatten(self, dim: int, unflattened_size: Sequence[int]) -> Self:
         """Split a batch dimension into several, of which the last keeps its name."""
         dim = self._dim(dim)
@@ -107,9 +105,10 @@ class Shapes(Core):
         def rename(names: Names) -> Names:
             return names[:dim] + (None,) * (len(sizes) - 1) + names[dim:]
 
-        return self._rebatch(Rebatch(lambda tensor: torch.unflatten(tensor, dim, sizes), rename))
+        return guarded(
+            self, self._rebatch(Rebatch(lambda tensor: torch.unflatten(tensor, dim, sizes), rename))
+        )
 
-    @giving_views
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
         """Drop the batch dimensions of size 1: all of them, or those among `dim`."""
         batch = self._batch
@@ -119,12 +118,13 @@ class Shapes(Core):
         def rest(items: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple([item for at, item in enumerate(items) if at not in dims])
 
-        return self._rebatch(Rebatch(lambda tensor: tensor.squeeze(dims), rest), rest(batch))
+        return guarded(
+            self, self._rebatch(Rebatch(lambda tensor: tensor.squeeze(dims), rest), rest(batch))
+        )
 
-    @giving_views
     def unsqueeze(self, dim: int) -> Self:
         """Insert a batch dimension of size 1."""
-        return self._unsqueezed(self._dim(dim, 1))
+        return guarded(self, self._unsqueezed(self._dim(dim, 1)))
 
     def _unsqueezed(self, dim: int) -> Self:
         fn = (lambda tensor: tensor.unsqueeze(dim)) if dim else operator.itemgetter(None)

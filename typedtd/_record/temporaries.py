@@ -6,8 +6,6 @@ except in compiled code, which cannot tell the two apart.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
@@ -15,13 +13,13 @@ from torch import Tensor
 from .._compat.tracing import in_compiled_call
 from .._errors import Fault, ValidationError, mismatch
 from .._leaves import Entry, Index, Step, UnbatchedLeaf
-from .._statements import Write, write_to_index
+from .._statements import Write, write_to_call
 from .._storage import REMOVE, Changes, Here, Mode
 from .core import Core, new
 from .views import Held, Indexed, is_indirect
 from .writes import is_read_as
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+_Views = TypeVar("_Views")
 
 _KEPT = (Write.IN_PLACE_KEPT, Write.PART_IN_PLACE_KEPT)
 _ASSIGN_AT = "To write to the record, spell it record.at[index].key = value"
@@ -98,18 +96,12 @@ class _Members(Indexed):
         return steps + self._source._bind(others, mode)
 
 
-def giving_views(method: _Method) -> _Method:
-    """Have a method's views refuse, as an index's do, a rebinding that would be lost."""
-
-    @functools.wraps(method)
-    def guarded(record: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = method(record, *args, **kwargs)
-        write = write_to_index(False)
-        if write is None or write not in (Write.ASSIGNMENT, Write.REBINDING) or record._is_lazy:
-            return result
-        return tuple(map(_View.around, result)) if type(result) is tuple else _View.around(result)
-
-    return guarded  # type: ignore[return-value]
+def guarded(record: Core, views: _Views) -> _Views:
+    """A public method's result, which like an index's refuses a rebinding that would be lost."""
+    write = write_to_call()
+    if write is None or write not in (Write.ASSIGNMENT, Write.REBINDING) or record._is_lazy:
+        return views
+    return tuple(map(_View.around, views)) if type(views) is tuple else _View.around(views)  # type: ignore[return-value]
 
 
 class _Guard(Held):
