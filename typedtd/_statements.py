@@ -32,7 +32,10 @@ class Write(enum.Enum):
 
 
 def write_to_index(depth: int = 2, is_index: bool = True) -> Write | None:
-    """For `__getitem__`: how the statement that holds the brackets writes to their result."""
+    """For `__getitem__`: how the statement that holds the brackets writes to their result.
+
+    Without `is_index`, the same for a method's call, which is `depth` frames above this one.
+    """
     if is_dynamo_compiling():
         return None
     try:
@@ -44,11 +47,6 @@ def write_to_index(depth: int = 2, is_index: bool = True) -> Write | None:
         return None
     use = uses.get(frame.f_lasti) if uses else None
     return use.write if use is not None and use.is_index is is_index else None
-
-
-def write_to_call() -> Write | None:
-    """The same for a method's result, from a function that the method calls."""
-    return write_to_index(4, False)
 
 
 def write_to_read() -> Write | None:

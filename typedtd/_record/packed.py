@@ -42,7 +42,6 @@ class Block:
 
     __slots__ = (
         "_addresses",
-        "_places",
         "_typed",
         "_version",
         "buffer",
@@ -60,8 +59,6 @@ class Block:
         self.made: dict[int, Sequence[Tensor]] = {}
         """The views so far, by group."""
         self._typed: dict[torch.dtype, Tensor] = {}
-        self._places: dict[int, Any] = {}
-        """Where each group's views lay when they were made."""
         self._version: int | None = None
         self._addresses: list[int] | None = None
         """These two are quick to compare, and one changes whenever a view moves."""
@@ -87,8 +84,6 @@ class Block:
         """A group's fields, which are made on first use."""
         if group not in self.made:
             self.made[group] = self._stacked(self.layout.groups[group]).unbind()
-            if not is_compiling():
-                self._places[group] = self._where(self.made[group])
         return self.made[group]
 
     def _stacked(self, group: Group) -> Tensor:
@@ -107,14 +102,15 @@ class Block:
             version = version_of(self.buffer)
             if version is None or (version, addresses) != (self._version, self._addresses):
                 self._version, self._addresses = version, addresses
-                self.intact = all(
-                    [self._where(self.made[g]) == at for g, at in self._places.items()]
-                )
+                self.intact = all(map(self._lies_in_buffer, self.made))
         return self.intact
 
-    def _where(self, views: Sequence[Tensor]) -> Any:
-        start = self.buffer.data_ptr()
-        return [view.data_ptr() - start for view in views], [*map(Tensor.stride, views)]
+    def _lies_in_buffer(self, group: int) -> bool:
+        whole = self._stacked(self.layout.groups[group])
+        start, (step, *strides) = whole.data_ptr(), whole.stride()
+        expected = [(start + at * step * whole.itemsize, *strides) for at in range(len(whole))]
+        found = [(view.data_ptr(), *view.stride()) for view in self.made[group]]
+        return found == expected or whole.is_meta or not whole.numel()
 
     def is_tracked(self) -> bool:
         """Whether autograd follows a field, which an operation on the buffer would not."""

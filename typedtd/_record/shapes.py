@@ -166,10 +166,11 @@ class Shapes(Core):
 
 def reshaping(batch: Shape, sizes: Shape, viewing: bool) -> Rebatch:
     """The operation that gives the rows of a batch other sizes."""
-    rank, has_rows, vectors = len(batch), 0 not in batch, (*sizes, -1)
+    rank, vectors = len(batch), (*sizes, -1)
+    of_vectors = -1 if 0 in batch else rank + 1
 
     def reshaped(tensor: Tensor) -> Tensor:
-        if tensor.ndim == rank + 1 and has_rows:  # slicing a shape takes half as long as reshaping
+        if tensor.ndim == of_vectors:  # slicing a shape takes half as long as reshaping
             return tensor.view(*vectors) if viewing else tensor.reshape(*vectors)
         whole = (*sizes, *tensor.shape[rank:])
         return tensor.view(whole) if viewing else tensor.reshape(whole)

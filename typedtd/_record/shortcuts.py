@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._compat import can_fuse, foreach, is_compiling, raw_storage_of
 from .._leaves import as_leaf
-from .core import Core, new, unfit
+from .core import Core, _set, unfit
 
 _copy_all = foreach("copy_")
 _shape = attrgetter("shape")
@@ -34,11 +34,14 @@ def rows_quickly(record: Any, index: int | slice) -> Any:
     data, schema = record._data, record._schema
     if type(data) is not dict or not schema or schema.flat_size != len(data) or record._traits:
         return None
-    rows = {}
+    rows, batch = data.copy(), record._batch[1:]
     for key, tensor in data.items():
         rows[key] = view = tensor[index]
-    size = () if type(index) is int else (view.shape[0],)
-    return new(type(record), rows, size + record._batch[1:])
+    result = object.__new__(type(record))  # `new`, without the time of a call
+    _set(result, "_data", rows)
+    _set(result, "_batch", batch if type(index) is int else (view.shape[0],) + batch)
+    _set(result, "_traits", None)
+    return result
 
 
 def gather_quickly(record: Any, positions: Tensor) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._compat.tracing import in_compiled_call
 from .._errors import Fault, ValidationError, mismatch
 from .._leaves import Entry, Index, Step, UnbatchedLeaf
-from .._statements import Write, write_to_call
+from .._statements import Write, write_to_index
 from .._storage import REMOVE, Changes, Here, Mode
 from .core import Core, new
 from .views import Held, Indexed, is_indirect
@@ -98,7 +98,7 @@ class _Members(Indexed):
 
 def guarded(record: Core, views: _Views) -> _Views:
     """A public method's result, which like an index's refuses a rebinding that would be lost."""
-    write = write_to_call()
+    write = write_to_index(3, False)
     if write is None or write not in (Write.ASSIGNMENT, Write.REBINDING) or record._is_lazy:
         return views
     return tuple(map(_View.around, views)) if type(views) is tuple else _View.around(views)  # type: ignore[return-value]
