@@ -101,7 +101,10 @@ def guarded(record: Core, views: _Views) -> _Views:
     write = write_to_index(3, False)
     if write is None or write not in (Write.ASSIGNMENT, Write.REBINDING) or record._is_lazy:
         return views
-    return tuple(map(_View.around, views)) if type(views) is tuple else _View.around(views)  # type: ignore[return-value]
+    result: Any = (
+        tuple(map(_View.around, views)) if isinstance(views, tuple) else _View.around(views)
+    )
+    return result  # type: ignore[no-any-return]
 
 
 class _Guard(Held):
