@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dis
 import enum
-import functools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -117,7 +116,6 @@ _known: dict[int, dict[int, _Use]] = {}
 """For each live code object by its id, as hashing one takes long: its uses by `f_lasti`."""
 
 
-@functools.cache
 def _check_python() -> None:
     """On a Python whose bytecode is not understood, assignments would be lost without a word."""
     sample = compile("v[i][k] = v[i]; v[i:].zero_(); v[i] += 1", "<sample>", "exec")
@@ -127,7 +125,8 @@ def _check_python() -> None:
 
 
 def _study(code: CodeType) -> dict[int, _Use]:
-    _check_python()
+    if not _known:
+        _check_python()
     uses = dict(_Code(code).uses())
     weakref.finalize(code, _known.pop, id(code), None).atexit = False
     _known[id(code)] = uses

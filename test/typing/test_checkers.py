@@ -69,20 +69,15 @@ def test_the_correct_lines_run(importable):
 
 
 def test_the_mistakes_are_real(importable):
-    """Each raises at run time, but for assignments to temporaries, which change nothing."""
+    """Each raises at run time."""
     lines = (CASES / "mistakes.py").read_text().splitlines()
     namespace = runpy.run_path(str(CASES / "mistakes.py"))
-    step = namespace["step"]
-    for (name, number), match in MISTAKES.items():
+    for name, number in MISTAKES:
         if name != "mistakes.py":
             continue
         statement = compile(textwrap.dedent(lines[number - 1]), name, "exec")
-        if match[2] == "typedtd-temporary":
-            exec(statement, {**namespace, "obs": step.obs + 1, "action": step.action + 1})
-            assert not step.any()
-        else:
-            with pytest.raises((TypeError, KeyError, AttributeError, RuntimeError)):
-                exec(statement, dict(namespace))
+        with pytest.raises((TypeError, KeyError, AttributeError, RuntimeError)):
+            exec(statement, dict(namespace))
 
 
 def test_there_are_enough_cases():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -100,7 +98,6 @@ def _is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-@functools.cache
 def _range(dtype: torch.dtype) -> tuple[float, float]:
     if _is_inexact(dtype):
         return torch.finfo(dtype).min, torch.finfo(dtype).max

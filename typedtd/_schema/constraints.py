@@ -333,12 +333,12 @@ def _constant(numbers: Any, like: Tensor) -> Tensor:
     """Kept on an accelerator, as a graph that is being captured cannot copy from the host."""
     if like.is_cpu or like.is_meta or is_compiling():
         return like.new_tensor(numbers)
-    return _kept_constant(numbers, like.dtype, like.device)
+    if (key := (numbers, like.dtype, like.device)) not in _constants:
+        _constants[key] = like.new_tensor(numbers)
+    return _constants[key]
 
 
-@functools.cache  # never evicted: a captured graph holds the address
-def _kept_constant(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(numbers, dtype=dtype, device=device)
+_constants: dict[Any, Tensor] = {}  # never evicted: a captured graph holds their addresses
 
 
 @run_while_tracing

@@ -72,7 +72,7 @@ def check_not_temporary(target: nodes.MemberExpr | nodes.IndexExpr, api: Any) ->
         if isinstance(expr, nodes.IndexExpr) and not paths_of(type_of(expr.index, checker)):
             # `record[0].a += x` works on the view's own tensor, and is no AssignmentStmt.
             if _is_basic(expr.index, checker) and _assigned_to(target, checker.tree):
-                message = "This assigns to a temporary record, and is lost. Index with .at[...]"
+                message = "This assigns to a temporary record, and raises. Index with .at[...]"
                 checker.fail(message, target, code=codes.TEMPORARY)
             return
         expr = base

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 import torch
@@ -71,6 +71,7 @@ class DatedPlaces(Tensor):
         return format(self.as_subclass(Tensor), spec)
 
 
+@final
 class DatedPlace(int):
     """One place, likewise."""
 

@@ -139,7 +139,7 @@ def more_methods() -> None:
 
 def temporaries() -> None:
     step[0].obs = obs[1]  # plugin typedtd-temporary
-    step[1:]["action"] = action[1:]  # plugin typedtd-temporary
+    step[1:]["action"] = action[:-1]  # plugin typedtd-temporary
     step[:1].next.reward = ones[:1]  # plugin typedtd-temporary
     step.select("obs")[0]["obs"] = obs[1]  # plugin typedtd-temporary
 

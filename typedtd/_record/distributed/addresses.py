@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import ctypes
-import functools
 import ipaddress
 import os
 import socket
@@ -18,16 +17,14 @@ Ends: TypeAlias = tuple[Address, Address]
 _SocketAddress = ctypes.c_ubyte * 128
 
 
-class _Attributes(ctypes.Structure):
-    """The start of UCX's `ucp_ep_attr_t`. `field_mask` says which members it may fill."""
-
-    _fields_ = (
-        ("field_mask", ctypes.c_uint64),
-        ("name", ctypes.c_char * 32),
-        ("local", _SocketAddress),
-        ("remote", _SocketAddress),
-    )
-
+# The start of UCX's `ucp_ep_attr_t`. `field_mask` says which members it may fill.
+_MEMBERS: Any = (
+    ("field_mask", ctypes.c_uint64),
+    ("name", ctypes.c_char * 32),
+    ("local", _SocketAddress),
+    ("remote", _SocketAddress),
+)
+_Attributes: Any = type("_Attributes", (ctypes.Structure,), {"_fields_": _MEMBERS})
 
 _BOTH_ADDRESSES = 0b110
 
@@ -35,14 +32,14 @@ _noted = contextvars.ContextVar[Ends | None]("ends", default=None)
 """UCXX greets a peer and calls the listener's function in one task."""
 
 
-@functools.cache
 def note_addresses() -> None:
     """Have listeners look at each peer before they greet it, while it must still be waiting.
 
     One that has been greeted may send its records and go, and then has no address.
     """
     module: Any = sys.modules.get("ucxx._lib_async.listener")
-    if (greet := getattr(module, "exchange_peer_info", None)) is None:
+    greet = getattr(module, "exchange_peer_info", None)
+    if greet is None or greet.__module__ == __name__:
         return
 
     async def noting(endpoint: Any, *args: Any, **kwargs: Any) -> Any:

@@ -44,7 +44,8 @@ class Client:
             import redis
         except ImportError as error:
             raise missing_extra("redis", error) from None
-        self._address, self._errors = address, redis.exceptions
+        self._address = address
+        self._errors: Any = redis.exceptions
         self.failures = (redis.RedisError, OSError)
         """The errors that a request raises."""
         self._named = self._node = _connected(address)
