@@ -139,7 +139,8 @@ def gather(
 class Speller:
     """Offers the nearest of some names, in a time that does not grow with their number."""
 
-    _NEIGHBOURS = 16  # on each side
+    _FEW = 32  # names, which are all compared
+    _NEIGHBOURS = 2  # on each side
     _LONGEST = 100
 
     def __init__(self, known: Iterable[str]) -> None:
@@ -149,13 +150,18 @@ class Speller:
 
     def suggest(self, name: object, cutoff: float = 0.6) -> str:
         """A question that offers the nearest name, or nothing."""
-        given, shortlist = str(name).casefold()[: self._LONGEST], set()
-        for step, names in self._sorted.items():
-            start = min(bisect.bisect(names, given[::step]), len(names) - self._NEIGHBOURS)
-            start = max(start - self._NEIGHBOURS, 0)
-            shortlist |= {near[::step] for near in names[start : start + 2 * self._NEIGHBOURS]}
+        given = str(name).casefold()[: self._LONGEST]
+        shortlist = self._names if len(self._names) <= self._FEW else self._neighbours(given)
         near = difflib.get_close_matches(given, shortlist, 1, cutoff)
         return f"Did you mean {self._names[near[0]]!r}?" if near else ""
+
+    def _neighbours(self, given: str) -> set[str]:
+        found: set[str] = set()
+        for step, names in self._sorted.items():
+            at = bisect.bisect(names, given[::step])
+            near = names[max(at - self._NEIGHBOURS, 0) : at + self._NEIGHBOURS]
+            found |= {name[::step] for name in near}
+        return found
 
 
 def suggest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str:
