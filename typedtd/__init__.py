@@ -15,8 +15,39 @@ _HOMES = {
 
 # mypy imports this package on its way to the plugin, and must not wait for torch.
 if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
-    from ._dtypes import Complex, Floating, Integer
-    from ._errors import (
+    from ._api.collection import TensorCollection, TensorDict
+    from ._api.deriving import derive
+    from ._api.display import get_printoptions, set_printoptions
+    from ._api.features import PackLayout
+    from ._api.functions import (
+        collate,
+        default_is_leaf,
+        dense_stack_tds,
+        from_any,
+        from_dict,
+        from_h5,
+        from_namedtuple,
+        from_pandas,
+        from_pytree,
+        from_struct_array,
+        from_tuple,
+        fromkeys,
+        group_by,
+        is_leaf_nontensor,
+        is_tensor_collection,
+        load,
+        load_memmap,
+        make_tensordict,
+        memmap,
+        merge_tensordicts,
+        pad,
+        save,
+    )
+    from ._api.store_class import TensorDictStore
+    from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
+    from ._api.typed import TypedTensorDict, schema_of
+    from ._base.dtypes import Complex, Floating, Integer
+    from ._base.errors import (
         Fault,
         FileFormatError,
         LockedError,
@@ -25,8 +56,14 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         StoreError,
         ValidationError,
     )
-    from ._formats.maps import MemoryMappedTensor
-    from ._keys import KEY_SEPARATOR, NestedKey, unravel_key, unravel_key_list, unravel_key_to_tuple
+    from ._base.keys import (
+        KEY_SEPARATOR,
+        NestedKey,
+        unravel_key,
+        unravel_key_list,
+        unravel_key_to_tuple,
+    )
+    from ._io.maps import MemoryMappedTensor
     from ._leaves import (
         MetaData,
         NonTensor,
@@ -37,36 +74,10 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         is_non_tensor,
     )
     from ._leaves import restore as _restore  # noqa: F401 (pickles name it)
-    from ._record import TensorCollection, TensorDict, cat, load, stack
+    from ._record import cat, stack
     from ._record.casts import is_bool, is_floating, is_inexact, is_integer
-    from ._record.display import get_printoptions, set_printoptions
-    from ._record.functions import (
-        collate,
-        default_is_leaf,
-        dense_stack_tds,
-        from_any,
-        from_dict,
-        from_namedtuple,
-        from_pytree,
-        from_struct_array,
-        from_tuple,
-        fromkeys,
-        group_by,
-        is_leaf_nontensor,
-        is_tensor_collection,
-        load_memmap,
-        make_tensordict,
-        memmap,
-        merge_tensordicts,
-        pad,
-        save,
-    )
-    from ._record.interop.functions import from_h5, from_pandas
     from ._record.joins import lazy_stack, maybe_dense_stack
-    from ._record.lazy import LazyStackedTensorDict
-    from ._record.packing import PackLayout
     from ._record.padding import pad_sequence, unpad_sequence
-    from ._record.store.alias import TensorDictStore
     from ._schema import (
         FieldInfo,
         Finite,
@@ -78,8 +89,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         migration,
         validator,
     )
-    from ._typed import TypedTensorDict, derive, schema_of
-    from ._typed.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
+    from ._storage.lazy.record import LazyStackedTensorDict
     from .testing import assert_close
 
     TensorDictBase = TensorCollection
@@ -88,8 +98,8 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     """tensordict's other name for `assert_close`."""
 
     if TYPE_CHECKING:
-        from ._record.distributed.checkpoint import Checkpointed
-        from ._record.distributed.pipe import TensorDictPipe
+        from ._distributed.checkpoint import Checkpointed
+        from ._distributed.pipe import TensorDictPipe
         from .nn import (
             TensorClassModuleBase,
             TensorClassModuleWrapper,

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from ._errors import brief, dotted, missing_extra, plural
+from ._api.collection import TensorCollection
+from ._api.typed import TypedTensorDict
+from ._base.errors import brief, dotted, missing_extra, plural
 from ._leaves import Branch, Entry, as_leaf, describe
-from ._record import TensorCollection
-from ._typed import TypedTensorDict
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -112,7 +112,7 @@ def records(
         fields: Strategies for fields; for a per-row field, of one row's value.
     """
     try:
-        from ._strategies import record_strategy
+        from ._schema.strategies import record_strategy
     except ImportError as error:
         raise missing_extra("hypothesis", error) from error
     return record_strategy(cls, batch_size, dims or {}, fields)  # type: ignore[no-any-return]

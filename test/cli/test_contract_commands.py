@@ -10,7 +10,7 @@ import torch
 from support import ROOT, Mixed, assert_rows, ids_of, mixed, refused
 
 import typedtd
-from typedtd._formats import reader
+from typedtd._io.recordfile import reader
 
 HEAD = """
 from typing import Annotated

@@ -19,8 +19,10 @@ from torch import Tensor
 import typedtd
 from schemas.rl import EnvInfo, Step
 from typedtd import FileFormatError, NonTensor, TypedTensorDict, fill
-from typedtd._data import arrow_files, csv_files, json_files
-from typedtd._data.cells import guarded, unguarded
+from typedtd._io.formats import arrow as arrow_files
+from typedtd._io.formats import csv as csv_files
+from typedtd._io.formats import json as json_files
+from typedtd._io.formats.cells import guarded, unguarded
 from typedtd.testing import assert_close
 
 ROW_FORMATS = ["json", "jsonl", "csv", "tsv", "parquet", "arrow"]

@@ -27,10 +27,10 @@ from typedtd import (
     lazy_stack,
     stack,
 )
-from typedtd._formats import wire
-from typedtd._record.distributed.groups import Group
-from typedtd._record.distributed.messages import encode
-from typedtd._record.distributed.transfers import Work
+from typedtd._distributed import wire
+from typedtd._distributed.groups import Group
+from typedtd._distributed.messages import encode
+from typedtd._distributed.transfers import Work
 
 storages = pytest.mark.parametrize("storage", BUILDERS)
 

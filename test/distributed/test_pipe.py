@@ -13,8 +13,8 @@ from servers import free_port
 from support import Inner, Mixed, assert_rows, ids_of, mixed, plain, refused
 
 from typedtd import MessageError, TensorDict, TensorDictPipe
-from typedtd._record.distributed import admission
-from typedtd._record.distributed.messages import encode
+from typedtd._distributed import admission
+from typedtd._distributed.messages import encode
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import torch
 from support import Mixed, assert_rows, ids_of, mixed, plain, refused
 
 from typedtd import MessageError, MetaData, TensorDict
-from typedtd._formats import wire
-from typedtd._record.distributed.messages import Reception, decode, encode
+from typedtd._distributed import wire
+from typedtd._distributed.messages import Reception, decode, encode
 
 GOLDEN = Path(__file__).parent / "golden"
 

@@ -278,7 +278,7 @@ def test_files_and_pickles_of_an_earlier_class(tmp_path, monkeypatch):
 
 
 def test_golden_file():
-    loaded = Mixed.load(ROOT / "test/storage/golden/rows-v1.safetensors", verify=True)
+    loaded = Mixed.load(ROOT / "test/io/golden/rows-v1.safetensors", verify=True)
     assert loaded.layout == "rows"
     assert_rows(loaded, ids_of(2, 3))
     with torch.serialization.safe_globals([Mixed, Inner]):

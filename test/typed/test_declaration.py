@@ -33,7 +33,7 @@ from typedtd import (
     schema_of,
     validator,
 )
-from typedtd._reserved import RESERVED
+from typedtd._base.reserved import RESERVED
 
 T = TypeVar("T")
 NO_DEFAULT = object()

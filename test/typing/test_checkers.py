@@ -99,7 +99,7 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     if sys.version_info < (3, 11):  # an enum's `__new__` is not that of its first base
         hidden.append(r"typedtd\.nn\._interaction\.\w+\.__new__")
     if sys.version_info >= (3, 13):  # mypy takes this metaclass itself for a dataclass
-        hidden.append("typedtd._typed.tensorclass._ClassMeta.__replace__")
+        hidden.append("typedtd._api.tensorclass._ClassMeta.__replace__")
     (tmp_path / "hidden").write_text("\n".join(hidden))
     # mypy's own parser refuses `x[(*a, b)]` on Python 3.10, where it is valid.
     ini = f"[mypy]\nnative_parser = {sys.version_info >= (3, 11)}\n"

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._api.typed import schema_of
 from .._contract import Change, changes, locked_migrations, migrations_of
 from .._contract.changes import key_of, pairs_of
 from .._schema import RecordSpec, Schema
-from .._typed import schema_of
 from .report import Finding
 from .targets import snapshot_at
 

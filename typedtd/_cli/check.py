@@ -7,9 +7,9 @@ import glob
 from pathlib import Path
 from typing import Any
 
+from .._api.typed import schema_of
+from .._base.errors import FileFormatError, plural
 from .._contract import is_snapshot
-from .._errors import FileFormatError, plural
-from .._typed import schema_of
 from .against import since
 from .breaks import differences, finding, has_errors, has_new_version, orphan
 from .outcome import CannotRun, Exit

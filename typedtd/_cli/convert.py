@@ -6,12 +6,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from .._data import Source, write_chunks
-from .._data.writing import ROW_FORMATS
-from .._errors import ValidationError, plural
-from .._formats.kinds import format_of
-from .._formats.paths import BY_SUFFIX, local
-from .._record import TensorDict
+from .._api.collection import TensorDict
+from .._base.errors import ValidationError, plural
+from .._io.kinds import format_of
+from .._io.paths import BY_SUFFIX, local
+from .._io.reading import Source
+from .._io.writing import ROW_FORMATS, write_chunks
 from .outcome import CannotRun, Exit, progress
 from .targets import find_class
 

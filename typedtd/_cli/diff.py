@@ -6,10 +6,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from .._api.typed import schema_of
+from .._base.errors import plural
 from .._contract import changes, is_snapshot
-from .._data import schema_beside, stored_schema
-from .._errors import plural
-from .._typed import schema_of
+from .._io.inference import stored_schema
+from .._io.reading import schema_beside
 from .outcome import Exit
 from .report import Finding, add_format, report
 from .targets import find_class, is_target, snapshot_at

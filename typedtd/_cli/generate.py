@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .._api.typed import schema_of
 from .._contract import is_snapshot, source_of, unheld
-from .._formats.atomic import replacing
+from .._io.atomic import replacing
 from .._schema import SchemaInfo
-from .._typed import schema_of
 from .._values.structures import validators_of
 from .outcome import CannotRun, Exit
 from .targets import find_class, snapshot_at

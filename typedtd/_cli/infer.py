@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import keyword
 
-from .._data import infer_schema
+from .._io.inference import infer_schema
 from .generate import add_out, emit
 from .outcome import CannotRun, Exit
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from .._errors import brief, dotted, plural
-from .._formats.kinds import format_of, record_files
-from .._formats.manifest import read_manifest
-from .._formats.reader import RecordFile
-from .._keys import Path
+from .._api.functions import load
+from .._base.errors import brief, dotted, plural
+from .._base.keys import Path
+from .._io.datasets.manifest import read_manifest
+from .._io.kinds import format_of, record_files
+from .._io.recordfile.reader import RecordFile
 from .._leaves import Branch, describe
-from .._record import load
 from .outcome import Exit, each_file
 
 

@@ -6,9 +6,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from .._api.typed import schema_of
 from .._contract import is_snapshot, migrations_of, snapshot_text
-from .._formats.atomic import replacing
-from .._typed import schema_of
+from .._io.atomic import replacing
 from .breaks import differences, has_errors
 from .outcome import CannotRun, Exit
 from .project import add_targets, classes_and_folder

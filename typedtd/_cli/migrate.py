@@ -6,8 +6,8 @@ import argparse
 from typing import Any
 
 from .._contract import migrations_of
-from .._data import stored_schema
-from .._data.chunks import VERSION_HINT
+from .._io.chunks import VERSION_HINT
+from .._io.inference import stored_schema
 from .._values.typedata import class_name
 from .convert import add_arguments, rewrite
 from .outcome import CannotRun, Exit

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .._errors import FileFormatError, SchemaError, ValidationError
+from .._base.errors import FileFormatError, SchemaError, ValidationError
 
 _LIBRARY = Path(__file__).parents[1]
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._errors import brief, suggest
-from .._formats.text import read_text
-from .._typed import TypedTensorDict
+from .._api.typed import TypedTensorDict
+from .._base.errors import brief, suggest
+from .._io.text import read_text
 from .._values.typedata import class_name
 from .outcome import CannotRun
 from .targets import find_classes

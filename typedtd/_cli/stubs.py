@@ -6,9 +6,9 @@ import argparse
 from pathlib import Path
 from types import ModuleType
 
-from .._errors import plural
-from .._formats.atomic import replacing
-from .._formats.paths import local
+from .._base.errors import plural
+from .._io.atomic import replacing
+from .._io.paths import local
 from .._stubs import HEADER, stub_of
 from .outcome import CannotRun, Exit
 from .targets import import_module, module_name, split_target, with_submodules

@@ -12,10 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .._api.deriving import derive
+from .._api.typed import TypedTensorDict, schema_of
+from .._base.errors import FileFormatError, SchemaError, suggest
 from .._contract import build_class, is_snapshot, read_snapshot, unheld
-from .._errors import FileFormatError, SchemaError, suggest
-from .._formats.paths import local
-from .._typed import TypedTensorDict, derive, schema_of
+from .._io.paths import local
 from .._values.structures import form_of
 from .outcome import CannotRun, explain
 

@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .._data import Source
-from .._errors import Fault, ValidationError, plural
-from .._formats.kinds import format_of
-from .._formats.paths import local
-from .._formats.reader import RecordFile
-from .._record import Core, TensorDict
-from .._record.validating import validate_file
+from .._api.collection import TensorDict
+from .._base.errors import Fault, ValidationError, plural
+from .._io.kinds import format_of
+from .._io.paths import local
+from .._io.reading import Source
+from .._io.recordfile.reader import RecordFile
+from .._io.validating import validate_file
+from .._record import Record
 from .._typed.migrations import needs_migration
 from .outcome import CannotRun, Exit, each_file, progress
 from .targets import find_class, is_target
@@ -74,7 +75,7 @@ def faults_of(cls: Any, path: str) -> tuple[list[Fault], str]:
     return [], plural(source.rows, "row") + ", once migrated" * (source.kind == "safetensors")
 
 
-def _validate(cls: type[Core], path: str) -> Exit:
+def _validate(cls: type[Record], path: str) -> Exit:
     faults, facts = faults_of(cls, path)
     if faults:
         print(f"{path}: {ValidationError(faults, cls.__name__)}")

@@ -13,14 +13,14 @@ from typing import Annotated, Any, Literal, NamedTuple
 from torch import Tensor
 from typing_extensions import NotRequired, TypedDict
 
-from .._dtypes import BY_NAME, Complex, Floating, Integer
-from .._errors import brief
+from .._api.collection import TensorCollection, TensorDict
+from .._api.typed import TypedTensorDict
+from .._base.dtypes import BY_NAME, Complex, Floating, Integer
+from .._base.errors import brief
+from .._base.shapes import is_ragged, parse_dims
 from .._leaves import MetaData, NonTensor
-from .._record import TensorCollection, TensorDict
 from .._schema import UNSET, Finite, OneHot, Options, Unbatched, fill
 from .._schema.bounds import ORDERED, to_bound
-from .._shapes import is_ragged, parse_dims
-from .._typed import TypedTensorDict
 from .._typed.builder import RecordMeta
 from .._values import bounds
 from .._values.codec import decode

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .._dtypes import Family
-from .._errors import dotted
-from .._shapes import Dims, align, is_name, is_ragged, parse_dims
+from .._base.dtypes import Family
+from .._base.errors import dotted
+from .._base.shapes import Dims, align, is_name, is_ragged, parse_dims
 from .._values.codec import decode
 from .build import DTYPES
 from .limits import implies, limits_text

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._errors import FileFormatError, brief
-from .._formats.text import read_text
+from .._api.typed import schema_of
+from .._base.errors import FileFormatError, brief
+from .._io.text import read_text
 from .._schema import RecordSpec
-from .._typed import schema_of
 from .._values.typedata import class_name
 from .build import build_class
 

@@ -13,7 +13,7 @@ import tokenize
 from collections import defaultdict
 from typing import Any
 
-from .._dtypes import Family
+from .._base.dtypes import Family
 from .._values.bounds import CLASS_NAMES
 from .._values.codec import decode
 from .._values.typedata import NAMED

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import FileFormatError, mismatch
+from .._base.errors import FileFormatError, mismatch
 from .index import Index
 from .ops import Cut, Join, Names, Rebatch, Reduction, Shape
 from .steps import Step
@@ -274,7 +274,7 @@ class Branch(Leaf):
 class Tree(Branch):
     """Entries on their way from a file, or from another record, into a record class."""
 
-    __slots__ = ("batched", "names", "ragged", "riders", "unset", "version")
+    __slots__ = ("batched", "names", "ragged", "undeclared", "unset", "version")
 
     def __init__(
         self,
@@ -282,7 +282,7 @@ class Tree(Branch):
         batch: Shape | None,
         names: Names | None = None,
         *,
-        riders: Collection[str] = (),
+        undeclared: Collection[str] = (),
         unset: Collection[str] = (),
         version: int = 0,
         ragged: Shape | None = None,
@@ -292,7 +292,7 @@ class Tree(Branch):
         self.batched = batch is not None
         """False where the source has no notion of a batch, as in a file of weights."""
         self.names = names
-        self.riders = riders
+        self.undeclared = undeclared
         """Keys that the class need not declare."""
         self.unset = unset
         """Optional fields that were left out on purpose, and so take no default."""

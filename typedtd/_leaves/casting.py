@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._compat import assert_in_graph, is_compiling, run_while_tracing
-from .._compat.tracing import unwrapped
-from .._dtypes import dtype_name, integer_range
-from .._errors import ValidationError, brief, mismatch
+from .._base.dtypes import dtype_name, integer_range
+from .._base.errors import ValidationError, brief, mismatch
+from .._base.torch import assert_in_graph, is_compiling, run_while_tracing
+from .._base.tracing import unwrapped
 from .ops import bad_rows
 
 _CASTS = {

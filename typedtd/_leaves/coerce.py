@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._errors import ValidationError, mismatch
+from .._base.errors import ValidationError, mismatch
 from .base import Entry, Leaf
 from .dense import NUMBERS, as_leaf, describe, innermost, to_tensor
 from .nontensor import NonTensorData, Repeated

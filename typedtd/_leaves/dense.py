@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, shares_memory, view_base
-from .._dtypes import dtype_name, holds
-from .._errors import ValidationError, brief, mismatch
+from .._base.dtypes import dtype_name, holds
+from .._base.errors import ValidationError, brief, mismatch
+from .._base.torch import is_compiling, shares_memory, view_base
 from .base import Entry, Leaf
 from .casting import cast_for_write
 from .index import Index

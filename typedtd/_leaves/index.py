@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import ValidationError, brief, mismatch
+from .._base.errors import ValidationError, brief, mismatch
 from .._values import same_value
 from .ops import Names, Rebatch, Shape, probe
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._keys import Path
+from .._base.keys import Path
 from .ops import Names, Shape
 from .spares import Spares
 
@@ -19,7 +19,7 @@ UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """A buffer has the widest of these that its rows are aligned to, as it is quicker to copy."""
 
 
-class Column(NamedTuple):
+class PackedField(NamedTuple):
     """A dense field in the buffer."""
 
     dtype: torch.dtype
@@ -27,51 +27,54 @@ class Column(NamedTuple):
     """After the outermost record's batch."""
 
 
-class Node(NamedTuple):
+class PackedRecord(NamedTuple):
     """A record's structure."""
 
     cls: Any
     version: int
-    riders: tuple[str, ...]
+    undeclared: tuple[str, ...]
     unset: tuple[str, ...]
     extra: Shape
     """Its batch dimensions after the outermost record's."""
     names: Names
     """Those dimensions' names."""
-    items: tuple[tuple[str, Column | Node | None], ...]
+    items: tuple[tuple[str, PackedField | PackedRecord | None], ...]
     """None stands for an entry that is not in the buffer."""
 
-    def walk(self, path: Path = ()) -> Iterator[tuple[Path, Node, Column | Node | None]]:
+    def walk(
+        self, path: Path = ()
+    ) -> Iterator[tuple[Path, PackedRecord, PackedField | PackedRecord | None]]:
         """Each item at any depth, after its path and its record."""
         for key, item in self.items:
             yield (*path, key), self, item
-            if isinstance(item, Node):
+            if isinstance(item, PackedRecord):
                 yield from item.walk((*path, key))
 
     def to_data(self, plain: type) -> tuple[Any, ...]:
         """As plain tuples, for a pickle, with None for the class `plain`."""
         items = [
-            (k, i.to_data(plain) if isinstance(i, Node) else i and tuple(i)) for k, i in self.items
+            (k, i.to_data(plain) if isinstance(i, PackedRecord) else i and tuple(i))
+            for k, i in self.items
         ]
         return (None if self.cls is plain else self.cls, *self[1:-1], tuple(items))
 
     @staticmethod
     def from_data(data: Any, plain: type) -> Any:
         """The inverse of `to_data`."""
-        if data is None or len(data) == len(Column._fields):
-            return data and Column(*data)
+        if data is None or len(data) == len(PackedField._fields):
+            return data and PackedField(*data)
         cls, *facts, items = data
-        return Node._make(
-            [cls or plain, *facts, tuple([(k, Node.from_data(i, plain)) for k, i in items])]
+        return PackedRecord._make(
+            [cls or plain, *facts, tuple([(k, PackedRecord.from_data(i, plain)) for k, i in items])]
         )
 
 
-class Group:
+class FieldGroup:
     """Adjacent fields of one dtype and shape, which are viewed together."""
 
     __slots__ = ("_count", "_first", "_shape", "_size", "_strides", "dtype")
 
-    def __init__(self, column: Column, offset: int, count: int) -> None:
+    def __init__(self, column: PackedField, offset: int, count: int) -> None:
         """`offset` is in bytes from the start of the row."""
         self.dtype, self._shape = column
         self._first, self._count = offset // column.dtype.itemsize, (count,)
@@ -94,24 +97,24 @@ class Group:
         return tuple([step * unit // itemsize for step in buffer.stride()[:-1]]) + self._strides
 
 
-class Layout:
+class RowLayout:
     """The widest items come first, so that all are aligned with no gaps between them."""
 
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: PackedRecord) -> None:
         self.root = root
         walked = list(root.walk())
         columns = sorted(
-            [(item, path) for path, _, item in walked if isinstance(item, Column)],
+            [(item, path) for path, _, item in walked if isinstance(item, PackedField)],
             key=lambda pair: (-pair[0].dtype.itemsize, str(pair[0].dtype), pair[0].shape, pair[1]),
         )
-        self.groups: list[Group] = []
+        self.groups: list[FieldGroup] = []
         self.places: dict[Path, tuple[int, int]] = {}
         """Each field's group, and its position there."""
         self.offsets: dict[Path, int] = {}
         end = 0
         for column, members in itertools.groupby(columns, lambda pair: pair[0]):
             paths = [path for _, path in members]
-            group = Group(column, end, len(paths))
+            group = FieldGroup(column, end, len(paths))
             for at, path in enumerate(paths):
                 self.places[path], self.offsets[path] = (len(self.groups), at), end
                 end += math.prod(column.shape) * column.dtype.itemsize
@@ -120,18 +123,22 @@ class Layout:
         self.unit = UNITS[min(alignment, 8)]
         self.width = (end + -end % alignment) // self.unit.itemsize
         """Of a row, in units."""
-        self.nodes = {(): root} | {p: item for p, _, item in walked if isinstance(item, Node)}
+        self.nodes = {(): root} | {
+            p: item for p, _, item in walked if isinstance(item, PackedRecord)
+        }
         self.keys = {path: dict(node.items) for path, node in self.nodes.items()}
         self.siblings: dict[tuple[Path, int], list[tuple[str, int]]] = {}
         """For a record and a group, the keys that the record has there, with their positions."""
         for path, (group_index, at) in self.places.items():
             self.siblings.setdefault((path[:-1], group_index), []).append((path[-1], at))
-        self.order = [self.places[path] for path, _, item in walked if isinstance(item, Column)]
+        self.order = [
+            self.places[path] for path, _, item in walked if isinstance(item, PackedField)
+        ]
         """The places, in the order of the keys."""
         self.flat = {
             path
             for path, items in self.keys.items()
-            if all([isinstance(item, Column) for item in items.values()])
+            if all([isinstance(item, PackedField) for item in items.values()])
         }
         """The records that have only columns."""
         schemas = [node.cls._schema for node in self.nodes.values() if node.cls._schema]
@@ -144,9 +151,9 @@ class Layout:
         self.spares = Spares()
 
 
-_interned = functools.lru_cache(maxsize=1024)(Layout)
+_interned = functools.lru_cache(maxsize=1024)(RowLayout)
 
 
-def layout_of(root: Node) -> Layout:
+def layout_of(root: PackedRecord) -> RowLayout:
     """One object for each structure, so that comparing two takes no time."""
     return _interned(root)

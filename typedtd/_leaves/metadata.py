@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling
-from .._errors import brief, mismatch
+from .._base.errors import brief, mismatch
+from .._base.torch import is_compiling
 from .._values import ANY, ValueType, copied, same_value, value_type
 from .._values.copying import is_editable
 from .base import Entry, Leaf

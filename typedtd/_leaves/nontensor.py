@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch import Tensor
 
-from .._errors import brief, mismatch
+from .._base.errors import brief, mismatch
 from .._values import ANY, ValueType
 from .base import Entry, Leaf
 from .dense import describe

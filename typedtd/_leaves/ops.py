@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._errors import FIRST_ROWS, Fault, ValidationError, mismatch
+from .._base.errors import FIRST_ROWS, Fault, ValidationError, mismatch
 
 Shape: TypeAlias = tuple[int, ...]
 Names: TypeAlias = tuple[str | None, ...]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import shares_memory
-from .._compat.tracing import can_read
+from .._base.torch import shares_memory
+from .._base.tracing import can_read
 from .ops import Rebatch, Shape, Transfer, bad_rows, positions
 
 

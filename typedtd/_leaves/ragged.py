@@ -11,11 +11,11 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, ragged_dim, shares_memory, version_of
-from .._compat.tracing import stated_longest
-from .._dtypes import dtype_name
-from .._errors import mismatch
-from .._statements import write_to_read
+from .._base.dtypes import dtype_name
+from .._base.errors import mismatch
+from .._base.statements import write_to_read
+from .._base.torch import is_compiling, ragged_dim, shares_memory, version_of
+from .._base.tracing import stated_longest
 from .base import Entry, Leaf
 from .casting import cast_for_write
 from .dense import (

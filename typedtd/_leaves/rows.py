@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeAlias, TypeVar, Union, overload
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling, shares_memory
-from .._errors import ValidationError, brief, dotted, mismatch
+from .._base.errors import ValidationError, brief, dotted, mismatch
+from .._base.torch import is_compiling, shares_memory
 from .._values import ANY, ValueType, copied_each, same_value
 from .base import Entry, Leaf
 from .dense import describe, disagreement

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._compat import can_fuse, is_compiling, shares_memory, storage_of
+from .._base.torch import can_fuse, is_compiling, shares_memory, storage_of
 
 Step: TypeAlias = Callable[[], object]
 _Writers: TypeAlias = Callable[[Tensor], int]

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import (
+from .._base.errors import mismatch
+from .._base.torch import (
     assert_in_graph,
     is_compiling,
     shares_memory,
@@ -16,7 +17,6 @@ from .._compat import (
     tree_map_only,
     without_subclasses,
 )
-from .._errors import mismatch
 from .._values import same_value
 from .base import Entry, Leaf
 from .dense import Dense, as_tensor, conform, describe, disagreement

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from .._compat import is_compiling
-from .._compat.tracing import can_read
-from .._errors import mismatch
+from .._base.errors import mismatch
+from .._base.torch import is_compiling
+from .._base.tracing import can_read
 from .base import Entry, Leaf
 from .ops import Shape
 from .ragged import Ragged

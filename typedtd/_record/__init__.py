@@ -1,18 +1,49 @@
-"""The record: a few primitives, and families of methods built on them."""
+"""The engine: a record, and the primitives on which every operation is written.
 
-from . import jagged, lazy, torch_functions  # noqa: F401 (they register themselves)
-from .collection import TensorCollection, TensorDict
-from .core import Core
-from .functions import load
+It knows no file, server or public class.
+"""
+
 from .joins import cat, stack
-from .views import Live
+from .record import (
+    BatchSize,
+    Device,
+    R,
+    Record,
+    Traits,
+    as_tree,
+    batch_of,
+    entries_of,
+    new,
+    shared_start,
+    to_batch,
+    to_device,
+    to_names,
+    traits_of,
+)
+from .storage import REMOVE, Changes, Here, Mode, Storage
+from .writes import BINDING
 
 __all__ = [
-    "Core",
-    "Live",
-    "TensorCollection",
-    "TensorDict",
+    "BINDING",
+    "REMOVE",
+    "BatchSize",
+    "Changes",
+    "Device",
+    "Here",
+    "Mode",
+    "R",
+    "Record",
+    "Storage",
+    "Traits",
+    "as_tree",
+    "batch_of",
     "cat",
-    "load",
+    "entries_of",
+    "new",
+    "shared_start",
     "stack",
+    "to_batch",
+    "to_device",
+    "to_names",
+    "traits_of",
 ]

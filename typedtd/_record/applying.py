@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 from typing_extensions import Self
 
-from .._compat import is_compiling
-from .._errors import Fault, ValidationError, mismatch, under
-from .._keys import Path, from_path
+from .._base.errors import Fault, ValidationError, mismatch, under
+from .._base.keys import Path, from_path
+from .._base.torch import is_compiling
 from .._leaves import Entry, Index, Leaf, Rows, Shape, as_leaf, describe, run
 from .._schema import UNSET
-from .core import BatchSize, Core, Device, holds_values, new, to_batch
+from .record import BatchSize, Device, Record, holds_values, new, to_batch
 from .revising import Revising
 from .row_moves import keeping_rows
 from .writes import BINDING
 
 if TYPE_CHECKING:
-    from .collection import TensorCollection
+    from .._api.collection import TensorCollection
 
 
 class Call(NamedTuple):
@@ -136,7 +136,7 @@ class Applying(Revising):
     ) -> dict[str, Entry]:
         """The results by key. Nested ones are records of size `batch`, or without it writes."""
         for other in others:
-            if not isinstance(other, Core):
+            if not isinstance(other, Record):
                 raise mismatch(self._describe(), describe(other))
             if call.default is UNSET and other._data.keys() != self._data.keys():
                 self._check_present_in(other)
@@ -157,7 +157,7 @@ class Applying(Revising):
                 results[key] = result
         return results
 
-    def _check_present_in(self, other: Core) -> None:
+    def _check_present_in(self, other: Record) -> None:
         lacking = [k for k, e in self._data.items() if k not in other._data and holds_values(e)]
         if lacking:
             expected, found = "the key in both operands", "it only in the first"
@@ -177,7 +177,7 @@ class Applying(Revising):
             return call.fn(entry)
         here = (*path, key)
         if isinstance(entry, Applying) and not call.on_nested:
-            theirs = others and [other._data.get(key, self._plain()) for other in others]
+            theirs = others and [other._data.get(key, self._classes.plain()) for other in others]
             if batch is None:
                 return _Steps(entry._apply_in_place(call, theirs, here))
             child = entry._applied(call, theirs, here, batch + entry._batch[len(self._batch) :])
@@ -202,12 +202,12 @@ class Applying(Revising):
         return record
 
 
-def _has_rows(record: Core) -> bool:
+def _has_rows(record: Record) -> bool:
     """Whether it holds per-row values. A lazy stack gives a function one member at a time."""
     data = record._data
     for entry in data.values() if type(data) is dict or not record._members else ():
         if type(entry) is not Tensor and (
-            _has_rows(entry) if isinstance(entry, Core) else isinstance(entry, Rows)
+            _has_rows(entry) if isinstance(entry, Record) else isinstance(entry, Rows)
         ):
             return True
     return False
@@ -233,4 +233,4 @@ def _called(call: Call, path: Path, leaf: Leaf, theirs: list[Any]) -> Entry:
         return call.fn(*([call.key(path)] if call.key else []), tensor, *others)
 
     given = [entry for entry in theirs if entry is not UNSET]
-    return fn(leaf, *given) if isinstance(leaf, Core) else leaf._apply(fn, given)
+    return fn(leaf, *given) if isinstance(leaf, Record) else leaf._apply(fn, given)

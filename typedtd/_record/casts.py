@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._dtypes import dtype_name
-from .._errors import Fault, ValidationError, under
-from .._keys import Path
+from .._base.dtypes import dtype_name
+from .._base.errors import Fault, ValidationError, under
+from .._base.keys import Path
 from .._leaves import as_leaf
 from .._leaves.dense import as_tensor
-from .core import Core, new
+from .record import Record, new
 
 CastFilter: TypeAlias = Callable[[Path, Tensor], bool] | None
 """Picks, by path and tensor, the tensors to cast."""
-Cast: TypeAlias = tuple[Core, int, list[Fault]]
+Cast: TypeAlias = tuple[Record, int, list[Fault]]
 """A result, how many fields were cast, and the fields that refused."""
 
 # These parse their arguments quicker than `to` does.
@@ -30,7 +30,7 @@ _METHODS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Casting(Core):
+class Casting(Record):
     """The cast primitive."""
 
     __slots__ = ()
@@ -73,13 +73,13 @@ class Casting(Core):
         return record._rechecked(), cast, refused
 
 
-def _is_all_new(record: Core, source: Core) -> bool:
+def _is_all_new(record: Record, source: Record) -> bool:
     """A quick yes for the commonest result, which shares nothing."""
     if type(record._data) is not dict or type(source._data) is not dict:
         return False
     for entry, old in zip(record._data.values(), source._data.values(), strict=True):
         if entry is old or not (
-            type(entry) is Tensor or (isinstance(entry, Core) and _is_all_new(entry, old))
+            type(entry) is Tensor or (isinstance(entry, Record) and _is_all_new(entry, old))
         ):
             return False
     return True

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import ValidationError, dotted, mismatch, under
-from .._keys import NestedKey, Patch, Path, nest, to_path
+from .._base.errors import ValidationError, dotted, mismatch, under
+from .._base.keys import NestedKey, Patch, Path, nest, to_path
+from .._base.statements import Write, write_to_read
 from .._leaves import Entry, Index, Leaf, NonTensorData, Step, as_leaf, describe, is_non_tensor, run
 from .._schema import UNSET
-from .._statements import Write, write_to_read
-from .._storage import REMOVE, Changes
 from .._values.copying import copied, is_editable
-from .core import Core, entries_of, holds_values, new
-from .shortcuts import peek, set_quickly, update_quickly
+from .fast import peek, set_quickly, update_quickly
+from .record import Record, entries_of, holds_values, new
+from .storage import REMOVE, Changes
 from .writes import BINDING, Writable
 
 if TYPE_CHECKING:
-    from .collection import TensorCollection, TensorDict
+    from .._api.collection import TensorCollection, TensorDict
 
     _Source: TypeAlias = Mapping[Any, Any] | TensorCollection
 
@@ -75,7 +75,7 @@ class Entries(Writable):
                 is_guarded = is_editable(value)
         # `record.x += y` changes x before it is stored back, which may be refused.
         if is_guarded and write_to_read() is Write.AUGMENTATION:
-            return value._map(Tensor.clone) if isinstance(value, Core) else copied(value)
+            return value._map(Tensor.clone) if isinstance(value, Record) else copied(value)
         return value
 
     def _stored_path(self, path: Path) -> Path:
@@ -266,10 +266,10 @@ class Entries(Writable):
         usual = not (clone or inplace or values) and keys_to_update is None
         if usual and update_quickly(self, source):
             return self
-        if update_batch_size and isinstance(source, Core) and source._batch != self._batch:
+        if update_batch_size and isinstance(source, Record) and source._batch != self._batch:
             self._check_resizable(source._batch)
             kept = {key: entry for key, entry in self._data.items() if key not in source._data}
-            resized = self._plain(kept, source._batch, self._device, source._names)
+            resized = self._classes.plain(kept, source._batch, self._device, source._names)
             return self._become(
                 resized.update(source, clone, keys_to_update=keys_to_update, **values)
             )
@@ -297,7 +297,7 @@ class Entries(Writable):
             raise mismatch(f"batch size {list(self._batch)}", str(list(batch)), hint)
         self._check_unlocked(["batch_size"])
 
-    def _become(self, other: Core) -> Self:
+    def _become(self, other: Record) -> Self:
         """Take the entries, batch size and names of a new plain record."""
         if type(self._data) is not dict:
             self._storage.abandon()
@@ -305,7 +305,7 @@ class Entries(Writable):
         self._change_traits(names=other._names)
         return self
 
-    def _receive(self, result: Core, replacing: bool) -> Self:
+    def _receive(self, result: Record, replacing: bool) -> Self:
         """Hold a result, as for `out=`: copied in, or with `replacing`, in place of all else."""
         if not replacing:
             if result._batch != self._batch:
@@ -346,7 +346,7 @@ class Entries(Writable):
         for name, value in changes.items():
             rests, child = groups.get(self._key(name)), self._data.get(self._key(name))
             if rests and all(rests):
-                child = child if isinstance(child, Entries) else self._plain()
+                child = child if isinstance(child, Entries) else self._classes.plain()
                 kept[name] = child._only(entries_of(value), rests)
             elif rests:
                 kept[name] = value
@@ -377,7 +377,7 @@ class Entries(Writable):
         for name, value in changes.items():
             key = self._key(name)
             merges = isinstance(value, Mapping) or (
-                isinstance(value, Core) and (typed_too or value._schema is None)
+                isinstance(value, Record) and (typed_too or value._schema is None)
             )
             if merges and key in self._data and self._is_record(key):
                 merged[name] = Patch(self._data[key]._merging(entries_of(value), typed_too))
@@ -389,7 +389,7 @@ class Entries(Writable):
             key = self._key(name)
             if key not in self._data:
                 missing[name] = value
-            elif isinstance(value, (Mapping, Core)) and self._is_record(key):
+            elif isinstance(value, (Mapping, Record)) and self._is_record(key):
                 existing[name], rest = self._data[key]._split_by_presence(entries_of(value))
                 if rest:
                     missing[name] = Patch(rest)
@@ -403,7 +403,7 @@ class Entries(Writable):
         if not self._has(path):
             return self._value_at(path, True) if default is UNSET else default
         value = self._value_at(path, True)
-        value = value._dense() if isinstance(value, Core) and value._is_remote else value
+        value = value._dense() if isinstance(value, Record) and value._is_remote else value
         self._remove([path])
         return value
 
@@ -498,7 +498,7 @@ class Entries(Writable):
                     raise self._missing(name)
             elif not rest:
                 whole.append(name)
-            elif isinstance(source[name], Core):
+            elif isinstance(source[name], Record):
                 inner.setdefault(name, []).append(rest)
             elif strict and keeping:
                 self._owner(path)
@@ -509,7 +509,7 @@ class Entries(Writable):
             if (
                 type(entry) is not Tensor
                 and isinstance(entry, Leaf)
-                and (keeping or name not in inner or not isinstance(entry, Core))
+                and (keeping or name not in inner or not isinstance(entry, Record))
             ):
                 data[name] = entry._shallow()
         for name, rests in inner.items():
@@ -517,7 +517,7 @@ class Entries(Writable):
                 (child := source[name]._kept(rests, keeping, strict))._data or not keeping
             ):
                 data[name] = child
-        return new(self._plain, data, self._batch, self._traits and self._derived_traits())
+        return new(self._classes.plain, data, self._batch, self._traits and self._derived_traits())
 
 
 def _given(source: Any, values: Changes) -> Changes:

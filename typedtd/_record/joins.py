@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import Fault, ValidationError, gather, mismatch
+from .._base.errors import Fault, ValidationError, gather, mismatch
 from .._leaves import Entry, Join, Shape, as_leaf, describe
 from .._leaves.dense import disagreement
 from .._schema import Schema, Scope, TensorSpec
-from .core import Core, Traits, new, read, traits_of
+from .record import Record, Traits, new, read, traits_of
 
 _Record = TypeVar("_Record", bound="Joins")
 
 
-class Joins(Core):
+class Joins(Record):
     """Records join if they have one class and the same keys. Their metadata must agree."""
 
     __slots__ = ()
@@ -119,7 +119,7 @@ def _key_faults(stores: list[Any]) -> list[Fault]:
     return faults
 
 
-def _joined_traits(parts: Sequence[Core], op: Join) -> Traits | None:
+def _joined_traits(parts: Sequence[Record], op: Join) -> Traits | None:
     for part in parts:
         if part._traits is not None:
             break
@@ -169,9 +169,9 @@ def lazy_stack(
     The result is a `LazyStackedTensorDict`, and if the records have one typed class, of that too.
     """
     members = list(input)
-    if not members or not isinstance(members[0], Core):
+    if not members or not isinstance(members[0], Record):
         raise TypeError("a lazy stack needs at least one record")
-    record = Core._stacked(members, members[0]._dim(dim, 1), None)
+    record = Record._classes.lazy._from_members(members, members[0]._dim(dim, 1), None)
     record._data.can_grow = True
     if stack_dim_name is not None:
         names, at = list(record._all_names()), record._data.dim

@@ -8,8 +8,8 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .._errors import LockedError
-from .core import Core
+from .._base.errors import LockedError
+from .record import Record
 
 
 class Bracket:
@@ -20,7 +20,7 @@ class Bracket:
         raise NotImplementedError
 
 
-class Locking(Core):
+class Locking(Record):
     """`lock_` and `unlock_` also work in a `with` statement, which restores the state before."""
 
     __slots__ = ()
@@ -56,7 +56,7 @@ class Locking(Core):
         undos = self._traits.undos if self._traits else ()
         self._change_traits(undos=(*undos[:-1], undo))
 
-    def _holders(self, but: Core | None) -> tuple[weakref.ref[Core], ...]:
+    def _holders(self, but: Record | None) -> tuple[weakref.ref[Record], ...]:
         holders = self._traits.holders if self._traits else ()
         return tuple([ref for ref in holders if ref() is not None and ref() is not but])
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import mismatch
+from .._api.arithmetic import matched
+from .._base.errors import mismatch
 from .._leaves import Entry, Index, Join, Leaf, as_leaf, describe, run
 from .._leaves.dense import from_number
 from .._leaves.ops import broadcasts, positions
-from .arithmetic import matched
-from .core import Core, holds_values, new, unsupported
 from .entries import Entries
 from .pointwise import Pointwise
+from .record import Record, holds_values, new, unsupported
 from .writes import BINDING
 
 if TYPE_CHECKING:
-    from .collection import TensorCollection
+    from .._api.collection import TensorCollection
 
 
 class Masking(Pointwise, Entries):
@@ -62,29 +62,29 @@ class Masking(Pointwise, Entries):
             update_batch_size: Let a plain `out` take the result's batch size and entries.
         """
         record = self
-        if pad is not None and isinstance(other, Core):
+        if pad is not None and isinstance(other, Record):
             record, other = (
                 matched(self, other, pad, promoting=False),
                 matched(other, self, pad, promoting=False),
             )
-        if isinstance(other, Core):
+        if isinstance(other, Record):
             record = record._widened([other])
         result = record._where(_checked(condition), other)
         return result if out is None else out._receive(result, update_batch_size)  # type: ignore[return-value]
 
     def _where(self, condition: Tensor, other: Any) -> Self:
-        [other] = self._lined_up([other]) if isinstance(other, Core) else [other]
+        [other] = self._lined_up([other]) if isinstance(other, Record) else [other]
         rank = len(self._batch)
         head = (*condition.shape[:rank], *[1] * (rank - condition.ndim))
         if not broadcasts(head, self._batch):
             raise mismatch(f"a mask that starts with {list(self._batch)}", describe(condition))
 
         def choose(key: str, entry: Entry) -> Entry:
-            theirs = other._data.get(key, entry) if isinstance(other, Core) else other
+            theirs = other._data.get(key, entry) if isinstance(other, Record) else other
             try:
                 if isinstance(entry, Masking):
                     return entry._where(condition, theirs)
-                return self._chosen(condition, as_leaf(entry), theirs, isinstance(other, Core))
+                return self._chosen(condition, as_leaf(entry), theirs, isinstance(other, Record))
             except RuntimeError as error:
                 raise unsupported(entry, error) from error
 
@@ -114,15 +114,15 @@ class Masking(Pointwise, Entries):
         return leaf._with_payload(torch.where(mask, payload, theirs))
 
 
-def _has_uneven(record: Core) -> bool:
+def _has_uneven(record: Record) -> bool:
     """Whether it is or holds a lazy stack whose members differ, which one dict cannot fill."""
     return any([as_leaf(entry)._kind == "uneven" for _, entry in record._walk()])
 
 
-def _filling(record: Core, value: complex) -> dict[str, Any]:
+def _filling(record: Record, value: complex) -> dict[str, Any]:
     """A number for every tensor that has rows."""
     return {
-        key: _filling(entry, value) if isinstance(entry, Core) else value
+        key: _filling(entry, value) if isinstance(entry, Record) else value
         for key, entry in record._data.items()
         if holds_values(entry) and as_leaf(entry)._extent() is not None
     }

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import Fault, ValidationError, gather, mismatch, under
-from .._keys import NestedKey, Path, nest, to_path
+from .._api.creation import Creation, filled_with
+from .._base.errors import Fault, ValidationError, gather, mismatch, under
+from .._base.keys import NestedKey, Path, nest, to_path
 from .._leaves import Entry, Index, Ragged, describe
 from .._leaves.partition import Partition
-from .._schema import Intake, RaggedSpec, RecordSpec
-from .core import Core, as_tree, holds_values, new
-from .creation import Creation, filled_with
+from .._schema import RaggedSpec, RecordSpec, ValidationOptions
 from .joins import cat, stack
+from .record import Record, as_tree, holds_values, new
 from .rekeying import Rekeying
 from .shapes import Shapes
 
 if TYPE_CHECKING:
-    from .collection import TensorCollection, TensorDict
+    from .._api.collection import TensorCollection, TensorDict
 
 _Into = TypeVar("_Into", bound="TensorCollection")
 MaskKey = NestedKey | Mapping[NestedKey, NestedKey]
@@ -125,7 +125,7 @@ class Padding(Creation, Rekeying, Shapes):
             return child
 
         data = gather(self._data.items(), padded, type(self).__name__)
-        return new(self._plain, data, self._batch, self._derived_traits()), partitions
+        return new(self._classes.plain, data, self._batch, self._derived_traits()), partitions
 
     @overload
     def unpad(self, mask_key: NestedKey, *keys: NestedKey, into: None = None) -> TensorDict: ...
@@ -143,7 +143,9 @@ class Padding(Creation, Rekeying, Shapes):
         record = self._without(self._with_emptied([to_path(mask_key)]), False)._copy(plain=True)
         partition = Partition.of(mask.sum(-1))
         if mask.ndim == rank > 1 and not keys:
-            return converted(self._ragged(record[mask], partition, self._names), into)
+            return converted(
+                self._classes.jagged._from_flat(record[mask], partition, self._names), into
+            )
         declared = _ragged_specs(into._schema if into else None)
         paths = [self._stored_path(to_path(key)) for key in keys] or [
             path for path in declared if record._has(path)
@@ -169,7 +171,7 @@ def converted(record: Any, into: Any) -> Any:
     """A plain result as the class that the caller asked for, if any."""
     if into is None:
         return record
-    result = into._adopt(as_tree(record), record._batch, Intake())
+    result = into._adopt(as_tree(record), record._batch, ValidationOptions())
     return result if record._device is None else result._moved(record._device)
 
 
@@ -231,7 +233,7 @@ def unpad_sequence(
 ) -> list[TensorDict]:
     """The inverse of `pad_sequence`, given its masks' key, if not "masks", or one mask for all."""
     if isinstance(mask, Tensor):
-        masks = padded._plain.fromkeys(
+        masks = padded._classes.plain.fromkeys(
             [p for p, e in padded._walk() if isinstance(e, Tensor)], mask
         )
         masks, rest = masks._resized(padded._batch[:1]), padded
@@ -253,7 +255,7 @@ def _unpadded(row: Any, masks: Any, dim: int) -> Any:
         return row._rebatch(Index.parse(kept(masks._tensors()[0], dim), row._batch).rebatch())
     for key, mask in masks._data.items():
         entry = row._data[key]
-        is_record = isinstance(entry, Core)
+        is_record = isinstance(entry, Record)
         row[key] = _unpadded(entry, mask, dim) if is_record else entry[kept(mask, dim % entry.ndim)]
     return row
 
@@ -276,11 +278,11 @@ class _Padder:
             sizes = [(*[0, 0] * self._dim, *count) for count in counts]
             padded = [Padding.pad(r, size, self._value) for r, size in zip(records, sizes)]  # noqa: B905
             return padded, [self._masks(r, size) for r, size in zip(records, sizes)]  # noqa: B905
-        masks = [first._plain({}, record._batch) for record in records]
+        masks = [first._classes.plain({}, record._batch) for record in records]
         for key in [key for key, entry in first._data.items() if holds_values(entry)]:
             column = [record._data[key] for record in records]
             try:
-                pad = self.records if isinstance(column[0], Core) else self._tensors
+                pad = self.records if isinstance(column[0], Record) else self._tensors
                 for record, mask, entry, marks in zip(records, masks, *pad(column), strict=True):
                     record._data[key], mask._data[key] = entry, marks
             except ValidationError as error:
@@ -294,7 +296,7 @@ class _Padder:
             for path, entry in record._walk()
             if isinstance(entry, Tensor)
         }
-        return Padding.pad(record._plain(ones, batch), size)
+        return Padding.pad(record._classes.plain(ones, batch), size)
 
     def _tensors(self, column: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
         for entry in column:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import mismatch, plural
-from .._keys import NestedKey, to_path
+from .._base.errors import mismatch, plural
+from .._base.keys import NestedKey, to_path
 from .._leaves import Index, Ragged, describe
 from .._leaves.ops import Cut, narrowing, probe, selection
+from .._storage.temporaries import guarded
 from .entries import Entries
 from .joins import Joins, cat
-from .temporaries import guarded
 
 _Record = TypeVar("_Record", bound=Joins)
 _Result = TypeVar("_Result", bound=Joins | Tensor)
@@ -48,7 +48,7 @@ class Pieces(Entries, Joins):
         dim = self._dim(dim)
         if not self._batch[dim]:
             raise ValueError("a lazy stack needs at least one record")
-        record = self._stacked(list(self._unbound(dim)), dim, self._names)
+        record = self._classes.lazy._from_members(list(self._unbound(dim)), dim, self._names)
         record._data.can_grow = True
         return record  # type: ignore[no-any-return]
 

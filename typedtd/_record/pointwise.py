@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._compat import can_fuse, is_compiling
-from .._errors import Fault, ValidationError, gather, mismatch
+from .._base.errors import Fault, ValidationError, gather, mismatch
+from .._base.torch import can_fuse, is_compiling
 from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion
 from .._leaves.casting import check_cast
 from .._leaves.ops import broadcasts
 from .._leaves.steps import Update
-from .._storage import Changes, Mode
-from .core import Core, holds_values, new, unsupported
 from .kernels import FORMS
+from .record import Record, holds_values, new, unsupported
+from .storage import Changes, Mode
 from .writes import BINDING, Writable
 
 if TYPE_CHECKING:
-    from .collection import TensorDict
+    from .._api.collection import TensorDict
 
 Function: TypeAlias = Callable[..., Any]
 Options: TypeAlias = Mapping[str, Any]
@@ -56,7 +56,7 @@ class Pointwise(Writable):
         record = self
         for other in operands:
             # Against a tensor, a typed record keeps its batch: [B] with [B, 1] is a mistake.
-            if isinstance(other, Core):
+            if isinstance(other, Record):
                 shape = other._batch
             elif isinstance(other, Tensor) and self._schema is None and not other.is_nested:
                 shape = tuple(other.shape) if self._batch else ()
@@ -74,7 +74,7 @@ class Pointwise(Writable):
     def _aligned(self, other: Any) -> Any:
         """An operand with this record's batch size."""
         batch = self._batch
-        if isinstance(other, Core):
+        if isinstance(other, Record):
             return (
                 other if other._batch == batch else other._rebatch(expansion(other._batch, batch))
             )
@@ -86,11 +86,11 @@ class Pointwise(Writable):
 
     def _lined_up(self, operands: Sequence[Any]) -> list[Any]:
         for other in operands:
-            if isinstance(other, Core) and other._data.keys() != self._data.keys():
+            if isinstance(other, Record) and other._data.keys() != self._data.keys():
                 self._check_keys(other)
         return [self._aligned(other) for other in operands]
 
-    def _check_keys(self, other: Core) -> None:
+    def _check_keys(self, other: Record) -> None:
         faults = [
             Fault((key,), "the key in both operands", f"it only in the {side}")
             for side, one, two in (("first", self, other), ("second", other, self))
@@ -102,11 +102,11 @@ class Pointwise(Writable):
 
     def _part(self, other: Any, key: str, leaf: Leaf) -> Any:
         """What of an aligned operand goes with one leaf's payload, or with one nested record."""
-        if isinstance(other, Core):
+        if isinstance(other, Record):
             theirs = other._data[key]
-            if isinstance(leaf, Core) != isinstance(theirs, Core):
+            if isinstance(leaf, Record) != isinstance(theirs, Record):
                 raise mismatch(leaf._describe(), describe(theirs))
-            return theirs if isinstance(leaf, Core) else leaf._operand(theirs, self._batch)
+            return theirs if isinstance(leaf, Record) else leaf._operand(theirs, self._batch)
         if isinstance(other, Tensor) and other.ndim and self._batch:
             return leaf._spread(other)
         return other
@@ -132,7 +132,9 @@ class Pointwise(Writable):
 
             data = self._compute(combine, None if plain else self._batch)
         traits = None if self._traits is None else self._derived_traits()
-        return new(self._plain if plain else type(self), data, self._batch, traits)._rechecked()
+        return new(
+            self._classes.plain if plain else type(self), data, self._batch, traits
+        )._rechecked()
 
     def _fused(self, fn: Function, operands: Sequence[Any], options: Options) -> dict[str, Entry]:
         """The results that fused kernels give. Where they fail, the loop explains."""
@@ -159,10 +161,14 @@ class Pointwise(Writable):
             for key, entry in data.items():
                 if type(entry) is not Tensor:
                     parts = [o if type(o) in _NUMBERS else o._data[key] for o in operands]
-                    inner = entry._fused(fn, parts, options) if type(entry) is self._plain else {}
+                    inner = (
+                        entry._fused(fn, parts, options)
+                        if type(entry) is self._classes.plain
+                        else {}
+                    )
                     if inner and len(inner) == len(entry._data):
                         results[key] = new(
-                            self._plain, inner, entry._batch, entry._derived_traits()
+                            self._classes.plain, inner, entry._batch, entry._derived_traits()
                         )
                     else:
                         del results[key]
@@ -195,7 +201,7 @@ class Pointwise(Writable):
             return leaf._with_payload(fn(leaf._payload(), *parts, **options))
         if fn in (operator.eq, operator.ne):
             [other] = operands
-            theirs = other._data.get(key) if isinstance(other, Core) else other
+            theirs = other._data.get(key) if isinstance(other, Record) else other
             equal = leaf._equals(theirs, self._batch)
             return (equal if fn is operator.eq else ~equal).to(self._device)
         return leaf._map(Tensor.clone)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._errors import gather, mismatch
-from .._keys import NestedKey
+from .._base.errors import gather, mismatch
+from .._base.keys import NestedKey
 from .._leaves import Dense, Entry, Reduction, as_leaf, describe
-from .core import Core, holds_values, new, traits_of, unsupported
+from .record import Record, holds_values, new, traits_of, unsupported
 
 if TYPE_CHECKING:
-    from .collection import TensorDict
+    from .._api.collection import TensorDict
 
 Dim: TypeAlias = int | Sequence[int] | Literal["feature"] | None
 """What to reduce: batch dimensions, each tensor's own dimensions, or with None all."""
@@ -30,7 +30,7 @@ class Extremes(NamedTuple):
     """Their positions along the dimension."""
 
 
-class Reducing(Core):
+class Reducing(Record):
     """The reduce primitive."""
 
     __slots__ = ()
@@ -77,7 +77,7 @@ class Reducing(Core):
         if traits is not None:
             names = traits.names and (None,) * len(lead) + op.left_of(traits.names)
             traits = traits_of(names, traits.device)
-        return new(self._plain, data, lead + op.left_of(own, 1), traits)
+        return new(self._classes.plain, data, lead + op.left_of(own, 1), traits)
 
     def _reduce_together(self, op: Reduction) -> Tensor:
         """Reduce the elements of all tensors as if they were one."""
@@ -90,7 +90,7 @@ class Reducing(Core):
 
     def _batched_tensors(self) -> list[Tensor]:
         """The tensors at every depth, which must all be dense and have the batch dimensions."""
-        leaves = [(".".join(p), e) for p, e in self._walk() if not isinstance(e, Core)]
+        leaves = [(".".join(p), e) for p, e in self._walk() if not isinstance(e, Record)]
         tensors = gather([item for item in leaves if holds_values(item[1])], lambda _, e: _dense(e))
         return list(tensors.values())
 
@@ -109,7 +109,7 @@ class Reducing(Core):
 
         record = self._dense()
         data = record._compute(along, None if plain else self._batch)
-        cls = self._plain if plain else type(record)
+        cls = self._classes.plain if plain else type(record)
         return new(cls, data, self._batch, self._derived_traits())._rechecked()
 
     def _extreme(self, fn: Any, dim: Any, keepdim: bool, reduce: Any, return_indices: bool) -> Any:
@@ -142,7 +142,7 @@ def _dense(entry: Entry) -> Tensor:
 
 def _rekeyed(record: Any, key_transform: Callable[[str], NestedKey]) -> Any:
     pairs = [
-        (key_transform(key), _rekeyed(entry, key_transform) if isinstance(entry, Core) else entry)
+        (key_transform(key), _rekeyed(entry, key_transform) if isinstance(entry, Record) else entry)
         for key, entry in record._data.items()
     ]
     return record._plain_of(pairs)

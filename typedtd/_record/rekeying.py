@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import dotted, gather, mismatch
-from .._keys import NestedKey, Patch, Path, nest, to_path
+from .._base.errors import dotted, gather, mismatch
+from .._base.keys import NestedKey, Patch, Path, nest, to_path
 from .._leaves import Entry, Step, as_leaf, describe, run
-from .._storage import REMOVE
 from .._values import same_value
-from .core import Core, holds_values, new
 from .entries import Entries
+from .record import Record, holds_values, new
+from .storage import REMOVE
 
 if TYPE_CHECKING:
-    from .collection import TensorCollection, TensorDict
+    from .._api.collection import TensorCollection, TensorDict
 
 
 class Rekeying(Entries):
@@ -33,7 +33,7 @@ class Rekeying(Entries):
             values = nest(pairs)
         except ValueError as error:
             raise KeyError(str(error)) from None
-        return self._plain(values, self._batch, self._device, self._names)
+        return self._classes.plain(values, self._batch, self._device, self._names)
 
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
         """A plain record without nested ones, whose keys are the joined paths."""
@@ -43,10 +43,10 @@ class Rekeying(Entries):
     def _flat(self, separator: str) -> TensorDict:
         data: dict[str, Entry] = {}
         if self._flatten_into(data, "", separator) > len(data):
-            paths = [p for p, entry in self._walk() if not isinstance(entry, Core)]
+            paths = [p for p, entry in self._walk() if not isinstance(entry, Record)]
             [(key, _)] = Counter(map(separator.join, paths)).most_common(1)
             raise KeyError(f"two entries would have the key {key!r}; try another separator")
-        return new(self._plain, data, self._batch, self._traits and self._derived_traits())
+        return new(self._classes.plain, data, self._batch, self._traits and self._derived_traits())
 
     def _flatten_into(self, data: dict[str, Entry], prefix: str, separator: str) -> int:
         """Returns how many entries it has added."""
@@ -89,7 +89,7 @@ class Rekeying(Entries):
             head = path[:length]
             if head in gone or not self._has(head):
                 return
-            if head == path or not isinstance(self._find(head), Core):
+            if head == path or not isinstance(self._find(head), Record):
                 raise KeyError(f"{dotted(path)} would overwrite {dotted(head)}")
 
     def _moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
@@ -127,7 +127,7 @@ class Rekeying(Entries):
         """The paths, and those of the nested records that would be left with nothing."""
         gone = {self._stored_path(path) for path in paths}
         for path, entry in self._walk():
-            keys = entry._data if isinstance(entry, Core) else ()
+            keys = entry._data if isinstance(entry, Record) else ()
             if keys and all([(*path, key) in gone for key in keys]):
                 gone.add(path)
         return list(gone)
@@ -140,7 +140,7 @@ class Rekeying(Entries):
         return record
 
     def _unite(self, other: Any) -> None:
-        if not isinstance(other, Core) or other._batch != self._batch:
+        if not isinstance(other, Record) or other._batch != self._batch:
             raise mismatch(f"a record of batch size {list(self._batch)}", describe(other))
 
         def unite(key: str, theirs: Entry) -> None:

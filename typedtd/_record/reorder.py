@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import mismatch
+from .._base.errors import mismatch
 from .._leaves import Rebatch, describe
 from .._leaves.ops import narrowing
+from .._storage.temporaries import guarded
 from .shapes import Shapes, to_sizes
-from .temporaries import guarded
 
 
 class Reordering(Shapes):

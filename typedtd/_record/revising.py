@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 from torch import Tensor
 from typing_extensions import Self
 
-from .._keys import Path
+from .._base.keys import Path
 from .._leaves import Index, Step
-from .._storage import Mode
-from .core import Core
+from .._storage.views import Indexed, Live
 from .masking import Masking
 from .pointwise import Function, Options
+from .record import Record
 from .rekeying import Rekeying
-from .views import Indexed, Live
+from .storage import Mode
 
 T = TypeVar("T")
 
@@ -46,8 +46,8 @@ class Revising(Masking, Rekeying):
         return self._undisturbed(partial(super().masked_fill_, mask, value))
 
     def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
-        if isinstance(rows, Core) and _is_contended(rows):
-            from .store.revisions import is_assigned_to_itself
+        if isinstance(rows, Record) and _is_contended(rows):
+            from .._store.revisions import is_assigned_to_itself
 
             if is_assigned_to_itself(self, index, rows):
                 return []
@@ -57,7 +57,7 @@ class Revising(Masking, Rekeying):
         """Stage a write that reads this record. A local one leaves that to its nested records."""
         if not _is_contended(self):
             return stage()
-        from .store.revisions import revised
+        from .._store.revisions import revised
 
         return revised(self, _contended_in(self), stage)
 
@@ -65,7 +65,7 @@ class Revising(Masking, Rekeying):
         """Carry out a write that reads this record, and any store that is nested in it."""
         if not (storages := _contended_in(self)):
             return write()
-        from .store.revisions import undisturbed
+        from .._store.revisions import undisturbed
 
         return undisturbed(storages, write)
 
@@ -77,14 +77,14 @@ def behind(record: Any) -> Any:
     return record
 
 
-def _is_contended(record: Core) -> bool:
+def _is_contended(record: Record) -> bool:
     if type(record._data) is dict:
         return False
     storage = behind(record)._data
     return type(storage) is not dict and storage.is_contended
 
 
-def _contended_in(record: Core) -> list[Any]:
+def _contended_in(record: Record) -> list[Any]:
     """The storages through which a record's values come from stores."""
     record = behind(record)
     own = [record._data] if _is_contended(record) else []

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._compat import around_tree_map, has_storage, tree_leaves
-from .._errors import mismatch
+from .._base.errors import mismatch
+from .._base.torch import around_tree_map, has_storage, tree_leaves
 from .._leaves import Shape
 from .._leaves.ops import positions
 

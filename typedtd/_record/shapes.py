@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._errors import brief
+from .._base.errors import brief
 from .._leaves import Names, Rebatch, Shape, expansion
-from .core import SIZES, Core
-from .temporaries import guarded
+from .._storage.temporaries import guarded
+from .record import SIZES, Record
 
 if TYPE_CHECKING:
-    from .collection import TensorCollection
+    from .._api.collection import TensorCollection
 
 
-class Shapes(Core):
+class Shapes(Record):
     """These methods give views where torch does, and are never re-checked."""
 
     __slots__ = ()
@@ -152,7 +152,7 @@ class Shapes(Core):
 
     def expand_as(self, other: TensorCollection | Tensor) -> Self:
         """`expand` to another record's batch size, or to a tensor's shape."""
-        return self._expanded(other._batch if isinstance(other, Core) else tuple(other.shape))
+        return self._expanded(other._batch if isinstance(other, Record) else tuple(other.shape))
 
     def broadcast_to(self, shape: Sequence[int]) -> Self:
         """The same as `expand`."""

@@ -13,9 +13,19 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from .._compat import is_compiling
-from .._errors import Fault, LockedError, ValidationError, brief, gather, mismatch, suggest, under
-from .._keys import Patch, nest, nested_spelling
+from .._base.errors import (
+    Fault,
+    LockedError,
+    ValidationError,
+    brief,
+    gather,
+    mismatch,
+    suggest,
+    under,
+)
+from .._base.keys import Patch, nest, nested_spelling
+from .._base.statements import Write, write_to_read
+from .._base.torch import is_compiling
 from .._leaves import (
     Branch,
     Entry,
@@ -32,9 +42,8 @@ from .._leaves import (
 from .._schema import Scope
 from .._schema.screening import screened
 from .._schema.spec import STRICT
-from .._statements import Write, write_to_read
-from .._storage import REMOVE, Changes, Mode
-from .core import Core, entries_of, holds_values, new
+from .record import Record, entries_of, holds_values, new
+from .storage import REMOVE, Changes, Mode
 
 T = TypeVar("T")
 
@@ -50,13 +59,13 @@ if hasattr(os, "register_at_fork"):  # a thread that holds it does not exist in 
     os.register_at_fork(after_in_child=lambda: setattr(_Writing, "lock", threading.RLock()))
 
 
-def _is_fixed(record: Core, adding: bool) -> bool:
+def _is_fixed(record: Record, adding: bool) -> bool:
     """Whether a write goes only into dense tensors that are there. `adding`: it may add keys."""
     data = record._data
     if (adding and record._schema is None) or not (type(data) is dict or record._storage.is_direct):
         return False
     others = [entry for entry in list(data.values()) if not isinstance(entry, Tensor)]
-    return all([isinstance(entry, Core) and _is_fixed(entry, adding) for entry in others])
+    return all([isinstance(entry, Record) and _is_fixed(entry, adding) for entry in others])
 
 
 def is_read_as(entry: Entry, value: Any) -> bool:
@@ -71,7 +80,7 @@ def _is_filled(entry: Entry, index: Index) -> bool:
     return not (index.key or entry._is_shared)
 
 
-class Writable(Core):
+class Writable(Record):
     """The write primitives."""
 
     __slots__ = ()
@@ -145,7 +154,7 @@ class Writable(Core):
     def _is_scanned(self, key: str, value: Any, above: bool = False) -> bool:
         """Whether a value, or the one at the end of a nested key, is scanned for its numbers."""
         if not isinstance(value, Patch) or len(value) != 1:
-            return (above or self._scans) and isinstance(value, (Tensor, Core))
+            return (above or self._scans) and isinstance(value, (Tensor, Record))
         child, [inner] = self._data.get(self._key(key)), value.items()
         return isinstance(child, Writable) and child._is_scanned(*inner, above or self._scans)
 
@@ -186,10 +195,10 @@ class Writable(Core):
 
     def _bind_here(self, changes: Changes, mode: Mode) -> tuple[Changes, list[Step]]:
         schema, data = self._schema, self._data
-        intake = STRICT if schema is None else schema.intake
+        validation = STRICT if schema is None else schema.validation
         if mode.scanning:
-            intake = intake._replace(scanning=True, verdicts=mode.verdicts)
-        scope = Scope(self._batch, intake)
+            validation = validation._replace(scanning=True, verdicts=mode.verdicts)
+        scope = Scope(self._batch, validation)
         if schema is not None and any([key in changes for key in schema.linked]):
             schema.bind_dimensions(
                 data, [key for key in schema.linked if key not in changes], scope
@@ -207,7 +216,7 @@ class Writable(Core):
                 entry = self._infer(value, self._batch)
             else:
                 entry = schema.take(key, value, scope)
-            if isinstance(entry, Core) and entry._holds(self):
+            if isinstance(entry, Record) and entry._holds(self):
                 raise mismatch("another record", "the one that would hold it", "Nest a copy()")
             return entry if self._traits is None else self._placed(entry)
 
@@ -240,7 +249,7 @@ class Writable(Core):
         if self._scans and not mode.scanning:
             return self._screened(partial(self._put_rows, index, rows), mode)
         schema, data = self._schema, self._data
-        if isinstance(rows, Core):
+        if isinstance(rows, Record):
             if rows._batch != index.shape:
                 rows = rows._rebatch(expansion(rows._batch, index.shape))
         elif not isinstance(rows, Mapping):
@@ -324,7 +333,7 @@ class Writable(Core):
 
     def _blank(self, batch: Shape, rank: int) -> Entry:
         data = {key: as_leaf(entry)._blank(batch, rank) for key, entry in self._data.items()}
-        return new(self._plain, data, (*batch, *self._batch[rank:]))
+        return new(self._classes.plain, data, (*batch, *self._batch[rank:]))
 
     def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         return value

@@ -19,7 +19,7 @@ from .markers import (
 )
 from .model import Field, Schema
 from .objects import MetaSpec, RecordSpec, RowsSpec
-from .spec import Intake, Scope, Spec
+from .spec import Scope, Spec, ValidationOptions
 from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 
 __all__ = [
@@ -28,7 +28,6 @@ __all__ = [
     "FieldInfo",
     "Fill",
     "Finite",
-    "Intake",
     "MetaSpec",
     "OneHot",
     "Options",
@@ -42,6 +41,7 @@ __all__ = [
     "TensorSpec",
     "Unbatched",
     "UnbatchedSpec",
+    "ValidationOptions",
     "audit",
     "describe_schema",
     "field",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._errors import Fault, brief, under
+from .._base.errors import Fault, brief, under
 
 _FACTS = ("kind", "dtype", "shape", "constraints", "type", "optional")
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from typing_extensions import NotRequired, Required
 
-from .._dtypes import BY_NAME, INTEGERS, Complex, Family, Floating, Integer, dtype_name, holds
-from .._errors import SchemaError, brief
+from .._base.dtypes import BY_NAME, INTEGERS, Complex, Family, Floating, Integer, dtype_name, holds
+from .._base.errors import SchemaError, brief
+from .._base.shapes import Dims, is_ragged, parse_dims, spell
 from .._leaves import Branch, MetaData, NonTensor, Rows
-from .._shapes import Dims, is_ragged, parse_dims, spell
 from .._values import ValueType, value_type
 from .._values.bounds import bound_name, is_group, is_marker
 from .._values.typedata import flattened

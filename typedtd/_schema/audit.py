@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import Fault, ValidationError, mismatch, under
+from .._base.errors import Fault, ValidationError, mismatch, under
 from .._leaves import Branch, Entry, Shape, Tree, check_batch, describe
 from .._leaves.dense import to_tensor
 from .._leaves.ops import bad_rows
 from .model import Schema
 from .objects import RecordSpec
-from .spec import Intake, Scope
+from .spec import Scope, ValidationOptions
 
 
 def audit(schema: Schema | None, branch: Branch, batch: Shape | None = None) -> list[Fault]:
@@ -60,7 +60,7 @@ class _Audit:
                 batch = spec.batch_of(entry, scope.batch) if declared else entry._batch
                 if declared:  # if it is sound by itself, its validators can run
                     with contextlib.suppress(ValidationError):
-                        entry = spec.cls._adopt(entry, batch, Intake(scanning=False))
+                        entry = spec.cls._adopt(entry, batch, ValidationOptions(scanning=False))
                 self._nested(key, _Audit(spec.cls._schema if declared else None, entry, batch))
                 return
             if spec is None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import brief, mismatch
-from .._keys import nest
+from .._base.errors import brief, mismatch
+from .._base.keys import nest
 from .._leaves import Shape, describe
 from .._leaves.rows import map_rows, renest, unnest
 from .._values import same_value

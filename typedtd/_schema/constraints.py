@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import assert_in_graph, is_compiling, run_while_tracing
-from .._compat.tracing import can_read
-from .._dtypes import dtype_name, integer_range
-from .._errors import brief, mismatch
+from .._base.dtypes import dtype_name, integer_range
+from .._base.errors import brief, mismatch
+from .._base.torch import assert_in_graph, is_compiling, run_while_tracing
+from .._base.tracing import can_read
 from .._leaves import Shape
 from .._leaves.casting import comparable
 from .bounds import ORDERED, Bound, aligned, bound_text, mapped, number_at, numbers_in, shape_of

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 
-from .._dtypes import Family, dtype_name
+from .._base.dtypes import Family, dtype_name
+from .._base.shapes import spell
 from .._leaves import MetaData
-from .._shapes import spell
 from .._values.codec import encode
 from .._values.typedata import class_name, default_data, type_data
 from .bounds import mapped

@@ -10,7 +10,7 @@ from typing import Any, Final, TypeVar
 import torch
 from torch import Tensor
 
-from .._errors import SchemaError, brief
+from .._base.errors import SchemaError, brief
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 

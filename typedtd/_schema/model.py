@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._errors import (
+from .._base.errors import (
     Fault,
     SchemaError,
     Speller,
@@ -22,16 +22,16 @@ from .._errors import (
     suggest,
     under,
 )
-from .._keys import nested_spelling
+from .._base.keys import nested_spelling
+from .._base.shapes import is_ragged
 from .._leaves import Entry, Shape, as_leaf, infer_entry
 from .._leaves.partition import Partition
 from .._leaves.unmapped import Unmapped
-from .._shapes import is_ragged
 from .columns import Column
 from .markers import UNSET, Fill, Options
 from .objects import MetaSpec, ObjectSpec, RecordSpec
 from .screening import screened
-from .spec import STRICT, Intake, Scope, Spec
+from .spec import STRICT, Scope, Spec, ValidationOptions
 from .tensors import TensorSpec
 
 
@@ -90,7 +90,7 @@ class Schema:
         self.version = version
         self.lenient = lenient
         """Whether the batch size is `[]` when nothing tells it, as for a `TensorClass`."""
-        self.intake = Intake(converting=True) if autocast else STRICT
+        self.validation = ValidationOptions(converting=True) if autocast else STRICT
         """How the constructor and assignments take values in."""
         declared = _link_dimensions(name, list(fields))
         _check_spellings(name, declared)
@@ -196,7 +196,7 @@ class Schema:
         values: Mapping[str, Any],
         scope: Scope,
         *,
-        riders: Collection[str] = (),
+        undeclared: Collection[str] = (),
         unset: Collection[str] = (),
         defaults: bool = True,
     ) -> dict[str, Entry]:
@@ -205,17 +205,17 @@ class Schema:
         Args:
             values: What was given.
             scope: The batch size, and how to take the values in.
-            riders: Undeclared keys that are let through.
+            undeclared: Undeclared keys that are let through.
             unset: Optional fields that take no default.
             defaults: Whether any field takes one.
         """
-        batch, intake = scope.batch, scope.intake
-        if self.check_values and intake.scanning is None:
+        batch, validation = scope.batch, scope.validation
+        if self.check_values and validation.scanning is None:
             return screened(
                 lambda verdicts: self.admit(
                     values,
-                    Scope(batch, intake._replace(scanning=True, verdicts=verdicts)),
-                    riders=riders,
+                    Scope(batch, validation._replace(scanning=True, verdicts=verdicts)),
+                    undeclared=undeclared,
                     unset=unset,
                     defaults=defaults,
                 )
@@ -229,7 +229,7 @@ class Schema:
                 given[key] = values[key]
             elif field.optional and (key in values or key in unset or not field.has_default):
                 continue
-            elif defaults and (field.has_default or scope.intake.draw):
+            elif defaults and (field.has_default or scope.validation.draw):
                 wanted.append(key)
             elif not field.optional:
                 faults.append(Fault((key,), field.spec.describe(), "nothing"))
@@ -238,7 +238,7 @@ class Schema:
         def take(key: str, value: Any) -> Entry:
             if key in self.fields:
                 return self.take(key, value, scope)
-            if key not in riders:
+            if key not in undeclared:
                 raise self.unknown(key)
             return infer_entry(value, scope.batch)
 
@@ -259,28 +259,30 @@ class Schema:
         """One field's entry."""
         if type(value) is Unmapped:  # it was checked before vmap, and cannot have changed
             return value
-        spec, intake = self.fields[key].spec, scope.intake
+        spec, validation = self.fields[key].spec, scope.validation
         scope.key = key
-        scanning = self.check_values if intake.scanning is None else intake.scanning
-        if intake.converting and not (intake.keeping_dtypes and isinstance(spec, TensorSpec)):
+        scanning = self.check_values if validation.scanning is None else validation.scanning
+        if validation.converting and not (
+            validation.keeping_dtypes and isinstance(spec, TensorSpec)
+        ):
             if isinstance(value, Column):
                 value.require_every_row()
             value = spec.convert(value, scope)
-        elif scanning and intake.scanning is None:
-            scope.intake = intake._replace(scanning=True)  # for nested records
+        elif scanning and validation.scanning is None:
+            scope.validation = validation._replace(scanning=True)  # for nested records
         entry = spec.admit(value, scope)
         if scanning:
-            spec.scan(entry, len(scope.batch), intake.verdicts)
+            spec.scan(entry, len(scope.batch), validation.verdicts)
         return entry
 
     def make(
         self, key: str, scope: Scope, siblings: Mapping[str, Any], given: Fill | None = None
     ) -> Entry:
         """The entry of a field without a value: from `given`, its default, `zeros` or `rand`."""
-        field, intake = self.fields[key], scope.intake
-        if intake.device is None:
-            scope.intake = intake._replace(device=_device_of(siblings.values()))
-        randomised = intake.draw == "rand" and isinstance(field.options.default, Fill)
+        field, validation = self.fields[key], scope.validation
+        if validation.device is None:
+            scope.validation = validation._replace(device=_device_of(siblings.values()))
+        randomised = validation.draw == "rand" and isinstance(field.options.default, Fill)
         if given is not None:
             value = field.spec.default(Options(given), scope)
         elif field.has_default and not randomised:
@@ -303,12 +305,12 @@ class Schema:
 
     def _seed(self, scope: Scope) -> list[Fault]:
         """Bind the `dims=` of `zeros` and `rand`."""
-        if not scope.intake.dims:
+        if not scope.validation.dims:
             return []
         names = {dim.lstrip("~"): dim for f in self.fields.values() for dim in f.spec.dim_names}
         nested = [key for key, field in self.fields.items() if isinstance(field.spec, RecordSpec)]
         faults = []
-        for given, size in scope.intake.dims.items():
+        for given, size in scope.validation.dims.items():
             name = names.get(given.lstrip("~"))
             try:
                 if name is not None and not isinstance(size, Mapping):

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._dtypes import Family, dtype_name, holds
-from .._errors import brief, mismatch
+from .._base.dtypes import Family, dtype_name, holds
+from .._base.errors import brief, mismatch
 from .._leaves import Shape, describe
 from .._leaves.casting import check_fits
 from .._leaves.dense import NUMBERS, innermost, to_tensor

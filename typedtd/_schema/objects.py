@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from .._errors import mismatch
-from .._keys import nest
+from .._base.errors import mismatch
+from .._base.keys import nest
+from .._base.shapes import Dims, is_name, rank_of
 from .._leaves import (
     Branch,
     Entry,
@@ -23,7 +24,6 @@ from .._leaves import (
     describe,
 )
 from .._leaves.rows import check_rows, map_rows, unnest
-from .._shapes import Dims, is_name, rank_of
 from .._values import ValueType, copied, copied_each
 from .columns import Column, to_columns
 from .markers import Options
@@ -97,7 +97,7 @@ class RowsSpec(Spec):
 
     def admit(self, value: Any, scope: Scope) -> Entry:
         if not isinstance(value, Leaf):
-            if scope.intake.draw and not isinstance(value, (list, tuple)):
+            if scope.validation.draw and not isinstance(value, (list, tuple)):
                 values = copied_each([value] * math.prod(scope.batch))
             else:
                 values = unnest(value, scope.batch)
@@ -107,7 +107,9 @@ class RowsSpec(Spec):
         if rows is None or rows.shape != scope.batch:
             raise mismatch(f"{self.describe()} {list(scope.batch)}", describe(value))
         return (
-            rows if rows._type is self.type else rows._checked(self.type, share=scope.intake.live)
+            rows
+            if rows._type is self.type
+            else rows._checked(self.type, share=scope.validation.live)
         )
 
     def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
@@ -206,7 +208,7 @@ class RecordSpec(Spec):
     def admit(self, value: Any, scope: Scope) -> Entry:
         if not isinstance(value, (Branch, Mapping)):
             raise mismatch(self.describe(), describe(value))
-        drawn = scope.intake.draw and not isinstance(value, Branch)
+        drawn = scope.validation.draw and not isinstance(value, Branch)
         outer = scope.batch
         batch = (*outer, *scope.sizes(self.shape)) if drawn else self.batch_of(value, outer)
         if batch[: len(outer)] != outer or not scope.fits(self.shape, batch[len(outer) :]):
@@ -216,10 +218,10 @@ class RecordSpec(Spec):
                 f"batch size {list(batch)}",
                 f'Declare extra dimensions: Annotated[{self.describe()}, "n"]' if longer else "",
             )
-        intake = scope.intake
-        if intake.dims:
-            intake = intake._replace(dims=intake.dims.get(scope.key, {}))
-        return self.cls._adopt(value, batch, intake)
+        validation = scope.validation
+        if validation.dims:
+            validation = validation._replace(dims=validation.dims.get(scope.key, {}))
+        return self.cls._adopt(value, batch, validation)
 
     def convert(self, value: Any, scope: Scope) -> Any:
         return to_columns(value, self.cls._schema)[0] if isinstance(value, (list, tuple)) else value

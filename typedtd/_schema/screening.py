@@ -8,8 +8,8 @@ from typing import TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from .._compat import is_compiling
-from .._errors import ValidationError
+from .._base.errors import ValidationError
+from .._base.torch import is_compiling
 
 Verdicts: TypeAlias = list[Tensor] | None
 """Where a scan leaves flags that say if all is well. Given None, it reads them, and explains."""

@@ -7,17 +7,17 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
-from .._errors import mismatch
+from .._base.errors import mismatch
+from .._base.shapes import Dims, align, is_name
 from .._leaves import Entry, Shape
 from .._leaves.ops import bad_rows
 from .._leaves.partition import Partition
-from .._shapes import Dims, align, is_name
 from .._values import copied
 from .markers import Options
 from .screening import Verdicts
 
 
-class Intake(NamedTuple):
+class ValidationOptions(NamedTuple):
     """How values are taken in. It passes down to nested records."""
 
     converting: bool = False
@@ -37,17 +37,17 @@ class Intake(NamedTuple):
     """Where defaults are made."""
 
 
-STRICT = Intake()
+STRICT = ValidationOptions()
 
 
 class Scope:
     """One record's batch size, and the dimension names that its fields have bound so far."""
 
-    __slots__ = ("batch", "dims", "intake", "key", "owners")
+    __slots__ = ("batch", "dims", "key", "owners", "validation")
 
-    def __init__(self, batch: Shape, intake: Intake = STRICT) -> None:
+    def __init__(self, batch: Shape, validation: ValidationOptions = STRICT) -> None:
         self.batch = batch
-        self.intake = intake
+        self.validation = validation
         self.dims: dict[str, Any] = {}
         """A size for each name, and a partition for each `~name`."""
         self.owners: dict[str, str] = {}
@@ -94,7 +94,7 @@ class Scope:
         if dim in self.dims:
             return self.dims[dim]
         hint = "Give this field a value"
-        if self.intake.draw and dim != "_":
+        if self.validation.draw and dim != "_":
             hint = f"Pass dims={{{dim.lstrip('~')!r}: ...}}"
         raise mismatch(f"a size for the dimension {dim!r}", "none", hint)
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat.tracing import can_read
-from .._dtypes import Family, dtype_name
-from .._errors import Fault, ValidationError, mismatch
+from .._base.dtypes import Family, dtype_name
+from .._base.errors import Fault, ValidationError, mismatch
+from .._base.shapes import Dims, is_name, is_ragged, rank_of
+from .._base.tracing import can_read
 from .._leaves import Entry, Ragged, Shape, UnbatchedLeaf, UnbatchedTensor, as_leaf, describe
 from .._leaves.casting import wrong_dtype
 from .._leaves.dense import from_number
@@ -21,7 +22,6 @@ from .._leaves.partition import Partition
 from .._leaves.ragged import is_jagged
 from .._leaves.rows import map_rows, renest, unnest
 from .._leaves.unbatched import unmarked
-from .._shapes import Dims, is_name, is_ragged, rank_of
 from .columns import Column
 from .constraints import Constraints
 from .markers import Fill, Options
@@ -145,17 +145,17 @@ class TensorSpec(Spec):
     def default(self, options: Options, scope: Scope) -> Any:
         if not isinstance(options.default, Fill):
             return super().default(options, scope)
-        value, dtype, device = options.default.value, self.made_dtype(), scope.intake.device
+        value, dtype, device = options.default.value, self.made_dtype(), scope.validation.device
         if callable(value):
             place = device or torch.empty(()).device
             return self._make(scope, lambda shape: value(torch.Size(shape), dtype, place))
         return self._make(scope, lambda shape: from_number(value, dtype, device, shape))
 
     def draw(self, scope: Scope) -> Any:
-        dtype, device = self.made_dtype(), scope.intake.device
-        if scope.intake.draw == "zeros":
+        dtype, device = self.made_dtype(), scope.validation.device
+        if scope.validation.draw == "zeros":
             return self._make(scope, lambda shape: torch.zeros(shape, dtype=dtype, device=device))
-        if scope.intake.draw == "expanded zeros":
+        if scope.validation.draw == "expanded zeros":
             return self._make(scope, torch.zeros((), dtype=dtype, device=device).expand)
         constraints = self.constraints or Constraints()
         return self._make(scope, lambda shape: constraints.draw(shape, dtype, device))
@@ -229,7 +229,7 @@ class RaggedSpec(TensorSpec):
         return leaf.sharing(scope.share(self.name, leaf.partition))
 
     def _no_rows(self, scope: Scope) -> Ragged:
-        rest, device = self._known_sizes(scope), scope.intake.device
+        rest, device = self._known_sizes(scope), scope.validation.device
         values = torch.empty((0, *rest), dtype=self.made_dtype(), device=device)
         lengths = torch.zeros(scope.batch, dtype=torch.int64, device=device)
         return Ragged(values, Partition.of(lengths), self.axis(len(rest) + 1))

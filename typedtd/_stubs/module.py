@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from .._dtypes import dtype_name
+from .._api.typed import TypedTensorDict, schema_of
+from .._base.dtypes import dtype_name
+from .._base.shapes import spell
 from .._schema import FieldInfo
-from .._shapes import spell
-from .._typed import TypedTensorDict, schema_of
 from .attributes import Attribute, assigned_attributes, may_have_fields
 from .records import Methods, hover_text
 from .scopes import Function, bound_in, declared_global, in_scope

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._dtypes import dtype_name
-from .._record import TensorCollection
+from .._api.collection import TensorCollection
+from .._base.dtypes import dtype_name
+from .._base.shapes import spell
 from .._schema import FieldInfo, SchemaInfo
 from .._schema.bounds import bound_text
-from .._shapes import spell
 from .._values.types import type_name
 from .spelling import Speller, unused
 

@@ -1,6 +1,1 @@
-"""Typed records: the class builder, the code that it generates, and the base class."""
-
-from .base import TypedTensorDict, schema_of
-from .deriving import derive
-
-__all__ = ["TypedTensorDict", "derive", "schema_of"]
+"""What makes a typed record class: its builder, its generated code and its migrations."""

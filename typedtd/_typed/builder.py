@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from torch import Tensor
 from typing_extensions import dataclass_transform
 
-from .._compat import is_compiling, run_while_tracing
-from .._errors import SchemaError, brief, plural, suggest
-from .._reserved import name_problem
+from .._base.errors import SchemaError, brief, plural, suggest
+from .._base.reserved import name_problem
+from .._base.torch import is_compiling, run_while_tracing
 from .._schema import UNSET, Field, Fill, Options, Schema, field, is_validator, parse_field
 from .._schema.annotations import open_parameters, substitute
 from .._values.types import type_name
@@ -221,7 +221,11 @@ def _build(cls: Any) -> None:
         for name, declared in _all_declared(cls).items()
     ]
     _check_conventions(cls, fields)
-    owners = [owner for owner in cls.__mro__ if not owner.__module__.startswith("typedtd._record.")]
+    owners = [
+        owner
+        for owner in cls.__mro__
+        if isinstance(owner, RecordMeta) or owner.__module__.partition(".")[0] != "typedtd"
+    ]
     members = [item for owner in reversed(owners) for item in vars(owner).items()]
     validators = tuple(dict.fromkeys(name for name, member in members if is_validator(member)))
     options = {name: _option(cls, name) for name in OPTIONS}

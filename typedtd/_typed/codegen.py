@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dtypes import Family
-from .._errors import ValidationError
-from .._record.core import to_batch
+from .._base.dtypes import Family
+from .._base.errors import ValidationError
+from .._base.shapes import is_name
+from .._record import to_batch
 from .._schema import UNSET, Field, RecordSpec, Schema, Scope, TensorSpec
 from .._schema.markers import Marker
-from .._shapes import is_name
 
 _serial = itertools.count(1)
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, get_args, get_origin
 
-from .._errors import Fault, ValidationError
+from .._base.errors import Fault, ValidationError
 from .._leaves import Branch, as_leaf, describe
 from .._schema import RecordSpec, Schema
 from .._values.equality import fields_of

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import gather, mismatch
+from .._base.errors import gather, mismatch
 from .._leaves import Branch, Entry, MetaData, Ragged, Rows, as_leaf, describe
 from .._leaves.rows import map_rows, renest
 

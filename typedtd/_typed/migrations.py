@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import ValidationError, gather, mismatch
+from .._api.collection import TensorDict
+from .._base.errors import ValidationError, gather, mismatch
 from .._leaves import Branch, Shape, Tree, describe
-from .._record import Core, TensorDict
+from .._record import Record
 from .._schema import RecordSpec, Schema
 from .._schema.spec import STRICT
 
@@ -59,7 +60,7 @@ def _migrated(schema: Schema, old: int, record: TensorDict) -> TensorDict:
         result = function(record)
     except (ValidationError, KeyError) as error:
         raise mismatch(expected, f"{type(error).__name__}: {error}") from error
-    if not isinstance(result, Core) or result._batch != batch:
+    if not isinstance(result, Record) or result._batch != batch:
         raise mismatch(
             expected, f"that it returned {describe(result)}", "Return a record of the same rows"
         )
@@ -68,14 +69,18 @@ def _migrated(schema: Schema, old: int, record: TensorDict) -> TensorDict:
 
 def _like(tree: Tree, entries: Mapping[str, Any], version: int) -> Tree:
     batch = tree._batch if tree.batched else None
-    return Tree(entries, batch, tree.names, riders=tree.riders, unset=tree.unset, version=version)
+    return Tree(
+        entries, batch, tree.names, undeclared=tree.undeclared, unset=tree.unset, version=version
+    )
 
 
 def _rebuilt(record: Branch, before: Any) -> Tree:
-    """A migration's result as a tree, which still knows its riders and what was left unset."""
+    """A migration's result as a tree, which still knows its undeclared and what was left unset."""
     before = before if isinstance(before, Tree) else Tree({}, None)
     entries = {
         key: _rebuilt(entry, before._data.get(key)) if isinstance(entry, Branch) else entry
         for key, entry in record._data.items()
     }
-    return Tree(entries, record._batch, record._names, riders=before.riders, unset=before.unset)
+    return Tree(
+        entries, record._batch, record._names, undeclared=before.undeclared, unset=before.unset
+    )

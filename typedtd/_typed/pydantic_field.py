@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from .._dtypes import Family
-from .._errors import ValidationError, brief, mismatch
+from .._base.dtypes import Family
+from .._base.errors import ValidationError, brief, mismatch
+from .._base.shapes import Dims, rank_of
 from .._schema import Field, RecordSpec, Schema, TensorSpec
 from .._schema.bounds import ORDERED, number_at, shape_of
-from .._shapes import Dims, rank_of
 from .loose import loosened
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 from torch import Tensor
 
-from .._errors import FIRST_ROWS, Fault, ValidationError, mismatch
+from .._base.errors import FIRST_ROWS, Fault, ValidationError, mismatch
 from .._leaves import Branch, MetaData, NonTensor, as_leaf, describe
 from .._schema import validator
 from .._values import same_value

@@ -21,9 +21,9 @@ from uuid import UUID
 import numpy as np
 import torch
 
-from .._dtypes import BY_NAME, dtype_name
-from .._errors import brief
-from .._keys import MAX_DEPTH
+from .._base.dtypes import BY_NAME, dtype_name
+from .._base.errors import brief
+from .._base.keys import MAX_DEPTH
 from .equality import fields_of, hidden_state
 
 

@@ -9,8 +9,8 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
-from .._compat import is_compiling
-from .._errors import Fault, SchemaError, ValidationError, brief, mismatch
+from .._base.errors import Fault, SchemaError, ValidationError, brief, mismatch
+from .._base.torch import is_compiling
 from .codec import Unstorable, decode, encode
 from .equality import same_value
 

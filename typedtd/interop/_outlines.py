@@ -9,15 +9,15 @@ from typing import Annotated, Any, TypeAlias
 
 from torch import Tensor
 
+from .._api.ambiguity import guard_for
+from .._api.typed import TypedTensorDict
+from .._base.errors import Fault, ValidationError, brief, gather, mismatch, suggest
+from .._base.keys import Path, nest
+from .._base.reserved import attribute_name
+from .._base.shapes import Dims, is_name, is_ragged, spell
 from .._contract.build import MARKERS, identifier
-from .._errors import Fault, ValidationError, brief, gather, mismatch, suggest
-from .._keys import Path, nest
 from .._leaves import NonTensor
-from .._reserved import attribute_name
 from .._schema import Options, RecordSpec, Schema, Spec, TensorSpec
-from .._shapes import Dims, is_name, is_ragged, spell
-from .._typed import TypedTensorDict
-from .._typed.ambiguity import guard_for
 from .._typed.builder import RecordMeta
 from .._values.bounds import bound
 from .._values.typedata import class_name

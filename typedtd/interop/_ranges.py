@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._dtypes import INTEGERS, dtype_name
-from .._errors import mismatch
+from .._base.dtypes import INTEGERS, dtype_name
+from .._base.errors import mismatch
 from .._schema import TensorSpec
 from .._schema.bounds import to_bound
 from .._schema.constraints import Constraints

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import brief, gather, mismatch, missing_extra
+from .._api.typed import TypedTensorDict
+from .._base.errors import brief, gather, mismatch, missing_extra
+from .._base.shapes import Dims
 from .._leaves import Shape
-from .._record.core import BatchSize, Device, to_batch
+from .._record import BatchSize, Device, to_batch
 from .._schema import TensorSpec
 from .._schema.bounds import shape_of, to_bound
 from .._schema.constraints import Constraints
-from .._shapes import Dims
-from .._typed import TypedTensorDict
 from ._outlines import Objects, Outline, Part, nested_name, outline_of, record_class
 from ._ranges import compact, is_binary, is_categorical, ranges_of
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib
 from typing import Any, TypeVar, overload
 
-from .._errors import brief, missing_extra
+from .._api.collection import TensorCollection, TensorDict
+from .._api.typed import TypedTensorDict
+from .._base.errors import brief, missing_extra
 from .._leaves import describe
-from .._record import TensorCollection, TensorDict
-from .._record.interop.tensordict_objects import detached, exported, is_foreign, viewed
-from .._typed import TypedTensorDict
+from .._storage.foreign import detached, exported, is_foreign, viewed
 
 _R = TypeVar("_R", bound=TypedTensorDict)
 

@@ -38,7 +38,7 @@ _WRAPPERS = re.compile(r"typing(_extensions)?\.(Optional|Union|NotRequired|Requi
 def dtype_named(fullname: str) -> str | None:
     """The dtype, or the family, that a full name refers to."""
     module, _, name = fullname.rpartition(".")
-    if module == "typedtd._dtypes" and name in FAMILIES:
+    if module == "typedtd._base.dtypes" and name in FAMILIES:
         return name
     match = _DTYPE.fullmatch(f"{module}.{_SYNONYMS.get(name, name)}")
     return match[1] if match else None

@@ -13,7 +13,7 @@ from mypy.types import Type
 
 from . import _codes as codes
 from ._keys import Writing, accepted_type
-from ._records import ANY, COLLECTION, Record, instance_of, paths_of, type_of
+from ._records import ANY, COLLECTION, RecordType, instance_of, paths_of, type_of
 from ._tensors import Batch, know
 
 _INNER = (
@@ -36,7 +36,7 @@ def assign_attribute(ctx: AttributeContext) -> Type:
     target = ctx.context
     if not (ctx.is_lvalue and isinstance(target, nodes.MemberExpr)):
         return ctx.default_attr_type
-    record = Record.of(ctx.type, ctx.api)
+    record = RecordType.of(ctx.type, ctx.api)
     field = record.fields.get(target.name) if record else None
     if field is None:
         return ctx.default_attr_type

@@ -8,15 +8,15 @@ from mypy.plugin import FunctionContext
 from mypy.subtypes import is_subtype
 from mypy.types import NoneType, Type
 
-from .._reserved import CONSTRUCTOR_ARGUMENTS
+from .._base.reserved import CONSTRUCTOR_ARGUMENTS
 from . import _codes as codes
-from ._records import Field, Record, infer, type_of, without_none
+from ._records import Field, RecordType, infer, type_of, without_none
 from ._tensors import Batch, know, of_field, sizes_of
 
 
 def construct(ctx: FunctionContext) -> Type:
     """Check the tensors that a constructor gets, and the records that are spread into it."""
-    record, call = Record.of(ctx.default_return_type, ctx.api), ctx.context
+    record, call = RecordType.of(ctx.default_return_type, ctx.api), ctx.context
     if record is None or not isinstance(call, nodes.CallExpr):
         return ctx.default_return_type
     checker = record.checker
@@ -34,7 +34,7 @@ def construct(ctx: FunctionContext) -> Type:
     return ctx.default_return_type
 
 
-def _check_spellings(record: Record, given: set[str], call: nodes.CallExpr) -> None:
+def _check_spellings(record: RecordType, given: set[str], call: nodes.CallExpr) -> None:
     """A field with a stored name has two optional parameters, and takes one of them."""
     fail, code = record.checker.fail, errorcodes.CALL_ARG
     for field in record.fields.values():
@@ -47,11 +47,11 @@ def _check_spellings(record: Record, given: set[str], call: nodes.CallExpr) -> N
 
 
 def _check_spread(
-    record: Record, spread: list[nodes.Expression], given: set[str], call: nodes.CallExpr
+    record: RecordType, spread: list[nodes.Expression], given: set[str], call: nodes.CallExpr
 ) -> None:
     checker, provided, certain = record.checker, set(given), not record.is_open
     for expr in spread:
-        source = Record.of(type_of(expr, checker), checker)
+        source = RecordType.of(type_of(expr, checker), checker)
         certain &= source is not None and not source.is_open
         for theirs in source.fields.values() if source else ():
             ours = record.find(theirs.key or "")

@@ -17,7 +17,7 @@ from mypy.semanal import SemanticAnalyzer
 from mypy.semanal_shared import PRIORITY_FALLBACKS, find_dataclass_transform_spec
 from mypy.types import NoneType, UnionType, flatten_nested_unions
 
-from .._shapes import is_ragged
+from .._base.shapes import is_ragged
 from ._annotations import TENSOR
 from ._notes import read_note
 from ._records import ANY, instance_of

@@ -11,8 +11,8 @@ from mypy.semanal import SemanticAnalyzer
 from mypy.typeanal import TypeAnalyser
 from mypy.types import Instance, Type, UnionType, get_proper_type
 
-from .._reserved import RESERVED, name_problem
-from .._shapes import parse_dims
+from .._base.reserved import RESERVED, name_problem
+from .._base.shapes import parse_dims
 from . import _codes as codes
 from ._annotations import FAMILIES, TENSOR, Reading, from_type, note_aliases
 from ._constructors import widen_constructor

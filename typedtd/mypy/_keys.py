@@ -17,7 +17,7 @@ from ._records import (
     COLLECTION,
     Field,
     Path,
-    Record,
+    RecordType,
     infer,
     instance_of,
     members_of,
@@ -30,7 +30,7 @@ _NEAR_MISS = 0.8
 
 
 def resolve(
-    record: Record,
+    record: RecordType,
     path: Path,
     context: nodes.Context,
     *,
@@ -85,7 +85,7 @@ def check_value(field: Field, value: nodes.Expression, writing: Writing, batch: 
     if writing.anything:
         return
     found = infer(value, checker)
-    is_plain = instance_of(found, COLLECTION) and not Record.of(found, checker)
+    is_plain = instance_of(found, COLLECTION) and not RecordType.of(found, checker)
     if not (
         (is_plain and field.is_record) or _fits(value, found, accepted_type(field, writing), field)
     ):
@@ -105,7 +105,9 @@ def _fits(value: nodes.Expression, found: Type, expected: Type, field: Field) ->
     return not watcher.has_new_errors() and is_subtype(found, expected)
 
 
-def check_mapping(record: Record, mapping: nodes.DictExpr, writing: Writing, batch: Batch) -> None:
+def check_mapping(
+    record: RecordType, mapping: nodes.DictExpr, writing: Writing, batch: Batch
+) -> None:
     """Check the keys and values of a dict display."""
     for key, value in mapping.items:
         if key is not None:
@@ -113,7 +115,11 @@ def check_mapping(record: Record, mapping: nodes.DictExpr, writing: Writing, bat
 
 
 def check_item(
-    record: Record, key: nodes.Expression, value: nodes.Expression, writing: Writing, batch: Batch
+    record: RecordType,
+    key: nodes.Expression,
+    value: nodes.Expression,
+    writing: Writing,
+    batch: Batch,
 ) -> None:
     """Check a value against the field at a key."""
     found = [resolve(record, path, key) for path in paths_of(type_of(key, record.checker))]

@@ -14,7 +14,7 @@ from . import _codes as codes
 from ._annotations import TENSOR
 from ._assignments import check_not_temporary
 from ._keys import Writing, check_item, check_mapping, check_value, resolve
-from ._records import Record, instance_of, paths_of, type_of, without_none
+from ._records import RecordType, instance_of, paths_of, type_of, without_none
 from ._tensors import Batch, sizes_of
 
 Hook = Callable[[MethodContext], Type]
@@ -38,7 +38,7 @@ def _receiver(ctx: MethodContext) -> nodes.Expression | None:
     return getattr(getattr(ctx.context, "callee", None), "expr", None)
 
 
-def _reads(record: Record, ctx: MethodContext) -> Type | None:
+def _reads(record: RecordType, ctx: MethodContext) -> Type | None:
     """`[key]`, `get` and `pop`: the result has the field's type."""
     key, default = _argument(ctx, 0), _argument(ctx, "default")
     results: list[Type] = []
@@ -63,7 +63,7 @@ def _reads(record: Record, ctx: MethodContext) -> Type | None:
     return make_simplified_union(results)
 
 
-def _names_keys(record: Record, ctx: MethodContext) -> None:
+def _names_keys(record: RecordType, ctx: MethodContext) -> None:
     """Methods whose first parameter takes keys. Not `in`, where mypy replaces our errors."""
     strict = _argument(ctx, "strict")
     probing = strict is not None and getattr(strict, "fullname", "") != "builtins.True"
@@ -73,23 +73,23 @@ def _names_keys(record: Record, ctx: MethodContext) -> None:
             resolve(record, path, key, probing=probing)
 
 
-def _names_lists_of_keys(record: Record, ctx: MethodContext) -> None:
+def _names_lists_of_keys(record: RecordType, ctx: MethodContext) -> None:
     for keys in ctx.args[0] if _argument(ctx, "strict") is None else ():
         for key in keys.items if isinstance(keys, nodes.ListExpr) else ():
             _names_key(record, key)
 
 
-def _names_balance(record: Record, ctx: MethodContext) -> None:
+def _names_balance(record: RecordType, ctx: MethodContext) -> None:
     if (key := _argument(ctx, "balance")) is not None:
         _names_key(record, key)
 
 
-def _names_key(record: Record, key: nodes.Expression) -> None:
+def _names_key(record: RecordType, key: nodes.Expression) -> None:
     for path in () if isinstance(key, nodes.StarExpr) else paths_of(type_of(key, record.checker)):
         resolve(record, path, key)
 
 
-def _sets(record: Record, ctx: MethodContext) -> None:
+def _sets(record: RecordType, ctx: MethodContext) -> None:
     """`[key] = value`, `set` and `set_`. The record may be a view, which takes numbers."""
     key, value = _argument(ctx, 0), _argument(ctx, 1)
     batch, writing = Batch(owner=_receiver(ctx), shared=False), Writing(numbers=True)
@@ -101,7 +101,7 @@ def _sets(record: Record, ctx: MethodContext) -> None:
         check_mapping(record, value, writing, Batch(shared=False))
 
 
-def _takes_fields(record: Record, ctx: MethodContext, writing: Writing) -> None:
+def _takes_fields(record: RecordType, ctx: MethodContext, writing: Writing) -> None:
     """Methods that take a mapping, keywords or both."""
     if only := _argument(ctx, "keys_to_update"):
         _takes_only(record, ctx, only, writing)
@@ -118,7 +118,7 @@ def _takes_fields(record: Record, ctx: MethodContext, writing: Writing) -> None:
 
 
 def _takes_only(
-    record: Record, ctx: MethodContext, only: nodes.Expression, writing: Writing
+    record: RecordType, ctx: MethodContext, only: nodes.Expression, writing: Writing
 ) -> None:
     """With `keys_to_update`, what is given and not listed is ignored, and the other way round."""
     keywords = dict(_keywords(record, ctx))
@@ -131,7 +131,7 @@ def _takes_only(
                 check_value(fields[0], value, writing, Batch(owner=_receiver(ctx), shared=False))
 
 
-def _keywords(record: Record, ctx: MethodContext) -> Iterator[tuple[str, nodes.Expression]]:
+def _keywords(record: RecordType, ctx: MethodContext) -> Iterator[tuple[str, nodes.Expression]]:
     """What goes to `**values`, or in a stub to the parameters that stand for it."""
     for formal, names, values in zip(ctx.callee_arg_names, ctx.arg_names, ctx.args, strict=True):
         for name, value in zip(names, values, strict=True):
@@ -139,9 +139,9 @@ def _keywords(record: Record, ctx: MethodContext) -> Iterator[tuple[str, nodes.E
                 yield name, value
 
 
-def _hook(check: Callable[[Record, MethodContext], Type | None]) -> Hook:
+def _hook(check: Callable[[RecordType, MethodContext], Type | None]) -> Hook:
     def hook(ctx: MethodContext) -> Type:
-        record = Record.of(ctx.type, ctx.api)
+        record = RecordType.of(ctx.type, ctx.api)
         return (check(record, ctx) if record else None) or ctx.default_return_type
 
     return hook

@@ -26,13 +26,13 @@ from mypy.types import (
     get_proper_types,
 )
 
-from .._errors import suggest
-from .._shapes import Dims, is_ragged
+from .._base.errors import suggest
+from .._base.shapes import Dims, is_ragged
 from ._annotations import TENSOR
 from ._notes import read_note
 
-COLLECTION = "typedtd._record.collection.TensorCollection"
-TYPED = "typedtd._typed.base.TypedTensorDict"
+COLLECTION = "typedtd._api.collection.TensorCollection"
+TYPED = "typedtd._api.typed.TypedTensorDict"
 ANY = AnyType(TypeOfAny.special_form)
 
 Path = tuple[str, ...]
@@ -50,7 +50,9 @@ def is_standard(info: nodes.TypeInfo, method: str, modules: Mapping[str, nodes.M
         return False
     module = modules.get(definer.module_name)
     generated = is_typed(definer) and module is not None and module.is_stub
-    return generated or definer.module_name.startswith(("typedtd._record.", "typedtd._typed."))
+    return generated or definer.module_name.startswith(
+        ("typedtd._record.", "typedtd._storage.", "typedtd._api.")
+    )
 
 
 def instance_of(hint: Type | None, base: str) -> Instance | None:
@@ -83,7 +85,7 @@ def paths_of(key: Type) -> list[Path]:
 class Field(NamedTuple):
     """One field of one record type."""
 
-    record: Record
+    record: RecordType
     name: str
     key: str | None
     required: bool = False
@@ -130,12 +132,12 @@ class Field(NamedTuple):
         return instance_of(without_none(self.read_type), COLLECTION) is not None
 
     @property
-    def nested(self) -> Record | None:
+    def nested(self) -> RecordType | None:
         """Its fields, if it is a typed record."""
-        return Record.of(without_none(self.read_type), self.record.checker)
+        return RecordType.of(without_none(self.read_type), self.record.checker)
 
 
-class Record:
+class RecordType:
     """The type of a typed record."""
 
     def __init__(self, instance: Instance, checker: TypeChecker) -> None:
@@ -157,7 +159,7 @@ class Record:
         self.is_open |= not self.fields or any(f.key is None for f in self.fields.values())
 
     @staticmethod
-    def of(hint: Type | None, api: Any) -> Record | None:
+    def of(hint: Type | None, api: Any) -> RecordType | None:
         """The record that a value of this type is, or that a class of this type makes."""
         proper = get_proper_type(hint)
         if isinstance(proper, TypeType):
@@ -165,7 +167,7 @@ class Record:
         elif isinstance(proper, FunctionLike) and proper.is_type_obj():
             hint = proper.items[0].ret_type
         instance = instance_of(hint, TYPED)
-        return None if instance is None else Record(instance, cast(TypeChecker, api))
+        return None if instance is None else RecordType(instance, cast(TypeChecker, api))
 
     def find(self, key: str) -> Field | None:
         """The field with this name or stored key."""

@@ -12,10 +12,10 @@ from mypy import nodes
 from mypy.checker import TypeChecker
 from mypy.literals import literal_hash
 
-from .._shapes import align, is_name, rank_of
+from .._base.shapes import align, is_name, rank_of
 from . import _codes as codes
 from ._annotations import FAMILIES, TENSOR, dtype_named
-from ._records import Field, Record, instance_of, is_standard, paths_of, type_of
+from ._records import Field, RecordType, instance_of, is_standard, paths_of, type_of
 
 Sizes: TypeAlias = tuple[int | None, ...]
 
@@ -48,7 +48,7 @@ class Known(NamedTuple):
 def know(expr: nodes.Expression, checker: TypeChecker) -> Known:
     """What is certain of a factory call, a cast, or a record's field."""
     if isinstance(expr, nodes.MemberExpr):
-        record = Record.of(type_of(expr.expr, checker), checker)
+        record = RecordType.of(type_of(expr.expr, checker), checker)
         field = record.fields.get(expr.name) if record else None
         return of_field(field, expr.expr) if field else Known()
     if isinstance(expr, nodes.IndexExpr):
@@ -73,7 +73,7 @@ def know(expr: nodes.Expression, checker: TypeChecker) -> Known:
 def _of_key(
     base: nodes.Expression, method: str, key: nodes.Expression, checker: TypeChecker
 ) -> Known:
-    record = Record.of(type_of(base, checker), checker)
+    record = RecordType.of(type_of(base, checker), checker)
     if record is None or not is_standard(record.instance.type, method, checker.modules):
         return Known()
     paths = paths_of(type_of(key, checker))

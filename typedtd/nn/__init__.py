@@ -1,5 +1,6 @@
 """Modules that read and write records."""
 
+from .._api.params import TensorDictParams, from_module, from_modules
 from ._base import TensorDictModuleBase, TensorDictModuleWrapper
 from ._composite import CompositeDistribution
 from ._cudagraphs import CudaGraphModule
@@ -8,7 +9,6 @@ from ._distributions import Delta, NormalParamExtractor
 from ._ensemble import EnsembleModule
 from ._interaction import InteractionType, interaction_type, set_interaction_type
 from ._module import TensorDictModule, as_tensordict_module
-from ._params import TensorDictParams, from_module, from_modules
 from ._probabilistic import ProbabilisticTensorDictModule
 from ._probabilistic_sequence import ProbabilisticTensorDictSequential
 from ._sequence import TensorDictSequential

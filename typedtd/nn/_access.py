@@ -7,14 +7,13 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from .._errors import ValidationError, brief
-from .._keys import NestedKey, Path, from_path, nest, to_path, unravel_key
+from .._api.collection import TensorDict
+from .._base.errors import ValidationError, brief
+from .._base.keys import NestedKey, Path, from_path, nest, to_path, unravel_key
 from .._leaves import describe
-from .._record import Core, TensorDict
-from .._record.core import new
-from .._record.shortcuts import peek, set_quickly
+from .._record import REMOVE, Record, new
+from .._record.fast import peek, set_quickly
 from .._schema import UNSET, RecordSpec, Schema
-from .._storage import REMOVE
 
 Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 """One key, or a list of them. A tuple is one nested key."""
@@ -83,7 +82,7 @@ def check_inplace(inplace: object) -> None:
 
 def check_record(value: object, what: str) -> None:
     """Raise unless a value is a record."""
-    if not isinstance(value, Core):
+    if not isinstance(value, Record):
         raise TypeError(f"{what} must be a typedtd record, not {describe(value)}")
 
 
@@ -118,7 +117,7 @@ def rebound(record: Any, before: dict[Path, Any]) -> dict[NestedKey, Any]:
     return {
         from_path(path): entry
         for path, entry in record._walk()
-        if not isinstance(entry, Core) and entry is not before.get(path)
+        if not isinstance(entry, Record) and entry is not before.get(path)
     }
 
 
@@ -128,7 +127,7 @@ def vanished(record: Any, before: Iterable[Path]) -> list[NestedKey]:
     return [
         from_path(path)
         for path in before
-        if path not in now and (len(path) == 1 or isinstance(now.get(path[:-1]), Core))
+        if path not in now and (len(path) == 1 or isinstance(now.get(path[:-1]), Record))
     ]
 
 
@@ -142,7 +141,7 @@ def stale(target: Any, result: Any, keys: Sequence[NestedKey]) -> list[tuple[Nes
         for size in range(1, len(path)):  # a nested record goes too, unless it has other keys
             if not result._has(path[:size]):
                 inside = target._find(path[:size])._walk(path[:size])
-                if all([isinstance(e, Core) or overlaps(p, keys) for p, e in inside]):
+                if all([isinstance(e, Record) or overlaps(p, keys) for p, e in inside]):
                     removed[from_path(path[:size])] = REMOVE
                     break
         else:
@@ -197,7 +196,7 @@ def _bind_quickly(record: Any, key: Any, value: Any, replaced: list[Any]) -> boo
         return False
     if type(key) is not str:
         child = data.get(key[0])
-        if not isinstance(child, Core) or record._locked or (schema and schema.check_values):
+        if not isinstance(child, Record) or record._locked or (schema and schema.check_values):
             return False
         return _bind_quickly(child, key[1:] if key[2:] else key[1], value, replaced)
     if schema is None:

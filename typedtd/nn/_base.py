@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from torch import nn
 from typing_extensions import Self
 
-from .._compat import is_bare
-from .._errors import brief
-from .._keys import NestedKey, to_path
-from .._record import Core, TensorCollection
-from .._storage import REMOVE
+from .._api.collection import TensorCollection
+from .._base.errors import brief
+from .._base.keys import NestedKey, to_path
+from .._base.torch import is_bare
+from .._record import REMOVE, Record
 from ._access import check_record, present, to_keys, write
 from ._dispatch import dispatched
 
@@ -42,9 +42,11 @@ class TensorDictModuleBase(nn.Module):
             )
         kept = to_keys(list(self.out_keys), "out_keys")
         others = [key for key in self._all_out_keys if key not in kept]
-        given = [(r, present(r, others)) for r in (*args, *kwargs.values()) if isinstance(r, Core)]
+        given = [
+            (r, present(r, others)) for r in (*args, *kwargs.values()) if isinstance(r, Record)
+        ]
         output = super().__call__(*args, **kwargs)
-        if isinstance(output, Core):
+        if isinstance(output, Record):
             earlier = [entries for record, entries in given if record is output]
             if not earlier:  # a new record keeps the inputs that it was copied with
                 inputs = to_keys(list(self.in_keys), "in_keys")
@@ -159,7 +161,7 @@ class Transform(TensorDictModuleBase):
         not declare, and then nothing is written. Given tensors, by position or by name, in place
         of a record, it returns the outputs.
         """
-        if not isinstance(tensordict, Core):
+        if not isinstance(tensordict, Record):
             if tensordict_out is not None:
                 check_record(tensordict, "with tensordict_out, the input")
             return dispatched(self, tensordict, args, kwargs)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from typing_extensions import Self
 
-from .._keys import NestedKey, unravel_key
-from .._record import TensorCollection, TensorDict
+from .._api.collection import TensorCollection, TensorDict
+from .._base.keys import NestedKey, unravel_key
 from ._access import check_record, read, suffixed, write
 from ._interaction import InteractionType, draw, statistic
 

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import tree_flatten, tree_map_only, tree_unflatten, version_of
-from .._errors import brief
-from .._keys import NestedKey, Path, nest, to_path
+from .._base.errors import brief
+from .._base.keys import NestedKey, Path, nest, to_path
+from .._base.torch import tree_flatten, tree_map_only, tree_unflatten, version_of
 from .._leaves import describe
-from .._record import Core
-from .._record.core import to_device
-from .._storage import REMOVE
+from .._record import REMOVE, Record, to_device
 from .._values import same_value
 from ._access import IGNORED, Keys, overlaps, rebound, to_keys, vanished, write
 from ._base import has_unlisted_keys
@@ -112,7 +110,7 @@ class CudaGraphModule:
             if not self._has_graphs(given):
                 return self.module(*args, **kwargs)
             if self.counter < self.warmup:
-                held = {name: dict(v._walk()) for name, v in given.items() if isinstance(v, Core)}
+                held = {name: dict(v._walk()) for name, v in given.items() if isinstance(v, Record)}
                 result = self._aside(lambda: self.module(*args, **kwargs))
                 self._deleted = {name: vanished(given[name], old) for name, old in held.items()}
                 self.counter += 1
@@ -127,9 +125,9 @@ class CudaGraphModule:
     def _inputs(self, given: dict[int | str, Any]) -> dict[int | str, Any]:
         """Without the keys that are not read, which need no copying and may come and go."""
         inputs = {name: given[name] for name in sorted(given, key=str)}
-        if isinstance(inputs.get(0), Core) and self._in_keys is not None:
+        if isinstance(inputs.get(0), Record) and self._in_keys is not None:
             inputs[0] = _reduced(inputs[0], self._in_keys)
-        if isinstance(inputs.get("tensordict_out"), Core):
+        if isinstance(inputs.get("tensordict_out"), Record):
             inputs["tensordict_out"] = _reduced(inputs["tensordict_out"], [])
         return inputs
 
@@ -143,7 +141,7 @@ class CudaGraphModule:
 
         def call() -> Any:
             own = tree_unflatten(inputs, structure)
-            records = {name: dict(v._walk()) for name, v in own.items() if isinstance(v, Core)}
+            records = {name: dict(v._walk()) for name, v in own.items() if isinstance(v, Record)}
             args = [own[at] for at in range(sum([isinstance(name, int) for name in own]))]
             result = self.module(*args, **{k: v for k, v in own.items() if isinstance(k, str)})
             changes = {name: self._changes(name, own[name], old) for name, old in records.items()}
@@ -250,7 +248,7 @@ def _spare(record: Any, wanted: list[Path]) -> list[Path]:
         rests = [path[1:] for path in wanted if path[0] == key]
         if not rests and (key not in fields or fields[key].optional):
             spare.append((key,))
-        elif isinstance(entry, Core) and all(rests):
+        elif isinstance(entry, Record) and all(rests):
             spare += [(key, *path) for path in _spare(entry, rests)]
     return spare
 

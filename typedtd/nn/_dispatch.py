@@ -7,9 +7,10 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, overload
 
-from .._errors import brief, plural, suggest
-from .._keys import NestedKey, to_path
-from .._record import Core, TensorDict
+from .._api.collection import TensorDict
+from .._base.errors import brief, plural, suggest
+from .._base.keys import NestedKey, to_path
+from .._record import Record
 from ._access import IGNORED, read
 
 _Function: TypeAlias = Callable[..., Any]
@@ -95,7 +96,7 @@ def dispatch(
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(args[at] if len(args) > at else kwargs.get(names[at]), Core):
+            if isinstance(args[at] if len(args) > at else kwargs.get(names[at]), Record):
                 return function(*args, **kwargs)
             keys = getattr(args[0], source) if isinstance(source, str) else source
             record = gathered(keys, args[at:], kwargs, joint)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 from torch.nn import functional
 
-from .._errors import brief
+from .._base.errors import brief
 
 
 class Delta(Distribution):

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from .._errors import Fault, ValidationError, brief, mismatch
-from .._keys import NestedKey, Path
-from .._record import TensorCollection, TensorDict
+from .._api.collection import TensorCollection, TensorDict
+from .._api.params import TensorDictParams
+from .._base.errors import Fault, ValidationError, brief, mismatch
+from .._base.keys import NestedKey, Path
 from ._access import destination, present, write
 from ._base import TensorDictModuleBase, Transform, has_unlisted_keys, initializer
-from ._params import TensorDictParams
 from ._sequence import needed_keys
 
 

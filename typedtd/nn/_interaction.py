@@ -16,7 +16,7 @@ from torch import distributions
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from .._errors import brief
+from .._base.errors import brief
 
 if sys.version_info >= (3, 11):
     from enum import StrEnum

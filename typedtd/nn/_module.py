@@ -9,10 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._compat import submodules
-from .._errors import brief, plural
-from .._keys import NestedKey, to_path
-from .._record import Core
+from .._base.errors import brief, plural
+from .._base.keys import NestedKey, to_path
+from .._base.torch import submodules
+from .._record import Record
 from ._access import (
     IGNORED,
     Keys,
@@ -141,9 +141,9 @@ def _not_found(record: Any, keys: list[NestedKey]) -> KeyError:
 
 def _paired(keys: list[NestedKey], result: Any) -> list[tuple[NestedKey, Any]]:
     """Each result with its key."""
-    if type(result) is not tuple and isinstance(result, (Core, Mapping)) and keys:
+    if type(result) is not tuple and isinstance(result, (Record, Mapping)) and keys:
         wanted = [key for key in keys if key != IGNORED]
-        if isinstance(result, Core):
+        if isinstance(result, Record):
             found = present(result, wanted)
         else:
             found = [(key, result[key]) for key in wanted if key in result]

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._compat import is_compiling, version_of
-from .._errors import brief
-from .._keys import NestedKey, to_path, unravel_key
-from .._record import Core, TensorCollection, TensorDict
-from .._record.core import to_batch
-from .._record.processes import Lineage, fork_safe_lock
+from .._api.collection import TensorCollection, TensorDict
+from .._base.errors import brief
+from .._base.keys import NestedKey, to_path, unravel_key
+from .._base.processes import Lineage, fork_safe_lock
+from .._base.torch import is_compiling, version_of
+from .._record import Record, to_batch
 from ._access import (
     IGNORED,
     Keys,
@@ -155,7 +155,7 @@ class ProbabilisticTensorDictModule(Transform):
         if not self.cache_dist or is_compiling():
             return self.distribution_class(**arguments, **self.distribution_kwargs)
         values = [*arguments.values(), *self.distribution_kwargs.values()]
-        tensors = [t for v in values for t in (v._tensors() if isinstance(v, Core) else [v])]
+        tensors = [t for v in values for t in (v._tensors() if isinstance(v, Record) else [v])]
         if torch.is_grad_enabled() and any([getattr(t, "requires_grad", False) for t in tensors]):
             # `backward` frees the graph of whatever the distribution has computed.
             return self.distribution_class(**arguments, **self.distribution_kwargs)

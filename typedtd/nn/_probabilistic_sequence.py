@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from torch.distributions import Distribution
 
-from .._keys import NestedKey, to_path
-from .._record import TensorCollection, TensorDict
+from .._api.collection import TensorCollection, TensorDict
+from .._base.keys import NestedKey, to_path
 from ._access import Keys, check_record, destination, present, read, write
 from ._composite import CompositeDistribution
 from ._interaction import InteractionType

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeAlias, overload
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._compat import is_compiling, submodules
-from .._errors import Fault, ValidationError, brief, dotted, suggest
-from .._keys import NestedKey, nest, to_path
+from .._api.collection import TensorCollection
+from .._base.errors import Fault, ValidationError, brief, dotted, suggest
+from .._base.keys import NestedKey, nest, to_path
+from .._base.torch import is_compiling, submodules
 from .._leaves import Step, run
-from .._record import Core, TensorCollection
-from .._storage import REMOVE
+from .._record import REMOVE, Record
 from ._access import (
     IGNORED,
     Keys,
@@ -280,7 +280,7 @@ class TensorDictSequential(Transform):
                     self._run(member, [stage])
                 continue
             record = stage(record)
-            if not isinstance(record, Core):
+            if not isinstance(record, Record):
                 check_record(record, f"the result of the stage {brief(stage)}")
         return record
 
@@ -350,7 +350,7 @@ def _save(record: Any, saved: list[Any]) -> bool:
         return bool(record._members) and all([_save(m, saved) for m in record._members])
     saved.append((data, data.copy()))
     for entry in data.values():
-        if type(entry) is not Tensor and isinstance(entry, Core) and not _save(entry, saved):
+        if type(entry) is not Tensor and isinstance(entry, Record) and not _save(entry, saved):
             return False
     return True
 

@@ -7,12 +7,12 @@ from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
 from torch import nn
 
-from .._compat import is_bare
-from .._errors import Fault, ValidationError, brief
-from .._keys import NestedKey
+from .._api.collection import TensorCollection
+from .._base.errors import Fault, ValidationError, brief
+from .._base.keys import NestedKey
+from .._base.torch import is_bare
 from .._leaves import Tree, describe
-from .._record import Core, TensorCollection
-from .._record.core import as_tree, to_batch
+from .._record import Record, as_tree, to_batch
 from .._schema import RecordSpec
 from .._schema.spec import STRICT
 from ._access import check_inplace, declared_keys, destination, present, required_keys, stale, write
@@ -70,7 +70,7 @@ class TensorClassModuleBase(nn.Module, ABC, Generic[_In, _Out]):
     def _check(self, record: Any, cls: Any, role: str) -> None:
         if not isinstance(record, cls):
             hint = f"Convert it with {cls.__name__}.from_tensordict(), or use as_td_module()"
-            hint = hint if role == "input" and isinstance(record, Core) else ""
+            hint = hint if role == "input" and isinstance(record, Record) else ""
             fault = Fault((), cls.__name__, describe(record), hint)
             raise ValidationError([fault], f"the {role} of {type(self).__name__}")
         if not _fits(record):  # `tree_map` and the like make records without a check
@@ -146,7 +146,7 @@ def _declared_part(record: Any, schema: Any, above: tuple[int, ...] = ()) -> Tre
     batch = record._batch or to_batch(schema.implied_batch(_loose(entries)) or above)
     for key, entry in entries.items():
         spec = schema.fields[key].spec
-        if isinstance(entry, Core) and isinstance(spec, RecordSpec):
+        if isinstance(entry, Record) and isinstance(spec, RecordSpec):
             inner = spec.cls._schema
             entries[key] = as_tree(entry) if inner is None else _declared_part(entry, inner, batch)
     return Tree(entries, batch, record._names)
@@ -155,6 +155,6 @@ def _declared_part(record: Any, schema: Any, above: tuple[int, ...] = ()) -> Tre
 def _loose(entries: dict[str, Any]) -> dict[str, Any]:
     """With dicts for the nested records that have no batch size to go by."""
     return {
-        key: _loose(dict(entry._data)) if isinstance(entry, Core) and not entry._batch else entry
+        key: _loose(dict(entry._data)) if isinstance(entry, Record) and not entry._batch else entry
         for key, entry in entries.items()
     }

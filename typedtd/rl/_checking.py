@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._errors import ValidationError, brief, gather
-from .._record import TensorDict
-from .._record.core import as_tree
-from .._schema import Intake, RecordSpec, Schema, Scope
-from .._typed import TypedTensorDict
+from .._api.collection import TensorDict
+from .._api.typed import TypedTensorDict
+from .._base.errors import ValidationError, brief, gather
+from .._record import as_tree
+from .._schema import RecordSpec, Schema, Scope, ValidationOptions
 from ._collector import Collector
 from ._environments import Environments
 from ._spaces import step_class
@@ -50,7 +50,7 @@ def check_env(
 
 def _check(schema: Schema, record: Any, partial: str | None) -> None:
     """Of the nested record at `partial` too, only the fields that are there."""
-    scope = Scope(record._batch, Intake(scanning=True))
+    scope = Scope(record._batch, ValidationOptions(scanning=True))
 
     def take(key: str, entry: Any) -> None:
         if key not in schema.fields:

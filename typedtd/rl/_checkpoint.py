@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._errors import FileFormatError, brief
-from .._formats import FilePath
-from .._formats.reader import RecordFile
+from .._api.collection import TensorDict
+from .._api.typed import TypedTensorDict
+from .._base.errors import FileFormatError, brief
+from .._io.paths import FilePath
+from .._io.recordfile.reader import RecordFile
 from .._leaves import MetaData, UnbatchedTensor, as_leaf
-from .._record import TensorDict
-from .._typed import TypedTensorDict
 from .._typed.builder import RecordMeta
 
 _MARKER = "typedtd_replay"

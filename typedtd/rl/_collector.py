@@ -11,12 +11,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .._dtypes import dtype_name
-from .._errors import Fault, ValidationError, brief, gather, mismatch
-from .._keys import NestedKey, nest, to_path
+from .._api.collection import TensorCollection, TensorDict
+from .._base.dtypes import dtype_name
+from .._base.errors import Fault, ValidationError, brief, gather, mismatch
+from .._base.keys import NestedKey, nest, to_path
 from .._leaves import MetaData, describe
-from .._record import Core, TensorCollection, TensorDict, cat
-from .._record.core import Device, entries_of, to_device
+from .._record import Device, Record, cat, entries_of, to_device
 from .._schema import RecordSpec, Schema, Scope, TensorSpec, nested_schema, spec_of
 from .._schema.spec import STRICT
 from ._environments import Environments, Transition
@@ -164,9 +164,9 @@ class Collector(Generic[_Step]):
     def _decide(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Copies of what the policy gives for this step and for the next state, checked."""
         result = self.policy(self._input())
-        if not isinstance(result, (Tensor, Core, Mapping)):
+        if not isinstance(result, (Tensor, Record, Mapping)):
             raise TypeError(f"a policy gives a tensor, a record or a mapping, not {brief(result)}")
-        if isinstance(result, Core):
+        if isinstance(result, Record):
             result = result._copy(plain=True)
         given = {"action": result} if isinstance(result, Tensor) else entries_of(result)
         given, form = self._stored(given), self._form
@@ -244,7 +244,7 @@ class Collector(Generic[_Step]):
 
 
 def _shared(value: Any) -> Any:
-    return value if isinstance(value, (Tensor, Core, MetaData)) else MetaData(value)
+    return value if isinstance(value, (Tensor, Record, MetaData)) else MetaData(value)
 
 
 def _set(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -254,7 +254,7 @@ def _set(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 def _keeps(entry: Any, held: Any) -> bool:
     """Whether an entry has the values of the state's, wherever both have a tensor."""
-    if isinstance(entry, Core) and isinstance(held, Core):
+    if isinstance(entry, Record) and isinstance(held, Record):
         return all([_keeps(item, held._data.get(key)) for key, item in entry._data.items()])
     if not (isinstance(entry, Tensor) and isinstance(held, Tensor)):
         return True

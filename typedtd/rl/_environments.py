@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import Fault, ValidationError, brief, gather, mismatch, missing_extra
+from .._base.errors import Fault, ValidationError, brief, gather, mismatch, missing_extra
 from .._leaves import describe
 from .._leaves.dense import to_tensor
-from .._record import Core
+from .._record import Record
 
 
 class Transition(NamedTuple):
@@ -115,7 +115,7 @@ class Environments:
             if not isinstance(action, Tensor):
                 raise mismatch(f"a tensor for the action space {space}", describe(action))
             return action.clone() if self._takes_tensors else action.numpy(force=True).copy()
-        if not isinstance(action, Core):
+        if not isinstance(action, Record):
             raise mismatch(f"a nested record for the action space {space}", describe(action))
         record: Any = action
         if isinstance(parts, Mapping):

@@ -14,11 +14,11 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from .._dtypes import dtype_name, integer_range
-from .._errors import Fault, ValidationError, brief
-from .._keys import NestedKey, Path, to_path
+from .._base.dtypes import dtype_name, integer_range
+from .._base.errors import Fault, ValidationError, brief
+from .._base.keys import NestedKey, Path, to_path
 from .._leaves import Shape, describe
-from .._record import Core
+from .._record import Record
 
 NEXT: Final = "next"
 TIME: Final = "time"
@@ -30,7 +30,7 @@ _ID_PATHS = [(TRAJECTORY,), (COLLECTOR, TRAJECTORY)]
 _FLAG_PATHS: list[Path] = [(NEXT, flag) for flag in FLAGS]
 
 
-def misfit(steps: Core, path: Path, expected: str, found: str, hint: str = "") -> ValidationError:
+def misfit(steps: Record, path: Path, expected: str, found: str, hint: str = "") -> ValidationError:
     """The error for one entry of some steps."""
     return ValidationError([Fault(path, expected, found, hint)], type(steps).__name__)
 
@@ -64,7 +64,7 @@ def time_last(steps: Any) -> Any:
 
 def in_time(steps: Any) -> Any:
     """The steps as a dense record whose last batch dimension is time."""
-    if not isinstance(steps, Core):
+    if not isinstance(steps, Record):
         raise TypeError(f"expected a record of steps, not {describe(steps)}")
     if not steps._batch:
         raise misfit(steps, (), "a batch dimension for time", "batch size []")
@@ -87,7 +87,7 @@ def flag_at(steps: Any, key: NestedKey) -> Tensor:
     return flag
 
 
-def tail_of(steps: Core, tensor: Tensor) -> Shape:
+def tail_of(steps: Record, tensor: Tensor) -> Shape:
     """The shape of one step's value. TorchRL gives its scalars a last dimension of 1."""
     tail = tuple(tensor.shape[len(steps._batch) :])
     while tail[-1:] == (1,):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import get_default_nowrap_functions
 
-from .._compat import without_subclasses
+from .._base.torch import without_subclasses
 from ._tree import Places
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "hstack", "stack"})

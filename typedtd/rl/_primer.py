@@ -9,14 +9,14 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from .._errors import Fault, ValidationError, brief, gather, mismatch
-from .._keys import Path, nest
+from .._api.collection import TensorCollection
+from .._api.typed import TypedTensorDict
+from .._base.errors import Fault, ValidationError, brief, gather, mismatch
+from .._base.keys import Path, nest
 from .._leaves import Index, Shape, describe, run
-from .._record import Core, TensorCollection
-from .._record.writes import BINDING
+from .._record import BINDING, Record
 from .._schema import RecordSpec, Schema, TensorSpec, fill
 from .._schema.markers import Fill
-from .._typed import TypedTensorDict
 
 _Record = TypeVar("_Record", bound=TensorCollection)
 _Default: TypeAlias = complex | Fill | Callable[..., Tensor]
@@ -60,7 +60,7 @@ class Primer:
         The other rows keep their values, so they must have some. A typed record must declare the
         fields.
         """
-        if not isinstance(record, Core):
+        if not isinstance(record, Record):
             raise TypeError(f"a Primer takes a record, not {describe(record)}")
         mask = None if mask is None else _checked(mask, record._batch)
         # Values that are there keep their dtype, however many rows are reset.
@@ -91,12 +91,12 @@ class Primer:
         keys = [key for key in self._class._schema.fields if record._has((key,))]
         return record._dense()._kept(keys, True, True)
 
-    def _with_rows(self, record: Core, index: Index) -> Any:
+    def _with_rows(self, record: Record, index: Index) -> Any:
         rows = self._current(record)._map(Tensor.clone)  # earlier steps hold the old tensors
         run(rows._put_rows(index, self._first_values(index.shape, record), BINDING))
         return rows
 
-    def _first_values(self, batch: Shape, beside: Core) -> Any:
+    def _first_values(self, batch: Shape, beside: Record) -> Any:
         device = beside._device or next((tensor.device for tensor in beside._tensors()), None)
         values = _for_batch(self._defaults, len(batch))
         made = self._class._drawn(self._draw, batch, self._dims, device, None, values)

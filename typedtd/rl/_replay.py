@@ -12,22 +12,21 @@ from typing import Any, Generic, Literal, TypeVar, overload
 import torch
 from torch import Tensor
 
-from .._errors import Fault, ValidationError, brief, mismatch
-from .._formats import FilePath
-from .._formats.paths import local
+from .._api.collection import TensorCollection
+from .._api.copying import Conversion
+from .._api.indexing import RowIndex
+from .._base.errors import Fault, ValidationError, brief, mismatch
+from .._base.processes import Lineage, fork_safe_lock
+from .._base.statements import Write, write_to_index
+from .._io.paths import FilePath, local
 from .._leaves import Index, Shape, describe
-from .._record import Core, TensorCollection
-from .._record.buffers import zeroed
-from .._record.conversion import Conversion
-from .._record.core import Device, to_device
-from .._record.indexing import RowIndex
-from .._record.packed import pack
+from .._record import Device, Record, to_device
+from .._record.fast import gather_quickly
 from .._record.padding import converted
-from .._record.processes import Lineage, fork_safe_lock
-from .._record.shortcuts import gather_quickly
-from .._record.store.storage import Stored
 from .._schema.spec import STRICT
-from .._statements import Write, write_to_index
+from .._storage.buffers import zeroed
+from .._storage.packed import pack
+from .._store.storage import Stored
 from . import _checkpoint
 from ._episodes import counted, time_dim, time_last
 from ._ledger import Ledger
@@ -177,7 +176,7 @@ class ReplayBuffer(Generic[_Step]):
     def _taken(self, value: Any, batch: Shape | None) -> Any:
         if isinstance(value, Mapping) and batch is not None:
             return self._class._adopt(value, batch, STRICT)
-        if not isinstance(value, Core):
+        if not isinstance(value, Record):
             raise TypeError(f"expected a {self._class.__name__}, not {describe(value)}")
         value = value._flattened() if -1 in value._batch else value  # type: ignore[attr-defined]
         return converted(value._dense(), self._class)

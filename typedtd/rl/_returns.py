@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .._keys import NestedKey, nest
+from .._api.collection import TensorCollection
+from .._base.keys import NestedKey, nest
 from .._leaves import Index
-from .._record import TensorCollection
 from ._episodes import NEXT, counted, dim_moved, misfit, tensor_at
 from ._rewards import Rewards
 

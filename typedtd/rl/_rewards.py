@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._keys import NestedKey, Path, to_path
+from .._base.keys import NestedKey, Path, to_path
 from .._leaves import describe
 from ._episodes import (
     FLAGS,

@@ -9,19 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import Fault, ValidationError
-from .._formats import FilePath
-from .._keys import Path
+from .._api.collection import TensorDict
+from .._base.errors import Fault, ValidationError
+from .._base.keys import Path
+from .._base.processes import keep_for_child
+from .._io.paths import FilePath
 from .._leaves import Entry, Index, Step, as_leaf, run
 from .._leaves.steps import joined
-from .._record import Core, TensorDict
-from .._record.buffers import zeroed
-from .._record.core import new, traits_of
-from .._record.packed import pack
-from .._record.processes import keep_for_child
-from .._record.shortcuts import put_quickly
-from .._record.store.server import Cursor
-from .._storage import Mode
+from .._record import Mode, Record, new, traits_of
+from .._record.fast import put_quickly
+from .._storage.buffers import zeroed
+from .._storage.packed import pack
+from .._store.server import Cursor
 from ._scratch import Scratch
 
 
@@ -189,7 +188,7 @@ def blank(model: Any, capacity: int) -> Any:
     def like(entry: Entry) -> Entry:
         if isinstance(entry, Tensor):
             return entry.new_zeros(()).expand(capacity, *entry.shape[1:])
-        if isinstance(entry, Core):
+        if isinstance(entry, Record):
             return blank(entry._dense(), capacity)
         return as_leaf(as_leaf(entry)._blank((capacity,), 1))._map(Tensor.clone)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._keys import NestedKey, Path, to_path
+from .._base.keys import NestedKey, Path, to_path
 from .._leaves import Index
 from ._episodes import (
     NEXT,

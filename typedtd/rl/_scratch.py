@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats import FilePath
-from .._formats.maps import MemoryMappedTensor, map_of, private_map
+from .._base.processes import fork_count
+from .._io.maps import MemoryMappedTensor, map_of, private_map
+from .._io.paths import FilePath
 from .._leaves import Shape
-from .._record.processes import fork_count
 
 
 class Scratch:

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._dtypes import BY_NAME, dtype_name
-from .._errors import brief, gather, mismatch, missing_extra
-from .._keys import NestedKey, to_path
+from .._api.typed import TypedTensorDict
+from .._base.dtypes import BY_NAME, dtype_name
+from .._base.errors import brief, gather, mismatch, missing_extra
+from .._base.keys import NestedKey, to_path
+from .._base.shapes import Dims
 from .._schema import TensorSpec
 from .._schema.bounds import to_bound
 from .._schema.constraints import Constraints
-from .._shapes import Dims
-from .._typed import TypedTensorDict
 from ..interop._outlines import Outline, Part, check_keys, nested_name, outline_of, record_class
 from ..interop._ranges import BINARY, compact, is_binary, is_categorical, ranges_of
 

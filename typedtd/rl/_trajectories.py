@@ -6,11 +6,12 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from .._errors import brief
-from .._keys import NestedKey, Path, to_path
+from .._api.collection import TensorCollection, TensorDict
+from .._base.errors import brief
+from .._base.keys import NestedKey, Path, to_path
 from .._leaves import describe
 from .._leaves.partition import Partition
-from .._record import Core, TensorCollection, TensorDict
+from .._record import Record
 from .._record.padding import Padding, converted
 from .._schema import RecordSpec, Schema
 from ._episodes import FLAGS, NEXT, boundary_paths, in_time, last_steps, misfit
@@ -73,7 +74,9 @@ def split_trajectories(
     partition = Partition(torch.nn.functional.pad(ends, (1, 0)), (len(ends),))
     flat = steps._copy(plain=True)
     flat = flat._flattened() if len(steps._batch) > 1 else flat
-    ragged = Core._ragged(flat, partition, steps._names and (None, steps._names[-1]))
+    ragged = Record._classes.jagged._from_flat(
+        flat, partition, steps._names and (None, steps._names[-1])
+    )
     if as_nested:
         return ragged
     if prefix is None and steps._has(("collector", "traj_ids")):
@@ -123,11 +126,11 @@ def step_mdp(
         action_keys: A key, or a list of them.
         into: The class of the result. Its fields say what is kept, in place of the options above.
     """
-    if not isinstance(step, Core):
+    if not isinstance(step, Record):
         raise TypeError(f"expected a record of steps, not {describe(step)}")
     source: Any = step._dense()
     following = source._find((NEXT,))
-    if not isinstance(following, Core):
+    if not isinstance(following, Record):
         raise misfit(source, (NEXT,), "a nested record", describe(following))
     state = source._kept([NEXT], False, False)._copy(plain=True)
 
@@ -160,13 +163,13 @@ def declared_part(record: Any, cls: Any) -> Any:
     return converted(record, cls)
 
 
-def _declared(record: Core, schema: Schema) -> list[Path]:
+def _declared(record: Record, schema: Schema) -> list[Path]:
     """The paths of a record's entries that a class declares, in nested records too."""
     paths: list[Path] = []
     for key, entry in record._data.items():
         if (field := schema.fields.get(schema.aliases.get(key, key))) is None:
             continue
         inner = field.spec.cls._schema if isinstance(field.spec, RecordSpec) else None
-        rests = _declared(entry, inner) if inner and isinstance(entry, Core) else []
+        rests = _declared(entry, inner) if inner and isinstance(entry, Record) else []
         paths += [(key, *rest) for rest in rests or [()]]
     return paths

@@ -1,0 +1,233 @@
+"""tensordict's functions of records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from .._base.errors import mismatch
+from .._base.keys import NestedKey, nest, to_path
+from .._io.paths import FilePath
+from .._leaves import Ragged, describe
+from .._record import BatchSize, Device, Record, stack
+from .._storage.packed import Layout
+from .collection import TensorCollection, TensorDict
+from .importing import Framing
+
+_Record = TypeVar("_Record", bound=TensorCollection)
+
+
+def load(
+    path: FilePath,
+    *,
+    device: Device | None = None,
+    mmap: bool = False,
+    verify: bool = True,
+    allow_pickle: bool = False,
+) -> TensorDict:
+    """Read a record file, or any data file, without a class. See `TensorDict.load`."""
+    return TensorDict.load(path, device=device, mmap=mmap, verify=verify, allow_pickle=allow_pickle)
+
+
+def load_memmap(prefix: FilePath, *, verify: bool = True, allow_pickle: bool = False) -> TensorDict:
+    """The same as `TensorDict.load_memmap`."""
+    return TensorDict.load_memmap(prefix, verify=verify, allow_pickle=allow_pickle)
+
+
+def save(
+    data: _Record,
+    path: FilePath,
+    *,
+    layout: Layout = "fields",
+    format: Literal["typedtd", "tensordict"] = "typedtd",
+) -> _Record:
+    """The same as `data.save`."""
+    return TensorCollection.save(data, path, layout=layout, format=format)
+
+
+def memmap(
+    data: _Record,
+    prefix: FilePath | None = None,
+    *,
+    layout: Layout = "fields",
+    existsok: bool = True,
+) -> _Record:
+    """The same as `data.memmap`."""
+    return TensorCollection.memmap(data, prefix, layout=layout, existsok=existsok)
+
+
+def from_dict(d: Mapping[Any, Any], **options: Unpack[Framing]) -> TensorDict:
+    """The same as `TensorDict.from_dict`."""
+    return TensorDict.from_dict(d, **options)
+
+
+def make_tensordict(
+    input_dict: Mapping[Any, Any] | None = None,
+    batch_size: BatchSize | None = None,
+    device: Device | None = None,
+    auto_batch_size: bool = False,
+    **entries: Any,
+) -> TensorDict:
+    """`TensorDict.from_dict`, with more entries by keyword."""
+    values = {**(input_dict or {}), **entries}
+    return TensorDict.from_dict(
+        values, batch_size=batch_size, device=device, auto_batch_size=auto_batch_size
+    )
+
+
+def from_any(obj: Any, **options: Unpack[Framing]) -> Any:
+    """The same as `TensorDict.from_any`."""
+    return TensorDict.from_any(obj, **options)
+
+
+def from_namedtuple(named_tuple: tuple[Any, ...], **options: Unpack[Framing]) -> TensorDict:
+    """The same as `TensorDict.from_namedtuple`."""
+    return TensorDict.from_namedtuple(named_tuple, **options)
+
+
+def from_tuple(obj: tuple[Any, ...], **options: Unpack[Framing]) -> TensorDict:
+    """The same as `TensorDict.from_tuple`."""
+    return TensorDict.from_tuple(obj, **options)
+
+
+def from_struct_array(struct_array: np.ndarray[Any, Any], **options: Unpack[Framing]) -> TensorDict:
+    """The same as `TensorDict.from_struct_array`."""
+    return TensorDict.from_struct_array(struct_array, **options)
+
+
+def from_pytree(pytree: Any, **options: Unpack[Framing]) -> TensorDict:
+    """The same as `TensorDict.from_pytree`."""
+    return TensorDict.from_pytree(pytree, **options)
+
+
+def fromkeys(keys: Iterable[NestedKey], value: Any = 0) -> TensorDict:
+    """The same as `TensorDict.fromkeys`."""
+    return TensorDict.fromkeys(keys, value)
+
+
+def pad(tensordict: _Record, pad_size: Sequence[int], value: float = 0.0) -> _Record:
+    """The same as `tensordict.pad`."""
+    return TensorCollection.pad(tensordict, pad_size, value)
+
+
+def dense_stack_tds(td_list: Iterable[_Record], dim: int = 0) -> _Record:
+    """`stack`, with any lazy stacks among the records made dense."""
+    return stack([TensorCollection.densify(record) for record in td_list], dim)
+
+
+def is_tensor_collection(datatype: object) -> bool:
+    """Whether something is a record, or a class of them."""
+    return issubclass(datatype if isinstance(datatype, type) else type(datatype), Record)
+
+
+def default_is_leaf(cls: type[Any]) -> bool:
+    """An `is_leaf` for `keys` that takes tensors alone."""
+    return issubclass(cls, Tensor)
+
+
+def is_leaf_nontensor(cls: type[Any]) -> bool:
+    """An `is_leaf` for `keys` that takes all but nested records."""
+    return not issubclass(cls, Record)
+
+
+def merge_tensordicts(
+    *tensordicts: TensorCollection, callback_exist: Callable[..., Any] | None = None
+) -> TensorDict:
+    """A plain record of the entries of all.
+
+    Where several have a key, the first one's value is taken, or `callback_exist` of each one's,
+    with None for those that lack it. See also `union`, which refuses values that differ.
+    """
+    if len(tensordicts) < 2:
+        raise ValueError("there must be at least two records to merge")
+    flat = [{p: e for p, e in r._dense()._walk() if not isinstance(e, Record)} for r in tensordicts]
+    merged: TensorDict = tensordicts[0]._dense()._copy(plain=True)
+    for path in dict.fromkeys(path for entries in flat for path in entries):
+        holders = [
+            r if path in entries else None for r, entries in zip(tensordicts, flat, strict=True)
+        ]
+        if callback_exist and sum([holder is not None for holder in holders]) > 1:
+            merged[path] = callback_exist(*[None if r is None else r[path] for r in holders])
+        elif path not in flat[0]:
+            merged[path] = next(entries[path] for entries in flat if path in entries)
+    return merged
+
+
+def group_by(tensordict: _Record, key: NestedKey) -> tuple[Tensor, tuple[_Record, ...]]:
+    """The distinct values of a key, in rising order, and the rows that have each."""
+    values = tensordict._find(to_path(key))
+    if not isinstance(values, Tensor) or values.is_nested or values.shape != tensordict._batch:
+        raise mismatch(f"one number for each row at {key!r}", describe(values))
+    ordered, order = values.reshape(-1).sort(stable=True)
+    distinct, counts = torch.unique_consecutive(ordered, return_counts=True)
+    return distinct, tensordict._flattened()._taken(order)._cut(counts.tolist(), 0)
+
+
+def collate(
+    batch: Iterable[TensorCollection | Mapping[Any, Any]],
+    *,
+    pad_keys: Sequence[NestedKey] = (),
+    nested_keys: Sequence[NestedKey] = (),
+    mask_key: NestedKey | None = None,
+) -> Any:
+    """Stack samples, where the tensors under some keys differ in their first axis.
+
+    Args:
+        batch: Records or mappings.
+        pad_keys: Those to pad with zeros.
+        nested_keys: Those to keep ragged.
+        mask_key: Where to put a nested record with the mask of each of `pad_keys`.
+    """
+    rows = [row if isinstance(row, TensorCollection) else TensorDict(row) for row in batch]
+    if not (pad_keys or nested_keys):
+        return stack(rows)
+    paths = [to_path(key) for key in (*pad_keys, *nested_keys)]
+    record = stack([TensorCollection.exclude(row, *paths) for row in rows])
+    changes: dict[Any, Any] = {}
+    for at, path in enumerate(paths):
+        leaf = Ragged.of([row[path] for row in rows], (len(rows),), lambda rank: 0)
+        changes[path] = leaf.padded(0) if at < len(pad_keys) else leaf
+        if at < len(pad_keys) and mask_key is not None:
+            changes[(*to_path(mask_key), *path)] = leaf.partition.mask()
+    return record._update(nest(changes.items()), False, True)
+
+
+def from_h5(
+    h5_file: FilePath,
+    *,
+    mode: Literal["r"] = "r",
+    group: str = "/",
+    batch_size: BatchSize | None = None,
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    device: Device | None = None,
+) -> TensorDict:
+    """Read any HDF5 file into memory. See `TensorDict.from_h5`."""
+    return TensorDict.from_h5(
+        h5_file,
+        mode=mode,
+        group=group,
+        batch_size=batch_size,
+        auto_batch_size=auto_batch_size,
+        batch_dims=batch_dims,
+        device=device,
+    )
+
+
+def from_pandas(
+    dataframe: Any,
+    *,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+    batch_size: BatchSize | None = None,
+) -> TensorDict:
+    """A copy of a `pandas.DataFrame`. See `TensorDict.from_pandas`."""
+    return TensorDict.from_pandas(
+        dataframe, separator=separator, dtype=dtype, device=device, batch_size=batch_size
+    )

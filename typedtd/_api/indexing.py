@@ -1,0 +1,186 @@
+"""Square brackets: keys, and every index that torch takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter, methodcaller
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Self, Unpack
+
+from .._base.keys import NestedKey, is_key, nest, to_path
+from .._base.statements import write_to_index
+from .._base.torch import is_compiling
+from .._base.tracing import in_compiled_call
+from .._leaves import Index, Names, Rebatch
+from .._leaves.dense import innermost
+from .._record import BINDING, Mode, Record, entries_of
+from .._record.entries import Entries
+from .._record.fast import put_quickly, rows_quickly, set_quickly
+from .._schema import UNSET
+from .._storage.temporaries import Traced, written_to
+from .._storage.views import Indexed
+
+if TYPE_CHECKING:
+    from .collection import TensorCollection
+
+_Item: TypeAlias = (
+    SupportsIndex | slice | EllipsisType | Tensor | np.ndarray[Any, Any] | list[Any] | range | None
+)
+RowIndex: TypeAlias = _Item | tuple[_Item | tuple[int, ...], ...]
+"""Whatever addresses rows, as opposed to a key."""
+
+_Record = TypeVar("_Record", bound="Indexing")
+
+_ROW_WRITE = Mode(whole_rows=True, creating=True)
+
+
+def _without_first(names: Names) -> Names:
+    return names[1:]
+
+
+class Indexing(Entries):
+    """Indices address batch dimensions only, and reach every field."""
+
+    __slots__ = ()
+
+    @overload
+    def __getitem__(self, index: str | tuple[str, Unpack[tuple[NestedKey, ...]]], /) -> Any: ...
+    @overload
+    def __getitem__(self, index: RowIndex, /) -> Self: ...
+    @overload
+    def __getitem__(self, index: NestedKey, /) -> Any: ...
+    def __getitem__(self, index: Any, /) -> Any:
+        """The value at a key, or the rows at an index.
+
+        As with tensors, integers and slices give views, and index tensors and masks give copies.
+        Only an assignment made straight to a mask's rows, `td[mask]["a"] = x`, writes to this
+        record. `at` gives a writable view for every index.
+        """
+        kind = type(index)
+        if kind is str:
+            try:
+                entry = self._data[index]
+            except KeyError:
+                return self._value_at((index,), False)
+            return entry if type(entry) is self._bare else self._value(index, entry, False)
+        is_basic = kind is int or kind is slice
+        if not (is_basic or kind is Tensor) and is_key(index):
+            return self._value_at(to_path(index), False)
+        if (write := write_to_index()) is not None:
+            return written_to(self, Index.parse(index, self._batch).detached(), write)
+        if batch := self._batch:  # the commonest indices need no parsing
+            if is_basic and (rows := rows_quickly(self, index)) is not None:
+                return rows
+            if kind is int:
+                op = Rebatch(itemgetter(index), _without_first, False, True)
+                return self._rebatch(op, batch[1:])
+            if kind is slice:
+                return self._rebatch(Rebatch(itemgetter(index), narrows=True))
+            if kind is Tensor and index.dtype is torch.int64 and index.ndim == 1 and index.is_cpu:
+                return self._rows_at(index)
+        parsed = Index.parse(index, self._batch)
+        rows = self._rebatch(parsed.rebatch())
+        return Traced.around(rows) if parsed.is_mask and in_compiled_call() else rows
+
+    def _rows_at(self, index: Tensor) -> Self:
+        batch = (index.numel(),) + self._batch[1:]
+        if not is_compiling():
+            try:  # quicker, but it takes no negative positions, and no index from another device
+                select = methodcaller("index_select", 0, index)
+                return self._rebatch(Rebatch(select, copies=True), batch)
+            except (IndexError, RuntimeError):
+                pass
+        return self._rebatch(Rebatch(itemgetter(index), copies=True), batch)
+
+    def __getitems__(self, indices: Sequence[int]) -> Self:
+        """The rows of a `DataLoader`'s batch, in one call."""
+        return self[torch.as_tensor(indices, dtype=torch.int64, device="cpu")]
+
+    def __setitem__(self, index: NestedKey | RowIndex, value: Any, /) -> None:
+        """Bind a key, or write rows in place from a record, a mapping or a number."""
+        if type(index) is not str and not is_key(index):
+            self._set_rows(index, value)
+        elif not set_quickly(self, index, value):
+            [(key, value)] = nest([(index, value)]).items()
+            self._assign(key, value)
+
+    def _set_rows(self, index: Any, rows: Any) -> None:
+        if isinstance(rows, Record) and put_quickly(self, index, rows):
+            return
+        if type(rows) is list and isinstance(innermost(rows), Record):
+            rows = self._listed_records(rows)
+        parsed = Index.parse(index, self._batch).detached()
+        # `record.at[index] += 1` ends by writing the view to its own rows.
+        if not (isinstance(rows, Record) and Indexed.shows(rows, self, parsed)):
+            self._write_rows(parsed, rows, _ROW_WRITE)
+
+    @property
+    def at(self) -> At[Self]:
+        """`record.at[index]` is a live, writable view of some rows, for every kind of index."""
+        return At(self)
+
+    def _at(self, index: Index) -> Any:
+        return Indexed.view(self, index)
+
+    def get_at(self, key: NestedKey, index: RowIndex, default: Any = UNSET) -> Any:
+        """Some rows of the value at a key."""
+        path = to_path(key)
+        if not self._has(path):
+            return self._get(path, default)
+        if self._is_remote:
+            return self._at(Index.parse(index, self._batch))._value_at(path, False)
+        return self._kept([path], True, True)[index]._value_at(self._stored_path(path), False)
+
+    def set_at_(self, key: NestedKey, value: Any, index: RowIndex) -> Self:
+        """Copy a value into some rows of an entry."""
+        return self._write_at(nest([(key, value)]), index)
+
+    def update_at_(
+        self,
+        input_dict_or_td: Mapping[Any, Any] | TensorCollection,
+        idx: RowIndex,
+        *,
+        keys_to_update: Sequence[NestedKey] | None = None,
+    ) -> Self:
+        """Copy values into some rows of existing entries."""
+        return self._write_at(self._only(entries_of(input_dict_or_td), keys_to_update), idx)
+
+    def copy_at_(self, tensordict: TensorCollection, idx: RowIndex) -> Self:
+        """The same as `update_at_`."""
+        return self._write_at(tensordict, idx)
+
+    def _write_at(self, values: Any, index: Any) -> Self:
+        self._write_rows(Index.parse(index, self._batch).detached(), values, BINDING)
+        return self
+
+    def __len__(self) -> int:
+        return self._batch[0] if self._batch else 0
+
+    def __iter__(self) -> Iterator[Self]:
+        if not self._batch:
+            raise TypeError("a record of batch size [] has no rows to iterate over; see keys()")
+        return (self[row] for row in range(self._batch[0]))
+
+    def __bool__(self) -> bool:
+        raise RuntimeError("a record is neither true nor false; use len(), all() or `is None`")
+
+
+class At(Generic[_Record]):
+    """What `record.at` gives. Index it."""
+
+    __slots__ = ("_record",)
+
+    def __init__(self, record: _Record) -> None:
+        self._record = record
+
+    def __getitem__(self, index: RowIndex, /) -> _Record:
+        rows = Index.parse(index, self._record._batch).detached()
+        return self._record._at(rows)  # type: ignore[no-any-return]
+
+    def __setitem__(self, index: RowIndex, value: Any, /) -> None:
+        self._record._set_rows(index, value)

@@ -1,0 +1,415 @@
+"""A module's parameters and buffers as a record, and a record's tensors as a module's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from .._base.errors import Fault, ValidationError, brief, dotted, suggest
+from .._base.keys import Path, nest
+from .._base.torch import has_storage, is_compiling, module_tables, shares_memory, storage_of
+from .._leaves import describe
+from .._record import Record, new, stack
+from .._record.locking import Locking
+from .._schema.spec import STRICT
+from .ties import Slot, clashes, tied, unnamed
+
+if TYPE_CHECKING:
+    from .collection import TensorCollection, TensorDict
+    from .params import TensorDictParams
+
+
+class Modules(Locking):
+    """Submodules are nested records. No tensor is copied unless a method says so."""
+
+    __slots__ = ()
+
+    @overload
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: Literal[True],
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> TensorDictParams: ...
+    @overload
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: bool = False,
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> Self: ...
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: bool = False,
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> Any:
+        """A record of a module's own parameters and buffers. A typed class checks them.
+
+        Args:
+            module: The module.
+            as_module: Give a `TensorDictParams`.
+            lock: Call `lock_()`.
+            use_state_dict: Take what `state_dict()` gives, which is detached and runs its hooks.
+            filter_empty: Leave out the submodules that hold no tensor.
+        """
+        return cls._finished(_state(module, use_state_dict, filter_empty), as_module, lock)
+
+    @overload
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: Literal[True],
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> TensorDictParams: ...
+    @overload
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> Self: ...
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> Any:
+        """`from_module` of each, stacked for `vmap`: new parameters, with one row per module.
+
+        Args:
+            modules: Modules of one architecture.
+            as_module: Give a `TensorDictParams`.
+            lock: Call `lock_()`.
+            use_state_dict: As for `from_module`.
+            lazy_stack: Keep the modules' own parameters, so that gradients reach those.
+            expand_identical: Expand, and do not copy, a tensor that all the modules share.
+        """
+        if not modules:
+            raise ValueError("from_modules() needs at least one module")
+        if lazy_stack and (as_module or expand_identical):
+            raise ValueError("lazy_stack=True goes with neither as_module nor expand_identical")
+        states = [_state(module, use_state_dict, True) for module in modules]
+        if lazy_stack:
+            record = Record._classes.lazy._from_members(
+                [cls._finished(s, False, False) for s in states], 0, None
+            )
+            return Locking.lock_(record) if lock else record
+        return cls._finished(_ensemble(states, expand_identical), as_module, lock)
+
+    @classmethod
+    def _finished(cls, record: Any, as_module: bool, lock: bool) -> Any:
+        if cls._schema is not None:
+            record = cls._adopt(record, record._batch, STRICT)
+        if as_module or cls._is_module:
+            from .params import TensorDictParams
+
+            record = TensorDictParams(record, no_convert=True)
+        if lock:
+            record._lock()
+        return record
+
+    def to_module(
+        self,
+        module: nn.Module,
+        *,
+        inplace: bool | None = None,
+        return_swap: bool = True,
+        swap_dest: TensorCollection | None = None,
+        use_state_dict: bool = False,
+        non_blocking: bool = False,
+        preserve_module_state: bool = True,
+    ) -> TensorDict:
+        """Give a module these tensors, all or none, and return a record of those that it had.
+
+        In a `with` statement, the module gets its own back at the end.
+
+        Args:
+            module: The module. It keeps the tensors that this record has no key for, but a key
+                for one of several tied tensors stands for all of them.
+            inplace: Copy the values into the module's tensors. No gradient reaches this record.
+            return_swap: If false, return an empty record, which `with` does not take.
+            swap_dest: A record to put the old tensors in, and return.
+            use_state_dict: Go through `load_state_dict()`, which runs its hooks.
+            non_blocking: Do not wait for the copies of `inplace`.
+            preserve_module_state: Make a parameter of a tensor that takes a parameter's place
+                and has no gradient of its own, so that the module can still be trained.
+        """
+        _check_module(module)
+        faults: list[Fault] = []
+        others: list[Slot] = []
+        if use_state_dict:
+            table = module.state_dict(keep_vars=True)
+            leaves = [(path, e) for path, e in self._walk() if not isinstance(e, Record)]
+            slots = [_slot(path, [table], ".".join(path), e, faults) for path, e in leaves]
+            named = {slot.name for slot in slots}
+            others += [Slot((), table, k, old, None) for k, old in table.items() if k not in named]
+        else:
+            slots = _slots(self, module, (), faults, others)
+        for slot in () if faults else slots:
+            faults += _misfits(slot, bool(inplace or use_state_dict))
+        if faults or (faults := clashes(slots, bool(inplace))):
+            raise ValidationError(faults, f"the tensors for {type(module).__name__}")
+        if others and not inplace:
+            slots += tied(others, slots)
+        olds = [s.old.detach().clone() if inplace and return_swap else s.old for s in slots]
+        kept = [(s.path, old) for s, old in zip(slots, olds, strict=True) if return_swap and s.path]
+        swap = _unbatched(nest(kept))
+        if swap_dest is not None:
+            swap = swap_dest._update(dict(swap._data), False, True)
+        preserving = preserve_module_state and not is_compiling()
+        undo: Callable[[], object]
+        if inplace:
+            copy_in = partial(_copy_in, module, slots, use_state_dict, non_blocking)
+            copy_in([slot.given for slot in slots])
+            undo = partial(copy_in, olds)
+        elif use_state_dict:
+            replaced = _load(module, {slot.name: slot.given for slot in slots}, preserving)
+            undo = partial(_unload, module, slots, replaced)
+        else:
+            _bind(slots, _as_parameters(slots) if preserving else [slot.given for slot in slots])
+            undo = partial(_bind, slots, olds)
+        if return_swap:
+            swap._undo_with(lambda _: undo())
+        return swap  # type: ignore[no-any-return]
+
+
+def _check_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"expected an nn.Module, not {brief(module)}")
+
+
+def _unbatched(tree: dict[str, Any]) -> Any:
+    """A record that asks no tensor for its shape, which a lazy module's do not have yet."""
+    data = {key: _unbatched(v) if isinstance(v, dict) else v for key, v in tree.items()}
+    return new(Record._classes.plain, data, ())
+
+
+def _state(module: nn.Module, use_state_dict: bool, filter_empty: bool) -> Any:
+    _check_module(module)
+    if use_state_dict:
+        return Record._classes.plain(
+            {tuple(k.split(".")): v for k, v in module.state_dict().items()}
+        )
+    parameters, buffers, children = module_tables(module)
+    data = {k: t for table in (parameters, buffers) for k, t in table.items() if t is not None}
+    for name, child in children.items():
+        if child is not None:
+            inner = _state(child, False, filter_empty)
+            if inner._data or not filter_empty:
+                data[name] = inner
+    return new(Record._classes.plain, data, ())
+
+
+def _ensemble(states: list[Any], expand_identical: bool) -> Any:
+    """The stack of several modules' tensors, as leaves of the graph. Tied ones stay tied."""
+    if any([nn.parameter.is_lazy(tensor) for state in states for tensor in state._tensors()]):
+        raise ValueError("a lazy module has no shapes yet. Call it once, or pass lazy_stack=True")
+    with torch.no_grad():
+        record = stack(states)
+    made: dict[tuple[int, ...], Tensor] = {}
+    for path, entry in record._walk():
+        if isinstance(entry, Tensor):
+            sources = [state._find(path) for state in states]
+            first, identity = sources[0], tuple(map(id, sources))
+            if expand_identical and len(set(identity)) == 1:
+                entry = first.detach().expand(entry.shape)
+            if isinstance(first, nn.Parameter):
+                entry = nn.Parameter(entry, first.requires_grad)
+            record._owner(path)[0]._data[path[-1]] = made.setdefault(identity, entry)
+    return record
+
+
+def _slots(
+    record: Record, module: nn.Module, path: Path, faults: list[Fault], others: list[Slot]
+) -> list[Slot]:
+    """The places of a record's tensors. `others` gets the module's remaining ones."""
+    parameters, buffers, children = module_tables(module)
+    slots = []
+    if len(record._data) != len(parameters) + len(buffers) + len(children):
+        others += unnamed(module, record._data)
+    for name, entry in record._data.items():
+        if not isinstance(entry, Record):
+            tables = [parameters, buffers]
+            if name not in parameters and name not in buffers and name in vars(module):
+                tables.append(vars(module))  # a tensor that is a plain attribute
+            slots.append(_slot((*path, name), tables, name, entry, faults))
+        elif children.get(name) is not None:
+            slots += _slots(entry, children[name], (*path, name), faults, others)
+        else:
+            expected = f"a submodule of {type(module).__name__}"
+            hint = _nearest(name, [children], faults)
+            faults.append(Fault((*path, name), expected, "an unknown key", hint))
+    return slots
+
+
+def _nearest(name: str, tables: list[dict[str, Any]], faults: list[Fault]) -> str:
+    """A suggestion for the first few faults. Each takes a pass over the tables."""
+    keys = (key for table in tables for key in table if key != name)
+    return suggest(name, keys) if len(faults) < 20 else ""
+
+
+def _slot(
+    path: Path, tables: list[dict[str, Any]], name: str, given: Any, faults: list[Fault]
+) -> Slot:
+    for table in tables:
+        if isinstance(table.get(name), Tensor):
+            return Slot(path, table, name, table[name], given)
+    hint = _nearest(name, tables, faults)
+    if len(path) == 1 and "." in name:
+        hint = "Call unflatten_keys() first"
+    faults.append(Fault(path, "a parameter or buffer of the module", "an unknown key", hint))
+    return Slot(path, {}, name, None, given)
+
+
+def _misfits(slot: Slot, exact: bool) -> list[Fault]:
+    """Leading dimensions may come and go, as some modules broadcast over their parameters."""
+    old, given = slot.old, slot.given
+    if not isinstance(given, Tensor):
+        return [Fault(slot.path, "a tensor", describe(given))]
+    if isinstance(old, nn.UninitializedParameter) or isinstance(given, nn.UninitializedParameter):
+        return []
+    rank = min(old.ndim, given.ndim)
+    if exact and (old.shape != given.shape or old.dtype != given.dtype):
+        return [Fault(slot.path, describe(old), describe(given))]
+    if old.shape[old.ndim - rank :] != given.shape[given.ndim - rank :]:
+        hint = f"That is the shape of the module's {dotted(slot.path)}"
+        return [Fault(slot.path, f"shape {list(old.shape)}", describe(given), hint)]
+    return []
+
+
+def _as_parameters(slots: list[Slot]) -> list[Tensor]:
+    """The given tensors, with parameters in the place of parameters. Tied ones stay tied."""
+    made: dict[int, Tensor] = {}
+    firsts: dict[int, Tensor] = {}
+    values = []
+    for _, _, _, old, given in slots:
+        value = given
+        if _is_detached(given):
+            first = firsts.setdefault(id(old), given)
+            if first is not given and _are_equal(first, given):  # `data` and `clone` part them
+                value = first
+            if isinstance(old, nn.Parameter):
+                trainable = old.requires_grad and (value.is_floating_point() or value.is_complex())
+                made[id(value)] = nn.Parameter(value, trainable)
+        values.append(value)
+    return [made.get(id(value), value) for value in values]
+
+
+def _is_detached(tensor: Tensor) -> bool:
+    """Whether a tensor is an ordinary one, which no kind of gradient reaches."""
+    if type(tensor) is not Tensor or tensor.requires_grad or not has_storage(tensor):
+        return False
+    if tensor.is_inference():
+        return False
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is None  # type: ignore[no-untyped-call]
+
+
+def _are_equal(left: Tensor, right: Tensor) -> bool:
+    if (left.shape, left.dtype, left.device) != (right.shape, right.dtype, right.device):
+        return False
+    return left.is_meta or left.is_set_to(right) or left.equal(right)
+
+
+def _bind(slots: list[Slot], values: list[Any]) -> None:
+    for slot, value in zip(slots, values, strict=True):
+        slot.table[slot.name] = value
+
+
+def _copy_in(
+    module: nn.Module,
+    slots: list[Slot],
+    use_state_dict: bool,
+    non_blocking: bool,
+    values: list[Any],
+) -> None:
+    """Overwrite the module's tensors. Every value is read as it was before the first write."""
+    if is_compiling():
+        at_risk = [any([shares_memory(value, slot.old) for slot in slots]) for value in values]
+    else:
+        targets = {storage_of(slot.old) for slot in slots if not nn.parameter.is_lazy(slot.old)}
+        at_risk = [storage_of(value) in targets for value in values]
+    with torch.no_grad():
+        values = [value.clone() if at_risk[at] else value for at, value in enumerate(values)]
+        pairs = list(zip(slots, values, strict=True))
+        if use_state_dict:
+            module.load_state_dict({slot.name: value for slot, value in pairs}, strict=False)
+        else:
+            for slot, value in pairs:
+                slot.old.copy_(value, non_blocking=non_blocking)
+
+
+def _load(module: nn.Module, state: dict[str, Any], preserving: bool) -> list[Slot]:
+    """Bind what the module's hooks make of a state dict, all or none, and tell where.
+
+    `load_state_dict` cuts a tensor from its graph and changes a parameter's `requires_grad`. So
+    it is given stand-ins, after the hooks have run, and the tensors themselves replace those.
+    """
+    held = {
+        id(owner): [
+            Slot((name,), table, name, old, None)
+            for table in module_tables(owner)[:2]
+            for name, old in table.items()
+            if old is not None
+        ]
+        for owner in module.modules()
+    }
+    slots: list[Slot] = []
+
+    def intercept(owner: nn.Module, own: dict[str, Any], prefix: str, *_: object) -> None:
+        for slot in held[id(owner)]:
+            if isinstance(given := own.get(prefix + slot.name), Tensor):
+                slots.append(slot._replace(given=given))
+                stand_in = given.detach()
+                if slot.table is module_tables(owner)[0]:
+                    stand_in = nn.Parameter(stand_in, False)
+                own[prefix + slot.name] = stand_in
+
+    handles = [owner.register_load_state_dict_pre_hook(intercept) for owner in module.modules()]  # type: ignore[no-untyped-call]
+    try:
+        module.load_state_dict(state, strict=False, assign=True)
+    except BaseException:
+        for own_slots in held.values():
+            _bind(own_slots, [slot.old for slot in own_slots])
+        raise
+    finally:
+        for handle in handles:
+            handle.remove()
+    # A hook that runs afterwards may have bound another tensor.
+    loaded = [slot for slot in slots if shares_memory(slot.table[slot.name], slot.given)]
+    _bind(loaded, _as_parameters(loaded) if preserving else [slot.given for slot in loaded])
+    return slots
+
+
+def _unload(module: nn.Module, slots: list[Slot], replaced: list[Slot]) -> None:
+    """Load the earlier state, for the hooks to see, and end on the module's very own tensors."""
+    try:
+        _load(module, {slot.name: slot.old for slot in slots}, False)
+    finally:
+        _bind(replaced, [slot.old for slot in replaced])

@@ -1,0 +1,233 @@
+"""A record that is a module, whose tensors are its parameters and buffers."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, ClassVar, Literal, SupportsIndex, overload
+
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from .._base.errors import gather, mismatch
+from .._base.keys import Path, to_path
+from .._base.torch import is_compiling, module_tables
+from .._leaves import Entry, Step, describe
+from .._record import BINDING, REMOVE, Changes, Here, Mode, Record, Storage, traits_of
+from .collection import TensorCollection, TensorDict
+
+
+class _Registered(Storage):
+    """A module's own tables, so that the record sees whatever torch does to the module."""
+
+    note: ClassVar[str] = "parameters and buffers of a module"
+    is_direct: ClassVar[bool] = True
+
+    def __init__(self, module: nn.Module, converting: bool) -> None:
+        self.tables = module_tables(module)
+        self.converting = converting
+
+    def __getitem__(self, key: str) -> Entry:
+        for table in self.tables:
+            if key in table:
+                return table[key]
+        raise KeyError(key)
+
+    def __setitem__(self, key: str, entry: Entry) -> None:
+        self.register(key, entry, {})
+
+    def register(self, key: str, entry: Entry, made: dict[int, Tensor]) -> None:
+        """Store an entry. `made` holds the parameters made so far, so that tied ones stay tied."""
+        parameters, buffers, children = self.tables
+        if isinstance(entry, Record):
+            home = children
+            if not entry._is_module:
+                source, entry = entry, _blank()
+                entry._fill(source, self.converting, made)
+        else:
+            differentiable = entry.is_floating_point() or entry.is_complex()
+            is_new = self.converting and key not in buffers and not isinstance(entry, nn.Parameter)
+            if is_new and differentiable:
+                entry = made.setdefault(id(entry), nn.Parameter(entry.detach()))
+            home = parameters if isinstance(entry, nn.Parameter) else buffers
+        for table in self.tables:
+            if table is not home:
+                table.pop(key, None)
+        home[key] = entry
+
+    def __delitem__(self, key: str) -> None:
+        for table in self.tables:
+            table.pop(key, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([key for table in self.tables for key in table])
+
+    def __len__(self) -> int:
+        return sum([len(table) for table in self.tables])
+
+    def abandon(self) -> None:
+        """Refuse, as the module would go on holding the old tensors."""
+        raise TypeError("a TensorDictParams keeps its storage. Do this to its detach() instead")
+
+    def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
+        """Refuse what a module cannot hold."""
+        entries, steps = here(changes)
+        _check_entries(entries)
+        return steps
+
+
+def _check_entries(entries: Mapping[str, Entry]) -> None:
+    def check(key: str, entry: Entry) -> None:
+        if "." in key or not key:
+            raise mismatch("a name without dots", repr(key), "Call unflatten_keys() first")
+        if isinstance(entry, Record):
+            _check_entries(entry._data)
+        elif entry is not REMOVE and not isinstance(entry, Tensor):
+            raise mismatch("a dense tensor", describe(entry))
+
+    gather(entries.items(), check, "TensorDictParams")
+
+
+class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
+    """A plain record that is also a module: its parent trains, moves and saves its tensors.
+
+    Where both have a method (`to`, `float`, `state_dict`, `zero_grad`...) it is the module's,
+    except for `apply`. What is computed from it (`clone`, `data`, rows) is a `TensorDict`.
+
+    Args:
+        parameters: A record or a mapping. Its tensors' memory is shared.
+        no_convert: Keep as buffers the tensors that are not parameters yet. By default only
+            those that cannot have gradients are.
+        lock: Call `lock_()`.
+        entries: More entries.
+    """
+
+    _is_module: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        parameters: TensorCollection | Mapping[Any, Any] | None = None,
+        *,
+        no_convert: bool = False,
+        lock: bool = False,
+        **entries: Any,
+    ) -> None:
+        nn.Module.__init__(self)
+        source = TensorDict(parameters, **entries)
+        _check_entries(source._data)
+        self._fill(source, not no_convert, {})
+        if lock:
+            self._lock()
+
+    def _fill(self, source: Record, converting: bool, made: dict[int, Tensor]) -> None:
+        self._data = storage = _Registered(self, converting)
+        self._batch, self._traits = source._batch, traits_of(source._names, None)
+        for key, entry in source._data.items():
+            storage.register(key, entry, made)
+
+    def _become(self, other: Record) -> Self:
+        _check_entries(other._data)
+        for key in [key for key in self._data if key not in other._data]:
+            del self._data[key]
+        storage: Any = self._data
+        made: dict[int, Tensor] = {}
+        for key, entry in list(other._data.items()):
+            storage.register(key, entry, made)
+        self._batch = other._batch
+        self._change_traits(names=other._names)
+        return self
+
+    def _bind(self, changes: Changes, mode: Mode = BINDING) -> list[Step]:
+        steps = super()._bind(changes, mode)
+        places: dict[int, list[Path]] = {}
+        _locate(changes, (), places)
+        return steps + [partial(self._tie, paths) for paths in places.values() if len(paths) > 1]
+
+    def _tie(self, paths: list[Path]) -> None:
+        """Leave one parameter where several were made of one tensor."""
+        owners = [self._owner(p) for p in paths if isinstance(self._find(p), nn.Parameter)]
+        for owner, key in owners[1:]:
+            owner._data[key] = owners[0][0]._data[owners[0][1]]
+
+    def apply(self, fn: Any, *others: Any, **options: Any) -> Any:
+        """The record's `apply`: `fn` is given each tensor. A parent's `apply` gives it modules."""
+        # A parent calls this very method with the same argument, so only the caller tells.
+        frame = None if others or options or is_compiling() else inspect.currentframe()
+        caller = frame and frame.f_back and frame.f_back.f_code
+        del frame
+        if caller is nn.Module.apply.__code__:
+            return nn.Module.apply(self, fn)
+        return TensorDict.apply(self, fn, *others, **options)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return TensorDict.__repr__(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        storage: Any = self._data
+        own = storage.converting, self._batch, self._names, self._locked
+        return _blank, (), {**vars(self), "_record": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        converting, batch, names, locked = state.pop("_record")
+        nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
+        self._data = _Registered(self, converting)
+        self._batch, self._traits = batch, traits_of(names, None)
+        if locked:
+            self._lock()
+
+
+def _locate(value: Any, path: Path, places: dict[int, list[Path]]) -> None:
+    """Note the keys that each tensor is given under."""
+    if isinstance(value, Tensor):
+        places.setdefault(id(value), []).append(path)
+    elif isinstance(value, (Record, Mapping)):
+        for key, inner in (value._data if isinstance(value, Record) else value).items():
+            _locate(inner, (*path, *to_path(key)), places)
+
+
+def _blank() -> TensorDictParams:
+    params = object.__new__(TensorDictParams)
+    nn.Module.__init__(params)
+    return params
+
+
+@overload
+def from_module(
+    module: nn.Module,
+    as_module: Literal[True],
+    lock: bool = True,
+    use_state_dict: bool = False,
+    filter_empty: bool = True,
+) -> TensorDictParams: ...
+@overload
+def from_module(
+    module: nn.Module,
+    as_module: bool = False,
+    lock: bool = True,
+    use_state_dict: bool = False,
+    filter_empty: bool = True,
+) -> TensorDict: ...
+def from_module(
+    module: nn.Module,
+    as_module: bool = False,
+    lock: bool = True,
+    use_state_dict: bool = False,
+    filter_empty: bool = True,
+) -> TensorDict:
+    """`TensorDict.from_module`, but locked by default."""
+    return TensorDict.from_module(module, as_module, lock, use_state_dict, filter_empty)
+
+
+@overload
+def from_modules(
+    *modules: nn.Module, as_module: Literal[True], **options: bool
+) -> TensorDictParams: ...
+@overload
+def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict: ...
+def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict:
+    """`TensorDict.from_modules`."""
+    return TensorDict.from_modules(*modules, as_module=as_module, **options)

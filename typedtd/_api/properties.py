@@ -1,0 +1,179 @@
+"""Facts about a record's tensors, and autograd."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._base.keys import NestedKey, Path, to_path
+from .._leaves import Shape, as_leaf
+from .._record import Record
+from .._record.entries import Entries
+
+if TYPE_CHECKING:
+    from .collection import TensorCollection, TensorDict
+
+
+class Properties(Entries):
+    """Each looks at the tensors at every depth."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype that all tensors have, if there is one."""
+        dtypes = {tensor.dtype for tensor in self._tensors()}
+        return dtypes.pop() if len(dtypes) == 1 else None
+
+    @property
+    def depth(self) -> int:
+        """How many levels of nested records there are."""
+        return max([len(path) - 1 for path, _ in self._walk()], default=0)
+
+    def is_empty(self) -> bool:
+        """Whether it holds nothing but empty records."""
+        return self._is_empty()
+
+    def is_floating_point(self) -> bool:
+        """Whether every tensor is."""
+        return all([tensor.is_floating_point() for tensor in self._tensors()])
+
+    def is_contiguous(self) -> bool:
+        """Whether every tensor is contiguous, and can be read without a copy."""
+        return (
+            type(self._data) is dict
+            and all([tensor.is_contiguous() for tensor in self._tensors()])
+            and all([Properties.is_contiguous(child) for child in self._children()])
+        )
+
+    def param_count(self, *, count_duplicates: bool = True) -> int:
+        """The number of elements in all tensors."""
+        return sum([tensor.numel() for tensor in self._counted(count_duplicates)])
+
+    def bytes(self, *, count_duplicates: bool = True) -> int:
+        """The number of bytes in the elements of all tensors."""
+        return sum([t.numel() * t.element_size() for t in self._counted(count_duplicates)])
+
+    def _counted(self, duplicates: bool) -> list[Tensor]:
+        tensors = self._tensors()
+        return tensors if duplicates else list({id(tensor): tensor for tensor in tensors}.values())
+
+    def data_ptr(self, *, storage: bool = False) -> TensorDict:
+        """A plain record of the address of each tensor's first element, or of its storage."""
+        found = {path: as_leaf(entry)._payload() for path, entry in self._walk()}
+        return self._classes.plain(
+            {
+                path: (tensor.untyped_storage() if storage else tensor).data_ptr()
+                for path, tensor in found.items()
+                if tensor is not None
+            }
+        )
+
+    def get_item_shape(self, key: NestedKey) -> torch.Size:
+        """The shape of an entry. It has -1 where a lazy stack's members differ.
+
+        One that the batch shares has the batch size.
+        """
+        return torch.Size(self._shape_at(to_path(key)))
+
+    def _shape_at(self, path: Path) -> Shape:
+        child = self._find(path[:1]) if len(path) > 1 else None
+        if isinstance(child, Properties):
+            return child._shape_at(path[1:])
+        value = self._value_at(path, True)
+        return tuple(
+            value._batch if isinstance(value, Record) else getattr(value, "shape", self._batch)
+        )
+
+    def entry_class(self, key: NestedKey) -> type[Any]:
+        """The class of what `get` gives."""
+        return type(self._value_at(to_path(key), True))
+
+    # Autograd
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether any tensor does."""
+        return any([tensor.requires_grad for tensor in self._tensors()])
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad` of every floating or complex tensor."""
+        for tensor in self._tensors():
+            if tensor.is_floating_point() or tensor.is_complex():
+                tensor.requires_grad_(requires_grad)
+        return self
+
+    @property
+    def grad(self) -> TensorDict | None:
+        """A plain record of the gradients that there are; None if there are none."""
+        return self._with_tensors([t.grad if t.requires_grad else None for t in self._tensors()])
+
+    def _with_tensors(self, tensors: Any) -> TensorDict | None:
+        """A plain record with these in place of `_tensors()`, without keys for None; or None."""
+        if all([tensor is None for tensor in tensors]):
+            return None
+        pairs = zip(self._tensors(), tensors, strict=True)
+        given, gap = {id(old): tensor for old, tensor in pairs}, torch.empty(0)
+        record: TensorDict = self._copy(plain=True)._map(
+            lambda t: gap if given[id(t)] is None else given[id(t)]
+        )
+        record._drop(lambda entry: as_leaf(entry)._payload() is gap)
+        return record
+
+    def zero_grad(self, set_to_none: bool = True) -> Self:
+        """Remove every tensor's gradient, or fill it with zeros."""
+        for tensor in self._tensors():
+            if set_to_none:
+                tensor.grad = None
+            elif tensor.grad is not None:
+                tensor.grad.zero_()
+        return self
+
+    def backward(
+        self,
+        gradient: TensorCollection | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: TensorCollection | Any = None,
+    ) -> None:
+        """`torch.autograd.backward` of the tensors that require it, such as a record of losses."""
+        outputs, gradients = self._differentiable(gradient)
+        if isinstance(inputs, Record):
+            inputs = [tensor for tensor in inputs._tensors() if tensor.requires_grad]
+        torch.autograd.backward(outputs, gradients, retain_graph, create_graph, inputs=inputs)
+
+    def _differentiable(self, gradient: Any) -> tuple[list[Tensor], list[Any]]:
+        """The tensors that require grad, and what a record of gradients has for each."""
+        tensors = self._tensors()
+        seeds = [None] * len(tensors) if gradient is None else self._paired(gradient)
+        pairs = [pair for pair in zip(tensors, seeds, strict=True) if pair[0].requires_grad]
+        return [tensor for tensor, _ in pairs], [seed for _, seed in pairs]
+
+    def _paired(self, other: Any) -> list[Tensor | None]:
+        """For each of `_tensors()`, what another record has at its key."""
+        found: list[Tensor | None] = []
+        for key, entry in self._data.items():
+            theirs = other._data.get(key) if isinstance(other, Record) else None
+            if isinstance(entry, Properties):
+                found += entry._paired(theirs)
+            elif as_leaf(entry)._payload() is not None:
+                found.append(as_leaf(theirs)._payload())
+        return found
+
+    @property
+    def data(self) -> Self:
+        """The record of each tensor's `data`."""
+        return self._aliased(lambda tensor: tensor.data)
+
+    def detach(self) -> Self:
+        """The same tensors, without their autograd history."""
+        return self._aliased(torch.detach)
+
+    def detach_(self) -> Self:
+        """Remove every tensor's autograd history, in place."""
+        for tensor in self._tensors():
+            tensor.detach_()
+        return self

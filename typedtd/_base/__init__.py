@@ -1,0 +1,1 @@
+"""What everything stands on: errors, keys, dtypes, shapes and torch's private parts."""

@@ -1,0 +1,1 @@
+"""Records between processes: messages, collectives, parallel modules, checkpoints and pipes."""

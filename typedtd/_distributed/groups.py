@@ -1,0 +1,123 @@
+"""A process group, as something that moves buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._base.errors import brief
+from .._base.torch import group_backends
+from .messages import CPU
+from .wire import as_buffer, as_bytes, empty_buffer
+
+
+class Group:
+    """Its methods take ranks within the group. Users and errors name global ones."""
+
+    def __init__(self, group: Any) -> None:
+        if group is None:
+            if not (dist.is_available() and dist.is_initialized()):
+                raise RuntimeError(
+                    "there is no process group: call torch.distributed.init_process_group(), "
+                    "or pass group="
+                )
+            group = dist.group.WORLD
+        elif group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(f"rank {dist.get_rank()} is not in this group")
+        elif not hasattr(group, "allgather"):
+            raise TypeError(f"group is a torch.distributed.ProcessGroup, not {brief(group)}")
+        self.raw = group
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+        backends = group_backends(group)
+        # gloo takes CUDA tensors in few operations, and copies them to the host for those.
+        others = [kind for kind, name in backends.items() if kind != "cpu" and name != "gloo"]
+        self.accelerator: torch.device | None = None
+        if others:
+            self.accelerator = torch.device(others[0], torch.accelerator.current_device_index())
+        self.control = CPU if "cpu" in backends or not self.accelerator else self.accelerator
+        """Where headers and descriptors travel."""
+
+    def carrier(self, tensors: Sequence[Tensor]) -> torch.device:
+        """Where a buffer of these tensors travels."""
+        there = self.accelerator
+        if there is not None and any([tensor.device.type == there.type for tensor in tensors]):
+            return there
+        return self.control
+
+    def ranks(self) -> Sequence[int]:
+        """The members' global ranks. A standalone group has only its own numbering."""
+        if not dist.is_initialized() or self.raw is dist.group.WORLD:
+            return range(self.size)
+        try:
+            return dist.get_process_group_ranks(self.raw)
+        except (KeyError, ValueError):
+            return range(self.size)
+
+    def member(self, rank: Any, name: str, ranks: Sequence[int] | None = None) -> int:
+        """The place in the group of a user's rank."""
+        ranks = self.ranks() if ranks is None else ranks
+        if isinstance(rank, bool) or not isinstance(rank, Integral) or int(rank) not in ranks:
+            raise ValueError(f"{name} is {brief(rank)}, and the ranks are {brief(list(ranks))}")
+        return ranks.index(int(rank))
+
+    def name(self, member: int) -> str:
+        """A member, for errors."""
+        return f"rank {self.ranks()[member]}"
+
+    def all_gather(self, buffer: Tensor) -> list[Tensor]:
+        """Every member's buffer. All have one size."""
+        found = [torch.empty_like(buffer) for _ in range(self.size)]
+        self.raw.allgather([found], [buffer]).wait()
+        return found
+
+    def exchange(self, data: bytes, size: int) -> list[bytes]:
+        """Every member's bytes, padded to a size."""
+        found = empty_buffer(self.size * size, self.control)
+        own = as_buffer(data.ljust(size, b"\0")).to(self.control)
+        self.raw.allgather([found.split_with_sizes([size] * self.size)], [own]).wait()
+        whole = as_bytes(found)
+        return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+    def broadcast(self, buffer: Tensor, root: int) -> Tensor:
+        """Fill a buffer with the root's."""
+        self.raw.broadcast([buffer], _rooted(dist.BroadcastOptions(), root)).wait()
+        return buffer
+
+    def gather(self, buffer: Tensor, root: int) -> list[Tensor]:
+        """On the root, every member's buffer."""
+        found = [torch.empty_like(buffer) for _ in range(self.size * (self.rank == root))]
+        options = _rooted(dist.GatherOptions(), root)
+        self.raw.gather([found] if found else [], [buffer], options).wait()
+        return found
+
+    def scatter(self, parts: list[Tensor], size: int, device: torch.device, root: int) -> Tensor:
+        """This member's one of the root's buffers, padded to a size."""
+        own, parts = empty_buffer(size, device), [padded(part, size, device) for part in parts]
+        options = _rooted(dist.ScatterOptions(), root)
+        self.raw.scatter([own], [parts] if parts else [], options).wait()
+        return own
+
+    def reduce(self, buffer: Tensor, op: Any, root: int | None) -> Any:
+        """Start reducing into the root's buffer, or into all."""
+        options = dist.AllreduceOptions() if root is None else _rooted(dist.ReduceOptions(), root)
+        options.reduceOp = op
+        return (self.raw.allreduce if root is None else self.raw.reduce)([buffer], options)
+
+
+def _rooted(options: Any, root: int) -> Any:
+    options.rootRank = root
+    return options
+
+
+def padded(buffer: Tensor, size: int, device: torch.device) -> Tensor:
+    """A buffer with zeros after it."""
+    buffer = buffer.to(device)
+    return (
+        buffer if len(buffer) == size else torch.nn.functional.pad(buffer, (0, size - len(buffer)))
+    )

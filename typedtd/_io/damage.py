@@ -1,0 +1,134 @@
+"""Damage in a file, and parsing JSON that may be junk of any size."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .._base.errors import FileFormatError, brief
+from .._base.keys import MAX_DEPTH
+from .._values.json import STRICT, RepeatedKey
+
+LARGE = 1 << 20
+"""Bytes. Parsing takes up to 30 times a text's size, so a longer one is not parsed blindly."""
+
+_ITEM_LIMITS = (1 << 9, 1 << 16)  # characters: the usual, and the most
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+class Damage(Exception):  # noqa: N818
+    """Becomes a FileFormatError once the file's name is known."""
+
+
+@contextlib.contextmanager
+def blaming(path: object) -> Iterator[None]:
+    """Name a file in the damage that the block finds."""
+    try:
+        yield
+    except Damage as damage:
+        raise FileFormatError(f"{path}: {damage}") from None
+
+
+def parse_json(text: str | bytes, what: str) -> Any:
+    """JSON in which no key is repeated."""
+    try:
+        return STRICT.decode(text if isinstance(text, str) else text.decode())
+    except (RecursionError, ValueError) as error:
+        raise _explained(error, what) from None
+
+
+def _explained(error: Exception, what: str) -> Damage:
+    if isinstance(error, RecursionError):
+        return Damage(f"{what} nests more than {MAX_DEPTH} levels deep")
+    if isinstance(error, RepeatedKey):
+        return Damage(f"{what} has {error}")
+    return Damage(f"{what} is not JSON ({error})")
+
+
+def members(
+    data: bytes, what: str, long: str, vet: Callable[[int, Any], object]
+) -> Iterator[tuple[str, Any]]:
+    """A JSON object's members, each parsed only when the one before has been accepted.
+
+    All are small, except the one named `long`. If that is large, `vet` sees each of its items with
+    its position, and may refuse it.
+    """
+    if len(data) <= LARGE:
+        document = parse_json(data, what)
+        if not isinstance(document, dict):
+            raise Damage(f"{what} is not a JSON object")
+        yield from document.items()
+        return
+    try:
+        cursor = _Cursor(data.decode())
+        if cursor.peek() != "{":
+            raise Damage(f"{what} is not a JSON object")
+        for key in cursor.keys():  # noqa: SIM118
+            yield key, cursor.container(vet) if key == long else cursor.value()
+        cursor.take("")
+    except (RecursionError, ValueError) as error:
+        raise _explained(error, what) from None
+
+
+class _Cursor:
+    """A place in a JSON text."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._at = text, 0
+
+    def peek(self) -> str:
+        self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+        return self._text[self._at : self._at + 1]
+
+    def take(self, *expected: str) -> str:
+        if (found := self.peek()) not in expected:
+            raise ValueError(f"it has {brief(found)} at character {self._at:,}")
+        self._at += 1
+        return found
+
+    def value(self) -> Any:
+        """A string of any length, or anything small."""
+        if self.peek() == '"':
+            value, self._at = STRICT.raw_decode(self._text, self._at)
+            return value
+        for limit in _ITEM_LIMITS:
+            with contextlib.suppress(json.JSONDecodeError):
+                value, length = STRICT.raw_decode(self._text[self._at : self._at + limit])
+                self._at += length
+                return value
+        raise ValueError(f"the value at character {self._at:,} is malformed, or far too long")
+
+    def _items(self, start: str, end: str) -> Iterator[int]:
+        self.take(start)
+        if self.peek() == end:
+            self.take(end)
+            return
+        yield (count := 0)
+        while self.take(",", end) == ",":
+            yield (count := count + 1)
+
+    def keys(self) -> Iterator[str]:
+        """An object's keys. The caller reads the value of each."""
+        seen = set()
+        for _ in self._items("{", "}"):
+            if self.peek() != '"':
+                self.take('"')
+            if (key := self.value()) in seen:
+                raise RepeatedKey(key)
+            seen.add(key)
+            self.take(":")
+            yield key
+
+    def container(self, vet: Callable[[int, Any], object]) -> Any:
+        """A list or an object of any number of items."""
+
+        def item(at: int) -> Any:
+            vet(at, value := self.value())
+            return value
+
+        if self.peek() == "{":
+            return {key: item(at) for at, key in enumerate(self.keys())}
+        return [item(at) for at in self._items("[", "]")] if self.peek() == "[" else self.value()

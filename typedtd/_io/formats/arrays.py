@@ -1,0 +1,136 @@
+"""`.npz` and `.pt` files, which are read whole, and never unpickle code."""
+
+from __future__ import annotations
+
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from ..._base.errors import FileFormatError, ValidationError, gather, mismatch
+from ..._leaves import Branch, Entry, Ragged, as_leaf, describe
+from ..._leaves.dense import to_tensor, visible
+from ..._leaves.rows import renest
+from ..._schema import RecordSpec
+from ..._typed.loose import loosened
+from ..paths import FilePath
+
+
+def verify_archive(path: FilePath) -> None:
+    """Compare a zip archive with its checksums, which torch never does, and NumPy not always."""
+    if not _is_zip(path):
+        return  # torch's first format, or something that its reader will refuse
+    try:
+        with zipfile.ZipFile(path) as archive:
+            listed = archive.infolist()
+            if len({member.filename for member in listed}) < len(listed):
+                raise zipfile.BadZipFile("two of its members have one name")
+            if any([_is_misread(member) for member in listed]):
+                raise zipfile.BadZipFile("its list of members is damaged")
+            # torch can be told to write none.
+            if any([member.CRC for member in listed]) and (damaged := archive.testzip()):
+                raise zipfile.BadZipFile(f"{damaged!r} fails its checksum")
+    except Exception as error:  # zipfile and zlib each have their own
+        raise FileFormatError(f"{path}: not a readable {Path(path).suffix} file: {error}") from None
+
+
+def _is_zip(path: FilePath) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _is_misread(member: zipfile.ZipInfo) -> bool:
+    """No checksum covers an entry that has swallowed the next, or calls a file a directory."""
+    is_directory = member.external_attr & 0x10 and member.file_size
+    return bool(is_directory) or b"PK\x01\x02" in member.comment + member.extra
+
+
+def read_npz(path: FilePath) -> dict[str, Any]:
+    """Numeric arrays as tensors, and others as lists."""
+    name = ""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            values = {}
+            for name in archive.files:
+                array = archive[name]
+                values[name] = to_tensor(array) if array.dtype.kind in "biufc" else array.tolist()
+            return values
+    except Exception as error:  # NumPy, zipfile and zlib each have their own
+        cause = str(error) if _is_zip(path) else "it is not a zip archive"
+        if name and "pickle" in cause:
+            cause = f"{name!r} holds pickled objects, which are never loaded"
+        raise FileFormatError(f"{path}: not a readable .npz file: {cause}") from None
+
+
+def read_pt(path: FilePath, cls: Any) -> Any:
+    """What `torch.save` wrote, if it is tensors, builtins and the classes that `cls` declares."""
+    try:
+        with torch.serialization.safe_globals(list(_classes(cls, set()))):
+            return torch.load(Path(path), map_location="cpu", weights_only=True, mmap=False)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        cause = (
+            f"it needs {named[1]}, and only weights are loaded"
+            if named
+            else "it is not a torch file"
+        )
+    except ValidationError:
+        raise
+    except Exception as error:  # torch's reader raises whatever it runs into
+        cause = str(error).partition("\n")[0] or "it is truncated"
+    raise FileFormatError(f"{path}: not a readable .pt file: {cause}")
+
+
+def _classes(cls: Any, seen: set[type]) -> Iterator[Any]:
+    if cls._schema is not None and cls not in seen:
+        seen.add(cls)
+        yield cls
+        for field in cls._schema.fields.values():
+            if isinstance(field.spec, RecordSpec):
+                yield from _classes(field.spec.cls, seen)
+            elif (
+                declared := getattr(field.spec, "type", None)
+            ) and declared.hint not in declared.builtins:
+                yield from declared.classes.values()
+
+
+def write_npz(file: BinaryIO, entries: dict[str, Entry]) -> None:
+    """Entries by dotted name."""
+    arrays = gather(entries.items(), lambda _, entry: _array(entry), "an .npz file")
+    with zipfile.ZipFile(file, "w") as archive:  # np.savez would take a key `file` for its argument
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _array(entry: Entry) -> Any:
+    payload = as_leaf(entry)._payload()
+    try:
+        if payload is not None and not isinstance(entry, Ragged):
+            return payload.numpy(force=True)
+        if payload is None:
+            array = np.array(values := loosened(entry))
+            if array.dtype.kind != "O" and array.tolist() == values:
+                return array
+    except (TypeError, ValueError):
+        pass
+    raise mismatch("what a NumPy array can hold", describe(entry), "Use a safetensors file")
+
+
+def write_pt(file: BinaryIO, record: Branch) -> None:
+    """Nested dicts of tensors and builtins, which `torch.load` opens without typedtd."""
+    torch.save(_builtins(record), file)
+
+
+def _builtins(entry: Entry) -> Any:
+    if isinstance(entry, Branch):
+        return gather(entry._data.items(), lambda _, item: _builtins(item), "a .pt file")
+    if isinstance(entry, Ragged):
+        return renest([row.clone() for row in entry.rows()], entry.partition.batch)
+    payload = as_leaf(entry)._payload()
+    return loosened(entry) if payload is None else visible(payload)

@@ -1,0 +1,189 @@
+"""Parquet and Arrow IPC, through the pyarrow extra."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import torch
+
+from ..._base.dtypes import BY_NAME, dtype_name
+from ..._base.errors import FileFormatError, gather, mismatch, missing_extra
+from ..._base.keys import Path
+from ..._leaves import Entry, Ragged, as_leaf
+from ..._leaves.rows import renest
+from ..._schema import MetaSpec, RowsSpec
+from ..._typed.loose import loosened
+from ..._values.json import STRICT, RepeatedKey
+from ..paths import FilePath
+from ..table import CHUNK_BYTES, CHUNK_ROWS, Table
+from .json import loosely
+
+_NATIVE = {str: "string", int: "int64", float: "float64", bool: "bool"}
+_RENAMED = {"halffloat": "float16", "float": "float32", "double": "float64"}
+_AS_JSON = {b"typedtd.encoding": b"json"}
+"""The metadata of a column whose text is JSON."""
+
+
+def _pyarrow() -> Any:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise missing_extra("pyarrow", error) from error
+    return pyarrow
+
+
+def _native(hint: Any) -> str | None:
+    """The Arrow type of a Python type that has one. Values of any other are stored as JSON text."""
+    return next((name for cls, name in _NATIVE.items() if hint in (cls, cls | None)), None)
+
+
+def read(path: FilePath, *, parquet: bool, verify: bool = True) -> Iterator[Table]:
+    """The rows, a batch at a time."""
+    pa = _pyarrow()
+    try:
+        with pa.OSFile(str(path)) as source:  # mapped pages would stay resident
+            schema, batches = _open(pa, source, parquet, verify)
+            dtypes = {key: name for field in schema for key, name in _dtypes(pa, field, ())}
+            if len(set(schema.names)) != len(schema.names):
+                raise FileFormatError(f"{path}: two of its columns have one name")
+            for batch in batches:
+                step = _rows_at_a_time(batch.num_rows, batch.nbytes)
+                for start in range(0, batch.num_rows, step):
+                    part = batch.slice(start, step)
+                    columns: dict[Path, Any] = {
+                        (field.name,): _cells(pa, field, array)
+                        for field, array in zip(schema, part.columns, strict=True)
+                    }
+                    yield Table(columns, part.num_rows, (), _decode, dtypes)
+    except RepeatedKey as error:
+        raise FileFormatError(f"{path}: a cell has {error}") from None
+    except (pa.ArrowException, OSError, ValueError) as error:
+        if isinstance(error, FileFormatError):
+            raise
+        raise FileFormatError(f"{path}: pyarrow cannot read it: {error}") from None
+
+
+def _rows_at_a_time(rows: int, size: int) -> int:
+    return max(1, min(CHUNK_ROWS, CHUNK_BYTES * rows // max(size, 1)))
+
+
+def _cells(pa: Any, field: Any, array: Any) -> Any:
+    if field.metadata == _AS_JSON:
+        return [text and STRICT.decode(text) for text in array.to_pylist()]
+    if isinstance(field.type, pa.FixedShapeTensorType) and not array.null_count:
+        return array.to_numpy_ndarray().tolist()  # to_pylist() flattens each tensor
+    return array.to_pylist()
+
+
+def _open(pa: Any, source: Any, parquet: bool, verify: bool) -> tuple[Any, Any]:
+    if parquet:
+        file = pa.parquet.ParquetFile(
+            source, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=verify
+        )
+        return file.schema_arrow, _parquet_batches(file)
+    if source.read_at(6, 0) != b"ARROW1":
+        source.seek(0)
+        stream = pa.ipc.open_stream(source)
+        return stream.schema, stream
+    file = pa.ipc.open_file(source)
+    return file.schema, map(file.get_batch, range(file.num_record_batches))
+
+
+def _parquet_batches(file: Any) -> Iterator[Any]:
+    for at in range(file.num_row_groups):
+        group = file.metadata.row_group(at)
+        # Its size in bytes says little of values that repeat.
+        values = sum(group.column(column).num_values for column in range(group.num_columns))
+        step = _rows_at_a_time(group.num_rows, max(group.total_byte_size, 8 * values))
+        yield from file.iter_batches(step, row_groups=[at])
+
+
+def _dtypes(pa: Any, field: Any, above: Path) -> Iterator[tuple[Path, str]]:
+    kind, path = field.type, (*above, field.name)
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    if pa.types.is_struct(kind):
+        for child in kind:
+            yield from _dtypes(pa, child, path)
+    elif (name := _RENAMED.get(str(kind), str(kind))) in BY_NAME:
+        yield path, name
+
+
+def _decode(cells: list[Any], spec: Any) -> list[Any]:
+    """Other writers may have put a list or an object in a column of text."""
+    if not isinstance(spec, (MetaSpec, RowsSpec)) or _native(spec.type.hint):
+        return cells
+
+    def decode(cell: Any) -> Any:
+        if isinstance(cell, str) and cell[:1] in ("[", "{") and not spec.type.accepts(cell):
+            return loosely(cell)
+        return cell
+
+    return list(map(decode, cells))
+
+
+def write(file: BinaryIO, tables: Iterable[tuple[int, dict[str, Entry]]], *, parquet: bool) -> None:
+    """Each table is a number of rows, and entries by dotted name."""
+    pa = _pyarrow()
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for count, entries in tables:
+            batch = _batch(pa, entries, count)
+            if writer is None:
+                writer = stack.enter_context(
+                    pa.parquet.ParquetWriter(file, batch.schema, write_page_checksum=True)
+                    if parquet
+                    else pa.ipc.new_file(file, batch.schema)
+                )
+            writer.write_batch(batch)
+
+
+def _batch(pa: Any, entries: dict[str, Entry], count: int) -> Any:
+    arrays = gather(entries.items(), lambda _, entry: _array(pa, as_leaf(entry), count))
+    fields = [
+        pa.field(name, array.type, metadata=_AS_JSON if _is_json(as_leaf(entries[name])) else None)
+        for name, array in arrays.items()
+    ]
+    return pa.record_batch(list(arrays.values()), schema=pa.schema(fields))
+
+
+def _is_json(leaf: Any) -> bool:
+    if leaf._payload() is not None:
+        return False
+    one_a_row = leaf._extent() is None or len(leaf.shape) == 1
+    return not (one_a_row and _native(leaf._type.hint))
+
+
+def _array(pa: Any, leaf: Any, count: int) -> Any:
+    shared, payload = leaf._extent() is None, leaf._payload()
+    if payload is None:
+        return _objects(pa, leaf, [loosened(leaf)] * count if shared else loosened(leaf))
+    if payload.is_complex():
+        loosened(leaf)  # which refuses
+    is_exact = not payload.is_floating_point() or payload.dtype is torch.float64
+    kind = pa.type_for_alias(dtype_name(payload.dtype) if is_exact else "float32")
+    if isinstance(leaf, Ragged):
+        cells = renest([row.tolist() for row in leaf.rows()], leaf.partition.batch)
+        rank = len(leaf.partition.batch) - 1 + payload.ndim
+    elif shared:
+        cells, rank = [payload.tolist()] * count, payload.ndim
+    else:
+        cells, rank = payload.tolist(), payload.ndim - 1
+    for _ in range(rank):
+        kind = pa.list_(kind)
+    return pa.array(cells, kind)
+
+
+def _objects(pa: Any, leaf: Any, cells: list[Any]) -> Any:
+    if _is_json(leaf):
+        return pa.array(list(map(json.dumps, cells)), pa.string())
+    native = _native(leaf._type.hint)
+    try:
+        return pa.array(cells, pa.type_for_alias(native))
+    except (OverflowError, ValueError):
+        expected = f"values that Arrow's {native} can hold"
+        raise mismatch(expected, "one that it cannot", "Use a safetensors file") from None

@@ -1,0 +1,288 @@
+"""A schema that fits some files."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._api.collection import TensorDict
+from .._base.dtypes import BY_NAME, Complex, Floating, Integer, dtype_name
+from .._base.errors import FileFormatError, SchemaError, ValidationError, dotted
+from .._base.keys import Path
+from .._base.reserved import attribute_name
+from .._contract.snapshot import checked
+from .._leaves import Leaf, Ragged, Rows, Tree
+from .._record import shared_start
+from .._schema import UNSET
+from .._schema.columns import Column
+from .._schema.numbers import measure
+from .._values.typedata import class_name, type_data
+from .chunks import chunks_of, located
+from .kinds import OWN_FORMATS, format_of, record_files
+
+Data = dict[str, Any]
+Sizes = list[Any]
+
+_SPELLED = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+@dataclass
+class _Seen:
+    """What one file has at one key."""
+
+    kind: str = ""
+    dtypes: set[str] = field(default_factory=set)
+    shapes: set[tuple[Any, ...]] = field(default_factory=set)
+    """Of rows; None stands for a ragged axis."""
+    types: set[str] = field(default_factory=set)
+    lengths: int = 0
+    """A checksum of the rows' first sizes, which tells the ragged fields that go together."""
+    present: int = 0
+    """In how many chunks."""
+    has_long_integers: bool = False
+    """Which float32 would round, should other rows have fractions."""
+
+
+def _observe(path: Any, verify: bool) -> dict[Path, _Seen]:
+    seen: dict[Path, _Seen] = {}
+    total, kind = 0, format_of(path)
+    for chunk in chunks_of(path, kind, TensorDict, verify):
+        if chunk.faults:
+            raise ValidationError(located(chunk, 0, chunk.faults), str(path))
+        tree = chunk.tree
+        batch = tree._batch if tree.batched else (shared_start(_payloads(tree)) or ())[:1]
+        total += 1
+        for where, value, rank in _walk(tree, (), len(batch)):
+            _note(seen.setdefault(where, _Seen()), value, rank, chunk.dtypes.get(where))
+    for item in seen.values():
+        if item.kind == "record":
+            continue
+        if item.present < total:
+            item.types.add("None")
+        if not item.kind or ("None" in item.types and item.kind != "metadata"):
+            item.kind = "rows"  # a tensor has no gaps
+        if kind in ("csv", "tsv") and "str" in item.types:
+            item.types &= {"str", "None"}  # though a chunk by itself may look like numbers
+    return seen
+
+
+def _payloads(tree: Tree) -> Data:
+    return {
+        key: _payloads(item) if isinstance(item, Tree) else item for key, item in tree._data.items()
+    }
+
+
+def _walk(tree: Tree, above: Path, rank: int) -> Iterator[tuple[Path, Any, int]]:
+    for key, value in tree._data.items():
+        yield (*above, key), value, rank
+        if isinstance(value, Tree):
+            yield from _walk(value, (*above, key), len(value._batch) if value.batched else rank)
+
+
+def _note(seen: _Seen, value: Any, rank: int, dtype: str | None) -> None:
+    seen.present += 1
+    if isinstance(value, Tree):
+        seen.kind = "record"
+        seen.shapes.add(value._batch[rank:] if value.batched else ())
+    elif isinstance(value, Ragged):
+        seen.kind = "ragged"
+        seen.dtypes.add(dtype_name(value.values.dtype))
+        seen.shapes.add(value.row_shape())
+        seen.lengths = zlib.crc32(value.partition.lengths().long().numpy().tobytes(), seen.lengths)
+    elif isinstance(value, Tensor) or getattr(value, "_kind", "") == "unbatched":
+        tensor = value._read() if isinstance(value, Leaf) else value
+        shared = isinstance(value, Leaf) or tensor.ndim < rank
+        seen.kind = "unbatched" if shared else "tensor"
+        seen.dtypes.add(dtype_name(tensor.dtype))
+        seen.shapes.add(tuple(tensor.shape[0 if shared else rank :]))
+    elif isinstance(value, Rows):
+        seen.kind = "rows"
+        seen.types |= set(map(_type_of, value._flat()))
+    elif isinstance(value, Leaf):
+        seen.kind = "metadata"
+        seen.types.add(_type_of(value._read()))
+    elif rank and isinstance(value, list):
+        cells = value.cells if isinstance(value, Column) else value
+        for _ in range(rank - 1):
+            cells = [cell for row in cells for cell in row]
+        _note_cells(seen, cells, dtype)
+    elif not rank and measure(value) is not None:
+        _note_cells(seen, [value], dtype)
+    else:
+        seen.kind = "metadata"
+        seen.types.add(_type_of(value))
+
+
+def _type_of(value: Any) -> str:
+    data = type_data(None if value is UNSET or value is None else type(value))
+    return data if isinstance(data, str) else "Any"
+
+
+def _note_cells(seen: _Seen, cells: list[Any], dtype: str | None) -> None:
+    seen.types |= {_type_of(cell) for cell in {type(cell): cell for cell in cells}.values()}
+    given = [cell for cell in cells if cell is not UNSET and cell is not None]
+    if not given:
+        return
+    arrays = None if seen.kind == "rows" else _arrays(given, dtype)
+    seen.kind = "rows" if arrays is None else "tensor"
+    if arrays is None:
+        return
+    seen.shapes |= {array.shape for array in arrays}
+    lengths = np.array([len(array) for array in arrays if array.ndim], np.int64)
+    seen.lengths = zlib.crc32(lengths.tobytes(), seen.lengths)
+    if own := dtype_name(given[0].dtype) if isinstance(given[0], Tensor) else dtype:
+        seen.dtypes.add(own)
+    elif filled := [array.ravel() for array in arrays if array.size]:
+        values = np.concatenate(filled)
+        seen.dtypes.add(f"~{_narrowest(values)}")
+        seen.has_long_integers |= values.dtype.kind == "i" and bool((abs(values) > 2**24).any())
+
+
+def _arrays(cells: list[Any], dtype: str | None) -> list[Any] | None:
+    """Each cell as an array, if all are numbers."""
+    arrays = []
+    for cell in cells:
+        try:
+            array = cell.numpy(force=True) if isinstance(cell, Tensor) else np.asarray(cell)
+            if array.dtype.kind == "U":
+                array = np.asarray(_unspelled(cell))
+        except (TypeError, ValueError):
+            return None
+        if array.dtype.kind not in ("biuf" if dtype else "bif") and not isinstance(cell, Tensor):
+            return None
+        arrays.append(array)
+    return arrays
+
+
+def _unspelled(cell: Any) -> Any:
+    if isinstance(cell, list):
+        return list(map(_unspelled, cell))
+    return _SPELLED.get(cell, cell) if isinstance(cell, str) else cell
+
+
+def _narrowest(values: Any) -> str:
+    """Text has no dtype. float32 will do if each number is the shortest spelling of one."""
+    if values.dtype.kind != "f":
+        return "bool" if values.dtype.kind == "b" else "int64"
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    kept = (narrow == values) | np.isnan(values)
+    respelled = narrow[~kept].astype(str).astype(float)
+    return "float32" if (respelled == values[~kept]).all() else "float64"
+
+
+def _dtype(found: list[_Seen]) -> str | None:
+    names = {name for seen in found for name in seen.dtypes}
+    if "~float32" in names and any(seen.has_long_integers for seen in found):
+        names.add("~float64")
+    if all(name[0] == "~" for name in names):  # guessed from text, so the widest holds all
+        widest_first = ("float64", "float32", "int64", "bool")
+        return next((name for name in widest_first if f"~{name}" in names), None)
+    dtypes = {BY_NAME[name] for name in names if name[0] != "~"}
+    if len(dtypes) == 1:
+        return dtype_name(dtypes.pop())
+    return next((f.name for f in (Floating, Integer, Complex) if dtypes <= f.members), None)
+
+
+def _row_sizes(seen: _Seen) -> Sizes | None:
+    """One file's sizes, with None where rows differ; None if their ranks differ."""
+    shapes = {shape for shape in seen.shapes if shape != (0,)} or seen.shapes
+    if len({len(shape) for shape in shapes}) > 1 or (() in shapes and seen.shapes != shapes):
+        return None
+    sizes = [axis[0] if len(set(axis)) == 1 else None for axis in zip(*shapes, strict=True)]
+    return [None, *sizes[1:]] if shapes != seen.shapes else sizes
+
+
+def _objects(kind: str, found: list[_Seen]) -> Data:
+    """A field of metadata, or of an object per row."""
+    names = {name for seen in found for name in seen.types}
+    hint: Any = "Any"
+    if names - {"None"} and "Any" not in names:
+        members = sorted(names, key=lambda name: (name == "None", name))
+        hint = members[0] if len(members) == 1 else {"of": "union", "args": members}
+    may_lack = kind == "rows" and "None" in names
+    return {"kind": kind, "type": hint} | ({"default": {"value": None}} if may_lack else {})
+
+
+class _Merging:
+    """One record class for what several files have at one path."""
+
+    def __init__(self, files: list[dict[Path, _Seen]], above: Path) -> None:
+        self._files = [file for file in files if not above or above in file]
+        self._above = above
+        self._names: dict[Any, str] = {}
+
+    def schema(self, name: str) -> Data:
+        paths = [path for file in self._files for path in file if path[:-1] == self._above]
+        keys = dict.fromkeys(path[-1] for path in paths)
+        fields: list[Data] = []
+        for key in keys:
+            taken = {field["name"] for field in fields} | (keys.keys() - {key})
+            attribute = attribute_name(key, taken)
+            found = [file.get((*self._above, key)) for file in self._files]
+            made: Data = {"name": attribute} | ({"key": key} if key != attribute else {})
+            made |= self._field(key, attribute, [seen for seen in found if seen], name)
+            if not all(found) and "default" not in made:
+                made["optional"] = True
+            fields.append(made)
+        options = {"validators": [], "frozen": False, "shadow": False, "check_values": False}
+        return {"name": name, "version": 1, "fields": fields, **options}
+
+    def _field(self, key: str, attribute: str, found: list[_Seen], owner: str) -> Data:
+        kinds, rows = {seen.kind for seen in found}, [_row_sizes(seen) for seen in found]
+        ragged = {at for sizes in rows for at, size in enumerate(sizes or ()) if size is None}
+        is_tensor = kinds <= {"tensor", "ragged"} or kinds == {"unbatched"}
+        if kinds == {"metadata"}:
+            return _objects("metadata", found)
+        if "rows" in kinds or (is_tensor and (None in rows or len(ragged) > 1)):
+            return _objects("rows", found)
+        if not (is_tensor or kinds == {"record"}):
+            raise SchemaError(
+                f"{dotted((*self._above, key))} is {' and '.join(sorted(kinds))} in different files"
+            )
+        shape = self._shape(attribute, [sizes or [] for sizes in rows], ragged, found)
+        if kinds == {"record"}:
+            name = class_name(f"{owner} {attribute}".replace("_", " "))
+            schema = _Merging(self._files, (*self._above, key)).schema(name)
+            return {"kind": "record", "shape": shape, "type": name, "schema": schema}
+        dtype = _dtype(found)
+        kind = "ragged" if "~" in shape else "unbatched" if "unbatched" in kinds else "tensor"
+        return {"kind": kind} | ({"dtype": dtype} if dtype else {}) | {"shape": shape}
+
+    def _shape(
+        self, attribute: str, rows: list[Sizes], ragged: set[int], found: list[_Seen]
+    ) -> str:
+        if len({len(sizes) for sizes in rows}) > 1:
+            return "..."
+        dims = []
+        for at, sizes in enumerate(zip(*rows, strict=True)):
+            if at in ragged:  # those that have had the same lengths share a name
+                measured = at == 0 or found[0].kind == "ragged"
+                together = tuple(seen.lengths for seen in found) if measured else attribute
+                dims.append(self._names.setdefault(("~", together), f"~{attribute}_length"))
+            elif len(set(sizes)) == 1:
+                dims.append(str(sizes[0]))
+            else:
+                dims.append(self._names.setdefault(sizes, f"{attribute}_dim{at}"))
+        return " ".join(dims)
+
+
+def infer_schema(paths: Sequence[Any], name: str = "Record", verify: bool = True) -> Data:
+    """A schema's data. A dimension that differs between files gets a name."""
+    return _Merging([_observe(path, verify) for path in paths], ()).schema(name)
+
+
+def stored_schema(path: Any) -> Data | None:
+    """The schema that a record file was saved with, if it has one."""
+    for file in record_files(path) if format_of(path) in OWN_FORMATS else ():
+        try:
+            return file.schema and checked(file.schema)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise FileFormatError(f"{path}: the schema in its header is damaged: {error}") from None
+    return None

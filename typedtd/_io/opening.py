@@ -1,0 +1,195 @@
+"""The ways from a record file or a directory to a record: read, mapped, or shared with the file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.errors import Fault, FileFormatError, ValidationError
+from .._base.torch import has_storage
+from .._leaves import Tree, as_leaf
+from .._record import R, Record, batch_of
+from .._storage.buffers import Place
+from .._storage.packed import repacked
+from .doubts import distrust, doubt
+from .incoming import adopted, as_class
+from .maps import BareMap, identity_of, map_of
+from .paths import FilePath
+from .recordfile.reader import RecordFile
+from .recordfile.safetensors import stamp_of
+from .recordfile.seal import Map, NotClosed, seals_on
+from .recordfile.writer import Packer
+
+
+def record_of(cls: Any, tree: Tree, buffer: Tensor | None, path: FilePath) -> Any:
+    """What a file holds as a record, which is packed if its fields are views of `buffer`."""
+    try:
+        batch = batch_of(cls, tree)
+    except ValidationError as error:
+        raise ValidationError(error.errors, f"{os.fspath(path)} as {cls.__name__}") from None
+    record = adopted(cls, tree, batch, os.fspath(path))
+    return record if buffer is None else repacked(record, buffer)
+
+
+def whole(cls: Any, file: RecordFile, *, lazy: bool = False) -> Any:
+    """All of an open file as a record."""
+    return record_of(cls, file.read(cls._schema, lazy=lazy), file.buffer, file.path)
+
+
+def prepare(file: RecordFile, *, verify: bool, mmap: bool) -> None:
+    """Verify a file, and read it into memory, as far as that is asked for."""
+    if verify:
+        file.verify(keep=not mmap)
+    elif not mmap:
+        file.keep()
+
+
+def read_file(cls: Any, path: FilePath, *, verify: bool = True, mmap: bool = False) -> Any:
+    """A record whose writes never reach the file."""
+    with RecordFile(path, outlined=False) as file:
+        prepare(file, verify=verify, mmap=mmap)
+        record = whole(cls, file)
+        if mmap and file.has_checksums:
+            doubt(record._tensors(), _Origin(file, is_verified=verify))
+    return record
+
+
+class _Origin:
+    """Tells whether a mapped file still holds what its checksums said when it was loaded."""
+
+    def __init__(self, file: RecordFile, *, is_verified: bool) -> None:
+        self._path, self._is_verified = os.path.abspath(file.path), is_verified  # noqa: PTH100
+        self._identity, self._stamp = file.identity, stamp_of(file.status)
+
+    def __call__(self) -> None:
+        if identity_of(self._path) != self._identity:
+            if not self._is_verified:
+                raise FileFormatError(f"{self._path}: it has gone, and was never verified")
+        elif stamp_of(os.stat(self._path)) != self._stamp:  # noqa: PTH116
+            raise FileFormatError(f"{self._path}: it has been changed since it was mapped")
+        elif not self._is_verified:
+            with RecordFile(self._path) as file:
+                file.verify()
+            self._is_verified = True
+
+
+def read_anyway(read: Callable[[bool], R]) -> R:
+    """A record that is verified if it can be. If it is damaged, it cannot be saved as it is."""
+    try:
+        return read(True)
+    except NotClosed:
+        return read(False)
+    except FileFormatError as error:
+        damage = str(error)
+    record = read(False)
+    distrust(record._tensors(), damage)
+    return record
+
+
+def read_directory(cls: Any, path: FilePath, **options: bool) -> Any:
+    """A tensordict directory. See `tensordict_dirs.read` for the options."""
+    from .formats import tensordict_dirs
+
+    record = as_class(cls, tensordict_dirs.read(path, **options), os.fspath(path))
+    if options.get("writable"):
+        _check_mapped(record, path)
+    return record
+
+
+def share_file(cls: Any, path: FilePath, *, verify: bool) -> tuple[Any, Map]:
+    """A record whose writes reach the file, and its map. Without `verify`, the file is trusted."""
+    record, mapped, takes_checksums = _shared(cls, path)
+    if takes_checksums:
+        mapped.keep_checksums(record._tensors(), verify=verify, is_owner=True)
+    return record, mapped
+
+
+def share_anyway(cls: Any, path: FilePath) -> tuple[Any, Map]:
+    """`share_file`, for one that may be damaged. If it is, it keeps the checksums that it fails."""
+    try:
+        return share_file(cls, path, verify=True)
+    except NotClosed:
+        return share_file(cls, path, verify=False)
+    except FileFormatError as error:
+        for seal in seals_on(path):
+            seal.note_damage()
+        record, mapped, _ = _shared(cls, path)
+        distrust(record._tensors(), str(error))
+        return record, mapped
+
+
+def _shared(cls: Any, path: FilePath) -> tuple[Any, Map, bool]:
+    # A tensor that is made in inference mode does not count its writes.
+    with RecordFile(path, outlined=False) as file, torch.inference_mode(False):
+        mapped = Map(path, file.identity)
+        file.share(mapped.storage())
+        record = whole(cls, file)
+        _check_mapped(record, path)
+    return record, mapped, file.takes_checksums
+
+
+def _check_mapped(record: Record, path: FilePath) -> None:
+    """A default or a migration has made tensors whose writes would be lost."""
+    for member in record._members:
+        _check_mapped(member, path)
+    entries = [] if record._members else list(record._data.items())
+    for child in [entry for _, entry in entries if isinstance(entry, Record)]:
+        _check_mapped(child, path)
+    payloads = [((key,), as_leaf(entry)._payload()) for key, entry in entries]
+    hint = "The file is of an earlier version of the class; run `typedtd migrate`"
+    faults = [
+        Fault(key, "a tensor in the file", "one that was made on loading", hint)
+        for key, tensor in payloads
+        if tensor is not None and tensor.numel() and _map_under(tensor) is None
+    ]
+    if faults:
+        raise ValidationError(faults, os.fspath(path))
+
+
+def _map_under(tensor: Tensor) -> BareMap | None:
+    return map_of(tensor.untyped_storage()) if has_storage(tensor) else None
+
+
+def saved_in_place(record: Record, path: FilePath, layout: str) -> bool:
+    """Write a mapped record to the disk, if this is its file. A new file would cut it off."""
+    identity = identity_of(path)
+    for tensor in record._tensors() if identity else ():
+        if (mapped := _map_under(tensor)) and mapped.identity == identity:
+            break
+    else:
+        return False
+    if not (isinstance(mapped, Map) and _is_all_of(record, path, tensor.untyped_storage(), layout)):
+        raise ValueError(
+            f"{path}: this record is mapped from it, and differs from it in rows, keys or layout. "
+            "Replacing the file would lose later writes to the map. Save it elsewhere, or close "
+            "the map and then save the record's clone()"
+        )
+    mapped.sync()
+    return True
+
+
+def _is_all_of(record: Record, path: FilePath, storage: torch.UntypedStorage, layout: str) -> bool:
+    with RecordFile(path) as file:
+        file.share(storage)
+        try:
+            stored = whole(record._kin, file)
+        except ValidationError:
+            return False
+    ours, theirs = Packer(), Packer()
+    return (
+        (layout == "fields" or file.buffer is not None)
+        and ours.record(record, (), record._schema) == theirs.record(stored, (), record._schema)
+        and all([_is_same(tensor, theirs.tensors[name]) for name, tensor in ours.tensors.items()])
+    )
+
+
+def _is_same(ours: Tensor, stored: Tensor) -> bool:
+    """The same place in the file; or the same values, for what is made anew on loading."""
+    if (there := _map_under(stored)) is None:
+        return ours.dtype is stored.dtype and ours.cpu().equal(stored)
+    here = _map_under(ours)
+    return bool(here and here.identity == there.identity and Place.of(ours) == Place.of(stored))

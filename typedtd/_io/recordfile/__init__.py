@@ -1,0 +1,1 @@
+"""Our own file: safetensors, with a record's tree and checksums in its header."""

@@ -1,0 +1,228 @@
+"""Reading a record file, or any safetensors file: whole, or a window of rows at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from ..._base.dtypes import dtype_name
+from ..._base.errors import FileFormatError, brief, dotted
+from ..._base.keys import Path
+from ..._leaves import Shape, Tree
+from ..._schema import Schema
+from ..damage import LARGE, Damage, parse_json
+from ..paths import FilePath
+from .checksums import Checksums
+from .header import RECORD_KEY, VERSION, VERSION_KEY
+from .safetensors import Stored, TensorFile, disguise, parse_shape
+from .seal import catch_up, check_data, note_abandoned
+from .unpacker import Unpacker, Window, member_of, parse_form
+
+_OPENING = re.compile(r'\{\s*"schema":\s*(null,\s*"tree":\s*\{\s*"kind"|\{\s*")')
+_WINDOW_BYTES = 1 << 24
+_WINDOW_ROWS = 1 << 16  # per-row objects take far more memory than their stored bytes
+
+
+class RecordFile:
+    """An open file whose header has been checked. Reading it runs no code that it names."""
+
+    def __init__(self, path: FilePath, *, outlined: bool = True) -> None:
+        """Without `outlined`, its tree is checked only by reading all of it, which must follow."""
+        catch_up(path)
+        self._file = file = TensorFile(path)
+        self.path, self.size = file.path, file.size
+        self.status, self.identity = file.status, file.identity
+        self.is_record = any(key.startswith("typedtd.") for key in file.metadata)
+        """False for a plain safetensors file."""
+        self.notes = {} if self.is_record else file.metadata
+        self.schema: dict[str, Any] | None = None
+        """The schema that the file was saved with, as data."""
+        self.batch: Shape = ()
+        self.buffer: Tensor | None = None
+        """The packed rows that the last reading's dense fields are views of."""
+        self.tensors = file.tensors
+        self.tensor_count = len(file.tensors)
+        self.shared_bytes: dict[str, int] = {}
+        self.root: Any = None
+        """The tree, as the header has it."""
+        self.committed = ""
+        """The fingerprint that a dataset's manifest has for it, if any."""
+        self._checksums: Checksums | None = None
+        self.owners: dict[str, Path] = {}
+        try:
+            if self.is_record:
+                with file.explaining():
+                    self._read_document()
+                if outlined:
+                    self.outline(None)
+        except BaseException:
+            file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
+
+    def _read_document(self) -> None:
+        metadata = self._file.metadata
+        version = metadata.get(VERSION_KEY, "")
+        if version != str(VERSION):
+            newer = version.isdecimal() and version.strip("0")
+            raise Damage(
+                f"its format version is {brief(version)}, and this typedtd reads version {VERSION}"
+                + ("; upgrade typedtd" if newer else "")
+            )
+        text = member_of(metadata, RECORD_KEY, str)
+        self._checksums = Checksums(self._file)
+        if len(text) > LARGE:
+            self._checksums.check_header()
+            if not _OPENING.match(text):
+                raise Damage("its record header does not describe a record")
+        document = parse_json(text, "its record header")
+        self.schema = member_of(document, "schema", (dict, type(None)))
+        self.root = member_of(document, "tree", dict)
+        self.batch = parse_shape(self.root.get("batch"), "the batch size")
+        declared = member_of(document, "tensors", dict)
+        for name in declared.keys() ^ self.tensors.keys():
+            flaw = "missing" if name in declared else "not part of the record"
+            raise Damage(f"the tensor {brief(name)} is {flaw}")
+        self.tensors = {
+            name: _undisguised(name, self.tensors[name], declared[name]) for name in declared
+        }
+
+    @property
+    def has_checksums(self) -> bool:
+        """Whether `verify` has anything to compare with."""
+        return self._checksums is not None and self._checksums.are_present
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has been mapped for writing, and not closed."""
+        return self._checksums is not None and self._checksums.is_open
+
+    @property
+    def takes_checksums(self) -> bool:
+        """Whether its header has a place for them."""
+        return self._checksums is not None and self._checksums.have_a_place
+
+    @property
+    def fingerprint(self) -> str:
+        """Eight hex digits, from its header alone, that tell it from a file of other contents."""
+        return self._checksums.fingerprint if self._checksums else "0" * 8
+
+    def share(self, storage: torch.UntypedStorage) -> None:
+        """Have what is read from now on be views of a writable map of the file."""
+        self._file.share(storage)
+
+    def check_closed(self) -> None:
+        """Find out whether a killed process left it open, in which case it has checksums again."""
+        if self._checksums is not None:
+            with self._file.explaining():
+                note_abandoned(self._file, self._checksums)
+
+    def check_header(self) -> None:
+        """Compare the header with its checksum."""
+        if self._checksums is not None:
+            with self._file.explaining():
+                self._checksums.check_header()
+
+    def verify(self, advance: Callable[[int], object] = int, *, keep: bool = False) -> None:
+        """Compare the file with the checksums that it has.
+
+        With `keep`, all of it is read into memory, and `read` gives the bytes that were compared.
+        """
+        self.check_closed()
+        try:
+            self.check_header()
+        except FileFormatError:
+            self.outline(None)  # which may tell what is wrong with it
+            raise
+        with self._file.explaining():
+            found = self._file.checksums(advance, keep=keep) if keep or self.has_checksums else {}
+            if self._checksums is not None and self.has_checksums:
+                check_data(self._file, self._checksums, found, self._field_of)
+        if self.committed and self.committed != self.fingerprint:
+            raise self._file.error(
+                "it is not the shard that was committed under this name, or has been edited. "
+                "Restore it, or pass verify=False to read it as it is"
+            )
+        if keep and not (self.has_checksums or self.is_open):
+            self._file.check_unchanged()
+
+    def keep(self) -> None:
+        """Read all of it into memory, as it is, for `read` to give."""
+        with self._file.explaining():
+            self._file.checksums(keep=True)
+
+    def _field_of(self, name: str) -> str:
+        if not self.owners:
+            self.outline(None)
+        return dotted(self.owners.get(name, (name,)))
+
+    def read(self, schema: Schema | None, window: Window | None = None, lazy: bool = False) -> Tree:
+        """The entries, with values decoded by the types that `schema` declares.
+
+        Tensors that have not been kept are mapped copy-on-write, except in a small window. With
+        `lazy`, a per-row value is decoded each time that it is used.
+        """
+        self._file.allow(0 if window is None else 4 * _WINDOW_BYTES)
+        unpacker = Unpacker(self, window, lazy=lazy)
+        tree = self._tree(unpacker, schema)
+        self.buffer = next(iter(unpacker.buffers.values()), None)
+        return tree
+
+    def outline(self, schema: Schema | None) -> Tree:
+        """The entries with their dtypes and shapes, and none of their rows."""
+        return self._tree(Unpacker(self, None, hollow=True), schema)
+
+    def tensor(self, stored: Stored, shape: Shape, first: int) -> Tensor:
+        """Some of a tensor's elements."""
+        return self._file.read(stored, shape, first)
+
+    def _tree(self, unpacker: Unpacker, schema: Schema | None) -> Tree:
+        with self._file.explaining():
+            if self.is_record:
+                return unpacker.whole(self.root, schema)
+            return unpacker.dotted({name: name for name in self.tensors}, schema, 1)
+
+    def windows(self) -> Iterator[Window]:
+        """Windows that cover the batch in order, each of a bounded size if a row is.
+
+        The last is followed by an error if the file has changed, as what was verified is then gone.
+        """
+        yield from self._windows()
+        if not self.is_open:
+            self._file.check_unchanged()
+
+    def _windows(self) -> Iterator[Window]:
+        batch, rows = self.batch, math.prod(self.batch)
+        batched_bytes = max(1, self.size - sum(self.shared_bytes.values()))
+        most = max(1, min(_WINDOW_ROWS, rows * _WINDOW_BYTES // batched_bytes))
+        if rows <= most or self.size < rows:  # the latter: next to no data, however many rows
+            yield Window(0, batch)
+            return
+        dim = next(dim for dim in range(len(batch)) if math.prod(batch[dim + 1 :]) <= most)
+        size, inner = batch[dim], math.prod(batch[dim + 1 :])
+        step = most // inner
+        for outer, at in itertools.product(range(math.prod(batch[:dim])), range(0, size, step)):
+            shape = (*[1] * dim, min(step, size - at), *batch[dim + 1 :])
+            yield Window((outer * size + at) * inner, shape)
+
+
+def _undisguised(name: str, stored: Stored, declared: Any) -> Stored:
+    dtype, shape = parse_form(name, declared)
+    if disguise(dtype, shape) != stored[:2]:
+        raise Damage(
+            f"{brief(name)} was saved as {declared[0]} {list(shape)}, and the header now says "
+            f"{dtype_name(stored.dtype)} {list(stored.shape)}"
+        )
+    return stored._replace(dtype=dtype, shape=shape)

@@ -1,0 +1,419 @@
+"""The safetensors layout: a length, a JSON header, then every tensor's bytes without gaps."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import io
+import json
+import math
+import os
+import stat
+import sys
+import zlib
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._base.errors import FileFormatError, brief
+from ..._base.keys import MAX_DEPTH
+from ..._leaves import Shape
+from ..atomic import reserve
+from ..damage import LARGE, blaming, members
+from ..damage import Damage as Damage
+from ..damage import parse_json as parse_json
+from ..maps import mapped_tensor, private_storage
+from ..paths import FilePath as FilePath
+from ..paths import local
+from .header import RECORD_KEY
+
+MAX_HEADER = 100_000_000
+"""Bytes. The safetensors package has the same limit."""
+
+_BLOCK = 1 << 24
+_STEP = 1 << 20  # bytes that are read at a time, and summed while they are in the processor's cache
+_HUGE = 1 << 22
+_MANY = 1 << 16
+_NOTES = "__metadata__"
+_NOT_STRINGS = f"its header's {_NOTES} is not a map of strings"
+
+_CODES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+}
+# Read but not written, as only recent readers know them.
+_DTYPES = {code: dtype for dtype, code in _CODES.items()} | {
+    "C64": torch.complex64,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+_STRANGERS = {
+    b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
+    b"\x93NUMPY": "a NumPy array file",
+    b"\x89HDF": "an HDF5 file, which from_h5 reads",
+    b"PAR1": "a Parquet file",
+    b"version ": "a Git LFS pointer; run `git lfs pull`",
+}
+
+
+def disguise(dtype: torch.dtype, shape: Shape) -> tuple[torch.dtype, Shape]:
+    """A dtype and shape that any reader opens: complex numbers as pairs, rare dtypes as bytes."""
+    if dtype in _CODES:
+        return dtype, shape
+    return (
+        (dtype.to_real(), (*shape, 2))
+        if dtype.is_complex
+        else (torch.uint8, (*shape, dtype.itemsize))
+    )
+
+
+def write(
+    file: BinaryIO,
+    tensors: Mapping[str, Tensor],
+    metadata: Callable[[dict[str, int]], dict[str, str]],
+    data: Callable[[str], Iterable[Any]] | None = None,
+    blank: Container[str] = (),
+) -> None:
+    """Write tensors. `metadata` gets their checksums, and gives text of one length for any.
+
+    `data` gives a tensor's bytes by its name, where `tensors` only have its dtype and shape. Those
+    named in `blank` are left as zeros.
+    """
+    # With the widest items first, every tensor is aligned although there are no gaps.
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+    table, end = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        dtype, shape = disguise(tensor.dtype, tuple(tensor.shape))
+        start, end = end, end + tensor.nbytes
+        table[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+
+    def header(checksums: dict[str, int]) -> bytes:
+        text = json.dumps({_NOTES: metadata(checksums), **table}, separators=(",", ":"))
+        text += " " * (-(8 + len(text)) % 64)
+        if len(text) > MAX_HEADER:
+            raise ValueError(
+                f"the header would take {len(text):,} bytes, and the limit is {MAX_HEADER:,}; "
+                "keep large values in tensors or NonTensor fields, not in metadata"
+            )
+        return len(text).to_bytes(8, "little") + text.encode()
+
+    checksums = dict.fromkeys(names, 0)
+    file.write(header(checksums))
+    with ThreadPoolExecutor(1) as helper:
+        for name in names:
+            if name in blank:
+                file.seek(tensors[name].nbytes, os.SEEK_CUR)
+                continue
+            for block in data(name) if data else blocks(tensors[name].detach()):
+                checksums[name] = _write_summing(file, block, checksums[name], helper)
+    if blank:
+        reserve(file, file.tell())
+    file.seek(0)
+    file.write(header(checksums))
+
+
+def _write_summing(file: BinaryIO, block: Any, checksum: int, helper: ThreadPoolExecutor) -> int:
+    """Write a block, and carry a checksum over it; for a large one, both at once."""
+    if len(block) < _BLOCK // 16:
+        file.write(block)
+        return zlib.crc32(block, checksum)
+    try:
+        summing = helper.submit(zlib.crc32, block, checksum).result
+    except RuntimeError:  # no thread starts once the interpreter has begun to end
+        summing = functools.partial(zlib.crc32, block, checksum)
+    file.write(block)
+    return summing()
+
+
+def blocks(tensor: Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes in row order, never copying more than a block of them at a time."""
+    if tensor.nbytes > _BLOCK:
+        rows = _BLOCK * len(tensor) // tensor.nbytes
+        for part in tensor.split_with_sizes(_sizes(len(tensor), rows)) if rows else tensor.unbind():
+            yield from blocks(part)
+    elif tensor.nbytes:
+        tensor = tensor.resolve_conj().resolve_neg()
+        if not tensor.is_complex():  # some dtypes cannot even be copied, but integers can
+            tensor = tensor.view(_INTEGERS[tensor.itemsize])
+        flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
+        yield flat.view(torch.uint8).numpy().data
+
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _sizes(total: int, step: int) -> list[int]:
+    return [min(step, total - start) for start in range(0, total, step)]
+
+
+class Stored(NamedTuple):
+    """A tensor in a file."""
+
+    dtype: torch.dtype
+    shape: Shape
+    start: int
+    """In bytes from the start of the file."""
+    stop: int
+
+
+def parse_shape(value: Any, what: str) -> Shape:
+    """A list of sizes that torch can make a tensor of."""
+    if not (
+        isinstance(value, list)
+        and len(value) <= MAX_DEPTH
+        and all(type(size) is int and size >= 0 for size in value)
+        and math.prod(size or 1 for size in value) < 2**59
+    ):
+        raise Damage(f"{what} is {brief(value)}, which is not a possible shape")
+    return tuple(value)
+
+
+def fill(file: io.RawIOBase, buffer: memoryview, start: int) -> None:
+    """Read a file's bytes from a position on, until a buffer is full."""
+    file.seek(start)
+    while (count := file.readinto(buffer)) != len(buffer):
+        if not count:
+            raise Damage("it was truncated while it was being read")
+        buffer = buffer[count:]
+
+
+def read_at(file: io.RawIOBase, start: int, nbytes: int) -> bytes | bytearray:
+    """Some of a file's bytes, in one call to the system if that can be."""
+    if sys.platform != "win32" and len(data := os.pread(file.fileno(), nbytes, start)) == nbytes:
+        return data
+    fill(file, memoryview(buffer := bytearray(nbytes)), start)
+    return buffer
+
+
+def new_bytes(nbytes: int) -> Tensor:
+    """Room for bytes. NumPy asks for huge pages, which halves the time to fill a large one."""
+    if nbytes >= _HUGE:
+        return torch.from_numpy(np.empty(nbytes, np.uint8))
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+def check_room(path: FilePath, nbytes: int) -> None:
+    """Refuse to read what cannot fit in memory, where the system would kill the process."""
+    try:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):  # not every system tells
+        return
+    if 0 < memory < nbytes:
+        raise MemoryError(
+            f"{path}: it has {nbytes:,} bytes, and this machine has {memory:,} of memory. "
+            "Pass mmap=True to map a file, or read a dataset with open()"
+        )
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """What any write to a file changes."""
+    return status.st_size, status.st_mtime_ns
+
+
+class TensorFile:
+    """A safetensors file whose sizes and offsets have been checked."""
+
+    def __init__(self, path: FilePath, descriptor: int | None = None) -> None:
+        """`descriptor` is the file, if it is open already."""
+        self.path = local(path)
+        mode = os.stat(self.path if descriptor is None else descriptor).st_mode  # noqa: PTH116
+        if stat.S_ISDIR(mode):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.path)
+        if not stat.S_ISREG(mode):
+            raise self.error("it is not a regular file")
+        self._file = io.FileIO(self.path if descriptor is None else os.dup(descriptor))
+        self.status = os.fstat(self.fileno())
+        self.size, self.identity = self.status.st_size, (self.status.st_dev, self.status.st_ino)
+        self._map: torch.UntypedStorage | None = None
+        self._shared: torch.UntypedStorage | None = None
+        self._copies: dict[int, torch.UntypedStorage] = {}
+        self._allowance = 0
+        try:
+            with self.explaining():
+                self.metadata, self.tensors, start = self.read_header()
+                self._check_coverage(start)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Tensors that were read stay valid."""
+        self._file.close()
+
+    def fileno(self) -> int:
+        """Its descriptor."""
+        return self._file.fileno()
+
+    def error(self, cause: str) -> FileFormatError:
+        """The error that names this file and a cause."""
+        return FileFormatError(f"{self.path}: {cause}")
+
+    def explaining(self) -> contextlib.AbstractContextManager[None]:
+        """Name this file in the damage that the block finds."""
+        return blaming(self.path)
+
+    def read_header(self) -> tuple[dict[str, str], dict[str, Stored], int]:
+        """The metadata, the tensors, and where their data starts."""
+        length = self._header_length()
+        metadata: Any = {}
+        tensors, room, empty = {}, self.size - 8 - length, 0
+        for name, entry in members(self._file.read(length), "its header", _NOTES, _vet_note):
+            if name == _NOTES:
+                metadata = entry or {}
+                if not isinstance(metadata, dict):
+                    raise Damage(_NOT_STRINGS)
+                continue
+            tensors[name] = stored = _stored(name, entry, 8 + length)
+            room -= stored.stop - stored.start
+            empty += stored.stop == stored.start
+            if length <= LARGE:  # whose faults are named exactly, once all of it is known
+                continue
+            if room < 0:
+                raise Damage("it is truncated, or its tensors overlap")
+            if len(entry) > 3 or (empty > _MANY and RECORD_KEY not in metadata):
+                raise Damage("its header is too long for what it describes")
+        for at, note in enumerate(metadata.values()):
+            _vet_note(at, note)
+        return metadata, tensors, 8 + length
+
+    def _header_length(self) -> int:
+        self._file.seek(0)
+        head = self._file.read(9)
+        length = int.from_bytes(head[:8], "little")
+        if len(head) < 9:
+            raise Damage(f"it is truncated: {self.size} bytes are too few for a safetensors file")
+        if head[8:] != b"{" or length > MAX_HEADER:
+            for magic, stranger in _STRANGERS.items():
+                if head.startswith(magic):
+                    raise Damage(f"it is not a safetensors file, but {stranger}")
+        if length > MAX_HEADER:
+            raise Damage(
+                f"it is not a safetensors file, or its header is over the limit of "
+                f"{MAX_HEADER:,} bytes (it would have {length:,})"
+            )
+        if 8 + length > self.size:
+            raise Damage(f"it is truncated: its header has {self.size - 8:,} of {length:,} bytes")
+        self._file.seek(8)
+        return length
+
+    def _check_coverage(self, end: int) -> None:
+        for name, stored in sorted(self.tensors.items(), key=lambda item: item[1][2:]):
+            if stored.start != end:
+                flaw = "overlaps another tensor" if stored.start < end else "follows a gap"
+                raise Damage(f"the data of {brief(name)} {flaw}")
+            end = stored.stop
+            if end > self.size:
+                total = max(stored.stop for stored in self.tensors.values())
+                raise Damage(
+                    f"it is truncated: it has {self.size:,} of {total:,} bytes, "
+                    f"and ends in {brief(name)}"
+                )
+        if end != self.size:
+            raise Damage(f"it has {self.size - end:,} bytes after its last tensor")
+
+    def check_unchanged(self) -> None:
+        """Refuse what has been read, if the file has been written to since it was opened."""
+        if stamp_of(os.fstat(self.fileno())) != stamp_of(self.status):
+            raise self.error("it was changed while it was being read")
+
+    def share(self, storage: torch.UntypedStorage) -> None:
+        """Have the next reads give views of a writable map of the file."""
+        self._shared = storage
+
+    def allow(self, nbytes: int) -> None:
+        """Have the next reads copy this many bytes at most. Past that, they map the file."""
+        self._allowance, self._map = nbytes, None
+
+    def read(self, stored: Stored, shape: Shape, first: int = 0) -> Tensor:
+        """A tensor of `shape` from the elements from `first` on. Unless shared, it is private."""
+        dtype = stored.dtype
+        start, nbytes = stored.start + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
+        if nbytes == 0:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        if self._shared is not None:
+            if start % dtype.itemsize:
+                raise self.error(
+                    "its tensors are not aligned, and cannot be mapped; load and save it"
+                )
+            return mapped_tensor(self._shared, dtype, start // dtype.itemsize, shape)
+        tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
+        if stored.start in self._copies:
+            return tensor.set_(self._copies[stored.start], first, shape)  # type: ignore[no-any-return]
+        if nbytes <= self._allowance or start % dtype.itemsize:
+            self._allowance = max(self._allowance - nbytes, 0)
+            data = new_bytes(nbytes)
+            fill(self._file, data.numpy().data, start)
+            storage = data.untyped_storage()
+        else:
+            self._map = self._map or private_storage(self._file, self.size)
+            storage = self._map[start : start + nbytes]
+        return tensor.set_(storage, 0, shape)  # type: ignore[no-any-return]
+
+    def checksums(
+        self, advance: Callable[[int], object] = int, *, keep: bool = False
+    ) -> dict[str, int]:
+        """The CRC-32 of each tensor. `advance` hears how many bytes have been read.
+
+        With `keep`, the next reads give the very bytes that were summed.
+        """
+        if keep:
+            check_room(self.path, self.size)
+        found, passing = {}, memoryview(bytearray(0 if keep else min(_STEP, self.size)))
+        for name, stored in sorted(self.tensors.items(), key=lambda item: item[1].start):
+            found[name], nbytes = 0, stored.stop - stored.start
+            if keep and nbytes:
+                data = new_bytes(nbytes)
+                self._copies[stored.start], room = data.untyped_storage(), data.numpy().data
+            for at in range(0, nbytes, _STEP):
+                block = room[at : at + _STEP] if keep else passing[: nbytes - at]
+                fill(self._file, block, stored.start + at)
+                found[name] = zlib.crc32(block, found[name])
+                advance(len(block))
+        return found
+
+
+def _vet_note(at: int, note: Any) -> None:
+    if not isinstance(note, str):
+        raise Damage(_NOT_STRINGS)
+    if at >= _MANY:
+        raise Damage(f"its header's {_NOTES} has more than {_MANY:,} members")
+
+
+def _stored(name: str, entry: Any, base: int) -> Stored:
+    if not isinstance(entry, dict) or not {"dtype", "shape", "data_offsets"} <= entry.keys():
+        raise Damage(f"the entry of {brief(name)} lacks a dtype, a shape or data_offsets")
+    dtype = _DTYPES.get(entry["dtype"]) if isinstance(entry["dtype"], str) else None
+    if dtype is None:
+        raise Damage(f"{brief(name)} has the unsupported dtype {brief(entry['dtype'])}")
+    shape, span = parse_shape(entry["shape"], f"the shape of {brief(name)}"), entry["data_offsets"]
+    if not (
+        isinstance(span, list) and len(span) == 2 and all(type(n) is int and n >= 0 for n in span)
+    ):
+        raise Damage(f"the data_offsets of {brief(name)} are {brief(span)}")
+    needed = math.prod(shape) * dtype.itemsize
+    if span[1] - span[0] != needed:
+        raise Damage(
+            f"{brief(name)} has {brief(span[1] - span[0])} bytes, and its dtype {entry['dtype']} "
+            f"and shape {list(shape)} need {needed}"
+        )
+    return Stored(dtype, shape, base + span[0], base + span[1])

@@ -1,0 +1,297 @@
+"""Turning the tree that a `Packer` made back into entries."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..._base.dtypes import BY_NAME, dtype_name
+from ..._base.errors import FileFormatError, brief, dotted
+from ..._base.keys import MAX_DEPTH, Path
+from ..._leaves import Entry, MetaData, Ragged, Repeated, Rows, Shape, Tree, UnbatchedLeaf
+from ..._leaves.layout import UNITS, Column, Group
+from ..._leaves.partition import Partition
+from ..._leaves.rows import HollowRows
+from ..._schema import Schema, nested_schema, spec_of
+from ..._values import ANY, ValueType
+from ..._values import json as quickjson
+from .safetensors import Damage, Stored, parse_shape
+
+
+class Window(NamedTuple):
+    """Consecutive rows of a batch, counted through all of its dimensions."""
+
+    start: int
+    batch: Shape
+    """Of the same rank as the whole."""
+
+
+class Source(Protocol):
+    """What holds the tensors that a tree names: a file, or a message."""
+
+    path: str
+    """Its name, for errors."""
+    batch: Shape
+    tensors: dict[str, Stored]
+    owners: dict[str, Path]
+    """Gets the field of each tensor that the tree names."""
+    shared_bytes: dict[str, int]
+    """Gets the size of each tensor that has no rows."""
+
+    def tensor(self, stored: Stored, shape: Shape, first: int) -> Tensor:
+        """A tensor of `shape` from the elements from `first` on."""
+
+
+def member_of(node: Any, name: str, kind: Any) -> Any:
+    """A member of a JSON object, which must be of a type."""
+    value = node.get(name) if isinstance(node, dict) else None
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise Damage(f"its header is damaged: {name!r} is {brief(value)}")
+    return value
+
+
+def _strings(node: Any, name: str, kind: Any = str) -> tuple[Any, ...]:
+    items = member_of(node, name, (list, type(None))) or ()
+    if not all(isinstance(item, kind) for item in items):
+        raise Damage(f"its header is damaged: {name!r} is {brief(items)}")
+    return tuple(items)
+
+
+def parse_form(name: str, declared: Any) -> tuple[torch.dtype, Shape]:
+    """A tensor's dtype and shape, from the pair that declares them."""
+    valid = isinstance(declared, list) and len(declared) == 2 and isinstance(declared[0], str)
+    if not valid or declared[0] not in BY_NAME or declared[0].startswith("q"):
+        raise Damage(f"the dtype and shape of {brief(name)} are {brief(declared)}")
+    return BY_NAME[declared[0]], parse_shape(declared[1], f"the shape of {brief(name)}")
+
+
+class Unpacker:
+    """One reading of a tree."""
+
+    def __init__(
+        self, source: Source, window: Window | None, *, hollow: bool = False, lazy: bool = False
+    ) -> None:
+        self._source = source
+        self._window = window or Window(0, source.batch)
+        self._hollow, self._lazy = hollow, lazy
+        self.buffers: dict[str, Tensor] = {}
+        self._partitions: dict[tuple[str, Shape], tuple[Partition, int, int]] = {}
+
+    def whole(self, root: Any, schema: Schema | None) -> Tree:
+        """The outermost record, which must account for every tensor."""
+        tree = self.record(root, (), schema, ())
+        for name in self._source.tensors.keys() - self._source.owners.keys():
+            raise Damage(f"the tensor {brief(name)} is not part of the record")
+        return tree
+
+    def record(self, node: Any, path: Path, schema: Schema | None, parent: Shape) -> Tree:
+        """A record's entries, with values decoded by the types that `schema` declares."""
+        if len(path) >= MAX_DEPTH:
+            raise Damage(f"its records nest more than {MAX_DEPTH} levels deep")
+        batch = self._batch(node, path, parent)
+        names = _strings(node, "names", (str, type(None))) or None
+        ragged = parse_shape(node["ragged"], "a ragged batch") if "ragged" in node else None
+        if names and len(names) != len(batch) + (0 if ragged is None else 1 + len(ragged)):
+            raise Damage(f"it has {len(names)} names for the batch size {list(batch)}")
+        entries = {}
+        for key, child in member_of(node, "entries", dict).items():
+            kind, spec = member_of(child, "kind", str), spec_of(schema, key)
+            if kind == "record":
+                entries[key] = self.record(child, (*path, key), nested_schema(spec), batch)
+            elif kind in _UNPACKERS:
+                declared = getattr(spec, "type", ANY)
+                entries[key] = _UNPACKERS[kind](self, child, (*path, key), batch, declared)
+            else:
+                raise Damage(f"{dotted((*path, key))} is of the unknown kind {brief(kind)}")
+        return Tree(
+            entries,
+            self._cut(batch)[0],
+            names,
+            undeclared=_strings(node, "riders"),
+            unset=_strings(node, "unset"),
+            version=member_of(node, "version", (int, type(None))) or 0,
+            ragged=ragged,
+        )
+
+    def dotted(self, names: dict[str, str], schema: Schema | None, depth: int) -> Tree:
+        """A plain file's tensors, by what is left of their names, with dots as nesting."""
+        entries: dict[str, Any] = {}
+        for rest, name in names.items():
+            head, dot, tail = rest.partition(".")
+            # A name stays whole if a field or another tensor has a claim on its first part.
+            if not dot or head in names or depth >= MAX_DEPTH or spec_of(schema, rest):
+                stored = self._source.tensors[name]
+                entries[rest] = self._tensor(stored, stored.shape)
+            else:
+                entries.setdefault(head, {})[tail] = name
+        for key, entry in entries.items():
+            if isinstance(entry, dict):
+                entries[key] = self.dotted(entry, nested_schema(spec_of(schema, key)), depth + 1)
+        return Tree(entries, None)
+
+    def _batch(self, node: Any, path: Path, parent: Shape) -> Shape:
+        return _starting(
+            parse_shape(node.get("batch"), f"the batch size of {dotted(path)}"), parent, path
+        )
+
+    def _cut(self, shape: Shape) -> tuple[Shape, int]:
+        """The window's part of a shape that starts with the batch, and its first element."""
+        row = shape[len(self._source.batch) :]
+        return (*self._window.batch, *row), self._window.start * math.prod(row)
+
+    def _stored(self, node: Any, member: str, path: Path) -> Stored:
+        name = member_of(node, member, str)
+        if name not in self._source.tensors:
+            raise Damage(f"the tensor {brief(name)} of {dotted(path)} is missing")
+        self._source.owners.setdefault(name, path)
+        return self._source.tensors[name]
+
+    def _tensor(self, stored: Stored, shape: Shape, first: int = 0) -> Tensor:
+        if self._hollow:
+            return torch.empty(shape, dtype=stored.dtype, device="meta")
+        return self._source.tensor(stored, shape, first)
+
+    def _divided(self, node: Any, path: Path, parent: Shape) -> tuple[Partition, Tensor]:
+        """The window's part of values that offsets divide into rows."""
+        batch = self._batch(node, path, parent)
+        values, offsets = self._stored(node, "values", path), self._stored(node, "offsets", path)
+        rows = math.prod(batch)
+        if not values.shape or offsets[:2] != (torch.int64, (rows + 1,)):
+            raise Damage(f"the offsets of {dotted(path)} do not fit the batch size {list(batch)}")
+        shape, first = self._cut(batch)
+        count, total = math.prod(shape), values.shape[0]
+        if (node["offsets"], batch) not in self._partitions:
+            edges = self._tensor(offsets, (count + 1,), first)
+            start, stop = (0, total) if self._hollow else edges[[0, -1]].tolist()
+            if not self._hollow and (start < 0 or (edges[1:] < edges[:-1]).any()):
+                raise Damage(f"the offsets of {dotted(path)} are out of order")
+            # A record's clone shares its offsets, and must not depend on a mapped file.
+            is_borrowed = self._hollow or (self._lazy and not start)
+            partition = Partition(edges if is_borrowed else edges - start, shape)
+            self._partitions[node["offsets"], batch] = partition, start, stop
+        partition, start, stop = self._partitions[node["offsets"], batch]
+        if stop > total or (first == 0 and start) or (first + count == rows and stop != total):
+            raise Damage(f"the offsets of {dotted(path)} do not cover its {total} values")
+        rest = values.shape[1:]
+        return partition, self._tensor(values, (stop - start, *rest), start * math.prod(rest))
+
+    def _dense(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
+        stored = self._stored(node, "tensor", path)
+        return self._tensor(stored, *self._cut(_starting(stored.shape, batch, path)))
+
+    def _packed(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
+        stored, whole = self._stored(node, "tensor", ("packed rows",)), self._source.batch
+        shape = _starting(
+            parse_shape(node.get("shape"), "the shape of a packed field"), batch, path
+        )
+        name, offset = member_of(node, "dtype", str), member_of(node, "offset", int)
+        if name not in BY_NAME or name.startswith("q") or stored.dtype not in UNITS.values():
+            raise Damage(
+                f"{dotted(path)} cannot be {brief(name)} in {dtype_name(stored.dtype)} rows"
+            )
+        column = Column(BY_NAME[name], shape[len(whole) :])
+        size, itemsize = math.prod(column.shape), column.dtype.itemsize
+        width = stored.shape[-1] * stored.dtype.itemsize if stored.shape else 0
+        aligned = stored.shape[:-1] == whole and offset % itemsize == width % itemsize == 0
+        if not (aligned and size and 0 <= offset <= width - size * itemsize):
+            raise Damage(f"{dotted(path)} does not lie within its packed rows")
+        if self._hollow:
+            return torch.empty(self._cut(shape)[0], dtype=column.dtype, device="meta")
+        if node["tensor"] not in self.buffers:
+            self.buffers[node["tensor"]] = self._tensor(stored, *self._cut(stored.shape))
+        buffer = self.buffers[node["tensor"]]
+        if buffer.data_ptr() % itemsize:
+            raise Damage(f"the packed rows of {dotted(path)} are not aligned")
+        return Group(column, offset, 1).of(buffer.view(column.dtype))[0]
+
+    def _unbatched(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
+        stored = self._stored(node, "tensor", path)
+        self._source.shared_bytes[node["tensor"]] = stored.stop - stored.start
+        return UnbatchedLeaf(self._tensor(stored, stored.shape))
+
+    def _ragged(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
+        partition, values = self._divided(node, path, batch)
+        axis = member_of(node, "axis", int)
+        if not 0 <= axis < values.ndim:
+            raise Damage(f"{dotted(path)} has no axis {brief(axis)}")
+        return Ragged(values, partition, axis)
+
+    def _rows(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
+        partition, data = self._divided(node, path, batch)
+        if data.dtype is not torch.uint8 or data.ndim != 1:
+            raise Damage(f"the rows of {dotted(path)} are not stored as bytes")
+        if self._hollow:
+            return HollowRows(partition.batch, member_of(node, "type", str))
+        text = data.cpu().numpy().data
+        if self._lazy:
+            lines: Any = _Lines(text, partition.offsets.numpy(), declared, self._source.path, path)
+            return Rows._of(lines, partition.batch, declared)
+        with _decoding(path):
+            edges = itertools.pairwise(partition.offsets.tolist())
+            values = [declared.restore(quickjson.loads(text[start:stop])) for start, stop in edges]
+        return Rows._of(values, partition.batch)
+
+    def _value(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
+        if "value" not in node:
+            raise Damage(f"the value of {dotted(path)} is missing")
+        with _decoding(path):
+            value = declared.restore(node["value"])
+        return Repeated(value) if node["kind"] == "repeated" else MetaData(value)
+
+
+class _Lines:
+    """Stands for the list of a per-row field's values, and decodes one when it is asked for."""
+
+    def __init__(
+        self, text: memoryview, edges: Any, declared: ValueType, file: str, path: Path
+    ) -> None:
+        self._text, self._edges, self._declared = text, edges, declared
+        self._where = f"{file}: {dotted(path)}"
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def __getitem__(self, row: int) -> Any:
+        start, stop = self._edges[row], self._edges[row + 1]
+        try:
+            value = self._declared.restore(quickjson.loads(self._text[start:stop]))
+            self._declared.check(value)
+        except ValueError as error:
+            raise FileFormatError(
+                f"{self._where} cannot be decoded in row {row}: {error}"
+            ) from None
+        return value
+
+
+_UNPACKERS: dict[str, Any] = {
+    "tensor": Unpacker._dense,
+    "packed": Unpacker._packed,
+    "unbatched": Unpacker._unbatched,
+    "ragged": Unpacker._ragged,
+    "rows": Unpacker._rows,
+    "metadata": Unpacker._value,
+    "repeated": Unpacker._value,
+}
+
+
+@contextlib.contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Damage(f"{dotted(path)} cannot be decoded: {error}") from None
+
+
+def _starting(shape: Shape, batch: Shape, path: Path) -> Shape:
+    if shape[: len(batch)] != batch:
+        raise Damage(
+            f"the shape {list(shape)} of {dotted(path)} does not start with "
+            f"the batch size {list(batch)}"
+        )
+    return shape

@@ -1,5 +1,0 @@
-"""Lazy stacks: records that stay apart, and may differ in their shapes and keys."""
-
-from .record import LazyStackedTensorDict
-
-__all__ = ["LazyStackedTensorDict"]

@@ -1,0 +1,1 @@
+"""The storages other than a dict, and the records that are made of other records."""

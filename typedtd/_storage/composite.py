@@ -1,0 +1,303 @@
+"""Records that are made of other records, and do each primitive to those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._api.collection import TensorCollection
+from .._base.errors import Fault, ValidationError, mismatch, under
+from .._base.keys import NestedKey, Path, to_path
+from .._leaves import Entry, Leaf, Rebatch, Shape, Step
+from .._leaves.ops import Cut, expansion, probe
+from .._record import BINDING, Changes, Mode, Storage, Traits
+from .._record.applying import Call
+from .._record.casts import Cast, CastFilter
+from .._record.pointwise import Function, Options
+from .._record.reorder import repetition
+from .._record.shapes import kept_sizes, reshaping, to_sizes
+from .._schema import ValidationOptions
+
+
+class Parts(Storage):
+    """A composite's entries, put together from its members' when they are read."""
+
+    def __init__(self, members: list[Any]) -> None:
+        self.members = members
+
+    def __setitem__(self, key: str, entry: Entry) -> None:
+        raise NotImplementedError("a composite stages its writes on its members")
+
+    def __delitem__(self, key: str) -> None:
+        raise NotImplementedError("a composite stages its writes on its members")
+
+    def __contains__(self, key: object) -> bool:
+        return any([key in member._data for member in self.members])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({key: None for member in self.members for key in member._data})
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def is_record(self, key: str) -> bool:
+        """Whether an entry is a nested record."""
+        return all([key in m._data and m._is_record(key) for m in self.members])
+
+
+class Uneven(Leaf):
+    """An entry that cannot be put together. It says why whenever it is used."""
+
+    __slots__ = ("_faults", "_key", "_text")
+    _kind = "uneven"
+    _numeric = True
+
+    def __init__(self, key: str, text: str, faults: list[Fault]) -> None:
+        self._key, self._text, self._faults = key, text, faults
+
+    def _describe(self) -> str:
+        return self._text
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValidationError(self._faults)
+
+    def _refuse_by_key(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """For the primitives that are too quick to add the key themselves."""
+        raise ValidationError(under(self._key, self._faults))
+
+    _rebatch = _map = _aliased = _refuse_by_key
+    _read = _join = _reduce = _refuse
+    _incoming = _blank = _parts = _apply = _operand = _equals = _extent = _refuse
+
+
+class Composite(TensorCollection):
+    """A subclass says how its members are arranged, and follows the operations that move rows."""
+
+    __slots__ = ()
+
+    _data: Parts
+
+    def _around(self, members: list[Any]) -> Self:
+        """A composite of other members in the same arrangement."""
+        raise NotImplementedError
+
+    def _arranged_as(self, other: Any) -> bool:
+        """Whether another composite's members line up with this one's."""
+        raise NotImplementedError
+
+    def _shares(self, operand: Any) -> Sequence[Any]:
+        """Each member's part of a record or a tensor that has this batch size, or of a number."""
+        raise NotImplementedError
+
+    def _mask_shares(self, mask: Tensor) -> Sequence[Tensor]:
+        """Each member's part of a tensor that lines up with the first dimensions."""
+        raise NotImplementedError
+
+    def _bound(self, changes: Changes) -> Sequence[Changes]:
+        """Each member's part of some new values."""
+        raise NotImplementedError
+
+    @property
+    def _members(self) -> list[Any]:
+        return self._data.members
+
+    def _children(self) -> list[Any]:
+        return self._members
+
+    @property
+    def _locked(self) -> bool:
+        own = self._traits is not None and self._traits.locked
+        return own or all([member._locked for member in self._members])
+
+    def _each(self, step: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+        """`step` of each member, and of its part of each column."""
+        return [step(*parts) for parts in zip(self._members, *columns, strict=True)]
+
+    def _operands(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
+        return [self._shares(self._aligned(other)) for other in operands]
+
+    def _check_addressable(self, op: Rebatch) -> None:
+        """Raise unless an operation leaves alone the dimensions from the first -1 on."""
+        lead = regular(self._batch)
+        if lead == self._batch:
+            return
+        ragged = torch.arange(3, device="cpu")
+        try:
+            kept = op.fn(ragged.expand(*lead, 3))
+            if kept.shape == (*op.fn(probe(lead)).shape, 3) and (kept == ragged).all():
+                return
+        except (IndexError, RuntimeError) as error:
+            kind = IndexError if isinstance(error, IndexError) else RuntimeError
+            raise self._unaddressable(str(error), kind) from None
+        raise self._unaddressable()
+
+    def _unaddressable(
+        self,
+        reason: str = "this would move rows along a ragged dimension",
+        kind: type[Exception] = RuntimeError,
+    ) -> Exception:
+        return kind(
+            f"{reason}. Only the dimensions before -1 in {list(self._batch)} can be addressed; "
+            "call to_padded_tensor() or flatten() first"
+        )
+
+    def _construct(self, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
+        raise TypeError(f"a {type(self).__name__} like this is made of records, not of values")
+
+    def _resized(self, batch: Shape) -> Self:
+        raise mismatch(f"batch size {list(batch)}", self._describe(), "Call contiguous() first")
+
+    def _place(self, device: Any, names: Any) -> None:
+        self._data.members = self._each(lambda m: m if device is None else m._on(device, False))
+        self._traits = Traits(None, self._members[0]._device)
+        self._rename(names)
+
+    # Operations whose arguments cover every dimension, and so the ragged ones, which must stay
+
+    def _lead_of(self, given: Sequence[int], unchanged: Sequence[int]) -> Shape:
+        """An argument without its end, which is for the dimensions from the first -1 on."""
+        at = len(given) - len(unchanged)
+        if at < 0 or tuple(given[at:]) != tuple(unchanged):
+            raise self._unaddressable()
+        return tuple(given[:at])
+
+    def _reshaped(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
+        lead = regular(self._batch)
+        if lead == self._batch:
+            return super()._reshaped(shape, viewing)
+        if (sizes := to_sizes(shape)) == (-1,):
+            return self._flattened()
+        return self._rebatch(
+            reshaping(lead, self._lead_of(sizes, self._batch[len(lead) :]), viewing)
+        )
+
+    def _expanded(self, sizes: Shape) -> Self:
+        lead = regular(self._batch)
+        if lead == self._batch:
+            return super()._expanded(sizes)
+        target = self._lead_of(kept_sizes(sizes, self._batch), self._batch[len(lead) :])
+        return self._rebatch(expansion(lead, target))
+
+    def _permuted(self, order: Sequence[int]) -> Self:
+        ragged = range(len(regular(self._batch)), len(self._batch))
+        return super()._permuted(self._lead_of(order, ragged))
+
+    def _repeated(self, counts: tuple[int, ...]) -> Self:
+        rank = len(regular(self._batch))
+        return self._rebatch(
+            repetition(rank, self._lead_of(counts, (1,) * (len(self._batch) - rank)))
+        )
+
+    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+        return [self._rebatch(op) for op in cut.ops()]
+
+    # Primitives that go member by member
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for member in self._members for tensor in member._tensors()]
+
+    def _paired(self, other: Any) -> list[Tensor | None]:
+        return flattened(self._each(lambda m, theirs: m._paired(theirs), self._shares(other)))
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        return self._around(self._each(lambda member: member._map(fn)))
+
+    def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        return self._around(self._each(lambda member: member._aliased(fn)))
+
+    def _copy(self, plain: bool = False) -> Any:
+        return self._around(self._each(lambda member: member._copy(plain)))
+
+    def _drop(self, unwanted: Callable[[Entry], bool]) -> None:
+        self._each(lambda member: member._drop(unwanted))
+
+    def _flat(self, separator: str) -> Any:
+        return self._around(self._each(lambda member: member._flat(separator)))
+
+    def _unflat(self, separator: str) -> Any:
+        return self._around(self._each(lambda member: member._unflat(separator)))
+
+    def _kept(self, keys: Sequence[NestedKey], keeping: bool, strict: bool) -> Any:
+        for key in keys if strict and keeping else ():  # one member is enough to have it
+            self._owner(to_path(key))
+        strict = strict and not keeping
+        return self._around(self._each(lambda member: member._kept(keys, keeping, strict)))
+
+    def _cast(self, dtype: torch.dtype, only: CastFilter, path: Path, in_typed: bool) -> Cast:
+        records, counts, refused = zip(
+            *self._each(lambda member: member._cast(dtype, only, path, in_typed)), strict=True
+        )
+        return self._around(list(records)), sum(counts), refused[0]
+
+    def _combine(self, fn: Function, operands: Sequence[Any], options: Options, plain: bool) -> Any:
+        def combine(member: Any, *parts: Any) -> Any:
+            return member._combine(fn, parts, options, plain)
+
+        return self._around(self._each(combine, *self._operands(operands)))
+
+    def _combine_in_place(
+        self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
+    ) -> list[Step]:
+        def stage(member: Any, *parts: Any) -> Any:
+            return member._combine_in_place(fn, parts, options, mode)
+
+        return flattened(self._each(stage, *self._operands(operands)))
+
+    def _where(self, condition: Tensor, other: Any) -> Self:
+        def choose(member: Any, mask: Tensor, theirs: Any) -> Any:
+            return member._where(mask, theirs)
+
+        is_tensor = isinstance(other, Tensor) and other.ndim
+        others = self._mask_shares(other) if is_tensor else self._shares(self._aligned(other))
+        return self._around(self._each(choose, self._mask_shares(condition), others))
+
+    def _moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
+        def stage(member: Any) -> Any:
+            own = {old: path for old, path in moves.items() if member._has(old)}
+            return member._moves(own, overwriting)
+
+        for old in moves:  # one member is enough to have it
+            self._owner(old)
+        return flattened(self._each(stage))
+
+    def _applied(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
+        if batch != self._batch:
+            return self._dense()._applied(call, others, path, batch)  # type: ignore[no-any-return]
+
+        def apply(member: Any, *parts: Any) -> Any:
+            return member._applied(call, parts, path, member._batch)
+
+        return self._around(self._each(apply, *self._operands(others)))
+
+    def _apply_in_place(self, call: Call, others: Sequence[Any], path: Path) -> list[Step]:
+        def stage(member: Any, *parts: Any) -> Any:
+            return member._apply_in_place(call, parts, path)
+
+        return flattened(self._each(stage, *self._operands(others)))
+
+    def _bind(self, changes: Changes, mode: Mode = BINDING) -> list[Step]:
+        return flattened(self._each(lambda m, own: m._bind(own, mode), self._bound(changes)))
+
+    def _replaced(self, changes: Changes) -> Self:
+        return self._around(self._each(lambda m, own: m._replaced(own), self._bound(changes)))
+
+    def _rechecked(self) -> Self:
+        return self
+
+    def _check(self, validation: ValidationOptions) -> dict[str, Entry]:
+        self._each(lambda member: member._check(validation))
+        return {}
+
+
+def regular(batch: Shape) -> Shape:
+    """The dimensions before the first ragged one."""
+    return batch[: batch.index(-1)] if -1 in batch else batch
+
+
+def flattened(lists: list[list[Any]]) -> list[Any]:
+    """Lists, such as the steps of several staged writes, end to end."""
+    return [item for items in lists for item in items]

@@ -1,0 +1,1 @@
+"""Lazy stacks: records that stay apart, and may differ in their shapes and keys."""

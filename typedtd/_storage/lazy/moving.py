@@ -1,0 +1,113 @@
+"""Batch operations on a lazy stack."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from ..._base.torch import shares_memory
+from ..._leaves import Index, Join, Names, Rebatch, Shape
+from ..._leaves.ops import positions
+from ..._record import cat
+from ..composite import Composite
+from ..views import Indexed
+from .grid import Grid, Places, index_of
+from .storage import Stacked
+
+
+class Moving(Composite):
+    """A result is a stack of the members or of views of them; of copies where torch would copy."""
+
+    __slots__ = ()
+
+    _data: Stacked
+    _is_lazy: ClassVar[bool] = True
+
+    @property
+    def _grid(self) -> Grid:
+        return Grid.of(self._batch, self._data.dim)
+
+    def _unbound(self, dim: int) -> tuple[Self, ...]:
+        return tuple(self._members) if dim == self._data.dim else super()._unbound(dim)
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
+        dim = self._data.dim
+        if op.stacking:
+            return self._classes.lazy._from_members(
+                [part._map(torch.clone) for part in parts], op.dim, None
+            )
+        if op.dim == dim:
+            members = [member for part in parts for member in part._unbound(dim)]
+            return self._around([member._map(torch.clone) for member in members])
+        # This raises unless the sizes agree. Those that are -1 are left to the members' joins.
+        op.batch([tuple([max(size, 0) for size in part._batch]) for part in parts])
+        peers = zip(*[part._unbound(dim) for part in parts], strict=True)
+        return self._around([cat(members, op.dim - (op.dim > dim)) for members in peers])
+
+    def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Any:
+        numbers = self._grid.numbers()
+        self._check_addressable(op)
+        picked = op.fn(numbers)
+        # With one row in several places, an assignment would keep only one of their values.
+        is_view = shares_memory(picked, numbers) and not _is_expanded(picked)
+        return self._picked(picked, op, op.copies or not is_view)
+
+    def _at(self, index: Index) -> Any:
+        op = index.rebatch()
+        self._check_addressable(op)
+        return self._picked(index.take(self._grid.numbers()), op, copies=False)
+
+    def _picked(self, numbers: Tensor, op: Rebatch, copies: bool) -> Any:
+        """The record of the rows with these numbers, which `op` has picked."""
+        grid = self._grid
+        if not numbers.numel():
+            return self._stand_in()._rebatch(op)
+        places = grid.locate(numbers)
+        if _is_scattered(places, grid):
+            view = Indexed.view(self, index_of(numbers, grid.shape, self._batch, op.rename))
+            return view._map(lambda tensor: tensor) if copies else view
+        return self._assembled(places, self._names and op.rename(self._names), copies)
+
+    def _stand_in(self) -> Any:
+        """The first member in the place of each, to give a result without rows its fields."""
+        grid, first = self._grid, self._members[0]
+        record = first._unsqueezed(grid.dim)._expanded(grid.shape + first._batch[len(grid.inner) :])
+        record._rename(self._names)
+        return record
+
+    def _assembled(self, places: Places, names: Names | None, copies: bool) -> Any:
+        """Stack along each dimension that crosses members, down to pieces of one member."""
+        inner, shape = self._grid.inner, places.member.shape
+        for dim, size in enumerate(shape):
+            is_spare = len(shape) > len(inner) and (size == 1 or not inner)
+            if is_spare or places.varies(dim):
+                rest = names and names[:dim] + names[dim + 1 :]
+                pieces = [self._assembled(part, rest, copies) for part in places.unbind(dim)]
+                return self._classes.lazy._from_members(pieces, dim, names)
+        member = self._members[int(places.member.reshape(-1)[0])]
+        if shape == inner and places.row.equal(positions(inner)):
+            return member._map(torch.clone) if copies else member
+        own = names[: len(shape)] if names else (None,) * len(shape)
+        index = index_of(places.row, inner, member._batch, lambda old: own + old[len(inner) :])
+        if copies:
+            return member._rebatch(index.rebatch())._map(torch.clone)
+        return member._at(index)
+
+
+def _is_expanded(numbers: Tensor) -> bool:
+    return any(
+        [size > 1 and not step for size, step in zip(numbers.shape, numbers.stride(), strict=True)]
+    )
+
+
+def _is_scattered(places: Places, grid: Grid) -> bool:
+    """Whether a stack would have to cut members into several pieces, at worst one for each row."""
+    shape = places.member.shape
+    pieces = math.prod([size for dim, size in enumerate(shape) if places.varies(dim)])
+    is_partial = math.prod(shape) // pieces < math.prod(grid.inner)
+    return is_partial and pieces > len(torch.unique(places.member))

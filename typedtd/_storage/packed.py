@@ -1,0 +1,455 @@
+"""Packed rows: the storage in which an operation on rows is one torch call."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._base.keys import Path
+from .._base.torch import (
+    can_fuse,
+    clone_all,
+    foreach,
+    is_compiling,
+    raw_storage_of,
+    requires_grad,
+    version_of,
+)
+from .._leaves import Entry, Index, Join, Rebatch, Shape, as_leaf
+from .._leaves.layout import FieldGroup, PackedField, PackedRecord, RowLayout, layout_of
+from .._leaves.ops import Cut
+from .._leaves.spares import MOST_BYTES, Spare
+from .._record import Record, Storage, Traits, new, traits_of
+
+_unbind_copy: Any = torch.unbind_copy
+_copy_all = foreach("copy_")
+_form = attrgetter("dtype", "shape")
+_TENSOR = {Tensor}
+
+
+class Block:
+    """What a packed record and its nested ones share.
+
+    `buffer` has the outermost batch size and one more dimension, and `rest` the other entries.
+    """
+
+    __slots__ = (
+        "_addresses",
+        "_typed",
+        "_version",
+        "buffer",
+        "intact",
+        "layout",
+        "made",
+        "rest",
+        "traits",
+    )
+
+    def __init__(
+        self, layout: RowLayout, buffer: Tensor, rest: dict[Path, Entry], traits: Traits | None
+    ) -> None:
+        self.layout, self.buffer, self.rest, self.traits = layout, buffer, rest, traits
+        self.made: dict[int, Sequence[Tensor]] = {}
+        """The views so far, by group."""
+        self._typed: dict[torch.dtype, Tensor] = {}
+        self._version: int | None = None
+        self._addresses: list[int] | None = None
+        """These two are quick to compare, and one changes whenever a view moves."""
+        self.intact = True
+        """False once a key has been added, removed or bound to a tensor outside the buffer, or a
+        nested record has changed in a way that the layout does not say."""
+
+    def record(self, path: Path = ()) -> Any:
+        """The outermost record, or a nested one."""
+        node, traits = self.layout.nodes[path], self.traits
+        batch = tuple(self.buffer.shape)[:-1]
+        if path and (traits or any(node.names)):
+            traits = self.nested_traits(node)
+        return new(node.cls, Packed(self, path), batch + node.extra, traits)
+
+    def nested_traits(self, node: PackedRecord) -> Traits | None:
+        """What a nested record has from the outermost one and from the layout."""
+        traits = self.traits
+        names = (traits and traits.names) or (None,) * (self.buffer.ndim - 1)
+        return traits_of(names + node.names, traits and traits.device)
+
+    def views(self, group: int) -> Sequence[Tensor]:
+        """A group's fields, which are made on first use."""
+        if group not in self.made:
+            self.made[group] = self._stacked(self.layout.groups[group]).unbind()
+        return self.made[group]
+
+    def _stacked(self, group: FieldGroup) -> Tensor:
+        rows = self._typed.get(group.dtype)
+        if rows is None:
+            if torch.is_inference_mode_enabled() and not self.buffer.is_inference():
+                with torch.inference_mode(False):  # or the view, which is kept, would be read-only
+                    return self._stacked(group)
+            rows = self._typed[group.dtype] = self.buffer.view(group.dtype)
+        return group.of(rows)
+
+    def is_true(self) -> bool:
+        """Whether the buffer still holds every field, which `set_`, `t_` or `.data =` can end."""
+        if self.intact and self.made and not is_compiling():
+            addresses = [*map(Tensor.data_ptr, itertools.chain.from_iterable(self.made.values()))]
+            version = version_of(self.buffer)
+            if version is None or (version, addresses) != (self._version, self._addresses):
+                self._version, self._addresses = version, addresses
+                self.intact = all(map(self._lies_in_buffer, self.made))
+        return self.intact
+
+    def _lies_in_buffer(self, group: int) -> bool:
+        whole = self._stacked(self.layout.groups[group])
+        start, (step, *strides) = whole.data_ptr(), whole.stride()
+        expected = [(start + at * step * whole.itemsize, *strides) for at in range(len(whole))]
+        found = [(view.data_ptr(), *view.stride()) for view in self.made[group]]
+        return found == expected or whole.is_meta or not whole.numel()
+
+    def is_tracked(self) -> bool:
+        """Whether autograd follows a field, which an operation on the buffer would not."""
+        return any(map(requires_grad, itertools.chain.from_iterable(self.made.values())))
+
+    # The primitives
+
+    def mapped(self, fn: Callable[[Tensor], Tensor], other: Any, traits: Traits | None) -> Any:
+        """A record of `fn` of the buffer, and `other` of each other entry."""
+        buffer = fn(self.buffer)
+        if buffer.stride(-1) != 1:
+            buffer = buffer.clone(memory_format=torch.contiguous_format)
+        rest = self.rest and {path: other(entry) for path, entry in self.rest.items()}
+        return Block(self.layout, buffer, rest or {}, traits).record()
+
+    def rebatched(self, op: Rebatch, traits: Traits | None) -> Any:
+        """Follow a batch operation."""
+        return self.mapped(op.fn, lambda entry: as_leaf(entry)._rebatch(op), traits)
+
+    def pieces(self, cut: Cut, traits: Traits | None) -> tuple[Any, ...]:
+        """Follow one batch operation per piece."""
+        rank = self.buffer.ndim - 1
+        columns = {
+            path: as_leaf(e)._pieces(
+                cut.followed_by(e._batch[rank:]) if isinstance(e, Record) else cut
+            )
+            for path, e in self.rest.items()
+        }
+        return tuple(
+            [
+                Block(self.layout, part, {p: c[at] for p, c in columns.items()}, traits).record()
+                for at, part in enumerate(cut.fn(self.buffer))
+            ]
+        )
+
+    def joined(self, parts: Sequence[Any], op: Join, join_column: Any, join_traits: Any) -> Any:
+        """The join of records, or None unless all are packed alike."""
+        layout, blocks = self.layout, []
+        for part in parts:
+            block = getattr(getattr(part, "_data", None), "block", None)
+            if block is None or block.layout is not layout:
+                return None
+            blocks.append(block)
+        rest = {}
+        for path in self.rest:
+            node = layout.nodes[path[:-1]]
+            column = [block.rest[path] for block in blocks]
+            batches = [part._batch + node.extra for part in parts]
+            rest[path] = join_column(node.cls._schema, path[-1], column, op, batches)
+        buffer = op.fn([block.buffer for block in blocks])
+        return Block(layout, buffer, rest, join_traits(parts, op)).record()
+
+    def unpacked(self, traits: Traits | None) -> Any:
+        """An ordinary record of contiguous copies of the fields."""
+        groups = [_unbind_copy(self._stacked(group)) for group in self.layout.groups]
+        copies = [groups[group][at] for group, at in self.layout.order]
+        block = Block(self.layout, self.buffer, self.rest, traits)
+        return block._holding(iter(copies), (), tuple(self.buffer.shape)[:-1])
+
+    def gathered(self, positions: Tensor, traits: Traits | None) -> Any:
+        """`unpacked` of the rows at some positions from 0 up, if they are few; or else None."""
+        buffer, batch = self.buffer, (positions.numel(), *tuple(self.buffer.shape)[1:-1])
+        if is_compiling() or not (buffer.is_cpu and (spare := self._spare(batch))):
+            return None
+        torch.index_select(buffer, 0, positions, out=spare.buffer)
+        copies = clone_all(spare.views)
+        self.layout.spares.leave(batch, spare)
+        op = Rebatch(itemgetter(positions), copies=True)
+        rest = {path: as_leaf(entry)._rebatch(op) for path, entry in self.rest.items()}
+        return Block(self.layout, buffer, rest, traits)._holding(iter(copies), (), batch)
+
+    def _holding(self, tensors: Iterator[Tensor], path: Path, batch: Shape) -> Any:
+        """An ordinary record of tensors that come in the order of the keys."""
+        layout, data, traits = self.layout, {}, self.traits
+        for key, item in layout.keys[path].items():
+            if type(item) is PackedField:
+                data[key] = next(tensors)
+            elif item is None:
+                data[key] = as_leaf(self.rest[(*path, key)])._map(Tensor.contiguous)
+            else:
+                data[key] = self._holding(tensors, (*path, key), batch)
+        node = layout.nodes[path]
+        if path and (traits or any(node.names)):
+            traits = self.nested_traits(node)
+        return new(node.cls, data, batch + node.extra, traits)
+
+    def _spare(self, batch: Shape) -> Spare | None:
+        """Rows to pass fields through, unless they are so large that a second copy would show."""
+        layout, buffer = self.layout, self.buffer
+        if spare := layout.spares.take(batch, buffer.is_cpu):
+            return spare
+        if math.prod(batch) * layout.width * buffer.itemsize > MOST_BYTES:
+            return None
+        with torch.inference_mode(False):
+            rows = Block(layout, buffer.new_zeros((*batch, layout.width)), {}, None)
+            views = [rows.views(group)[at] for group, at in layout.order]
+        return Spare(rows.buffer, views, [*map(_form, views)])
+
+    # Writing rows. Like the shortcuts, these answer yes or no.
+
+    def put(self, index: Any, rows: Record) -> bool:
+        """Write rows that are packed alike, or a few that have just the same fields."""
+        is_written = self._put(index, rows)
+        if self._version is not None:
+            self._version = version_of(self.buffer)  # this write has moved no view
+        return is_written
+
+    def _put(self, index: Any, rows: Record) -> bool:
+        buffer, theirs = self.buffer, getattr(rows._data, "block", None)
+        if self.layout.scans or buffer.is_inference() or 0 in buffer.stride():
+            return False
+        if theirs is None or theirs.layout is not self.layout:
+            return self._put_unpacked(index, rows)
+        for path, entry in self.rest.items():
+            if not as_leaf(entry)._is_unchanged_by(theirs.rest[path]):
+                return False
+        if (key := self._key(index, rows._batch)) is None:
+            return False
+        source = theirs.buffer if type(key) is int else theirs.buffer.to(buffer.device)
+        overlapping = raw_storage_of(source) == raw_storage_of(buffer)
+        buffer[key] = source.clone() if overlapping else source
+        return True
+
+    def _key(self, index: Any, batch: Shape) -> Any:
+        """What indexes the buffer, if the rows there have this batch size."""
+        shape = tuple(self.buffer.shape)
+        if type(index) is int:
+            return index if -shape[0] <= index < shape[0] and batch == shape[1:-1] else None
+        if type(index) is slice and index.step is None:
+            return index if batch == (len(range(shape[0])[index]), *shape[1:-1]) else None
+        parsed = Index.parse(index, shape[:-1]).detached()
+        return (parsed.key_for(self.buffer) or ...) if parsed.shape == batch else None
+
+    def _put_unpacked(self, index: Any, rows: Record) -> bool:
+        batch, sources = rows._batch, list[Tensor]()
+        if not (self._collect(rows, (), batch, sources) and can_fuse(sources)):
+            return False
+        if (key := self._key(index, batch)) is None or not (spare := self._spare(batch)):
+            return False
+        if fits := [*map(_form, sources)] == spare.forms:
+            _copy_all(spare.views, sources)
+            self.buffer[key] = spare.buffer
+        self.layout.spares.leave(batch, spare)
+        return fits
+
+    def _collect(self, rows: Any, path: Path, batch: Shape, sources: list[Tensor]) -> bool:
+        """Add a record's tensors in the order of the keys, if it has just the layout's keys."""
+        layout, data = self.layout, rows._data
+        items = layout.keys[path]
+        if not (type(data) is dict or data.is_direct):
+            return False
+        if len(data) != len(items) or rows._batch != batch + layout.nodes[path].extra:
+            return False
+        if path in layout.flat:  # which is quicker
+            sources += (tensors := [*map(data.get, items)])
+            return {*map(type, tensors)} <= _TENSOR
+        for key, item in items.items():
+            entry = data.get(key)
+            if type(item) is PackedField:
+                sources.append(entry)
+                fits = type(entry) is Tensor
+            elif item is None:
+                fits = as_leaf(self.rest[(*path, key)])._is_unchanged_by(entry)
+            else:
+                fits = isinstance(entry, Record) and self._collect(
+                    entry, (*path, key), batch, sources
+                )
+            if not fits:
+                return False
+        return True
+
+
+class Packed(Storage):
+    """One record's entries in a block. Its tensors are strided views of the buffer."""
+
+    __slots__ = ("_block", "_entries", "_keys", "_path")
+
+    note: ClassVar[str] = "packed rows"
+    is_direct: ClassVar[bool] = True
+
+    def __init__(self, block: Block, path: Path) -> None:
+        self._block, self._path = block, path
+        self._keys: dict[str, Any] = block.layout.keys[path]
+        self._entries: dict[str, Entry] = {}
+
+    @property
+    def block(self) -> Block | None:
+        """A nested record has none of its own, so that its operations copy only its fields."""
+        block = self._block
+        usable = not self._path and block.is_true() and not (block.made and block.is_tracked())
+        return block if usable else None
+
+    @property
+    def target(self) -> Block | None:
+        """Only the outermost record has one."""
+        return self._block if not self._path and self._block.is_true() else None
+
+    def __getitem__(self, key: str) -> Entry:
+        entry = self._entries.get(key)
+        if entry is None:
+            block, item, path = self._block, self._keys[key], (*self._path, key)
+            if type(item) is not PackedField:
+                entry = self._entries[key] = (
+                    block.rest[path] if item is None else block.record(path)
+                )
+                return entry
+            group = block.layout.places[path][0]
+            views = block.views(group)
+            for name, at in block.layout.siblings[self._path, group]:
+                self._entries[name] = views[at]
+            entry = self._entries[key]
+        return entry
+
+    def __setitem__(self, key: str, entry: Entry) -> None:
+        if key in self._keys and self._keys[key] is None:
+            self._block.rest[(*self._path, key)] = entry
+        elif key not in self._keys or self[key] is not entry:
+            self._loosen()
+        self._entries[key] = entry
+
+    def __delitem__(self, key: str) -> None:
+        self._loosen()
+        del self._entries[key]
+
+    def relabelled(self, traits: Traits | None) -> None:
+        block = self._block
+        if not self._path:
+            block.traits = traits
+        elif traits != block.nested_traits(block.layout.nodes[self._path]):
+            block.intact = False
+
+    def abandon(self) -> None:
+        self._block.intact = False
+
+    def _loosen(self) -> None:
+        """From now on the entries, which are still views, are the truth, and not the buffer."""
+        if self._keys is not self._entries:
+            self._keys = self._entries = {key: self[key] for key in self._keys}
+        self._block.intact = False
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def _survey(
+    record: Any, rank: int, path: Path, found: tuple[Any, Any], device: Any
+) -> PackedRecord:
+    """A record's structure. `found` gets its tensors that can be packed, and its other entries."""
+    schema, data = record._schema, record._data
+    declared = [key for key in schema.fields if key in data] if schema else []
+    items: list[tuple[str, PackedField | PackedRecord | None]] = []
+    for key in dict.fromkeys([*declared, *data]):
+        entry, here = data[key], (*path, key)
+        if isinstance(entry, Record) and not entry._members and _named_alike(entry, record, rank):
+            items.append((key, _survey(entry, rank, here, found, device)))
+        elif is_plain(entry) and entry.device == device and 0 not in entry.shape[rank:]:
+            found[0][here] = entry
+            items.append((key, PackedField(entry.dtype, tuple(entry.shape)[rank:])))
+        else:
+            found[1][here] = entry
+            items.append((key, None))
+    extra, names = record._batch[rank:], record._all_names()[rank:]
+    undeclared = tuple([key for key in data if key not in declared]) if schema else ()
+    unset = tuple([key for key in schema.fields if key not in data]) if schema else ()
+    version = schema.version if schema else 0
+    return PackedRecord(record._kin, version, undeclared, unset, extra, names, tuple(items))
+
+
+def _named_alike(child: Record, parent: Record, rank: int) -> bool:
+    """A layout holds only the names of the dimensions that a nested record adds."""
+    return child._names == parent._names or child._all_names()[:rank] == parent._all_names()[:rank]
+
+
+def _surveyed(record: Record) -> tuple[RowLayout, dict[Path, Tensor], dict[Path, Entry]]:
+    device = next((tensor.device for tensor in record._tensors()), None)
+    tensors: dict[Path, Tensor] = {}
+    rest: dict[Path, Entry] = {}
+    return (
+        layout_of(_survey(record, len(record._batch), (), (tensors, rest), device)),
+        tensors,
+        rest,
+    )
+
+
+def is_plain(entry: Entry) -> bool:
+    """Whether an entry is a tensor that its bytes say all about."""
+    return (
+        isinstance(entry, Tensor)
+        and entry.layout is torch.strided
+        and not (entry.requires_grad or entry.is_quantized or entry.is_nested)
+    )
+
+
+def pack(
+    record: Record, allocate: Callable[[Shape, torch.dtype, Any], Tensor], copying: bool = True
+) -> Any:
+    """A packed copy, or without `copying` a blank. A record with no dense tensor stays ordinary."""
+    layout, tensors, rest = _surveyed(record)
+    if not tensors or is_compiling():
+        return record._map(torch.clone)
+    device = next(iter(tensors.values())).device
+    buffer = allocate((*record._batch, layout.width), layout.unit, device)
+    if copying:
+        rest = {path: as_leaf(entry)._map(torch.clone) for path, entry in rest.items()}
+    block = Block(layout, buffer, rest, record._derived_traits())
+    for path, tensor in tensors.items() if copying else ():
+        group, at = layout.places[path]
+        block.views(group)[at].copy_(tensor)
+    return Block(layout, buffer, rest, block.traits).record()
+
+
+def repacked(record: Any, buffer: Tensor) -> Any:
+    """A record whose tensors are views of a buffer as packed rows, if they lie just so."""
+    layout, tensors, rest = _surveyed(record)
+    if not tensors or (*record._batch, layout.width) != buffer.shape or layout.unit != buffer.dtype:
+        return record
+    start, strides = buffer.data_ptr(), [group.strides_in(buffer) for group in layout.groups]
+    for path, tensor in tensors.items() if buffer.numel() else ():
+        # A migration may give another view of the same bytes, such as a transpose.
+        if (
+            tensor.data_ptr() != start + layout.offsets[path]
+            or tensor.stride() != strides[layout.places[path][0]]
+            or tensor.is_conj()
+        ):
+            return record
+    return Block(layout, buffer, rest, record._derived_traits()).record()
+
+
+Layout: TypeAlias = Literal["fields"] | Literal["rows"]  # stubtest wants a union
+"""Whether each field lies by itself, or each row's fields lie together."""
+
+
+def checked_layout(layout: Any) -> Layout:
+    """A user's layout."""
+    if layout not in ("fields", "rows"):
+        raise ValueError(f"the layout is 'fields' or 'rows', not {layout!r}")
+    return layout  # type: ignore[no-any-return]

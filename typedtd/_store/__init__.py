@@ -1,0 +1,1 @@
+"""Records on a Redis server, or on another of its protocol."""
