@@ -247,7 +247,7 @@ def test_only_a_save_is_replaced(exchange, path, monkeypatch):
 
 FAILING_WRITERS = """
 import os, resource, signal, sys, torch, typedtd
-from typedtd._record.interop.tensordict_dirs import read, write
+from typedtd._io.formats.tensordict_dirs import read, write
 path, new = sys.argv[1], typedtd.TensorDict(a=torch.ones(9999), b={"c": torch.ones(2)})
 def failing(calls, real=os.fsync):
     def fsync(descriptor):

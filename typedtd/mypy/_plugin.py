@@ -76,7 +76,8 @@ class _Plugin(Plugin):
 def _digest() -> str:
     """Changes with the plugin, of which mypy itself watches only the entry module."""
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "_reserved.py", here.parent / "_shapes.py"]
+    base = here.parent / "_base"
+    sources = [*sorted(here.glob("*.py")), base / "reserved.py", base / "shapes.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 

@@ -15,7 +15,7 @@ from ..._base.dtypes import BY_NAME, dtype_name
 from ..._base.errors import FileFormatError, brief, dotted
 from ..._base.keys import MAX_DEPTH, Path
 from ..._leaves import Entry, MetaData, Ragged, Repeated, Rows, Shape, Tree, UnbatchedLeaf
-from ..._leaves.layout import UNITS, Column, Group
+from ..._leaves.layout import UNITS, FieldGroup, PackedField
 from ..._leaves.partition import Partition
 from ..._leaves.rows import HollowRows
 from ..._schema import Schema, nested_schema, spec_of
@@ -195,7 +195,7 @@ class Unpacker:
             raise Damage(
                 f"{dotted(path)} cannot be {brief(name)} in {dtype_name(stored.dtype)} rows"
             )
-        column = Column(BY_NAME[name], shape[len(whole) :])
+        column = PackedField(BY_NAME[name], shape[len(whole) :])
         size, itemsize = math.prod(column.shape), column.dtype.itemsize
         width = stored.shape[-1] * stored.dtype.itemsize if stored.shape else 0
         aligned = stored.shape[:-1] == whole and offset % itemsize == width % itemsize == 0
@@ -208,7 +208,7 @@ class Unpacker:
         buffer = self.buffers[node["tensor"]]
         if buffer.data_ptr() % itemsize:
             raise Damage(f"the packed rows of {dotted(path)} are not aligned")
-        return Group(column, offset, 1).of(buffer.view(column.dtype))[0]
+        return FieldGroup(column, offset, 1).of(buffer.view(column.dtype))[0]
 
     def _unbatched(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
         stored = self._stored(node, "tensor", path)

@@ -13,7 +13,7 @@ from ..._base.dtypes import dtype_name
 from ..._base.errors import gather, mismatch
 from ..._base.keys import MAX_DEPTH, Path
 from ..._leaves import Branch, Dense, Entry, MetaData, Ragged, Rows, Tree, as_leaf, describe
-from ..._leaves.layout import Layout
+from ..._leaves.layout import RowLayout
 from ..._leaves.rows import map_rows
 from ..._schema import RecordSpec, Schema, describe_schema
 from ..._values import ValueType
@@ -28,7 +28,7 @@ from .seal import check_not_open, seals_on
 def write_record(
     record: Branch,
     path: safetensors.FilePath,
-    rows: tuple[Layout, Tensor] | None = None,
+    rows: tuple[RowLayout, Tensor] | None = None,
     blank: bool = False,
 ) -> None:
     """Save a record. What cannot be stored is refused before the disk is touched.
@@ -87,7 +87,7 @@ def _compact(data: Any) -> str:
 class Packer:
     """Turns entries into JSON nodes, and collects the tensors that those name."""
 
-    def __init__(self, rows: tuple[Layout, Tensor] | None = None) -> None:
+    def __init__(self, rows: tuple[RowLayout, Tensor] | None = None) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.payloads: set[str] = set()
         """The names of the tensors that hold fields' numbers."""
