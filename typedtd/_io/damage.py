@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._base.errors import FileFormatError, brief
 from .._base.keys import MAX_DEPTH
-from .._values.json import STRICT, RepeatedKey
+from .._values import json
 
 LARGE = 1 << 20
 """Bytes. Parsing takes up to 30 times a text's size, so a longer one is not parsed blindly."""
@@ -35,7 +34,7 @@ def blaming(path: object) -> Iterator[None]:
 def parse_json(text: str | bytes, what: str) -> Any:
     """JSON in which no key is repeated."""
     try:
-        return STRICT.decode(text if isinstance(text, str) else text.decode())
+        return json.load_header(text)
     except (RecursionError, ValueError) as error:
         raise _explained(error, what) from None
 
@@ -43,7 +42,7 @@ def parse_json(text: str | bytes, what: str) -> Any:
 def _explained(error: Exception, what: str) -> Damage:
     if isinstance(error, RecursionError):
         return Damage(f"{what} nests more than {MAX_DEPTH} levels deep")
-    if isinstance(error, RepeatedKey):
+    if isinstance(error, json.RepeatedKey):
         return Damage(f"{what} has {error}")
     return Damage(f"{what} is not JSON ({error})")
 
@@ -92,11 +91,11 @@ class _Cursor:
     def value(self) -> Any:
         """A string of any length, or anything small."""
         if self.peek() == '"':
-            value, self._at = STRICT.raw_decode(self._text, self._at)
+            value, self._at = json.load_at(self._text, self._at)
             return value
         for limit in _ITEM_LIMITS:
             with contextlib.suppress(json.JSONDecodeError):
-                value, length = STRICT.raw_decode(self._text[self._at : self._at + limit])
+                value, length = json.load_at(self._text[self._at : self._at + limit])
                 self._at += length
                 return value
         raise ValueError(f"the value at character {self._at:,} is malformed, or far too long")
@@ -117,7 +116,7 @@ class _Cursor:
             if self.peek() != '"':
                 self.take('"')
             if (key := self.value()) in seen:
-                raise RepeatedKey(key)
+                raise json.RepeatedKey(key)
             seen.add(key)
             self.take(":")
             yield key

@@ -24,8 +24,7 @@ from .._leaves.ops import widened
 from .._leaves.partition import Partition
 from .._leaves.rows import check_rows, map_rows
 from .._schema import describe_schema
-from .._values import ValueType
-from .._values import json as quickjson
+from .._values import ValueType, json
 from .server import UNEVEN, Cells, Digest, Span
 
 Node: TypeAlias = dict[str, Any]
@@ -249,7 +248,7 @@ def cells_of(entry: Entry) -> list[bytes]:
             raise mismatch("ragged rows whose elements hold numbers", describe(entry))
         return [data[start:stop].tobytes() for start, stop in edges]
     store = entry._type.store
-    return map_rows(lambda value: quickjson.dumps(store(value)), entry._flat(), tuple(entry.shape))
+    return map_rows(lambda value: json.dump_row(store(value)), entry._flat(), tuple(entry.shape))
 
 
 def _uneven(node: Node, places: list[int], cells: list[bytes], rows: int) -> Iterator[Cells]:
@@ -328,8 +327,6 @@ def ragged_of(node: Node, cells: list[bytes], batch: Shape) -> Ragged:
 
 def rows_of(node: Node, cells: list[bytes], batch: Shape, declared: ValueType) -> Rows[Any]:
     """Per-row values, from their cells."""
-    values = [
-        declared.restore(quickjson.loads(cell) if cell else node["default"]) for cell in cells
-    ]
+    values = [declared.restore(json.load_row(cell) if cell else node["default"]) for cell in cells]
     check_rows(values, batch, declared)
     return Rows._of(values, batch, declared)

@@ -1,13 +1,34 @@
-"""JSON for per-row values, where there are millions of small documents.
+"""All JSON. Bytes and values are the same whether or not orjson is installed.
 
-pydantic's parser is several times quicker than the standard library's, keeps integers of any size,
-and runs on free-threaded Python. It is imported on first need.
+Documents have the standard library's spelling, which checksums and digests cover. Per-row values,
+of which there are millions, have pydantic's. orjson reads both quickest, but it rounds integers
+beyond 64 bits and overlooks a repeated key, so its reading counts only if it spells the text again.
 """
 
+from __future__ import annotations
+
+import functools
+import importlib
 import json
+from json import JSONDecodeError, dumps, loads
 from typing import Any
 
 from .._base.errors import brief
+
+__all__ = [
+    "JSONDecodeError",
+    "RepeatedKey",
+    "compact",
+    "dump_row",
+    "dumps",
+    "load_at",
+    "load_header",
+    "load_row",
+    "load_unique",
+    "loads",
+]
+
+_SHORT = 2048  # characters of a header that is not worth importing orjson for
 
 
 class RepeatedKey(ValueError):  # noqa: N818
@@ -28,19 +49,65 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-STRICT = json.JSONDecoder(object_pairs_hook=_unique)
-"""The standard library's parser, which here raises `RepeatedKey`."""
+_STRICT = json.JSONDecoder(object_pairs_hook=_unique)
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
-def dumps(data: Any) -> bytes:
-    """Compact UTF-8, of data that has only JSON's types."""
-    import pydantic_core
+@functools.cache
+def _library(name: str) -> Any:
+    """A module, imported on first need, or None. Free-threaded Python has no orjson."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
 
-    return pydantic_core.to_json(data)
+
+def _load_exactly(text: bytes | memoryview) -> Any:
+    """orjson's reading if it is beyond doubt, or else None."""
+    if (orjson := _library("orjson")) is None:
+        return None
+    try:
+        data = orjson.loads(text)
+        return data if type(data) is str or orjson.dumps(data) == text else None
+    except (ValueError, TypeError):  # TypeError: too deep to spell
+        return None
 
 
-def loads(text: str | bytes | memoryview) -> Any:
-    """The data. Raises `ValueError`."""
-    import pydantic_core
+def compact(data: Any) -> str:
+    """`dumps`, without spaces."""
+    return _COMPACT.encode(data)
 
-    return pydantic_core.from_json(bytes(text) if isinstance(text, memoryview) else text)
+
+def load_unique(text: str) -> Any:
+    """`loads`, which raises `RepeatedKey`."""
+    return _STRICT.decode(text)
+
+
+def load_at(text: str, start: int = 0) -> tuple[Any, int]:
+    """`load_unique` of the value that starts at a place, and the place where it ends."""
+    return _STRICT.raw_decode(text, start)
+
+
+def load_header(text: str | bytes) -> Any:
+    """`load_unique`, quicker for a long text that `compact` wrote. Bytes are UTF-8."""
+    if len(text) > _SHORT and text.isascii():
+        data = _load_exactly(text.encode() if isinstance(text, str) else text)
+        if data is not None:
+            return data
+    return _STRICT.decode(text if isinstance(text, str) else text.decode())
+
+
+def dump_row(data: Any) -> bytes:
+    """One row's value, which the codec has encoded, as compact UTF-8."""
+    # Each of orjson's results holds on to 4 KB, and its versions spell floats differently.
+    text: bytes = _library("pydantic_core").to_json(data)
+    return text
+
+
+def load_row(text: str | bytes | memoryview) -> Any:
+    """One row's data, quickly. The last of a repeated key wins. Raises `ValueError`."""
+    if not isinstance(text, str):
+        if (data := _load_exactly(text)) is not None:
+            return data
+        text = bytes(text)
+    return _library("pydantic_core").from_json(text)

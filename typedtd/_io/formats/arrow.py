@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
@@ -16,7 +15,7 @@ from ..._leaves import Entry, Ragged, as_leaf
 from ..._leaves.rows import renest
 from ..._schema import MetaSpec, RowsSpec
 from ..._typed.loose import loosened
-from ..._values.json import STRICT, RepeatedKey
+from ..._values import json
 from ..paths import FilePath
 from ..table import CHUNK_BYTES, CHUNK_ROWS, Table
 from .json import loosely
@@ -59,7 +58,7 @@ def read(path: FilePath, *, parquet: bool, verify: bool = True) -> Iterator[Tabl
                         for field, array in zip(schema, part.columns, strict=True)
                     }
                     yield Table(columns, part.num_rows, (), _decode, dtypes)
-    except RepeatedKey as error:
+    except json.RepeatedKey as error:
         raise FileFormatError(f"{path}: a cell has {error}") from None
     except (pa.ArrowException, OSError, ValueError) as error:
         if isinstance(error, FileFormatError):
@@ -73,7 +72,7 @@ def _rows_at_a_time(rows: int, size: int) -> int:
 
 def _cells(pa: Any, field: Any, array: Any) -> Any:
     if field.metadata == _AS_JSON:
-        return [text and STRICT.decode(text) for text in array.to_pylist()]
+        return [text and json.load_unique(text) for text in array.to_pylist()]
     if isinstance(field.type, pa.FixedShapeTensorType) and not array.null_count:
         return array.to_numpy_ndarray().tolist()  # to_pylist() flattens each tensor
     return array.to_pylist()

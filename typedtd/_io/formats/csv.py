@@ -6,7 +6,6 @@ import contextlib
 import csv
 import io
 import itertools
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from ..._base.errors import FileFormatError, brief, mismatch, plural
 from ..._base.keys import Path
 from ..._typed.loose import Spelled
+from ..._values import json
 from ..paths import FilePath
 from ..table import CHUNK_BYTES, CHUNK_ROWS, Spellings, Table
 from ..text import open_text

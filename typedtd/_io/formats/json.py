@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from ..._base.errors import FileFormatError, brief, mismatch
-from ..._values import json as quickjson
+from ..._values import json
 from ..paths import FilePath
 from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows
 from ..text import open_text, read_text
@@ -19,12 +18,12 @@ def _parsed(text: str, path: FilePath, line: int) -> Any:
     # library also reads more, such as half a surrogate pair, and says where a fault is.
     if text.count("{") <= 1:
         with contextlib.suppress(ValueError, TypeError):
-            data = quickjson.loads(text)
+            data = json.load_row(text)
             if type(data) is dict and len(data) == text.count(":"):
                 return data
     try:
-        return quickjson.STRICT.decode(text)
-    except quickjson.RepeatedKey as error:
+        return json.load_unique(text)
+    except json.RepeatedKey as error:
         place = "an object" if "\n" in text.strip() else f"line {line}"
         raise FileFormatError(f"{path}: {place} has {error}. Keep one of its values") from None
     except json.JSONDecodeError as error:
@@ -42,8 +41,8 @@ def _parsed(text: str, path: FilePath, line: int) -> Any:
 def loosely(cell: str) -> Any:
     """What a cell holds as JSON, or its text if it is none."""
     try:
-        return quickjson.STRICT.decode(cell)
-    except quickjson.RepeatedKey as error:
+        return json.load_unique(cell)
+    except json.RepeatedKey as error:
         raise mismatch("JSON without a repeated key", str(error)) from None
     except (ValueError, RecursionError):
         return cell

@@ -19,8 +19,7 @@ from ..._leaves.layout import UNITS, FieldGroup, PackedField
 from ..._leaves.partition import Partition
 from ..._leaves.rows import HollowRows
 from ..._schema import Schema, nested_schema, spec_of
-from ..._values import ANY, ValueType
-from ..._values import json as quickjson
+from ..._values import ANY, ValueType, json
 from .safetensors import Damage, Stored, parse_shape
 
 
@@ -234,7 +233,7 @@ class Unpacker:
             return Rows._of(lines, partition.batch, declared)
         with _decoding(path):
             edges = itertools.pairwise(partition.offsets.tolist())
-            values = [declared.restore(quickjson.loads(text[start:stop])) for start, stop in edges]
+            values = [declared.restore(json.load_row(text[start:stop])) for start, stop in edges]
         return Rows._of(values, partition.batch)
 
     def _value(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
@@ -260,7 +259,7 @@ class _Lines:
     def __getitem__(self, row: int) -> Any:
         start, stop = self._edges[row], self._edges[row + 1]
         try:
-            value = self._declared.restore(quickjson.loads(self._text[start:stop]))
+            value = self._declared.restore(json.load_row(self._text[start:stop]))
             self._declared.check(value)
         except ValueError as error:
             raise FileFormatError(

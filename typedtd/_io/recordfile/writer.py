@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,7 @@ from ..._leaves import Branch, Dense, Entry, MetaData, Ragged, Rows, Tree, as_le
 from ..._leaves.layout import RowLayout
 from ..._leaves.rows import map_rows
 from ..._schema import RecordSpec, Schema, describe_schema
-from ..._values import ValueType
-from ..._values import json as quickjson
+from ..._values import ValueType, json
 from ..atomic import replacing
 from . import safetensors
 from .checksums import checksum_of, checksums_text, open_mark
@@ -81,7 +79,7 @@ def write_packed(
 
 
 def _compact(data: Any) -> str:
-    return json.dumps(data, separators=(",", ":"))
+    return json.compact(data)
 
 
 class Packer:
@@ -160,7 +158,7 @@ class Packer:
     def _rows(self, leaf: Rows[Any], path: Path) -> dict[str, Any]:
         declared, batch = leaf._type, tuple(leaf.shape)
         lines = map_rows(
-            lambda value: quickjson.dumps(stored_value(value, declared)), leaf._flat(), batch
+            lambda value: json.dump_row(stored_value(value, declared)), leaf._flat(), batch
         )
         offsets = np.cumsum([0, *[len(line) + 1 for line in lines]], dtype=np.int64)
         data = np.frombuffer(bytearray(b"\n").join([*lines, b""]), np.uint8)
