@@ -8,8 +8,8 @@ from ._version import __version__ as __version__
 
 _PACKAGES = ("interop", "nn", "rl", "testing", "typing")
 _HOMES = {
-    "Checkpointed": "_record.distributed.checkpoint",
-    "TensorDictPipe": "_record.distributed.pipe",
+    "Checkpointed": "_distributed.checkpoint",
+    "TensorDictPipe": "_distributed.pipe",
 }
 """Of the names that load on first need, those that are not from `nn`."""
 

@@ -1,4 +1,4 @@
-"""Compare classes with their snapshots; with no TARGET, also check stubs and data files."""
+"""`typedtd check`."""
 
 from __future__ import annotations
 
@@ -13,19 +13,11 @@ from .._contract import is_snapshot
 from .against import since
 from .breaks import differences, finding, has_errors, has_new_version, orphan
 from .outcome import CannotRun, Exit
-from .project import add_targets, classes_and_folder, settings, working_in
-from .report import Finding, add_format, report
+from .project import classes_and_folder, settings, working_in
+from .report import Finding, report
 from .stubs import stale_stubs
 from .targets import find_class, snapshot_at
 from .validate import faults_of
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    add_targets(parser)
-    add_format(parser)
-    text = "also compare with the snapshots of this commit, such as origin/main"
-    parser.add_argument("--against", metavar="GIT_REF", help=text)
 
 
 def run(arguments: argparse.Namespace) -> Exit:

@@ -1,4 +1,4 @@
-"""Write a data file in another format, which its suffix names."""
+"""`typedtd convert`."""
 
 from __future__ import annotations
 
@@ -14,21 +14,6 @@ from .._io.reading import Source
 from .._io.writing import ROW_FORMATS, write_chunks
 from .outcome import CannotRun, Exit, progress
 from .targets import find_class
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    add_arguments(parser, "convert to this class's dtypes, and validate (default: the file's own)")
-
-
-def add_arguments(parser: argparse.ArgumentParser, about_schema: str) -> None:
-    """Declare SRC, DST and their options."""
-    parser.add_argument("source", metavar="SRC", help="the file to read, which is never changed")
-    parser.add_argument(
-        "destination", metavar="DST", help=f"the file to write: {' '.join(BY_SUFFIX)}"
-    )
-    parser.add_argument("--schema", metavar="CLASS", help=about_schema)
-    parser.add_argument("--force", action="store_true", help="replace DST if it exists")
 
 
 def run(arguments: argparse.Namespace) -> Exit:

@@ -1,4 +1,4 @@
-"""Compare any two of a class, a snapshot and a data file, the old one first."""
+"""`typedtd diff`."""
 
 from __future__ import annotations
 
@@ -12,16 +12,8 @@ from .._contract import changes, is_snapshot
 from .._io.inference import stored_schema
 from .._io.reading import schema_beside
 from .outcome import Exit
-from .report import Finding, add_format, report
+from .report import Finding, report
 from .targets import find_class, is_target, snapshot_at
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    parser.epilog = "It exits 1 if a difference breaks code or stored data."
-    parser.add_argument("old", metavar="A", help="file.py:Class, module:Class, a snapshot or data")
-    parser.add_argument("new", metavar="B", help="likewise")
-    add_format(parser)
 
 
 def run(arguments: argparse.Namespace) -> Exit:

@@ -1,4 +1,4 @@
-"""Write a record class as Python, from a snapshot, a dataclass, a TypedDict or a model."""
+"""`typedtd generate`."""
 
 from __future__ import annotations
 
@@ -15,22 +15,6 @@ from .._schema import SchemaInfo
 from .._values.structures import validators_of
 from .outcome import CannotRun, Exit
 from .targets import find_class, snapshot_at
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    parser.add_argument(
-        "source", metavar="SOURCE", help="file.py:Class, module:Class or a snapshot"
-    )
-    add_out(parser)
-
-
-def add_out(parser: argparse.ArgumentParser) -> None:
-    """Declare where the code goes."""
-    parser.add_argument(
-        "-o", "--out", metavar="FILE", help="write here, and not to standard output"
-    )
-    parser.add_argument("--force", action="store_true", help="replace that file if it exists")
 
 
 def run(arguments: argparse.Namespace) -> Exit:

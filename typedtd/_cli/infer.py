@@ -1,4 +1,4 @@
-"""Write a record class that fits some data files."""
+"""`typedtd infer`."""
 
 from __future__ import annotations
 
@@ -6,15 +6,8 @@ import argparse
 import keyword
 
 from .._io.inference import infer_schema
-from .generate import add_out, emit
+from .generate import emit
 from .outcome import CannotRun, Exit
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    parser.add_argument("paths", nargs="+", metavar="DATA", help="a data file")
-    parser.add_argument("--name", default="Record", help="of the class (default: Record)")
-    add_out(parser)
 
 
 def run(arguments: argparse.Namespace) -> Exit:

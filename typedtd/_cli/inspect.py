@@ -1,4 +1,4 @@
-"""Show what files hold, from their headers alone."""
+"""`typedtd inspect`."""
 
 from __future__ import annotations
 
@@ -13,16 +13,6 @@ from .._io.kinds import format_of, record_files
 from .._io.recordfile.reader import RecordFile
 from .._leaves import Branch, describe
 from .outcome import Exit, each_file
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        metavar="FILE",
-        help="a safetensors file, a dataset or a tensordict directory",
-    )
 
 
 def run(arguments: argparse.Namespace) -> Exit:

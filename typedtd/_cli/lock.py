@@ -1,4 +1,4 @@
-"""Write a JSON snapshot of each record class, for `typedtd check` to hold it to."""
+"""`typedtd lock`."""
 
 from __future__ import annotations
 
@@ -11,15 +11,8 @@ from .._contract import is_snapshot, migrations_of, snapshot_text
 from .._io.atomic import replacing
 from .breaks import differences, has_errors
 from .outcome import CannotRun, Exit
-from .project import add_targets, classes_and_folder
+from .project import classes_and_folder
 from .report import Finding, report
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    add_targets(parser)
-    text = "also record a break that no new version covers, or replace a damaged snapshot"
-    parser.add_argument("--force", action="store_true", help=text)
 
 
 def run(arguments: argparse.Namespace) -> Exit:

@@ -1,4 +1,4 @@
-"""Rewrite a file at its class's current version. The source is never changed."""
+"""`typedtd migrate`."""
 
 from __future__ import annotations
 
@@ -9,15 +9,10 @@ from .._contract import migrations_of
 from .._io.chunks import VERSION_HINT
 from .._io.inference import stored_schema
 from .._values.typedata import class_name
-from .convert import add_arguments, rewrite
+from .convert import rewrite
 from .outcome import CannotRun, Exit
 from .project import settings, working_in
 from .targets import find_class, find_classes
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    add_arguments(parser, "default: the class in [tool.typedtd]'s targets that the file names")
 
 
 def run(arguments: argparse.Namespace) -> Exit:

@@ -42,13 +42,6 @@ def working_in(directory: Path) -> Iterator[None]:
         os.chdir(before)
 
 
-def add_targets(parser: argparse.ArgumentParser) -> None:
-    """Declare TARGET and --dir."""
-    text = "file.py or package.module, perhaps with :Class (default: from [tool.typedtd])"
-    parser.add_argument("targets", nargs="*", metavar="TARGET", help=text)
-    parser.add_argument("--dir", help="where the snapshots are (default: schemas)")
-
-
 def settings() -> tuple[Path, dict[str, Any]] | None:
     """The nearest `[tool.typedtd]`, and its folder."""
     for folder in [Path.cwd(), *Path.cwd().parents]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -20,12 +19,6 @@ class Finding(NamedTuple):
     file: str = ""
     line: int = 0
     breaks: Sequence[str] = ()
-
-
-def add_format(parser: argparse.ArgumentParser) -> None:
-    """Declare `--format`."""
-    choices = ["text", "json", "github"]
-    parser.add_argument("--format", choices=choices, default="text", help="github: as annotations")
 
 
 def report(findings: Sequence[Finding], form: str, summary: str) -> Exit:

@@ -1,4 +1,4 @@
-"""Write .pyi stubs that give any editor a record's keys, keywords, dtypes and shapes."""
+"""`typedtd stubs`."""
 
 from __future__ import annotations
 
@@ -12,21 +12,6 @@ from .._io.paths import local
 from .._stubs import HEADER, stub_of
 from .outcome import CannotRun, Exit
 from .targets import import_module, module_name, split_target, with_submodules
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    parser.add_argument(
-        "modules", nargs="+", metavar="MODULE", help="file.py, package.module, or a whole package"
-    )
-    place = parser.add_mutually_exclusive_group()
-    place.add_argument(
-        "--out", default="stubs", metavar="DIR", help="where to write (default: stubs)"
-    )
-    place.add_argument("--beside", action="store_true", help="write each stub beside its module")
-    parser.add_argument(
-        "--check", action="store_true", help="write nothing; exit 1 if a stub is stale"
-    )
 
 
 def run(arguments: argparse.Namespace) -> Exit:

@@ -1,4 +1,4 @@
-"""Check files against a record class: checksums, structure, values and validators."""
+"""`typedtd validate`."""
 
 from __future__ import annotations
 
@@ -19,16 +19,6 @@ from .._record import Record
 from .._typed.migrations import needs_migration
 from .outcome import CannotRun, Exit, each_file, progress
 from .targets import find_class, is_target
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments."""
-    parser.usage = "%(prog)s [-h] [CLASS] FILE [FILE ...]"
-    parser.epilog = (
-        "CLASS is file.py:Class, package.module:Class or a snapshot. Without it, only the files' "
-        "own integrity is checked. Files are read a window of rows at a time."
-    )
-    parser.add_argument("paths", nargs="+", metavar="FILE", help="a data file")
 
 
 def run(arguments: argparse.Namespace) -> Exit:

@@ -1,0 +1,153 @@
+"""The commands' help and arguments. Nothing here imports torch, so help comes at once."""
+
+from __future__ import annotations
+
+import argparse
+
+from .._io.paths import BY_SUFFIX
+from .._version import __version__
+
+
+def command_line() -> argparse.ArgumentParser:
+    """The parser. It gives `command`, which names the module whose `run` does the work."""
+    parser = argparse.ArgumentParser(
+        prog="typedtd",
+        description="Check and look into typed records.",
+        epilog="Exit status: 0 if all is well, 1 if it found a problem, 2 if it could not run.",
+    )
+    parser.add_argument("--version", action="version", version=f"typedtd {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for declare in _COMMANDS:
+        name, summary = declare.__name__.lstrip("_"), declare.__doc__
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(command=name)
+        declare(command)
+    return parser
+
+
+def _validate(parser: argparse.ArgumentParser) -> None:
+    """Check files against a record class: checksums, structure, values and validators."""
+    parser.usage = "%(prog)s [-h] [CLASS] FILE [FILE ...]"
+    parser.epilog = (
+        "CLASS is file.py:Class, package.module:Class or a snapshot. Without it, only the files' "
+        "own integrity is checked. Files are read a window of rows at a time."
+    )
+    parser.add_argument("paths", nargs="+", metavar="FILE", help="a data file")
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    """Show what files hold, from their headers alone."""
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="FILE",
+        help="a safetensors file, a dataset or a tensordict directory",
+    )
+
+
+def _convert(parser: argparse.ArgumentParser) -> None:
+    """Write a data file in another format, which its suffix names."""
+    _add_paths(parser, "convert to this class's dtypes, and validate (default: the file's own)")
+
+
+def _migrate(parser: argparse.ArgumentParser) -> None:
+    """Rewrite a file at its class's current version. The source is never changed."""
+    _add_paths(parser, "default: the class in [tool.typedtd]'s targets that the file names")
+
+
+def _lock(parser: argparse.ArgumentParser) -> None:
+    """Write a JSON snapshot of each record class, for `typedtd check` to hold it to."""
+    _add_targets(parser)
+    text = "also record a break that no new version covers, or replace a damaged snapshot"
+    parser.add_argument("--force", action="store_true", help=text)
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    """Compare classes with their snapshots; with no TARGET, also check stubs and data files."""
+    _add_targets(parser)
+    _add_format(parser)
+    text = "also compare with the snapshots of this commit, such as origin/main"
+    parser.add_argument("--against", metavar="GIT_REF", help=text)
+
+
+def _diff(parser: argparse.ArgumentParser) -> None:
+    """Compare any two of a class, a snapshot and a data file, the old one first."""
+    parser.epilog = "It exits 1 if a difference breaks code or stored data."
+    parser.add_argument("old", metavar="A", help="file.py:Class, module:Class, a snapshot or data")
+    parser.add_argument("new", metavar="B", help="likewise")
+    _add_format(parser)
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    """Write a record class as Python, from a snapshot, a dataclass, a TypedDict or a model."""
+    parser.add_argument(
+        "source", metavar="SOURCE", help="file.py:Class, module:Class or a snapshot"
+    )
+    _add_out(parser)
+
+
+def _infer(parser: argparse.ArgumentParser) -> None:
+    """Write a record class that fits some data files."""
+    parser.add_argument("paths", nargs="+", metavar="DATA", help="a data file")
+    parser.add_argument("--name", default="Record", help="of the class (default: Record)")
+    _add_out(parser)
+
+
+def _stubs(parser: argparse.ArgumentParser) -> None:
+    """Write .pyi stubs that give any editor a record's keys, keywords, dtypes and shapes."""
+    parser.add_argument(
+        "modules", nargs="+", metavar="MODULE", help="file.py, package.module, or a whole package"
+    )
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument(
+        "--out", default="stubs", metavar="DIR", help="where to write (default: stubs)"
+    )
+    place.add_argument("--beside", action="store_true", help="write each stub beside its module")
+    parser.add_argument(
+        "--check", action="store_true", help="write nothing; exit 1 if a stub is stale"
+    )
+
+
+def _add_paths(parser: argparse.ArgumentParser, about_schema: str) -> None:
+    """Declare SRC, DST and their options."""
+    parser.add_argument("source", metavar="SRC", help="the file to read, which is never changed")
+    parser.add_argument(
+        "destination", metavar="DST", help=f"the file to write: {' '.join(BY_SUFFIX)}"
+    )
+    parser.add_argument("--schema", metavar="CLASS", help=about_schema)
+    parser.add_argument("--force", action="store_true", help="replace DST if it exists")
+
+
+def _add_out(parser: argparse.ArgumentParser) -> None:
+    """Declare where the code goes."""
+    parser.add_argument(
+        "-o", "--out", metavar="FILE", help="write here, and not to standard output"
+    )
+    parser.add_argument("--force", action="store_true", help="replace that file if it exists")
+
+
+def _add_targets(parser: argparse.ArgumentParser) -> None:
+    """Declare TARGET and --dir."""
+    text = "file.py or package.module, perhaps with :Class (default: from [tool.typedtd])"
+    parser.add_argument("targets", nargs="*", metavar="TARGET", help=text)
+    parser.add_argument("--dir", help="where the snapshots are (default: schemas)")
+
+
+def _add_format(parser: argparse.ArgumentParser) -> None:
+    """Declare `--format`."""
+    choices = ["text", "json", "github"]
+    parser.add_argument("--format", choices=choices, default="text", help="github: as annotations")
+
+
+_COMMANDS = (
+    _validate,
+    _inspect,
+    _convert,
+    _migrate,
+    _lock,
+    _check,
+    _diff,
+    _generate,
+    _infer,
+    _stubs,
+)
