@@ -15,7 +15,7 @@ from schemas.rl import EnvInfo, Step
 from typedtd import Finite, NonTensor, TypedTensorDict, ValidationError, validator
 from typedtd._io.recordfile import reader
 from typedtd._io.recordfile.reader import RecordFile
-from typedtd._io.validating import validate_file
+from typedtd._io.recordfile.validating import validate_file
 
 STEP = f"{ROOT / 'schemas' / 'rl.py'}:Step"
 

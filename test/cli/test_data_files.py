@@ -21,6 +21,7 @@ from schemas.rl import EnvInfo, Step
 from typedtd import FileFormatError, NonTensor, TypedTensorDict, fill
 from typedtd._io.formats import arrow as arrow_files
 from typedtd._io.formats import csv as csv_files
+from typedtd._io.formats import format_of
 from typedtd._io.formats import json as json_files
 from typedtd._io.formats.cells import guarded, unguarded
 from typedtd.testing import assert_close
@@ -84,7 +85,6 @@ SAVED = {
     "clean": CLEAN.encode(),
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "blank lines": ("\n" + CLEAN.replace("\n", "\n\n,,,\n")).encode(),
     "semicolons": CLEAN.replace(",", ";").replace(".", ",").encode(),
@@ -137,6 +137,11 @@ def test_a_vector_in_numbered_columns(tmp_path):
         ),
         ("a.csv", CLEAN.replace("1.125", '"1,125"').encode(), "decimals or thousands"),
         ("a.csv", CLEAN.encode("cp1252"), "line 2 is not UTF-8"),
+        ("a.csv", CLEAN.encode("cp1252"), "legacy code page"),
+        ("a.csv", CLEAN.encode("utf-16-be"), "UTF-16 without a byte-order mark"),
+        ("a.jsonl", '{"a": 1}\n'.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        ("a.csv", CLEAN.encode("utf-32"), "UTF-32"),
+        ("a.json", "\ufeff[]".encode("utf-32-be"), "UTF-32"),
         ("a.csv", CLEAN.replace("0.5", "0,5").encode(), "line 2 has 5 cells"),
         (
             "a.csv",
@@ -331,6 +336,7 @@ def test_wide_rows_are_read_a_few_at_a_time(run, monkeypatch, suffix):
     typedtd.TensorDict({"x": torch.zeros(100, 1000)}, [100]).save("a.safetensors")
     assert run("convert", "a.safetensors", f"b.{suffix}")[0] == 0
     monkeypatch.setattr(arrow_files, "CHUNK_BYTES", 40_000)
-    counts = [table.count for table in arrow_files.read(f"b.{suffix}", parquet=suffix == "parquet")]
+    source = format_of(f"b.{suffix}").open(f"b.{suffix}", typedtd.TensorDict)
+    counts = [len(record) for record in source.records(scan=False)]
     assert sum(counts) == 100
     assert max(counts) <= 10

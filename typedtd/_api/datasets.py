@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Self
 
+from .._io.datasets import SHARD_BYTES
 from .._io.paths import FilePath
 from .._storage.packed import Layout
 from .files import Files
@@ -13,10 +14,6 @@ from .files import Files
 if TYPE_CHECKING:
     from .._io.datasets.reading import Dataset
     from .._io.datasets.writing import Writer
-
-__all__ = ["SHARD_BYTES", "Datasets"]
-
-SHARD_BYTES = 1 << 26
 
 
 class Datasets(Files):

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
 from typing_extensions import Self
 
+from .._io import formats
 from .._io.doubts import check_trusted
-from .._io.paths import FilePath, check_name
-from .._leaves import Shape
+from .._io.paths import FilePath
 from .._record import Device, Record, to_device
-from .._storage.buffers import zeroed
-from .._storage.packed import Layout, checked_layout, pack
+from .._storage.packed import Layout
 
 
 class Files(Record):
@@ -38,24 +35,13 @@ class Files(Record):
             layout: With "rows", the file holds packed rows, and loads as such.
             format: "tensordict" writes a directory that tensordict can load instead.
         """
-        from .._io.kinds import foreign_kind
+        from .._io.format import WriteOptions
 
         check_trusted(self)
-        if format == "tensordict" and layout == "fields":
-            from .._io.formats import tensordict_dirs
-
-            self._check_deeply()
-            tensordict_dirs.write(self, path)
-        elif format == "typedtd" and (kind := foreign_kind(path)):
-            if checked_layout(layout) == "rows":
-                raise ValueError(f"a {kind} file has no packed rows; name it .safetensors")
-            self._check_deeply()
-            record = self._densified(torch.strided)._aliased(lambda tensor: tensor.detach().cpu())
-            from .._io.writing import write_chunks
-
-            write_chunks([record], self._batch, path, kind)
-        elif format == "typedtd":
-            self._save(path, layout)
+        if format == "typedtd":
+            formats.for_saving(path).save(path, self, WriteOptions(layout))
+        elif format == "tensordict" and layout == "fields":
+            formats.named(format).save(path, self, WriteOptions())
         else:
             raise ValueError(
                 f"there is no format {format!r} with the layout {layout!r}. A file's suffix, such "
@@ -64,20 +50,12 @@ class Files(Record):
         return self
 
     def _save(self, path: FilePath, layout: Any, blank: bool = False) -> None:
-        from .._io.opening import saved_in_place
-        from .._io.recordfile.writer import write_record
+        """Write a record file, whatever `save` would make of its name."""
+        from .._io.format import WriteOptions
 
-        check_name(path, "safetensors")
+        formats.check_name(path, formats.OWN)
         check_trusted(self)
-        record = self._dense() if self._is_remote else self
-        record._check_deeply()
-        if saved_in_place(record, path, checked_layout(layout)):
-            return
-        if layout == "rows" and getattr(record._data, "block", None) is None:
-            source = record._dense()._aliased(torch.detach)
-            record = pack(source, _nothing, copying=False) if blank else pack(source, zeroed)
-        block = getattr(record._data, "block", None) if layout == "rows" else None
-        write_record(record, path, block and (block.layout, block.buffer), blank)
+        formats.named(formats.OWN).save(path, self, WriteOptions(layout, blank=blank))
 
     @classmethod
     def load(
@@ -103,27 +81,25 @@ class Files(Record):
                 also skips reading the data.
             allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
         """
-        from .._io.kinds import format_of
-        from .._io.opening import read_anyway, read_directory, read_file
+        from .._io.format import ReadOptions
+        from .._io.recordfile.opening import read_anyway
 
-        kind = format_of(path)
+        found = formats.format_of(path)
 
         def read(verify: bool) -> Any:
-            if kind == "safetensors":
-                record = read_file(cls, path, verify=verify, mmap=mmap)
-            elif kind == "tensordict":
-                record = read_directory(cls, path, mmap=mmap, allow_pickle=allow_pickle)
-            else:
-                from .._io.reading import load_foreign
-
-                record = load_foreign(cls, path, verify)
+            record = found.load(path, cls, ReadOptions(verify, mmap, allow_pickle))
             return record if device is None else record._moved(to_device(device))
 
-        stays_mapped = mmap and kind == "safetensors" and device is None
+        stays_mapped = mmap and found.verifies_later and device is None
         loaded: Self = read(verify) if verify or stays_mapped else read_anyway(read)
         return loaded
 
+    @classmethod
+    def _share(cls, path: FilePath, verify: bool, allow_pickle: bool) -> tuple[Self, Any]:
+        """A record whose writes reach a file, and its map."""
+        from .._io.format import ReadOptions
 
-def _nothing(shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
-    """Rows of zeros that take the memory of one."""
-    return torch.zeros(shape[-1], dtype=dtype, device="cpu").expand(shape)
+        options = ReadOptions(verify, allow_pickle=allow_pickle)
+        shared: Any = formats.format_of(path).share(path, cls, options)
+        # The reader of record files explains what any other file is.
+        return shared or formats.named(formats.OWN).share(path, cls, options)  # type: ignore[return-value]

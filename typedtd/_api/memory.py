@@ -134,7 +134,7 @@ class Memory(Files, Locking):
     def _mapped_copy(
         self, path: FilePath | None, layout: Any, existsok: bool, blank: bool = False
     ) -> Self:
-        from .._io.opening import share_file
+        from .._io.recordfile.opening import share_file
 
         if path is not None:
             check_free(path, existsok)
@@ -174,17 +174,7 @@ class Memory(Files, Locking):
                 checksums, which goes on failing them.
             allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
         """
-        from .._io.kinds import format_of
-        from .._io.opening import read_directory, share_anyway, share_file
-
-        record: Self
-        mapped = None
-        if format_of(prefix) == "tensordict":
-            record = read_directory(cls, prefix, writable=True, allow_pickle=allow_pickle)
-        elif verify:
-            record, mapped = share_file(cls, prefix, verify=True)
-        else:
-            record, mapped = share_anyway(cls, prefix)
+        record, mapped = cls._share(prefix, verify, allow_pickle)
         record._tie_to(mapped)
         return record
 

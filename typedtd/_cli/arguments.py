@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from .._io.paths import BY_SUFFIX
+from .._io.formats import suffixes
 from .._version import __version__
 
 
@@ -36,13 +36,8 @@ def _validate(parser: argparse.ArgumentParser) -> None:
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
-    """Show what files hold, from their headers alone."""
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        metavar="FILE",
-        help="a safetensors file, a dataset or a tensordict directory",
-    )
+    """Show what files hold. Of record files, only the headers are read."""
+    parser.add_argument("paths", nargs="+", metavar="FILE", help="a data file")
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
@@ -111,9 +106,7 @@ def _stubs(parser: argparse.ArgumentParser) -> None:
 def _add_paths(parser: argparse.ArgumentParser, about_schema: str) -> None:
     """Declare SRC, DST and their options."""
     parser.add_argument("source", metavar="SRC", help="the file to read, which is never changed")
-    parser.add_argument(
-        "destination", metavar="DST", help=f"the file to write: {' '.join(BY_SUFFIX)}"
-    )
+    parser.add_argument("destination", metavar="DST", help=f"the file to write: {suffixes()}")
     parser.add_argument("--schema", metavar="CLASS", help=about_schema)
     parser.add_argument("--force", action="store_true", help="replace DST if it exists")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._api.typed import TypedTensorDict
 from .._base.errors import brief, suggest
-from .._io.text import read_text
+from .._base.text import read_text
 from .._values.typedata import class_name
 from .outcome import CannotRun
 from .targets import find_classes

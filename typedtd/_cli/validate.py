@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .._api.collection import TensorDict
-from .._base.errors import Fault, ValidationError, plural
-from .._io.kinds import format_of
+from .._base.errors import Fault, ValidationError
+from .._io.formats import format_of
 from .._io.paths import local
-from .._io.reading import Source
-from .._io.recordfile.reader import RecordFile
-from .._io.validating import validate_file
 from .._record import Record
-from .._typed.migrations import needs_migration
 from .outcome import CannotRun, Exit, each_file, progress
 from .targets import find_class, is_target
 
@@ -41,28 +36,7 @@ def run(arguments: argparse.Namespace) -> Exit:
 
 def faults_of(cls: Any, path: str) -> tuple[list[Fault], str]:
     """Every way in which a file does not fit a class, and what was checked."""
-    if format_of(path) == "safetensors":
-        with RecordFile(path) as file:
-            file.check_closed()
-            size = (
-                plural(math.prod(file.batch), "row")
-                if file.batch
-                else plural(file.tensor_count, "tensor")
-            )
-            facts = (
-                f"{size}, {'checksums match' if file.has_checksums else 'no checksums to compare'}"
-            )
-            if not (cls._schema and needs_migration(cls._schema, file.outline(cls._schema))):
-                with progress(path, 1 + 1e-9) as bar:
-                    return validate_file(cls, file, bar.update), facts
-    source = Source(path, cls)
-    try:
-        with progress(path) as bar:
-            for _ in source.records(scan=True, advance=bar.update):
-                pass
-    except ValidationError as error:
-        return error.errors, ""
-    return [], plural(source.rows, "row") + ", once migrated" * (source.kind == "safetensors")
+    return format_of(path).validate(path, cls, partial(progress, path))
 
 
 def _validate(cls: type[Record], path: str) -> Exit:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._api.typed import schema_of
 from .._base.errors import FileFormatError, brief
-from .._io.text import read_text
+from .._base.text import read_text
 from .._schema import RecordSpec
 from .._values.typedata import class_name
 from .build import build_class

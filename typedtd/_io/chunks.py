@@ -1,34 +1,25 @@
-"""Any file as a sequence of trees of loose values, arranged as a schema wants them."""
+"""What a file holds as a sequence of trees of loose values, arranged as a schema wants them."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from .._base.errors import Fault, ValidationError, brief
+from .._base.errors import FIRST_ROWS, Fault, ValidationError, brief
 from .._base.keys import Path
 from .._leaves import Branch, Tree
 from .._record import shared_start, to_batch, to_names
-from .._schema import UNSET, MetaSpec, RowsSpec, Schema, ValidationOptions, to_columns
+from .._schema import UNSET, MetaSpec, RowsSpec, ValidationOptions, to_columns
 from .._schema.columns import Column
 from .._schema.numbers import measure
-from .formats import arrays as array_files
-from .formats import arrow as arrow_files
-from .formats import csv as csv_files
-from .formats import json as json_files
-from .formats import tensordict_dirs
-from .incoming import as_class
-from .kinds import OWN_FORMATS, record_files
-from .paths import FilePath
 from .table import Spellings, Table, Target, plain_name
 
 CONVERTING = ValidationOptions(converting=True)
-_KEEPING = ValidationOptions(converting=True, keeping_dtypes=True)
+KEEPING_DTYPES = ValidationOptions(converting=True, keeping_dtypes=True)
 VERSION_HINT = (
     "The file records no version. To give it one, convert it to safetensors with --schema set to "
     "the class or snapshot that it was written for"
@@ -44,46 +35,12 @@ class Chunk(NamedTuple):
     """Of columns that could not be read, and are left out of the tree."""
     lines: Sequence[int] = ()
     dtypes: Mapping[Path, str] = {}
+    is_text: bool = False
 
 
-def chunks_of(path: FilePath, kind: str, cls: Any, verify: bool = True) -> Iterator[Chunk]:
-    """The chunks of a file; at least one, unless it is an empty dataset."""
-    if kind in OWN_FORMATS:
-        for file in record_files(path):
-            file.verify()
-            for window in file.windows():
-                yield Chunk(file.read(cls._schema, window), ValidationOptions())
-        return
-    layout, content = Spellings(cls._schema), _content(path, kind, cls, verify)
-    if isinstance(content, Branch):
-        yield Chunk(_tree_of(content), ValidationOptions())
-    elif isinstance(content, Mapping):
-        yield _whole(content, layout, cls._schema, CONVERTING if kind == "json" else _KEEPING)
-    else:
-        tidy = kind in ("csv", "tsv") and cls._schema is None
-        yield from _row_chunks(content, layout, cls._schema, tidy)
-
-
-def _content(path: FilePath, kind: str, cls: Any, verify: bool) -> Any:
-    if kind in ("csv", "tsv"):
-        return csv_files.read(path, Spellings(cls._schema))
-    if kind in ("parquet", "arrow"):
-        return arrow_files.read(path, parquet=kind == "parquet", verify=verify)
-    if kind == "tensordict":
-        mapped = tensordict_dirs.read(path, mmap=True)  # as it may be larger than memory
-        return as_class(cls, mapped, str(path))._densified(torch.strided)
-    if kind in ("pt", "npz") and verify:
-        array_files.verify_archive(path)
-    if kind == "pt":
-        content = array_files.read_pt(path, cls)
-        is_whole = isinstance(content, (Mapping, Branch))
-        return content if is_whole else json_files.tables_of(content, path)
-    readers: dict[str, Callable[[FilePath], Any]] = {
-        "npz": array_files.read_npz,
-        "json": json_files.read_document,
-        "jsonl": json_files.read_lines,
-    }
-    return readers[kind](path)
+def record_chunk(record: Branch) -> Chunk:
+    """All of a file that held a record, which is checked and not converted."""
+    return Chunk(_tree_of(record), ValidationOptions())
 
 
 def _tree_of(record: Branch) -> Tree:
@@ -94,17 +51,17 @@ def _tree_of(record: Branch) -> Tree:
 class _Placing:
     """Puts values at the paths that their names stand for."""
 
-    def __init__(self, layout: Spellings, tidy: bool = False) -> None:
-        self._layout, self._tidy = layout, tidy
+    def __init__(self, spellings: Spellings, tidy: bool = False) -> None:
+        self._spellings, self._tidy = spellings, tidy
         self.values: dict[Path, Any] = {}
         self.faults: list[Fault] = []
 
     def path(self, name: Path) -> Path:
-        if target := self._layout.find(name):
+        if target := self._spellings.find(name):
             return self.claim(target, name)
         parts = [part for key in name for part in key.split(".")]
         for length in range(len(parts) - 1, 0, -1):  # so that a typo is reported in its record
-            if above := self._layout.find(parts[:length]):
+            if above := self._spellings.find(parts[:length]):
                 return (*above.path, *parts[length:])
         return tuple((plain_name([part]) or part) if self._tidy else part for part in parts)
 
@@ -134,18 +91,17 @@ def _twice(path: Path) -> Fault:
     return Fault(path, "one column", "two whose names stand for it")
 
 
-def _whole(
-    content: Mapping[Any, Any],
-    layout: Spellings,
-    schema: Schema | None,
-    validation: ValidationOptions,
+def whole_chunk(
+    content: Mapping[Any, Any], spellings: Spellings, validation: ValidationOptions
 ) -> Chunk:
-    placing, frame = _Placing(layout), _frame(content, layout, schema)
+    """All of a file that held a dict of fields."""
+    schema = spellings.schema
+    placing, frame = _Placing(spellings), _frame(content, spellings)
     columns: dict[Path, list[Any]] = {
         (str(key),): [_as_dict(value)] for key, value in content.items() if key not in frame
     }
-    for name, [value] in layout.opened(columns):
-        target = layout.find(name)
+    for name, [value] in spellings.opened(columns):
+        target = spellings.find(name)
         holds_objects = target and isinstance(target.field.spec, (MetaSpec, RowsSpec))
         if holds_objects and isinstance(value, Tensor):
             value = value.tolist()
@@ -156,22 +112,22 @@ def _whole(
     elif schema and schema.implied_batch(entries) is not None:
         batch = schema.infer_batch(entries)
     else:
-        batch = _shared_length(placing.values, layout)
+        batch = _shared_length(placing.values, spellings)
     tree = Tree(entries, to_batch(batch), to_names(frame.get("names"), batch))
     return Chunk(tree, validation, placing.faults)
 
 
-def _frame(content: Mapping[Any, Any], layout: Spellings, schema: Schema | None) -> dict[str, Any]:
+def _frame(content: Mapping[Any, Any], spellings: Spellings) -> dict[str, Any]:
     """`batch_size` and `names` as a pydantic model dumps them, unless they are columns."""
     frame = {
         key: tuple(content[key])
         for key in ("batch_size", "names")
-        if isinstance(content.get(key), list) and layout.find([key]) is None
+        if isinstance(content.get(key), list) and spellings.find([key]) is None
     }
     if "batch_size" not in frame:
         return {}
     batch, others = frame["batch_size"], [v for key, v in content.items() if key not in frame]
-    return frame if schema or any(_starts_with(value, batch) for value in others) else {}
+    return frame if spellings.schema or any(_starts_with(value, batch) for value in others) else {}
 
 
 def _starts_with(value: Any, batch: tuple[Any, ...]) -> bool:
@@ -181,11 +137,11 @@ def _starts_with(value: Any, batch: tuple[Any, ...]) -> bool:
     return shape[: len(batch)] == batch
 
 
-def _shared_length(values: dict[Path, Any], layout: Spellings) -> tuple[int, ...]:
+def _shared_length(values: dict[Path, Any], spellings: Spellings) -> tuple[int, ...]:
     """A batch of one dimension, if all that could have rows agree on it."""
     batched = {}
     for path, value in values.items():
-        target = layout.find(path)
+        target = spellings.find(path)
         if target.field.spec.is_batched if target else getattr(value, "ndim", 1):
             batched[str(path)] = [0] * len(value) if isinstance(value, list) else value
     return (shared_start(batched) or ())[:1]
@@ -195,15 +151,14 @@ def _as_dict(value: Any) -> Any:
     return {str(k): _as_dict(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
-def _row_chunks(
-    tables: Iterable[Table], layout: Spellings, schema: Schema | None, tidy: bool
-) -> Iterator[Chunk]:
+def row_chunks(tables: Iterable[Table], spellings: Spellings) -> Iterator[Chunk]:
+    """A chunk for each table, and an empty one if there is none."""
     first, done = None, 0
     for table in tables:
-        placing = _Placing(layout, tidy)
-        chunk = _rows(table, placing, layout, schema)
+        placing = _Placing(spellings, tidy=table.is_text and spellings.schema is None)
+        chunk = _rows(table, placing, spellings)
         # Each chunk by itself would be sound, with the default in place of a gap.
-        given = {path for path in placing.values if _is_all_or_none(layout.find(path))}
+        given = {path for path in placing.values if _is_all_or_none(spellings.find(path))}
         first = given if first is None else first
         gaps = [
             Fault(
@@ -216,7 +171,7 @@ def _row_chunks(
         yield chunk._replace(faults=[*chunk.faults, *gaps])
         done += table.count
     if first is None:
-        yield _rows(Table({}, 0), _Placing(layout), layout, schema)
+        yield _rows(Table({}, 0), _Placing(spellings), spellings)
 
 
 def _is_all_or_none(target: Target | None) -> bool:
@@ -227,8 +182,8 @@ def _has_row_default(target: Target) -> bool:
     return isinstance(target.field.spec, RowsSpec) and target.field.has_default
 
 
-def _rows(table: Table, placing: _Placing, layout: Spellings, schema: Schema | None) -> Chunk:
-    batch, dtypes = (table.count,), {}
+def _rows(table: Table, placing: _Placing, spellings: Spellings) -> Chunk:
+    schema, batch, dtypes = spellings.schema, (table.count,), {}
     vectors: dict[Path, list[tuple[int, list[Any]]]] = defaultdict(list)
 
     def add(path: Path, cells: list[Any], target: Target | None) -> None:
@@ -240,9 +195,9 @@ def _rows(table: Table, placing: _Placing, layout: Spellings, schema: Schema | N
             cells = [default() if cell is UNSET else cell for cell in cells]
         placing.add(path, Column(cells, batch))
 
-    for name, cells in layout.opened(table.columns):
-        target, position = layout.find(name), None
-        if target is None and (element := layout.element(name)):
+    for name, cells in spellings.opened(table.columns):
+        target, position = spellings.find(name), None
+        if target is None and (element := spellings.element(name)):
             target, position = element
         path = placing.claim(target, name) if target else placing.path(name)
         try:
@@ -262,11 +217,11 @@ def _rows(table: Table, placing: _Placing, layout: Spellings, schema: Schema | N
             placing.faults.append(fault)
         else:
             rows = zip(*[cells for _, cells in sorted(parts)], strict=True)
-            add(path, list(map(_vector, rows)), layout.find(path))
+            add(path, list(map(_vector, rows)), spellings.find(path))
     tree = placing.tree(batch)
     if schema is not None and not table.count:
         tree = Tree({**to_columns([], schema)[0], **tree._data}, batch)
-    return Chunk(tree, CONVERTING, placing.faults, table.lines, dtypes)
+    return Chunk(tree, CONVERTING, placing.faults, table.lines, dtypes, table.is_text)
 
 
 def _misnumbered(path: Path, positions: list[int]) -> Fault | None:
@@ -295,3 +250,17 @@ def located(chunk: Chunk, start: int, faults: Sequence[Fault]) -> list[Fault]:
         )
         moved.append(dataclasses.replace(fault, rows=shifted, lines=lines))
     return moved
+
+
+def merge_fault(found: dict[tuple[Any, ...], Fault], fault: Fault) -> None:
+    """Add a fault to those of earlier rows, counting it with any that is the same."""
+    first = found.setdefault((fault.path, fault.expected), fault)
+    if first is not fault and first.count is not None and fault.count is not None and fault.rows:
+        rows = (first.rows + fault.rows)[:FIRST_ROWS]
+        merged = dataclasses.replace(
+            first,
+            count=first.count + fault.count,
+            rows=rows,
+            lines=(first.lines + fault.lines)[:FIRST_ROWS],
+        )
+        found[fault.path, fault.expected] = merged

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from .._api.collection import TensorDict
 from .._base.dtypes import BY_NAME, Complex, Floating, Integer, dtype_name
-from .._base.errors import FileFormatError, SchemaError, ValidationError, dotted
+from .._base.errors import SchemaError, ValidationError, dotted
 from .._base.keys import Path
 from .._base.reserved import attribute_name
-from .._contract.snapshot import checked
 from .._leaves import Leaf, Ragged, Rows, Tree
 from .._record import shared_start
 from .._schema import UNSET
 from .._schema.columns import Column
 from .._schema.numbers import measure
 from .._values.typedata import class_name, type_data
-from .chunks import chunks_of, located
-from .kinds import OWN_FORMATS, format_of, record_files
+from .chunks import Chunk, located
 
 Data = dict[str, Any]
 Sizes = list[Any]
@@ -49,15 +46,15 @@ class _Seen:
     """Which float32 would round, should other rows have fractions."""
 
 
-def _observe(path: Any, verify: bool) -> dict[Path, _Seen]:
+def _observe(path: Any, chunks: Iterable[Chunk]) -> dict[Path, _Seen]:
     seen: dict[Path, _Seen] = {}
-    total, kind = 0, format_of(path)
-    for chunk in chunks_of(path, kind, TensorDict, verify):
+    total, is_text = 0, False
+    for chunk in chunks:
         if chunk.faults:
             raise ValidationError(located(chunk, 0, chunk.faults), str(path))
         tree = chunk.tree
         batch = tree._batch if tree.batched else (shared_start(_payloads(tree)) or ())[:1]
-        total += 1
+        total, is_text = total + 1, is_text or chunk.is_text
         for where, value, rank in _walk(tree, (), len(batch)):
             _note(seen.setdefault(where, _Seen()), value, rank, chunk.dtypes.get(where))
     for item in seen.values():
@@ -67,7 +64,7 @@ def _observe(path: Any, verify: bool) -> dict[Path, _Seen]:
             item.types.add("None")
         if not item.kind or ("None" in item.types and item.kind != "metadata"):
             item.kind = "rows"  # a tensor has no gaps
-        if kind in ("csv", "tsv") and "str" in item.types:
+        if is_text and "str" in item.types:
             item.types &= {"str", "None"}  # though a chunk by itself may look like numbers
     return seen
 
@@ -273,16 +270,6 @@ class _Merging:
         return " ".join(dims)
 
 
-def infer_schema(paths: Sequence[Any], name: str = "Record", verify: bool = True) -> Data:
-    """A schema's data. A dimension that differs between files gets a name."""
-    return _Merging([_observe(path, verify) for path in paths], ()).schema(name)
-
-
-def stored_schema(path: Any) -> Data | None:
-    """The schema that a record file was saved with, if it has one."""
-    for file in record_files(path) if format_of(path) in OWN_FORMATS else ():
-        try:
-            return file.schema and checked(file.schema)
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise FileFormatError(f"{path}: the schema in its header is damaged: {error}") from None
-    return None
+def infer_schema(files: Iterable[tuple[Any, Iterable[Chunk]]], name: str = "Record") -> Data:
+    """A schema's data, from each file's path and chunks. A dimension that differs gets a name."""
+    return _Merging([_observe(path, chunks) for path, chunks in files], ()).schema(name)

@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .._base.errors import gather, mismatch
 from .._base.keys import MAX_DEPTH, Path
+from .._leaves import Branch, Entry, as_leaf
 from .._schema import UNSET, Field, RecordSpec, Schema, TensorSpec
+from .._typed.loose import loosened
 
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 1 << 22
@@ -29,6 +32,8 @@ class Table:
     decode: Decoder | None = None
     dtypes: dict[Path, str] = field(default_factory=dict)
     """Where the format has them."""
+    is_text: bool = False
+    """Whether the cells, and the names, are as people typed them, and have no types."""
 
 
 def from_rows(rows: list[dict[str, Any]]) -> dict[Path, list[Any]]:
@@ -58,6 +63,7 @@ class Spellings:
     """The spellings of a schema's fields, at any depth."""
 
     def __init__(self, schema: Schema | None) -> None:
+        self.schema = schema
         self._exact: dict[str, Target] = {}
         self._loose: dict[str, Target | None] = {}
         for spelling, target in _targets(schema, (), None, ()) if schema else ():
@@ -113,3 +119,30 @@ def _targets(
             yield (*spelled, name), target
             if inner is not None and enclosing.count(inner) < 3:
                 yield from _targets(inner, (*spelled, name), target, (*enclosing, inner))
+
+
+def columns_of(record: Any) -> dict[str, Entry]:
+    """A record's leaves by dotted name."""
+    named: dict[str, Entry] = {}
+    for path, entry in record._walk():
+        if not isinstance(entry, Branch) and named.setdefault(".".join(path), entry) is not entry:
+            raise mismatch("a name for each column", f"two fields called {'.'.join(path)!r}")
+    return named
+
+
+def loose_columns(entries: Any, count: int) -> dict[str, list[Any]]:
+    """Each entry's value in each row. What the batch shares is repeated."""
+
+    def column(key: str, entry: Entry) -> list[Any]:
+        if isinstance(entry, Branch):
+            return list(loose_rows(entry))
+        return [loosened(entry)] * count if as_leaf(entry)._extent() is None else loosened(entry)
+
+    return gather(entries.items(), column)
+
+
+def loose_rows(record: Branch) -> Iterator[dict[str, Any]]:
+    """A dict for each row."""
+    count = record._batch[0]
+    columns = loose_columns(record._data, count)
+    return ({key: column[at] for key, column in columns.items()} for at in range(count))

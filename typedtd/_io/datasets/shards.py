@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ..._base.errors import FileFormatError
 from ..._record import cat
 from ..damage import Damage, blaming
-from ..opening import prepare, record_of, whole
+from ..recordfile.opening import prepare, record_of, whole
 from ..recordfile.picking import Form, Picked
 from ..recordfile.reader import RecordFile
 from ..recordfile.safetensors import Stored, stamp_of

@@ -1,1 +1,134 @@
-"""A module for each format."""
+"""The table of file formats. To add one, write a module with a `Format`, and give it a row."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..._base.errors import FileFormatError
+from ..paths import FilePath, local
+
+if TYPE_CHECKING:
+    from ..format import Format
+
+
+class Row(NamedTuple):
+    """Where a format's code is, and which files are its own."""
+
+    home: str
+    """`module:Class`, imported on first use. Empty if it has only methods of its own."""
+    suffixes: tuple[str, ...] = ()
+    """A format without any is one of directories, which its `detect` tells."""
+    instead: str = ""
+    """What to do, if `save` does not write it."""
+
+
+FORMATS = {
+    "safetensors": Row(".safetensors:Safetensors", (".safetensors",)),
+    "npz": Row(".arrays:Npz", (".npz",)),
+    "pt": Row(".arrays:Pt", (".pt", ".pth"), "Name it .safetensors, or call torch.save()"),
+    "json": Row(".json:Json", (".json",)),
+    "jsonl": Row(".json:JsonLines", (".jsonl", ".ndjson")),
+    "csv": Row(".csv:Csv", (".csv",)),
+    "tsv": Row(".csv:Tsv", (".tsv",)),
+    "parquet": Row(".arrow:Parquet", (".parquet",)),
+    "arrow": Row(".arrow:Arrow", (".arrow", ".feather")),
+    "hdf5": Row("", (".h5", ".hdf5", ".hdf", ".he5"), "Call to_h5()"),
+    "dataset": Row(".dataset:DatasetDirectory"),
+    "tensordict": Row(".tensordict_dirs:TensorDictDirectory"),
+}
+OWN = "safetensors"
+"""The format of a record file, which may have any name that promises no other."""
+
+_STRANGERS = frozenset(
+    """
+    7z br bz2 gz gzip lz lz4 lzma rar snappy sz tar tbz2 tgz txz xz z zip zst zstd
+    arrows avro bson cbor db duckdb ipc lance lmdb mds msgpack orc parq pb pq proto sql sqlite
+    sqlite3 tfrecord tfrecords
+    cloudpickle dill joblib npy p pickle pkl
+    arff dta fits mat mtx nc nc4 rda rdata rds sas7bdat sav zarr
+    ggml gguf keras onnx pt2 tflite torch
+    geojson htm html ini ipynb json5 jsonc md psv py tab tex text toml txt xml yaml yml
+    doc docx ods pdf xls xlsb xlsm xlsx
+    avi bmp flac gif jpeg jpg mkv mov mp3 mp4 ogg png svg tif tiff wav webm webp
+    """.split()  # noqa: SIM905
+)
+"""The suffixes of formats that we neither read nor write."""
+
+
+@functools.cache
+def named(name: str) -> Format:
+    """The format of a row."""
+    module, _, cls = FORMATS[name].home.partition(":")
+    made: Format = getattr(importlib.import_module(module, __name__), cls)(name)
+    return made
+
+
+def suffixes(*, saved: bool = False) -> str:
+    """For people: those of the formats that are read and converted to, or that `save` writes."""
+    rows = [row for row in FORMATS.values() if row.home and not (saved and row.instead)]
+    return " ".join([suffix for row in rows for suffix in row.suffixes])
+
+
+def by_suffix(path: FilePath) -> Format | None:
+    """The format that a name ends in."""
+    name = _row_of(path)
+    return named(name) if name and FORMATS[name].home else None
+
+
+def for_saving(path: FilePath) -> Format:
+    """The format that `save` writes under a name."""
+    name = _row_of(path)
+    if name is None or FORMATS[name].instead:
+        check_name(path, name := OWN)
+    return named(name)
+
+
+def format_of(path: FilePath) -> Format:
+    """A file's format, by its suffix unless it is a record file.
+
+    What is of none is taken for a record file, whose reader explains what is wrong with it.
+    """
+    if os.path.isdir(local(path)):  # noqa: PTH112 (pathlib would take a tenth of a small load)
+        formats = (named(name) for name, row in FORMATS.items() if not row.suffixes)
+        return next((each for each in formats if each.detect(path)), None) or named(OWN)
+    name, own = _promised(path), named(OWN)
+    is_unread = name in FORMATS and not FORMATS[name].home
+    if name is None or _row_of(path) == OWN or is_unread or not Path(path).is_file():
+        return own
+    if found := own if own.detect(path) else by_suffix(path):
+        return found
+    raise FileFormatError(f"{path}: this format is not read. Those that are: {suffixes()}")
+
+
+def check_name(path: FilePath, name: str) -> None:
+    """Refuse to write a format under the name of another."""
+    promised = _promised(path)
+    if promised is not None and promised != name:
+        instead = FORMATS[promised].instead if promised in FORMATS else ""
+        raise ValueError(
+            f"{path}: its name says {promised}, and this call does not write this format. "
+            + (instead or f"save() writes {suffixes(saved=True)}")
+        )
+
+
+def _row_of(path: FilePath) -> str | None:
+    text = local(path).lower().rstrip("/")
+    for name, row in FORMATS.items():
+        if text.endswith(row.suffixes):
+            return name
+    return None
+
+
+def _promised(path: FilePath) -> str | None:
+    """The format that a name promises, if any. That of `a.csv.part` is in its middle."""
+    if name := _row_of(path):
+        return name
+    stem, dot, last = Path(path).name.lower().rpartition(".")
+    if dot and last in _STRANGERS:
+        return last
+    name = _row_of(f"./{stem}")
+    return name if name and FORMATS[name].home else None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +16,58 @@ from ..._base.errors import FileFormatError, ValidationError, gather, mismatch
 from ..._leaves import Branch, Entry, Ragged, as_leaf, describe
 from ..._leaves.dense import to_tensor, visible
 from ..._leaves.rows import renest
+from ..._record import Record
 from ..._schema import RecordSpec
 from ..._typed.loose import loosened
+from ..atomic import replacing
+from ..chunks import KEEPING_DTYPES, Chunk, record_chunk, row_chunks, whole_chunk
+from ..format import Format, ReadOptions, WriteOptions, joined
 from ..paths import FilePath
+from ..table import Spellings, columns_of
+from .json import tables_of
 
 
-def verify_archive(path: FilePath) -> None:
+class Npz(Format):
+    """NumPy's archive, with an array for each dotted name."""
+
+    def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
+        """One chunk."""
+        if options.verify:
+            _verify_archive(path)
+        yield whole_chunk(_read_npz(path), Spellings(cls._schema), KEEPING_DTYPES)
+
+    def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
+        """Not through `np.savez`, which would take a key `file` for its own argument."""
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            columns = columns_of(joined(records, options.batch))
+            arrays = gather(columns.items(), lambda _, entry: _array(entry), "an .npz file")
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+class Pt(Format):
+    """What `torch.save` writes."""
+
+    def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
+        """A record, a dict of fields, or a list of rows."""
+        if options.verify:
+            _verify_archive(path)
+        content, spellings = _read_pt(path, cls), Spellings(cls._schema)
+        if isinstance(content, Branch):
+            yield record_chunk(content)
+        elif isinstance(content, Mapping):
+            yield whole_chunk(content, spellings, KEEPING_DTYPES)
+        else:
+            yield from row_chunks(tables_of(content, path), spellings)
+
+    def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
+        """Nested dicts of tensors and builtins, which `torch.load` opens without typedtd."""
+        with replacing(path) as file:
+            torch.save(_builtins(joined(records, options.batch)), file)
+
+
+def _verify_archive(path: FilePath) -> None:
     """Compare a zip archive with its checksums, which torch never does, and NumPy not always."""
     if not _is_zip(path):
         return  # torch's first format, or something that its reader will refuse
@@ -50,7 +96,7 @@ def _is_misread(member: zipfile.ZipInfo) -> bool:
     return bool(is_directory) or b"PK\x01\x02" in member.comment + member.extra
 
 
-def read_npz(path: FilePath) -> dict[str, Any]:
+def _read_npz(path: FilePath) -> dict[str, Any]:
     """Numeric arrays as tensors, and others as lists."""
     name = ""
     try:
@@ -67,7 +113,7 @@ def read_npz(path: FilePath) -> dict[str, Any]:
         raise FileFormatError(f"{path}: not a readable .npz file: {cause}") from None
 
 
-def read_pt(path: FilePath, cls: Any) -> Any:
+def _read_pt(path: FilePath, cls: Any) -> Any:
     """What `torch.save` wrote, if it is tensors, builtins and the classes that `cls` declares."""
     try:
         with torch.serialization.safe_globals(list(_classes(cls, set()))):
@@ -99,15 +145,6 @@ def _classes(cls: Any, seen: set[type]) -> Iterator[Any]:
                 yield from declared.classes.values()
 
 
-def write_npz(file: BinaryIO, entries: dict[str, Entry]) -> None:
-    """Entries by dotted name."""
-    arrays = gather(entries.items(), lambda _, entry: _array(entry), "an .npz file")
-    with zipfile.ZipFile(file, "w") as archive:  # np.savez would take a key `file` for its argument
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
-
-
 def _array(entry: Entry) -> Any:
     payload = as_leaf(entry)._payload()
     try:
@@ -120,11 +157,6 @@ def _array(entry: Entry) -> Any:
     except (TypeError, ValueError):
         pass
     raise mismatch("what a NumPy array can hold", describe(entry), "Use a safetensors file")
-
-
-def write_pt(file: BinaryIO, record: Branch) -> None:
-    """Nested dicts of tensors and builtins, which `torch.load` opens without typedtd."""
-    torch.save(_builtins(record), file)
 
 
 def _builtins(entry: Entry) -> Any:

@@ -13,11 +13,13 @@ from ..._base.errors import FileFormatError, gather, mismatch, missing_extra
 from ..._base.keys import Path
 from ..._leaves import Entry, Ragged, as_leaf
 from ..._leaves.rows import renest
+from ..._record import Record
 from ..._schema import MetaSpec, RowsSpec
 from ..._typed.loose import loosened
 from ..._values import json
+from ..format import ReadOptions, TableFormat
 from ..paths import FilePath
-from ..table import CHUNK_BYTES, CHUNK_ROWS, Table
+from ..table import CHUNK_BYTES, CHUNK_ROWS, Spellings, Table, columns_of
 from .json import loosely
 
 _NATIVE = {str: "string", int: "int64", float: "float64", bool: "bool"}
@@ -40,30 +42,71 @@ def _native(hint: Any) -> str | None:
     return next((name for cls, name in _NATIVE.items() if hint in (cls, cls | None)), None)
 
 
-def read(path: FilePath, *, parquet: bool, verify: bool = True) -> Iterator[Table]:
-    """The rows, a batch at a time."""
-    pa = _pyarrow()
-    try:
-        with pa.OSFile(str(path)) as source:  # mapped pages would stay resident
-            schema, batches = _open(pa, source, parquet, verify)
-            dtypes = {key: name for field in schema for key, name in _dtypes(pa, field, ())}
-            if len(set(schema.names)) != len(schema.names):
-                raise FileFormatError(f"{path}: two of its columns have one name")
-            for batch in batches:
-                step = _rows_at_a_time(batch.num_rows, batch.nbytes)
-                for start in range(0, batch.num_rows, step):
-                    part = batch.slice(start, step)
-                    columns: dict[Path, Any] = {
-                        (field.name,): _cells(pa, field, array)
-                        for field, array in zip(schema, part.columns, strict=True)
-                    }
-                    yield Table(columns, part.num_rows, (), _decode, dtypes)
-    except json.RepeatedKey as error:
-        raise FileFormatError(f"{path}: a cell has {error}") from None
-    except (pa.ArrowException, OSError, ValueError) as error:
-        if isinstance(error, FileFormatError):
-            raise
-        raise FileFormatError(f"{path}: pyarrow cannot read it: {error}") from None
+class Arrow(TableFormat):
+    """Arrow IPC: a file, or on reading a stream too."""
+
+    def read_tables(
+        self, path: FilePath, spellings: Spellings, options: ReadOptions
+    ) -> Iterator[Table]:
+        """The rows, a batch at a time."""
+        pa = _pyarrow()
+        try:
+            with pa.OSFile(str(path)) as source:  # mapped pages would stay resident
+                schema, batches = self._open(pa, source, options.verify)
+                dtypes = {key: name for field in schema for key, name in _dtypes(pa, field, ())}
+                if len(set(schema.names)) != len(schema.names):
+                    raise FileFormatError(f"{path}: two of its columns have one name")
+                for batch in batches:
+                    step = _rows_at_a_time(batch.num_rows, batch.nbytes)
+                    for start in range(0, batch.num_rows, step):
+                        part = batch.slice(start, step)
+                        columns: dict[Path, Any] = {
+                            (field.name,): _cells(pa, field, array)
+                            for field, array in zip(schema, part.columns, strict=True)
+                        }
+                        yield Table(columns, part.num_rows, (), _decode, dtypes)
+        except json.RepeatedKey as error:
+            raise FileFormatError(f"{path}: a cell has {error}") from None
+        except (pa.ArrowException, OSError, ValueError) as error:
+            if isinstance(error, FileFormatError):
+                raise
+            raise FileFormatError(f"{path}: pyarrow cannot read it: {error}") from None
+
+    def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
+        """A batch for each record."""
+        pa = _pyarrow()
+        with contextlib.ExitStack() as stack:
+            writer = None
+            for record in records:
+                batch = _batch(pa, columns_of(record), record._batch[0])
+                if writer is None:
+                    writer = stack.enter_context(self._create(pa, file, batch.schema))
+                writer.write_batch(batch)
+
+    def _open(self, pa: Any, source: Any, verify: bool) -> tuple[Any, Any]:
+        """The Arrow schema, and the batches."""
+        if source.read_at(6, 0) != b"ARROW1":
+            source.seek(0)
+            stream = pa.ipc.open_stream(source)
+            return stream.schema, stream
+        file = pa.ipc.open_file(source)
+        return file.schema, map(file.get_batch, range(file.num_record_batches))
+
+    def _create(self, pa: Any, file: BinaryIO, schema: Any) -> Any:
+        return pa.ipc.new_file(file, schema)
+
+
+class Parquet(Arrow):
+    """Parquet, with a checksum on each page."""
+
+    def _open(self, pa: Any, source: Any, verify: bool) -> tuple[Any, Any]:
+        file = pa.parquet.ParquetFile(
+            source, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=verify
+        )
+        return file.schema_arrow, _parquet_batches(file)
+
+    def _create(self, pa: Any, file: BinaryIO, schema: Any) -> Any:
+        return pa.parquet.ParquetWriter(file, schema, write_page_checksum=True)
 
 
 def _rows_at_a_time(rows: int, size: int) -> int:
@@ -76,20 +119,6 @@ def _cells(pa: Any, field: Any, array: Any) -> Any:
     if isinstance(field.type, pa.FixedShapeTensorType) and not array.null_count:
         return array.to_numpy_ndarray().tolist()  # to_pylist() flattens each tensor
     return array.to_pylist()
-
-
-def _open(pa: Any, source: Any, parquet: bool, verify: bool) -> tuple[Any, Any]:
-    if parquet:
-        file = pa.parquet.ParquetFile(
-            source, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=verify
-        )
-        return file.schema_arrow, _parquet_batches(file)
-    if source.read_at(6, 0) != b"ARROW1":
-        source.seek(0)
-        stream = pa.ipc.open_stream(source)
-        return stream.schema, stream
-    file = pa.ipc.open_file(source)
-    return file.schema, map(file.get_batch, range(file.num_record_batches))
 
 
 def _parquet_batches(file: Any) -> Iterator[Any]:
@@ -123,22 +152,6 @@ def _decode(cells: list[Any], spec: Any) -> list[Any]:
         return cell
 
     return list(map(decode, cells))
-
-
-def write(file: BinaryIO, tables: Iterable[tuple[int, dict[str, Entry]]], *, parquet: bool) -> None:
-    """Each table is a number of rows, and entries by dotted name."""
-    pa = _pyarrow()
-    with contextlib.ExitStack() as stack:
-        writer = None
-        for count, entries in tables:
-            batch = _batch(pa, entries, count)
-            if writer is None:
-                writer = stack.enter_context(
-                    pa.parquet.ParquetWriter(file, batch.schema, write_page_checksum=True)
-                    if parquet
-                    else pa.ipc.new_file(file, batch.schema)
-                )
-            writer.write_batch(batch)
 
 
 def _batch(pa: Any, entries: dict[str, Entry], count: int) -> Any:

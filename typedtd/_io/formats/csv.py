@@ -13,25 +13,59 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ..._base.errors import FileFormatError, brief, mismatch, plural
 from ..._base.keys import Path
+from ..._base.text import open_text
+from ..._record import Record
 from ..._typed.loose import Spelled
 from ..._values import json
+from ..format import ReadOptions, TableFormat
 from ..paths import FilePath
-from ..table import CHUNK_BYTES, CHUNK_ROWS, Spellings, Table
-from ..text import open_text
+from ..table import CHUNK_BYTES, CHUNK_ROWS, Spellings, Table, columns_of, loose_columns
 from .cells import Cells, guarded, is_number, unguarded
 
 _SAMPLE = 50
 _DELIMITERS = ",;\t|"
 
 
-def read(path: FilePath, layout: Spellings) -> Iterator[Table]:
-    """The rows under the header."""
+class Csv(TableFormat):
+    """Text with a header. Its delimiter, and what its cells mean, are found on reading."""
+
+    delimiter = ","
+
+    def read_tables(
+        self, path: FilePath, spellings: Spellings, options: ReadOptions
+    ) -> Iterator[Table]:
+        """The rows under the header."""
+        return _read(path, spellings)
+
+    def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
+        """A list or a dict goes in one cell, as JSON."""
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        writer = csv.writer(text, delimiter=self.delimiter)
+        for at, record in enumerate(records):
+            columns = loose_columns(columns_of(record), record._batch[0])
+            if at == 0:
+                writer.writerow(map(guarded, columns))
+            for row in zip(*[map(_cell, column) for column in columns.values()], strict=True):
+                if len(row) > 1 and not any(row):
+                    hint = "It would read as a blank line. Use another format"
+                    raise mismatch("a value in each row", "a row that is all None", hint)
+                writer.writerow(row)
+        text.detach()
+
+
+class Tsv(Csv):
+    """The same, written with tabs."""
+
+    delimiter = "\t"
+
+
+def _read(path: FilePath, spellings: Spellings) -> Iterator[Table]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
     with open_text(path) as file:
-        header = _find_header(list(itertools.islice(file, _SAMPLE)), layout)
+        header = _find_header(list(itertools.islice(file, _SAMPLE)), spellings)
     if header is None:
         raise FileFormatError(f"{path}: it is empty, without even a header")
-    if header.is_numeric and not header.known(layout):
+    if header.is_numeric and not header.known(spellings):
         raise FileFormatError(
             f"{path}: line {header.start + 1} has numbers, not the names of columns. Add a header"
         )
@@ -68,13 +102,13 @@ class _Row(NamedTuple):
         counting = len(filled) > 1 and filled == [str(at) for at in range(len(filled))]
         return all(map(is_number, filled)) and not counting
 
-    def known(self, layout: Spellings) -> int:
+    def known(self, spellings: Spellings) -> int:
         """How many of its cells name a field."""
         names = [[unguarded(cell)] for cell in self.filled]
-        return sum(bool(layout.find(name) or layout.element(name)) for name in names)
+        return sum(bool(spellings.find(name) or spellings.element(name)) for name in names)
 
 
-def _find_header(sample: list[str], layout: Spellings) -> _Row | None:
+def _find_header(sample: list[str], spellings: Spellings) -> _Row | None:
     """The row that names the most fields, or else looks most like a header."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
     delimiters = declared[1] if declared else _DELIMITERS
@@ -87,7 +121,7 @@ def _find_header(sample: list[str], layout: Spellings) -> _Row | None:
         for row in rows:
             # With the wrong delimiter any line is one cell, and `,a` would pass for the name `a`.
             if len(row.cells) > 1 or row.start not in divisible:
-                rank = (row.known(layout), row is likely, width > 1, alike, width, -row.start)
+                rank = (row.known(spellings), row is likely, width > 1, alike, width, -row.start)
                 candidates.append((rank, row))
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
@@ -170,22 +204,7 @@ def _table(header: list[str], rows: list[list[str]], lines: list[int]) -> Table:
         column = [row[at] for row in rows]
         if name or "".join(column).strip():
             columns[(name or f"column {at + 1}",)] = column
-    return Table(columns, len(rows), lines)
-
-
-def write(file: BinaryIO, tables: Iterable[dict[str, list[Any]]], delimiter: str) -> None:
-    """Columns of JSON data. A list or a dict goes in one cell, as JSON."""
-    text = io.TextIOWrapper(file, "utf-8", newline="")
-    writer = csv.writer(text, delimiter=delimiter)
-    for at, columns in enumerate(tables):
-        if at == 0:
-            writer.writerow(map(guarded, columns))
-        for row in zip(*[map(_cell, column) for column in columns.values()], strict=True):
-            if len(row) > 1 and not any(row):
-                hint = "It would read as a blank line. Use another format"
-                raise mismatch("a value in each row", "a row that is all None", hint)
-            writer.writerow(row)
-    text.detach()
+    return Table(columns, len(rows), lines, is_text=True)
 
 
 def _cell(value: Any) -> str:

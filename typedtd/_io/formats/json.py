@@ -7,10 +7,63 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from ..._base.errors import FileFormatError, brief, mismatch
+from ..._base.text import open_text, read_text
+from ..._record import Record
 from ..._values import json
+from ..atomic import replacing
+from ..chunks import CONVERTING, Chunk, row_chunks, whole_chunk
+from ..format import Format, ReadOptions, TableFormat, WriteOptions
 from ..paths import FilePath
-from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows
-from ..text import open_text, read_text
+from ..table import CHUNK_BYTES, CHUNK_ROWS, Spellings, Table, from_rows, loose_rows
+
+
+class JsonLines(TableFormat):
+    """One object a line."""
+
+    def read_tables(
+        self, path: FilePath, spellings: Spellings, options: ReadOptions
+    ) -> Iterator[Table]:
+        """Blank lines are skipped."""
+        rows = []
+        with open_text(path) as lines:
+            for block in _blocks(lines):
+                rows = [_parsed(text, path, at) for at, text in block.items()]
+                for at, row in zip(block, rows, strict=True):
+                    if type(row) is not dict:
+                        hint = ". A list of rows belongs in a .json file" * isinstance(row, list)
+                        raise FileFormatError(
+                            f"{path}: line {at} is {brief(row)}, not an object{hint}"
+                        )
+                yield Table(from_rows(rows), len(rows), list(block))
+        if not rows:
+            raise FileFormatError(f"{path}: it is empty")
+
+    def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
+        """A nested record is an object."""
+        file.writelines(row + b"\n" for row in _spelled(records))
+
+
+class Json(Format):
+    """A list of rows, or an object of columns."""
+
+    is_flat = True
+
+    def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
+        """The whole text is parsed at once."""
+        document, spellings = _parsed(read_text(path), path, 1), Spellings(cls._schema)
+        if isinstance(document, dict):
+            yield whole_chunk(document, spellings, CONVERTING)
+        else:
+            yield from row_chunks(tables_of(document, path), spellings)
+
+    def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
+        """A list, with one row a line."""
+        with replacing(path) as file:
+            start = b"[\n"
+            for row in _spelled(record._flattened() for record in records):
+                file.write(start + row)
+                start = b",\n"
+            file.write(b"[]\n" if start == b"[\n" else b"\n]\n")
 
 
 def _parsed(text: str, path: FilePath, line: int) -> Any:
@@ -48,30 +101,25 @@ def loosely(cell: str) -> Any:
         return cell
 
 
-def read_lines(path: FilePath) -> Iterator[Table]:
-    """One object a line."""
-    with open_text(path) as file:
-        done, empty = 0, True
-        while block := file.readlines(CHUNK_BYTES // 4):
-            numbers = [at for at, text in enumerate(block, done + 1) if not text.isspace()]
-            rows = [_parsed(block[at - done - 1], path, at) for at in numbers]
-            done += len(block)
-            for at, row in zip(numbers, rows, strict=True):
-                if type(row) is not dict:
-                    hint = ". A list of rows belongs in a .json file" * isinstance(row, list)
-                    raise FileFormatError(f"{path}: line {at} is {brief(row)}, not an object{hint}")
-            if rows:
-                yield Table(from_rows(rows), len(rows), numbers)
-                empty = False
-        if empty:
-            raise FileFormatError(f"{path}: it is empty")
+def _blocks(lines: Iterable[str]) -> Iterator[dict[int, str]]:
+    """The lines that are not blank, by number, a bounded size at a time."""
+    block, size = {}, 0
+    for at, text in enumerate(lines, 1):
+        if not text.isspace():
+            block[at] = text
+            size += len(text)
+            if size > CHUNK_BYTES // 4:
+                yield block
+                block, size = {}, 0
+    if block:
+        yield block
 
 
-def read_document(path: FilePath) -> Iterator[Table] | dict[str, Any]:
-    """Tables for a list of rows; the object itself for columns."""
-    text = read_text(path)
-    document = _parsed(text, path, 1)
-    return document if isinstance(document, dict) else tables_of(document, path)
+def _spelled(records: Iterable[Record]) -> Iterator[bytes]:
+    """Each row as JSON."""
+    for record in records:
+        for row in loose_rows(record):
+            yield json.dumps(row).encode()
 
 
 def tables_of(rows: Any, path: FilePath) -> Iterator[Table]:
@@ -85,13 +133,3 @@ def tables_of(rows: Any, path: FilePath) -> Iterator[Table]:
             raise FileFormatError(f"{path}: row {at} is {brief(row)}, not an object")
     parts = [rows[start : start + CHUNK_ROWS] for start in range(0, len(rows), CHUNK_ROWS)]
     return (Table(from_rows(part), len(part)) for part in parts)
-
-
-def write(file: BinaryIO, rows: Iterable[dict[str, Any]], *, as_list: bool) -> None:
-    """One row a line, in a list or not."""
-    separator = b"[\n" if as_list else b""
-    for row in rows:
-        file.write(separator + json.dumps(row).encode() + (b"" if as_list else b"\n"))
-        separator = b",\n" if as_list else b""
-    if as_list:
-        file.write(b"[]\n" if separator == b"[\n" else b"\n]\n")

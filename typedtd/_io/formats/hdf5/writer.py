@@ -20,8 +20,9 @@ from ...._values import ValueType
 from ...atomic import replacing
 from ...doubts import check_trusted
 from ...outgoing import each_leaf, is_text, storable, to_array
-from ...paths import FilePath, check_name
+from ...paths import FilePath
 from ...recordfile.seal import check_not_open
+from .. import check_name
 from .layout import BITS, NOTE_KEY, VERSION, VERSION_KEY
 from .spilling import Spilling
 

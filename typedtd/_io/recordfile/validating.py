@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import FIRST_ROWS, Fault, ValidationError
-from .._leaves import Shape, Tree
-from .._record import Record, batch_of
-from .._schema import ValidationOptions, audit
-from .recordfile.reader import RecordFile
-from .recordfile.unpacker import Window
+from ..._base.errors import Fault, ValidationError
+from ..._leaves import Shape, Tree
+from ..._record import Record, batch_of
+from ..._schema import ValidationOptions, audit
+from ..chunks import merge_fault
+from .reader import RecordFile
+from .unpacker import Window
 
 _UNSCANNED = ValidationOptions(scanning=False)
 
@@ -70,17 +71,3 @@ def _located(fault: Fault, window: Window, batch: Shape) -> Fault:
         return (*[at + by for at, by in zip(row, corner, strict=False)], *row[len(corner) :])
 
     return dataclasses.replace(fault, rows=tuple(map(moved, fault.rows)))
-
-
-def merge_fault(found: dict[tuple[Any, ...], Fault], fault: Fault) -> None:
-    """Add a fault to those of earlier rows, counting it with any that is the same."""
-    first = found.setdefault((fault.path, fault.expected), fault)
-    if first is not fault and first.count is not None and fault.count is not None and fault.rows:
-        rows = (first.rows + fault.rows)[:FIRST_ROWS]
-        merged = dataclasses.replace(
-            first,
-            count=first.count + fault.count,
-            rows=rows,
-            lines=(first.lines + fault.lines)[:FIRST_ROWS],
-        )
-        found[fault.path, fault.expected] = merged

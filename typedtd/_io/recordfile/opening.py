@@ -1,4 +1,4 @@
-"""The ways from a record file or a directory to a record: read, mapped, or shared with the file."""
+"""The ways from a record file to a record: read, mapped, or shared with the file."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.errors import Fault, FileFormatError, ValidationError
-from .._base.torch import has_storage
-from .._leaves import Tree, as_leaf
-from .._record import R, Record, batch_of
-from .._storage.buffers import Place
-from .._storage.packed import repacked
-from .doubts import distrust, doubt
-from .incoming import adopted, as_class
-from .maps import BareMap, identity_of, map_of
-from .paths import FilePath
-from .recordfile.reader import RecordFile
-from .recordfile.safetensors import stamp_of
-from .recordfile.seal import Map, NotClosed, seals_on
-from .recordfile.writer import Packer
+from ..._base.errors import Fault, FileFormatError, ValidationError
+from ..._base.torch import has_storage
+from ..._leaves import Tree, as_leaf
+from ..._record import R, Record, batch_of
+from ..._storage.buffers import Place
+from ..._storage.packed import repacked
+from ..doubts import distrust, doubt
+from ..incoming import adopted
+from ..maps import BareMap, identity_of, map_of
+from ..paths import FilePath
+from .reader import RecordFile
+from .safetensors import stamp_of
+from .seal import Map, NotClosed, seals_on
+from .writer import Packer
 
 
 def record_of(cls: Any, tree: Tree, buffer: Tensor | None, path: FilePath) -> Any:
@@ -90,16 +90,6 @@ def read_anyway(read: Callable[[bool], R]) -> R:
     return record
 
 
-def read_directory(cls: Any, path: FilePath, **options: bool) -> Any:
-    """A tensordict directory. See `tensordict_dirs.read` for the options."""
-    from .formats import tensordict_dirs
-
-    record = as_class(cls, tensordict_dirs.read(path, **options), os.fspath(path))
-    if options.get("writable"):
-        _check_mapped(record, path)
-    return record
-
-
 def share_file(cls: Any, path: FilePath, *, verify: bool) -> tuple[Any, Map]:
     """A record whose writes reach the file, and its map. Without `verify`, the file is trusted."""
     record, mapped, takes_checksums = _shared(cls, path)
@@ -128,17 +118,17 @@ def _shared(cls: Any, path: FilePath) -> tuple[Any, Map, bool]:
         mapped = Map(path, file.identity)
         file.share(mapped.storage())
         record = whole(cls, file)
-        _check_mapped(record, path)
+        check_mapped(record, path)
     return record, mapped, file.takes_checksums
 
 
-def _check_mapped(record: Record, path: FilePath) -> None:
+def check_mapped(record: Record, path: FilePath) -> None:
     """A default or a migration has made tensors whose writes would be lost."""
     for member in record._members:
-        _check_mapped(member, path)
+        check_mapped(member, path)
     entries = [] if record._members else list(record._data.items())
     for child in [entry for _, entry in entries if isinstance(entry, Record)]:
-        _check_mapped(child, path)
+        check_mapped(child, path)
     payloads = [((key,), as_leaf(entry)._payload()) for key, entry in entries]
     hint = "The file is of an earlier version of the class; run `typedtd migrate`"
     faults = [

@@ -1,0 +1,70 @@
+"""The text in a file: UTF-8, or UTF-16 after its byte-order mark."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import webencodings
+
+from .errors import FileFormatError
+
+_BLOCK = 1 << 16
+_WIDE = "It may be UTF-32, or UTF-16 without a byte-order mark. Save it as UTF-8"
+_LEGACY = "It may be in a legacy code page, such as Windows-1252. Save it as UTF-8"
+
+
+@contextlib.contextmanager
+def open_text(path: str | os.PathLike[str]) -> Iterator[Iterator[str]]:
+    """A file's lines, with their ends as they are."""
+    with Path(path).open("rb") as file:
+        yield _decoded(file, path)
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A whole text file."""
+    with open_text(path) as lines:
+        return "".join(lines)
+
+
+def _decoded(file: BinaryIO, path: object) -> Iterator[str]:
+    try:
+        lines = _lines(file, "strict")
+        if first := next(lines, ""):
+            if "\0" in first:  # which is valid UTF-8, so the decoder has no complaint
+                raise FileFormatError(f"{path}: line 1 has a zero byte. {_WIDE}")
+            yield first
+        yield from lines
+    except UnicodeDecodeError as error:
+        file.seek(0)
+        line = next(
+            (at for at, text in enumerate(_lines(file, "replace"), 1) if "\ufffd" in text), 1
+        )
+        name, byte = error.encoding.upper(), error.object[error.start]
+        hint = _WIDE if b"\0" in error.object else _LEGACY
+        raise FileFormatError(
+            f"{path}: line {line} is not {name} (it has the byte {byte:#04x}). "
+            + (hint if name == "UTF-8" else "Save it as UTF-8")
+        ) from None
+
+
+def _lines(file: BinaryIO, errors: str) -> Iterator[str]:
+    blocks = iter(functools.partial(file.read, _BLOCK), b"")
+    return _split(webencodings.iter_decode(blocks, webencodings.UTF8, errors=errors)[0])
+
+
+def _split(pieces: Iterable[str]) -> Iterator[str]:
+    """Lines end in LF, CRLF or CR, whereas `str.splitlines` knows eight more ends."""
+    waiting: list[str] = []
+    for piece in pieces:
+        waiting.append(piece)
+        if "\n" in piece or "\r" in piece:
+            *lines, last = io.StringIO("".join(waiting), newline="")
+            waiting = [last]  # which may go on, if only from CR to LF
+            yield from lines
+    yield from io.StringIO("".join(waiting), newline="")

@@ -1,0 +1,188 @@
+"""What a file format has to do, and what it gets for that."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+import torch
+
+from .._base.errors import Fault, ValidationError, plural
+from .._leaves import Branch, Shape
+from .._record import Record, cat
+from .._storage.packed import checked_layout
+from .atomic import replacing
+from .chunks import Chunk, row_chunks
+from .paths import FilePath
+from .table import Spellings, Table
+
+if TYPE_CHECKING:
+    from .source import Source
+
+Data = dict[str, Any]
+Progress = Callable[..., Any]
+"""Opens a bar that has `update`: of fractions of a given total, or else of a count of rows."""
+
+
+class ReadOptions(NamedTuple):
+    """As in `load`."""
+
+    verify: bool = True
+    mmap: bool = False
+    allow_pickle: bool = False
+
+
+class WriteOptions(NamedTuple):
+    """As in `save`."""
+
+    layout: Any = "fields"
+    batch: Shape | None = None
+    """What the records make up together, if that is known."""
+    blank: bool = False
+    """Whether every tensor is all zeros, which need not be written."""
+
+
+class Description(NamedTuple):
+    """What `typedtd inspect` shows of one file."""
+
+    path: FilePath
+    facts: dict[str, str]
+    fields: Branch | None = None
+
+
+class Format(abc.ABC):
+    """A way to store records. `read` and `write` are enough for `save`, `load` and every command.
+
+    The other methods work through those two. A format overrides the ones that it can do better.
+    """
+
+    is_flat = False
+    """Whether it has just one batch dimension."""
+    verifies_later = False
+    """Whether a map that was loaded unverified is verified before it is saved."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abc.abstractmethod
+    def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
+        """The file, arranged as a class wants it: at least one chunk, unless it has no fields."""
+
+    @abc.abstractmethod
+    def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
+        """Write one or more records of consecutive rows. The old file survives any failure."""
+
+    # What a header tells
+
+    def detect(self, path: FilePath) -> bool:
+        """Whether the contents are of this format. One that has suffixes is told by those."""
+        return False
+
+    def stored_schema(self, path: FilePath) -> Data | None:
+        """The schema that the file was saved with."""
+        return None
+
+    def stored_batch(self, path: FilePath) -> Shape | None:
+        """The batch size of the whole file."""
+        return None
+
+    # Whole files
+
+    def infer_schema(self, path: FilePath, verify: bool = True) -> Data:
+        """A schema that fits the file's values."""
+        from .inference import infer_schema
+
+        chunks = self.read(path, Record._classes.plain, ReadOptions(verify))
+        return infer_schema([(path, chunks)])
+
+    def open(
+        self, path: FilePath, cls: Any, *, converting: bool = False, verify: bool = True
+    ) -> Source:
+        """The file as records of a class. A plain class gives way to the file's own schema."""
+        from .._contract import build_class
+        from .source import Source
+
+        if cls._schema is None:
+            cls = build_class(self.stored_schema(path) or self.infer_schema(path, verify))
+            converting = True
+        batch = self.stored_batch(path)
+        return Source(self.read(path, cls, ReadOptions(verify)), cls, batch, converting)
+
+    def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
+        """The file as one record, whose writes never reach it."""
+        try:
+            records = list(self.open(path, cls, verify=options.verify).records(scan=False))
+        except ValidationError as error:
+            raise ValidationError(error.errors, f"{path} as {cls.__name__}") from None
+        record: Record = records[0] if len(records) == 1 else cat(records)
+        return record if cls._schema else record._copy(plain=True)
+
+    def share(self, path: FilePath, cls: Any, options: ReadOptions) -> tuple[Record, Any] | None:
+        """A record whose writes reach the file, and any map to close. None if there is no such."""
+        return None
+
+    def save(self, path: FilePath, record: Record, options: WriteOptions) -> None:
+        """Write one record, of any storage and on any device."""
+        if checked_layout(options.layout) == "rows":
+            raise ValueError(f"a {self.name} file has no packed rows; name it .safetensors")
+        record._check_deeply()
+        dense = record._densified(torch.strided)._aliased(lambda tensor: tensor.detach().cpu())
+        self.write(path, [dense], options._replace(batch=record._batch))
+
+    def validate(self, path: FilePath, cls: Any, progress: Progress) -> tuple[list[Fault], str]:
+        """Every way in which the file does not fit a class, and what was checked."""
+        source = self.open(path, cls)
+        try:
+            with progress() as bar:
+                for _ in source.records(scan=True, advance=bar.update):
+                    pass
+        except ValidationError as error:
+            return error.errors, ""
+        return [], plural(source.rows, "row")
+
+    def describe(self, path: FilePath) -> Iterator[Description]:
+        """The file, and any others that it is made of."""
+        source = self.open(path, Record._classes.plain)
+        records = source.records(scan=False)
+        first = next(records)
+        is_whole = not sum(1 for _ in records)
+        facts = {"format": self.name, "size": plural(source.rows, "row")}
+        if not is_whole:
+            facts["shapes"] = f"of the first {plural(first._batch[0], 'row')}"
+        yield Description(path, facts, first)
+
+
+class TableFormat(Format):
+    """A format of rows and columns, which is read and written a bounded part at a time."""
+
+    is_flat = True
+
+    @abc.abstractmethod
+    def read_tables(
+        self, path: FilePath, spellings: Spellings, options: ReadOptions
+    ) -> Iterator[Table]:
+        """The columns of consecutive rows. `spellings` tells which names stand for fields."""
+
+    @abc.abstractmethod
+    def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
+        """Write records of one batch dimension. `table.columns_of` gives their columns."""
+
+    def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
+        """A chunk for each table."""
+        spellings = Spellings(cls._schema)
+        return row_chunks(self.read_tables(path, spellings, options), spellings)
+
+    def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
+        """Write each record's rows as it comes."""
+        with replacing(path) as file:
+            self.write_rows(file, (record._flattened() for record in records))
+
+
+def joined(records: Iterable[Record], batch: Shape | None) -> Record:
+    """Consecutive rows as one record, for a format that is written whole."""
+    parts = list(records)
+    if len(parts) == 1:
+        return parts[0]
+    record = cat([part._flattened() for part in parts])
+    return record if batch is None else record._reshaped((batch,))
