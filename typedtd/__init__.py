@@ -15,7 +15,9 @@ _HOMES = {
 
 # mypy imports this package on its way to the plugin, and must not wait for torch.
 if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
+    from ._api.casts import is_bool, is_floating, is_inexact, is_integer
     from ._api.collection import TensorCollection, TensorDict
+    from ._api.composites import LazyStackedTensorDict
     from ._api.deriving import derive
     from ._api.display import get_printoptions, set_printoptions
     from ._api.features import PackLayout
@@ -41,7 +43,9 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         memmap,
         merge_tensordicts,
         pad,
+        pad_sequence,
         save,
+        unpad_sequence,
     )
     from ._api.store_class import TensorDictStore
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
@@ -75,9 +79,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
     )
     from ._leaves import restore as _restore  # noqa: F401 (pickles name it)
     from ._record import cat, stack
-    from ._record.casts import is_bool, is_floating, is_inexact, is_integer
     from ._record.joins import lazy_stack, maybe_dense_stack
-    from ._record.padding import pad_sequence, unpad_sequence
     from ._schema import (
         FieldInfo,
         Finite,
@@ -89,7 +91,6 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         migration,
         validator,
     )
-    from ._storage.lazy.record import LazyStackedTensorDict
     from .testing import assert_close
 
     TensorDictBase = TensorCollection

@@ -1,6 +1,8 @@
 """Types for annotating code that handles records. Generated stubs use them too."""
 
+from ._api.collection import Extremes
 from ._api.indexing import At, RowIndex
+from ._api.pieces import Shards
 from ._base.dtypes import Family
 from ._distributed.transfers import Work
 from ._io.datasets.reading import Dataset
@@ -9,9 +11,8 @@ from ._io.maps import FilePath
 from ._leaves.ragged import RaggedField
 from ._leaves.rows import NestedList
 from ._record import BatchSize, Device
-from ._record.casts import CastFilter
-from ._record.pieces import Shards
-from ._record.reducing import Dim, Extremes
+from ._record.casting import CastFilter
+from ._record.reducing import Dim
 from ._storage.packed import Layout
 
 __all__ = [

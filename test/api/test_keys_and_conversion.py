@@ -23,7 +23,7 @@ from typedtd import (
     UnbatchedTensor,
     is_non_tensor,
 )
-from typedtd._api.devices import Arriving
+from typedtd._storage.views import Arriving
 
 
 def values(record):

@@ -1,14 +1,15 @@
 """The public record classes, their methods and their functions."""
 
 from .._record import Record
-from .._record.record import Classes
-from .._storage.jagged import Jagged
-from .._storage.lazy.record import LazyStackedTensorDict
-from . import (
-    collection,  # noqa: F401 # isort: split
-    torch_functions,  # noqa: F401 (it registers itself)
-)
-from .collection import TensorDict
+from . import torch_functions  # noqa: F401 (it registers itself)
+from .collection import TensorCollection, TensorDict
+from .composites import Jagged, LazyStackedTensorDict
+from .params import TensorDictParams
 from .typed import TypedTensorDict
 
-Record._classes = Classes(TensorDict, TypedTensorDict, LazyStackedTensorDict, Jagged)
+Record._classes.collection = TensorCollection
+Record._classes.plain = TensorDict
+Record._classes.typed = TypedTensorDict
+Record._classes.lazy = LazyStackedTensorDict
+Record._classes.jagged = Jagged
+Record._classes.params = TensorDictParams

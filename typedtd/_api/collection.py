@@ -1,75 +1,983 @@
-"""The public record classes, put together from the families of methods."""
+"""The public record classes, and the methods whose results are plain records.
+
+Every other family of methods has a module of its own. These are here as they name `TensorDict`,
+which inherits them.
+"""
 
 from __future__ import annotations
 
+import builtins
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 import torch
+from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._base.errors import ValidationError
+from .._base.keys import NestedKey, nest, to_path
 from .._base.torch import default_collate_fn_map, higher_order_name
 from .._distributed import transport
-from .._record import BatchSize, Device, Record, entries_of, pytree, shared_start, stack, to_batch
-from .._record.applying import Applying
-from .._record.casts import Casts
-from .._record.masking import Masking
-from .._record.padding import Padding
-from .._record.reorder import Reordering
-from .._schema import audit
-from .arithmetic import Arithmetic
-from .copying import Conversion
+from .._leaves import (
+    as_leaf,
+    run,
+)
+from .._record import (
+    REMOVE,
+    BatchSize,
+    Device,
+    Record,
+    entries_of,
+    pytree,
+    shared_start,
+    stack,
+    to_batch,
+)
+from .._record.pointwise import Function
+from .._record.reducing import Dim, KeyTransform
+from .._record.state import holds_values
+from .applying import ApplyMethods
+from .arithmetic import ArithmeticMethods, ElementaryMethods
+from .casts import CastMethods
+from .conversion import ExportMethods, ImportMethods
+from .copying import CopyMethods, CreationMethods, filled_from
 from .datasets import Datasets
-from .devices import Devices
-from .display import Display
+from .devices import DeviceMethods
+from .display import DisplayMethods
 from .distributed import Distributed
-from .elementary import Elementary
-from .exporting import Exporting
-from .features import Packing
-from .importing import Importing
-from .indexing import Indexing
+from .features import FeatureMethods
+from .indexing import IndexMethods, MaskMethods
 from .interop import Interop
-from .memory import Memory
-from .modules import Modules
-from .naming import Naming
-from .operators import Operators
-from .pickling import Pickling
-from .properties import Properties
-from .reductions import Reductions
+from .keys import RekeyingMethods
+from .memory import MemoryMethods
+from .modules import give_to, of_module, of_modules
+from .operators import OperatorMethods
+from .padding import Fills, MaskKey, PadMethods, padded, unpadded
+from .pickling import PickleMethods
+from .properties import PropertyMethods
+from .shapes import ReorderMethods, ShapeMethods
 from .stores import Stores
-from .workers import Parallel
+from .traits import LockMethods, NameMethods
+from .workers import WorkerMethods
+
+if TYPE_CHECKING:
+    from .params import TensorDictParams
+
 
 TORCH_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
+_Into = TypeVar("_Into", bound="TensorCollection")
+_Operand: TypeAlias = Record | Tensor | complex
+
+
+class RestructuringMethods(Record):
+    """The methods that change a record's structure, and so give a plain one."""
+
+    __slots__ = ()
+
+    def select(
+        self,
+        *keys: NestedKey,
+        inplace: bool = False,
+        strict: bool = True,
+        as_tensordict: bool = True,
+    ) -> TensorDict:
+        """A plain record of these keys alone, around the same tensors.
+
+        Args:
+            keys: The keys.
+            inplace: Remove the others from this record instead.
+            strict: Raise `KeyError` for a key that is not there.
+            as_tensordict: If false, keep the class, which refuses unless the others are optional.
+        """
+        if as_tensordict and not inplace:
+            return self._kept(keys, True, strict)  # type: ignore[no-any-return]
+        paths = [to_path(key) for key in keys]
+        for path in paths if strict else ():
+            self._owner(path)
+        others = self._others([path for path in paths if self._has_anywhere(path)])
+        if inplace:
+            return self._without(others, True)  # type: ignore[no-any-return]
+        return self._replaced(nest([(path, REMOVE) for path in others]))  # type: ignore[return-value]
+
+    def exclude(self, *keys: NestedKey, inplace: bool = False) -> TensorDict:
+        """A plain record without these keys, around the same tensors.
+
+        A plain record ignores keys that are not there; a typed one raises for undeclared ones.
+        """
+        if not inplace:
+            return self._kept(keys, False, True)  # type: ignore[no-any-return]
+        paths = [to_path(key) for key in keys]
+        for path in paths:
+            if self._is_declared(path):
+                self._owner(path)
+        return self._without(paths, inplace)  # type: ignore[no-any-return]
+
+    def flatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
+        """A plain record without nested ones, whose keys are the joined paths."""
+        record = self._flat(separator)
+        return self._receive(record, True) if inplace else record  # type: ignore[return-value]
+
+    def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
+        """A plain record in which keys that hold the separator are nested keys."""
+        record = self._unflat(separator)
+        return self._receive(record, True) if inplace else record  # type: ignore[return-value]
+
+    def rename_keys(self, mapping: Mapping[Any, NestedKey], *, strict: bool = True) -> TensorDict:
+        """A plain record with entries under other keys. `strict` wants each old one there."""
+        moves = {self._stored_path(to_path(old)): to_path(key) for old, key in mapping.items()}
+        moves = {old: path for old, path in moves.items() if strict or self._has(old)}
+        record: TensorDict = self._copy(plain=True)
+        run(record._moves(moves, overwriting=False))
+        return record
+
+    def split_keys(
+        self, *key_sets: Sequence[NestedKey], inplace: bool = False, strict: bool = True
+    ) -> tuple[TensorDict, ...]:
+        """A plain record for each set of keys, and last the rest; with `inplace`, this record."""
+        parts = [RestructuringMethods.select(self, *keys, strict=strict) for keys in key_sets]
+        paths = [path for keys in key_sets for path in map(to_path, keys) if self._has(path)]
+        return (*parts, self._without(self._with_emptied(paths), inplace))
+
+    def separates(self, *keys: NestedKey, strict: bool = True) -> TensorDict:
+        """Remove these keys, and return them as a plain record."""
+        return RestructuringMethods.split_keys(self, keys, inplace=True, strict=strict)[0]
+
+    def union(self, *others: TensorCollection) -> TensorDict:
+        """A plain record of the entries of all. Those under one key must be equal."""
+        record: TensorDict = self._dense()._copy(plain=True)
+        for other in others:
+            record._unite(other)
+        return record
+
+    def filter_non_tensor_data(self) -> TensorDict:
+        """A plain record of the tensors alone."""
+        return self._without([p for p, e in self._walk() if not holds_values(e)], False)  # type: ignore[no-any-return]
+
+    @overload
+    def to_padded_tensor(
+        self,
+        padding: Fills = 0.0,
+        mask_key: MaskKey | None = None,
+        *,
+        length: int | None = None,
+        into: None = None,
+    ) -> TensorDict: ...
+    @overload
+    def to_padded_tensor(
+        self,
+        padding: Fills = 0.0,
+        mask_key: MaskKey | None = None,
+        *,
+        length: int | None = None,
+        into: type[_Into],
+    ) -> _Into: ...
+    def to_padded_tensor(
+        self,
+        padding: Fills = 0.0,
+        mask_key: MaskKey | None = None,
+        *,
+        length: int | None = None,
+        into: Any = None,
+    ) -> Any:
+        """A record in which ragged fields, or a ragged batch dimension, are padded to the longest.
+
+        Args:
+            padding: What fills the rest; or a mapping of that by key, for fields other than 0.
+            mask_key: Where to put a mask of the places that hold values. If the fields' lengths
+                differ, a mapping from a field's key to the key of its mask.
+            length: Pad to this instead. A longer row is an error.
+            into: The class of the result, if not a plain record.
+        """
+        return padded(self._fetch(), padding, mask_key, length, into)
+
+    @overload
+    def unpad(self, mask_key: NestedKey, *keys: NestedKey, into: None = None) -> TensorDict: ...
+    @overload
+    def unpad(self, mask_key: NestedKey, *keys: NestedKey, into: type[_Into]) -> _Into: ...
+    def unpad(self, mask_key: NestedKey, *keys: NestedKey, into: Any = None) -> Any:
+        """The inverse of `to_padded_tensor`: keep what a mask marks, and drop the mask.
+
+        A mask of the batch's shape makes the last batch dimension ragged. One with a dimension more
+        makes fields ragged: those of `keys`, along their first axis, or those that `into` declares.
+        """
+        return unpadded(self._fetch(), mask_key, keys, into)
+
+    def to_tensordict(self) -> TensorDict:
+        """A copy of every tensor, in plain records."""
+        return self._densified(torch.strided)._map(torch.clone)._copy(plain=True)  # type: ignore[no-any-return]
+
+    def new_tensor(
+        self,
+        data: Any,
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> TensorDict:
+        """A plain record with a copy of `data` in place of each tensor, in that tensor's dtype.
+
+        Given a record, it copies that one, with the dtypes of this one's tensors at the same keys.
+        """
+        return filled_from(self, data, dtype, device, requires_grad)  # type: ignore[no-any-return]
+
+    def empty(
+        self,
+        recurse: bool = False,
+        *,
+        batch_size: BatchSize | None = None,
+        device: Device | EllipsisType | None = ...,
+        names: Sequence[str | None] | EllipsisType | None = ...,
+    ) -> TensorDict:
+        """A plain record with no entries; with `recurse`, with empty nested records."""
+        batch = self._batch if batch_size is None else to_batch(batch_size)
+        children = {
+            key: RestructuringMethods.empty(
+                entry, True, batch_size=batch + entry._batch[len(self._batch) :]
+            )
+            for key, entry in (self._data.items() if recurse else ())
+            if isinstance(entry, RestructuringMethods)
+        }
+        if names is ...:
+            names = self._names if len(batch) == len(self._batch) else None
+        return self._classes.plain(  # type: ignore[no-any-return]
+            children, batch, self._device if device is ... else device, names
+        )
+
+    def data_ptr(self, *, storage: bool = False) -> TensorDict:
+        """A plain record of the address of each tensor's first element, or of its storage."""
+        found = {path: as_leaf(entry)._payload() for path, entry in self._walk()}
+        return self._classes.plain(  # type: ignore[no-any-return]
+            {
+                path: (tensor.untyped_storage() if storage else tensor).data_ptr()
+                for path, tensor in found.items()
+                if tensor is not None
+            }
+        )
+
+    @property
+    def grad(self) -> TensorDict | None:
+        """A plain record of the gradients that there are; None if there are none."""
+        return self._with_tensors([t.grad if t.requires_grad else None for t in self._tensors()])
+
+    @overload
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: Literal[True],
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> TensorDictParams: ...
+    @overload
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: bool = False,
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> Self: ...
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        as_module: bool = False,
+        lock: bool = False,
+        use_state_dict: bool = False,
+        filter_empty: bool = True,
+    ) -> Any:
+        """A record of a module's own parameters and buffers. A typed class checks them.
+
+        Args:
+            module: The module.
+            as_module: Give a `TensorDictParams`.
+            lock: Call `lock_()`.
+            use_state_dict: Take what `state_dict()` gives, which is detached and runs its hooks.
+            filter_empty: Leave out the submodules that hold no tensor.
+        """
+        return of_module(cls, module, as_module, lock, use_state_dict, filter_empty)
+
+    @overload
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: Literal[True],
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> TensorDictParams: ...
+    @overload
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> Self: ...
+    @classmethod
+    def from_modules(
+        cls,
+        *modules: nn.Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> Any:
+        """`from_module` of each, stacked for `vmap`: new parameters, with one row per module.
+
+        Args:
+            modules: Modules of one architecture.
+            as_module: Give a `TensorDictParams`.
+            lock: Call `lock_()`.
+            use_state_dict: As for `from_module`.
+            lazy_stack: Keep the modules' own parameters, so that gradients reach those.
+            expand_identical: Expand, and do not copy, a tensor that all the modules share.
+        """
+        return of_modules(
+            cls, modules, as_module, lock, use_state_dict, lazy_stack, expand_identical
+        )
+
+    def to_module(
+        self,
+        module: nn.Module,
+        *,
+        inplace: bool | None = None,
+        return_swap: bool = True,
+        swap_dest: TensorCollection | None = None,
+        use_state_dict: bool = False,
+        non_blocking: bool = False,
+        preserve_module_state: bool = True,
+    ) -> TensorDict:
+        """Give a module these tensors, all or none, and return a record of those that it had.
+
+        In a `with` statement, the module gets its own back at the end.
+
+        Args:
+            module: The module. It keeps the tensors that this record has no key for, but a key
+                for one of several tied tensors stands for all of them.
+            inplace: Copy the values into the module's tensors. No gradient reaches this record.
+            return_swap: If false, return an empty record, which `with` does not take.
+            swap_dest: A record to put the old tensors in, and return.
+            use_state_dict: Go through `load_state_dict()`, which runs its hooks.
+            non_blocking: Do not wait for the copies of `inplace`.
+            preserve_module_state: Make a parameter of a tensor that takes a parameter's place
+                and has no gradient of its own, so that the module can still be trained.
+        """
+        return give_to(  # type: ignore[no-any-return]
+            self,
+            module,
+            inplace,
+            return_swap,
+            swap_dest,
+            use_state_dict,
+            non_blocking,
+            preserve_module_state,
+        )
+
+    def _with_tensors(self, tensors: Any) -> TensorDict | None:
+        """A plain record with these in place of `_tensors()`, without keys for None; or None."""
+        if all([tensor is None for tensor in tensors]):
+            return None
+        pairs = zip(self._tensors(), tensors, strict=True)
+        given, gap = {id(old): tensor for old, tensor in pairs}, torch.empty(0)
+        record: TensorDict = self._copy(plain=True)._map(
+            lambda t: gap if given[id(t)] is None else given[id(t)]
+        )
+        record._drop(lambda entry: as_leaf(entry)._payload() is gap)
+        return record
+
+
+class ComparisonMethods(Record):
+    """Each gives a plain record of booleans."""
+
+    __slots__ = ()
+
+    def _tested(self, fn: Function, *operands: Any, **options: Any) -> TensorDict:
+        """A plain record of `fn(tensor, *operands, **options)`."""
+        return self._widened(operands)._combine(fn, operands, options, True)  # type: ignore[no-any-return]
+
+    def _compared(self, fn: Function, other: object) -> TensorDict:
+        if isinstance(other, Mapping):
+            other = self._infer(other, self._batch)
+        if not isinstance(other, (Record, Tensor, int, float, complex)):
+            return NotImplemented  # type: ignore[no-any-return]
+        return self._tested(fn, other)
+
+    def __eq__(self, other: object) -> TensorDict:  # type: ignore[override]
+        return self._compared(operator.eq, other)
+
+    def __ne__(self, other: object) -> TensorDict:  # type: ignore[override]
+        return self._compared(operator.ne, other)
+
+    def __lt__(self, other: _Operand) -> TensorDict:
+        return self._tested(operator.lt, other)
+
+    def __le__(self, other: _Operand) -> TensorDict:
+        return self._tested(operator.le, other)
+
+    def __gt__(self, other: _Operand) -> TensorDict:
+        return self._tested(operator.gt, other)
+
+    def __ge__(self, other: _Operand) -> TensorDict:
+        return self._tested(operator.ge, other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def isfinite(self) -> TensorDict:
+        """Whether each element is finite."""
+        return self._tested(torch.isfinite)
+
+    def isnan(self) -> TensorDict:
+        """Whether each element is NaN."""
+        return self._tested(torch.isnan)
+
+    def isneginf(self) -> TensorDict:
+        """Whether each element is negative infinity."""
+        return self._tested(torch.isneginf)
+
+    def isposinf(self) -> TensorDict:
+        """Whether each element is positive infinity."""
+        return self._tested(torch.isposinf)
+
+    def isreal(self) -> TensorDict:
+        """Whether each element is real."""
+        return self._tested(torch.isreal)
+
+
+class ReductionMethods(Record):
+    """Each gives a plain record, or with `reduce=True` one tensor for all fields together.
+
+    `dim` is None for every element, one or more batch dimensions, or "feature" for all those after
+    the batch. `key_transform` renames each key of the result, at every depth.
+    """
+
+    __slots__ = ()
+
+    @overload
+    def sum(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[True],
+    ) -> Tensor: ...
+    @overload
+    def sum(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[False] | None = None,
+        key_transform: KeyTransform = None,
+    ) -> TensorDict: ...
+    def sum(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+    ) -> Any:
+        """The sum."""
+        return self._reduction(_in(dtype, Tensor.sum), dim, keepdim, reduce, key_transform)
+
+    @overload
+    def nansum(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[True],
+    ) -> Tensor: ...
+    @overload
+    def nansum(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[False] | None = None,
+        key_transform: KeyTransform = None,
+    ) -> TensorDict: ...
+    def nansum(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+    ) -> Any:
+        """The sum, with NaN as zero."""
+        return self._reduction(_in(dtype, Tensor.nansum), dim, keepdim, reduce, key_transform)
+
+    @overload
+    def prod(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[True],
+    ) -> Tensor: ...
+    @overload
+    def prod(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[False] | None = None,
+        key_transform: KeyTransform = None,
+    ) -> TensorDict: ...
+    def prod(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+    ) -> Any:
+        """The product."""
+        return self._reduction(_in(dtype, Tensor.prod), dim, keepdim, reduce, key_transform)
+
+    @overload
+    def mean(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[True],
+    ) -> Tensor: ...
+    @overload
+    def mean(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[False] | None = None,
+        key_transform: KeyTransform = None,
+    ) -> TensorDict: ...
+    def mean(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+    ) -> Any:
+        """The mean."""
+        return self._reduction(_in(dtype, Tensor.mean), dim, keepdim, reduce, key_transform)
+
+    @overload
+    def nanmean(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[True],
+    ) -> Tensor: ...
+    @overload
+    def nanmean(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: Literal[False] | None = None,
+        key_transform: KeyTransform = None,
+    ) -> TensorDict: ...
+    def nanmean(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+    ) -> Any:
+        """The mean of what is not NaN."""
+        return self._reduction(_in(dtype, Tensor.nanmean), dim, keepdim, reduce, key_transform)
+
+    @overload
+    def std(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 1,
+        reduce: Literal[True],
+    ) -> Tensor: ...
+    @overload
+    def std(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 1,
+        reduce: Literal[False] | None = None,
+        key_transform: KeyTransform = None,
+    ) -> TensorDict: ...
+    def std(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 1,
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+    ) -> Any:
+        """The standard deviation."""
+        return self._reduction(
+            _corrected(correction, torch.std), dim, keepdim, reduce, key_transform
+        )
+
+    @overload
+    def var(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 1,
+        reduce: Literal[True],
+    ) -> Tensor: ...
+    @overload
+    def var(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 1,
+        reduce: Literal[False] | None = None,
+        key_transform: KeyTransform = None,
+    ) -> TensorDict: ...
+    def var(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        correction: float = 1,
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+    ) -> Any:
+        """The variance."""
+        return self._reduction(
+            _corrected(correction, torch.var), dim, keepdim, reduce, key_transform
+        )
+
+    @overload
+    def quantile(
+        self,
+        q: float | Tensor,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        interpolation: str = "linear",
+        reduce: Literal[True],
+    ) -> Tensor: ...
+    @overload
+    def quantile(
+        self,
+        q: float | Tensor,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        interpolation: str = "linear",
+        reduce: Literal[False] | None = None,
+        key_transform: KeyTransform = None,
+    ) -> TensorDict: ...
+    def quantile(
+        self,
+        q: float | Tensor,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        interpolation: str = "linear",
+        reduce: bool | None = None,
+        key_transform: KeyTransform = None,
+    ) -> Any:
+        """A quantile. Several, as a tensor `q`, lie along a new first dimension."""
+
+        def quantile(tensor: Tensor, *where: Any) -> Tensor:
+            at = q.to(tensor) if isinstance(q, Tensor) else q
+            return torch.quantile(tensor, at, *where, interpolation=interpolation)
+
+        lead = tuple(q.shape) if isinstance(q, Tensor) else ()
+        return self._reduction(quantile, dim, keepdim, reduce, key_transform, lead)
+
+    @overload
+    def amax(self, dim: Dim = None, keepdim: bool = False, *, reduce: Literal[True]) -> Tensor: ...
+    @overload
+    def amax(
+        self, dim: Dim = None, keepdim: bool = False, *, reduce: Literal[False] | None = None
+    ) -> TensorDict: ...
+    def amax(self, dim: Dim = None, keepdim: bool = False, *, reduce: bool | None = None) -> Any:
+        """The greatest value."""
+        return self._reduction(torch.amax, dim, keepdim, reduce)
+
+    @overload
+    def amin(self, dim: Dim = None, keepdim: bool = False, *, reduce: Literal[True]) -> Tensor: ...
+    @overload
+    def amin(
+        self, dim: Dim = None, keepdim: bool = False, *, reduce: Literal[False] | None = None
+    ) -> TensorDict: ...
+    def amin(self, dim: Dim = None, keepdim: bool = False, *, reduce: bool | None = None) -> Any:
+        """The least value."""
+        return self._reduction(torch.amin, dim, keepdim, reduce)
+
+    @overload
+    def max(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        reduce: Literal[True],
+        return_indices: bool = True,
+    ) -> Any: ...
+    @overload
+    def max(
+        self, dim: None = None, keepdim: bool = False, *, reduce: Literal[False] | None = None
+    ) -> TensorDict: ...
+    @overload
+    def max(
+        self,
+        dim: Dim,
+        keepdim: bool = False,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[False],
+    ) -> TensorDict: ...
+    @overload
+    def max(
+        self,
+        dim: int | Literal["feature"],
+        keepdim: bool = False,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[True] = True,
+    ) -> Extremes: ...
+    def max(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        reduce: bool | None = None,
+        return_indices: bool = True,
+    ) -> Any:
+        """The greatest value; along a dimension, with its index."""
+        return self._extreme(torch.max, dim, keepdim, reduce, return_indices)
+
+    @overload
+    def cummax(self, dim: int, *, reduce: Literal[True], return_indices: bool = True) -> Any: ...
+    @overload
+    def cummax(
+        self, dim: int, *, reduce: Literal[False] | None = None, return_indices: Literal[False]
+    ) -> TensorDict: ...
+    @overload
+    def cummax(
+        self,
+        dim: int,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[True] = True,
+    ) -> Extremes: ...
+    def cummax(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Any:
+        """The greatest value so far along a batch dimension, with its index."""
+        return self._running(torch.cummax, dim, reduce, return_indices)
+
+    @overload
+    def min(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        reduce: Literal[True],
+        return_indices: bool = True,
+    ) -> Any: ...
+    @overload
+    def min(
+        self, dim: None = None, keepdim: bool = False, *, reduce: Literal[False] | None = None
+    ) -> TensorDict: ...
+    @overload
+    def min(
+        self,
+        dim: Dim,
+        keepdim: bool = False,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[False],
+    ) -> TensorDict: ...
+    @overload
+    def min(
+        self,
+        dim: int | Literal["feature"],
+        keepdim: bool = False,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[True] = True,
+    ) -> Extremes: ...
+    def min(
+        self,
+        dim: Dim = None,
+        keepdim: bool = False,
+        *,
+        reduce: bool | None = None,
+        return_indices: bool = True,
+    ) -> Any:
+        """The least value; along a dimension, with its index."""
+        return self._extreme(torch.min, dim, keepdim, reduce, return_indices)
+
+    @overload
+    def cummin(self, dim: int, *, reduce: Literal[True], return_indices: bool = True) -> Any: ...
+    @overload
+    def cummin(
+        self, dim: int, *, reduce: Literal[False] | None = None, return_indices: Literal[False]
+    ) -> TensorDict: ...
+    @overload
+    def cummin(
+        self,
+        dim: int,
+        *,
+        reduce: Literal[False] | None = None,
+        return_indices: Literal[True] = True,
+    ) -> Extremes: ...
+    def cummin(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Any:
+        """The least value so far along a batch dimension, with its index."""
+        return self._running(torch.cummin, dim, reduce, return_indices)
+
+    @overload
+    def all(self, dim: None = None) -> bool: ...
+    @overload
+    def all(self, dim: int) -> TensorDict: ...
+    def all(self, dim: int | None = None) -> Any:
+        """Whether every element of every tensor is true, as after `a == b`, or along `dim`."""
+        if dim is None:
+            return builtins.all(tensor.all() for tensor in self._tensors())
+        return self._reduction(torch.all, dim)
+
+    @overload
+    def any(self, dim: None = None) -> bool: ...
+    @overload
+    def any(self, dim: int) -> TensorDict: ...
+    def any(self, dim: int | None = None) -> Any:
+        """Whether any element of any tensor is true, or along `dim`."""
+        if dim is None:
+            return builtins.any(tensor.any() for tensor in self._tensors())
+        return self._reduction(torch.any, dim)
+
+    def norm(
+        self, *, dtype: torch.dtype | None = None, key_transform: KeyTransform = None
+    ) -> TensorDict:
+        """The Euclidean norm of each tensor."""
+        norm = partial(torch.linalg.vector_norm, dtype=dtype)
+        return self._reduction(norm, None, key_transform=key_transform)  # type: ignore[no-any-return]
+
+    def logsumexp(self, dim: Dim = None, keepdim: bool = False) -> TensorDict:
+        """The log of the sum of exponentials, by default over the batch dimensions."""
+        dim = range(len(self._batch)) if dim is None else dim
+        return self._reduction(_logsumexp, dim, keepdim)  # type: ignore[no-any-return]
+
+    def softmax(self, dim: int, dtype: torch.dtype | None = None) -> Self:
+        """The softmax of each tensor along a batch dimension."""
+        return self._along(partial(torch.softmax, dim=self._dim(dim), dtype=dtype), False)  # type: ignore[no-any-return]
+
+    def _extreme(self, fn: Any, dim: Any, keepdim: bool, reduce: Any, return_indices: bool) -> Any:
+        if dim is None:
+            whole = torch.amax if fn is torch.max else torch.amin
+            return self._reduction(whole, dim, keepdim, reduce)
+        if reduce and return_indices:
+            return self._reduction(fn, dim, keepdim, reduce)
+        values = self._reduction(lambda *args: fn(*args).values, dim, keepdim, reduce)
+        if not return_indices:
+            return values
+        return Extremes(values, self._reduction(lambda *args: fn(*args).indices, dim, keepdim))
+
+    def _running(self, fn: Any, dim: int, reduce: Any, return_indices: bool) -> Any:
+        dim = self._dim(dim)
+        if reduce:
+            found = fn(torch.cat(self._batched_tensors(), dim), dim)
+            return found if return_indices else found.values
+        values = self._along(lambda tensor: fn(tensor, dim).values, True)
+        if not return_indices:
+            return values
+        return Extremes(values, self._along(lambda tensor: fn(tensor, dim).indices, True))
+
+
+def _in(dtype: torch.dtype | None, fn: Any) -> Any:
+    return fn if dtype is None else partial(fn, dtype=dtype)
+
+
+def _corrected(correction: float, fn: Any) -> Any:
+    return lambda t, dim=None, keepdim=False: fn(t, dim, correction=correction, keepdim=keepdim)
+
+
+def _logsumexp(tensor: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return tensor.reshape(-1).logsumexp(0) if dim is None else tensor.logsumexp(dim, keepdim)
+
+
+class Extremes(NamedTuple):
+    """The values that `max`, `min`, `cummax` or `cummin` found, and where they lie."""
+
+    values: TensorDict
+    """The extreme values."""
+    indices: TensorDict
+    """Their positions along the dimension."""
+
+
 class TensorCollection(
-    Indexing,
-    Operators,
-    Arithmetic,
-    Elementary,
-    Applying,
-    Masking,
-    Reductions,
-    Packing,
-    Padding,
-    Reordering,
-    Parallel,
-    Exporting,
-    Importing,
-    Properties,
-    Devices,
-    Casts,
-    Conversion,
-    Pickling,
-    Naming,
-    Memory,
+    ApplyMethods,
+    ArithmeticMethods,
+    CastMethods,
+    ComparisonMethods,
+    CopyMethods,
+    CreationMethods,
     Datasets,
-    Interop,
-    Stores,
+    DeviceMethods,
+    DisplayMethods,
     Distributed,
-    Modules,
-    Display,
+    ElementaryMethods,
+    ExportMethods,
+    FeatureMethods,
+    ImportMethods,
+    IndexMethods,
+    Interop,
+    LockMethods,
+    MaskMethods,
+    MemoryMethods,
+    NameMethods,
+    OperatorMethods,
+    PadMethods,
+    PickleMethods,
+    PropertyMethods,
+    ReductionMethods,
+    RekeyingMethods,
+    ReorderMethods,
+    RestructuringMethods,
+    ShapeMethods,
+    Stores,
+    WorkerMethods,
 ):
     """Any record: named tensors, and other values, that share leading batch dimensions."""
 
@@ -104,36 +1012,12 @@ class TensorCollection(
             self._become(self._resized(batch))
         return self
 
-    def _construct(self, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
-        if (
-            type(batch_size) in (list, tuple, torch.Size)
-            and -1 in batch_size
-            and batch_size[0] >= 0
-        ):
-            at = list(batch_size).index(-1)
-            outer, inner = to_batch(batch_size[:at]), to_batch(batch_size[at + 1 :])
-            ragged = self._classes.jagged._from_values(values, outer, inner, names)
-            ragged = ragged if device is None else ragged._on(device, False)
-            self.__class__ = type(ragged)
-            self._data, self._batch, self._traits = ragged._data, ragged._batch, ragged._traits
-            return
-        self._batch = () if batch_size is None else to_batch(batch_size)
-        self._data = self._admit(values, self._batch)
-        self._traits = None
-        if device is not None or names is not None:
-            self._place(device, names)
-
     def validate(self) -> Self:
         """Check everything, values and validators included, and return this record.
 
         Raises one `ValidationError` that lists every fault, in nested records too.
         """
         return self._validated()
-
-    def _validated(self) -> Self:
-        if faults := audit(self._schema, self):
-            raise ValidationError(faults, type(self).__name__)
-        return self
 
     @classmethod
     def __torch_function__(

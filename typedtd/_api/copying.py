@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._record import Record
+from .._base.keys import Path
+from .._leaves import Shape, as_leaf
+from .._record import BatchSize, Device, Record, to_batch, to_device
+from .._record.arguments import to_sizes
+from .._record.padding import filled_with
 
-if TYPE_CHECKING:
-    from .collection import TensorDict
 
-
-class Conversion(Record):
+class CopyMethods(Record):
     """None of these methods runs `__post_init__` again."""
 
     __slots__ = ()
@@ -32,9 +35,7 @@ class Conversion(Record):
 
     def contiguous(self) -> Self:
         """An ordinary record of contiguous tensors, which copies only those that it must."""
-        if type(self._data) is not dict and (block := self._storage.block):
-            return block.unpacked(self._derived_traits())  # type: ignore[no-any-return]
-        return self._densified(torch.strided)._map(Tensor.contiguous)  # type: ignore[no-any-return]
+        return self._contiguous()
 
     def densify(self, layout: torch.layout = torch.strided) -> Self:
         """The record with its lazy stacks, at any depth, stacked.
@@ -44,6 +45,93 @@ class Conversion(Record):
         """
         return self._densified(layout)  # type: ignore[no-any-return]
 
-    def to_tensordict(self) -> TensorDict:
-        """A copy of every tensor, in plain records."""
-        return self._densified(torch.strided)._map(torch.clone)._copy(plain=True)  # type: ignore[no-any-return]
+
+class CreationMethods(Record):
+    """`new_zeros` and its kin keep the keys, and each tensor's dimensions after the batch.
+
+    What the batch shares stays. Ragged rows are empty, and a per-row value is its field's default,
+    or None.
+    """
+
+    __slots__ = ()
+
+    def new_zeros(
+        self,
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Self:
+        """A record of zeros, of another batch size."""
+        return self._new(to_sizes(size), torch.zeros, dtype, device, requires_grad)
+
+    def new_ones(
+        self,
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Self:
+        """A record of ones, of another batch size."""
+        return self._new(to_sizes(size), torch.ones, dtype, device, requires_grad)
+
+    def new_empty(
+        self,
+        *size: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Self:
+        """A record of tensors that are not initialised, of another batch size."""
+        return self._new(to_sizes(size), torch.empty, dtype, device, requires_grad)
+
+    def new_full(
+        self,
+        size: BatchSize,
+        fill_value: complex,
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        requires_grad: bool = False,
+    ) -> Self:
+        """A record of one number, of another batch size."""
+        return self._new(to_batch(size), filled_with(fill_value), dtype, device, requires_grad)
+
+    def _new(self, batch: Shape, make: Any, dtype: Any, device: Any, requires_grad: bool) -> Self:
+        place = None if device is None else to_device(device)
+
+        def like(model: Tensor, shape: Shape) -> Tensor:
+            made: Tensor = make(shape, dtype=dtype or model.dtype, device=place or model.device)
+            return made.requires_grad_() if requires_grad and made.is_floating_point() else made
+
+        record = self._fresh(to_batch(batch), len(self._batch), like)
+        return record if place is None else record._moved(place)
+
+
+def _mapped_by_key(record: Record, fn: Callable[[Path, Tensor], Tensor], path: Path) -> Any:
+    data = {
+        key: _mapped_by_key(entry, fn, (*path, key))
+        if isinstance(entry, Record)
+        else as_leaf(entry)._map(partial(fn, (*path, key)))
+        for key, entry in record._data.items()
+    }
+    return record._classes.plain(data, record._batch, None, record._names)
+
+
+def filled_from(source: Record, data: Any, dtype: Any, device: Any, requires_grad: bool) -> Any:
+    """`new_tensor`."""
+    models = {
+        path: payload
+        for path, entry in source._walk()
+        if (payload := as_leaf(entry)._payload()) is not None
+    }
+
+    def like(path: Path, tensor: Tensor) -> Tensor:
+        model = models.get(path, tensor)
+        made = tensor.detach().to(device or model.device, dtype or model.dtype, copy=True)
+        return made.requires_grad_(requires_grad)
+
+    if isinstance(data, Record):
+        return _mapped_by_key(data._dense(), like, ())
+    given = torch.as_tensor(data, device=getattr(data, "device", "cpu"))
+    return source._classes.plain({path: like(path, given) for path in models}, given.shape)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_origin
 
 from .._base.errors import SchemaError, brief
-from .._base.reserved import attribute_name
+from .._base.reserved import RESERVED, attribute_name
 from .._schema import UNSET, Options
 from .._schema.annotations import holds_batched
 from .._typed.builder import RecordMeta
@@ -17,7 +19,6 @@ from .._typed.instances import structure_in, values_of
 from .._typed.source_checks import split_validators, validator_for
 from .._values.structures import NO_DEFAULT, Member, form_of, members_of
 from .._values.types import UNIONS
-from .ambiguity import guard_for
 from .typed import TypedTensorDict
 
 _derived: dict[tuple[type, bool], Any] = {}
@@ -118,3 +119,25 @@ def _has_tensors(cls: type, enclosing: tuple[type, ...]) -> bool:
 def _is_batched(hint: Any, enclosing: tuple[type, ...]) -> bool:
     nested = structure_in(hint)
     return _has_tensors(nested, enclosing) if nested else holds_batched(hint)
+
+
+def guard_for(key: str, field: str) -> dict[str, Any]:
+    """What a class body needs, so that `record.depth` is not taken for the key "depth"."""
+    return {key: _Ambiguous(key, field)} if key in RESERVED else {}
+
+
+@dataclass(frozen=True)
+class _Ambiguous:
+    """Refuses an attribute of records that is also a key. On the class it stays what it was."""
+
+    key: str
+    field: str
+
+    def __get__(self, record: Any, cls: type) -> Any:
+        if record is None:
+            attribute = inspect.getattr_static(TypedTensorDict, self.key, None)
+            return attribute.__get__(None, cls) if hasattr(attribute, "__get__") else attribute
+        raise AttributeError(
+            f"{self.key!r} is both a key of {cls.__name__} and an attribute of every record. "
+            f"Write .{self.field} for the field; the attribute is that of to_tensordict()"
+        )

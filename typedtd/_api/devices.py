@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import MutableMapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +12,14 @@ from typing_extensions import Self
 
 from .._base.errors import brief
 from .._base.torch import is_compiling
-from .._leaves import Entry, as_leaf
+from .._leaves import as_leaf
 from .._leaves.ops import Transfer
 from .._record import Device, Record, to_device
-from .._record.casts import CastFilter, Casting
-from .._record.entries import Entries
-from .._record.locking import Locking
-from .._storage.views import Held
+from .._record.casting import CastFilter
+from .._storage.views import Arriving
 
 
-class Devices(Casting, Entries, Locking):
+class DeviceMethods(Record):
     """A record with a `device` moves every tensor that it is given."""
 
     __slots__ = ()
@@ -86,7 +83,7 @@ class Devices(Casting, Entries, Locking):
         if device is not None:
             if non_blocking_pin and to_device(device).type != "cpu":
                 record = self._transferred(Transfer(_pinned))
-            record = record._on(device, non_blocking or non_blocking_pin)
+            record = record._send(device, non_blocking or non_blocking_pin)
         if dtype is not None:
             record = record._as_dtype(dtype, cast_filter)
         if not is_compiling():
@@ -95,18 +92,20 @@ class Devices(Casting, Entries, Locking):
 
     def cpu(self, *, non_blocking: bool = False) -> Self:
         """The record on the CPU."""
-        return self._on("cpu", non_blocking)
+        return self._send("cpu", non_blocking)
 
     def cuda(self, device: int | None = None, *, non_blocking: bool = False) -> Self:
         """The record on a CUDA device."""
-        return self._on("cuda" if device is None else f"cuda:{device}", non_blocking)
+        return self._send("cuda" if device is None else f"cuda:{device}", non_blocking)
 
-    def _on(self, device: Device, non_blocking: bool) -> Self:
+    def _send(self, device: Device, non_blocking: bool) -> Self:
+        if not non_blocking:
+            return self._on(device)
         device = to_device(device)
         if device == self._device and type(self._data) is dict:
             return self
-        record = self._moved(device, non_blocking)
-        if non_blocking and device.type == "cpu" and not is_compiling():
+        record = self._moved(device, True)
+        if device.type == "cpu" and not is_compiling():
             Arriving.hold(record, _events_after({tensor.device for tensor in self._tensors()}))
         return record
 
@@ -140,7 +139,7 @@ def _pinned(tensor: Tensor) -> Tensor:
     return tensor.pin_memory() if tensor.is_cpu else tensor
 
 
-def _move_back(origin: weakref.ref[Devices], moved: Any) -> None:
+def _move_back(origin: weakref.ref[Any], moved: Any) -> None:
     record = origin()
     if record is not None and record is not moved:
         changes = _like(moved, record)
@@ -173,28 +172,3 @@ def _events_after(devices: set[torch.device]) -> list[torch.Event]:
         for device in devices
         if device.type not in ("cpu", "meta")
     ]
-
-
-class Arriving(Held):
-    """Entries that are still being copied to the host. Their first use waits for the copies."""
-
-    note: ClassVar[str] = "copied without blocking"
-    is_direct: ClassVar[bool] = True
-
-    def __init__(self, entries: MutableMapping[str, Entry], events: list[torch.Event]) -> None:
-        super().__init__(entries)
-        self._events = events
-
-    @staticmethod
-    def hold(record: Record, events: list[torch.Event]) -> None:
-        """Make a new record wait for events, however its entries are reached."""
-        for member in record._members if events else ():
-            Arriving.hold(member, events)
-        if events and not record._members:
-            record._data = Arriving(record._data, events)
-
-    def __getitem__(self, key: str) -> Entry:
-        for event in list(self._events):
-            event.synchronize()
-        self._events.clear()
-        return self._entries[key]

@@ -69,7 +69,7 @@ def get_printoptions() -> dict[str, Any]:
     return dict(_options)
 
 
-class Display(Record):
+class DisplayMethods(Record):
     """Reprs for terminals and notebooks."""
 
     __slots__ = ()
@@ -110,12 +110,15 @@ class Display(Record):
 
         if not _options["html"]:
             return None
+
+        def cell(entry: Entry) -> str | None:
+            is_record = isinstance(entry, DisplayMethods)
+            return entry._repr_html_() if is_record else html.escape(_line(entry))
+
         name, facts, note = map(html.escape, self._heading())
         rows = "".join(
             f'<tr><th style="text-align:left;vertical-align:top">{html.escape(key)}</th>'
-            f'<td style="text-align:left">'
-            f"{entry._repr_html_() if isinstance(entry, Display) else html.escape(_line(entry))}"
-            "</td></tr>"
+            f'<td style="text-align:left">{cell(entry)}</td></tr>'
             for key, entry in self._shown()
         )
         summary = f"<b>{name}</b> {facts}" + (f" <i>{note}</i>" if note else "")

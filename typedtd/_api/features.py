@@ -13,9 +13,7 @@ from .._base.errors import mismatch
 from .._base.keys import NestedKey, from_path, nest
 from .._leaves import describe
 from .._record import Record
-from .._record.entries import Entries
-from .._record.record import holds_values
-from .._record.reducing import Reducing
+from .._record.state import holds_values
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class PackLayout:
         return record._replaced(nest(zip(self.keys, views, strict=True)))
 
 
-class Packing(Reducing, Entries):
+class FeatureMethods(Record):
     """`pack`."""
 
     __slots__ = ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +17,12 @@ from .._leaves import Ragged, describe
 from .._record import BatchSize, Device, Record, stack
 from .._storage.packed import Layout
 from .collection import TensorCollection, TensorDict
-from .importing import Framing
+from .conversion import Framing
+from .padding import Padder, unpadded_row
+
+if TYPE_CHECKING:
+    from .collection import TensorCollection, TensorDict
+
 
 _Record = TypeVar("_Record", bound=TensorCollection)
 
@@ -231,3 +236,44 @@ def from_pandas(
     return TensorDict.from_pandas(
         dataframe, separator=separator, dtype=dtype, device=device, batch_size=batch_size
     )
+
+
+def pad_sequence(
+    list_of_tensordicts: Iterable[TensorCollection],
+    pad_dim: int = 0,
+    padding_value: float = 0.0,
+    *,
+    return_mask: bool | NestedKey = False,
+    padding_side: Literal["left", "right"] = "right",
+) -> TensorDict:
+    """Stack records as a plain one, padding each tensor's dimension `pad_dim` to the longest.
+
+    With `return_mask`, a nested record under "masks", or under the key given, has a mask for each
+    tensor. If `pad_dim` is a batch dimension, rows are added as by `pad`.
+    """
+    records = [record._dense()._copy(plain=True) for record in list_of_tensordicts]
+    if not records or padding_side not in ("left", "right"):
+        raise ValueError("pad_sequence needs records, and a padding_side of 'left' or 'right'")
+    if pad_dim < 0 and len({record._batch for record in records}) > 1:
+        pad_dim = records[0]._dim(pad_dim)  # what differs is a batch dimension
+    padded, masks = Padder(pad_dim, padding_value, padding_side == "left").records(records)
+    result: TensorDict = stack(padded)
+    if return_mask:
+        result[("masks" if return_mask is True else return_mask)] = stack(masks)
+    return result
+
+
+def unpad_sequence(
+    padded: TensorCollection, mask: NestedKey | Tensor | None = None, *, pad_dim: int = 0
+) -> list[TensorDict]:
+    """The inverse of `pad_sequence`, given its masks' key, if not "masks", or one mask for all."""
+    if isinstance(mask, Tensor):
+        masks = padded._classes.plain.fromkeys(
+            [p for p, e in padded._walk() if isinstance(e, Tensor)], mask
+        )
+        masks, rest = masks._resized(padded._batch[:1]), padded
+    else:
+        path = to_path("masks" if mask is None else mask)
+        masks, rest = padded._find(path), padded._without([path], False)
+    rows = zip(rest._copy(plain=True)._unbound(0), masks._unbound(0), strict=True)
+    return [unpadded_row(row, marks, pad_dim) for row, marks in rows]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
+from typing import Any, Generic, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
 import torch
@@ -14,19 +14,18 @@ from typing_extensions import Self, Unpack
 
 from .._base.keys import NestedKey, is_key, nest, to_path
 from .._base.statements import write_to_index
-from .._base.torch import is_compiling
 from .._base.tracing import in_compiled_call
-from .._leaves import Index, Names, Rebatch
+from .._leaves import Index, Names, Rebatch, as_leaf, describe, run
 from .._leaves.dense import innermost
 from .._record import BINDING, Mode, Record, entries_of
-from .._record.entries import Entries
-from .._record.fast import put_quickly, rows_quickly, set_quickly
+from .._record.fast import put_quickly, set_quickly
+from .._record.pointwise import matched
+from .._record.state import holds_values
 from .._schema import UNSET
+from .._storage.composite import has_uneven
+from .._storage.fetching import is_fetched
 from .._storage.temporaries import Traced, written_to
-from .._storage.views import Indexed
-
-if TYPE_CHECKING:
-    from .collection import TensorCollection
+from .._storage.views import Indexed, live_view
 
 _Item: TypeAlias = (
     SupportsIndex | slice | EllipsisType | Tensor | np.ndarray[Any, Any] | list[Any] | range | None
@@ -34,7 +33,7 @@ _Item: TypeAlias = (
 RowIndex: TypeAlias = _Item | tuple[_Item | tuple[int, ...], ...]
 """Whatever addresses rows, as opposed to a key."""
 
-_Record = TypeVar("_Record", bound="Indexing")
+_Record = TypeVar("_Record", bound="IndexMethods")
 
 _ROW_WRITE = Mode(whole_rows=True, creating=True)
 
@@ -43,7 +42,7 @@ def _without_first(names: Names) -> Names:
     return names[1:]
 
 
-class Indexing(Entries):
+class IndexMethods(Record):
     """Indices address batch dimensions only, and reach every field."""
 
     __slots__ = ()
@@ -68,14 +67,11 @@ class Indexing(Entries):
             except KeyError:
                 return self._value_at((index,), False)
             return entry if type(entry) is self._bare else self._value(index, entry, False)
-        is_basic = kind is int or kind is slice
-        if not (is_basic or kind is Tensor) and is_key(index):
+        if not (kind is int or kind is slice or kind is Tensor) and is_key(index):
             return self._value_at(to_path(index), False)
         if (write := write_to_index()) is not None:
             return written_to(self, Index.parse(index, self._batch).detached(), write)
         if batch := self._batch:  # the commonest indices need no parsing
-            if is_basic and (rows := rows_quickly(self, index)) is not None:
-                return rows
             if kind is int:
                 op = Rebatch(itemgetter(index), _without_first, False, True)
                 return self._rebatch(op, batch[1:])
@@ -86,16 +82,6 @@ class Indexing(Entries):
         parsed = Index.parse(index, self._batch)
         rows = self._rebatch(parsed.rebatch())
         return Traced.around(rows) if parsed.is_mask and in_compiled_call() else rows
-
-    def _rows_at(self, index: Tensor) -> Self:
-        batch = (index.numel(),) + self._batch[1:]
-        if not is_compiling():
-            try:  # quicker, but it takes no negative positions, and no index from another device
-                select = methodcaller("index_select", 0, index)
-                return self._rebatch(Rebatch(select, copies=True), batch)
-            except (IndexError, RuntimeError):
-                pass
-        return self._rebatch(Rebatch(itemgetter(index), copies=True), batch)
 
     def __getitems__(self, indices: Sequence[int]) -> Self:
         """The rows of a `DataLoader`'s batch, in one call."""
@@ -124,16 +110,13 @@ class Indexing(Entries):
         """`record.at[index]` is a live, writable view of some rows, for every kind of index."""
         return At(self)
 
-    def _at(self, index: Index) -> Any:
-        return Indexed.view(self, index)
-
     def get_at(self, key: NestedKey, index: RowIndex, default: Any = UNSET) -> Any:
         """Some rows of the value at a key."""
         path = to_path(key)
         if not self._has(path):
             return self._get(path, default)
-        if self._is_remote:
-            return self._at(Index.parse(index, self._batch))._value_at(path, False)
+        if is_fetched(self):
+            return live_view(self, Index.parse(index, self._batch))._value_at(path, False)
         return self._kept([path], True, True)[index]._value_at(self._stored_path(path), False)
 
     def set_at_(self, key: NestedKey, value: Any, index: RowIndex) -> Self:
@@ -142,7 +125,7 @@ class Indexing(Entries):
 
     def update_at_(
         self,
-        input_dict_or_td: Mapping[Any, Any] | TensorCollection,
+        input_dict_or_td: Mapping[Any, Any] | Record,
         idx: RowIndex,
         *,
         keys_to_update: Sequence[NestedKey] | None = None,
@@ -150,7 +133,7 @@ class Indexing(Entries):
         """Copy values into some rows of existing entries."""
         return self._write_at(self._only(entries_of(input_dict_or_td), keys_to_update), idx)
 
-    def copy_at_(self, tensordict: TensorCollection, idx: RowIndex) -> Self:
+    def copy_at_(self, tensordict: Record, idx: RowIndex) -> Self:
         """The same as `update_at_`."""
         return self._write_at(tensordict, idx)
 
@@ -180,7 +163,75 @@ class At(Generic[_Record]):
 
     def __getitem__(self, index: RowIndex, /) -> _Record:
         rows = Index.parse(index, self._record._batch).detached()
-        return self._record._at(rows)  # type: ignore[no-any-return]
+        return live_view(self._record, rows)  # type: ignore[no-any-return]
 
     def __setitem__(self, index: RowIndex, value: Any, /) -> None:
         self._record._set_rows(index, value)
+
+
+class MaskMethods(Record):
+    """A mask lines up with the first dimensions, unlike an operand of arithmetic."""
+
+    __slots__ = ()
+
+    def masked_select(self, mask: Tensor) -> Self:
+        """A copy of the rows that a boolean mask marks."""
+        return self._rebatch(Index.parse(_checked(mask), self._batch).rebatch())
+
+    def masked_fill(self, mask: Tensor, value: complex) -> Self:
+        """A copy in which every tensor has `value` where the mask is true."""
+        return self._where(~_checked(mask), value)
+
+    def masked_fill_(self, mask: Tensor, value: complex) -> Self:
+        """`masked_fill`, in place."""
+        marks_rows = not _checked(mask).is_nested and mask.shape == self._batch[: mask.ndim]
+        if not marks_rows:
+            return self._undisturbed(lambda: self._write(self._where(~mask, value)))
+        if has_uneven(self):
+            return self._write(self._where(~mask, value))
+        run(self._put_rows(Index.parse(mask, self._batch), _filling(self, value), BINDING))
+        return self
+
+    def where(
+        self,
+        condition: Tensor,
+        other: Record | Tensor | complex,
+        *,
+        out: Record | None = None,
+        pad: float | None = None,
+        update_batch_size: bool = False,
+    ) -> Self:
+        """This record where the condition is true, and `other` elsewhere.
+
+        Args:
+            condition: A mask. If it has more dimensions than the batch, every tensor needs them.
+            other: A record, whose ragged and per-row values are chosen too, or a number or tensor.
+            out: A record to update with the result, and return.
+            pad: Stands in for a tensor that only one of the records has.
+            update_batch_size: Let a plain `out` take the result's batch size and entries.
+        """
+        record = self
+        if pad is not None and isinstance(other, Record):
+            record, other = (
+                matched(self, other, pad, promoting=False),
+                matched(other, self, pad, promoting=False),
+            )
+        if isinstance(other, Record):
+            record = record._widened([other])
+        result = record._where(_checked(condition), other)
+        return result if out is None else out._receive(result, update_batch_size)  # type: ignore[return-value]
+
+
+def _filling(record: Record, value: complex) -> dict[str, Any]:
+    """A number for every tensor that has rows."""
+    return {
+        key: _filling(entry, value) if isinstance(entry, Record) else value
+        for key, entry in record._data.items()
+        if holds_values(entry) and as_leaf(entry)._extent() is not None
+    }
+
+
+def _checked(mask: Tensor) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
+        raise TypeError(f"a mask must be a boolean tensor, not {describe(mask)}")
+    return mask

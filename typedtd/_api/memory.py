@@ -15,14 +15,14 @@ from .._distributed.transport import fix_rows
 from .._io.maps import BareMap, check_free, identity_of, is_shared_storage, map_of, temporary_path
 from .._io.paths import FilePath
 from .._record import Device, to_device
-from .._record.locking import Bracket, Locking
+from .._record.locking import Bracket
 from .._schema import ValidationOptions
 from .._storage.buffers import gathered, zeroed
 from .._storage.packed import Layout, checked_layout, is_plain, pack
 from .files import Files
 
 
-class Memory(Files, Locking):
+class MemoryMethods(Files):
     """A record in shared memory or in a file is locked, so that every write is one in place."""
 
     __slots__ = ()
@@ -72,7 +72,7 @@ class Memory(Files, Locking):
         return self._is_packed() or len({storage_of(tensor) for tensor in self._tensors()}) == 1
 
     def _is_packed(self) -> bool:
-        return getattr(self._data, "target", None) is not None
+        return getattr(self._data, "is_whole", False)
 
     def share_memory_(self) -> Self:
         """Move every tensor into shared memory, and lock the record."""
@@ -138,7 +138,7 @@ class Memory(Files, Locking):
 
         if path is not None:
             check_free(path, existsok)
-        nested: list[Any] = [entry for _, entry in self._walk() if isinstance(entry, Memory)]
+        nested: list[Any] = [entry for _, entry in self._walk() if isinstance(entry, MemoryMethods)]
         for record in [self, *nested]:
             if record._schema is not None and record._schema.check_values:
                 record._check(

@@ -2,202 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Self
 
 from .._base.errors import Fault, ValidationError, brief, dotted, suggest
 from .._base.keys import Path, nest
 from .._base.torch import has_storage, is_compiling, module_tables, shares_memory, storage_of
 from .._leaves import describe
 from .._record import Record, new, stack
-from .._record.locking import Locking
 from .._schema.spec import STRICT
 from .ties import Slot, clashes, tied, unnamed
-
-if TYPE_CHECKING:
-    from .collection import TensorCollection, TensorDict
-    from .params import TensorDictParams
-
-
-class Modules(Locking):
-    """Submodules are nested records. No tensor is copied unless a method says so."""
-
-    __slots__ = ()
-
-    @overload
-    @classmethod
-    def from_module(
-        cls,
-        module: nn.Module,
-        as_module: Literal[True],
-        lock: bool = False,
-        use_state_dict: bool = False,
-        filter_empty: bool = True,
-    ) -> TensorDictParams: ...
-    @overload
-    @classmethod
-    def from_module(
-        cls,
-        module: nn.Module,
-        as_module: bool = False,
-        lock: bool = False,
-        use_state_dict: bool = False,
-        filter_empty: bool = True,
-    ) -> Self: ...
-    @classmethod
-    def from_module(
-        cls,
-        module: nn.Module,
-        as_module: bool = False,
-        lock: bool = False,
-        use_state_dict: bool = False,
-        filter_empty: bool = True,
-    ) -> Any:
-        """A record of a module's own parameters and buffers. A typed class checks them.
-
-        Args:
-            module: The module.
-            as_module: Give a `TensorDictParams`.
-            lock: Call `lock_()`.
-            use_state_dict: Take what `state_dict()` gives, which is detached and runs its hooks.
-            filter_empty: Leave out the submodules that hold no tensor.
-        """
-        return cls._finished(_state(module, use_state_dict, filter_empty), as_module, lock)
-
-    @overload
-    @classmethod
-    def from_modules(
-        cls,
-        *modules: nn.Module,
-        as_module: Literal[True],
-        lock: bool = True,
-        use_state_dict: bool = False,
-        lazy_stack: bool = False,
-        expand_identical: bool = False,
-    ) -> TensorDictParams: ...
-    @overload
-    @classmethod
-    def from_modules(
-        cls,
-        *modules: nn.Module,
-        as_module: bool = False,
-        lock: bool = True,
-        use_state_dict: bool = False,
-        lazy_stack: bool = False,
-        expand_identical: bool = False,
-    ) -> Self: ...
-    @classmethod
-    def from_modules(
-        cls,
-        *modules: nn.Module,
-        as_module: bool = False,
-        lock: bool = True,
-        use_state_dict: bool = False,
-        lazy_stack: bool = False,
-        expand_identical: bool = False,
-    ) -> Any:
-        """`from_module` of each, stacked for `vmap`: new parameters, with one row per module.
-
-        Args:
-            modules: Modules of one architecture.
-            as_module: Give a `TensorDictParams`.
-            lock: Call `lock_()`.
-            use_state_dict: As for `from_module`.
-            lazy_stack: Keep the modules' own parameters, so that gradients reach those.
-            expand_identical: Expand, and do not copy, a tensor that all the modules share.
-        """
-        if not modules:
-            raise ValueError("from_modules() needs at least one module")
-        if lazy_stack and (as_module or expand_identical):
-            raise ValueError("lazy_stack=True goes with neither as_module nor expand_identical")
-        states = [_state(module, use_state_dict, True) for module in modules]
-        if lazy_stack:
-            record = Record._classes.lazy._from_members(
-                [cls._finished(s, False, False) for s in states], 0, None
-            )
-            return Locking.lock_(record) if lock else record
-        return cls._finished(_ensemble(states, expand_identical), as_module, lock)
-
-    @classmethod
-    def _finished(cls, record: Any, as_module: bool, lock: bool) -> Any:
-        if cls._schema is not None:
-            record = cls._adopt(record, record._batch, STRICT)
-        if as_module or cls._is_module:
-            from .params import TensorDictParams
-
-            record = TensorDictParams(record, no_convert=True)
-        if lock:
-            record._lock()
-        return record
-
-    def to_module(
-        self,
-        module: nn.Module,
-        *,
-        inplace: bool | None = None,
-        return_swap: bool = True,
-        swap_dest: TensorCollection | None = None,
-        use_state_dict: bool = False,
-        non_blocking: bool = False,
-        preserve_module_state: bool = True,
-    ) -> TensorDict:
-        """Give a module these tensors, all or none, and return a record of those that it had.
-
-        In a `with` statement, the module gets its own back at the end.
-
-        Args:
-            module: The module. It keeps the tensors that this record has no key for, but a key
-                for one of several tied tensors stands for all of them.
-            inplace: Copy the values into the module's tensors. No gradient reaches this record.
-            return_swap: If false, return an empty record, which `with` does not take.
-            swap_dest: A record to put the old tensors in, and return.
-            use_state_dict: Go through `load_state_dict()`, which runs its hooks.
-            non_blocking: Do not wait for the copies of `inplace`.
-            preserve_module_state: Make a parameter of a tensor that takes a parameter's place
-                and has no gradient of its own, so that the module can still be trained.
-        """
-        _check_module(module)
-        faults: list[Fault] = []
-        others: list[Slot] = []
-        if use_state_dict:
-            table = module.state_dict(keep_vars=True)
-            leaves = [(path, e) for path, e in self._walk() if not isinstance(e, Record)]
-            slots = [_slot(path, [table], ".".join(path), e, faults) for path, e in leaves]
-            named = {slot.name for slot in slots}
-            others += [Slot((), table, k, old, None) for k, old in table.items() if k not in named]
-        else:
-            slots = _slots(self, module, (), faults, others)
-        for slot in () if faults else slots:
-            faults += _misfits(slot, bool(inplace or use_state_dict))
-        if faults or (faults := clashes(slots, bool(inplace))):
-            raise ValidationError(faults, f"the tensors for {type(module).__name__}")
-        if others and not inplace:
-            slots += tied(others, slots)
-        olds = [s.old.detach().clone() if inplace and return_swap else s.old for s in slots]
-        kept = [(s.path, old) for s, old in zip(slots, olds, strict=True) if return_swap and s.path]
-        swap = _unbatched(nest(kept))
-        if swap_dest is not None:
-            swap = swap_dest._update(dict(swap._data), False, True)
-        preserving = preserve_module_state and not is_compiling()
-        undo: Callable[[], object]
-        if inplace:
-            copy_in = partial(_copy_in, module, slots, use_state_dict, non_blocking)
-            copy_in([slot.given for slot in slots])
-            undo = partial(copy_in, olds)
-        elif use_state_dict:
-            replaced = _load(module, {slot.name: slot.given for slot in slots}, preserving)
-            undo = partial(_unload, module, slots, replaced)
-        else:
-            _bind(slots, _as_parameters(slots) if preserving else [slot.given for slot in slots])
-            undo = partial(_bind, slots, olds)
-        if return_swap:
-            swap._undo_with(lambda _: undo())
-        return swap  # type: ignore[no-any-return]
+from .traits import LockMethods
 
 
 def _check_module(module: object) -> None:
@@ -413,3 +232,98 @@ def _unload(module: nn.Module, slots: list[Slot], replaced: list[Slot]) -> None:
         _load(module, {slot.name: slot.old for slot in slots}, False)
     finally:
         _bind(replaced, [slot.old for slot in replaced])
+
+
+def give_to(
+    source: Record,
+    module: nn.Module,
+    inplace: bool | None,
+    return_swap: bool,
+    swap_dest: Record | None,
+    use_state_dict: bool,
+    non_blocking: bool,
+    preserve_module_state: bool,
+) -> Any:
+    """`to_module`."""
+    _check_module(module)
+    faults: list[Fault] = []
+    others: list[Slot] = []
+    if use_state_dict:
+        table = module.state_dict(keep_vars=True)
+        leaves = [(path, e) for path, e in source._walk() if not isinstance(e, Record)]
+        slots = [_slot(path, [table], ".".join(path), e, faults) for path, e in leaves]
+        named = {slot.name for slot in slots}
+        others += [Slot((), table, k, old, None) for k, old in table.items() if k not in named]
+    else:
+        slots = _slots(source, module, (), faults, others)
+    for slot in () if faults else slots:
+        faults += _misfits(slot, bool(inplace or use_state_dict))
+    if faults or (faults := clashes(slots, bool(inplace))):
+        raise ValidationError(faults, f"the tensors for {type(module).__name__}")
+    if others and not inplace:
+        slots += tied(others, slots)
+    olds = [s.old.detach().clone() if inplace and return_swap else s.old for s in slots]
+    kept = [(s.path, old) for s, old in zip(slots, olds, strict=True) if return_swap and s.path]
+    swap = _unbatched(nest(kept))
+    if swap_dest is not None:
+        swap = swap_dest._update(dict(swap._data), False, True)
+    preserving = preserve_module_state and not is_compiling()
+    undo: Callable[[], object]
+    if inplace:
+        copy_in = partial(_copy_in, module, slots, use_state_dict, non_blocking)
+        copy_in([slot.given for slot in slots])
+        undo = partial(copy_in, olds)
+    elif use_state_dict:
+        replaced = _load(module, {slot.name: slot.given for slot in slots}, preserving)
+        undo = partial(_unload, module, slots, replaced)
+    else:
+        _bind(slots, _as_parameters(slots) if preserving else [slot.given for slot in slots])
+        undo = partial(_bind, slots, olds)
+    if return_swap:
+        swap._undo_with(lambda _: undo())
+    return swap
+
+
+def of_modules(
+    cls: type[Record],
+    modules: Sequence[nn.Module],
+    as_module: bool,
+    lock: bool,
+    use_state_dict: bool,
+    lazy_stack: bool,
+    expand_identical: bool,
+) -> Any:
+    """`from_modules`."""
+    if not modules:
+        raise ValueError("from_modules() needs at least one module")
+    if lazy_stack and (as_module or expand_identical):
+        raise ValueError("lazy_stack=True goes with neither as_module nor expand_identical")
+    states = [_state(module, use_state_dict, True) for module in modules]
+    if lazy_stack:
+        record = Record._classes.lazy._from_members(
+            [_finish(cls, s, False, False) for s in states], 0, None
+        )
+        return LockMethods.lock_(record) if lock else record
+    return _finish(cls, _ensemble(states, expand_identical), as_module, lock)
+
+
+def of_module(
+    cls: type[Record],
+    module: nn.Module,
+    as_module: bool,
+    lock: bool,
+    use_state_dict: bool,
+    filter_empty: bool,
+) -> Any:
+    """`from_module`."""
+    return _finish(cls, _state(module, use_state_dict, filter_empty), as_module, lock)
+
+
+def _finish(cls: type[Record], record: Any, as_module: bool, lock: bool) -> Any:
+    if cls._schema is not None:
+        record = cls._adopt(record, record._batch, STRICT)
+    if as_module or cls._is_module:
+        record = cls._classes.params(record, no_convert=True)
+    if lock:
+        record._lock()
+    return record

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from .._record import Record
-from .._record.pointwise import Function, Pointwise
+from .._record.pointwise import Function
 
-if TYPE_CHECKING:
-    from .collection import TensorCollection, TensorDict
-
-    _Operand: TypeAlias = TensorCollection | Tensor | complex
+_Operand: TypeAlias = Record | Tensor | complex
 
 
-class Operators(Pointwise):
+class OperatorMethods(Record):
     """Arithmetic keeps the class, and comparisons give a plain record."""
 
     __slots__ = ()
@@ -127,31 +123,3 @@ class Operators(Pointwise):
 
     def __invert__(self) -> Self:
         return self._computed(operator.invert)
-
-    def _compared(self, fn: Function, other: object) -> TensorDict:
-        if isinstance(other, Mapping):
-            other = self._infer(other, self._batch)
-        if not isinstance(other, (Record, Tensor, int, float, complex)):
-            return NotImplemented  # type: ignore[no-any-return]
-        return self._tested(fn, other)
-
-    def __eq__(self, other: object) -> TensorDict:  # type: ignore[override]
-        return self._compared(operator.eq, other)
-
-    def __ne__(self, other: object) -> TensorDict:  # type: ignore[override]
-        return self._compared(operator.ne, other)
-
-    def __lt__(self, other: _Operand) -> TensorDict:
-        return self._tested(operator.lt, other)
-
-    def __le__(self, other: _Operand) -> TensorDict:
-        return self._tested(operator.le, other)
-
-    def __gt__(self, other: _Operand) -> TensorDict:
-        return self._tested(operator.gt, other)
-
-    def __ge__(self, other: _Operand) -> TensorDict:
-        return self._tested(operator.ge, other)
-
-    def __hash__(self) -> int:
-        return id(self)

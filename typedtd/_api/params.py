@@ -126,7 +126,7 @@ class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
         for key, entry in source._data.items():
             storage.register(key, entry, made)
 
-    def _become(self, other: Record) -> Self:
+    def _become(self, other: Any) -> Self:
         _check_entries(other._data)
         for key in [key for key in self._data if key not in other._data]:
             del self._data[key]

@@ -9,12 +9,11 @@ from .._leaves import Entry, Leaf, Tree
 from .._leaves.dense import sending, visible
 from .._leaves.layout import PackedRecord, layout_of
 from .._record import Record, traits_of
-from .._record.locking import Locking
 from .._schema import ValidationOptions
-from .._storage.packed import Block, repacked
+from .._storage.packed import Block, block_of, repacked
 
 
-class Pickling(Locking):
+class PickleMethods(Record):
     """Loading does not run `__post_init__` again."""
 
     __slots__ = ()
@@ -31,13 +30,17 @@ class Pickling(Locking):
             "device": self._device,
             "locked": bool(self._traits and self._traits.locked),
         }
-        if self._is_remote and sending.by_reference and (reference := self._storage.reference()):
+        if (
+            sending.by_reference
+            and type(self._data) is not dict
+            and (reference := self._storage.reference())
+        ):
             return parts | {"store": reference}  # it holds the password, so it goes into no file
-        if type(self._data) is not dict and (block := self._storage.block):
+        if block := block_of(self):
             rest = {path: _entry(entry) for path, entry in block.rest.items()}
             layout = block.layout.root.to_data(self._classes.plain)
             return parts | {"layout": layout, "buffer": visible(block.buffer), "entries": rest}
-        data = self._dense()._data if self._is_remote else self._data
+        data = self._fetch()._data
         return parts | {
             "entries": {key: _entry(entry) for key, entry in data.items()},
             "riders": [key for key in data if key not in fields] if self._schema else [],
@@ -88,7 +91,7 @@ def _packed(cls: Any, parts: dict[str, Any]) -> Any:
         return record
     checked = cls._adopt(_stored_tree(record, layout.root), record._batch, ValidationOptions())
     record = repacked(checked, buffer)
-    block = getattr(record._data, "block", None)
+    block = block_of(record)
     layout.is_vetted = (
         block is not None and block.layout is layout and not (block.rest or layout.scans)
     )

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._base.keys import NestedKey, Path, to_path
-from .._leaves import Shape, as_leaf
+from .._base.keys import NestedKey, to_path
 from .._record import Record
-from .._record.entries import Entries
-
-if TYPE_CHECKING:
-    from .collection import TensorCollection, TensorDict
 
 
-class Properties(Entries):
+class PropertyMethods(Record):
     """Each looks at the tensors at every depth."""
 
     __slots__ = ()
@@ -46,7 +41,7 @@ class Properties(Entries):
         return (
             type(self._data) is dict
             and all([tensor.is_contiguous() for tensor in self._tensors()])
-            and all([Properties.is_contiguous(child) for child in self._children()])
+            and all([PropertyMethods.is_contiguous(child) for child in self._children()])
         )
 
     def param_count(self, *, count_duplicates: bool = True) -> int:
@@ -61,32 +56,12 @@ class Properties(Entries):
         tensors = self._tensors()
         return tensors if duplicates else list({id(tensor): tensor for tensor in tensors}.values())
 
-    def data_ptr(self, *, storage: bool = False) -> TensorDict:
-        """A plain record of the address of each tensor's first element, or of its storage."""
-        found = {path: as_leaf(entry)._payload() for path, entry in self._walk()}
-        return self._classes.plain(
-            {
-                path: (tensor.untyped_storage() if storage else tensor).data_ptr()
-                for path, tensor in found.items()
-                if tensor is not None
-            }
-        )
-
     def get_item_shape(self, key: NestedKey) -> torch.Size:
         """The shape of an entry. It has -1 where a lazy stack's members differ.
 
         One that the batch shares has the batch size.
         """
         return torch.Size(self._shape_at(to_path(key)))
-
-    def _shape_at(self, path: Path) -> Shape:
-        child = self._find(path[:1]) if len(path) > 1 else None
-        if isinstance(child, Properties):
-            return child._shape_at(path[1:])
-        value = self._value_at(path, True)
-        return tuple(
-            value._batch if isinstance(value, Record) else getattr(value, "shape", self._batch)
-        )
 
     def entry_class(self, key: NestedKey) -> type[Any]:
         """The class of what `get` gives."""
@@ -106,23 +81,6 @@ class Properties(Entries):
                 tensor.requires_grad_(requires_grad)
         return self
 
-    @property
-    def grad(self) -> TensorDict | None:
-        """A plain record of the gradients that there are; None if there are none."""
-        return self._with_tensors([t.grad if t.requires_grad else None for t in self._tensors()])
-
-    def _with_tensors(self, tensors: Any) -> TensorDict | None:
-        """A plain record with these in place of `_tensors()`, without keys for None; or None."""
-        if all([tensor is None for tensor in tensors]):
-            return None
-        pairs = zip(self._tensors(), tensors, strict=True)
-        given, gap = {id(old): tensor for old, tensor in pairs}, torch.empty(0)
-        record: TensorDict = self._copy(plain=True)._map(
-            lambda t: gap if given[id(t)] is None else given[id(t)]
-        )
-        record._drop(lambda entry: as_leaf(entry)._payload() is gap)
-        return record
-
     def zero_grad(self, set_to_none: bool = True) -> Self:
         """Remove every tensor's gradient, or fill it with zeros."""
         for tensor in self._tensors():
@@ -134,10 +92,10 @@ class Properties(Entries):
 
     def backward(
         self,
-        gradient: TensorCollection | None = None,
+        gradient: Record | None = None,
         retain_graph: bool | None = None,
         create_graph: bool = False,
-        inputs: TensorCollection | Any = None,
+        inputs: Record | Any = None,
     ) -> None:
         """`torch.autograd.backward` of the tensors that require it, such as a record of losses."""
         outputs, gradients = self._differentiable(gradient)
@@ -151,17 +109,6 @@ class Properties(Entries):
         seeds = [None] * len(tensors) if gradient is None else self._paired(gradient)
         pairs = [pair for pair in zip(tensors, seeds, strict=True) if pair[0].requires_grad]
         return [tensor for tensor, _ in pairs], [seed for _, seed in pairs]
-
-    def _paired(self, other: Any) -> list[Tensor | None]:
-        """For each of `_tensors()`, what another record has at its key."""
-        found: list[Tensor | None] = []
-        for key, entry in self._data.items():
-            theirs = other._data.get(key) if isinstance(other, Record) else None
-            if isinstance(entry, Properties):
-                found += entry._paired(theirs)
-            elif as_leaf(entry)._payload() is not None:
-                found.append(as_leaf(theirs)._payload())
-        return found
 
     @property
     def data(self) -> Self:

@@ -17,7 +17,7 @@ def storage_of(record: object) -> Any:
         return None
     if record._members:
         return storage_of(record._members[0])
-    return record._data if record._is_remote and record._storage.reference() else None
+    return record._data if type(record._data) is not dict and record._storage.reference() else None
 
 
 class _OnStore(type):

@@ -12,8 +12,8 @@ from .._base.errors import SchemaError
 from .._schema import UNSET, Options, field
 from .._typed.builder import RecordMeta
 from .._typed.namespace import own_annotations
+from .conversion import Framing, ImportMethods
 from .deriving import derive
-from .importing import Framing, Importing
 from .typed import TypedTensorDict
 
 _T = TypeVar("_T")
@@ -101,4 +101,4 @@ def from_dataclass(
     ranked = cls._schema is not None and cls._schema.ranked
     if not (given or ranked):
         options["batch_size"] = ()
-    return Importing.from_dataclass.__func__(cls, obj, **options)  # type: ignore[attr-defined]
+    return ImportMethods.from_dataclass.__func__(cls, obj, **options)  # type: ignore[attr-defined]

@@ -78,7 +78,7 @@ def _like(factory: Callable[..., Tensor], record: Any, *args: Any, **kwargs: Any
     device = kwargs.get("device")
     made = record._map(lambda tensor: factory(tensor, *args, **kwargs))
     made._check_deeply()
-    return made if device is None else made._on(device, False)
+    return made if device is None else made._on(device)
 
 
 def _loss(fn: Callable[..., Tensor], record: Any, target: Any, **options: Any) -> Any:

@@ -26,7 +26,6 @@ from .._record import (
 from .._schema import Schema, SchemaInfo, Scope, ValidationOptions, describe_schema, to_columns
 from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
-from .._storage.lazy.record import LazyStackedTensorDict
 from .._storage.packed import Layout, checked_layout, pack
 from .._storage.views import Live
 from .._typed.builder import RecordMeta
@@ -35,6 +34,7 @@ from .._typed.instances import instance_of, values_of
 from .._typed.migrations import needs_migration, upgraded
 from .._typed.pydantic_field import core_schema
 from .collection import TensorCollection
+from .composites import LazyStackedTensorDict
 
 if TYPE_CHECKING:
     from .._storage.foreign import ForeignContainer

@@ -16,7 +16,7 @@ from typing_extensions import Unpack
 from .._base.torch import version_of
 from .._io.maps import is_shared_storage
 from .._record import cat, stack
-from .._record.pieces import Pieces
+from .pieces import PieceMethods
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
@@ -39,7 +39,7 @@ class Workers(TypedDict, total=False):
     pbar: bool
 
 
-class Parallel(Pieces):
+class WorkerMethods(PieceMethods):
     """`fn` must be picklable. With `num_workers=0` it runs in this process."""
 
     __slots__ = ()
@@ -84,9 +84,9 @@ class Parallel(Pieces):
         if size is not None and chunks is not None:
             raise ValueError("give chunksize or num_chunks, not both")
         if size is None:
-            parts = Pieces.chunk(self, chunks or count or 1, dim)
+            parts = PieceMethods.chunk(self, chunks or count or 1, dim)
         else:
-            parts = Pieces.split(self, size, dim) if size else self._unbound(dim)
+            parts = PieceMethods.split(self, size, dim) if size else self._unbound(dim)
         with _pool(count, options) as pool:
             results = map(fn, parts) if pool is None else pool.imap(_run, _tasks(fn, parts))
             if options.get("pbar"):

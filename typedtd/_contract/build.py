@@ -13,12 +13,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 from torch import Tensor
 from typing_extensions import NotRequired, TypedDict
 
-from .._api.collection import TensorCollection, TensorDict
-from .._api.typed import TypedTensorDict
 from .._base.dtypes import BY_NAME, Complex, Floating, Integer
 from .._base.errors import brief
 from .._base.shapes import is_ragged, parse_dims
 from .._leaves import MetaData, NonTensor
+from .._record import Record
 from .._schema import UNSET, Finite, OneHot, Options, Unbatched, fill
 from .._schema.bounds import ORDERED, to_bound
 from .._typed.builder import RecordMeta
@@ -28,7 +27,7 @@ from .._values.typedata import NAMED
 
 DTYPES: dict[str, Any] = {**BY_NAME, "Floating": Floating, "Integer": Integer, "Complex": Complex}
 MARKERS = {"finite": Finite, "one_hot": OneHot}
-PLAIN = {"TensorDict": TensorDict, "TensorCollection": TensorCollection}
+PLAIN = ("TensorDict", "TensorCollection")
 OPTIONS = ("version", "frozen", "shadow", "check_values")
 
 
@@ -43,7 +42,7 @@ def _unavailable(*arguments: Any) -> Any:
     raise NotImplementedError("a snapshot does not hold this function")
 
 
-def build_class(schema: dict[str, Any], *, exact: bool = False) -> type[TypedTensorDict]:
+def build_class(schema: dict[str, Any], *, exact: bool = False) -> type[Any]:
     """A class that checks what the schema says, and has no validators.
 
     Unless `exact`, `merge` is dropped, and a field whose default is not held becomes optional.
@@ -77,7 +76,7 @@ class _Builder:
             body[field["name"]] = Options(default, None if lost else factory, key, merge, was)  # type: ignore[assignment]
         options = {option: schema[option] for option in OPTIONS}
         return RecordMeta(
-            name, (TypedTensorDict,), {**body, "__annotations__": annotations}, **options
+            name, (Record._classes.typed,), {**body, "__annotations__": annotations}, **options
         )
 
     def _hint(self, field: dict[str, Any], owner: str) -> Any:
@@ -93,7 +92,13 @@ class _Builder:
             if "schema" in field:
                 core = self.record(field["schema"])
             else:  # its own class, as a forward reference; one further out is left unchecked
-                core = name if name == owner else PLAIN.get(name, TensorCollection)
+                core = (
+                    name
+                    if name == owner
+                    else Record._classes.plain
+                    if name == "TensorDict"
+                    else Record._classes.collection
+                )
         elif kind in (["ragged"] if any(map(is_ragged, dims)) else ["tensor", "unbatched"]):
             core = Tensor
             extras += [DTYPES[field["dtype"]]] if "dtype" in field else []

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._api.typed import schema_of
 from .._base.errors import FileFormatError, brief
 from .._base.text import read_text
-from .._schema import RecordSpec
+from .._schema import RecordSpec, describe_schema
 from .._values.typedata import class_name
 from .build import build_class
 
@@ -71,7 +70,7 @@ def read_snapshot(path: Path) -> Data:
 
 def checked(schema: Data) -> Data:
     """A schema from outside, once building its class has shown that it means what it says."""
-    built = schema_of(build_class(schema, exact=True)).to_dict()
+    built = describe_schema(build_class(schema, exact=True)._schema).to_dict()
     for ours, theirs in zip(built["fields"], schema["fields"], strict=True):
         may_be_idle = {"key", "constraints", "was", "optional", "merges"}
         if unknown := theirs.keys() - ours.keys() - may_be_idle:

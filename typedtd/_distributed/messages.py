@@ -84,7 +84,7 @@ class _ClassPacker(Packer):
 
 def _describe(record: Any) -> tuple[tuple[Header, Plan], list[Tensor]]:
     """A record's header and descriptor, and the tensors for its body."""
-    record = record._dense() if record._is_remote else record
+    record = record._fetch()
     record._check_deeply()
     fingerprint, packer = identity_of(record._kin).fingerprint, _ClassPacker()
     document: dict[str, Any] = {"placed": True} if record._device else {}

@@ -97,7 +97,7 @@ def mapped(record: Any, fn: Callable[[Tensor], Tensor]) -> Any:
 
 def fetched(record: Any) -> Any:
     """A record whose tensors are in this process."""
-    return record._dense() if record._is_remote else record
+    return record._fetch()
 
 
 class _Shell:

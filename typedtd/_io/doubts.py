@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._base.errors import FileFormatError
 from .._base.torch import has_storage
+from .._storage.fetching import is_fetched
 
 
 class _Doubt:
@@ -39,7 +40,7 @@ def distrust(tensors: Iterable[Tensor], damage: str) -> None:
 
 def check_trusted(record: Any) -> None:
     """Refuse to store a record whose values may be damaged."""
-    if not _doubts or record._is_remote:
+    if not _doubts or is_fetched(record):
         return
     storages = [tensor.untyped_storage() for tensor in record._tensors() if has_storage(tensor)]
     try:

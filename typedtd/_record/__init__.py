@@ -3,24 +3,12 @@
 It knows no file, server or public class.
 """
 
+from .arguments import BatchSize, Device, to_batch, to_device, to_names
+from .base import as_tree, batch_of, shared_start
 from .joins import cat, stack
-from .record import (
-    BatchSize,
-    Device,
-    R,
-    Record,
-    Traits,
-    as_tree,
-    batch_of,
-    entries_of,
-    new,
-    shared_start,
-    to_batch,
-    to_device,
-    to_names,
-    traits_of,
-)
-from .storage import REMOVE, Changes, Here, Mode, Storage
+from .record import R, Record
+from .state import entries_of, new, traits_of
+from .storage import REMOVE, Changes, Here, Mode, Storage, Traits
 from .writes import BINDING
 
 __all__ = [

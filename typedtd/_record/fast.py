@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.errors import ValidationError
 from .._base.torch import can_fuse, foreach, is_compiling, raw_storage_of
 from .._leaves import as_leaf
-from .record import Record, _set, unfit
+from .base import RecordBase, unfit
 
 _copy_all = foreach("copy_")
 _shape = attrgetter("shape")
@@ -23,31 +24,15 @@ _shape = attrgetter("shape")
 def peek(record: Any, key: Any) -> Any:
     """The entry at a flat tuple of stored keys, or None."""
     for name in key if type(key) is tuple else (None,):
-        if not isinstance(record, Record) or type(record._data) is not dict:
+        if not isinstance(record, RecordBase) or type(record._data) is not dict:
             return None
         record = record._data.get(name) if type(name) is str else None
     return record
 
 
-def rows_quickly(record: Any, index: int | slice) -> Any:
-    """Some rows of a record that is known to hold only dense tensors, or None."""
-    data, schema = record._data, record._schema
-    if type(data) is not dict or not schema or schema.flat_size != len(data) or record._traits:
-        return None
-    rows, batch = data.copy(), record._batch[1:]
-    for key, tensor in data.items():
-        rows[key] = view = tensor[index]
-    result = object.__new__(type(record))  # `new`, without the time of a call
-    _set(result, "_data", rows)
-    _set(result, "_batch", batch if type(index) is int else (view.shape[0],) + batch)
-    _set(result, "_traits", None)
-    return result
-
-
 def gather_quickly(record: Any, positions: Tensor) -> Any:
     """`record[positions].contiguous()` for a few packed rows, or None."""
-    block = getattr(record._data, "block", None)
-    return block and block.gathered(positions, record._derived_traits())
+    return None if type(record._data) is dict else record._storage.unpack(record, positions)
 
 
 def set_quickly(record: Any, key: Any, value: Any) -> bool:
@@ -57,7 +42,7 @@ def set_quickly(record: Any, key: Any, value: Any) -> bool:
         return False
     if type(key) is not str:
         child = data.get(key[0]) if type(key) is tuple and len(key) > 1 else None
-        return isinstance(child, Record) and set_quickly(
+        return isinstance(child, RecordBase) and set_quickly(
             child, key[1:] if key[2:] else key[1], value
         )
     if type(value) is not Tensor or value.is_nested:
@@ -71,7 +56,7 @@ def set_quickly(record: Any, key: Any, value: Any) -> bool:
     return True
 
 
-def update_quickly(record: Record, source: Any) -> bool:
+def update_quickly(record: RecordBase, source: Any) -> bool:
     """Bind keys of an ordinary plain record, and of those in it, to tensors."""
     merges: list[tuple[Any, Any]] = []
     if not _can_merge(record, source, merges):
@@ -85,7 +70,7 @@ def _can_merge(record: Any, source: Any, merges: list[tuple[Any, Any]]) -> bool:
     data, traits = record._data, record._traits
     if type(data) is not dict or record._schema is not None or (traits and traits.locked):
         return False
-    if isinstance(source, Record) and source._batch == record._batch:
+    if isinstance(source, RecordBase) and source._batch == record._batch:
         tensors = source._data
         if type(tensors) is not dict or (traits and traits.device not in (None, source._device)):
             return False
@@ -100,21 +85,19 @@ def _can_merge(record: Any, source: Any, merges: list[tuple[Any, Any]]) -> bool:
         tensors = dict(tensors)
         for key in nested:
             child = data.get(key)
-            if not (isinstance(child, Record) and _can_merge(child, tensors.pop(key), merges)):
+            if not (isinstance(child, RecordBase) and _can_merge(child, tensors.pop(key), merges)):
                 return False
     merges.append((data, tensors))
     return True
 
 
-def put_quickly(record: Record, index: Any, rows: Record) -> bool:
+def put_quickly(record: RecordBase, index: Any, rows: RecordBase) -> bool:
     """Write, along the first dimension, rows that have just the record's tensors and dtypes."""
     kind, batch = type(index), record._batch
     if not batch or is_compiling():
         return False
-    if (block := getattr(record._data, "target", None)) and block.put(index, rows):
+    if type(record._data) is not dict and record._storage.put_rows(index, rows):
         return True
-    if record._is_remote:
-        return kind is int and record._storage.put_row(index, rows)
     if kind is int:
         fits = -batch[0] <= index < batch[0] and rows._batch == batch[1:]
     elif kind is slice:
@@ -177,7 +160,7 @@ def _can_copy(record: Any, rows: Any, targets: list[Tensor], sources: list[Tenso
                 return False
             targets.append(target)
             sources.append(source)
-        elif isinstance(target, Record) and isinstance(source, Record):
+        elif isinstance(target, RecordBase) and isinstance(source, RecordBase):
             extra = target._batch[len(record._batch) :]
             if source._batch != rows._batch + extra or not _can_copy(
                 target, source, targets, sources
@@ -185,4 +168,27 @@ def _can_copy(record: Any, rows: Any, targets: list[Tensor], sources: list[Tenso
                 return False
         elif not as_leaf(target)._is_unchanged_by(source):
             return False
+    return True
+
+
+def bind_quickly(record: Any, key: Any, value: Any, replaced: list[Any]) -> bool:
+    """Only answers yes or no. `replaced` hears what to put back if a later key is refused."""
+    data, schema = record._data, record._schema
+    if type(data) is not dict or type(value) is not Tensor:
+        return False
+    if type(key) is not str:
+        child = data.get(key[0])
+        if not isinstance(child, RecordBase) or record._locked or (schema and schema.check_values):
+            return False
+        return bind_quickly(child, key[1:] if key[2:] else key[1], value, replaced)
+    if schema is None:
+        replaced.append((data, key, data.get(key)))
+        return set_quickly(record, key, value)
+    if key not in schema.fields:
+        return False
+    replaced.append((data, key, data.get(key)))
+    try:
+        record._setters[schema.fields[key].name](record, value)
+    except (ValidationError, RuntimeError):
+        return False
     return True

@@ -14,47 +14,22 @@ from .._base.errors import Fault, ValidationError, gather, mismatch
 from .._leaves import Entry, Join, Shape, as_leaf, describe
 from .._leaves.dense import disagreement
 from .._schema import Schema, Scope, TensorSpec
-from .record import Record, Traits, new, read, traits_of
+from .base import RecordBase
+from .rebatching import Rebatching
+from .state import new, read, traits_of
+from .storage import Traits
 
 _Record = TypeVar("_Record", bound="Joins")
 
 
-class Joins(Record):
+class Joins(Rebatching):
     """Records join if they have one class and the same keys. Their metadata must agree."""
 
     __slots__ = ()
 
-    @classmethod
-    def stack(
-        cls, input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None
-    ) -> _Record:
-        """The same as `typedtd.stack`."""
-        return stack(input, dim, out=out)
-
-    @classmethod
-    def cat(cls, input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:
-        """The same as `typedtd.cat`."""
-        return cat(input, dim, out=out)
-
-    @classmethod
-    def lazy_stack(
-        cls, input: Iterable[_Record], dim: int = 0, *, stack_dim_name: str | None = None
-    ) -> _Record:
-        """The same as `typedtd.lazy_stack`."""
-        return lazy_stack(input, dim, stack_dim_name=stack_dim_name)
-
-    @classmethod
-    def maybe_dense_stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:
-        """The same as `typedtd.maybe_dense_stack`."""
-        return maybe_dense_stack(input, dim)
-
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Self:
-        if type(self._data) is not dict and (block := self._storage.block):
-            try:
-                if (record := block.joined(parts, op, join_column, _joined_traits)) is not None:
-                    return record._rechecked() if block.layout.merges else record  # type: ignore[no-any-return]
-            except (RuntimeError, ValidationError):
-                pass  # the ordinary way explains
+        if type(self._data) is not dict and (whole := self._storage.join(parts, op)) is not None:
+            return whole  # type: ignore[no-any-return]
         cls, size = type(self), len(self._data)
         stores: list[Any] = []
         batches = []
@@ -81,7 +56,7 @@ class Joins(Record):
             return join_column(schema, key, column, op, batches)
 
         data = gather(columns.items(), join, cls.__name__)
-        return new(cls, data, batch, _joined_traits(parts, op))._rechecked()
+        return new(cls, data, batch, joined_traits(parts, op))._rechecked()
 
 
 def _columns(keys: list[str], stores: list[Any]) -> dict[str, Sequence[Entry]]:
@@ -119,7 +94,7 @@ def _key_faults(stores: list[Any]) -> list[Fault]:
     return faults
 
 
-def _joined_traits(parts: Sequence[Record], op: Join) -> Traits | None:
+def joined_traits(parts: Sequence[RecordBase], op: Join) -> Traits | None:
     for part in parts:
         if part._traits is not None:
             break
@@ -169,9 +144,9 @@ def lazy_stack(
     The result is a `LazyStackedTensorDict`, and if the records have one typed class, of that too.
     """
     members = list(input)
-    if not members or not isinstance(members[0], Record):
+    if not members or not isinstance(members[0], RecordBase):
         raise TypeError("a lazy stack needs at least one record")
-    record = Record._classes.lazy._from_members(members, members[0]._dim(dim, 1), None)
+    record = RecordBase._classes.lazy._from_members(members, members[0]._dim(dim, 1), None)
     record._data.can_grow = True
     if stack_dim_name is not None:
         names, at = list(record._all_names()), record._data.dim

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,15 +15,15 @@ from .._base.errors import Fault, ValidationError, gather, mismatch
 from .._base.torch import can_fuse, is_compiling
 from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion
 from .._leaves.casting import check_cast
+from .._leaves.dense import from_number
 from .._leaves.ops import broadcasts
 from .._leaves.steps import Update
+from .base import RecordBase
 from .kernels import FORMS
-from .record import Record, holds_values, new, unsupported
+from .rebatching import Rebatching
+from .state import holds_values, new, unsupported
 from .storage import Changes, Mode
 from .writes import BINDING, Writable
-
-if TYPE_CHECKING:
-    from .._api.collection import TensorDict
 
 Function: TypeAlias = Callable[..., Any]
 Options: TypeAlias = Mapping[str, Any]
@@ -31,7 +31,7 @@ Options: TypeAlias = Mapping[str, Any]
 _NUMBERS = (int, float, bool)
 
 
-class Pointwise(Writable):
+class Pointwise(Writable, Rebatching):
     """An operand is a number, a tensor that broadcasts with the batch size, or a record."""
 
     __slots__ = ()
@@ -40,12 +40,8 @@ class Pointwise(Writable):
         """A record of this class, of `fn(tensor, *operands, **options)`."""
         return self._widened(operands)._combine(fn, operands, options, False)  # type: ignore[no-any-return]
 
-    def _tested(self, fn: Function, *operands: Any, **options: Any) -> TensorDict:
-        """The same as a plain record."""
-        return self._widened(operands)._combine(fn, operands, options, True)  # type: ignore[no-any-return]
-
     def _updated(self, fn: Function, *operands: Any, **options: Any) -> Self:
-        """The same, written into this record."""
+        """`fn` of each tensor, written into this record."""
         self._exclusively(partial(self._combine_in_place, fn, operands, options, BINDING))
         return self
 
@@ -56,7 +52,7 @@ class Pointwise(Writable):
         record = self
         for other in operands:
             # Against a tensor, a typed record keeps its batch: [B] with [B, 1] is a mistake.
-            if isinstance(other, Record):
+            if isinstance(other, RecordBase):
                 shape = other._batch
             elif isinstance(other, Tensor) and self._schema is None and not other.is_nested:
                 shape = tuple(other.shape) if self._batch else ()
@@ -74,7 +70,7 @@ class Pointwise(Writable):
     def _aligned(self, other: Any) -> Any:
         """An operand with this record's batch size."""
         batch = self._batch
-        if isinstance(other, Record):
+        if isinstance(other, RecordBase):
             return (
                 other if other._batch == batch else other._rebatch(expansion(other._batch, batch))
             )
@@ -86,11 +82,11 @@ class Pointwise(Writable):
 
     def _lined_up(self, operands: Sequence[Any]) -> list[Any]:
         for other in operands:
-            if isinstance(other, Record) and other._data.keys() != self._data.keys():
+            if isinstance(other, RecordBase) and other._data.keys() != self._data.keys():
                 self._check_keys(other)
         return [self._aligned(other) for other in operands]
 
-    def _check_keys(self, other: Record) -> None:
+    def _check_keys(self, other: RecordBase) -> None:
         faults = [
             Fault((key,), "the key in both operands", f"it only in the {side}")
             for side, one, two in (("first", self, other), ("second", other, self))
@@ -102,11 +98,11 @@ class Pointwise(Writable):
 
     def _part(self, other: Any, key: str, leaf: Leaf) -> Any:
         """What of an aligned operand goes with one leaf's payload, or with one nested record."""
-        if isinstance(other, Record):
+        if isinstance(other, RecordBase):
             theirs = other._data[key]
-            if isinstance(leaf, Record) != isinstance(theirs, Record):
+            if isinstance(leaf, RecordBase) != isinstance(theirs, RecordBase):
                 raise mismatch(leaf._describe(), describe(theirs))
-            return theirs if isinstance(leaf, Record) else leaf._operand(theirs, self._batch)
+            return theirs if isinstance(leaf, RecordBase) else leaf._operand(theirs, self._batch)
         if isinstance(other, Tensor) and other.ndim and self._batch:
             return leaf._spread(other)
         return other
@@ -201,7 +197,7 @@ class Pointwise(Writable):
             return leaf._with_payload(fn(leaf._payload(), *parts, **options))
         if fn in (operator.eq, operator.ne):
             [other] = operands
-            theirs = other._data.get(key) if isinstance(other, Record) else other
+            theirs = other._data.get(key) if isinstance(other, RecordBase) else other
             equal = leaf._equals(theirs, self._batch)
             return (equal if fn is operator.eq else ~equal).to(self._device)
         return leaf._map(Tensor.clone)
@@ -212,8 +208,13 @@ class Pointwise(Writable):
         self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
     ) -> list[Step]:
         """Stage writing `fn` of each tensor into that tensor."""
+        return self._revised(partial(self._stage_combination, fn, operands, options, mode))
+
+    def _stage_combination(
+        self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
+    ) -> list[Step]:
         if self._scans and not mode.scanning:
-            again = partial(Pointwise._combine_in_place, self, fn, operands, options)
+            again = partial(self._stage_combination, fn, operands, options)
             return self._screened(again, mode)
         operands = self._lined_up(operands)
         fields = {} if self._schema is None else self._schema.fields
@@ -270,3 +271,26 @@ class _Rehearsal:
             samples = [o.new_empty(0) if isinstance(o, Tensor) and o.ndim else o for o in operands]
             self._dtypes[sort] = self._fn(tensor.new_empty(0), *samples).dtype
         check_cast(self._dtypes[sort], tensor.dtype, strict)
+
+
+def matched(record: Any, other: RecordBase, default: Any, promoting: bool = True) -> Any:
+    """A record, not yet checked, with the keys that it and another have between them.
+
+    Without `promoting`, `default` has to fit the dtype of the tensor that it stands in for.
+    """
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if promoting or isinstance(default, Tensor):
+            return torch.zeros_like(tensor) + default  # type: ignore[no-any-return]
+        return from_number(default, tensor.dtype, tensor.device, tuple(tensor.shape))
+
+    record, data = record._dense(), {}
+    for key, entry in record._data.items():
+        if isinstance(entry, RecordBase) and isinstance(other._data.get(key), RecordBase):
+            data[key] = matched(entry, other._data[key], default, promoting)
+        elif key in other._data or not (isinstance(default, str) and holds_values(entry)):
+            data[key] = entry
+    for key, entry in () if isinstance(default, str) else other._data.items():
+        if key not in data and holds_values(entry):
+            data[key] = as_leaf(entry)._map(stand_in)
+    return new(type(record), data, record._batch, record._derived_traits())

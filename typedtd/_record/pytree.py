@@ -29,8 +29,9 @@ from .._leaves.ops import common_start, widened
 from .._leaves.unmapped import Stranded, Unmapped, is_in_step
 from .._schema import Scope, TensorSpec, ValidationOptions
 from .._values.codec import decode, encode
-from .record import Record, new, traits_of
+from .base import RecordBase
 from .row_moves import appoint_witness, moved_rows
+from .state import new, traits_of
 
 _UNSCANNED = ValidationOptions(scanning=False)
 
@@ -105,7 +106,7 @@ class _Arrangement(NamedTuple):
         return str(self.model._describe())
 
 
-def _flatten(record: Record) -> tuple[list[Any], Any]:
+def _flatten(record: RecordBase) -> tuple[list[Any], Any]:
     if record._members and not crossing_vmap():
         return list(record._members), _Arrangement(record)
     record = record._dense()
@@ -114,7 +115,7 @@ def _flatten(record: Record) -> tuple[list[Any], Any]:
     children, slots = [], []
     for key in [key for key in fields if key in data] + [key for key in data if key not in fields]:
         entry = data[key]
-        if isinstance(entry, Record) or not isinstance(entry, Leaf):
+        if isinstance(entry, RecordBase) or not isinstance(entry, Leaf):
             shape = _shape_of(entry)
             children.append(entry)
             slots.append(_Slot(key, None, True, None if shape is None else len(shape) - rank))
@@ -135,16 +136,16 @@ def _flatten(record: Record) -> tuple[list[Any], Any]:
 
 def _own_rows(entry: Entry) -> Entry:
     """Beside new tensors, per-row values must be new too, or a row write would reach the old."""
-    is_bare = isinstance(entry, Record) and not entry._tensors()
+    is_bare = isinstance(entry, RecordBase) and not entry._tensors()
     return entry._map(Tensor.clone) if is_bare or isinstance(entry, Rows) else entry
 
 
-def _has_unseen_rows(record: Record) -> bool:
+def _has_unseen_rows(record: RecordBase) -> bool:
     """Whether it has a field with rows that neither its own leaves nor a nested record's show."""
     return any(
         [
             _shape_of(entry) is None and _has_unseen_rows(entry)
-            if isinstance(entry, Record)
+            if isinstance(entry, RecordBase)
             else isinstance(entry, (Rows, Ragged))
             for entry in record._data.values()
         ]
@@ -152,7 +153,7 @@ def _has_unseen_rows(record: Record) -> bool:
 
 
 def _dense_tensors(data: Mapping[str, Entry]) -> list[Tensor]:
-    children = [e for e in data.values() if isinstance(e, Record) and type(e._data) is dict]
+    children = [e for e in data.values() if isinstance(e, RecordBase) and type(e._data) is dict]
     own = [entry for entry in data.values() if isinstance(entry, Tensor)]
     return own or [tensor for child in children for tensor in _dense_tensors(child._data)]
 
@@ -165,7 +166,7 @@ def _check_unmapped(key: str, leaf: Leaf) -> None:
 
 def _shape_of(child: Any) -> Shape | None:
     """The shape of a tensor, or the batch size of a record that holds one."""
-    if isinstance(child, Record):
+    if isinstance(child, RecordBase):
         if child._members:
             return child._batch
         told = any([_shape_of(entry) is not None for entry in child._data.values()])
@@ -173,7 +174,7 @@ def _shape_of(child: Any) -> Shape | None:
     return tuple(child.shape) if isinstance(child, (Tensor, np.ndarray)) else None
 
 
-def _unflatten(cls: type[Record], children: Iterable[Any], context: Any) -> Record:
+def _unflatten(cls: type[RecordBase], children: Iterable[Any], context: Any) -> RecordBase:
     if isinstance(context, _Arrangement):
         return context.model._around(list(children))  # type: ignore[no-any-return]
     cls, remaining = getattr(cls, "_dense_class", cls), list(children)[::-1]
@@ -204,7 +205,7 @@ def _unflatten(cls: type[Record], children: Iterable[Any], context: Any) -> Reco
     return record if _keeps_class(record) else new(cls._classes.plain, data, batch, record._traits)
 
 
-def _keeps_class(record: Record) -> bool:
+def _keeps_class(record: RecordBase) -> bool:
     """Whether the results of a function fit the class of the record that it was given.
 
     What is no tensor or array does not count. torch lines trees of such labels up with records by
@@ -224,7 +225,7 @@ def _keeps_class(record: Record) -> bool:
 
 
 def _is_label(entry: Entry) -> bool:
-    if isinstance(entry, Leaf) and not isinstance(entry, Record):
+    if isinstance(entry, Leaf) and not isinstance(entry, RecordBase):
         return entry._numeric and _is_label(entry._payload())
     return not isinstance(entry, (Tensor, np.ndarray))
 
@@ -234,7 +235,7 @@ def _following(entry: Entry, rank: int, batch: Shape, moved: Tensor | bool | Non
 
     `moved` is what `moved_rows` has found, or None if no result is a tensor.
     """
-    if isinstance(entry, Record):
+    if isinstance(entry, RecordBase):
         if _shape_of(entry) is not None:
             return entry
         own = batch + entry._batch[rank:]
@@ -252,7 +253,7 @@ def _following(entry: Entry, rank: int, batch: Shape, moved: Tensor | bool | Non
     return entry if moved is False and is_in_step(entry, rank, batch) else Stranded()
 
 
-def _flatten_with_keys(record: Record) -> tuple[list[tuple[Any, Any]], Any]:
+def _flatten_with_keys(record: RecordBase) -> tuple[list[tuple[Any, Any]], Any]:
     children, context = _flatten(record)
     if isinstance(context, _Arrangement):
         return [(MappingKey(at), member) for at, member in enumerate(children)], context
@@ -269,7 +270,7 @@ def _dump(context: _Context) -> Any:
     return encode([1, slots, context.rank, context.batch, context.names, context.device])
 
 
-def _undump(cls: type[Record], dumped: Any) -> _Context:
+def _undump(cls: type[RecordBase], dumped: Any) -> _Context:
     classes: dict[str, type] = {}
     for field in cls._schema.fields.values() if cls._schema else ():
         declared = getattr(field.spec, "type", None)
@@ -279,7 +280,7 @@ def _undump(cls: type[Record], dumped: Any) -> _Context:
     return _Context(slots, *rest)
 
 
-def register(cls: type[Record]) -> None:
+def register(cls: type[RecordBase]) -> None:
     """Make a record class a pytree node. torch looks nodes up by their exact class."""
     module = "typedtd" if cls.__module__.startswith("typedtd.") else cls.__module__
     register_pytree_node(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,26 +11,15 @@ from torch import Tensor
 from .._base.errors import gather, mismatch
 from .._base.keys import NestedKey
 from .._leaves import Dense, Entry, Reduction, as_leaf, describe
-from .record import Record, holds_values, new, traits_of, unsupported
-
-if TYPE_CHECKING:
-    from .._api.collection import TensorDict
+from .base import RecordBase
+from .state import holds_values, new, traits_of, unsupported
 
 Dim: TypeAlias = int | Sequence[int] | Literal["feature"] | None
 """What to reduce: batch dimensions, each tensor's own dimensions, or with None all."""
 KeyTransform: TypeAlias = Callable[[str], NestedKey] | None
 
 
-class Extremes(NamedTuple):
-    """The values that `max`, `min`, `cummax` or `cummin` found, and where they lie."""
-
-    values: TensorDict
-    """The extreme values."""
-    indices: TensorDict
-    """Their positions along the dimension."""
-
-
-class Reducing(Record):
+class Reducing(RecordBase):
     """The reduce primitive."""
 
     __slots__ = ()
@@ -90,7 +79,7 @@ class Reducing(Record):
 
     def _batched_tensors(self) -> list[Tensor]:
         """The tensors at every depth, which must all be dense and have the batch dimensions."""
-        leaves = [(".".join(p), e) for p, e in self._walk() if not isinstance(e, Record)]
+        leaves = [(".".join(p), e) for p, e in self._walk() if not isinstance(e, RecordBase)]
         tensors = gather([item for item in leaves if holds_values(item[1])], lambda _, e: _dense(e))
         return list(tensors.values())
 
@@ -112,27 +101,6 @@ class Reducing(Record):
         cls = self._classes.plain if plain else type(record)
         return new(cls, data, self._batch, self._derived_traits())._rechecked()
 
-    def _extreme(self, fn: Any, dim: Any, keepdim: bool, reduce: Any, return_indices: bool) -> Any:
-        if dim is None:
-            whole = torch.amax if fn is torch.max else torch.amin
-            return self._reduction(whole, dim, keepdim, reduce)
-        if reduce and return_indices:
-            return self._reduction(fn, dim, keepdim, reduce)
-        values = self._reduction(lambda *args: fn(*args).values, dim, keepdim, reduce)
-        if not return_indices:
-            return values
-        return Extremes(values, self._reduction(lambda *args: fn(*args).indices, dim, keepdim))
-
-    def _running(self, fn: Any, dim: int, reduce: Any, return_indices: bool) -> Any:
-        dim = self._dim(dim)
-        if reduce:
-            found = fn(torch.cat(self._batched_tensors(), dim), dim)
-            return found if return_indices else found.values
-        values = self._along(lambda tensor: fn(tensor, dim).values, True)
-        if not return_indices:
-            return values
-        return Extremes(values, self._along(lambda tensor: fn(tensor, dim).indices, True))
-
 
 def _dense(entry: Entry) -> Tensor:
     if type(as_leaf(entry)) is not Dense:
@@ -142,7 +110,10 @@ def _dense(entry: Entry) -> Tensor:
 
 def _rekeyed(record: Any, key_transform: Callable[[str], NestedKey]) -> Any:
     pairs = [
-        (key_transform(key), _rekeyed(entry, key_transform) if isinstance(entry, Record) else entry)
+        (
+            key_transform(key),
+            _rekeyed(entry, key_transform) if isinstance(entry, RecordBase) else entry,
+        )
         for key, entry in record._data.items()
     ]
     return record._plain_of(pairs)

@@ -1,33 +1,29 @@
-"""Moving entries to other keys, and between records."""
+"""The rekey primitive: the same entries, or some of them, under other keys."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from .._base.errors import dotted, gather, mismatch
 from .._base.keys import NestedKey, Patch, Path, nest, to_path
-from .._leaves import Entry, Step, as_leaf, describe, run
+from .._leaves import Entry, Leaf, Step, as_leaf, describe, run
 from .._values import same_value
+from .base import RecordBase
 from .entries import Entries
-from .record import Record, holds_values, new
+from .state import holds_values, new
 from .storage import REMOVE
-
-if TYPE_CHECKING:
-    from .._api.collection import TensorCollection, TensorDict
 
 
 class Rekeying(Entries):
-    """None copies a tensor. A typed record refuses to change in place unless it still fits."""
+    """None copies a tensor."""
 
     __slots__ = ()
 
-    def _plain_of(self, pairs: Iterable[tuple[NestedKey, Entry]]) -> TensorDict:
+    def _plain_of(self, pairs: Iterable[tuple[NestedKey, Entry]]) -> Any:
         """A plain record of these entries, with this one's batch size, names and device."""
         try:
             values = nest(pairs)
@@ -35,15 +31,10 @@ class Rekeying(Entries):
             raise KeyError(str(error)) from None
         return self._classes.plain(values, self._batch, self._device, self._names)
 
-    def flatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
-        """A plain record without nested ones, whose keys are the joined paths."""
-        record = self._flat(separator)
-        return self._receive(record, True) if inplace else record  # type: ignore[return-value]
-
-    def _flat(self, separator: str) -> TensorDict:
+    def _flat(self, separator: str) -> Any:
         data: dict[str, Entry] = {}
         if self._flatten_into(data, "", separator) > len(data):
-            paths = [p for p, entry in self._walk() if not isinstance(entry, Record)]
+            paths = [p for p, entry in self._walk() if not isinstance(entry, RecordBase)]
             [(key, _)] = Counter(map(separator.join, paths)).most_common(1)
             raise KeyError(f"two entries would have the key {key!r}; try another separator")
         return new(self._classes.plain, data, self._batch, self._traits and self._derived_traits())
@@ -58,12 +49,7 @@ class Rekeying(Entries):
                 count += entry._flatten_into(data, prefix + key + separator, separator) - 1
         return count
 
-    def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
-        """A plain record in which keys that hold the separator are nested keys."""
-        record = self._unflat(separator)
-        return self._receive(record, True) if inplace else record  # type: ignore[return-value]
-
-    def _unflat(self, separator: str) -> TensorDict:
+    def _unflat(self, separator: str) -> Any:
         data = self._copy(plain=True)._data
         record = self._plain_of([(key, e) for key, e in data.items() if separator not in key])
         split = [(tuple(key.split(separator)), e) for key, e in data.items() if separator in key]
@@ -89,58 +75,30 @@ class Rekeying(Entries):
             head = path[:length]
             if head in gone or not self._has(head):
                 return
-            if head == path or not isinstance(self._find(head), Record):
+            if head == path or not isinstance(self._find(head), RecordBase):
                 raise KeyError(f"{dotted(path)} would overwrite {dotted(head)}")
 
     def _moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
         """Stage moving entries to other keys, all at once."""
-        pairs = [(path, self._find(old)) for old, path in moves.items()]
-        taken = [path for path in moves.values() if overwriting and self._has(path)]
-        return self._add(pairs, [*moves, *taken])
 
-    def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:
-        """Move an entry to another key. With `safe`, one that is there is not overwritten."""
-        run(self._moves({self._stored_path(to_path(old_key)): to_path(new_key)}, not safe))
-        return self
+        def stage() -> list[Step]:
+            pairs = [(path, self._find(old)) for old, path in moves.items()]
+            taken = [path for path in moves.values() if overwriting and self._has(path)]
+            return self._add(pairs, [*moves, *taken])
 
-    def rename_keys(self, mapping: Mapping[Any, NestedKey], *, strict: bool = True) -> TensorDict:
-        """A plain record with entries under other keys. `strict` wants each old one there."""
-        moves = {self._stored_path(to_path(old)): to_path(key) for old, key in mapping.items()}
-        moves = {old: path for old, path in moves.items() if strict or self._has(old)}
-        record: TensorDict = self._copy(plain=True)
-        run(record._moves(moves, overwriting=False))
-        return record
-
-    def split_keys(
-        self, *key_sets: Sequence[NestedKey], inplace: bool = False, strict: bool = True
-    ) -> tuple[TensorDict, ...]:
-        """A plain record for each set of keys, and last the rest; with `inplace`, this record."""
-        parts = [Entries.select(self, *keys, strict=strict) for keys in key_sets]
-        paths = [path for keys in key_sets for path in map(to_path, keys) if self._has(path)]
-        return (*parts, self._without(self._with_emptied(paths), inplace))
-
-    def separates(self, *keys: NestedKey, strict: bool = True) -> TensorDict:
-        """Remove these keys, and return them as a plain record."""
-        return Rekeying.split_keys(self, keys, inplace=True, strict=strict)[0]
+        return self._revised(stage)
 
     def _with_emptied(self, paths: list[Path]) -> list[Path]:
         """The paths, and those of the nested records that would be left with nothing."""
         gone = {self._stored_path(path) for path in paths}
         for path, entry in self._walk():
-            keys = entry._data if isinstance(entry, Record) else ()
+            keys = entry._data if isinstance(entry, RecordBase) else ()
             if keys and all([(*path, key) in gone for key in keys]):
                 gone.add(path)
         return list(gone)
 
-    def union(self, *others: TensorCollection) -> TensorDict:
-        """A plain record of the entries of all. Those under one key must be equal."""
-        record: TensorDict = self._dense()._copy(plain=True)
-        for other in others:
-            record._unite(other)
-        return record
-
     def _unite(self, other: Any) -> None:
-        if not isinstance(other, Record) or other._batch != self._batch:
+        if not isinstance(other, RecordBase) or other._batch != self._batch:
             raise mismatch(f"a record of batch size {list(self._batch)}", describe(other))
 
         def unite(key: str, theirs: Entry) -> None:
@@ -153,74 +111,59 @@ class Rekeying(Entries):
 
         gather(other._dense()._copy(plain=True)._data.items(), unite, "union")
 
-    def filter_non_tensor_data(self) -> TensorDict:
-        """A plain record of the tensors alone."""
-        return self._without([p for p, e in self._walk() if not holds_values(e)], False)
+    def _others(self, paths: Sequence[Path]) -> list[Path]:
+        """The paths to remove, so that only these are left."""
+        groups = self._grouped(paths)
+        others: list[Path] = [(key,) for key in self._data if key not in groups]
+        for key, rests in groups.items():
+            if all(rests):
+                others += [(key, *path) for path in self._data[key]._others(rests)]
+        return others
 
-    def filter_empty_(self) -> Self:
-        """Remove the nested records that hold nothing."""
-        empty = [p for p, e in self._walk() if isinstance(e, Entries) and e._is_empty()]
-        self._without(empty, True)
+    def _without(self, paths: Sequence[Path], inplace: bool) -> Any:
+        if not inplace:
+            return self._kept(paths, False, False)
+        found = {path for path in paths if self._has_anywhere(path)}
+        outermost = {p for p in found if not any([p[:n] in found for n in range(1, len(p))])}
+        self._remove(list(outermost))
         return self
 
-    def create_nested(self, key: NestedKey) -> Self:
-        """Bind a key to an empty record."""
-        run(self._bind(nest([(key, {})])))
-        return self
+    def _kept(self, keys: Sequence[NestedKey], keeping: bool, strict: bool) -> Any:
+        """A plain record with only what is at these keys, or with all else.
 
-    def clear(self) -> Self:
-        """Remove every entry."""
-        self._remove([(key,) for key in self._data])
-        return self
-
-    def popitem(self) -> tuple[str, Any]:
-        """Remove the last entry, and return its key and value."""
-        keys = [key for key in self._data if self._has((key,))]
-        if not keys:
-            raise KeyError("the record is empty")
-        return keys[-1], Entries.pop(self, keys[-1])
-
-    def cat_tensors(
-        self, *keys: NestedKey, out_key: NestedKey, dim: int = 0, keep_entries: bool = False
-    ) -> Self:
-        """Put the concatenation of some tensors at a key, and remove them unless `keep_entries`."""
-        return self._merge_tensors(torch.cat, keys, out_key, dim, keep_entries)
-
-    def stack_tensors(
-        self, *keys: NestedKey, out_key: NestedKey, dim: int = 0, keep_entries: bool = False
-    ) -> Self:
-        """Like `cat_tensors`, along a new dimension."""
-        return self._merge_tensors(torch.stack, keys, out_key, dim, keep_entries)
-
-    def _merge_tensors(self, join: Any, keys: Any, out_key: Any, dim: int, keep: bool) -> Self:
-        paths, out = [self._stored_path(to_path(key)) for key in keys], to_path(out_key)
-        joined = join([self._value_at(path, False) for path in paths], dim)
-        gone = ([] if keep else paths) + ([out] if self._has(out) else [])
-        run(self._add([(out, joined)], gone))
-        return self
-
-    def cat_from_tensordict(
-        self,
-        dim: int = 0,
-        *,
-        sorted: bool | Sequence[NestedKey] | None = None,
-    ) -> Tensor:
-        """The concatenation of all tensors: as they come, by key if `sorted`, or of those keys."""
-        return torch.cat(self._ordered(sorted), dim)
-
-    def stack_from_tensordict(
-        self,
-        dim: int = 0,
-        *,
-        sorted: bool | Sequence[NestedKey] | None = None,
-    ) -> Tensor:
-        """Like `cat_from_tensordict`, along a new dimension."""
-        return torch.stack(self._ordered(sorted), dim)
-
-    def _ordered(self, order: Any) -> list[Tensor]:
-        if not isinstance(order, Sequence):
-            order = Entries.keys(self, True, True, sort=bool(order))
-        return [self._value_at(to_path(key), False) for key in order]
+        `strict` raises for a key that a schema does not declare, or that is to be kept and absent.
+        """
+        source, schema = self._data, self._schema
+        whole: list[str] = []
+        inner: dict[str, list[Path]] = {}
+        for key in keys:
+            name, rest = (key, ()) if type(key) is str else ((path := to_path(key))[0], path[1:])
+            name = name if schema is None else schema.aliases.get(name, name)
+            if name not in source:
+                if strict and (keeping if schema is None else name not in schema.fields):
+                    raise self._missing(name)
+            elif not rest:
+                whole.append(name)
+            elif isinstance(source[name], RecordBase):
+                inner.setdefault(name, []).append(rest)
+            elif strict and keeping:
+                self._owner(path)
+        data = {name: source[name] for name in whole} if keeping else dict(source)
+        for name in () if keeping else whole:
+            data.pop(name, None)
+        for name, entry in data.items():
+            if (
+                type(entry) is not Tensor
+                and isinstance(entry, Leaf)
+                and (keeping or name not in inner or not isinstance(entry, RecordBase))
+            ):
+                data[name] = entry._shallow()
+        for name, rests in inner.items():
+            if name not in whole and (
+                (child := source[name]._kept(rests, keeping, strict))._data or not keeping
+            ):
+                data[name] = child
+        return new(self._classes.plain, data, self._batch, self._traits and self._derived_traits())
 
 
 def _replace_whole(changes: dict[str, Any], path: Path) -> None:

@@ -6,10 +6,37 @@ The ordinary storage is a `dict`, which the record reads and writes directly. An
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, MutableMapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from .._leaves import Branch, Entry, Index, Rebatch, Step
+import torch
+from torch import Tensor
+
+from .._leaves import (
+    Branch,
+    Entry,
+    Index,
+    Join,
+    Names,
+    Rebatch,
+    Step,
+)
+from .._leaves.ops import Cut
+
+T = TypeVar("T")
+
+
+class Traits(NamedTuple):
+    """What few records have. The rest hold None instead, which makes them quicker to build."""
+
+    names: Names | None = None
+    device: torch.device | None = None
+    locked: bool = False
+    holders: tuple[weakref.ref[Any], ...] = ()
+    """The records whose `lock_` reached this one."""
+    undos: tuple[Callable[[Any], object], ...] = ()
+    """For `with`: what ends each enclosing block, then what undoes the last operation."""
 
 
 class Mode(NamedTuple):
@@ -48,65 +75,35 @@ class Storage(MutableMapping[str, Entry]):
     note: ClassVar[str]
     """What a record's repr says of this storage."""
 
-    is_snapshot: ClassVar[bool] = False
-    """Whether a record on it is copied, cutting its ties, when it is nested in another."""
-
     is_direct: ClassVar[bool] = False
     """Whether the tensors that it gives are the ones that it holds, and not copies."""
 
-    is_remote: ClassVar[bool] = False
-    """Whether its entries are elsewhere, so that a record on it must `fetch` what it needs."""
-
-    is_contended: ClassVar[bool] = False
-    """Whether it gives copies of what others may change, so that an update can be outdated."""
+    is_atomic: ClassVar[bool] = False
+    """Whether it keeps concurrent writes apart itself, so that they need no lock here."""
 
     ties_views: ClassVar[bool] = False
-    """Whether it gives copies, and has `rebatched` make the views of them write through."""
+    """Whether it gives copies, and has `rebatch` make the views of them write through."""
 
-    def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
-        """A local record of the rows that an operation leaves; given keys, a plain one of those."""
-        raise NotImplementedError
-
-    def rebatched(self, record: Any, op: Rebatch) -> Any:
-        """A batch operation's result, if it must be more than that of each entry; else None."""
-        return None
-
-    def put_row(self, index: int, row: Any) -> bool:
-        """Write a whole row at once, if that is quick and sure. On no, nothing has changed."""
+    @property
+    def locked(self) -> bool:
+        """Whether whatever lies behind this storage is locked."""
         return False
 
+    # Reading
+
+    def is_record(self, key: str) -> bool:
+        """Whether an entry is a nested record."""
+        return isinstance(self[key], Branch)
+
     def outline(self, key: str) -> Entry:
-        """An entry, or something that describes itself as that would."""
+        """An entry, or something that describes itself as that would and is quicker to get."""
         return self[key]
 
     def reference(self) -> dict[str, Any] | None:
         """What another process is sent in place of the entries, if they stay where they are."""
         return None
 
-    @property
-    def block(self) -> Any:
-        """Packed rows' one buffer, if an operation on it does the same as one on each entry."""
-        return None
-
-    @property
-    def target(self) -> Any:
-        """`block`, for a write, which need not ask about autograd."""
-        return None
-
-    def relabelled(self, traits: Any) -> None:
-        """Hear that the record has been given other names, or another device."""
-
-    def abandon(self) -> None:
-        """Hear that the record is about to take another storage."""
-
-    def is_record(self, key: str) -> bool:
-        """Whether an entry is a nested record."""
-        return isinstance(self[key], Branch)
-
-    @property
-    def locked(self) -> bool:
-        """Whether whatever lies behind this storage is locked."""
-        return False
+    # Writing
 
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
         """Stage replacing or removing entries, ordinarily by `__setitem__` and `__delitem__`."""
@@ -115,3 +112,72 @@ class Storage(MutableMapping[str, Entry]):
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         """Stage writing rows in place, ordinarily into the leaves that this storage gives."""
         return here(values)[1]
+
+    def contended(self) -> list[Contended]:
+        """If others may change its values: the storages that they come through, its own first."""
+        return []
+
+    # What happens to its record
+
+    def for_nesting(self, record: T, parent: Traits | None) -> T:
+        """The record or a copy, for another to hold; or a refusal, of the parent's traits."""
+        return record
+
+    def relabelled(self, traits: Traits | None) -> None:
+        """Hear that the record has been given other names, or another device."""
+
+    def abandon(self) -> None:
+        """Hear that the record is about to take another storage."""
+
+    # Hooks that take the whole record at once. None or False means "go entry by entry".
+
+    def rebatch(self, record: Any, op: Rebatch) -> Any:
+        """The result of a batch operation."""
+        return None
+
+    def pieces(self, record: Any, cut: Cut) -> Sequence[Any] | None:
+        """The results of one batch operation per piece."""
+        return tuple(map(record._rebatch, cut.ops())) if self.ties_views else None
+
+    def join(self, parts: Sequence[Any], op: Join) -> Any:
+        """The join of records, of which the first is on this storage."""
+        return None
+
+    def transfer(
+        self,
+        fn: Callable[[Tensor], Tensor],
+        other: Callable[[Entry, bool], Entry],
+        traits: Traits | None,
+    ) -> Any:
+        """A record of `fn`, which only copies bytes, of the memory that holds the entries.
+
+        `other` takes each entry that lies outside that, and whether `fn` left the memory as it was.
+        """
+        return None
+
+    def materialize(self, record: Any) -> Any:
+        """A local copy, if the entries are elsewhere."""
+        return None
+
+    def unpack(self, record: Any, positions: Tensor | None = None) -> Any:
+        """An ordinary record of contiguous copies: of all rows, or those at some positions."""
+        return None
+
+    def put_rows(self, index: Any, rows: Any) -> bool:
+        """Write a record to a user's index, if that is quick and sure. On no, nothing changed."""
+        return False
+
+
+class Contended(Protocol):
+    """A storage whose values others may change between a read and the write that follows it."""
+
+    def revise(
+        self, record: Any, storages: list[Any], stage: Callable[[], list[Step]]
+    ) -> list[Step]:
+        """Stage a write that reads some storages, to be staged again if they change meanwhile."""
+
+    def undisturbed(self, storages: list[Any], write: Callable[[], T]) -> T:
+        """Carry out a write that reads them, with no other write to their rows in between."""
+
+    def has_written(self, rows: Any, record: Any, index: Index) -> bool:
+        """Whether `record[index] = rows` ends a `+=` whose update has arrived already."""

@@ -33,7 +33,6 @@ from .._leaves import (
     Leaf,
     Shape,
     Step,
-    UnbatchedLeaf,
     as_leaf,
     describe,
     expansion,
@@ -42,8 +41,9 @@ from .._leaves import (
 from .._schema import Scope
 from .._schema.screening import screened
 from .._schema.spec import STRICT
-from .record import Record, entries_of, holds_values, new
-from .storage import REMOVE, Changes, Mode
+from .base import RecordBase
+from .state import entries_of, holds_values, new
+from .storage import REMOVE, Changes, Contended, Mode
 
 T = TypeVar("T")
 
@@ -59,13 +59,13 @@ if hasattr(os, "register_at_fork"):  # a thread that holds it does not exist in 
     os.register_at_fork(after_in_child=lambda: setattr(_Writing, "lock", threading.RLock()))
 
 
-def _is_fixed(record: Record, adding: bool) -> bool:
+def _is_fixed(record: RecordBase, adding: bool) -> bool:
     """Whether a write goes only into dense tensors that are there. `adding`: it may add keys."""
     data = record._data
     if (adding and record._schema is None) or not (type(data) is dict or record._storage.is_direct):
         return False
     others = [entry for entry in list(data.values()) if not isinstance(entry, Tensor)]
-    return all([isinstance(entry, Record) and _is_fixed(entry, adding) for entry in others])
+    return all([isinstance(entry, RecordBase) and _is_fixed(entry, adding) for entry in others])
 
 
 def is_read_as(entry: Entry, value: Any) -> bool:
@@ -75,12 +75,20 @@ def is_read_as(entry: Entry, value: Any) -> bool:
 
 def _is_filled(entry: Entry, index: Index) -> bool:
     """Whether a number for every tensor of some rows reaches an entry."""
-    if not isinstance(entry, UnbatchedLeaf):
-        return holds_values(entry)
-    return not (index.key or entry._is_shared)
+    if not holds_values(entry):
+        return False
+    leaf = as_leaf(entry)
+    return leaf._extent() is not None or not (index.key or leaf._is_shared)
 
 
-class Writable(Record):
+def contended_in(record: RecordBase) -> list[Contended]:
+    """The storages, at any depth, through which a record's values come from what others change."""
+    if type(record._data) is not dict and (own := record._storage.contended()):
+        return own
+    return [storage for child in record._children() for storage in contended_in(child)]
+
+
+class Writable(RecordBase):
     """The write primitives."""
 
     __slots__ = ()
@@ -154,7 +162,7 @@ class Writable(Record):
     def _is_scanned(self, key: str, value: Any, above: bool = False) -> bool:
         """Whether a value, or the one at the end of a nested key, is scanned for its numbers."""
         if not isinstance(value, Patch) or len(value) != 1:
-            return (above or self._scans) and isinstance(value, (Tensor, Record))
+            return (above or self._scans) and isinstance(value, (Tensor, RecordBase))
         child, [inner] = self._data.get(self._key(key)), value.items()
         return isinstance(child, Writable) and child._is_scanned(*inner, above or self._scans)
 
@@ -189,9 +197,10 @@ class Writable(Record):
         """`record.x += 1` ends by binding x to the tensor that it already is."""
         data = self._data
         is_at_hand = type(data) is dict or self._storage.is_direct
-        if not is_at_hand and (self._is_remote or write_to_read() is not Write.AUGMENTATION):
+        if not is_at_hand and write_to_read() is not Write.AUGMENTATION:
             return False
-        return all([is_read_as(data.get(key), value) for key, value in changes.items()])
+        entry_at: Any = data.get if is_at_hand else self._storage.outline
+        return all([key in data and is_read_as(entry_at(key), v) for key, v in changes.items()])
 
     def _bind_here(self, changes: Changes, mode: Mode) -> tuple[Changes, list[Step]]:
         schema, data = self._schema, self._data
@@ -216,7 +225,7 @@ class Writable(Record):
                 entry = self._infer(value, self._batch)
             else:
                 entry = schema.take(key, value, scope)
-            if isinstance(entry, Record) and entry._holds(self):
+            if isinstance(entry, RecordBase) and entry._holds(self):
                 raise mismatch("another record", "the one that would hold it", "Nest a copy()")
             return entry if self._traits is None else self._placed(entry)
 
@@ -238,7 +247,8 @@ class Writable(Record):
 
     def _exclusively(self, stage: Callable[[], list[Step]], adding: bool = False) -> None:
         """Stage and run a write that could lose another thread's, by making a field anew."""
-        if is_compiling() or self._is_remote or _is_fixed(self, adding):
+        is_atomic = type(self._data) is not dict and self._storage.is_atomic
+        if is_compiling() or is_atomic or _is_fixed(self, adding):
             run(stage())
         else:
             with _Writing.lock:
@@ -249,7 +259,10 @@ class Writable(Record):
         if self._scans and not mode.scanning:
             return self._screened(partial(self._put_rows, index, rows), mode)
         schema, data = self._schema, self._data
-        if isinstance(rows, Record):
+        if isinstance(rows, RecordBase):
+            behind = () if type(rows._data) is dict else rows._storage.contended()
+            if behind and behind[0].has_written(rows, self, index):
+                return []
             if rows._batch != index.shape:
                 rows = rows._rebatch(expansion(rows._batch, index.shape))
         elif not isinstance(rows, Mapping):
@@ -328,6 +341,19 @@ class Writable(Record):
 
         entries = gather(values.items(), stage)
         return entries, steps + self._bind(replaced)
+
+    # Writes that are computed from what the record holds, which others may change meanwhile
+
+    def _revised(self, stage: Callable[[], list[Step]]) -> list[Step]:
+        """Stage a write that reads this record. A local one leaves that to its nested records."""
+        if type(self._data) is dict or not (storages := self._storage.contended()):
+            return stage()
+        return storages[0].revise(self, storages, stage)
+
+    def _undisturbed(self, write: Callable[[], T]) -> T:
+        """Carry out a write that reads this record, and any store that is nested in it."""
+        storages = contended_in(self)
+        return storages[0].undisturbed(storages, write) if storages else write()
 
     # The leaf protocol, for a nested record that a row write adds
 

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import (
+    Any,
+    NoReturn,
+)
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._api.collection import TensorCollection
 from .._base.errors import Fault, ValidationError, mismatch, under
 from .._base.keys import NestedKey, Path, to_path
-from .._leaves import Entry, Leaf, Rebatch, Shape, Step
+from .._leaves import Entry, Index, Leaf, Rebatch, Shape, Step
 from .._leaves.ops import Cut, expansion, probe
-from .._record import BINDING, Changes, Mode, Storage, Traits
+from .._record import BINDING, Changes, Mode, Record, Storage, Traits
 from .._record.applying import Call
-from .._record.casts import Cast, CastFilter
+from .._record.arguments import to_sizes
+from .._record.casting import Cast, CastFilter
 from .._record.pointwise import Function, Options
-from .._record.reorder import repetition
-from .._record.shapes import kept_sizes, reshaping, to_sizes
+from .._record.rebatching import kept_sizes, repetition, reshaping
 from .._schema import ValidationOptions
 
 
@@ -74,7 +76,7 @@ class Uneven(Leaf):
     _incoming = _blank = _parts = _apply = _operand = _equals = _extent = _refuse
 
 
-class Composite(TensorCollection):
+class Composite(Record):
     """A subclass says how its members are arranged, and follows the operations that move rows."""
 
     __slots__ = ()
@@ -95,6 +97,10 @@ class Composite(TensorCollection):
 
     def _mask_shares(self, mask: Tensor) -> Sequence[Tensor]:
         """Each member's part of a tensor that lines up with the first dimensions."""
+        raise NotImplementedError
+
+    def _view_members(self, index: Index) -> Any:
+        """`at[index]`, made of views of the members."""
         raise NotImplementedError
 
     def _bound(self, changes: Changes) -> Sequence[Changes]:
@@ -152,7 +158,7 @@ class Composite(TensorCollection):
         raise mismatch(f"batch size {list(batch)}", self._describe(), "Call contiguous() first")
 
     def _place(self, device: Any, names: Any) -> None:
-        self._data.members = self._each(lambda m: m if device is None else m._on(device, False))
+        self._data.members = self._each(lambda m: m if device is None else m._on(device))
         self._traits = Traits(None, self._members[0]._device)
         self._rename(names)
 
@@ -301,3 +307,8 @@ def regular(batch: Shape) -> Shape:
 def flattened(lists: list[list[Any]]) -> list[Any]:
     """Lists, such as the steps of several staged writes, end to end."""
     return [item for items in lists for item in items]
+
+
+def has_uneven(record: Record) -> bool:
+    """Whether it is or holds a lazy stack whose members differ, which one dict cannot fill."""
+    return any([isinstance(entry, Uneven) for _, entry in record._walk()])

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._api.collection import TensorDict
 from .._base.errors import Fault, gather, mismatch
 from .._base.keys import Patch, nest
 from .._leaves import (
@@ -35,6 +34,7 @@ from .._leaves.ragged import is_jagged
 from .._leaves.rows import unnest
 from .._record import Changes, Mode, Record, cat, new, stack, traits_of
 from .composite import Composite, Parts, Uneven
+from .views import live_view
 
 _REGULAR = "Call to_padded_tensor() or flatten() first"
 
@@ -53,7 +53,7 @@ class Divided(Parts):
         if isinstance(entry, Tensor):
             return Ragged(entry, partition.on(entry.device), 0)
         if isinstance(entry, Record):
-            return jagged(entry, partition, self.names)
+            return RaggedBatch._from_flat(entry, partition, self.names)
         if isinstance(entry, Rows):
             items, offsets = entry.tolist(), partition.offsets.tolist()
             return Rows._of([items[a:b] for a, b in itertools.pairwise(offsets)], partition.batch)
@@ -63,35 +63,47 @@ class Divided(Parts):
         return Uneven(key, f"{describe(entry)} when flattened", [fault])
 
 
-class Jagged(Composite, TensorDict):
-    """A plain record whose batch size has -1. Its rows lie end to end in a flat record.
-
-    Operations move whole runs of rows, and cannot address the ragged dimension.
-    """
+class RaggedBatch(Composite):
+    """Its one member has all the rows, end to end."""
 
     __slots__ = ()
-    _kind = "jagged"
 
     _data: Divided
 
     @staticmethod
-    def _from_flat(*args: Any) -> Any:
-        return jagged(*args)
+    def _from_flat(flat: Any, partition: Partition, names: Names | None) -> Any:
+        """A flat record's rows, divided. One run of rows is an ordinary record."""
+        batch = (*partition.batch, -1, *flat._batch[1:])
+        names = names and (*names, *[None] * len(batch))[: len(batch)]
+        if not partition.batch:
+            flat._rename(names)
+            return flat
+        traits = traits_of(names, flat._device)
+        return new(
+            flat._classes.jagged, Divided(flat, partition, traits and traits.names), batch, traits
+        )
 
     @staticmethod
-    def _from_values(*args: Any) -> Any:
-        return jagged_of(*args)
+    def _from_values(values: Mapping[str, Any], outer: Shape, inner: Shape, names: Any) -> Any:
+        """A record of batch size `[*outer, -1, *inner]`, from values that are ragged there."""
+        partition = _partition_in(values, outer)
+        if partition is None:
+            raise mismatch(f"a ragged tensor for batch size {[*outer, -1, *inner]}", "none")
+        flat = Record._classes.plain(_flat(values, partition), (int(partition.offsets[-1]), *inner))
+        record = RaggedBatch._from_flat(flat, partition, None)
+        record._rename(names)
+        return record
 
     @property
     def _kin(self) -> type[Any]:
-        return TensorDict
+        return self._classes.plain  # type: ignore[no-any-return]
 
     @property
     def _whole(self) -> Any:
         return self._members[0]
 
     def _around(self, members: list[Any]) -> Self:
-        return jagged(members[0], self._data.partition, self._names)  # type: ignore[no-any-return]
+        return RaggedBatch._from_flat(members[0], self._data.partition, self._names)  # type: ignore[no-any-return]
 
     def _arranged_as(self, other: Any) -> bool:
         ours, theirs = self._data.partition, getattr(other._data, "partition", None)
@@ -120,7 +132,7 @@ class Jagged(Composite, TensorDict):
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        return jagged(parts["flat"], Partition.of(parts["lengths"]), parts["names"])
+        return RaggedBatch._from_flat(parts["flat"], Partition.of(parts["lengths"]), parts["names"])
 
     # Moving rows
 
@@ -138,10 +150,10 @@ class Jagged(Composite, TensorDict):
     def _chosen_rows(self, partition: Partition, elements: Any, live: bool, op: Rebatch) -> Any:
         index = Index((elements,), self._whole._batch)
         gathering = live and not isinstance(elements, slice)
-        flat = self._whole._at(index) if gathering else self._whole._rebatch(index.rebatch())
-        return jagged(flat, partition, self._names and op.rename(self._names))
+        flat = live_view(self._whole, index) if gathering else self._whole._rebatch(index.rebatch())
+        return RaggedBatch._from_flat(flat, partition, self._names and op.rename(self._names))
 
-    def _at(self, index: Index) -> Any:
+    def _view_members(self, index: Index) -> Any:
         op = index.rebatch()
         self._check_addressable(op)
         return self._chosen_rows(*self._data.partition.follow(op)[:2], True, op)
@@ -149,7 +161,7 @@ class Jagged(Composite, TensorDict):
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
         rank = len(self._data.partition.batch)
         for at, part in enumerate(parts):
-            if not isinstance(part, Jagged) or op.dim >= rank + op.stacking:
+            if not isinstance(part, RaggedBatch) or op.dim >= rank + op.stacking:
                 expected = "ragged batches to join before their ragged dimension"
                 raise mismatch(expected, f"{describe(part)} in record {at}", _REGULAR)
         partitions = [part._data.partition for part in parts]
@@ -159,7 +171,7 @@ class Jagged(Composite, TensorDict):
         partition, elements, _ = Partition.chain(partitions).choose(order)
         flat = cat([part._whole for part in parts])
         names = self._names and op.rename(self._names)
-        return jagged(flat[elements] if op.dim else flat, partition, names)
+        return RaggedBatch._from_flat(flat[elements] if op.dim else flat, partition, names)
 
     def _reduce(self, op: Reduction, batch: Shape) -> Any:
         outer, whole = self._data.partition.batch, self._whole
@@ -234,28 +246,6 @@ class Jagged(Composite, TensorDict):
         return whole._put_rows(own, _flat(rows, partition) if partition.batch else rows, mode)  # type: ignore[no-any-return]
 
 
-def jagged(flat: Any, partition: Partition, names: Names | None) -> Any:
-    """A flat record's rows, divided. One run of rows is an ordinary record."""
-    batch = (*partition.batch, -1, *flat._batch[1:])
-    names = names and (*names, *[None] * len(batch))[: len(batch)]
-    if not partition.batch:
-        flat._rename(names)
-        return flat
-    traits = traits_of(names, flat._device)
-    return new(Jagged, Divided(flat, partition, traits and traits.names), batch, traits)
-
-
-def jagged_of(values: Mapping[str, Any], outer: Shape, inner: Shape, names: Any) -> Any:
-    """A record of batch size `[*outer, -1, *inner]`, from values that are ragged there."""
-    partition = _partition_in(values, outer)
-    if partition is None:
-        raise mismatch(f"a ragged tensor for batch size {[*outer, -1, *inner]}", "none")
-    flat = TensorDict(_flat(values, partition), (int(partition.offsets[-1]), *inner))
-    record = jagged(flat, partition, None)
-    record._rename(names)
-    return record
-
-
 def _is_ragged(value: Any, outer: Shape) -> bool:
     for _ in outer if isinstance(value, (list, tuple)) else ():
         value = value[0] if isinstance(value, (list, tuple)) and value else None
@@ -265,7 +255,7 @@ def _is_ragged(value: Any, outer: Shape) -> bool:
 
 
 def _partition_in(value: Any, outer: Shape) -> Partition | None:
-    if isinstance(value, Jagged):
+    if isinstance(value, RaggedBatch):
         return value._data.partition
     if isinstance(value, (Mapping, Branch)):
         items = (value._data if isinstance(value, Branch) else value).values()
@@ -283,11 +273,11 @@ def _check_lengths(found: Partition, partition: Partition) -> None:
 def _flat(value: Any, partition: Partition) -> Any:
     """A value for a ragged batch, as one for its flat record."""
     outer = partition.batch
-    if isinstance(value, Jagged):
+    if isinstance(value, RaggedBatch):
         _check_lengths(value._data.partition, partition)
         return value._whole
     if isinstance(value, Tree) and value.ragged:
-        return TensorDict(
+        return Record._classes.plain(
             _flat(value._data, partition), (int(partition.offsets[-1]), *value.ragged)
         )
     if isinstance(value, (Mapping, Branch)):

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from .._base.errors import ValidationError
 from .._base.keys import Path
 from .._base.torch import (
     can_fuse,
@@ -26,6 +27,7 @@ from .._leaves.layout import FieldGroup, PackedField, PackedRecord, RowLayout, l
 from .._leaves.ops import Cut
 from .._leaves.spares import MOST_BYTES, Spare
 from .._record import Record, Storage, Traits, new, traits_of
+from .._record.joins import join_column, joined_traits
 
 _unbind_copy: Any = torch.unbind_copy
 _copy_all = foreach("copy_")
@@ -115,53 +117,6 @@ class Block:
         """Whether autograd follows a field, which an operation on the buffer would not."""
         return any(map(requires_grad, itertools.chain.from_iterable(self.made.values())))
 
-    # The primitives
-
-    def mapped(self, fn: Callable[[Tensor], Tensor], other: Any, traits: Traits | None) -> Any:
-        """A record of `fn` of the buffer, and `other` of each other entry."""
-        buffer = fn(self.buffer)
-        if buffer.stride(-1) != 1:
-            buffer = buffer.clone(memory_format=torch.contiguous_format)
-        rest = self.rest and {path: other(entry) for path, entry in self.rest.items()}
-        return Block(self.layout, buffer, rest or {}, traits).record()
-
-    def rebatched(self, op: Rebatch, traits: Traits | None) -> Any:
-        """Follow a batch operation."""
-        return self.mapped(op.fn, lambda entry: as_leaf(entry)._rebatch(op), traits)
-
-    def pieces(self, cut: Cut, traits: Traits | None) -> tuple[Any, ...]:
-        """Follow one batch operation per piece."""
-        rank = self.buffer.ndim - 1
-        columns = {
-            path: as_leaf(e)._pieces(
-                cut.followed_by(e._batch[rank:]) if isinstance(e, Record) else cut
-            )
-            for path, e in self.rest.items()
-        }
-        return tuple(
-            [
-                Block(self.layout, part, {p: c[at] for p, c in columns.items()}, traits).record()
-                for at, part in enumerate(cut.fn(self.buffer))
-            ]
-        )
-
-    def joined(self, parts: Sequence[Any], op: Join, join_column: Any, join_traits: Any) -> Any:
-        """The join of records, or None unless all are packed alike."""
-        layout, blocks = self.layout, []
-        for part in parts:
-            block = getattr(getattr(part, "_data", None), "block", None)
-            if block is None or block.layout is not layout:
-                return None
-            blocks.append(block)
-        rest = {}
-        for path in self.rest:
-            node = layout.nodes[path[:-1]]
-            column = [block.rest[path] for block in blocks]
-            batches = [part._batch + node.extra for part in parts]
-            rest[path] = join_column(node.cls._schema, path[-1], column, op, batches)
-        buffer = op.fn([block.buffer for block in blocks])
-        return Block(layout, buffer, rest, join_traits(parts, op)).record()
-
     def unpacked(self, traits: Traits | None) -> Any:
         """An ordinary record of contiguous copies of the fields."""
         groups = [_unbind_copy(self._stacked(group)) for group in self.layout.groups]
@@ -208,7 +163,7 @@ class Block:
             views = [rows.views(group)[at] for group, at in layout.order]
         return Spare(rows.buffer, views, [*map(_form, views)])
 
-    # Writing rows. Like the shortcuts, these answer yes or no.
+    # Writing rows. Like the fast paths, these answer yes or no.
 
     def put(self, index: Any, rows: Record) -> bool:
         """Write rows that are packed alike, or a few that have just the same fields."""
@@ -218,7 +173,7 @@ class Block:
         return is_written
 
     def _put(self, index: Any, rows: Record) -> bool:
-        buffer, theirs = self.buffer, getattr(rows._data, "block", None)
+        buffer, theirs = self.buffer, block_of(rows)
         if self.layout.scans or buffer.is_inference() or 0 in buffer.stride():
             return False
         if theirs is None or theirs.layout is not self.layout:
@@ -297,15 +252,88 @@ class Packed(Storage):
 
     @property
     def block(self) -> Block | None:
-        """A nested record has none of its own, so that its operations copy only its fields."""
+        """The block, if an operation on its buffer does the same as one on each entry.
+
+        A nested record has none of its own, so that its operations copy only its fields.
+        """
         block = self._block
         usable = not self._path and block.is_true() and not (block.made and block.is_tracked())
         return block if usable else None
 
     @property
-    def target(self) -> Block | None:
-        """Only the outermost record has one."""
-        return self._block if not self._path and self._block.is_true() else None
+    def is_whole(self) -> bool:
+        """Whether it is the outermost record's, and the buffer still holds every field."""
+        return not self._path and self._block.is_true()
+
+    # The hooks, each of which is one torch call on the buffer
+
+    def transfer(
+        self,
+        fn: Callable[[Tensor], Tensor],
+        other: Callable[[Entry, bool], Entry],
+        traits: Traits | None,
+    ) -> Any:
+        if (block := self.block) is None:
+            return None
+        buffer = fn(block.buffer)
+        stays = buffer is block.buffer
+        if buffer.stride(-1) != 1:
+            buffer = buffer.clone(memory_format=torch.contiguous_format)
+        rest = block.rest and {path: other(entry, stays) for path, entry in block.rest.items()}
+        return Block(block.layout, buffer, rest or {}, traits).record()
+
+    def rebatch(self, record: Any, op: Rebatch) -> Any:
+        traits = record._traits and record._derived_traits(op.rename)
+        return self.transfer(op.fn, lambda entry, _: as_leaf(entry)._rebatch(op), traits)
+
+    def pieces(self, record: Any, cut: Cut) -> Sequence[Any] | None:
+        if (block := self.block) is None:
+            return None
+        rank = len(record._batch)
+        traits = record._traits and record._derived_traits(cut.piece(0).rename)
+        columns = {
+            path: as_leaf(e)._pieces(
+                cut.followed_by(e._batch[rank:]) if isinstance(e, Record) else cut
+            )
+            for path, e in block.rest.items()
+        }
+        return tuple(
+            [
+                Block(block.layout, part, {p: c[at] for p, c in columns.items()}, traits).record()
+                for at, part in enumerate(cut.fn(block.buffer))
+            ]
+        )
+
+    def join(self, parts: Sequence[Any], op: Join) -> Any:
+        layout, blocks = self._block.layout, []
+        for part in parts:
+            block = getattr(getattr(part, "_data", None), "block", None)
+            if block is None or block.layout is not layout:
+                return None
+            blocks.append(block)
+        rest = {}
+        try:
+            for path in self._block.rest:
+                node = layout.nodes[path[:-1]]
+                column = [block.rest[path] for block in blocks]
+                batches = [part._batch + node.extra for part in parts]
+                rest[path] = join_column(node.cls._schema, path[-1], column, op, batches)
+            buffer = op.fn([block.buffer for block in blocks])
+            record = Block(layout, buffer, rest, joined_traits(parts, op)).record()
+            return record._rechecked() if layout.merges else record
+        except (RuntimeError, ValidationError):
+            return None  # the ordinary way explains
+
+    def unpack(self, record: Any, positions: Tensor | None = None) -> Any:
+        if (block := self.block) is None:
+            return None
+        traits = record._derived_traits()
+        return block.unpacked(traits) if positions is None else block.gathered(positions, traits)
+
+    def put_rows(self, index: Any, rows: Any) -> bool:
+        return self.is_whole and self._block.put(index, rows)
+
+    # The entries
 
     def __getitem__(self, key: str) -> Entry:
         entry = self._entries.get(key)
@@ -358,6 +386,11 @@ class Packed(Storage):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+def block_of(record: Record) -> Block | None:
+    """The one buffer of packed rows, if it can stand for the record."""
+    return getattr(record._data, "block", None)
 
 
 def _survey(

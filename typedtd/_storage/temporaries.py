@@ -14,9 +14,10 @@ from .._base.errors import Fault, ValidationError, mismatch
 from .._base.statements import Write, write_to_index
 from .._base.tracing import in_compiled_call
 from .._leaves import Entry, Index, Step, UnbatchedLeaf
-from .._record import REMOVE, Changes, Here, Mode, Record, new
+from .._record import REMOVE, Changes, Here, Mode, Record, Traits, new
 from .._record.writes import is_read_as
-from .views import Held, Indexed, is_indirect
+from .fetching import is_fetched
+from .views import Held, Indexed, is_indirect, live_view
 
 _Views = TypeVar("_Views")
 
@@ -33,9 +34,9 @@ def written_to(record: Any, index: Index, write: Write) -> Any:
     if assigning and index.is_mask:
         return _Marked.of(record, index)
     # A store's own views write through, and can be kept.
-    if is_indirect(record) and not (record._is_remote and write is Write.IN_PLACE_KEPT):
+    if is_indirect(record) and not (is_fetched(record) and write is Write.IN_PLACE_KEPT):
         if write is Write.AUGMENTATION or not index.copies:
-            return record._at(index)
+            return live_view(record, index)
     elif write is Write.AUGMENTATION:  # Python stores them back
         return record._rebatch(index.rebatch(live=True))
     if index.copies and not is_kept:
@@ -57,7 +58,7 @@ class _Marked(Indexed):
     def of(record: Any, index: Index) -> Any:
         if not record._members:
             return _Marked.view(record, index)
-        rows = record._at(index)  # of the marked members alone, as the others may differ
+        rows = live_view(record, index)  # of the marked members alone, as the others may differ
         return _Members.view(rows, Index.whole(rows._batch)) if rows._is_lazy else rows
 
     def _rows_of(self, child: Any, index: Index) -> Any:
@@ -116,7 +117,7 @@ class _Guard(Held):
         if rows._members:
             return rows._around([cls.around(member) for member in rows._members])
         if is_indirect(rows):  # it came from a store or a view that the record holds
-            return rows._at(Index.whole(rows._batch))
+            return live_view(rows, Index.whole(rows._batch))
         entries = {k: cls.around(e) if isinstance(e, Record) else e for k, e in rows._data.items()}
         return new(type(rows), cls(entries), rows._batch, rows._traits)
 
@@ -150,7 +151,10 @@ class Traced(_Guard):
     """A mask selection that compiled code has made, which may or may not have a name."""
 
     note: ClassVar[str] = "mask selection from compiled code"
-    is_snapshot: ClassVar[bool] = True
+
+    def for_nesting(self, record: Any, parent: Traits | None) -> Any:
+        """An ordinary copy."""
+        return record._copy()
 
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
         """Refuse, in compiled code, what would write to the parent if this had no name."""

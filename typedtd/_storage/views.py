@@ -15,10 +15,12 @@ from .._base.statements import Write, refuse_lost_write, write_to_read
 from .._base.torch import shares_memory, version_of
 from .._leaves import Entry, Index, Rebatch, Step, UnbatchedLeaf, as_leaf
 from .._leaves.ops import copying, widened
-from .._record import REMOVE, Changes, Here, Mode, R, Storage, new
-from .._record.record import holds_values
-from .._record.writes import Writable, is_read_as
+from .._record import REMOVE, Changes, Here, Mode, R, Record, Storage, Traits, new
+from .._record.state import holds_values
+from .._record.storage import Contended
+from .._record.writes import is_read_as
 from .._schema import Schema, Scope, ValidationOptions
+from .fetching import Fetching, is_fetched
 
 
 class Held(Storage):
@@ -50,7 +52,6 @@ class Fetched(Held):
     """A copy of rows of a remote record that would otherwise be a view. It acts as one does."""
 
     note: ClassVar[str] = "fetched rows: in-place methods also write to their store"
-    is_snapshot: ClassVar[bool] = True
     ties_views: ClassVar[bool] = True
 
     def __init__(self, parent: Any, places: Tensor, entries: dict[str, Entry]) -> None:
@@ -66,7 +67,7 @@ class Fetched(Held):
         """Rows that were just read from these places of a flattened parent."""
         entries = dict(rows._data)
         for key, child in entries.items():
-            if isinstance(child, Writable):
+            if isinstance(child, Record):
                 inner = widened(places, child._batch[places.ndim :])
                 entries[key] = cls.tie_to(child, parent._data[key], inner)
             elif isinstance(child, UnbatchedLeaf) and places.numel() < parent._count():
@@ -75,11 +76,14 @@ class Fetched(Held):
 
     def __getitem__(self, key: str) -> Entry:
         entry = self._entries[key]
-        if not isinstance(entry, Writable) and key not in self._rebound:
+        if not isinstance(entry, Record) and key not in self._rebound:
             refuse_lost_write()
         return entry
 
-    def rebatched(self, record: Any, op: Rebatch) -> Any:
+    def for_nesting(self, record: Any, parent: Traits | None) -> Any:
+        return record._copy()
+
+    def rebatch(self, record: Any, op: Rebatch) -> Any:
         """A view of these rows acts as one of the store too."""
         places = op.fn(self._places)
         if op.copies or not shares_memory(places, self._places):
@@ -130,10 +134,10 @@ def _version(entry: Entry) -> int | None:
     return None if payload is None else version_of(payload)
 
 
-class _Window(Storage):
+class Window(Fetching):
     """A storage that holds nothing: its keys and its lock are those of another record."""
 
-    def __init__(self, source: Writable) -> None:
+    def __init__(self, source: Record) -> None:
         self._source = source
 
     def __setitem__(self, key: str, entry: Entry) -> None:
@@ -159,16 +163,27 @@ class _Window(Storage):
         return self._source._locked
 
     @property
-    def is_remote(self) -> bool:  # type: ignore[override]
-        return self._source._is_remote
+    def _behind(self) -> Any:
+        return self._source._data
+
+    @property
+    def fetches(self) -> bool:
+        return is_fetched(self._source)
+
+    @property
+    def is_atomic(self) -> bool:  # type: ignore[override]
+        return type(self._behind) is not dict and self._behind.is_atomic
+
+    def contended(self) -> list[Contended]:
+        return [] if type(self._behind) is dict else self._behind.contended()
 
 
-class Indexed(_Window):
+class Indexed(Window):
     """Some rows of a record. Every read and every write goes to that record."""
 
     note: ClassVar[str] = "live view of some rows of its parent"
 
-    def __init__(self, source: Writable, index: Index) -> None:
+    def __init__(self, source: Record, index: Index) -> None:
         super().__init__(source)
         self._index = index
         self._op = index.rebatch(live=True)
@@ -181,7 +196,7 @@ class Indexed(_Window):
 
     @classmethod
     def view(cls, record: Any, index: Index) -> Any:
-        """`record.at[index]`."""
+        """A record on this storage."""
         traits = record._derived_traits(index.rename)
         return new(record._kin, cls(record, index), index.shape, traits)
 
@@ -195,38 +210,42 @@ class Indexed(_Window):
     def ties_views(self) -> bool:  # type: ignore[override]
         return (self._index.copies and len(self._index.batch) > 0) or is_indirect(self._source)
 
-    def rebatched(self, record: Any, op: Rebatch) -> Any:
+    def rebatch(self, record: Any, op: Rebatch) -> Any:
         """What would be a view of these rows, were they not copied when read, is live too."""
+        is_tied = not op.copies and self._index.batch and self.ties_views
+        if is_tied and (inner := self._narrowed(op, record._count())) is not None:
+            return Indexed.view(self._source, inner)
+        return super().rebatch(record, op)
+
+    def _narrowed(self, op: Rebatch, count: int) -> Index | None:
+        """The source's index for the rows that an operation leaves, if it gives a view."""
         index = self._index
-        if op.copies or not (index.batch and self.ties_views):
-            return None
         self._places = self._places or tuple([place.contiguous() for place in index.places()])
         places = tuple([op.fn(place) for place in self._places])
         shape = tuple(places[0].shape)
-        repeats = not op.narrows and math.prod(shape) > record._count()
+        repeats = not op.narrows and math.prod(shape) > count
         if repeats or not shares_memory(places[0], self._places[0]):
             return None
-        inner = Index(
+        return Index(
             places, index.batch, shape=shape, renaming=lambda n: op.rename(index.rename(n))
         )
-        return Indexed.view(self._source, inner)
 
     def _rows_of(self, child: Any, index: Index) -> Any:
-        return child._at(index)
+        return live_view(child, index)
 
     def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
         own = self._op
         both = Rebatch(lambda t: op.fn(own.fn(t)), lambda n: op.rename(own.rename(n)), op.copies)
-        return self._source._storage.fetch(both, keys)
+        return self._behind.fetch(both, keys)
 
     def __getitem__(self, key: str) -> Entry:
-        if self.is_remote and not (key in self and self.is_record(key)):
+        if self.fetches and not (key in self and self.is_record(key)):
             refuse_lost_write()
             entry = self.fetch(copying(), [key])._data[key]
             self._unbatched = key if isinstance(entry, UnbatchedLeaf) else None
             return entry if self._unbatched is None else entry._rebatch(self._op)
         entry = self._source._data[key]
-        if isinstance(entry, Writable):
+        if isinstance(entry, Record):
             if self._nested.get(key, (None,))[0] is not entry:
                 self._nested[key] = entry, self._rows_of(entry, self._index.over(entry._batch))
             return self._nested[key][1]
@@ -250,12 +269,12 @@ class Indexed(_Window):
         return self._source._put_rows(self._index.then(index), values, partly)
 
 
-class Live(_Window):
+class Live(Window):
     """Another record's entries, checked against a schema on the way out and on the way in."""
 
     note: ClassVar[str] = "live view of another record"
 
-    def __init__(self, source: Writable, cls: Any) -> None:
+    def __init__(self, source: Record, cls: Any) -> None:
         super().__init__(source)
         self._class = cls
         self._schema: Schema = cls._schema
@@ -263,7 +282,7 @@ class Live(_Window):
         self._seen: dict[str, tuple[Entry, Entry]] = {}
 
     def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
-        rows = self._source._storage.fetch(op, keys)
+        rows = self._behind.fetch(op, keys)
         return rows if keys is not None else self._class._view(rows)
 
     def _misfit(self, faults: list[Fault]) -> ValidationError:
@@ -301,11 +320,16 @@ class Live(_Window):
         return self._source._bind(here(changes)[0], mode)
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
-        if self.is_remote and index.key:  # check against those rows, and not against them all
+        if self.fetches and index.key:  # check against those rows, and not against them all
             op = index.rebatch()
             rows = self.fetch(Rebatch(op.fn, op.rename, copies=True))
             here = partial(rows._put_here, Index.whole(rows._batch), mode=mode)
         return self._source._put_rows(index, here(values)[0], mode._replace(whole_rows=False))
+
+
+def live_view(record: Any, index: Index) -> Any:
+    """`record.at[index]`."""
+    return record._view_members(index) if record._members else Indexed.view(record, index)
 
 
 def is_indirect(record: Any) -> bool:
@@ -316,5 +340,30 @@ def is_indirect(record: Any) -> bool:
     if record._members and not record._is_lazy:
         return any(map(is_indirect, record._members))
     return bool(
-        record._is_lazy or record._is_remote or (type(data) is not dict and data.ties_views)
+        record._is_lazy or is_fetched(record) or (type(data) is not dict and data.ties_views)
     )
+
+
+class Arriving(Held):
+    """Entries that are still being copied to the host. Their first use waits for the copies."""
+
+    note: ClassVar[str] = "copied without blocking"
+    is_direct: ClassVar[bool] = True
+
+    def __init__(self, entries: MutableMapping[str, Entry], events: list[torch.Event]) -> None:
+        super().__init__(entries)
+        self._events = events
+
+    @staticmethod
+    def hold(record: Record, events: list[torch.Event]) -> None:
+        """Make a new record wait for events, however its entries are reached."""
+        for member in record._members if events else ():
+            Arriving.hold(member, events)
+        if events and not record._members:
+            record._data = Arriving(record._data, events)
+
+    def __getitem__(self, key: str) -> Entry:
+        for event in list(self._events):
+            event.synchronize()
+        self._events.clear()
+        return self._entries[key]

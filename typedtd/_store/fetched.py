@@ -2,35 +2,43 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._leaves import Entry, Ragged, as_leaf
+from .._record import Record
+from .._record.storage import Contended
+from .._record.writes import contended_in
 from .._storage.views import Fetched
 from .columns import Selection
 from .handle import Handle
 from .reading import read
-
-if TYPE_CHECKING:
-    from .storage import Stored
+from .revisions import Revising
 
 
-class StoredRows(Fetched):
+class StoredRows(Revising, Fetched):
     """An update in place starts from what the store holds, and not from what was fetched."""
 
-    is_contended: ClassVar[bool] = True
-
     @property
-    def stored(self) -> Stored:
+    def stored(self) -> Any:
         """The storage that the rows came from."""
-        return self._parent._data  # type: ignore[no-any-return]
+        return self._parent._data
 
     @property
     def handle(self) -> Handle:
         """That of the store."""
-        return self.stored.handle
+        return self.stored.handle  # type: ignore[no-any-return]
+
+    def contended(self) -> list[Contended]:
+        """This one, and those of its nested records."""
+        nested = [entry for entry in self._entries.values() if isinstance(entry, Record)]
+        return [self, *[storage for record in nested for storage in contended_in(record)]]
+
+    def locate(self) -> tuple[Any, Tensor]:
+        """The storage that the rows came from, and their places there."""
+        return self.stored, self._places
 
     def catch_up(self) -> None:
         """Read the tensors again, but for those that have been changed only here."""

@@ -14,13 +14,11 @@ from torch import Tensor
 from .._base.torch import version_of
 from .._leaves import Index, Rows, Step, as_leaf, run
 from .._leaves.steps import Joint
-from .._record.revising import behind
-from .._storage.views import Indexed, Live
+from .._storage.fetching import is_fetched
+from .._storage.views import Indexed, Window
 from .columns import cells_of
-from .fetched import StoredRows
 from .server import Server
 from .sightings import Attempt, OutdatedError
-from .storage import Stored
 
 T = TypeVar("T")
 
@@ -28,29 +26,51 @@ _LEAST_TRIES = 3
 _jitter = random.SystemRandom()  # the global generator is the user's
 
 
-def undisturbed(storages: list[Any], write: Callable[[], T]) -> T:
-    """Carry out a write that reads some storages, with no other write to their rows in between."""
+class Revising:
+    """What makes the storages of a store `Contended`."""
 
-    def once() -> T:
-        with _attempt(storages):
-            return write()
+    def locate(self) -> tuple[Any, Tensor]:
+        """The stored record's storage, and the places of this one's rows there."""
+        raise NotImplementedError
 
-    return _repeated(storages, once)
+    def catch_up(self) -> None:
+        """Read again whatever copies it keeps."""
 
+    def undisturbed(self, storages: list[Any], write: Callable[[], T]) -> T:
+        """Carry out a write, again if others have written to its rows in between."""
 
-def revised(record: Any, storages: list[Any], stage: Callable[[], list[Step]]) -> list[Step]:
-    """The same for a write to one store, which is only staged."""
-    if Attempt.watches(storages[0].handle.sightings):  # this is a part of such a write
-        return stage()
-    return [_Revision(_Part(record, storages, stage))]
+        def once() -> T:
+            with _attempt(storages):
+                return write()
+
+        return _repeated(storages, once)
+
+    def revise(
+        self, record: Any, storages: list[Any], stage: Callable[[], list[Step]]
+    ) -> list[Step]:
+        """The same for a write to one store, which is only staged."""
+        if Attempt.watches(storages[0].handle.sightings):  # this is a part of such a write
+            return stage()
+        return [_Revision(_Part(record, storages, stage))]
+
+    def has_written(self, rows: Any, record: Any, index: Index) -> bool:
+        """To write the rows of `record[index] += 1` again would undo what others have done."""
+        marks = self.locate()[0].handle.server.since_writing
+        states = [state for marked, state in marks if marked() is rows]
+        if not states or not (ours := _located(record)) or not (theirs := _located(rows)):
+            return False
+        return (
+            (ours[0].handle, ours[0].place) == (theirs[0].handle, theirs[0].place)
+            and index.take(ours[1]).cpu().equal(theirs[1])
+            and states[-1] == _state_of(rows)
+        )
 
 
 def _attempt(storages: list[Any]) -> Attempt:
     attempt = Attempt([storage.handle.sightings for storage in storages])
     with attempt:
         for storage in storages:
-            if isinstance(storage, StoredRows):
-                storage.catch_up()
+            storage.catch_up()
     return attempt
 
 
@@ -106,30 +126,12 @@ class _Revision(Joint):
             run([step for _, steps in staged for step in steps])
 
 
-def is_assigned_to_itself(record: Any, index: Index, rows: Any) -> bool:
-    """Whether this is the end of `record[index] += 1`, whose update has reached the store already.
-
-    To write the rows again would undo what others have done since.
-    """
-    marks = behind(rows)._data.handle.server.since_writing
-    states = [state for marked, state in marks if marked() is rows]
-    if not states or not (ours := _located(record)) or not (theirs := _located(rows)):
-        return False
-    return (
-        (ours[0].handle, ours[0].place) == (theirs[0].handle, theirs[0].place)
-        and index.take(ours[1]).cpu().equal(theirs[1])
-        and states[-1] == _state_of(rows)
-    )
-
-
-def _located(record: Any) -> tuple[Stored, Tensor] | None:
+def _located(record: Any) -> tuple[Any, Tensor] | None:
     """The stored record that a record is a view of, and the places of its rows there."""
     storage = record._data
-    if isinstance(storage, Stored):
-        return storage, storage.handle.positions(storage.batch)
-    if isinstance(storage, StoredRows):
-        return storage.stored, storage._places
-    found = _located(storage._source) if isinstance(storage, (Indexed, Live)) else None
+    if isinstance(storage, Revising):
+        return storage.locate()
+    found = _located(storage._source) if isinstance(storage, Window) else None
     if found and isinstance(storage, Indexed):
         return found[0], storage._index.take(found[1]).cpu()
     return found
@@ -137,8 +139,10 @@ def _located(record: Any) -> tuple[Stored, Tensor] | None:
 
 def _state_of(record: Any) -> list[Any]:
     """Something that any change to the local copies in a record changes."""
-    record, state = behind(record), []
-    for path, entry in () if record._is_remote else record._walk():
+    while isinstance(record._data, Window):
+        record = record._data._source
+    state = []
+    for path, entry in () if is_fetched(record) else record._walk():
         payload = as_leaf(entry)._payload()
         contents = cells_of(entry) if isinstance(entry, Rows) else None
         state.append((path, id(entry), contents if payload is None else version_of(payload)))

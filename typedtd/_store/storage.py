@@ -9,17 +9,21 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from .._base.errors import ValidationError
 from .._base.statements import refuse_lost_write
 from .._leaves import Entry, Index, Leaf, Names, Rebatch, Rows, Step
 from .._leaves.ops import copying
-from .._record import Changes, Here, Mode, Storage, Traits, new, traits_of
+from .._record import Changes, Here, Mode, Traits, new, traits_of
+from .._record.storage import Contended
+from .._storage.fetching import Fetching
 from .._values import ANY
 from .columns import Node
 from .fetched import StoredRows
 from .handle import Handle, Place
 from .reading import entry_of, read, type_of
+from .revisions import Revising
 from .shortcut import RowPlan
 from .writing import guarded, staged, staged_rows
 
@@ -50,11 +54,10 @@ class _NumericOutline(_Outline):
     _numeric = True
 
 
-class Stored(Storage):
+class Stored(Revising, Fetching):
     """One record's entries. Its keys are those of the header as it was last seen."""
 
-    is_remote: ClassVar[bool] = True
-    is_contended: ClassVar[bool] = True
+    is_atomic: ClassVar[bool] = True
 
     owner: weakref.ref[Any]
     """The record that users hold, and may lock."""
@@ -221,13 +224,25 @@ class Stored(Storage):
                 storage._is_retired, storage._seen = True, (None, {})
                 storage._retire(list(storage._nested))
 
-    def put_row(self, index: int, row: Any) -> bool:
+    def contended(self) -> list[Contended]:
+        return [self]
+
+    def locate(self) -> tuple[Any, Tensor]:
+        return self, self.handle.positions(self.batch)
+
+    def put_rows(self, index: Any, rows: Any) -> bool:
         token, document = self.handle.state
-        if len(self.place) > 1 or not -self.batch[0] <= index < self.batch[0]:
+        if (
+            type(index) is not int
+            or len(self.place) > 1
+            or not -self.batch[0] <= index < self.batch[0]
+        ):
             return False
         if (known := self._plan)[0] != token:
             known = self._plan = token, RowPlan.of(self.handle, self.place, self.node(document))
-        return known[1] is not None and known[1].put(self.handle, token, index % self.batch[0], row)
+        return known[1] is not None and known[1].put(
+            self.handle, token, index % self.batch[0], rows
+        )
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         self.handle.check_writable(self.place)

@@ -13,8 +13,7 @@ from .._base.errors import ValidationError
 from .._leaves import Entry, Index, MetaData, Ragged, Rows, Shape, Step, as_leaf, run
 from .._leaves.dense import NUMBERS
 from .._leaves.ops import selection
-from .._record import REMOVE, Changes, Mode, new
-from .._record.writes import Writable
+from .._record import REMOVE, Changes, Mode, Record, new
 from .columns import Node, Planner, Selection, columns_of, same_bytes
 from .handle import OUTDATED, Place, Write
 from .reading import entry_of, read, type_of
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 
 def classes_in(record: Any, place: Place) -> dict[Place, Any]:
     """The typed classes of an entry and of those in it."""
-    if not isinstance(record, Writable):
+    if not isinstance(record, Record):
         return {}
     found = {place: record._kin} if record._schema else {}
     for key in record._data:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .._api.collection import TensorDict
 from .._base.errors import ValidationError, gather, mismatch
 from .._leaves import Branch, Shape, Tree, describe
 from .._record import Record
@@ -46,14 +45,14 @@ def upgraded(schema: Schema, tree: Tree, batch: Shape) -> Tree:
     entries |= gather(children, lambda _, pair: upgraded(*pair, pair[1]._batch), schema.name)
     tree = _like(tree, entries, tree.version)
     if steps := _steps(schema, tree):
-        record = TensorDict._adopt(tree, batch, STRICT)
+        record = Record._classes.plain._adopt(tree, batch, STRICT)
         for old in steps:
             record = _migrated(schema, old, record)
         tree = _rebuilt(record, tree)
     return _like(tree, tree._data, max(tree.version, schema.version))
 
 
-def _migrated(schema: Schema, old: int, record: TensorDict) -> TensorDict:
+def _migrated(schema: Schema, old: int, record: Record) -> Record:
     function, batch = schema.migrations[old], record._batch
     expected = f"{function.__name__}() to migrate version {old} of {schema.name}"
     try:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeAlias
 
 from torch import Tensor
 
-from .._api.ambiguity import guard_for
+from .._api.deriving import guard_for
 from .._api.typed import TypedTensorDict
 from .._base.errors import Fault, ValidationError, brief, gather, mismatch, suggest
 from .._base.keys import Path, nest

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from .._api.collection import TensorDict
-from .._base.errors import ValidationError, brief
+from .._base.errors import brief
 from .._base.keys import NestedKey, Path, from_path, nest, to_path, unravel_key
 from .._leaves import describe
 from .._record import REMOVE, Record, new
-from .._record.fast import peek, set_quickly
+from .._record.fast import bind_quickly, peek, set_quickly
 from .._schema import UNSET, RecordSpec, Schema
 
 Keys: TypeAlias = NestedKey | Sequence[NestedKey]
@@ -168,7 +168,7 @@ def write_one(record: Any, key: NestedKey, value: Any) -> Any:
     elif type(record._data) is dict and key in record._setters:
         record._setters[key](record, value)
         return record
-    elif _bind_quickly(record, key, value, []):
+    elif bind_quickly(record, key, value, []):
         return record
     return record._update(nest([(key, value)]), False, False)
 
@@ -177,7 +177,7 @@ def write(record: Any, pairs: Sequence[tuple[NestedKey, Any]]) -> Any:
     """Bind keys to values, all or none, and return the record."""
     replaced: list[tuple[dict[str, Any], str, Any]] = []
     for key, value in pairs:
-        if not _bind_quickly(record, key, value, replaced):
+        if not bind_quickly(record, key, value, replaced):
             break
     else:
         return record
@@ -187,26 +187,3 @@ def write(record: Any, pairs: Sequence[tuple[NestedKey, Any]]) -> Any:
         else:
             data[name] = old
     return record._update(nest(pairs), False, False)
-
-
-def _bind_quickly(record: Any, key: Any, value: Any, replaced: list[Any]) -> bool:
-    """Only answers yes or no. `replaced` hears what to put back if a later key is refused."""
-    data, schema = record._data, record._schema
-    if type(data) is not dict or type(value) is not Tensor:
-        return False
-    if type(key) is not str:
-        child = data.get(key[0])
-        if not isinstance(child, Record) or record._locked or (schema and schema.check_values):
-            return False
-        return _bind_quickly(child, key[1:] if key[2:] else key[1], value, replaced)
-    if schema is None:
-        replaced.append((data, key, data.get(key)))
-        return set_quickly(record, key, value)
-    if key not in schema.fields:
-        return False
-    replaced.append((data, key, data.get(key)))
-    try:
-        record._setters[schema.fields[key].name](record, value)
-    except (ValidationError, RuntimeError):
-        return False
-    return True

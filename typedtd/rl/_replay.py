@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from .._api.collection import TensorCollection
-from .._api.copying import Conversion
 from .._api.indexing import RowIndex
 from .._base.errors import Fault, ValidationError, brief, mismatch
 from .._base.processes import Lineage, fork_safe_lock
@@ -21,10 +20,11 @@ from .._base.statements import Write, write_to_index
 from .._io.paths import FilePath, local
 from .._leaves import Index, Shape, describe
 from .._record import Device, Record, to_device
+from .._record.base import converted
 from .._record.fast import gather_quickly
-from .._record.padding import converted
 from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
+from .._storage.fetching import is_fetched
 from .._storage.packed import pack
 from .._store.storage import Stored
 from . import _checkpoint
@@ -178,7 +178,7 @@ class ReplayBuffer(Generic[_Step]):
             return self._class._adopt(value, batch, STRICT)
         if not isinstance(value, Record):
             raise TypeError(f"expected a {self._class.__name__}, not {describe(value)}")
-        value = value._flattened() if -1 in value._batch else value  # type: ignore[attr-defined]
+        value = value._flattened() if -1 in value._batch else value
         return converted(value._dense(), self._class)
 
     # Reading
@@ -229,9 +229,9 @@ class ReplayBuffer(Generic[_Step]):
             rows = stored._rows_at(places)
         else:
             return rows
-        if stored._is_remote:
+        if is_fetched(stored):
             return pack(rows, zeroed) if packed else rows
-        return rows if packed else Conversion.contiguous(rows)
+        return rows if packed else rows._contiguous()
 
     @functools.cached_property
     def _every_place(self) -> Tensor:

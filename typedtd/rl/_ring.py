@@ -19,7 +19,7 @@ from .._leaves.steps import joined
 from .._record import Mode, Record, new, traits_of
 from .._record.fast import put_quickly
 from .._storage.buffers import zeroed
-from .._storage.packed import pack
+from .._storage.packed import block_of, pack
 from .._store.server import Cursor
 from ._scratch import Scratch
 
@@ -63,7 +63,7 @@ class Ring:
             target = self._allocated(rows) if self.rows is None else self.rows
             if not put_quickly(target, index, rows):
                 run(_staged(target, index, rows))
-        if (block := getattr(target._data, "block", None)) and block.made:
+        if (block := block_of(target)) and block.made:
             target = target._copy()  # without views of the fields, which every use would check
         self.rows, self.written = target, first + count
         return first
@@ -119,7 +119,7 @@ class Ring:
         """Rows in a file are not copied: the file goes as its descriptor."""
         state, parts = self.__getstate__(), None
         self._is_lent, rows = state["_is_lent"], state["rows"]
-        block = rows is not None and getattr(rows._data, "block", None)
+        block = rows is not None and block_of(rows)
         if block and self._scratch is not None and sys.platform != "win32":
             state["rows"] = None
             own = {"buffer": self._scratch, "batch": rows._batch, "entries": block.rest}

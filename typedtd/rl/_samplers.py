@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._base.keys import NestedKey, Path, to_path
 from .._leaves import Index
+from .._storage.views import live_view
 from ._episodes import (
     NEXT,
     TRAJECTORY,
@@ -226,7 +227,7 @@ class SliceSampler(_Weighted):
         """A place weighs 1 if a run starts there. The new rows may complete earlier ones."""
         ring, reach = self._ring, self._length - 1
         places = self._places(max(first - reach, end - ring.capacity, 0), end)
-        steps = ring.rows._at(Index((torch.from_numpy(places),), ring.rows._batch))
+        steps = live_view(ring.rows, Index((torch.from_numpy(places),), ring.rows._batch))
         last, padding = self._marks(steps, *boundary_paths(ring.rows, *self._keys))
         ends = np.pad(last.numpy(force=True).cumsum(), (1, 0))
         starts = np.arange(len(places))

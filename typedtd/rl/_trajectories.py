@@ -7,12 +7,13 @@ from typing import Any, TypeVar, overload
 import torch
 
 from .._api.collection import TensorCollection, TensorDict
+from .._api.padding import padded
 from .._base.errors import brief
 from .._base.keys import NestedKey, Path, to_path
 from .._leaves import describe
 from .._leaves.partition import Partition
 from .._record import Record
-from .._record.padding import Padding, converted
+from .._record.base import converted
 from .._schema import RecordSpec, Schema
 from ._episodes import FLAGS, NEXT, boundary_paths, in_time, last_steps, misfit
 
@@ -81,7 +82,7 @@ def split_trajectories(
         return ragged
     if prefix is None and steps._has(("collector", "traj_ids")):
         place = ("collector",)
-    return Padding.to_padded_tensor(ragged, 0, (*place, "mask"), into=into)
+    return padded(ragged, 0, (*place, "mask"), None, into)
 
 
 @overload

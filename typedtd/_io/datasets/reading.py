@@ -13,7 +13,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._api.copying import Conversion
 from ..._base.errors import brief, mismatch, plural
 from ..._base.statements import Write, write_to_index
 from ..._leaves import MetaData, Repeated, Rows, UnbatchedLeaf
@@ -97,7 +96,7 @@ class Dataset(torch.utils.data.Dataset[_Record]):
     def __getitems__(self, indices: Any) -> _Record:
         record = self._shards.rows(self._positions(indices))
         if not self._packed:
-            record = Conversion.contiguous(record)
+            record = record._contiguous()
         if self._has_mutable:
             own_values(record)
         return record._transferred(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]

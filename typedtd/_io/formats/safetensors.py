@@ -15,7 +15,7 @@ from ..._leaves import Shape
 from ..._record import Record
 from ..._schema import ValidationOptions
 from ..._storage.buffers import zeroed
-from ..._storage.packed import checked_layout, pack
+from ..._storage.packed import block_of, checked_layout, pack
 from ..._typed.migrations import needs_migration
 from ..chunks import Chunk
 from ..format import Data, Description, Format, Progress, ReadOptions, WriteOptions
@@ -70,14 +70,14 @@ class Safetensors(Format):
     def save(self, path: FilePath, record: Record, options: WriteOptions) -> None:
         """A record that is mapped from this file is written to the disk, and stays mapped."""
         layout, blank = options.layout, options.blank
-        record = record._dense() if record._is_remote else record
+        record = record._fetch()
         record._check_deeply()
         if saved_in_place(record, path, checked_layout(layout)):
             return
-        if layout == "rows" and getattr(record._data, "block", None) is None:
+        if layout == "rows" and block_of(record) is None:
             source = record._dense()._aliased(torch.detach)
             record = pack(source, _nothing, copying=False) if blank else pack(source, zeroed)
-        block = getattr(record._data, "block", None) if layout == "rows" else None
+        block = block_of(record) if layout == "rows" else None
         write_record(record, path, block and (block.layout, block.buffer), blank)
 
     def validate(self, path: FilePath, cls: Any, progress: Progress) -> tuple[list[Fault], str]:

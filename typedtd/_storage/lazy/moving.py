@@ -15,7 +15,7 @@ from ..._leaves import Index, Join, Names, Rebatch, Shape
 from ..._leaves.ops import positions
 from ..._record import cat
 from ..composite import Composite
-from ..views import Indexed
+from ..views import Indexed, live_view
 from .grid import Grid, Places, index_of
 from .storage import Stacked
 
@@ -57,7 +57,7 @@ class Moving(Composite):
         is_view = shares_memory(picked, numbers) and not _is_expanded(picked)
         return self._picked(picked, op, op.copies or not is_view)
 
-    def _at(self, index: Index) -> Any:
+    def _view_members(self, index: Index) -> Any:
         op = index.rebatch()
         self._check_addressable(op)
         return self._picked(index.take(self._grid.numbers()), op, copies=False)
@@ -96,7 +96,7 @@ class Moving(Composite):
         index = index_of(places.row, inner, member._batch, lambda old: own + old[len(inner) :])
         if copies:
             return member._rebatch(index.rebatch())._map(torch.clone)
-        return member._at(index)
+        return live_view(member, index)
 
 
 def _is_expanded(numbers: Tensor) -> bool:

@@ -1,111 +1,32 @@
-"""The lazy stack's own methods, and making one."""
+"""The lazy stack, and making one."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, KeysView, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from typing_extensions import Self
 
-from ..._api.collection import TensorCollection, TensorDict
 from ..._base.errors import mismatch, plural
-from ..._base.keys import NestedKey, Path, to_path
+from ..._base.keys import Path
 from ..._leaves import Entry, Names, Reduction, Shape, describe
 from ..._record import Record, new, stack, traits_of
-from ..._record.entries import IsLeaf
-from ..._record.joins import lazy_stack
-from ..._schema import UNSET
-from .densifying import ragged_leaf, ragged_stack
-from .storage import Stacked, stacked_shape
+from .storage import Stacked, ragged_stack, stacked_shape
 from .writing import Writing
 
 
-class LazyStackedTensorDict(Writing):
-    """Records side by side along a new dimension, without a copy. `lazy_stack` makes one too.
-
-    A write reaches the members. Reading a key stacks a copy of their values.
-    Where their batch sizes differ, this one's has -1.
-    """
+class LazyStack(Writing):
+    """Records side by side along a new dimension."""
 
     __slots__ = ()
-    _kind = "lazy"
 
-    _dense_class: ClassVar[type[Any]] = TensorDict
-
-    def __new__(
-        cls, *tensordicts: TensorCollection, stack_dim: int = 0, stack_dim_name: str | None = None
-    ) -> Self:
-        """Stack records lazily."""
-        return lazy_stack(tensordicts, stack_dim, stack_dim_name=stack_dim_name)  # type: ignore[return-value]
-
-    def __init__(
-        self, *tensordicts: TensorCollection, stack_dim: int = 0, stack_dim_name: str | None = None
-    ) -> None:
-        pass
-
-    @property
-    def tensordicts(self) -> list[Any]:
-        """The members, in a new list."""
-        return list(self._members)
-
-    @property
-    def stack_dim(self) -> int:
-        """The dimension along which the members lie."""
-        return self._data.dim
-
-    def insert(self, index: int, tensordict: TensorCollection) -> None:
-        """Add a member before a position."""
-        self._restack([*self._members[:index], tensordict, *self._members[index:]])
-
-    def append(self, tensordict: TensorCollection) -> None:
-        """Add a member at the end."""
-        self._restack([*self._members, tensordict])
-
-    def extend(self, tensordict: Iterable[TensorCollection]) -> None:
-        """Add members at the end."""
-        self._restack([*self._members, *tensordict])
-
-    def _restack(self, members: list[Any]) -> None:
-        self._check_unlocked(["tensordicts"])
-        if not self._data.can_grow:
-            hint = "Make another with lazy_stack([*stack.tensordicts, ...])"
-            raise mismatch("a stack straight from lazy_stack()", "a nested or derived one", hint)
-        other = stacked(members, self._data.dim, self._names)
-        other._data.can_grow = True
-        if type(other) is not type(self):
-            raise mismatch(f"members of the class {self._kin.__name__}", "another class")
-        self._data, self._batch = other._data, other._batch
-        self._change_traits(device=other._device)
+    _dense_class: ClassVar[type[Any]]
+    """The class of its members, or the plain one if they differ."""
 
     def _independent(self) -> Self:
         return self._around(list(self._members)) if self._data.can_grow else self
-
-    def get(
-        self,
-        key: NestedKey,
-        default: Any = UNSET,
-        *,
-        as_list: bool = False,
-        as_nested_tensor: bool = False,
-        as_padded_tensor: bool = False,
-        padding_value: float = 0.0,
-        layout: torch.layout = torch.jagged,
-    ) -> Any:
-        """The value at a key. For values of several shapes, ask for a list, or a tensor's form."""
-        path = to_path(key)
-        if not (as_list or as_nested_tensor or as_padded_tensor) or not self._has(path):
-            return self._get(path, default)
-        values = [member._value_at(path, False) for member in self._members]
-        if as_list:
-            return values
-        if as_nested_tensor and layout is not torch.jagged:
-            return torch.nested.as_nested_tensor(values, layout=layout)
-        leaf = ragged_leaf(values, (len(values),))
-        if as_nested_tensor:
-            return leaf._read()
-        return leaf.padded(padding_value).movedim(0, self._data.dim)
 
     def _shape_at(self, path: Path) -> Shape:
         shapes = [member._shape_at(path) for member in self._members]
@@ -114,24 +35,6 @@ class LazyStackedTensorDict(Writing):
         return stacked_shape(shapes, self._data.dim)
 
     # Users see only the keys that every member has
-
-    def keys(
-        self,
-        include_nested: bool = False,
-        leaves_only: bool = False,
-        is_leaf: IsLeaf = None,
-        *,
-        sort: bool = False,
-    ) -> KeysView[Any]:
-        """The keys that every member has. See `TensorDict.keys`."""
-        if include_nested or leaves_only or sort:
-            return super().keys(include_nested, leaves_only, is_leaf, sort=sort)
-        return dict.fromkeys(self._shared_keys()).keys()
-
-    @property
-    def sorted_keys(self) -> list[str]:
-        """The keys that every member has, in alphabetical order."""
-        return sorted(self._shared_keys())
 
     def _shared_keys(self) -> list[str]:
         return [key for key in self._data if self._data.is_shared(key)]
@@ -148,14 +51,31 @@ class LazyStackedTensorDict(Writing):
 
     @staticmethod
     def _from_members(members: list[Any], dim: int, names: Names | None) -> Any:
-        return stacked(members, dim, names)
+        """A lazy stack. `names` are those of its first dimensions, where the members have none."""
+        first = members[0]
+        for at, member in enumerate(members):
+            if not isinstance(member, Record) or len(member._batch) != len(first._batch):
+                expected = f"a record of {plural(len(first._batch), 'dimension')} as in member 0"
+                raise mismatch(expected, f"{describe(member)} in member {at}")
+        batch = stacked_shape([member._batch for member in members], dim)
+        own = first._all_names()
+        own = (*own[:dim], None, *own[dim:])
+        if names and len(names) <= len(own):
+            own = names + own[len(names) :]
+        alike = all([member._kin is first._kin for member in members])
+        device = first._device if all([m._device == first._device for m in members]) else None
+        traits = traits_of(own, device)
+        storage = Stacked(members, dim, traits and traits.names)
+        return new(
+            _lazy_class(first._kin if alike else first._classes.plain), storage, batch, traits
+        )
 
     @property
     def _kin(self) -> type[Any]:
         return self._dense_class
 
     def _around(self, members: list[Any]) -> Self:
-        return stacked(members, self._data.dim, self._names)  # type: ignore[no-any-return]
+        return self._from_members(members, self._data.dim, self._names)  # type: ignore[no-any-return]
 
     def _arranged_as(self, other: Any) -> bool:
         return isinstance(other._data, Stacked) and self._data.dim == other._data.dim
@@ -210,7 +130,7 @@ class LazyStackedTensorDict(Writing):
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        record = stacked(parts["members"], parts["dim"], parts["names"])
+        record = cls._from_members(parts["members"], parts["dim"], parts["names"])
         if parts["locked"]:
             record._lock()
         return record
@@ -222,29 +142,10 @@ _classes = threading.Lock()
 def _lazy_class(cls: Any) -> Any:
     """The class of lazy stacks of a record class: for a typed one, a subclass of both."""
     if cls._schema is None:
-        return LazyStackedTensorDict
+        return cls._classes.lazy
     with _classes:
         if "_lazy_class" not in vars(cls):
             body = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}[lazy]"}
-            bases = (LazyStackedTensorDict, cls)
+            bases = (cls._classes.lazy, cls)
             cls._lazy_class = type(cls)(cls.__name__, bases, {**body, "_dense_class": cls})
     return cls._lazy_class
-
-
-def stacked(members: list[Any], dim: int, names: Names | None) -> Any:
-    """A lazy stack. `names` are those of its first dimensions, where the members have none."""
-    first = members[0]
-    for at, member in enumerate(members):
-        if not isinstance(member, Record) or len(member._batch) != len(first._batch):
-            expected = f"a record of {plural(len(first._batch), 'dimension')} as in member 0"
-            raise mismatch(expected, f"{describe(member)} in member {at}")
-    batch = stacked_shape([member._batch for member in members], dim)
-    own = first._all_names()
-    own = (*own[:dim], None, *own[dim:])
-    if names and len(names) <= len(own):
-        own = names + own[len(names) :]
-    alike = all([member._kin is first._kin for member in members])
-    device = first._device if all([m._device == first._device for m in members]) else None
-    traits = traits_of(own, device)
-    storage = Stacked(members, dim, traits and traits.names)
-    return new(_lazy_class(first._kin if alike else TensorDict), storage, batch, traits)

@@ -41,7 +41,7 @@ class Writing(Moving):
 
     def _shares(self, operand: Any) -> Sequence[Any]:
         if isinstance(operand, Record):
-            return operand._unbound(self._data.dim)  # type: ignore[attr-defined, no-any-return]
+            return operand._unbound(self._data.dim)
         if isinstance(operand, Tensor) and operand.ndim:
             return operand.unbind(self._data.dim)
         return [operand] * len(self._members)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import heapq
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
@@ -14,16 +13,16 @@ from typing_extensions import Self
 from .._base.errors import mismatch, plural
 from .._base.keys import NestedKey, to_path
 from .._leaves import Index, Ragged, describe
-from .._leaves.ops import Cut, narrowing, probe, selection
+from .._leaves.ops import narrowing, probe
+from .._record import Record, cat, stack
+from .._record.joins import lazy_stack, maybe_dense_stack
 from .._storage.temporaries import guarded
-from .entries import Entries
-from .joins import Joins, cat
 
-_Record = TypeVar("_Record", bound=Joins)
-_Result = TypeVar("_Result", bound=Joins | Tensor)
+_Record = TypeVar("_Record", bound=Record)
+_Result = TypeVar("_Result", bound=Record | Tensor)
 
 
-class Pieces(Entries, Joins):
+class PieceMethods(Record):
     """The pieces are views, unless rows have to be reordered."""
 
     __slots__ = ()
@@ -31,17 +30,6 @@ class Pieces(Entries, Joins):
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         """The records at each position along a dimension."""
         return guarded(self, self._unbound(self._dim(dim)))
-
-    def _unbound(self, dim: int) -> tuple[Self, ...]:
-        batches = [self._batch[:dim] + self._batch[dim + 1 :]] * self._length(dim)
-        cut = Cut(lambda tensor: tensor.unbind(dim), lambda at: selection(dim, at), batches)
-        return self._pieces(cut)  # type: ignore[return-value]
-
-    def _length(self, dim: int) -> int:
-        """The size of a dimension that is not ragged."""
-        if self._batch[dim] < 0:
-            raise mismatch("a dimension of one size", f"dimension {dim} of {list(self._batch)}")
-        return self._batch[dim]
 
     def to_lazystack(self, dim: int = 0) -> Self:
         """A lazy stack of the views that `unbind` gives."""
@@ -87,17 +75,6 @@ class Pieces(Entries, Joins):
                 ]
             )
         return self._cut([len(model) for model in models], dim)
-
-    def _cut(self, sizes: list[int], dim: int) -> tuple[Self, ...]:
-        """Consecutive pieces along a dimension."""
-        head, tail = self._batch[:dim], self._batch[dim + 1 :]
-        starts = [0, *itertools.accumulate(sizes)]
-        cut = Cut(
-            lambda tensor: tensor.split_with_sizes(sizes, dim),
-            lambda at: narrowing(dim, starts[at], sizes[at]),
-            [(*head, size, *tail) for size in sizes],
-        )
-        return self._pieces(cut)  # type: ignore[return-value]
 
     def _taken(self, rows: Tensor, dim: int = 0) -> Self:
         return self._rebatch(Index.parse((slice(None),) * dim + (rows,), self._batch).rebatch())
@@ -153,6 +130,30 @@ class Pieces(Entries, Joins):
         if not isinstance(costs, Tensor) or costs.is_nested or costs.shape[:1] != self._batch[:1]:
             raise mismatch("a ragged field, or a cost for each row", describe(entry))
         return costs[..., None].flatten(1).sum(1).cpu()
+
+    @classmethod
+    def stack(
+        cls, input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None
+    ) -> _Record:
+        """The same as `typedtd.stack`."""
+        return stack(input, dim, out=out)
+
+    @classmethod
+    def cat(cls, input: Iterable[_Record], dim: int = 0, *, out: _Record | None = None) -> _Record:
+        """The same as `typedtd.cat`."""
+        return cat(input, dim, out=out)
+
+    @classmethod
+    def lazy_stack(
+        cls, input: Iterable[_Record], dim: int = 0, *, stack_dim_name: str | None = None
+    ) -> _Record:
+        """The same as `typedtd.lazy_stack`."""
+        return lazy_stack(input, dim, stack_dim_name=stack_dim_name)
+
+    @classmethod
+    def maybe_dense_stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:
+        """The same as `typedtd.maybe_dense_stack`."""
+        return maybe_dense_stack(input, dim)
 
 
 def _balanced(costs: list[float], n: int) -> list[Tensor]:

@@ -8,11 +8,12 @@ from typing import Any
 
 from typing_extensions import Self
 
-from .._base.errors import mismatch, suggest
+from .._base.errors import LockedError, mismatch, suggest
 from .._record import Record
+from .._record.locking import Bracket
 
 
-class Naming(Record):
+class NameMethods(Record):
     """Names follow every operation, and reach nested records."""
 
     __slots__ = ()
@@ -61,3 +62,49 @@ class Naming(Record):
             raise mismatch(f"names that refine {list(own)}", str(list(names)))
         self._rename(given)  # type: ignore[arg-type]
         return self
+
+
+class LockMethods(Record):
+    """`lock_` and `unlock_` also work in a `with` statement, which restores the state before."""
+
+    __slots__ = ()
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether entries cannot be added, removed or rebound."""
+        return self._locked
+
+    def lock_(self) -> Self:
+        """Refuse to add, remove or rebind entries, nested ones too. In-place writes still work."""
+        return self._switch(True)
+
+    def unlock_(self) -> Self:
+        """Undo `lock_`, on the record that it was called on."""
+        if self._schema is not None and self._schema.frozen:
+            raise LockedError(f"{type(self).__name__} is frozen. Use replace() for a changed copy")
+        if self._holders(but=None) or (type(self._data) is not dict and self._storage.locked):
+            raise LockedError("this record is part of a locked one. Call unlock_() on that")
+        return self._switch(False)
+
+    def _switch(self, locked: bool) -> Self:
+        was_locked = self._traits is not None and self._traits.locked
+        self._undo_with(Record._lock if was_locked else Record._unlock)
+        if locked:
+            self._lock()
+        else:
+            self._unlock()
+        return self
+
+    def __enter__(self) -> Self:
+        undos = self._traits.undos if self._traits else ()
+        if not undos:
+            raise TypeError("`with` works on what lock_(), unlock_(), to() and to_module() return")
+        if isinstance(undos[-1], Bracket):
+            undos[-1].begin()
+        self._change_traits(undos=(*undos, undos[-1]))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        undos = self._traits.undos[:-1] if self._traits else ()
+        self._change_traits(undos=undos)
+        undos[-1](self)

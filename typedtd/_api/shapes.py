@@ -1,20 +1,141 @@
-"""Operations that reorder or repeat rows. Each is a function of one tensor."""
+"""The batch size, and the operations that change it and keep the rows in order."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from .._base.errors import mismatch
-from .._leaves import Rebatch, describe
+from .._leaves import Names, Rebatch, describe
 from .._leaves.ops import narrowing
+from .._record import Record
+from .._record.arguments import to_sizes
+from .._record.rebatching import resolved_sizes
 from .._storage.temporaries import guarded
-from .shapes import Shapes, to_sizes
 
 
-class Reordering(Shapes):
+class ShapeMethods(Record):
+    """These methods give views where torch does, and are never re-checked."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> torch.Size:
+        """The batch size."""
+        return torch.Size(self._batch)
+
+    @property
+    def ndim(self) -> int:
+        """The number of batch dimensions."""
+        return len(self._batch)
+
+    @property
+    def batch_dims(self) -> int:
+        """The number of batch dimensions."""
+        return len(self._batch)
+
+    def dim(self) -> int:
+        """The number of batch dimensions."""
+        return len(self._batch)
+
+    def ndimension(self) -> int:
+        """The number of batch dimensions."""
+        return len(self._batch)
+
+    @overload
+    def size(self, dim: None = None) -> torch.Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        """The batch size, or the size of one batch dimension."""
+        return torch.Size(self._batch) if dim is None else self._batch[self._dim(dim)]
+
+    def numel(self) -> int:
+        """The number of rows."""
+        return self._count()
+
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
+        """The same rows in another batch size. One size may be -1. Names are dropped."""
+        return guarded(self, self._reshaped(shape))
+
+    def view(
+        self, *shape: int | Sequence[int] | torch.dtype, size: Sequence[int] | None = None
+    ) -> Self:
+        """Like `reshape`, but it raises rather than copy. Given a dtype, it reinterprets bits."""
+        if shape and isinstance(dtype := shape[0], torch.dtype):
+            record = self._aliased(lambda tensor: tensor.view(dtype))
+            record._check_deeply()
+            return record
+        return guarded(
+            self, self._reshaped(shape if size is None else (*shape, size), viewing=True)
+        )
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        """Merge batch dimensions, by default all of them."""
+        return guarded(self, self._flattened(start_dim, end_dim))
+
+    def unflatten(self, dim: int, unflattened_size: Sequence[int]) -> Self:
+        """Split a batch dimension into several, of which the last keeps its name."""
+        dim = self._dim(dim)
+        sizes = resolved_sizes(to_sizes((unflattened_size,)), self._batch[dim : dim + 1])
+
+        def rename(names: Names) -> Names:
+            return names[:dim] + (None,) * (len(sizes) - 1) + names[dim:]
+
+        return guarded(
+            self, self._rebatch(Rebatch(lambda tensor: torch.unflatten(tensor, dim, sizes), rename))
+        )
+
+    def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
+        """Drop the batch dimensions of size 1: all of them, or those among `dim`."""
+        batch = self._batch
+        given = range(len(batch)) if dim is None else map(self._dim, to_sizes((dim,)))
+        dims = tuple([at for at in given if batch[at] == 1])
+
+        def rest(items: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple([item for at, item in enumerate(items) if at not in dims])
+
+        return guarded(
+            self, self._rebatch(Rebatch(lambda tensor: tensor.squeeze(dims), rest), rest(batch))
+        )
+
+    def unsqueeze(self, dim: int) -> Self:
+        """Insert a batch dimension of size 1."""
+        return guarded(self, self._unsqueezed(self._dim(dim, 1)))
+
+    def atleast_1d(self) -> Self:
+        """The record with a batch dimension of size 1 if it has none."""
+        return self._at_least(1)
+
+    def atleast_2d(self) -> Self:
+        """The record with dimensions of size 1 in front, until it has two."""
+        return self._at_least(2)
+
+    def atleast_3d(self) -> Self:
+        """The record with dimensions of size 1 in front, until it has three."""
+        return self._at_least(3)
+
+    def _at_least(self, rank: int) -> Self:
+        return self if len(self._batch) >= rank else self._unsqueezed(0)._at_least(rank)
+
+    def expand(self, *shape: int | Sequence[int]) -> Self:
+        """A view that repeats the rows to a larger batch size. -1 keeps a dimension's size."""
+        return self._expanded(to_sizes(shape))
+
+    def expand_as(self, other: Record | Tensor) -> Self:
+        """`expand` to another record's batch size, or to a tensor's shape."""
+        return self._expanded(other._batch if isinstance(other, Record) else tuple(other.shape))
+
+    def broadcast_to(self, shape: Sequence[int]) -> Self:
+        """The same as `expand`."""
+        return self._expanded(to_sizes((shape,)))
+
+
+class ReorderMethods(Record):
     """Each does to the batch dimensions what the tensor method of its name does."""
 
     __slots__ = ()
@@ -34,18 +155,6 @@ class Reordering(Shapes):
         if len(order) != rank:
             raise ValueError(f"{list(order)} is no order of the dimensions of {list(self._batch)}")
         return guarded(self, self._permuted(order))
-
-    def _permuted(self, order: Sequence[int]) -> Self:
-        rank = len(order)
-        vectors = (*order, rank)
-
-        def permuted(tensor: Tensor) -> Tensor:
-            if tensor.ndim == rank + 1:
-                return tensor.permute(*vectors)
-            return tensor.permute((*order, *range(rank, tensor.ndim)))
-
-        op = Rebatch(permuted, lambda names: (*[names[at] for at in order], *names[rank:]))
-        return self._rebatch(op, tuple([self._batch[at] for at in order]))
 
     def transpose(self, dim0: int, dim1: int) -> Self:
         """A view with two batch dimensions swapped."""
@@ -76,7 +185,7 @@ class Reordering(Shapes):
 
     def moveaxis(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
         """The same as `movedim`."""
-        return Reordering.movedim(self, source, destination)
+        return ReorderMethods.movedim(self, source, destination)
 
     def flip(self, dims: int | Sequence[int]) -> Self:
         """A copy with the rows reversed along some dimensions."""
@@ -128,9 +237,6 @@ class Reordering(Shapes):
         counts = to_sizes((dims,))
         return self._repeated((1,) * (len(self._batch) - len(counts)) + counts)
 
-    def _repeated(self, counts: tuple[int, ...]) -> Self:
-        return self._rebatch(repetition(len(self._batch), counts))
-
     def repeat_interleave(
         self, repeats: int | Tensor, dim: int | None = None, *, output_size: int | None = None
     ) -> Self:
@@ -157,13 +263,3 @@ class Reordering(Shapes):
             return tensor.gather(dim, spread.expand(index.shape + row))
 
         return self._rebatch(Rebatch(gathered, copies=True))
-
-
-def repetition(rank: int, counts: tuple[int, ...]) -> Rebatch:
-    """The operation that repeats a batch of `rank` dimensions."""
-    added = (None,) * (len(counts) - rank)
-
-    def repeated(tensor: Tensor) -> Tensor:
-        return tensor.repeat(counts + (1,) * (tensor.ndim - rank))
-
-    return Rebatch(repeated, lambda names: added + names, copies=True)

@@ -1,0 +1,299 @@
+"""Reading and changing a record by key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, KeysView, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._base.keys import NestedKey, Patch, nest, to_path
+from .._leaves import Leaf, NonTensorData, as_leaf, is_non_tensor, run
+from .._record import Changes, Record, entries_of
+from .._record.entries import IsLeaf
+from .._record.fast import peek, set_quickly, update_quickly
+from .._record.state import holds_values
+from .._schema import UNSET
+
+_Source: TypeAlias = Mapping[Any, Any] | Record
+
+
+class KeyMethods(Record):
+    """A key is a string, or a tuple of them for a nested record."""
+
+    __slots__ = ()
+
+    def __contains__(self, key: object) -> bool:
+        return self._has(to_path(key))
+
+    def get(self, key: NestedKey, default: Any = UNSET) -> Any:
+        """The value at a key, or `default`.
+
+        Without a default, a key that is not there gives None in a plain record. In a typed one, a
+        key that its class does not declare raises `KeyError`. Unlike `[key]`, a plain record gives
+        what is not a tensor as `NonTensorData`, `MetaData` or `Rows`.
+        """
+        entry = self._data.get(key) if type(key) is str else peek(self, key)
+        if type(entry) is Tensor:
+            return entry
+        return self._get(to_path(key), default)
+
+    def get_non_tensor(self, key: NestedKey, default: Any = UNSET) -> Any:
+        """Like `get`, without the wrapper of a value that is not a tensor."""
+        return self._get(to_path(key), default, False)
+
+    def set_non_tensor(self, key: NestedKey, value: Any) -> Self:
+        """Bind a key to an object as every row's value, even if it is a number or a list."""
+        return self._update(nest([(key, NonTensorData(value))]), False, False)
+
+    def is_non_tensor(self, key: NestedKey) -> bool:
+        """Whether an entry is metadata, or has an object for each row."""
+        return not holds_values(self._find(to_path(key)))
+
+    def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
+        """The `items` that are metadata, or have an object for each row."""
+        listed = self._listed(include_nested, False, None, False, True)
+        return tuple([(key, value) for key, value in listed.items() if is_non_tensor(value)])
+
+    def keys(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf = None,
+        *,
+        sort: bool = False,
+    ) -> KeysView[Any]:
+        """The stored keys. Nested ones are tuples.
+
+        `leaves_only` keeps those of tensors, or of the values whose class `is_leaf` takes.
+        """
+        if not (include_nested or leaves_only or sort):
+            return self._data.keys()
+        return self._listed(include_nested, leaves_only, is_leaf, sort, False).keys()
+
+    @property
+    def sorted_keys(self) -> list[str]:
+        """The keys in alphabetical order."""
+        return sorted(self._data.keys())
+
+    def values(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf = None,
+        *,
+        sort: bool = False,
+    ) -> Iterator[Any]:
+        """What `get` gives for each of `keys()`."""
+        return iter(self._listed(include_nested, leaves_only, is_leaf, sort, True).values())
+
+    def items(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf = None,
+        *,
+        sort: bool = False,
+    ) -> Iterator[tuple[Any, Any]]:
+        """The pairs of `keys()` and `values()`."""
+        return iter(self._listed(include_nested, leaves_only, is_leaf, sort, True).items())
+
+    def set(self, key: NestedKey, item: Any, inplace: bool = False) -> Self:
+        """Bind a key to a value. With `inplace`, copy into the entry if there is one."""
+        if not inplace and set_quickly(self, key, item):
+            return self
+        return self._update(nest([(key, item)]), inplace, merging=False)
+
+    def setdefault(self, key: NestedKey, default: Any) -> Any:
+        """The value at a key, which is first bound to `default` if it is not there."""
+        if not self._has(path := to_path(key)):
+            self._update(nest([(key, default)]), False, False)
+        return self._value_at(path, True)
+
+    def set_(self, key: NestedKey, item: Any) -> Self:
+        """Copy a value into an existing entry."""
+        return self._write(nest([(key, item)]))
+
+    def fill_(self, key: NestedKey, value: complex) -> Self:
+        """Fill an existing tensor, or every tensor of a nested record, with a number."""
+        return self._write(nest([(key, value)]))
+
+    def zero_(self) -> Self:
+        """Fill every tensor with zeros."""
+        return self._write(0)
+
+    def update(
+        self,
+        input_dict_or_td: _Source | None = None,
+        clone: bool = False,
+        inplace: bool = False,
+        *,
+        keys_to_update: Sequence[NestedKey] | None = None,
+        non_blocking: bool = False,
+        update_batch_size: bool = False,
+        **values: Any,
+    ) -> Self:
+        """Bind every key of a mapping or a record, and of the keywords. Nested records merge.
+
+        Args:
+            input_dict_or_td: The new values.
+            clone: Bind copies of them.
+            inplace: Copy into the entries that are there, and bind only the others.
+            keys_to_update: Take only these keys.
+            non_blocking: Taken for tensordict's sake; a move to the record's device still blocks.
+            update_batch_size: Let a plain record take the batch size of the one that is given.
+            values: More new values.
+        """
+        source = input_dict_or_td
+        usual = not (clone or inplace or values) and keys_to_update is None
+        if usual and update_quickly(self, source):
+            return self
+        if update_batch_size and isinstance(source, Record) and source._batch != self._batch:
+            self._check_resizable(source._batch)
+            kept = {key: entry for key, entry in self._data.items() if key not in source._data}
+            resized = self._classes.plain(kept, source._batch, self._device, source._names)
+            return self._become(
+                KeyMethods.update(resized, source, clone, keys_to_update=keys_to_update, **values)
+            )
+        changes = self._only(_given(input_dict_or_td, values), keys_to_update)
+        return self._update(_cloned(changes) if clone else changes, inplace, merging=True)
+
+    def update_(
+        self,
+        input_dict_or_td: _Source | None = None,
+        *,
+        keys_to_update: Sequence[NestedKey] | None = None,
+        non_blocking: bool = False,
+        **values: Any,
+    ) -> Self:
+        """Copy values into existing entries. It works on a locked record."""
+        return self._write(self._only(_given(input_dict_or_td, values), keys_to_update))
+
+    def copy_(self, tensordict: _Source, non_blocking: bool = False) -> Self:
+        """The same as `update_`."""
+        return self._write(entries_of(tensordict))
+
+    def replace(self, changes: _Source | None = None, /, **values: Any) -> Self:
+        """A shallow copy with other values at some keys. It works on a frozen record.
+
+        A dict merges into a nested record, and a typed record takes its place.
+        """
+        given = self._merging(_given(changes, values), typed_too=False)
+        return self._replaced(given)
+
+    def __replace__(self, /, **values: Any) -> Self:
+        return KeyMethods.replace(self, values)  # for `copy.replace`
+
+    def pop(self, key: NestedKey, default: Any = UNSET) -> Any:
+        """Remove an entry and return its value. A typed record refuses unless it is optional."""
+        path = to_path(key)
+        if not self._has(path):
+            return self._value_at(path, True) if default is UNSET else default
+        value = self._value_at(path, True)
+        value = value._fetch() if isinstance(value, Record) else value
+        self._remove([path])
+        return value
+
+    def del_(self, key: NestedKey) -> Self:
+        """Remove an entry. A typed record refuses unless it is optional."""
+        self.__delitem__(key)
+        return self
+
+    def __delitem__(self, key: NestedKey) -> None:
+        path = to_path(key)
+        if self._find(path) is not None:
+            self._remove([path])
+
+
+def _given(source: Any, values: Changes) -> Changes:
+    return {**({} if source is None else entries_of(source)), **values}
+
+
+def _cloned(value: Any) -> Any:
+    if type(value) in (dict, Patch):
+        return type(value)({key: _cloned(item) for key, item in value.items()})
+    if isinstance(value, (Tensor, Leaf)):
+        return as_leaf(value)._map(Tensor.clone)
+    return value
+
+
+class RekeyingMethods(KeyMethods):
+    """None copies a tensor. A typed record refuses to change in place unless it still fits."""
+
+    __slots__ = ()
+
+    def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:
+        """Move an entry to another key. With `safe`, one that is there is not overwritten."""
+        run(self._moves({self._stored_path(to_path(old_key)): to_path(new_key)}, not safe))
+        return self
+
+    def filter_empty_(self) -> Self:
+        """Remove the nested records that hold nothing."""
+        empty = [p for p, e in self._walk() if isinstance(e, Record) and e._is_empty()]
+        self._without(empty, True)
+        return self
+
+    def create_nested(self, key: NestedKey) -> Self:
+        """Bind a key to an empty record."""
+        run(self._bind(nest([(key, {})])))
+        return self
+
+    def clear(self) -> Self:
+        """Remove every entry."""
+        self._remove([(key,) for key in self._data])
+        return self
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the last entry, and return its key and value."""
+        keys = [key for key in self._data if self._has((key,))]
+        if not keys:
+            raise KeyError("the record is empty")
+        return keys[-1], KeyMethods.pop(self, keys[-1])
+
+    def cat_tensors(
+        self, *keys: NestedKey, out_key: NestedKey, dim: int = 0, keep_entries: bool = False
+    ) -> Self:
+        """Put the concatenation of some tensors at a key, and remove them unless `keep_entries`."""
+        return self._merge_tensors(torch.cat, keys, out_key, dim, keep_entries)
+
+    def stack_tensors(
+        self, *keys: NestedKey, out_key: NestedKey, dim: int = 0, keep_entries: bool = False
+    ) -> Self:
+        """Like `cat_tensors`, along a new dimension."""
+        return self._merge_tensors(torch.stack, keys, out_key, dim, keep_entries)
+
+    def _merge_tensors(self, join: Any, keys: Any, out_key: Any, dim: int, keep: bool) -> Self:
+
+        def merge() -> None:
+            paths, out = [self._stored_path(to_path(key)) for key in keys], to_path(out_key)
+            joined = join([self._value_at(path, False) for path in paths], dim)
+            gone = ([] if keep else paths) + ([out] if self._has(out) else [])
+            run(self._add([(out, joined)], gone))
+
+        self._undisturbed(merge)
+        return self
+
+    def cat_from_tensordict(
+        self,
+        dim: int = 0,
+        *,
+        sorted: bool | Sequence[NestedKey] | None = None,
+    ) -> Tensor:
+        """The concatenation of all tensors: as they come, by key if `sorted`, or of those keys."""
+        return torch.cat(self._ordered(sorted), dim)
+
+    def stack_from_tensordict(
+        self,
+        dim: int = 0,
+        *,
+        sorted: bool | Sequence[NestedKey] | None = None,
+    ) -> Tensor:
+        """Like `cat_from_tensordict`, along a new dimension."""
+        return torch.stack(self._ordered(sorted), dim)
+
+    def _ordered(self, order: Any) -> list[Tensor]:
+        if not isinstance(order, Sequence):
+            order = KeyMethods.keys(self, True, True, sort=bool(order))
+        return [self._value_at(to_path(key), False) for key in order]

@@ -1,0 +1,199 @@
+"""Between ragged and padded data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._base.errors import Fault, ValidationError, gather, mismatch, under
+from .._base.keys import NestedKey, Path, nest, to_path
+from .._leaves import Index, Ragged, describe
+from .._leaves.partition import Partition
+from .._record import Record, cat
+from .._record.base import converted
+from .._record.state import holds_values
+from .._schema import RaggedSpec, RecordSpec
+
+MaskKey = NestedKey | Mapping[NestedKey, NestedKey]
+Fills = float | Mapping[Any, float]
+
+
+class PadMethods(Record):
+    """Rows that are added are those of `new_full`."""
+
+    __slots__ = ()
+
+    def pad(self, pad_size: Sequence[int], value: float = 0.0) -> Self:
+        """A copy with so many rows added before and after, in each dimension from the first."""
+        if (
+            len(pad_size) % 2
+            or len(pad_size) > 2 * len(self._batch)
+            or min(pad_size, default=0) < 0
+        ):
+            expected = f"two counts for each of at most {len(self._batch)} dimensions"
+            raise mismatch(expected, str(list(pad_size)))
+        record = self
+        for dim in range(len(pad_size) // 2):
+            before, after = (record._filler(dim, n, value) for n in pad_size[2 * dim : 2 * dim + 2])
+            record = cat([before, record, after], dim)
+        return record
+
+
+def _ragged_specs(schema: Any, enclosing: tuple[Any, ...] = ()) -> dict[Path, RaggedSpec]:
+    found: dict[Path, RaggedSpec] = {}
+    for key, field in schema.fields.items() if schema and schema not in enclosing else ():
+        if isinstance(field.spec, RaggedSpec):
+            found[key,] = field.spec
+        elif isinstance(field.spec, RecordSpec):
+            inner = _ragged_specs(field.spec.cls._schema, (*enclosing, schema))
+            found |= {(key, *path): spec for path, spec in inner.items()}
+    return found
+
+
+def _partition_of(partitions: dict[Path, Partition], key: NestedKey) -> Partition:
+    if to_path(key) not in partitions:
+        raise mismatch("the key of a ragged field", repr(key))
+    return partitions[to_path(key)]
+
+
+def _only_partition(partitions: dict[Path, Partition]) -> Partition:
+    if not partitions:
+        raise mismatch("a ragged field to make a mask for", "none")
+    (name, first), *others = partitions.items()
+    for path, other in others:
+        if other.batch != first.batch or first.differs(other) is not None:
+            hint = "Give each its own mask: mask_key={field: key, ...}"
+            raise ValidationError([Fault(path, f"the lengths of {'.'.join(name)}", "others", hint)])
+    return first
+
+
+def unpadded_row(row: Any, masks: Any, dim: int) -> Any:
+    def kept(mask: Tensor, at: int) -> tuple[Any, ...]:
+        return (*[slice(None)] * at, mask.reshape(-1, mask.shape[-1]).any(0))
+
+    ranks = {mask.ndim for mask in masks._tensors()}
+    if dim < 0 and ranks == {len(row._batch) + dim + 1}:  # the masks end in a batch dimension
+        dim += len(row._batch)
+    if 0 <= dim < len(row._batch):
+        return row._rebatch(Index.parse(kept(masks._tensors()[0], dim), row._batch).rebatch())
+    for key, mask in masks._data.items():
+        entry = row._data[key]
+        is_record = isinstance(entry, Record)
+        row[key] = (
+            unpadded_row(entry, mask, dim) if is_record else entry[kept(mask, dim % entry.ndim)]
+        )
+    return row
+
+
+class Padder:
+    """Pads one dimension of several records to the longest."""
+
+    def __init__(self, dim: int, value: float, left: bool) -> None:
+        self._dim, self._value, self._left = dim, value, left
+
+    def _counts(self, lengths: list[int]) -> list[tuple[int, int]]:
+        spare = [max(lengths) - length for length in lengths]
+        return [(count, 0) if self._left else (0, count) for count in spare]
+
+    def records(self, records: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Each record padded, and a record of its masks."""
+        first = records[0]
+        for other in records[1:]:
+            first._check_keys(other)
+        if 0 <= self._dim < len(first._batch):
+            counts = self._counts([record._batch[self._dim] for record in records])
+            sizes = [(*[0, 0] * self._dim, *count) for count in counts]
+            padded = [PadMethods.pad(r, size, self._value) for r, size in zip(records, sizes)]  # noqa: B905
+            return padded, [self._masks(r, size) for r, size in zip(records, sizes)]  # noqa: B905
+        masks = [first._classes.plain({}, record._batch) for record in records]
+        for key in [key for key, entry in first._data.items() if holds_values(entry)]:
+            column = [record._data[key] for record in records]
+            try:
+                pad = self.records if isinstance(column[0], Record) else self._tensors
+                for record, mask, entry, marks in zip(records, masks, *pad(column), strict=True):
+                    record._data[key], mask._data[key] = entry, marks
+            except ValidationError as error:
+                raise ValidationError(under(key, error.errors)) from None
+        return records, masks
+
+    def _masks(self, record: Any, size: tuple[int, ...]) -> Any:
+        batch = record._batch[: self._dim + 1]
+        ones = {
+            path: torch.ones(batch, dtype=torch.bool, device=entry.device)
+            for path, entry in record._walk()
+            if isinstance(entry, Tensor)
+        }
+        return PadMethods.pad(record._classes.plain(ones, batch), size)
+
+    def _tensors(self, column: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
+        for entry in column:
+            if isinstance(entry, Ragged):
+                hint = "Call stack() on the records, and then to_padded_tensor()"
+                raise mismatch("a dense tensor", describe(entry), hint)
+            if not (isinstance(entry, Tensor) and -entry.ndim <= self._dim < entry.ndim):
+                raise mismatch(f"a dense tensor with a dimension {self._dim}", describe(entry))
+        dim = self._dim % column[0].ndim
+        counts = self._counts([tensor.shape[dim] for tensor in column])
+        pad = torch.nn.functional.pad
+        padded, masks = [], []
+        for tensor, count in zip(column, counts, strict=True):
+            padded.append(
+                pad(tensor, (*[0, 0] * (tensor.ndim - dim - 1), *count), value=self._value)
+            )
+            masks.append(pad(tensor.new_ones(tensor.shape[: dim + 1], dtype=torch.bool), count))
+        return padded, masks
+
+
+def padded(
+    source: Any, padding: Fills, mask_key: MaskKey | None, length: int | None, into: Any
+) -> Any:
+    """`to_padded_tensor`."""
+    fills = padding.items() if isinstance(padding, Mapping) else [((), padding)]
+    by_path = {key and source._stored_path(to_path(key)): value for key, value in fills}
+    record, partitions = source._padded(by_path, length)
+    for path in filter(None, by_path):
+        _partition_of(partitions, path)
+    wanted = mask_key if isinstance(mask_key, Mapping) else {}
+    masks = {key: _partition_of(partitions, field).mask(length) for field, key in wanted.items()}
+    if mask_key is not None and not isinstance(mask_key, Mapping):
+        masks[mask_key] = _only_partition(partitions).mask(length)
+    for key in masks:
+        if record._has(to_path(key)):
+            raise mismatch("a new key for the mask", repr(key))
+    return converted(record._apart_from(source)._update(nest(masks.items()), False, False), into)
+
+
+def unpadded(source: Any, mask_key: NestedKey, keys: Sequence[NestedKey], into: Any) -> Any:
+    """`unpad`."""
+    mask, rank = source._find(to_path(mask_key)), len(source._batch)
+    if not isinstance(mask, Tensor) or mask.dtype is not torch.bool or not mask.ndim:
+        raise mismatch(f"a boolean mask at {mask_key!r}", describe(mask))
+    record = source._without(source._with_emptied([to_path(mask_key)]), False)._copy(plain=True)
+    partition = Partition.of(mask.sum(-1))
+    if mask.ndim == rank > 1 and not keys:
+        return converted(
+            source._classes.jagged._from_flat(record[mask], partition, source._names), into
+        )
+    declared = _ragged_specs(into._schema if into else None)
+    paths = [source._stored_path(to_path(key)) for key in keys] or [
+        path for path in declared if record._has(path)
+    ]
+    if mask.ndim != rank + 1 or not paths:
+        expected = "a mask of the batch's shape; or of one more dimension, with keys or into="
+        raise mismatch(expected, describe(mask))
+
+    def ragged(_: str, path: Path) -> Ragged:
+        entry = record._find(path)
+        if not isinstance(entry, Tensor):
+            raise mismatch("a dense tensor", describe(entry))
+        axis = declared[path].axis(entry.ndim - rank) if path in declared else 0
+        return Ragged.from_padded(entry, mask, partition, axis)
+
+    leaves = gather([(".".join(path), path) for path in paths], ragged, type(source).__name__)
+    changes = dict(zip(paths, leaves.values(), strict=True))
+    record._update(nest(changes.items()), False, False)
+    return converted(record._apart_from(source), into)

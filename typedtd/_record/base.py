@@ -1,0 +1,254 @@
+"""Taking values in: what they become, and whether a new record fits its class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._base.errors import ValidationError, gather, mismatch
+from .._base.keys import nest
+from .._leaves import (
+    Entry,
+    Leaf,
+    Shape,
+    Tree,
+    as_leaf,
+    describe,
+    infer_entry,
+)
+from .._leaves.dense import innermost
+from .._leaves.ops import common_start
+from .._leaves.ragged import is_jagged
+from .._schema import Scope, ValidationOptions, audit
+from .._schema.numbers import measure
+from .._schema.spec import STRICT
+from .arguments import Device, to_batch, to_device, to_names
+from .mapping import Maps
+from .state import _set, entries_of, new, traits_of
+
+
+class RecordBase(Maps):
+    """What every primitive stands on: a state, copies of it, and the checks on the way in."""
+
+    __slots__ = ()
+
+    @classmethod
+    def _admit(
+        cls, values: Mapping[str, Any], batch: Shape, validation: ValidationOptions = STRICT
+    ) -> dict[str, Entry]:
+        """Values as the entries of a new record of this class."""
+        entries = dict(values)
+        others = unfit(entries, batch)
+        if others and (others := [item for item in others if not _is_child(item[1], batch)]):
+            gather(others, lambda _, value: cls._infer(value, batch), cls.__name__, (), entries)
+        return entries
+
+    @classmethod
+    def _infer(cls, value: Any, batch: Shape) -> Entry:
+        """The entry for a value that no schema declares."""
+        if type(value) is dict:
+            return new(
+                cls._classes.plain, cls._classes.plain._admit(entries_of(value), batch), batch
+            )
+        if batch and type(value) is list and isinstance(innermost(value), RecordBase):
+            value = cls._listed_records(value)
+        if isinstance(value, (Mapping, Tree)):
+            own = value._batch if isinstance(value, Tree) and value.batched else batch
+            value = cls._classes.plain._adopt(value, own, STRICT)
+        elif isinstance(value, RecordBase):
+            rank = len(value._batch)
+            if value._schema is None and rank < len(batch) and batch[:rank] == value._batch:
+                return value._resized(batch)
+            value = value._independent()
+        return infer_entry(value, batch)
+
+    @staticmethod
+    def _listed_records(records: list[Any]) -> RecordBase:
+        """Records in nested lists, stacked; lazily if they differ."""
+        parts = [
+            RecordBase._listed_records(item) if type(item) is list else item for item in records
+        ]
+        lazy: RecordBase = RecordBase._classes.lazy._from_members(parts, 0, None)
+        try:
+            return lazy._dense()  # type: ignore[no-any-return]
+        except ValidationError:
+            return lazy
+
+    @classmethod
+    def _adopt(cls, value: Any, batch: Shape, validation: ValidationOptions) -> Self:
+        """A record, `Tree` or mapping as a record of this class and batch size."""
+        if isinstance(value, cls):
+            return value._independent()
+        if isinstance(value, RecordBase):
+            raise mismatch(cls.__name__, describe(value), "Convert it with to_tensordict()")
+        target: Any = cls._classes.plain if issubclass(cls._classes.plain, cls) else cls
+        if isinstance(value, Tree) and value.ragged is not None:
+            return cls._classes.jagged._from_values(value._data, batch, value.ragged, value.names)  # type: ignore[no-any-return]
+        if isinstance(value, Tree):
+            return new(target, cls._admit(value._data, batch), batch, traits_of(value.names, None))  # type: ignore[no-any-return]
+        return new(target, cls._admit(nest(value.items()), batch), batch)  # type: ignore[no-any-return]
+
+    def _resized(self, batch: Shape) -> Self:
+        """A plain record's entries under another batch size."""
+        names = self._names and (*self._names, *[None] * len(batch))[: len(batch)]
+        return new(
+            type(self), self._admit(self._data, batch), batch, traits_of(names, self._device)
+        )
+
+    def _independent(self) -> Self:
+        """This record, fit to be nested: without a tie to the record that it was read from."""
+        return self if type(self._data) is dict else self._storage.for_nesting(self, None)
+
+    def _place(self, device: Device | None, names: Sequence[str | None] | None) -> None:
+        """Finish a new record: move its entries to its device, and pass its names down."""
+        place = None if device is None else to_device(device)
+        _set(self, "_traits", traits_of(to_names(names, self._batch), place))
+        _set(self, "_data", {key: self._placed(entry) for key, entry in self._data.items()})
+
+    def _placed(self, entry: Entry) -> Entry:
+        """An entry with this record's device and names."""
+        names, device = self._names, self._device
+        if isinstance(entry, RecordBase) and type(entry._data) is not dict:
+            entry = entry._storage.for_nesting(entry, self._traits)
+        if device is not None and not isinstance(entry, RecordBase):
+            entry = as_leaf(entry)._aliased(lambda tensor: tensor.to(device))
+        elif device is not None and entry._device != device:
+            entry = entry._moved(device)
+        if names is not None and isinstance(entry, RecordBase):
+            own = entry._all_names()
+            if own[: len(names)] != names:
+                entry = entry._copy()
+                entry._place(entry._device, names + own[len(names) :])
+        return entry
+
+    @staticmethod
+    def _fits(data: Mapping[str, Entry], batch: Shape) -> bool:
+        """A quick yes or no to whether entries fit the schema. Typed classes generate theirs."""
+        return True
+
+    def _rechecked(self) -> Self:
+        """This new record, once it is known to fit its schema."""
+        if not self._fits(self._data, self._batch):
+            _set(self, "_data", self._check(STRICT))
+        return self
+
+    def _check(self, validation: ValidationOptions) -> dict[str, Entry]:
+        """Check the entries in the ordinary way, which explains."""
+        schema, data = self._schema, self._data
+        if schema is None:
+            return self._admit(data, self._batch)
+        return schema.admit(data, Scope(self._batch, validation), undeclared=data, defaults=False)
+
+    def _check_deeply(self) -> None:
+        """The same at every depth, for what may never have been checked."""
+        self._check(ValidationOptions(scanning=False))
+        for child in self._children():
+            child._check_deeply()
+
+    def _compute(
+        self, step: Callable[[str, Entry], Entry], batch: Shape | None
+    ) -> dict[str, Entry]:
+        """`step` of every entry, for a record of this class and `batch`, or if None of no class."""
+        data: dict[str, Entry] = {}
+        try:
+            return gather(self._data.items(), step, type(self).__name__, (), data)
+        except ValidationError as error:
+            faults, schema = error.errors, self._schema
+            if schema is None or batch is None:
+                raise
+        # The result will not be checked, so say now what that check would have added.
+        scope = Scope(batch)
+        declared = [(k, e) for k, e in data.items() if k in schema.fields and e is not None]
+        return gather(declared, lambda k, e: schema.take(k, e, scope), schema.name, faults)
+
+    def _construct(self, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
+        if (
+            type(batch_size) in (list, tuple, torch.Size)
+            and -1 in batch_size
+            and batch_size[0] >= 0
+        ):
+            at = list(batch_size).index(-1)
+            outer, inner = to_batch(batch_size[:at]), to_batch(batch_size[at + 1 :])
+            ragged = self._classes.jagged._from_values(values, outer, inner, names)
+            ragged = ragged if device is None else ragged._on(device)
+            self.__class__ = type(ragged)
+            self._data, self._batch, self._traits = ragged._data, ragged._batch, ragged._traits
+            return
+        self._batch = () if batch_size is None else to_batch(batch_size)
+        self._data = self._admit(values, self._batch)
+        self._traits = None
+        if device is not None or names is not None:
+            self._place(device, names)
+
+    def _validated(self) -> Self:
+        if faults := audit(self._schema, self):
+            raise ValidationError(faults, type(self).__name__)
+        return self
+
+
+def unfit(values: dict[str, Any], batch: Shape) -> list[tuple[str, Any]]:
+    """The items other than ordinary dense tensors whose shapes start with a batch size."""
+    rank, known, others = len(batch), None, []
+    for key, value in values.items():
+        if type(value) is not Tensor or value.is_nested:
+            others.append((key, value))
+        elif (shape := value.shape) != known:  # slicing a shape takes as long as all the rest
+            if tuple(shape)[:rank] == batch:
+                known = shape
+            else:
+                others.append((key, value))
+    return others
+
+
+def _is_child(value: Any, batch: Shape) -> bool:
+    """Whether a value is an ordinary plain record of just this batch size."""
+    return (
+        type(value) is RecordBase._classes.plain
+        and value._batch == batch
+        and type(value._data) is dict
+    )
+
+
+def as_tree(record: RecordBase, with_undeclared: bool = False) -> Tree:
+    """A record's entries, on their way into another class. `with_undeclared`: all keys stay."""
+    entries = {
+        k: as_tree(e, with_undeclared) if isinstance(e, RecordBase) else e
+        for k, e in record._data.items()
+    }
+    return Tree(
+        entries, record._batch, record._names, undeclared=entries if with_undeclared else ()
+    )
+
+
+def batch_of(cls: type[RecordBase], tree: Tree) -> Shape:
+    """The batch size that a file states, or else that its fields imply."""
+    if tree.batched or cls._schema is None or cls._schema.implied_batch(tree._data) is None:
+        return tree._batch
+    return cls._schema.infer_batch(tree._data)
+
+
+def shared_start(values: Mapping[str, Any]) -> Shape | None:
+    """The leading sizes that all numbers, arrays and tensors in nested mappings share."""
+    shared = None
+    for value in values.values():
+        if isinstance(value, Mapping):
+            shape = shared_start(value)
+        elif is_jagged(value):
+            shape = (value.shape[0],)
+        else:
+            shape = value._extent() if isinstance(value, Leaf) else measure(value)
+        if shape is not None:
+            shared = shape if shared is None else common_start(shared, shape)
+    return shared
+
+
+def converted(record: Any, into: Any) -> Any:
+    """A plain result as the class that the caller asked for, if any."""
+    if into is None:
+        return record
+    result = into._adopt(as_tree(record), record._batch, ValidationOptions())
+    return result if record._device is None else result._moved(record._device)

@@ -1,0 +1,125 @@
+"""The map primitive: a function of each tensor, and the copies and moves that are made of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from .._leaves import (
+    Entry,
+    Leaf,
+    as_leaf,
+)
+from .._leaves.ops import Transfer
+from .arguments import Device, to_device
+from .state import State, _set, new, traits_of
+
+
+class Maps(State):
+    """New records of the same rows and keys."""
+
+    __slots__ = ()
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        source = self._data if type(self._data) is dict else self._dense()._data
+        data = {
+            key: fn(entry) if isinstance(entry, Tensor) else entry._map(fn)
+            for key, entry in source.items()
+        }
+        traits = None if self._traits is None else self._derived_traits()
+        return new(type(self), data, self._batch, traits)
+
+    def _transferred(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        """`_map`, for a function that only copies bytes, and so can take a buffer whole."""
+        if type(self._data) is not dict:
+            record = self._storage.transfer(
+                fn, lambda e, _: as_leaf(e)._map(fn), self._derived_traits()
+            )
+            if record is not None:
+                return record  # type: ignore[no-any-return]
+        return self._map(fn)
+
+    def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        data = {key: as_leaf(entry)._aliased(fn) for key, entry in self._dense()._data.items()}
+        return new(type(self), data, self._batch, self._derived_traits())
+
+    def _moved(self, device: torch.device, non_blocking: bool = False) -> Self:
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        if non_blocking:
+            move = Transfer(move)
+
+        if type(self._data) is not dict:
+
+            def other(entry: Entry, stays: bool) -> Entry:
+                if isinstance(entry, Maps):
+                    return entry._moved(device, non_blocking)
+                return as_leaf(entry)._aliased(move) if stays else as_leaf(entry)._map(move)
+
+            if (
+                whole := self._storage.transfer(move, other, traits_of(self._names, device))
+            ) is not None:
+                return whole  # type: ignore[no-any-return]
+            if (local := self._fetch()) is not self:
+                return local._moved(device, non_blocking)
+        stays = all([tensor.device == device for tensor in self._tensors()])
+        record = self._copy() if stays else self._map(move)
+        record._label(device)
+        return record
+
+    def _label(self, device: torch.device | None) -> None:
+        """Give a record, and its nested ones, the device that their tensors are on."""
+        self._change_traits(device=device)
+        if type(self._data) is not dict:
+            self._storage.relabelled(self._derived_traits())
+        for child in self._children():
+            child._label(device)
+
+    def _copy(self, plain: bool = False) -> Any:
+        """New records, nested ones too, around the same leaves."""
+        if type(self._data) is not dict and not plain:
+            whole = self._storage.transfer(lambda buffer: buffer, _shallow, self._derived_traits())
+            if whole is not None:
+                return whole
+        data = dict(self._data if type(self._data) is dict else self._dense()._data)
+        for key, entry in data.items():
+            if type(entry) is not Tensor and isinstance(entry, Leaf):
+                data[key] = entry._copy(plain) if isinstance(entry, Maps) else entry._shallow()
+        traits = self._traits and self._derived_traits()
+        return new(self._classes.plain if plain else type(self), data, self._batch, traits)
+
+    def _shallow(self) -> Entry:
+        return self._copy()
+
+    def _apart_from(self, source: Maps) -> Self:
+        """This result, so that a row write reaches all of its source's row or none of it."""
+        theirs = {id(tensor) for tensor in source._tensors()}
+        if all([id(tensor) in theirs for tensor in self._tensors()]):
+            return self
+        return self._map(lambda tensor: tensor.clone() if id(tensor) in theirs else tensor)
+
+    def _drop(self, unwanted: Callable[[Entry], bool]) -> None:
+        """Remove entries, at any depth, from a new plain record."""
+        for child in self._children():
+            child._drop(unwanted)
+        _set(self, "_data", {k: e for k, e in self._data.items() if not unwanted(e)})
+
+    def _on(self, device: Device) -> Self:
+        """`_moved`, unless it is there already."""
+        device = to_device(device)
+        return self if device == self._device and type(self._data) is dict else self._moved(device)
+
+    def _contiguous(self) -> Self:
+        """An ordinary record of contiguous tensors."""
+        if type(self._data) is not dict and (record := self._storage.unpack(self)) is not None:
+            return record  # type: ignore[no-any-return]
+        return self._densified(torch.strided)._map(Tensor.contiguous)  # type: ignore[no-any-return]
+
+
+def _shallow(entry: Entry, _: bool) -> Entry:
+    return entry._shallow() if isinstance(entry, Leaf) else entry
