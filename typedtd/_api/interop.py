@@ -10,8 +10,8 @@ import torch
 from typing_extensions import Self
 
 from .._base.errors import mismatch
-from .._io.incoming import adopted
 from .._io.paths import FilePath
+from .._io.tree import adopted
 from .._record import BatchSize, Device, Record, to_batch, to_device
 
 

@@ -17,9 +17,10 @@ from .._base.torch import foreach
 from .._io.recordfile.safetensors import Damage, parse_json
 from .._io.recordfile.unpacker import Unpacker, member_of
 from .._io.recordfile.writer import Packer
+from .._io.tree import RecordNode
 from .._leaves import Branch, MetaData, Shape, Tree
 from .._record import Record, new, to_names
-from .._schema import RecordSpec, Schema, ValidationOptions
+from .._schema import Schema, ValidationOptions
 from . import registry, wire
 from .classes import class_for, identity_of
 from .objects import restored, undeclared_objects
@@ -66,15 +67,11 @@ class _ClassPacker(Packer):
     def __init__(self) -> None:
         super().__init__()
         self.flags = 0
-        self._schemas: dict[Path, Schema | None] = {}
 
-    def record(self, branch: Any, path: Path, declared: Schema | None) -> dict[str, Any]:
-        self._schemas[path] = declared
-        node = super().record(branch, path, declared)
-        parent = self._schemas[path[:-1]] if path else None
-        spec = getattr(parent and parent.fields.get(path[-1]), "spec", None)
-        if declared and not (isinstance(spec, RecordSpec) and spec.cls._schema):
-            node["class"] = identity_of(branch._kin).data
+    def pack(self, record: RecordNode) -> dict[str, Any]:
+        node, path, declared = super().pack(record), record.path, record.schema
+        if declared and not record.is_declared:
+            node["class"] = identity_of(record.record._kin).data
         if declared and (declared.check_values or (path and "class" in node)):
             self.flags = wire.DOUBTFUL
         if undeclared_objects(node, declared):
@@ -93,7 +90,7 @@ def _describe(record: Any) -> tuple[tuple[Header, Plan], list[Tensor]]:
             raise ValueError("a lazy stack of uneven lazy stacks cannot be sent; send its members")
         document["stack"] = {"dim": record._data.dim, "names": record._names}
         record = parted(record)
-    document["tree"] = packer.record(record, (), record._schema)
+    document["tree"] = packer.pack(RecordNode(record))
     document["tensors"] = {n: [dtype_name(t.dtype), t.shape] for n, t in packer.tensors.items()}
     plan = wire.plan_of(json.dumps(document, separators=(",", ":")).encode())
     header = Header(packer.flags, len(plan.descriptor), plan.body_bytes, plan.digest, fingerprint)
@@ -192,7 +189,7 @@ class _ClassUnpacker(Unpacker):
         self._receiver = receiver
         self._wanted, self._where, self._depth = wanted, where, int(plan.stack is not None)
 
-    def record(self, node: Any, path: Path, schema: Schema | None, parent: Shape) -> Any:
+    def unpack_record(self, node: Any, path: Path, schema: Schema | None, parent: Shape) -> Any:
         is_outermost = len(path) == self._depth
         if not is_outermost and (schema is not None or "class" not in node or not path):
             return self._tree(node, path, schema, parent)
@@ -203,7 +200,7 @@ class _ClassUnpacker(Unpacker):
         return cls._adopt(tree, tree._batch, ValidationOptions())
 
     def _tree(self, node: Any, path: Path, schema: Schema | None, parent: Shape) -> Any:
-        tree: Any = super().record(node, path, schema, parent)
+        tree: Any = super().unpack_record(node, path, schema, parent)
         for key, child in undeclared_objects(node, schema).items():
             place = (*path, key)
             tree._data[key] = restored(
@@ -231,7 +228,7 @@ def decode(
         generation = registry.generation
         unpacker = _ClassUnpacker(plan, tensors, wanted, where, receiver)
         with explaining(where):
-            record = unpacker.whole(plan.root, None)
+            record = unpacker.unpack(plan.root, None)
             record = record if plan.stack is None else _restacked(record, plan.stack)
         places = {id(tensor): at for at, tensor in enumerate(tensors)}
         plan.builders[wanted] = generation, _Builder.of(record, plan.root, places)

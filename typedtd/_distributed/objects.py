@@ -8,7 +8,7 @@ from typing import Any
 from .._base.errors import Fault, ValidationError
 from .._base.keys import Path
 from .._io.recordfile.unpacker import Unpacker
-from .._leaves import Entry, MetaData
+from .._leaves import Entry, MetaData, from_node
 from .._schema import Schema
 from .._values import ANY
 from . import wire
@@ -32,7 +32,7 @@ def restored(
 ) -> Entry:
     """An entry again, with its instances: without their classes they came as dicts and values."""
     if node["kind"] == "rows":
-        text = wire.as_bytes(unpacker._divided(node, path, ())[1])
+        text = wire.as_bytes(unpacker.read_divided(node, path, ())[1])
     else:
         text = json.dumps(node.get("value")).encode()
     if _INSTANCE not in text:
@@ -42,7 +42,7 @@ def restored(
         hint = "Define the sender's class here, or receive into a record that declares this type"
         found = f"{node['type']} {where}"
         raise ValidationError([Fault(path, "a type that the receiver knows", found, hint)])
+    value = from_node(unpacker.unpack_leaf(node, path, (), declared))
     if node["kind"] == "rows":
-        return unpacker._rows(node, path, (), declared)._checked(declared)
-    value = unpacker._value(node, path, (), declared)
+        return value._checked(declared)
     return MetaData._of(value.data, declared) if type(value) is MetaData else value

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._base.dtypes import dtype_name
 from .._base.errors import Fault, ValidationError, brief, gather
 from .._base.keys import Path
-from .._io.recordfile.writer import check_dense, stored_value
+from .._io.tree import check_storable, to_tagged_json
 from .._leaves import Entry, Index, MetaData, Step, as_leaf
 from .._record import BINDING, Record, new
 from .wire import digest_of
@@ -108,11 +108,11 @@ def facts_of(record: Any, *, values: bool = False, lengths: bool = False) -> Fac
 def _fact(leaf: Any, values: bool, lengths: bool) -> str:
     leaf._extent()  # raises for an entry that a lazy stack cannot put together
     if leaf._kind == "metadata" and values:
-        stored = json.dumps(_unordered(stored_value(leaf.data, leaf._type)))
+        stored = json.dumps(_unordered(to_tagged_json(leaf.data, leaf._type)))
         return f"metadata {_shortened(stored, stored[:70])}"
     if not leaf._numeric:
         return "metadata" if leaf._kind == "metadata" else "an object per row"
-    tensor = check_dense(leaf._payload())
+    tensor = check_storable(leaf._payload())
     if leaf._kind != "ragged":
         kind = "unbatched " * (leaf._kind == "unbatched")
         return f"{kind}{dtype_name(tensor.dtype)} {list(tensor.shape)}"

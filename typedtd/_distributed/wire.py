@@ -177,7 +177,7 @@ class Plan:
         self.is_cached = len(descriptor) <= _CACHED_BYTES
         self.builders: dict[Any, Any] = {}
         """For the layer above: how it has made records from this plan."""
-        Unpacker(Contents(self, ()), None, hollow=True).whole(self.root, None)
+        Unpacker(Contents(self, ()), None, hollow=True).unpack(self.root, None)
 
     @functools.cached_property
     def seal(self) -> Tensor:

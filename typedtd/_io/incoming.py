@@ -6,20 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .._base.errors import ValidationError
-from .._leaves import Entry, MetaData, Ragged, Rows, Shape, Tree
+from .._leaves import Entry, MetaData, Ragged, Rows, Tree
 from .._record import R, Record
-from .._schema import Schema, ValidationOptions, nested_schema, spec_of
+from .._schema import Schema, nested_schema, spec_of
 from .._values import ValueType
 from .._values.codec import Unstorable, encode
-
-
-def adopted(cls: type[R], tree: Tree, batch: Shape, source: str) -> R:
-    """A tree as a record. An error says where it came from."""
-    try:
-        return cls._adopt(tree, batch, ValidationOptions())
-    except ValidationError as error:
-        raise ValidationError(error.errors, f"{source} as {cls.__name__}") from None
+from .tree import adopted
 
 
 def as_class(cls: type[R], record: Record, source: str) -> R:

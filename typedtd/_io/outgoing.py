@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .._base.errors import ValidationError, brief, gather, mismatch
+from .._base.errors import brief, gather, mismatch
 from .._base.keys import MAX_DEPTH, Path
 from .._leaves import Branch, as_leaf, describe
-from .._values import ANY, ValueType, same_value
-from .._values.codec import encode
+from .tree import check_storable
 
 _T = TypeVar("_T")
 
@@ -62,42 +58,4 @@ def each_column(
 
 def storable(tensor: Tensor) -> Tensor:
     """The tensor without its gradient, if its bytes are all there is to it."""
-    if tensor.is_meta or tensor.is_quantized or tensor.layout is not torch.strided:
-        sort = "meta" if tensor.is_meta else "quantized" if tensor.is_quantized else "sparse"
-        raise mismatch("a dense tensor that holds its own values", f"a {sort} tensor")
-    return tensor.detach()
-
-
-def to_array(tensor: Tensor) -> NDArray[Any]:
-    """A tensor's values, shared with it where they can be."""
-    tensor = storable(tensor)
-    try:
-        return tensor.numpy(force=True)
-    except TypeError:
-        raise mismatch("a dtype that NumPy has", describe(tensor), "Cast it first") from None
-
-
-def is_text(value: Any) -> bool:
-    """Whether a value is a string that UTF-8 can spell."""
-    return type(value) is str and (value.isascii() or encode(value) is value)
-
-
-def to_json(value: Any, declared: ValueType) -> Any:
-    """A value as untagged JSON data, from which it, or its declared type, gives it back."""
-    if _is_json(value, 0):
-        return value
-    if declared is not ANY:
-        with contextlib.suppress(ValidationError):
-            data = declared.loosen(value)
-            if same_value(declared.restore(encode(data)), value, exact=True):
-                return data
-    hint = "Declare its type, or use a safetensors file"
-    raise mismatch("a value that JSON gives back unchanged", brief(value), hint)
-
-
-def _is_json(value: Any, depth: int) -> bool:
-    if type(value) is list and depth < MAX_DEPTH:
-        return all(_is_json(item, depth + 1) for item in value)
-    if type(value) is dict and depth < MAX_DEPTH:
-        return all(is_text(key) and _is_json(item, depth + 1) for key, item in value.items())
-    return value is None or type(value) in (bool, int, float) or is_text(value)
+    return check_storable(tensor).detach()

@@ -1,10 +1,11 @@
 """What a record holds. Each kind of leaf knows how to follow each primitive operation."""
 
-from .base import Branch, Entry, Leaf, Tree, restore
+from .base import Branch, Entry, Leaf, Tree, form_of, from_node, restore
 from .coerce import check_batch, infer_entry
 from .dense import Dense, as_leaf, describe
 from .index import Index
 from .metadata import MetaData
+from .nodes import DenseNode, Node, ObjectsNode, RaggedNode, SharedTensorNode, SharedValueNode
 from .nontensor import NonTensorData, NonTensorStack, Repeated, is_non_tensor
 from .ops import Join, Names, Rebatch, Reduction, Shape, expansion
 from .ragged import Ragged
@@ -15,21 +16,27 @@ from .unbatched import UnbatchedLeaf, UnbatchedTensor
 __all__ = [
     "Branch",
     "Dense",
+    "DenseNode",
     "Entry",
     "Index",
     "Join",
     "Leaf",
     "MetaData",
     "Names",
+    "Node",
     "NonTensor",
     "NonTensorData",
     "NonTensorStack",
+    "ObjectsNode",
     "Ragged",
+    "RaggedNode",
     "Rebatch",
     "Reduction",
     "Repeated",
     "Rows",
     "Shape",
+    "SharedTensorNode",
+    "SharedValueNode",
     "Step",
     "Tree",
     "UnbatchedLeaf",
@@ -38,6 +45,8 @@ __all__ = [
     "check_batch",
     "describe",
     "expansion",
+    "form_of",
+    "from_node",
     "infer_entry",
     "is_non_tensor",
     "restore",

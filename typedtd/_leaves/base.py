@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._base.errors import FileFormatError, mismatch
 from .index import Index
+from .nodes import Node
 from .ops import Cut, Join, Names, Rebatch, Reduction, Shape
 from .steps import Step
 
@@ -33,6 +34,9 @@ class Leaf:
 
     _kind: ClassVar[str]
     """The name under which files and pickles know this kind."""
+
+    _form: ClassVar[type[Node] | None] = None
+    """The class of its node."""
 
     _numeric: ClassVar[bool] = False
     """Whether arithmetic reaches it."""
@@ -170,6 +174,18 @@ class Leaf:
         """An empty leaf like this one, with `batch` in place of its first `rank` dimensions."""
         return self
 
+    # Storing and sending
+
+    def _to_node(self) -> Node:
+        """The leaf in its plain form, under its `_kind`. No tensor or value is copied."""
+        self._read()  # which explains, for a leaf that stands for what cannot be had
+        raise mismatch("a value that can be stored", self._describe())
+
+    @classmethod
+    def _from_node(cls, node: Any) -> Entry:
+        """The inverse of `_to_node`."""
+        raise NotImplementedError
+
     # Pickling
 
     def _parts(self) -> dict[str, Any]:
@@ -238,6 +254,16 @@ def restore(version: int, kind: str, parts: dict[str, Any]) -> Any:
 restore.__module__ = "typedtd"
 restore.__name__ = restore.__qualname__ = "_restore"
 torch.serialization.add_safe_globals([restore])
+
+
+def form_of(kind: str) -> type[Node] | None:
+    """The class of node for a kind that a file names, or None if no leaf is of that kind."""
+    return _KINDS.get(kind, Leaf)._form
+
+
+def from_node(node: Node) -> Entry:
+    """The entry that a node stands for."""
+    return _KINDS[node.kind]._from_node(node)
 
 
 class Branch(Leaf):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 from .._base.dtypes import dtype_name, holds
 from .._base.errors import ValidationError, brief, mismatch
 from .._base.torch import is_compiling, shares_memory, view_base
-from .base import Entry, Leaf
+from .base import Entry, Leaf, from_node
 from .casting import cast_for_write
 from .index import Index
+from .nodes import NODES, DenseNode, Node
 from .ops import Cut, Join, Rebatch, Reduction, Shape, broadcasts
 from .steps import Assignment, Step
 
@@ -27,6 +28,7 @@ class Dense(Leaf):
 
     __slots__ = ("tensor",)
     _kind = "tensor"
+    _form: ClassVar[type[Node]] = DenseNode
     _numeric = True
 
     def __init__(self, tensor: Tensor) -> None:
@@ -101,6 +103,13 @@ class Dense(Leaf):
     def _blank(self, batch: Shape, rank: int) -> Entry:
         return self.tensor.new_zeros((*batch, *self.tensor.shape[rank:]))
 
+    def _to_node(self) -> Node:
+        return DenseNode(self.tensor, self._kind)
+
+    @classmethod
+    def _from_node(cls, node: Any) -> Entry:
+        return node.tensor
+
     def _parts(self) -> dict[str, Any]:
         return {"tensor": visible(self.tensor)}
 
@@ -115,7 +124,9 @@ def as_leaf(entry: Entry) -> Leaf:
 
 
 def describe(value: Any) -> str:
-    """Any entry or value in a few words."""
+    """Any entry, node or value in a few words."""
+    if isinstance(value, NODES):
+        value = from_node(value)
     if isinstance(value, Leaf):
         return value._describe()
     if isinstance(value, np.ndarray):

@@ -16,6 +16,7 @@ from .._values.copying import is_editable
 from .base import Entry, Leaf
 from .dense import describe, disagreement
 from .index import Index
+from .nodes import Node, SharedValueNode
 from .ops import Join, Rebatch, Reduction, Shape
 from .rows import Rows
 from .steps import Step
@@ -32,6 +33,7 @@ class MetaData(Leaf, Generic[T]):
 
     __slots__ = ("_in_view", "_type", "_value")
     _kind = "metadata"
+    _form = SharedValueNode
 
     def __init__(self, data: T) -> None:
         self._value = data
@@ -147,6 +149,15 @@ class MetaData(Leaf, Generic[T]):
 
     def _is_unchanged_by(self, other: Any) -> bool:
         return type(self) is MetaData and self._same(other)
+
+    def _to_node(self) -> Node:
+        return SharedValueNode(self._value, self._type, self._kind)
+
+    @classmethod
+    def _from_node(cls, node: SharedValueNode) -> Entry:
+        leaf = cls(node.value)
+        leaf._type = node.declared
+        return leaf
 
     def _parts(self) -> dict[str, Any]:
         return {"value": self._value}

@@ -14,6 +14,7 @@ from .base import Entry, Leaf
 from .dense import describe
 from .index import USE_AT, Index, superseded
 from .metadata import MetaData
+from .nodes import REPEATED
 from .ops import Join, Rebatch, Shape
 from .rows import Rows
 from .steps import Step
@@ -31,7 +32,7 @@ class Repeated(MetaData[Any]):
     """A bare object in a plain record: every row's value, until some rows get another."""
 
     __slots__ = ("_place",)
-    _kind = "repeated"
+    _kind = REPEATED
 
     def __init__(self, data: Any, declared: ValueType | None = None, of: Any = None) -> None:
         """`of` is the leaf that this one is a view of, which a write to this one cannot reach."""

@@ -58,6 +58,11 @@ class Partition:
         """The length of each row, in the shape of the batch."""
         return self.offsets.diff().view(self.batch)
 
+    def split(self, values: Tensor, axis: int) -> list[Tensor]:
+        """Each row of some elements as a view, with the ragged axis moved to `axis`."""
+        rows = values.split_with_sizes(self.offsets.diff().tolist())
+        return [row.movedim(0, axis) for row in rows]
+
     def measure(self) -> None:
         """Find `longest` while that can be done, for the code that cannot read offsets."""
         if self.longest is None and can_read(self.offsets):
@@ -135,3 +140,9 @@ class Partition:
         offsets = self.offsets[first : first + count + 1]
         start, stop = int(offsets[0]), int(offsets[-1])
         return Choice(Partition(offsets - start, batch), slice(start, stop))
+
+
+def shape_of_rows(values: Tensor, axis: int) -> tuple[int | None, ...]:
+    """The shape of the rows that some elements divide into, with None for the ragged axis."""
+    rest = tuple(values.shape[1:])
+    return (*rest[:axis], None, *rest[axis:])

@@ -30,8 +30,9 @@ from .dense import (
     where,
 )
 from .index import USE_AT, Index, superseded
+from .nodes import Node, RaggedNode
 from .ops import Join, Rebatch, Reduction, Shape, Transfer, bad_rows, expansion
-from .partition import Partition
+from .partition import Partition, shape_of_rows
 from .rows import NestedList, T, map_rows, renest, unnest
 from .steps import Assignment, Step
 
@@ -73,6 +74,7 @@ class Ragged(Leaf):
         "tie",
     )
     _kind = "ragged"
+    _form = RaggedNode
     _numeric = True
 
     def __init__(self, values: Tensor, partition: Partition, axis: int) -> None:
@@ -185,13 +187,11 @@ class Ragged(Leaf):
 
     def row_shape(self) -> tuple[int | None, ...]:
         """The shape of a row, with None for the ragged axis."""
-        rest = tuple(self._values.shape[1:])
-        return (*rest[: self.axis], None, *rest[self.axis :])
+        return shape_of_rows(self._values, self.axis)
 
     def rows(self) -> list[Tensor]:
         """Each row as a dense view, in order."""
-        rows = self.values.split_with_sizes(self.partition.offsets.diff().tolist())
-        return [row.movedim(0, self.axis) for row in rows]
+        return self.partition.split(self.values, self.axis)
 
     def sharing(self, partition: Partition) -> Ragged:
         """This leaf on an equal partition."""
@@ -417,6 +417,13 @@ class Ragged(Leaf):
     def _blank(self, batch: Shape, rank: int) -> Entry:
         lengths = self.partition.offsets.new_zeros((*batch, *self.partition.batch[rank:]))
         return Ragged(self.values[:0].detach().clone(), Partition.of(lengths), self.axis)
+
+    def _to_node(self) -> Node:
+        return RaggedNode(self.values, self.partition, self.axis, self._kind)
+
+    @classmethod
+    def _from_node(cls, node: RaggedNode) -> Entry:
+        return cls(node.values, node.partition, node.axis)
 
     def _parts(self) -> dict[str, Any]:
         offsets, batch = self.partition.offsets, self.partition.batch

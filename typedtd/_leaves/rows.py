@@ -16,6 +16,7 @@ from .._values import ANY, ValueType, copied_each, same_value
 from .base import Entry, Leaf
 from .dense import describe, disagreement
 from .index import Index
+from .nodes import Node, ObjectsNode, Unread
 from .ops import Join, Rebatch, Reduction, Shape, bad_rows, expansion, positions
 from .steps import Step
 
@@ -71,6 +72,7 @@ class Rows(Leaf, Sequence[T]):
     # where it is a view the objects are shared, and where it is a copy they are copied.
     __slots__ = ("_cells", "_positions", "_type")
     _kind = "rows"
+    _form = ObjectsNode
 
     _cells: _Cells
     _positions: Tensor
@@ -315,6 +317,15 @@ class Rows(Leaf, Sequence[T]):
     def _fix(self) -> None:
         self._cells.fixed = True
 
+    def _to_node(self) -> Node:
+        return ObjectsNode(self._flat(), tuple(self.shape), self._type, self._kind)
+
+    @classmethod
+    def _from_node(cls, node: ObjectsNode) -> Entry:
+        if isinstance(node.values, Unread):
+            return _HollowRows(node.batch, node.values.type_name)
+        return Rows._of(node.values, node.batch, node.declared)
+
     def _parts(self) -> dict[str, Any]:
         return {"values": self._flat(), "batch": tuple(self.shape)}
 
@@ -323,8 +334,8 @@ class Rows(Leaf, Sequence[T]):
         return Rows._of(parts["values"], parts["batch"])
 
 
-class HollowRows(Rows[Any]):
-    """Stands for per-row values that have not been read, as a meta tensor does for numbers."""
+class _HollowRows(Rows[Any]):
+    """Per-row values that have not been read."""
 
     __slots__ = ("_name",)
 

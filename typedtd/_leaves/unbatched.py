@@ -21,6 +21,7 @@ from .._values import same_value
 from .base import Entry, Leaf
 from .dense import Dense, as_tensor, conform, describe, disagreement
 from .index import Index
+from .nodes import Node, SharedTensorNode
 from .ops import Cut, Join, Rebatch, Reduction, Shape
 from .steps import Assignment, Step
 
@@ -70,6 +71,7 @@ class UnbatchedLeaf(Dense):
 
     __slots__ = ("marked", "shared")
     _kind = "unbatched"
+    _form = SharedTensorNode
 
     def __init__(self, tensor: Tensor, marked: bool = False, shared: bool = False) -> None:
         self.tensor = tensor
@@ -157,6 +159,13 @@ class UnbatchedLeaf(Dense):
 
     def _blank(self, batch: Shape, rank: int) -> Entry:
         return self._copied()
+
+    def _to_node(self) -> Node:
+        return SharedTensorNode(self.tensor, self._kind)
+
+    @classmethod
+    def _from_node(cls, node: SharedTensorNode) -> Entry:
+        return cls(node.tensor)
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:

@@ -27,6 +27,7 @@ from ..ending import at_exit
 from ..paths import FilePath, local
 from ..recordfile.reader import RecordFile
 from ..recordfile.writer import Packer
+from ..tree import RecordNode
 from .manifest import MANIFEST, SHARD_NAME, Shard, read_manifest, write_manifest
 from .reading import own_values
 from .shards import without_rows
@@ -118,7 +119,7 @@ class Writer(Generic[_Record]):
         record._check_deeply()
         if not all([is_plain(e) or isinstance(e, Record) for _, e in record._walk()]):
             # Found only when the shard is saved, a bad value would take the other rows with it.
-            Packer().record(record, (), record._schema)
+            Packer().pack(RecordNode(record))
         before = self._model, [*self._held], self._loose, self._held_bytes
         shards = len(self._written)
         try:

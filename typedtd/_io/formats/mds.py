@@ -18,7 +18,8 @@ from ..._leaves.rows import map_rows
 from ..._record import Record
 from ..._schema.numbers import convert
 from ..doubts import check_trusted
-from ..outgoing import each_column, is_text, storable, to_array, to_json
+from ..outgoing import each_column, storable
+from ..tree import is_text, to_array, to_json
 
 _DTYPES = INTEGERS | {torch.float16, torch.float32, torch.float64}
 _AS_JSON = "Ask for 'json' in `columns`"

@@ -8,5 +8,8 @@ VERSION_KEY: Final = "typedtd.version"
 RECORD_KEY: Final = "typedtd.record"
 CHECKSUMS_KEY: Final = "typedtd.checksums"
 
+PACKED: Final = "packed"
+"""The kind of a dense field that lies in packed rows."""
+
 MAX_BYTES: Final = 1 << 34
 """The largest message that is accepted, unless the receiver says otherwise."""

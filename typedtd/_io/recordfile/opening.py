@@ -16,9 +16,9 @@ from ..._record import R, Record, batch_of
 from ..._storage.buffers import Place
 from ..._storage.packed import repacked
 from ..doubts import distrust, doubt
-from ..incoming import adopted
 from ..maps import BareMap, identity_of, map_of
 from ..paths import FilePath
+from ..tree import RecordNode, adopted
 from .reader import RecordFile
 from .safetensors import stamp_of
 from .seal import Map, NotClosed, seals_on
@@ -172,7 +172,7 @@ def _is_all_of(record: Record, path: FilePath, storage: torch.UntypedStorage, la
     ours, theirs = Packer(), Packer()
     return (
         (layout == "fields" or file.buffer is not None)
-        and ours.record(record, (), record._schema) == theirs.record(stored, (), record._schema)
+        and ours.pack(RecordNode(record)) == theirs.pack(RecordNode(stored))
         and all([_is_same(tensor, theirs.tensors[name]) for name, tensor in ours.tensors.items()])
     )
 

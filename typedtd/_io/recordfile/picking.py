@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from ..._schema import Schema
 from ..damage import Damage
 from .reader import RecordFile
 from .safetensors import Stored, read_at
-from .trees import roles, with_batch
+from .trees import leaves_in, roles, with_batch
 from .unpacker import Unpacker
 
 
@@ -29,7 +28,7 @@ class Form:
     def __init__(self, file: RecordFile) -> None:
         self.tree = with_batch(file.root, (), 1)
         self.batch = file.batch[1:]
-        self.roles = dict(roles(file.root))
+        self.roles = roles(file.root)
         self.parts: dict[str, tuple[torch.dtype, Shape]] = {}
         """By tensor: its dtype, and the shape of one row, or of one value if offsets divide it."""
         for name, role in self.roles.items():
@@ -40,19 +39,14 @@ class Form:
             self.parts[name] = stored.dtype, shape
         self.divided: dict[str, list[str]] = {}
         """By tensor of offsets: the values that it divides."""
-        for node in _leaves(file.root):
-            if "offsets" in node:
-                self.divided.setdefault(node["offsets"], []).append(node["values"])
+        for leaf, members in leaves_in(file.root):
+            if "offsets" in members:
+                self.divided.setdefault(leaf["offsets"], []).append(leaf["values"])
         self.key = json.dumps([self.tree, str(self.parts)])
         self.sizes = {
             name: dtype.itemsize * math.prod(shape) for name, (dtype, shape) in self.parts.items()
         }
         """Of those parts, in bytes."""
-
-
-def _leaves(node: Any) -> Iterator[Any]:
-    for child in node["entries"].values():
-        yield from _leaves(child) if child["kind"] == "record" else [child]
 
 
 class Picked:
@@ -120,7 +114,7 @@ class Picked:
                     tensor.set_(storage, 0, shape)
                 self._keep(name, tensor)
         unpacker = Unpacker(self, None)
-        tree = unpacker.whole(with_batch(self.form.tree, self.batch[:1], 0), schema)
+        tree = unpacker.unpack(with_batch(self.form.tree, self.batch[:1], 0), schema)
         return tree, next(iter(unpacker.buffers.values()), None)
 
     def _keep(self, name: str, tensor: Tensor) -> None:

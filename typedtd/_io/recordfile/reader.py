@@ -191,8 +191,8 @@ class RecordFile:
     def _tree(self, unpacker: Unpacker, schema: Schema | None) -> Tree:
         with self._file.explaining():
             if self.is_record:
-                return unpacker.whole(self.root, schema)
-            return unpacker.dotted({name: name for name in self.tensors}, schema, 1)
+                return unpacker.unpack(self.root, schema)
+            return unpacker.unpack_dotted({name: name for name in self.tensors}, schema, 1)
 
     def windows(self) -> Iterator[Window]:
         """Windows that cover the batch in order, each of a bounded size if a row is.

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..._base.errors import mismatch
 from ..._leaves import Branch, Shape
 from ..paths import FilePath, local
+from ..tree import RecordNode
 from .safetensors import blocks
 from .trees import roles, with_batch
 from .writer import Packer, write_packed, write_record
@@ -56,8 +57,8 @@ class _Spool:
 
     def add(self, part: Branch) -> None:
         packer, is_first = Packer(), self.tree is None
-        tree = packer.record(part, (), part._schema)
-        role_of = dict(roles(tree))
+        tree = packer.pack(RecordNode(part))
+        role_of = roles(tree)
         cuts = {"tensor": self._rank, "shared": 0}
         forms = {
             n: (role_of[n], t.dtype, tuple(t.shape[cuts.get(role_of[n], 1) :]))

@@ -5,34 +5,40 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ..._leaves import Shape
+from ..._leaves import DenseNode, ObjectsNode, RaggedNode, Shape, SharedTensorNode, form_of
+from .header import PACKED
 
-_MEMBERS = {
-    "tensor": {"tensor": "tensor"},
-    "packed": {"tensor": "tensor"},
-    "unbatched": {"tensor": "shared"},
-    "ragged": {"values": "values", "offsets": "offsets"},
-    "rows": {"values": "values", "offsets": "offsets"},
+_ROLES: dict[Any, dict[str, str]] = {
+    DenseNode: {"tensor": "tensor"},
+    SharedTensorNode: {"tensor": "shared"},
+    RaggedNode: {"values": "values", "offsets": "offsets"},
+    ObjectsNode: {"values": "values", "offsets": "offsets"},
 }
-_SIZES = {"record": "batch", "ragged": "batch", "rows": "batch", "packed": "shape"}
 
 
-def with_batch(node: Any, batch: Shape, rank: int) -> Any:
-    """A node with other sizes in place of its first `rank` batch dimensions."""
-    changed, kind = dict(node), node.get("kind", "record")
-    if sizes := _SIZES.get(kind):
-        changed[sizes] = [*batch, *node[sizes][rank:]]
+def with_batch(note: Any, batch: Shape, rank: int) -> Any:
+    """A description with other sizes in place of its first `rank` batch dimensions."""
+    changed, kind = dict(note), note.get("kind", "record")
+    if kind == PACKED:
+        changed["shape"] = [*batch, *note["shape"][rank:]]
+    elif kind == "record" or form_of(kind) in (RaggedNode, ObjectsNode):
+        changed["batch"] = [*batch, *note["batch"][rank:]]
     if kind == "record":
         changed["entries"] = {
-            key: with_batch(child, batch, rank) for key, child in node["entries"].items()
+            key: with_batch(child, batch, rank) for key, child in note["entries"].items()
         }
     return changed
 
 
-def roles(node: Any) -> Iterator[tuple[str, str]]:
-    """Each tensor's name, and how its parts add up."""
-    for child in node["entries"].values():
-        if child["kind"] == "record":
-            yield from roles(child)
-        for member, role in _MEMBERS.get(child["kind"], {}).items():
-            yield child[member], role
+def leaves_in(note: Any) -> Iterator[tuple[Any, dict[str, str]]]:
+    """Each leaf's description, and for its members that name tensors, how their parts add up."""
+    for child in note["entries"].values():
+        if (kind := child["kind"]) == "record":
+            yield from leaves_in(child)
+        else:
+            yield child, _ROLES.get(DenseNode if kind == PACKED else form_of(kind), {})
+
+
+def roles(note: Any) -> dict[str, str]:
+    """How the parts of each tensor add up, by its name."""
+    return {leaf[member]: role for leaf, own in leaves_in(note) for member, role in own.items()}

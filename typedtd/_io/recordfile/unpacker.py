@@ -1,4 +1,4 @@
-"""Turning the tree that a `Packer` made back into entries."""
+"""Turning the descriptions that a `Packer` made back into nodes."""
 
 from __future__ import annotations
 
@@ -14,12 +14,24 @@ from torch import Tensor
 from ..._base.dtypes import BY_NAME, dtype_name
 from ..._base.errors import FileFormatError, brief, dotted
 from ..._base.keys import MAX_DEPTH, Path
-from ..._leaves import Entry, MetaData, Ragged, Repeated, Rows, Shape, Tree, UnbatchedLeaf
+from ..._leaves import (
+    DenseNode,
+    Node,
+    ObjectsNode,
+    RaggedNode,
+    Shape,
+    SharedTensorNode,
+    SharedValueNode,
+    Tree,
+    form_of,
+)
 from ..._leaves.layout import UNITS, FieldGroup, PackedField
+from ..._leaves.nodes import Unread
 from ..._leaves.partition import Partition
-from ..._leaves.rows import HollowRows
 from ..._schema import Schema, nested_schema, spec_of
 from ..._values import ANY, ValueType, json
+from ..tree import check_depth, to_tree
+from .header import PACKED
 from .safetensors import Damage, Stored, parse_shape
 
 
@@ -47,16 +59,16 @@ class Source(Protocol):
         """A tensor of `shape` from the elements from `first` on."""
 
 
-def member_of(node: Any, name: str, kind: Any) -> Any:
+def member_of(note: Any, name: str, kind: Any) -> Any:
     """A member of a JSON object, which must be of a type."""
-    value = node.get(name) if isinstance(node, dict) else None
+    value = note.get(name) if isinstance(note, dict) else None
     if not isinstance(value, kind) or isinstance(value, bool):
         raise Damage(f"its header is damaged: {name!r} is {brief(value)}")
     return value
 
 
-def _strings(node: Any, name: str, kind: Any = str) -> tuple[Any, ...]:
-    items = member_of(node, name, (list, type(None))) or ()
+def _strings(note: Any, name: str, kind: Any = str) -> tuple[Any, ...]:
+    items = member_of(note, name, (list, type(None))) or ()
     if not all(isinstance(item, kind) for item in items):
         raise Damage(f"its header is damaged: {name!r} is {brief(items)}")
     return tuple(items)
@@ -82,43 +94,64 @@ class Unpacker:
         self.buffers: dict[str, Tensor] = {}
         self._partitions: dict[tuple[str, Shape], tuple[Partition, int, int]] = {}
 
-    def whole(self, root: Any, schema: Schema | None) -> Tree:
+    def unpack(self, root: Any, schema: Schema | None) -> Tree:
         """The outermost record, which must account for every tensor."""
-        tree = self.record(root, (), schema, ())
+        tree = self.unpack_record(root, (), schema, ())
         for name in self._source.tensors.keys() - self._source.owners.keys():
             raise Damage(f"the tensor {brief(name)} is not part of the record")
         return tree
 
-    def record(self, node: Any, path: Path, schema: Schema | None, parent: Shape) -> Tree:
+    def unpack_record(self, note: Any, path: Path, schema: Schema | None, parent: Shape) -> Tree:
         """A record's entries, with values decoded by the types that `schema` declares."""
-        if len(path) >= MAX_DEPTH:
-            raise Damage(f"its records nest more than {MAX_DEPTH} levels deep")
-        batch = self._batch(node, path, parent)
-        names = _strings(node, "names", (str, type(None))) or None
-        ragged = parse_shape(node["ragged"], "a ragged batch") if "ragged" in node else None
+        check_depth(len(path))
+        batch = self._parse_batch(note, path, parent)
+        names = _strings(note, "names", (str, type(None))) or None
+        ragged = parse_shape(note["ragged"], "a ragged batch") if "ragged" in note else None
         if names and len(names) != len(batch) + (0 if ragged is None else 1 + len(ragged)):
             raise Damage(f"it has {len(names)} names for the batch size {list(batch)}")
-        entries = {}
-        for key, child in member_of(node, "entries", dict).items():
-            kind, spec = member_of(child, "kind", str), spec_of(schema, key)
-            if kind == "record":
-                entries[key] = self.record(child, (*path, key), nested_schema(spec), batch)
-            elif kind in _UNPACKERS:
-                declared = getattr(spec, "type", ANY)
-                entries[key] = _UNPACKERS[kind](self, child, (*path, key), batch, declared)
+        nodes: dict[str, Node | Tree] = {}
+        for key, child in member_of(note, "entries", dict).items():
+            place, spec = (*path, key), spec_of(schema, key)
+            if member_of(child, "kind", str) == "record":
+                nodes[key] = self.unpack_record(child, place, nested_schema(spec), batch)
             else:
-                raise Damage(f"{dotted((*path, key))} is of the unknown kind {brief(kind)}")
-        return Tree(
-            entries,
+                nodes[key] = self.unpack_leaf(child, place, batch, getattr(spec, "type", ANY))
+        return to_tree(
+            nodes,
             self._cut(batch)[0],
             names,
-            undeclared=_strings(node, "riders"),
-            unset=_strings(node, "unset"),
-            version=member_of(node, "version", (int, type(None))) or 0,
+            undeclared=_strings(note, "riders"),
+            unset=_strings(note, "unset"),
+            version=member_of(note, "version", (int, type(None))) or 0,
             ragged=ragged,
         )
 
-    def dotted(self, names: dict[str, str], schema: Schema | None, depth: int) -> Tree:
+    def unpack_leaf(self, note: Any, path: Path, batch: Shape, declared: ValueType) -> Node:
+        """An entry of a record of this batch size. Its objects are decoded as `declared`."""
+        kind = note["kind"]
+        form = form_of(kind)
+        if form is DenseNode:
+            stored = self._claim(note, "tensor", path)
+            shape, first = self._cut(_starting(stored.shape, batch, path))
+            return DenseNode(self._read(stored, shape, first), kind)
+        if kind == PACKED:
+            return DenseNode(self._view_packed(note, path, batch))
+        if form is RaggedNode:
+            return self._unpack_ragged(note, path, batch)
+        if form is ObjectsNode:
+            return self._unpack_objects(note, path, batch, declared)
+        if form is SharedTensorNode:
+            stored = self._claim(note, "tensor", path)
+            self._source.shared_bytes[note["tensor"]] = stored.stop - stored.start
+            return SharedTensorNode(self._read(stored, stored.shape), kind)
+        if form is not SharedValueNode:
+            raise Damage(f"{dotted(path)} is of the unknown kind {brief(kind)}")
+        if "value" not in note:
+            raise Damage(f"the value of {dotted(path)} is missing")
+        with _decoding(path):
+            return SharedValueNode(declared.restore(note["value"]), ANY, kind)
+
+    def unpack_dotted(self, names: dict[str, str], schema: Schema | None, depth: int) -> Tree:
         """A plain file's tensors, by what is left of their names, with dots as nesting."""
         entries: dict[str, Any] = {}
         for rest, name in names.items():
@@ -126,17 +159,19 @@ class Unpacker:
             # A name stays whole if a field or another tensor has a claim on its first part.
             if not dot or head in names or depth >= MAX_DEPTH or spec_of(schema, rest):
                 stored = self._source.tensors[name]
-                entries[rest] = self._tensor(stored, stored.shape)
+                entries[rest] = self._read(stored, stored.shape)
             else:
                 entries.setdefault(head, {})[tail] = name
         for key, entry in entries.items():
             if isinstance(entry, dict):
-                entries[key] = self.dotted(entry, nested_schema(spec_of(schema, key)), depth + 1)
+                entries[key] = self.unpack_dotted(
+                    entry, nested_schema(spec_of(schema, key)), depth + 1
+                )
         return Tree(entries, None)
 
-    def _batch(self, node: Any, path: Path, parent: Shape) -> Shape:
+    def _parse_batch(self, note: Any, path: Path, parent: Shape) -> Shape:
         return _starting(
-            parse_shape(node.get("batch"), f"the batch size of {dotted(path)}"), parent, path
+            parse_shape(note.get("batch"), f"the batch size of {dotted(path)}"), parent, path
         )
 
     def _cut(self, shape: Shape) -> tuple[Shape, int]:
@@ -144,52 +179,48 @@ class Unpacker:
         row = shape[len(self._source.batch) :]
         return (*self._window.batch, *row), self._window.start * math.prod(row)
 
-    def _stored(self, node: Any, member: str, path: Path) -> Stored:
-        name = member_of(node, member, str)
+    def _claim(self, note: Any, member: str, path: Path) -> Stored:
+        name = member_of(note, member, str)
         if name not in self._source.tensors:
             raise Damage(f"the tensor {brief(name)} of {dotted(path)} is missing")
         self._source.owners.setdefault(name, path)
         return self._source.tensors[name]
 
-    def _tensor(self, stored: Stored, shape: Shape, first: int = 0) -> Tensor:
+    def _read(self, stored: Stored, shape: Shape, first: int = 0) -> Tensor:
         if self._hollow:
             return torch.empty(shape, dtype=stored.dtype, device="meta")
         return self._source.tensor(stored, shape, first)
 
-    def _divided(self, node: Any, path: Path, parent: Shape) -> tuple[Partition, Tensor]:
+    def read_divided(self, note: Any, path: Path, parent: Shape) -> tuple[Partition, Tensor]:
         """The window's part of values that offsets divide into rows."""
-        batch = self._batch(node, path, parent)
-        values, offsets = self._stored(node, "values", path), self._stored(node, "offsets", path)
+        batch = self._parse_batch(note, path, parent)
+        values, offsets = self._claim(note, "values", path), self._claim(note, "offsets", path)
         rows = math.prod(batch)
         if not values.shape or offsets[:2] != (torch.int64, (rows + 1,)):
             raise Damage(f"the offsets of {dotted(path)} do not fit the batch size {list(batch)}")
         shape, first = self._cut(batch)
         count, total = math.prod(shape), values.shape[0]
-        if (node["offsets"], batch) not in self._partitions:
-            edges = self._tensor(offsets, (count + 1,), first)
+        if (note["offsets"], batch) not in self._partitions:
+            edges = self._read(offsets, (count + 1,), first)
             start, stop = (0, total) if self._hollow else edges[[0, -1]].tolist()
             if not self._hollow and (start < 0 or (edges[1:] < edges[:-1]).any()):
                 raise Damage(f"the offsets of {dotted(path)} are out of order")
             # A record's clone shares its offsets, and must not depend on a mapped file.
             is_borrowed = self._hollow or (self._lazy and not start)
             partition = Partition(edges if is_borrowed else edges - start, shape)
-            self._partitions[node["offsets"], batch] = partition, start, stop
-        partition, start, stop = self._partitions[node["offsets"], batch]
+            self._partitions[note["offsets"], batch] = partition, start, stop
+        partition, start, stop = self._partitions[note["offsets"], batch]
         if stop > total or (first == 0 and start) or (first + count == rows and stop != total):
             raise Damage(f"the offsets of {dotted(path)} do not cover its {total} values")
         rest = values.shape[1:]
-        return partition, self._tensor(values, (stop - start, *rest), start * math.prod(rest))
+        return partition, self._read(values, (stop - start, *rest), start * math.prod(rest))
 
-    def _dense(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
-        stored = self._stored(node, "tensor", path)
-        return self._tensor(stored, *self._cut(_starting(stored.shape, batch, path)))
-
-    def _packed(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
-        stored, whole = self._stored(node, "tensor", ("packed rows",)), self._source.batch
+    def _view_packed(self, note: Any, path: Path, batch: Shape) -> Tensor:
+        stored, whole = self._claim(note, "tensor", ("packed rows",)), self._source.batch
         shape = _starting(
-            parse_shape(node.get("shape"), "the shape of a packed field"), batch, path
+            parse_shape(note.get("shape"), "the shape of a packed field"), batch, path
         )
-        name, offset = member_of(node, "dtype", str), member_of(node, "offset", int)
+        name, offset = member_of(note, "dtype", str), member_of(note, "offset", int)
         if name not in BY_NAME or name.startswith("q") or stored.dtype not in UNITS.values():
             raise Damage(
                 f"{dotted(path)} cannot be {brief(name)} in {dtype_name(stored.dtype)} rows"
@@ -202,46 +233,36 @@ class Unpacker:
             raise Damage(f"{dotted(path)} does not lie within its packed rows")
         if self._hollow:
             return torch.empty(self._cut(shape)[0], dtype=column.dtype, device="meta")
-        if node["tensor"] not in self.buffers:
-            self.buffers[node["tensor"]] = self._tensor(stored, *self._cut(stored.shape))
-        buffer = self.buffers[node["tensor"]]
+        if note["tensor"] not in self.buffers:
+            self.buffers[note["tensor"]] = self._read(stored, *self._cut(stored.shape))
+        buffer = self.buffers[note["tensor"]]
         if buffer.data_ptr() % itemsize:
             raise Damage(f"the packed rows of {dotted(path)} are not aligned")
         return FieldGroup(column, offset, 1).of(buffer.view(column.dtype))[0]
 
-    def _unbatched(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
-        stored = self._stored(node, "tensor", path)
-        self._source.shared_bytes[node["tensor"]] = stored.stop - stored.start
-        return UnbatchedLeaf(self._tensor(stored, stored.shape))
-
-    def _ragged(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
-        partition, values = self._divided(node, path, batch)
-        axis = member_of(node, "axis", int)
+    def _unpack_ragged(self, note: Any, path: Path, batch: Shape) -> RaggedNode:
+        partition, values = self.read_divided(note, path, batch)
+        axis = member_of(note, "axis", int)
         if not 0 <= axis < values.ndim:
             raise Damage(f"{dotted(path)} has no axis {brief(axis)}")
-        return Ragged(values, partition, axis)
+        return RaggedNode(values, partition, axis, note["kind"])
 
-    def _rows(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
-        partition, data = self._divided(node, path, batch)
+    def _unpack_objects(
+        self, note: Any, path: Path, batch: Shape, declared: ValueType
+    ) -> ObjectsNode:
+        (partition, data), kind = self.read_divided(note, path, batch), note["kind"]
         if data.dtype is not torch.uint8 or data.ndim != 1:
             raise Damage(f"the rows of {dotted(path)} are not stored as bytes")
         if self._hollow:
-            return HollowRows(partition.batch, member_of(node, "type", str))
+            return ObjectsNode(Unread(member_of(note, "type", str)), partition.batch, ANY, kind)
         text = data.cpu().numpy().data
         if self._lazy:
-            lines: Any = _Lines(text, partition.offsets.numpy(), declared, self._source.path, path)
-            return Rows._of(lines, partition.batch, declared)
+            lines = _Lines(text, partition.offsets.numpy(), declared, self._source.path, path)
+            return ObjectsNode(lines, partition.batch, declared, kind)
         with _decoding(path):
             edges = itertools.pairwise(partition.offsets.tolist())
             values = [declared.restore(json.load_row(text[start:stop])) for start, stop in edges]
-        return Rows._of(values, partition.batch)
-
-    def _value(self, node: Any, path: Path, batch: Shape, declared: ValueType) -> Entry:
-        if "value" not in node:
-            raise Damage(f"the value of {dotted(path)} is missing")
-        with _decoding(path):
-            value = declared.restore(node["value"])
-        return Repeated(value) if node["kind"] == "repeated" else MetaData(value)
+        return ObjectsNode(values, partition.batch, ANY, kind)
 
 
 class _Lines:
@@ -266,17 +287,6 @@ class _Lines:
                 f"{self._where} cannot be decoded in row {row}: {error}"
             ) from None
         return value
-
-
-_UNPACKERS: dict[str, Any] = {
-    "tensor": Unpacker._dense,
-    "packed": Unpacker._packed,
-    "unbatched": Unpacker._unbatched,
-    "ragged": Unpacker._ragged,
-    "rows": Unpacker._rows,
-    "metadata": Unpacker._value,
-    "repeated": Unpacker._value,
-}
 
 
 @contextlib.contextmanager

@@ -9,17 +9,24 @@ import torch
 from torch import Tensor
 
 from ..._base.dtypes import dtype_name
-from ..._base.errors import gather, mismatch
-from ..._base.keys import MAX_DEPTH, Path
-from ..._leaves import Branch, Dense, Entry, MetaData, Ragged, Rows, Tree, as_leaf, describe
+from ..._base.keys import Path
+from ..._leaves import (
+    Branch,
+    DenseNode,
+    Node,
+    ObjectsNode,
+    RaggedNode,
+    SharedTensorNode,
+)
 from ..._leaves.layout import RowLayout
 from ..._leaves.rows import map_rows
-from ..._schema import RecordSpec, Schema, describe_schema
-from ..._values import ValueType, json
+from ..._schema import Schema, describe_schema
+from ..._values import json
 from ..atomic import replacing
+from ..tree import RecordNode, check_storable, to_tagged_json
 from . import safetensors
 from .checksums import checksum_of, checksums_text, open_mark
-from .header import CHECKSUMS_KEY, RECORD_KEY, VERSION, VERSION_KEY
+from .header import CHECKSUMS_KEY, PACKED, RECORD_KEY, VERSION, VERSION_KEY
 from .seal import check_not_open, seals_on
 
 
@@ -35,7 +42,7 @@ def write_record(
     which need no writing, and the file is open until a map of it is closed.
     """
     packer = Packer(rows)
-    tree = packer.record(record, (), record._schema)
+    tree = packer.pack(RecordNode(record))
     write_packed(
         path, record._schema, tree, packer.tensors, None, packer.payloads if blank else None
     )
@@ -83,52 +90,64 @@ def _compact(data: Any) -> str:
 
 
 class Packer:
-    """Turns entries into JSON nodes, and collects the tensors that those name."""
+    """Describes nodes as JSON data, and collects the tensors that those descriptions name."""
 
     def __init__(self, rows: tuple[RowLayout, Tensor] | None = None) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.payloads: set[str] = set()
         """The names of the tensors that hold fields' numbers."""
-        self._layout = rows and rows[0]
-        self._buffer = rows and self._payload(rows[1], ("rows",))
+        self._packed = rows[0].offsets if rows else {}
+        self._buffer = rows and self._add_payload(check_storable(rows[1]), ("rows",))
         self._offsets: dict[int, str] = {}
 
-    def record(self, branch: Branch, path: Path, declared: Schema | None) -> dict[str, Any]:
-        """`declared` is the schema that a reader will expect here."""
-        if len(path) >= MAX_DEPTH:
-            raise mismatch(f"at most {MAX_DEPTH} levels of nested records", "more")
-        fields = declared.fields if declared else {}
-        branch = branch._as_stored()
+    def pack(self, record: RecordNode) -> dict[str, Any]:
+        """The description of a record, with those of its entries."""
+        entries = record.each(lambda key, node: self._pack_entry(node, (*record.path, key)))
+        return record.note() | {"entries": entries}
 
-        def pack(key: str, entry: Entry) -> dict[str, Any]:
-            leaf = as_leaf(entry)
-            if self._layout and (offset := self._layout.offsets.get((*path, key))) is not None:
-                form = {"dtype": dtype_name(entry.dtype), "shape": entry.shape}
-                return {"kind": "packed", "tensor": self._buffer, "offset": offset, **form}
-            if not isinstance(leaf, Branch):
-                leaf._extent()  # raises for an entry that a lazy stack cannot put together
-                return {"kind": leaf._kind, **_PACKERS[leaf._kind](self, leaf, (*path, key))}
-            spec = fields[key].spec if key in fields else None
-            schema = spec.cls._schema if isinstance(spec, RecordSpec) else leaf._schema
-            return self.record(leaf, (*path, key), schema)
+    def _pack_entry(self, node: Node | RecordNode, path: Path) -> dict[str, Any]:
+        if isinstance(node, (DenseNode, SharedTensorNode)):
+            tensor, offset = node.tensor, self._packed.get(path)
+            if offset is None:
+                return {"kind": node.kind, "tensor": self._add_payload(tensor, path)}
+            form = {"dtype": dtype_name(tensor.dtype), "shape": tensor.shape}
+            return {"kind": PACKED, "tensor": self._buffer, "offset": offset, **form}
+        if isinstance(node, RecordNode):
+            return self.pack(node)
+        if isinstance(node, RaggedNode):
+            return self._pack_ragged(node, path)
+        if isinstance(node, ObjectsNode):
+            return self._pack_objects(node, path)
+        value = to_tagged_json(node.value, node.declared)
+        return {"kind": node.kind, "type": node.declared.name, "value": value}
 
-        node = {
-            "kind": "record",
-            "batch": branch._batch,
-            "names": branch._names,
-            "version": declared and declared.version,
-            "riders": declared and [key for key in branch._data if key not in fields],
-            "unset": [key for key in fields if key not in branch._data],
+    def _pack_ragged(self, node: RaggedNode, path: Path) -> dict[str, Any]:
+        offsets = node.partition.offsets
+        if id(offsets) not in self._offsets:
+            self._offsets[id(offsets)] = self._add(check_storable(offsets).long(), path, ":offsets")
+        return {
+            "kind": node.kind,
+            "batch": node.partition.batch,
+            "axis": node.axis,
+            "values": self._add_payload(node.values, path),
+            "offsets": self._offsets[id(offsets)],
         }
-        entries = gather(branch._data.items(), pack, type(branch).__name__)
-        node = {name: value for name, value in node.items() if value or name == "batch"}
-        if isinstance(branch, Tree) and branch.ragged is not None:
-            node["ragged"] = branch.ragged
-        return node | {"entries": entries}
 
-    def add(self, tensor: Any, path: Path, part: str = "") -> str:
+    def _pack_objects(self, node: ObjectsNode, path: Path) -> dict[str, Any]:
+        values, batch, declared, kind = node
+        lines = map_rows(lambda item: json.dump_row(to_tagged_json(item, declared)), values, batch)
+        offsets = np.cumsum([0, *[len(line) + 1 for line in lines]], dtype=np.int64)
+        data = np.frombuffer(bytearray(b"\n").join([*lines, b""]), np.uint8)
+        return {
+            "kind": kind,
+            "batch": batch,
+            "type": declared.name,
+            "values": self._add(torch.from_numpy(data), path),
+            "offsets": self._add(torch.from_numpy(offsets), path, ":offsets"),
+        }
+
+    def _add(self, tensor: Tensor, path: Path, part: str = "") -> str:
         """Collect a tensor, under its dotted path where that is free, and give its name."""
-        check_dense(tensor)
         name = wanted = (".".join(path) + part).encode(errors="replace").decode()
         count = 1
         while name in self.tensors or name == "__metadata__":
@@ -137,63 +156,6 @@ class Packer:
         self.tensors[name] = tensor
         return name
 
-    def _payload(self, tensor: Any, path: Path) -> str:
-        self.payloads.add(name := self.add(tensor, path))
+    def _add_payload(self, tensor: Tensor, path: Path) -> str:
+        self.payloads.add(name := self._add(tensor, path))
         return name
-
-    def _dense(self, leaf: Dense, path: Path) -> dict[str, Any]:
-        return {"tensor": self._payload(leaf.tensor, path)}
-
-    def _ragged(self, leaf: Ragged, path: Path) -> dict[str, Any]:
-        offsets = leaf.partition.offsets
-        if id(offsets) not in self._offsets:
-            self._offsets[id(offsets)] = self.add(offsets.long(), path, ":offsets")
-        return {
-            "batch": leaf.partition.batch,
-            "axis": leaf.axis,
-            "values": self._payload(leaf.values, path),
-            "offsets": self._offsets[id(offsets)],
-        }
-
-    def _rows(self, leaf: Rows[Any], path: Path) -> dict[str, Any]:
-        declared, batch = leaf._type, tuple(leaf.shape)
-        lines = map_rows(
-            lambda value: json.dump_row(stored_value(value, declared)), leaf._flat(), batch
-        )
-        offsets = np.cumsum([0, *[len(line) + 1 for line in lines]], dtype=np.int64)
-        data = np.frombuffer(bytearray(b"\n").join([*lines, b""]), np.uint8)
-        return {
-            "batch": batch,
-            "type": declared.name,
-            "values": self.add(torch.from_numpy(data), path),
-            "offsets": self.add(torch.from_numpy(offsets), path, ":offsets"),
-        }
-
-    def _value(self, leaf: MetaData[Any], path: Path) -> dict[str, Any]:
-        return {"type": leaf._type.name, "value": stored_value(leaf.data, leaf._type)}
-
-
-def check_dense(tensor: Any) -> Tensor:
-    """A tensor whose bytes can be read."""
-    if not isinstance(tensor, Tensor):
-        raise mismatch("a tensor", describe(tensor))
-    if tensor.is_meta or tensor.is_quantized or tensor.layout is not torch.strided:
-        sort = "meta" if tensor.is_meta else "quantized" if tensor.is_quantized else "sparse"
-        raise mismatch("a dense tensor that holds its own values", f"a {sort} tensor")
-    return tensor
-
-
-def stored_value(value: Any, declared: ValueType) -> Any:
-    """A value as JSON data."""
-    declared.check(value)  # its owner may have changed it since it came in
-    return declared.store(value)
-
-
-_PACKERS: dict[str, Any] = {
-    "tensor": Packer._dense,
-    "unbatched": Packer._dense,
-    "ragged": Packer._ragged,
-    "rows": Packer._rows,
-    "metadata": Packer._value,
-    "repeated": Packer._value,
-}

@@ -19,9 +19,10 @@ from ...._schema import RecordSpec, Schema, spec_of
 from ...._values import ValueType
 from ...atomic import replacing
 from ...doubts import check_trusted
-from ...outgoing import each_leaf, is_text, storable, to_array
+from ...outgoing import each_leaf, storable
 from ...paths import FilePath
 from ...recordfile.seal import check_not_open
+from ...tree import is_text, to_array
 from .. import check_name
 from .layout import BITS, NOTE_KEY, VERSION, VERSION_KEY
 from .spilling import Spilling

@@ -11,7 +11,8 @@ from ...._base.errors import mismatch
 from ...._base.libraries import library
 from ...._leaves import Ragged, Rows, describe
 from ...._record import Record
-from ...outgoing import each_column, is_text, to_array
+from ...outgoing import each_column
+from ...tree import is_text, to_array
 
 HINTS_KEY = "typedtd"
 """In `frame.attrs`: what the cells cannot say, for `from_pandas` without a class."""

@@ -17,9 +17,10 @@ from ...._leaves import Branch, Ragged, Rows, Shape, describe
 from ...._leaves.rows import map_rows, renest
 from ...._record import Record
 from ...maps import map_of
-from ...outgoing import each_leaf, is_text, storable, to_json
+from ...outgoing import each_leaf, storable
 from ...paths import FilePath, local
 from ...recordfile.safetensors import blocks
+from ...tree import is_text, to_json
 from . import layout
 from .files import Files
 from .swap import replacing_directory, sync_directory
