@@ -291,7 +291,7 @@ def test_an_append_that_fails_adds_no_row(tmp_path, monkeypatch):
             raise OSError("no space left")
         save(*arguments)
 
-    monkeypatch.setattr(typedtd._api.files.Files, "_save", filling_up)
+    monkeypatch.setattr(typedtd._api.files.FileMethods, "_save", filling_up)
     with Inner.writer(tmp_path, shard_bytes=32) as writer:
         writer.append(rows[:2])
         with pytest.raises(OSError, match="no space"):

@@ -43,13 +43,12 @@ from .arithmetic import ArithmeticMethods, ElementaryMethods
 from .casts import CastMethods
 from .conversion import ExportMethods, ImportMethods
 from .copying import CopyMethods, CreationMethods, filled_from
-from .datasets import Datasets
 from .devices import DeviceMethods
 from .display import DisplayMethods
 from .distributed import Distributed
 from .features import FeatureMethods
+from .files import FileMethods
 from .indexing import IndexMethods, MaskMethods
-from .interop import Interop
 from .keys import RekeyingMethods
 from .memory import MemoryMethods
 from .modules import give_to, of_module, of_modules
@@ -953,7 +952,6 @@ class TensorCollection(
     ComparisonMethods,
     CopyMethods,
     CreationMethods,
-    Datasets,
     DeviceMethods,
     DisplayMethods,
     Distributed,
@@ -962,10 +960,10 @@ class TensorCollection(
     FeatureMethods,
     ImportMethods,
     IndexMethods,
-    Interop,
     LockMethods,
     MaskMethods,
     MemoryMethods,
+    FileMethods,
     NameMethods,
     OperatorMethods,
     PadMethods,

@@ -19,10 +19,10 @@ from .._record.locking import Bracket
 from .._schema import ValidationOptions
 from .._storage.buffers import gathered, zeroed
 from .._storage.packed import Layout, checked_layout, is_plain, pack
-from .files import Files
+from .files import FileMethods
 
 
-class MemoryMethods(Files):
+class MemoryMethods(FileMethods):
     """A record in shared memory or in a file is locked, so that every write is one in place."""
 
     __slots__ = ()

@@ -12,7 +12,7 @@ from .._contract import build_class, changes, is_snapshot
 from .._contract.changes import key_of
 from .._io.format import Data
 from .._io.formats import format_of
-from .._io.table import plain_name
+from .._io.spellings import plain_name
 from .outcome import Exit
 from .report import Finding, report
 from .targets import find_class, is_target, snapshot_at

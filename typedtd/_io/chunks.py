@@ -16,7 +16,8 @@ from .._record import shared_start, to_batch, to_names
 from .._schema import UNSET, MetaSpec, RowsSpec, ValidationOptions, to_columns
 from .._schema.columns import Column
 from .._schema.numbers import measure
-from .table import Spellings, Table, Target, plain_name
+from .spellings import Spellings, Target, plain_name
+from .table import Table
 
 CONVERTING = ValidationOptions(converting=True)
 KEEPING_DTYPES = ValidationOptions(converting=True, keeping_dtypes=True)

@@ -15,7 +15,8 @@ from .._storage.packed import checked_layout
 from .atomic import replacing
 from .chunks import Chunk, row_chunks
 from .paths import FilePath
-from .table import Spellings, Table
+from .spellings import Spellings
+from .table import Table
 
 if TYPE_CHECKING:
     from .source import Source

@@ -15,7 +15,16 @@ from .._base.dtypes import BY_NAME, Complex, Floating, Integer, dtype_name
 from .._base.errors import SchemaError, ValidationError, dotted
 from .._base.keys import Path
 from .._base.reserved import attribute_name
-from .._leaves import Leaf, Ragged, Rows, Tree
+from .._leaves import (
+    Leaf,
+    Node,
+    ObjectsNode,
+    RaggedNode,
+    SharedTensorNode,
+    SharedValueNode,
+    Tree,
+    as_leaf,
+)
 from .._record import shared_start
 from .._schema import UNSET
 from .._schema.columns import Column
@@ -87,23 +96,8 @@ def _note(seen: _Seen, value: Any, rank: int, dtype: str | None) -> None:
     if isinstance(value, Tree):
         seen.kind = "record"
         seen.shapes.add(value._batch[rank:] if value.batched else ())
-    elif isinstance(value, Ragged):
-        seen.kind = "ragged"
-        seen.dtypes.add(dtype_name(value.values.dtype))
-        seen.shapes.add(value.row_shape())
-        seen.lengths = zlib.crc32(value.partition.lengths().long().numpy().tobytes(), seen.lengths)
-    elif isinstance(value, Tensor) or getattr(value, "_kind", "") == "unbatched":
-        tensor = value._read() if isinstance(value, Leaf) else value
-        shared = isinstance(value, Leaf) or tensor.ndim < rank
-        seen.kind = "unbatched" if shared else "tensor"
-        seen.dtypes.add(dtype_name(tensor.dtype))
-        seen.shapes.add(tuple(tensor.shape[0 if shared else rank :]))
-    elif isinstance(value, Rows):
-        seen.kind = "rows"
-        seen.types |= set(map(_type_of, value._flat()))
-    elif isinstance(value, Leaf):
-        seen.kind = "metadata"
-        seen.types.add(_type_of(value._read()))
+    elif isinstance(value, (Tensor, Leaf)):
+        _note_node(seen, as_leaf(value)._to_node(), rank)
     elif rank and isinstance(value, list):
         cells = value.cells if isinstance(value, Column) else value
         for _ in range(rank - 1):
@@ -114,6 +108,25 @@ def _note(seen: _Seen, value: Any, rank: int, dtype: str | None) -> None:
     else:
         seen.kind = "metadata"
         seen.types.add(_type_of(value))
+
+
+def _note_node(seen: _Seen, node: Node, rank: int) -> None:
+    if isinstance(node, RaggedNode):
+        seen.kind = "ragged"
+        seen.dtypes.add(dtype_name(node.values.dtype))
+        seen.shapes.add(node.row_shape())
+        seen.lengths = zlib.crc32(node.partition.lengths().long().numpy().tobytes(), seen.lengths)
+    elif isinstance(node, ObjectsNode):
+        seen.kind = "rows"
+        seen.types |= set(map(_type_of, node.values))
+    elif isinstance(node, SharedValueNode):
+        seen.kind = "metadata"
+        seen.types.add(_type_of(node.value))
+    else:
+        shared = isinstance(node, SharedTensorNode) or node.tensor.ndim < rank
+        seen.kind = "unbatched" if shared else "tensor"
+        seen.dtypes.add(dtype_name(node.tensor.dtype))
+        seen.shapes.add(tuple(node.tensor.shape[0 if shared else rank :]))
 
 
 def _type_of(value: Any) -> str:

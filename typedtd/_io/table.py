@@ -1,24 +1,35 @@
-"""Consecutive rows of a file as columns, and the fields that those columns stand for."""
+"""Named columns: those that a record gives to a format, and those that a format has read."""
 
 from __future__ import annotations
 
-import re
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from .._base.errors import gather, mismatch
-from .._base.keys import MAX_DEPTH, Path
-from .._leaves import Branch, Entry, as_leaf
-from .._schema import UNSET, Field, RecordSpec, Schema, TensorSpec
-from .._typed.loose import loosened
+from .._base.errors import brief, mismatch
+from .._base.keys import Path
+from .._leaves import (
+    Branch,
+    Node,
+    RaggedNode,
+    SharedTensorNode,
+    SharedValueNode,
+    describe,
+)
+from .._schema import UNSET
+from .._typed.loose import loosen
+from .tree import RecordNode
+
+_T = TypeVar("_T")
 
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 1 << 22
 
 Decoder = Callable[[list[Any], Any], list[Any]]
 """Turns a column's cells into values for a `Spec`, or for None into what they look like."""
+
+
+# From a file
 
 
 @dataclass
@@ -42,107 +53,93 @@ def from_rows(rows: list[dict[str, Any]]) -> dict[Path, list[Any]]:
     return {(key,): [row.get(key, UNSET) for row in rows] for key in keys}
 
 
-def plain_name(path: Sequence[str]) -> str:
-    """A column's name without its letter case, spaces and punctuation."""
-    text = unicodedata.normalize("NFKC", " ".join(path)).casefold()
-    return re.sub(r"[\W_]+", "_", text).strip("_")
+# From a record
 
 
-class Target(NamedTuple):
-    """Where a column goes."""
-
-    path: Path
-    field: Field
-    omissible: bool
-    """Whether it, or a record around it, may be left out."""
-    outdated: bool = False
-    """Whether it goes by an earlier name, in a class that has migrations."""
+def columns_of(record: Branch) -> dict[str, Node]:
+    """A record's leaves by dotted name, for a file that is read back by a class or by its dots."""
+    return _named(_walk(RecordNode(record), lambda _, node: node, lambda _: None), ".")
 
 
-class Spellings:
-    """The spellings of a schema's fields, at any depth."""
+def each_column(
+    record: Branch, separator: str | None, column: Callable[[str, Node], _T]
+) -> dict[str, _T]:
+    """`column` of each leaf's name and node, for a table that gives all of the record back.
 
-    def __init__(self, schema: Schema | None) -> None:
-        self.schema = schema
-        self._exact: dict[str, Target] = {}
-        self._loose: dict[str, Target | None] = {}
-        for spelling, target in _targets(schema, (), None, ()) if schema else ():
-            self._exact.setdefault(".".join(spelling), target)
-            known = self._loose.setdefault(plain_name(spelling), target)
-            if known is not None and known.path != target.path:  # only the exact name can tell
-                self._loose[plain_name(spelling)] = None
+    A name is the keys, joined by the separator. One error names all that is refused.
+    """
+    if separator == "":
+        raise ValueError("the separator cannot be empty")
+    if len(record._batch) != 1:
+        hint = "Call flatten() first" if record._batch else "Call unsqueeze(0) first"
+        raise mismatch("one batch dimension", f"batch size {list(record._batch)}", hint)
+    joint = separator or ""
 
-    def find(self, name: Sequence[str]) -> Target | None:
-        """The field that a column's name stands for."""
-        return self._exact.get(".".join(name)) or self._loose.get(plain_name(name))
-
-    def element(self, name: Sequence[str]) -> tuple[Target, int] | None:
-        """The vector, and the position in it, that `obs_0`, `obs.0` or `obs[0]` stands for."""
-        stem, _, number = plain_name(name).rpartition("_")
-        target = self.find([stem]) if number.isdecimal() else None
-        if target is None or not isinstance(target.field.spec, TensorSpec):
-            return None
-        return target, int(number)
-
-    def opened(self, columns: dict[Path, list[Any]]) -> Iterator[tuple[Path, list[Any]]]:
-        """The columns, with those of dicts split up unless a field takes them whole."""
-        for name, cells in columns.items():
-            target = self.find(name)
-            whole = target is not None and not isinstance(target.field.spec, RecordSpec)
-            if not whole and len(name) < MAX_DEPTH and (inner := _members(cells)):
-                yield from self.opened({name + key: column for key, column in inner.items()})
-            else:
-                yield name, cells
-
-
-def _members(cells: list[Any]) -> dict[Path, list[Any]]:
-    """The columns within a column of dicts, and none for any other."""
-    if not all(type(cell) is dict or cell is UNSET or cell is None for cell in cells):
-        return {}
-    return from_rows([cell if type(cell) is dict else {} for cell in cells])
-
-
-def _targets(
-    schema: Schema, spelled: Path, parent: Target | None, enclosing: tuple[Schema, ...]
-) -> Iterator[tuple[Path, Target]]:
-    path, _, omissible, outdated = parent or ((), None, False, False)
-    migrates = any(owner.migrations for owner in (*enclosing, schema))
-    for key, declared in schema.fields.items():
-        inner = declared.spec.cls._schema if isinstance(declared.spec, RecordSpec) else None
-        for name in dict.fromkeys([key, declared.name, *declared.options.was]):
-            target = Target(
-                (*path, key),
-                declared,
-                omissible or not declared.required,
-                outdated or (migrates and name not in (key, declared.name)),
+    def check_key(path: Path) -> None:
+        if separator is not None and separator.join(path).split(separator) != list(path):
+            raise mismatch(
+                f"a key without {separator!r}", brief(path[-1]), "Pass another separator"
             )
-            yield (*spelled, name), target
-            if inner is not None and enclosing.count(inner) < 3:
-                yield from _targets(inner, (*spelled, name), target, (*enclosing, inner))
+
+    def enter(node: RecordNode) -> None:
+        if node.path:
+            check_key(node.path)
+            if separator is None:
+                raise mismatch("a column", "a nested record", "Pass a separator, such as '.'")
+            if not node.record._data:
+                raise mismatch("a column", "an empty record", "Call filter_empty_() first")
+        if -1 in node.record._batch:
+            raise mismatch(
+                "a batch of one shape", describe(node.record), "Call to_padded_tensor() first"
+            )
+
+    def make(path: Path, node: Node) -> _T:
+        check_key(path)
+        if isinstance(node, RaggedNode) and len(node.partition.batch) > 1:
+            raise mismatch("one batch dimension", describe(node), "Pad it, or exclude() it")
+        return column(joint.join(path), node)
+
+    return _named(_walk(RecordNode(record), make, enter), joint)
 
 
-def columns_of(record: Any) -> dict[str, Entry]:
-    """A record's leaves by dotted name."""
-    named: dict[str, Entry] = {}
-    for path, entry in record._walk():
-        if not isinstance(entry, Branch) and named.setdefault(".".join(path), entry) is not entry:
-            raise mismatch("a name for each column", f"two fields called {'.'.join(path)!r}")
+def _walk(
+    record: RecordNode, make: Callable[[Path, Node], _T], enter: Callable[[RecordNode], None]
+) -> dict[Path, _T]:
+    """`make` of each leaf at any depth. `enter` may refuse a record."""
+
+    def step(key: str, node: Node | RecordNode) -> dict[Path, _T]:
+        if isinstance(node, RecordNode):
+            return _walk(node, make, enter)
+        return {(*record.path, key): make((*record.path, key), node)}
+
+    enter(record)
+    return {path: made for part in record.each(step).values() for path, made in part.items()}
+
+
+def _named(columns: dict[Path, _T], separator: str) -> dict[str, _T]:
+    named: dict[str, _T] = {}
+    for path, column in columns.items():
+        if (name := separator.join(path)) in named:
+            raise mismatch("a name for each column", f"two fields called {name!r}")
+        named[name] = column
     return named
 
 
-def loose_columns(entries: Any, count: int) -> dict[str, list[Any]]:
-    """Each entry's value in each row. What the batch shares is repeated."""
-
-    def column(key: str, entry: Entry) -> list[Any]:
-        if isinstance(entry, Branch):
-            return list(loose_rows(entry))
-        return [loosened(entry)] * count if as_leaf(entry)._extent() is None else loosened(entry)
-
-    return gather(entries.items(), column)
+def loose_cells(node: Node, count: int) -> list[Any]:
+    """A column's value in each row, as JSON data. What the batch shares is repeated."""
+    cells: list[Any] = loosen(node)
+    return [cells] * count if isinstance(node, (SharedTensorNode, SharedValueNode)) else cells
 
 
-def loose_rows(record: Branch) -> Iterator[dict[str, Any]]:
-    """A dict for each row."""
+def loose_rows(record: Branch) -> Iterable[dict[str, Any]]:
+    """Each row as JSON data, in which a nested record is a dict."""
     count = record._batch[0]
-    columns = loose_columns(record._data, count)
-    return ({key: column[at] for key, column in columns.items()} for at in range(count))
+
+    def rows(node: RecordNode) -> Iterable[dict[str, Any]]:
+        columns = node.each(cells)
+        return ({key: column[at] for key, column in columns.items()} for at in range(count))
+
+    def cells(_: str, node: Node | RecordNode) -> list[Any]:
+        return list(rows(node)) if isinstance(node, RecordNode) else loose_cells(node, count)
+
+    return rows(RecordNode(record))

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from .._base.errors import gather, mismatch
-from .._leaves import Branch, Entry, MetaData, Ragged, Rows, as_leaf, describe
+from .._leaves import (
+    Branch,
+    Entry,
+    Node,
+    ObjectsNode,
+    RaggedNode,
+    SharedValueNode,
+    as_leaf,
+    describe,
+)
 from .._leaves.rows import map_rows, renest
 
 
@@ -26,14 +35,18 @@ def loosened(entry: Entry) -> Any:
     """Lists, dicts, numbers and text. NaN and the infinities, which JSON lacks, are strings."""
     if isinstance(entry, Branch):
         return gather(entry._data.items(), lambda _, item: loosened(item), type(entry).__name__)
-    if isinstance(entry, MetaData):
-        return entry._type.loosen(entry.data)
-    if isinstance(entry, Rows):
-        batch = tuple(entry.shape)
-        return renest(map_rows(entry._type.loosen, entry._flat(), batch), batch)
-    if isinstance(entry, Ragged):
-        return renest([_numbers(row) for row in entry.rows()], entry.partition.batch)
-    return _numbers(as_leaf(entry)._read())
+    return loosen(as_leaf(entry)._to_node())
+
+
+def loosen(node: Node) -> Any:
+    """`loosened`, of a leaf's node."""
+    if isinstance(node, SharedValueNode):
+        return node.declared.loosen(node.value)
+    if isinstance(node, ObjectsNode):
+        return renest(map_rows(node.declared.loosen, node.values, node.batch), node.batch)
+    if isinstance(node, RaggedNode):
+        return renest([_numbers(row) for row in node.rows()], node.partition.batch)
+    return _numbers(node.tensor)
 
 
 def _numbers(tensor: Tensor) -> Any:

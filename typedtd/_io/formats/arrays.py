@@ -13,17 +13,27 @@ import numpy as np
 import torch
 
 from ..._base.errors import FileFormatError, ValidationError, gather, mismatch
-from ..._leaves import Branch, Entry, Ragged, as_leaf, describe
+from ..._leaves import (
+    Branch,
+    DenseNode,
+    Entry,
+    Node,
+    RaggedNode,
+    SharedTensorNode,
+    as_leaf,
+    describe,
+)
 from ..._leaves.dense import to_tensor, visible
 from ..._leaves.rows import renest
 from ..._record import Record
 from ..._schema import RecordSpec
-from ..._typed.loose import loosened
+from ..._typed.loose import loosen
 from ..atomic import replacing
 from ..chunks import KEEPING_DTYPES, Chunk, record_chunk, row_chunks, whole_chunk
 from ..format import Format, ReadOptions, WriteOptions, joined
 from ..paths import FilePath
-from ..table import Spellings, columns_of
+from ..spellings import Spellings
+from ..table import columns_of
 from .json import tables_of
 
 
@@ -40,7 +50,7 @@ class Npz(Format):
         """Not through `np.savez`, which would take a key `file` for its own argument."""
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             columns = columns_of(joined(records, options.batch))
-            arrays = gather(columns.items(), lambda _, entry: _array(entry), "an .npz file")
+            arrays = gather(columns.items(), lambda _, node: _array(node), "an .npz file")
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
@@ -145,24 +155,23 @@ def _classes(cls: Any, seen: set[type]) -> Iterator[Any]:
                 yield from declared.classes.values()
 
 
-def _array(entry: Entry) -> Any:
-    payload = as_leaf(entry)._payload()
+def _array(node: Node) -> Any:
     try:
-        if payload is not None and not isinstance(entry, Ragged):
-            return payload.numpy(force=True)
-        if payload is None:
-            array = np.array(values := loosened(entry))
+        if isinstance(node, (DenseNode, SharedTensorNode)):
+            return node.tensor.numpy(force=True)
+        if not isinstance(node, RaggedNode):
+            array = np.array(values := loosen(node))
             if array.dtype.kind != "O" and array.tolist() == values:
                 return array
     except (TypeError, ValueError):
         pass
-    raise mismatch("what a NumPy array can hold", describe(entry), "Use a safetensors file")
+    raise mismatch("what a NumPy array can hold", describe(node), "Use a safetensors file")
 
 
 def _builtins(entry: Entry) -> Any:
     if isinstance(entry, Branch):
         return gather(entry._data.items(), lambda _, item: _builtins(item), "a .pt file")
-    if isinstance(entry, Ragged):
-        return renest([row.clone() for row in entry.rows()], entry.partition.batch)
-    payload = as_leaf(entry)._payload()
-    return loosened(entry) if payload is None else visible(payload)
+    node = as_leaf(entry)._to_node()
+    if isinstance(node, RaggedNode):
+        return renest([row.clone() for row in node.rows()], node.partition.batch)
+    return visible(node.tensor) if isinstance(node, (DenseNode, SharedTensorNode)) else loosen(node)

@@ -11,15 +11,22 @@ import torch
 from ..._base.dtypes import BY_NAME, dtype_name
 from ..._base.errors import FileFormatError, gather, mismatch, missing_extra
 from ..._base.keys import Path
-from ..._leaves import Entry, Ragged, as_leaf
+from ..._leaves import (
+    Node,
+    ObjectsNode,
+    RaggedNode,
+    SharedTensorNode,
+    SharedValueNode,
+)
 from ..._leaves.rows import renest
 from ..._record import Record
 from ..._schema import MetaSpec, RowsSpec
-from ..._typed.loose import loosened
+from ..._typed.loose import loosen
 from ..._values import json
 from ..format import ReadOptions, TableFormat
 from ..paths import FilePath
-from ..table import CHUNK_BYTES, CHUNK_ROWS, Spellings, Table, columns_of
+from ..spellings import Spellings
+from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, columns_of, loose_cells
 from .json import loosely
 
 _NATIVE = {str: "string", int: "int64", float: "float64", bool: "bool"}
@@ -154,46 +161,45 @@ def _decode(cells: list[Any], spec: Any) -> list[Any]:
     return list(map(decode, cells))
 
 
-def _batch(pa: Any, entries: dict[str, Entry], count: int) -> Any:
-    arrays = gather(entries.items(), lambda _, entry: _array(pa, as_leaf(entry), count))
+def _batch(pa: Any, columns: dict[str, Node], count: int) -> Any:
+    arrays = gather(columns.items(), lambda _, node: _array(pa, node, count))
     fields = [
-        pa.field(name, array.type, metadata=_AS_JSON if _is_json(as_leaf(entries[name])) else None)
+        pa.field(name, array.type, metadata=_AS_JSON if _is_json(columns[name]) else None)
         for name, array in arrays.items()
     ]
     return pa.record_batch(list(arrays.values()), schema=pa.schema(fields))
 
 
-def _is_json(leaf: Any) -> bool:
-    if leaf._payload() is not None:
-        return False
-    one_a_row = leaf._extent() is None or len(leaf.shape) == 1
-    return not (one_a_row and _native(leaf._type.hint))
+def _is_json(node: Node) -> bool:
+    if isinstance(node, ObjectsNode) and len(node.batch) != 1:
+        return True
+    return isinstance(node, (ObjectsNode, SharedValueNode)) and not _native(node.declared.hint)
 
 
-def _array(pa: Any, leaf: Any, count: int) -> Any:
-    shared, payload = leaf._extent() is None, leaf._payload()
-    if payload is None:
-        return _objects(pa, leaf, [loosened(leaf)] * count if shared else loosened(leaf))
-    if payload.is_complex():
-        loosened(leaf)  # which refuses
-    is_exact = not payload.is_floating_point() or payload.dtype is torch.float64
-    kind = pa.type_for_alias(dtype_name(payload.dtype) if is_exact else "float32")
-    if isinstance(leaf, Ragged):
-        cells = renest([row.tolist() for row in leaf.rows()], leaf.partition.batch)
-        rank = len(leaf.partition.batch) - 1 + payload.ndim
-    elif shared:
-        cells, rank = [payload.tolist()] * count, payload.ndim
+def _array(pa: Any, node: Node, count: int) -> Any:
+    if isinstance(node, (ObjectsNode, SharedValueNode)):
+        return _objects(pa, node, loose_cells(node, count))
+    tensor = node.values if isinstance(node, RaggedNode) else node.tensor
+    if tensor.is_complex():
+        loosen(node)  # which refuses
+    is_exact = not tensor.is_floating_point() or tensor.dtype is torch.float64
+    kind = pa.type_for_alias(dtype_name(tensor.dtype) if is_exact else "float32")
+    if isinstance(node, RaggedNode):
+        cells = renest([row.tolist() for row in node.rows()], node.partition.batch)
+        rank = len(node.partition.batch) - 1 + tensor.ndim
+    elif isinstance(node, SharedTensorNode):
+        cells, rank = [tensor.tolist()] * count, tensor.ndim
     else:
-        cells, rank = payload.tolist(), payload.ndim - 1
+        cells, rank = tensor.tolist(), tensor.ndim - 1
     for _ in range(rank):
         kind = pa.list_(kind)
     return pa.array(cells, kind)
 
 
-def _objects(pa: Any, leaf: Any, cells: list[Any]) -> Any:
-    if _is_json(leaf):
+def _objects(pa: Any, node: ObjectsNode | SharedValueNode, cells: list[Any]) -> Any:
+    if _is_json(node):
         return pa.array(list(map(json.dumps, cells)), pa.string())
-    native = _native(leaf._type.hint)
+    native = _native(node.declared.hint)
     try:
         return pa.array(cells, pa.type_for_alias(native))
     except (OverflowError, ValueError):

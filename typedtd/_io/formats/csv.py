@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from ..._base.errors import FileFormatError, brief, mismatch, plural
+from ..._base.errors import FileFormatError, brief, gather, mismatch, plural
 from ..._base.keys import Path
 from ..._base.text import open_text
 from ..._record import Record
@@ -19,7 +19,8 @@ from ..._typed.loose import Spelled
 from ..._values import json
 from ..format import ReadOptions, TableFormat
 from ..paths import FilePath
-from ..table import CHUNK_BYTES, CHUNK_ROWS, Spellings, Table, columns_of, loose_columns
+from ..spellings import Spellings
+from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, columns_of, loose_cells
 from .cells import Cells, guarded, is_number, unguarded
 
 _SAMPLE = 50
@@ -42,7 +43,7 @@ class Csv(TableFormat):
         text = io.TextIOWrapper(file, "utf-8", newline="")
         writer = csv.writer(text, delimiter=self.delimiter)
         for at, record in enumerate(records):
-            columns = loose_columns(columns_of(record), record._batch[0])
+            columns = _loose_columns(record)
             if at == 0:
                 writer.writerow(map(guarded, columns))
             for row in zip(*[map(_cell, column) for column in columns.values()], strict=True):
@@ -205,6 +206,10 @@ def _table(header: list[str], rows: list[list[str]], lines: list[int]) -> Table:
         if name or "".join(column).strip():
             columns[(name or f"column {at + 1}",)] = column
     return Table(columns, len(rows), lines, is_text=True)
+
+
+def _loose_columns(record: Record) -> dict[str, list[Any]]:
+    return gather(columns_of(record).items(), lambda _, node: loose_cells(node, record._batch[0]))
 
 
 def _cell(value: Any) -> str:

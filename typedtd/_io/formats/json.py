@@ -14,7 +14,8 @@ from ..atomic import replacing
 from ..chunks import CONVERTING, Chunk, row_chunks, whole_chunk
 from ..format import Format, ReadOptions, TableFormat, WriteOptions
 from ..paths import FilePath
-from ..table import CHUNK_BYTES, CHUNK_ROWS, Spellings, Table, from_rows, loose_rows
+from ..spellings import Spellings
+from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows, loose_rows
 
 
 class JsonLines(TableFormat):

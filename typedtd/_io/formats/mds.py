@@ -12,13 +12,20 @@ from torch import Tensor
 from ..._base.dtypes import BY_NAME, INTEGERS, dtype_name
 from ..._base.errors import Fault, ValidationError, mismatch, suggest
 from ..._base.libraries import library
-from ..._leaves import Ragged, Rows, describe
+from ..._leaves import (
+    DenseNode,
+    Node,
+    ObjectsNode,
+    RaggedNode,
+    SharedTensorNode,
+    describe,
+)
 from ..._leaves.ops import bad_rows
-from ..._leaves.rows import map_rows
+from ..._leaves.rows import map_rows, renest
 from ..._record import Record
 from ..._schema.numbers import convert
 from ..doubts import check_trusted
-from ..outgoing import each_column, storable
+from ..table import each_column
 from ..tree import is_text, to_array, to_json
 
 _DTYPES = INTEGERS | {torch.float16, torch.float32, torch.float64}
@@ -31,7 +38,7 @@ _HOLDS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-class _Column(NamedTuple):
+class _Encoded(NamedTuple):
     encoding: str
     cell: Callable[[int], Any]
 
@@ -52,7 +59,7 @@ def write(
     asked = dict(encodings or {}) if writer is None else writer.columns
     check_trusted(record)
     record._check_deeply()
-    columns = each_column(record, separator, lambda name, leaf: _column(leaf, asked.get(name)))
+    columns = each_column(record, separator, lambda name, node: _column(node, asked.get(name)))
     _check_names(columns, asked, complete=writer is not None)
     if writer is None:
         out = options["out"]
@@ -63,7 +70,7 @@ def write(
     return writer
 
 
-def _check_names(columns: dict[str, _Column], asked: Mapping[str, str], *, complete: bool) -> None:
+def _check_names(columns: dict[str, _Encoded], asked: Mapping[str, str], *, complete: bool) -> None:
     faults = [
         Fault((name,), "a field for this column", "none", suggest(name, columns))
         for name in asked
@@ -75,21 +82,21 @@ def _check_names(columns: dict[str, _Column], asked: Mapping[str, str], *, compl
         raise ValidationError(faults or [Fault((), "a field", "none")], "the columns")
 
 
-def _column(leaf: Any, encoding: str | None) -> _Column:
-    if isinstance(leaf, Rows):
-        return _objects(leaf.tolist(), leaf._type, encoding)
-    if isinstance(leaf, Ragged):
-        return _ragged(leaf, encoding)
-    if leaf._kind == "tensor":
-        return _dense(leaf._payload(), encoding)
-    if leaf._numeric:
-        shared = _dense(leaf._payload()[None], encoding)
+def _column(node: Node, encoding: str | None) -> _Encoded:
+    if isinstance(node, ObjectsNode):
+        return _objects(renest(node.values, node.batch), node.declared, encoding)
+    if isinstance(node, RaggedNode):
+        return _ragged(node, encoding)
+    if isinstance(node, DenseNode):
+        return _dense(node.tensor, encoding)
+    if isinstance(node, SharedTensorNode):
+        shared = _dense(node.tensor[None], encoding)
     else:
-        shared = _objects([leaf.data], leaf._type, encoding)
-    return _Column(shared.encoding, lambda row: shared.cell(0))
+        shared = _objects([node.value], node.declared, encoding)
+    return _Encoded(shared.encoding, lambda row: shared.cell(0))
 
 
-def _objects(values: list[Any], declared: Any, encoding: str | None) -> _Column:
+def _objects(values: list[Any], declared: Any, encoding: str | None) -> _Encoded:
     fitting = [name for name, holds in _HOLDS.items() if all(map(holds, values))]
     encoding = encoding or (fitting[0] if fitting else "json")
     if encoding == "json":
@@ -99,10 +106,10 @@ def _objects(values: list[Any], declared: Any, encoding: str | None) -> _Column:
         raise bad_rows(unfit, f"values that the encoding {encoding!r} holds", "others")
     elif encoding in BY_NAME and encoding not in fitting:
         return _dense(convert(values, BY_NAME[encoding], (len(values),)), encoding)
-    return _Column(encoding, values.__getitem__)
+    return _Encoded(encoding, values.__getitem__)
 
 
-def _dense(tensor: Tensor, encoding: str | None) -> _Column:
+def _dense(tensor: Tensor, encoding: str | None) -> _Encoded:
     shape, values = tuple(tensor.shape[1:]), _numbers(tensor, encoding, (len(tensor),))
     name, sizes = dtype_name(values.dtype), ",".join(map(str, shape))
     own = f"ndarray:{name}:{sizes}" if shape else name
@@ -113,33 +120,31 @@ def _dense(tensor: Tensor, encoding: str | None) -> _Column:
     _check_encoding(encoding, [own, *others], tensor)
     array = to_array(values)
     if encoding in ("json", "int"):
-        return _Column(encoding, lambda row: array[row].tolist())
-    return _Column(encoding, array.__getitem__)
+        return _Encoded(encoding, lambda row: array[row].tolist())
+    return _Encoded(encoding, array.__getitem__)
 
 
-def _ragged(leaf: Ragged, encoding: str | None) -> _Column:
-    if len(leaf.partition.batch) > 1:
-        raise mismatch("one batch dimension", describe(leaf), "Pad it, or exclude() it")
-    values = _numbers(leaf.values, encoding, ())
+def _ragged(node: RaggedNode, encoding: str | None) -> _Encoded:
+    values = _numbers(node.values, encoding, ())
     own = f"ndarray:{dtype_name(values.dtype)}"
     encoding = encoding or own
-    _check_encoding(encoding, [own, "ndarray"], leaf)
-    empty = leaf.partition.lengths() * (0 not in values.shape[1:]) == 0
+    _check_encoding(encoding, [own, "ndarray"], node)
+    empty = node.partition.lengths() * (0 not in values.shape[1:]) == 0
     if encoding.startswith("ndarray") and empty.any():
         raise bad_rows(empty, "elements, as MDS has no empty arrays", "none", _AS_JSON)
-    array, offsets = to_array(values), leaf.partition.offsets.tolist()
-    axes = [*range(1, leaf.axis + 1), 0, *range(leaf.axis + 1, array.ndim)]
+    array, offsets = to_array(values), node.partition.offsets.tolist()
+    axes = [*range(1, node.axis + 1), 0, *range(node.axis + 1, array.ndim)]
 
     def cell(row: int) -> Any:
         part = array[offsets[row] : offsets[row + 1]].transpose(axes)
         return part.tolist() if encoding == "json" else part
 
-    return _Column(encoding, cell)
+    return _Encoded(encoding, cell)
 
 
 def _numbers(tensor: Tensor, encoding: str | None, batch: tuple[int, ...]) -> Tensor:
     """The values in the encoding's dtype, or else in one of MDS's that holds them exactly."""
-    tensor = storable(tensor)
+    tensor = tensor.detach()
     if tensor.dtype is torch.bool and encoding not in ("json", "pkl"):
         tensor = tensor.to(torch.uint8)
     elif (

@@ -1,0 +1,91 @@
+"""The fields that the names in a file stand for, however people have spelled them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .._base.keys import MAX_DEPTH, Path
+from .._schema import UNSET, Field, RecordSpec, Schema, TensorSpec
+from .table import from_rows
+
+
+def plain_name(path: Sequence[str]) -> str:
+    """A column's name without its letter case, spaces and punctuation."""
+    text = unicodedata.normalize("NFKC", " ".join(path)).casefold()
+    return re.sub(r"[\W_]+", "_", text).strip("_")
+
+
+class Target(NamedTuple):
+    """Where a column goes."""
+
+    path: Path
+    field: Field
+    omissible: bool
+    """Whether it, or a record around it, may be left out."""
+    outdated: bool = False
+    """Whether it goes by an earlier name, in a class that has migrations."""
+
+
+class Spellings:
+    """The spellings of a schema's fields, at any depth."""
+
+    def __init__(self, schema: Schema | None) -> None:
+        self.schema = schema
+        self._exact: dict[str, Target] = {}
+        self._loose: dict[str, Target | None] = {}
+        for spelling, target in _targets(schema, (), None, ()) if schema else ():
+            self._exact.setdefault(".".join(spelling), target)
+            known = self._loose.setdefault(plain_name(spelling), target)
+            if known is not None and known.path != target.path:  # only the exact name can tell
+                self._loose[plain_name(spelling)] = None
+
+    def find(self, name: Sequence[str]) -> Target | None:
+        """The field that a column's name stands for."""
+        return self._exact.get(".".join(name)) or self._loose.get(plain_name(name))
+
+    def element(self, name: Sequence[str]) -> tuple[Target, int] | None:
+        """The vector, and the position in it, that `obs_0`, `obs.0` or `obs[0]` stands for."""
+        stem, _, number = plain_name(name).rpartition("_")
+        target = self.find([stem]) if number.isdecimal() else None
+        if target is None or not isinstance(target.field.spec, TensorSpec):
+            return None
+        return target, int(number)
+
+    def opened(self, columns: dict[Path, list[Any]]) -> Iterator[tuple[Path, list[Any]]]:
+        """The columns, with those of dicts split up unless a field takes them whole."""
+        for name, cells in columns.items():
+            target = self.find(name)
+            whole = target is not None and not isinstance(target.field.spec, RecordSpec)
+            if not whole and len(name) < MAX_DEPTH and (inner := _members(cells)):
+                yield from self.opened({name + key: column for key, column in inner.items()})
+            else:
+                yield name, cells
+
+
+def _members(cells: list[Any]) -> dict[Path, list[Any]]:
+    """The columns within a column of dicts, and none for any other."""
+    if not all(type(cell) is dict or cell is UNSET or cell is None for cell in cells):
+        return {}
+    return from_rows([cell if type(cell) is dict else {} for cell in cells])
+
+
+def _targets(
+    schema: Schema, spelled: Path, parent: Target | None, enclosing: tuple[Schema, ...]
+) -> Iterator[tuple[Path, Target]]:
+    path, _, omissible, outdated = parent or ((), None, False, False)
+    migrates = any(owner.migrations for owner in (*enclosing, schema))
+    for key, declared in schema.fields.items():
+        inner = declared.spec.cls._schema if isinstance(declared.spec, RecordSpec) else None
+        for name in dict.fromkeys([key, declared.name, *declared.options.was]):
+            target = Target(
+                (*path, key),
+                declared,
+                omissible or not declared.required,
+                outdated or (migrates and name not in (key, declared.name)),
+            )
+            yield (*spelled, name), target
+            if inner is not None and enclosing.count(inner) < 3:
+                yield from _targets(inner, (*spelled, name), target, (*enclosing, inner))
