@@ -1,20 +1,13 @@
 """Schema-first typed records for PyTorch."""
 
+import functools
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
+from ._base import exports, imports, old_pickles
 from ._version import __version__ as __version__
 
-_PACKAGES = ("interop", "nn", "rl", "testing", "typing")
-_HOMES = {
-    "Checkpointed": "_distributed.checkpoint",
-    "TensorDictPipe": "_distributed.pipe",
-}
-"""Of the names that load on first need, those that are not from `nn`."""
-
-# mypy imports this package on its way to the plugin, and must not wait for torch.
-if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
+if TYPE_CHECKING:
     from ._api.casts import is_bool, is_floating, is_inexact, is_integer
     from ._api.collection import TensorCollection, TensorDict
     from ._api.composites import LazyStackedTensorDict
@@ -47,6 +40,7 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         save,
         unpad_sequence,
     )
+    from ._api.params import TensorDictParams, from_module, from_modules
     from ._api.store_class import TensorDictStore
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
     from ._api.typed import TypedTensorDict, schema_of
@@ -67,6 +61,8 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         unravel_key_list,
         unravel_key_to_tuple,
     )
+    from ._distributed.checkpoint import Checkpointed
+    from ._distributed.pipe import TensorDictPipe
     from ._io.maps import MemoryMappedTensor
     from ._leaves import (
         MetaData,
@@ -77,7 +73,6 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         UnbatchedTensor,
         is_non_tensor,
     )
-    from ._leaves import restore as _restore  # noqa: F401 (pickles name it)
     from ._record import cat, stack
     from ._record.joins import lazy_stack, maybe_dense_stack
     from ._schema import (
@@ -91,45 +86,13 @@ if TYPE_CHECKING or "mypy.build" not in sys.modules or "torch" in sys.modules:
         migration,
         validator,
     )
+    from .nn import TensorClassModuleBase, TensorClassModuleWrapper, as_tensordict_module
     from .testing import assert_close
 
     TensorDictBase = TensorCollection
     """tensordict's name for `TensorCollection`."""
     assert_allclose_td = assert_close
     """tensordict's other name for `assert_close`."""
-
-    if TYPE_CHECKING:
-        from ._distributed.checkpoint import Checkpointed
-        from ._distributed.pipe import TensorDictPipe
-        from .nn import (
-            TensorClassModuleBase,
-            TensorClassModuleWrapper,
-            TensorDictParams,
-            as_tensordict_module,
-            from_module,
-            from_modules,
-        )
-    else:
-
-        def __getattr__(name):
-            if name in _PACKAGES:
-                return importlib.import_module(f"typedtd.{name}")
-            if name not in __all__:
-                raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
-            return getattr(importlib.import_module(f"typedtd.{_HOMES.get(name, 'nn')}"), name)
-
-else:
-
-    def __getattr__(name):
-        if name not in __all__ and name not in ("_restore", *_PACKAGES):
-            raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
-        importlib.import_module("torch")
-        return getattr(importlib.reload(sys.modules[__name__]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, *_PACKAGES})
-
 
 __all__ = [
     "KEY_SEPARATOR",
@@ -222,3 +185,105 @@ __all__ = [
     "unravel_key_to_tuple",
     "validator",
 ]
+
+_PACKAGES = ("interop", "nn", "rl", "testing", "typing")
+
+# Each module, and the names that come from it: `name`, or `name=its name there`. A name is
+# imported on first use, so that the command's help and the mypy plugin do not wait for torch.
+_PUBLIC = {
+    "_api.casts": "is_bool is_floating is_inexact is_integer",
+    "_api.collection": "TensorCollection TensorDict TensorDictBase=TensorCollection",
+    "_api.composites": "LazyStackedTensorDict",
+    "_api.deriving": "derive",
+    "_api.display": "get_printoptions set_printoptions",
+    "_api.features": "PackLayout",
+    "_api.functions": """
+        collate default_is_leaf dense_stack_tds from_any from_dict from_h5 from_namedtuple
+        from_pandas from_pytree from_struct_array from_tuple fromkeys group_by is_leaf_nontensor
+        is_tensor_collection load load_memmap make_tensordict memmap merge_tensordicts pad
+        pad_sequence save unpad_sequence
+    """,
+    "_api.params": "TensorDictParams from_module from_modules",
+    "_api.store_class": "TensorDictStore",
+    "_api.tensorclass": "TensorClass from_dataclass is_tensorclass tensorclass",
+    "_api.typed": "TypedTensorDict schema_of",
+    "_base.dtypes": "Complex Floating Integer",
+    "_base.errors": """
+        Fault FileFormatError LockedError MessageError SchemaError StoreError ValidationError
+    """,
+    "_base.keys": "KEY_SEPARATOR NestedKey unravel_key unravel_key_list unravel_key_to_tuple",
+    "_distributed.checkpoint": "Checkpointed",
+    "_distributed.pipe": "TensorDictPipe",
+    "_io.maps": "MemoryMappedTensor",
+    "_leaves": "MetaData NonTensor NonTensorData NonTensorStack Rows UnbatchedTensor is_non_tensor",
+    "_record": "cat stack",
+    "_record.joins": "lazy_stack maybe_dense_stack",
+    "_schema": "FieldInfo Finite OneHot SchemaInfo Unbatched field fill migration validator",
+    "nn": "TensorClassModuleBase TensorClassModuleWrapper as_tensordict_module",
+    "testing": "assert_close assert_allclose_td=assert_close",
+}
+# Pickles hold these paths too. So a home may change, but never a name.
+_PICKLED = {
+    "_api.collection": "typing.Extremes=Extremes",
+    "_api.indexing": "typing.At=At",
+    "_api.params": "_blank_params=_blank",
+    "_api.pieces": "typing.Shards=Shards",
+    "_base.dtypes": "typing.Family=Family",
+    "_base.processes": "_Lineage=Lineage",
+    "_distributed.transfers": "typing.Work=Work",
+    "_io.datasets.manifest": "_Shard=Shard",
+    "_io.datasets.reading": "typing.Dataset=Dataset",
+    "_io.datasets.shards": "_Shards=Shards",
+    "_io.datasets.writing": "typing.Writer=Writer",
+    "_leaves": "_restore=restore",
+    "_leaves.metadata": "_TypedMetaData",
+    "_leaves.ragged": "typing.RaggedField=RaggedField",
+    "_record.pytree": "_Context _Slot _Arrangement",
+    "_schema.constraints": "_Constraints=Constraints",
+    "_schema.markers": "_Marker=Marker _Fill=Fill _Unset _Options=Options",
+    "_schema.tensors": "_TensorSpec=TensorSpec",
+    "interop._outlines": "_record_class=record_class _Outline=Outline _Objects=Objects",
+    "nn._distributions": "_BiasedSoftplus _expln",
+    "nn._sequence": "_Function",
+    "rl._ledger": "_Ledger=Ledger",
+    "rl._places": "_dated_places=_rebuilt",
+    "rl._ring": "_Ring=Ring _StoreRing=StoreRing _received_ring=_received",
+    "rl._tree": "_WeightTree=WeightTree",
+}
+_HOMES = exports.parse(_PUBLIC) | exports.parse(_PICKLED)
+
+
+def _adopt(name: str, home: object) -> None:
+    thing = getattr(home, _HOMES[name][1])
+    module, _, short = f"typedtd.{name}".rpartition(".")
+    exports.publish(thing, module, short)
+    if short == name:
+        globals()[name] = thing
+
+
+def _start() -> None:
+    """Import the record classes, which patches torch and tells `torch.load` what is safe."""
+    importlib.import_module("torch")
+    importlib.import_module("typedtd._api")
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES and name not in _PACKAGES:
+            raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
+        _start()
+        if name in _PACKAGES:
+            return importlib.import_module(f"typedtd.{name}")
+        _adopt(name, importlib.import_module(_HOMES[name][0]))
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PACKAGES, *[name for name in globals() if name.startswith("__")]])
+
+
+for _name, (_home, _) in _HOMES.items():
+    imports.when_imported(_home, functools.partial(_adopt, _name))
+old_pickles.keep_opening()
+imports.when_torch_is_imported(_start)

@@ -1,14 +1,12 @@
-"""Wrapping torch's functions, whether they are imported before typedtd or after it."""
+"""Wrapping torch's functions, even where others hold them already."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-import sys
 import types
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -59,45 +57,3 @@ def _hide_from_dynamo(code: types.CodeType) -> None:
     with contextlib.suppress(AttributeError):  # it only saves time
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-
-
-_waiting: dict[str, list[Callable[[Any], None]]] = {}
-
-
-def when_imported(module: str, action: Callable[[Any], None]) -> None:
-    """Give a module to a function: at once if it is imported, and otherwise as soon as it is."""
-    if (loaded := sys.modules.get(module)) is not None:
-        action(loaded)
-        return
-    if not _waiting:
-        sys.meta_path.insert(0, _Finder())
-    _waiting.setdefault(module, []).append(action)
-
-
-class _Finder:
-    """Leaves the finding to the others, and notices when an awaited module has run."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: Any = None
-    ) -> ModuleSpec | None:
-        if name not in _waiting:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
-                spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
-                return spec
-        return None
-
-
-class _Loader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        for action in _waiting[module.__name__]:
-            action(module)

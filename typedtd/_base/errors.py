@@ -53,8 +53,6 @@ class Fault:
 class ValidationError(TypeError, ValueError):
     """Data does not fit its schema or its batch. `errors` holds every fault."""
 
-    __module__ = "typedtd"
-
     def __init__(self, errors: Sequence[Fault], subject: str = "") -> None:
         # Dynamo cannot trace super().__init__ with two bases.
         self.args: tuple[Any, ...] = (errors, subject)
@@ -69,31 +67,21 @@ class ValidationError(TypeError, ValueError):
 class SchemaError(TypeError):
     """A record class is declared wrongly."""
 
-    __module__ = "typedtd"
-
 
 class LockedError(RuntimeError):
     """A write would add, remove or rebind an entry of a locked or frozen record."""
-
-    __module__ = "typedtd"
 
 
 class FileFormatError(ValueError):
     """A file is damaged, or is not in a format that this version reads."""
 
-    __module__ = "typedtd"
-
 
 class MessageError(ValueError):
     """A message from another process is truncated, too large or malformed."""
 
-    __module__ = "typedtd"
-
 
 class StoreError(OSError):
     """A store's server cannot be reached, has refused, or no longer has what it was given."""
-
-    __module__ = "typedtd"
 
 
 def mismatch(expected: str, found: str, hint: str = "") -> ValidationError:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .detours import Wrapper, detour, when_imported
+from .detours import Wrapper, detour
+from .imports import when_imported
 
 
 class Feature(NamedTuple):

@@ -25,6 +25,8 @@ from torch.utils._pytree import (
 )
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from .old_pickles import under_old_paths
+
 __all__ = [
     "MappingKey",
     "around_tree_map",
@@ -264,4 +266,12 @@ def _hook_vmap() -> None:
     torch._functorch.apis.vmap_impl = vmap_impl  # type: ignore[attr-defined, assignment]
 
 
+def _hook_safe_globals() -> None:
+    # What a user allows is known by its path, which in an old file is another.
+    unpickler: Any = torch._weights_only_unpickler
+    earlier = unpickler._get_user_allowed_globals
+    unpickler._get_user_allowed_globals = lambda: under_old_paths(earlier())
+
+
 _hook_vmap()
+_hook_safe_globals()

@@ -1,6 +1,7 @@
 """Modules that read and write records."""
 
 from .._api.params import TensorDictParams, from_module, from_modules
+from .._base.exports import publish_all as _publish_all
 from ._base import TensorDictModuleBase, TensorDictModuleWrapper
 from ._composite import CompositeDistribution
 from ._cudagraphs import CudaGraphModule
@@ -37,3 +38,5 @@ __all__ = [
     "interaction_type",
     "set_interaction_type",
 ]
+
+_publish_all(globals())

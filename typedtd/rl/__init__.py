@@ -1,5 +1,6 @@
 """The data layer of reinforcement learning, in which the schema is the spec."""
 
+from .._base.exports import publish_all as _publish_all
 from ._checking import check_env
 from ._collector import Collector
 from ._primer import Primer
@@ -36,3 +37,5 @@ __all__ = [
     "step_mdp",
     "to_space",
 ]
+
+_publish_all(globals())
