@@ -11,7 +11,7 @@ from support import Inner, Mixed, assert_rows, ids_of, mixed, refused
 import typedtd
 from typedtd._cli import main
 from typedtd._io.format import TableFormat
-from typedtd._io.formats import FORMATS, Row
+from typedtd._io.formats import FORMATS, FormatRow
 from typedtd._io.table import Table, from_rows, loose_rows
 
 
@@ -32,7 +32,7 @@ class Literals(TableFormat):
 @pytest.fixture(autouse=True)
 def literals(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(FORMATS, "literals", Row(f"{__name__}:Literals", (".rows.gz",)))
+    monkeypatch.setitem(FORMATS, "literals", FormatRow(f"{__name__}:Literals", (".rows.gz",)))
 
 
 @pytest.fixture

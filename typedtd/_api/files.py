@@ -10,7 +10,6 @@ import torch
 from typing_extensions import Self
 
 from .._base.errors import mismatch
-from .._io import formats
 from .._io.datasets import SHARD_BYTES
 from .._io.doubts import check_trusted
 from .._io.paths import FilePath
@@ -48,6 +47,7 @@ class FileMethods(Record):
             layout: With "rows", the file holds packed rows, and loads as such.
             format: "tensordict" writes a directory that tensordict can load instead.
         """
+        from .._io import formats
         from .._io.format import WriteOptions
 
         check_trusted(self)
@@ -64,6 +64,7 @@ class FileMethods(Record):
 
     def _save(self, path: FilePath, layout: Any, blank: bool = False) -> None:
         """Write a record file, whatever `save` would make of its name."""
+        from .._io import formats
         from .._io.format import WriteOptions
 
         formats.check_name(path, formats.OWN)
@@ -94,6 +95,7 @@ class FileMethods(Record):
                 also skips reading the data.
             allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
         """
+        from .._io import formats
         from .._io.format import ReadOptions
         from .._io.recordfile.opening import read_anyway
 
@@ -110,12 +112,14 @@ class FileMethods(Record):
     @classmethod
     def _share(cls, path: FilePath, verify: bool, allow_pickle: bool) -> tuple[Self, Any]:
         """A record whose writes reach a file, and its map."""
+        from .._io import formats
         from .._io.format import ReadOptions
 
         options = ReadOptions(verify, allow_pickle=allow_pickle)
-        shared: Any = formats.format_of(path).share(path, cls, options)
-        # The reader of record files explains what any other file is.
-        return shared or formats.named(formats.OWN).share(path, cls, options)  # type: ignore[return-value]
+        # Of a file that cannot be mapped, the reader of record files explains what it is.
+        found, own = formats.format_of(path), formats.named(formats.OWN)
+        shared: Any = found.share(path, cls, options) or own.share(path, cls, options)
+        return shared[0], shared[1]
 
     # Datasets, whose rows lie along the first batch dimension
 

@@ -62,7 +62,7 @@ def members(
         yield from document.items()
         return
     try:
-        cursor = _Cursor(data.decode())
+        cursor = _JsonCursor(data.decode())
         if cursor.peek() != "{":
             raise Damage(f"{what} is not a JSON object")
         for key in cursor.keys():  # noqa: SIM118
@@ -72,7 +72,7 @@ def members(
         raise _explained(error, what) from None
 
 
-class _Cursor:
+class _JsonCursor:
     """A place in a JSON text."""
 
     def __init__(self, text: str) -> None:

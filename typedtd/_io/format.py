@@ -19,7 +19,7 @@ from .spellings import Spellings
 from .table import Table
 
 if TYPE_CHECKING:
-    from .source import Source
+    from .source import ChunkedFile
 
 Data = dict[str, Any]
 Progress = Callable[..., Any]
@@ -99,16 +99,16 @@ class Format(abc.ABC):
 
     def open(
         self, path: FilePath, cls: Any, *, converting: bool = False, verify: bool = True
-    ) -> Source:
+    ) -> ChunkedFile:
         """The file as records of a class. A plain class gives way to the file's own schema."""
         from .._contract import build_class
-        from .source import Source
+        from .source import ChunkedFile
 
         if cls._schema is None:
             cls = build_class(self.stored_schema(path) or self.infer_schema(path, verify))
             converting = True
         batch = self.stored_batch(path)
-        return Source(self.read(path, cls, ReadOptions(verify)), cls, batch, converting)
+        return ChunkedFile(self.read(path, cls, ReadOptions(verify)), cls, batch, converting)
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """The file as one record, whose writes never reach it."""

@@ -15,7 +15,7 @@ from .._schema import audit
 from .chunks import CONVERTING, Chunk, located, merge_fault
 
 
-class Source:
+class ChunkedFile:
     """A file's chunks, and the class to read them as."""
 
     def __init__(

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..format import Format
 
 
-class Row(NamedTuple):
+class FormatRow(NamedTuple):
     """Where a format's code is, and which files are its own."""
 
     home: str
@@ -27,18 +27,18 @@ class Row(NamedTuple):
 
 
 FORMATS = {
-    "safetensors": Row(".safetensors:Safetensors", (".safetensors",)),
-    "npz": Row(".arrays:Npz", (".npz",)),
-    "pt": Row(".arrays:Pt", (".pt", ".pth"), "Name it .safetensors, or call torch.save()"),
-    "json": Row(".json:Json", (".json",)),
-    "jsonl": Row(".json:JsonLines", (".jsonl", ".ndjson")),
-    "csv": Row(".csv:Csv", (".csv",)),
-    "tsv": Row(".csv:Tsv", (".tsv",)),
-    "parquet": Row(".arrow:Parquet", (".parquet",)),
-    "arrow": Row(".arrow:Arrow", (".arrow", ".feather")),
-    "hdf5": Row("", (".h5", ".hdf5", ".hdf", ".he5"), "Call to_h5()"),
-    "dataset": Row(".dataset:DatasetDirectory"),
-    "tensordict": Row(".tensordict_dirs:TensorDictDirectory"),
+    "safetensors": FormatRow(".safetensors:Safetensors", (".safetensors",)),
+    "npz": FormatRow(".arrays:Npz", (".npz",)),
+    "pt": FormatRow(".arrays:Pt", (".pt", ".pth"), "Name it .safetensors, or call torch.save()"),
+    "json": FormatRow(".json:Json", (".json",)),
+    "jsonl": FormatRow(".json:JsonLines", (".jsonl", ".ndjson")),
+    "csv": FormatRow(".csv:Csv", (".csv",)),
+    "tsv": FormatRow(".csv:Tsv", (".tsv",)),
+    "parquet": FormatRow(".arrow:Parquet", (".parquet",)),
+    "arrow": FormatRow(".arrow:Arrow", (".arrow", ".feather")),
+    "hdf5": FormatRow("", (".h5", ".hdf5", ".hdf", ".he5"), "Call to_h5()"),
+    "dataset": FormatRow(".dataset:DatasetDirectory"),
+    "tensordict": FormatRow(".tensordict_dirs:TensorDictDirectory"),
 }
 OWN = "safetensors"
 """The format of a record file, which may have any name that promises no other."""
@@ -95,9 +95,10 @@ def format_of(path: FilePath) -> Format:
     if os.path.isdir(local(path)):  # noqa: PTH112 (pathlib would take a tenth of a small load)
         formats = (named(name) for name, row in FORMATS.items() if not row.suffixes)
         return next((each for each in formats if each.detect(path)), None) or named(OWN)
-    name, own = _promised(path), named(OWN)
-    is_unread = name in FORMATS and not FORMATS[name].home
-    if name is None or _row_of(path) == OWN or is_unread or not Path(path).is_file():
+    own = named(OWN)
+    if _row_of(path) == OWN or (name := _promised(path)) is None:
+        return own
+    if (name in FORMATS and not FORMATS[name].home) or not Path(path).is_file():
         return own
     if found := own if own.detect(path) else by_suffix(path):
         return found

@@ -58,7 +58,7 @@ def unguarded(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and guarded(cell[1:]) == cell else cell
 
 
-class Cells:
+class CellReader:
     """Reads the cells of one file, learning its decimal mark from those that leave no doubt."""
 
     def __init__(self, delimiter: str, all_columns: Callable[[], Iterable[list[str]]]) -> None:

@@ -17,11 +17,12 @@ from ..._base.text import open_text
 from ..._record import Record
 from ..._typed.loose import Spelled
 from ..._values import json
+from ..damage import Damage, blaming
 from ..format import ReadOptions, TableFormat
 from ..paths import FilePath
 from ..spellings import Spellings
 from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, columns_of, loose_cells
-from .cells import Cells, guarded, is_number, unguarded
+from .cells import CellReader, guarded, is_number, unguarded
 
 _SAMPLE = 50
 _DELIMITERS = ",;\t|"
@@ -76,7 +77,7 @@ def _read(path: FilePath, spellings: Spellings) -> Iterator[Table]:
             for table in _undecoded(path, header):
                 yield from table.columns.values()
 
-    cells = Cells(header.delimiter, all_columns)
+    cells = CellReader(header.delimiter, all_columns)
     for table in _undecoded(path, header):
         for column in table.columns.values():
             cells.learn(column)
@@ -84,7 +85,7 @@ def _read(path: FilePath, spellings: Spellings) -> Iterator[Table]:
         yield table
 
 
-class _Row(NamedTuple):
+class _TopRow(NamedTuple):
     """A row near the top of a file, as one delimiter splits it."""
 
     delimiter: str
@@ -109,7 +110,7 @@ class _Row(NamedTuple):
         return sum(bool(spellings.find(name) or spellings.element(name)) for name in names)
 
 
-def _find_header(sample: list[str], spellings: Spellings) -> _Row | None:
+def _find_header(sample: list[str], spellings: Spellings) -> _TopRow | None:
     """The row that names the most fields, or else looks most like a header."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0]) if sample else None
     delimiters = declared[1] if declared else _DELIMITERS
@@ -127,19 +128,19 @@ def _find_header(sample: list[str], spellings: Spellings) -> _Row | None:
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
-def _split(sample: list[str], delimiter: str, *, skip: bool) -> list[_Row]:
+def _split(sample: list[str], delimiter: str, *, skip: bool) -> list[_TopRow]:
     """The rows that are not blank; with `skip`, after the first line."""
     reader, rows, start = csv.reader(sample, delimiter=delimiter), [], 0
     try:
         for cells in reader:
-            rows.append(_Row(delimiter, start, cells))
+            rows.append(_TopRow(delimiter, start, cells))
             start = reader.line_num
     except csv.Error:
         return []
     return [row for row in rows[skip:] if row.filled]
 
 
-def _likely_header(rows: list[_Row], width: int) -> _Row | None:
+def _likely_header(rows: list[_TopRow], width: int) -> _TopRow | None:
     """The first row that is as wide as most and well filled, unless it looks like data."""
     only_titles = True
     for row in rows:
@@ -153,11 +154,11 @@ def _likely_header(rows: list[_Row], width: int) -> _Row | None:
     return None
 
 
-def _undecoded(path: FilePath, header: _Row) -> Iterator[Table]:
+def _undecoded(path: FilePath, header: _TopRow) -> Iterator[Table]:
     """Tables of the cells' text."""
     delimiter, skipped, names = header
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # `a, b, c`
-    with open_text(path) as file:
+    with open_text(path) as file, blaming(path):
         lines = itertools.islice(file, skipped, None)
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         try:
@@ -165,19 +166,13 @@ def _undecoded(path: FilePath, header: _Row) -> Iterator[Table]:
         except csv.Error as error:
             line = skipped + reader.line_num
             raise FileFormatError(f"{path}: line {line}: {error}; check its quotes") from None
-        except _Malformed as error:
-            raise FileFormatError(f"{path}: {error}") from None
-
-
-class _Malformed(Exception):  # noqa: N818
-    """Becomes a FileFormatError once the file's name is known."""
 
 
 def _tables(reader: Any, skipped: int) -> Iterator[Table]:
     header = [unguarded(name).strip() for name in next(reader)]
     for name, count in Counter(filter(None, header)).items():
         if count > 1:
-            raise _Malformed(f"line {skipped + 1} has the column {brief(name)} {count} times")
+            raise Damage(f"line {skipped + 1} has the column {brief(name)} {count} times")
     width, rows, lines, size, first = len(header), [], [], 0, True
     named = max(at for at, name in enumerate(header) if name or not at) + 1
     for row in reader:
@@ -185,7 +180,7 @@ def _tables(reader: Any, skipped: int) -> Iterator[Table]:
         quoted_blank = width == 1 and row == [""]  # a blank line has no cell at all
         if quoted_blank or text.strip():
             if len(row) != width and (len(row) < named or "".join(row[width:]).strip()):
-                raise _Malformed(
+                raise Damage(
                     f"line {skipped + reader.line_num} has {plural(len(row), 'cell')}, "
                     f"and the header has {width}"
                 )

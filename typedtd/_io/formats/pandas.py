@@ -122,7 +122,7 @@ def from_frame(
     columns: dict[str, Any] = {}
     for label, series in [*_index_columns(frame.index), *frame.items()]:
         _place(columns, _path(label, separator), series)
-    return _Builder(hints, separator or "", dtype).tree(columns, schema, (), (len(frame),))
+    return _FrameReader(hints, separator or "", dtype).tree(columns, schema, (), (len(frame),))
 
 
 def _index_columns(index: Any) -> list[tuple[Any, Any]]:
@@ -159,7 +159,7 @@ def _place(columns: dict[str, Any], path: Path, series: Any) -> None:
     node[path[-1]] = series
 
 
-class _Builder:
+class _FrameReader:
     """One conversion of a frame."""
 
     def __init__(self, hints: dict[str, Any], separator: str, dtype: torch.dtype | None) -> None:

@@ -78,7 +78,7 @@ class Safetensors(Format):
             source = record._dense()._aliased(torch.detach)
             record = pack(source, _nothing, copying=False) if blank else pack(source, zeroed)
         block = block_of(record) if layout == "rows" else None
-        write_record(record, path, block and (block.layout, block.buffer), blank)
+        write_record(record, path, (block.layout, block.buffer) if block else None, blank)
 
     def validate(self, path: FilePath, cls: Any, progress: Progress) -> tuple[list[Fault], str]:
         """Against the whole file's shapes, unless it has to be migrated."""
