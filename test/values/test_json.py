@@ -4,6 +4,7 @@ import json as standard
 import math
 import random
 import struct
+import subprocess
 import sys
 
 import pytest
@@ -81,3 +82,8 @@ def test_a_long_header_may_not_repeat_a_key_or_nest_without_end():
         json.load_header(f'{{"a":"{"x" * 3000}","a":1}}')
     with pytest.raises(RecursionError):
         json.load_header("[" * 200_000 + "]" * 200_000)
+
+
+def test_it_imports_nothing_heavy():
+    code = "import sys, typedtd._values.json; print({'torch', 'numpy', 'orjson'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
