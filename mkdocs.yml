@@ -28,6 +28,7 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - tutorial.md
   - Records:
       - schemas.md
       - operations.md
@@ -35,6 +36,7 @@ nav:
   - Checks:
       - static-checking.md
       - contracts.md
+      - existing-classes.md
   - Files and datasets:
       - files.md
       - storage.md
@@ -47,7 +49,62 @@ nav:
   - Coming from tensordict:
       - from-tensordict.md
       - interop.md
-  - performance.md
-  - architecture.md
-  - api.md
-  - CHANGELOG.md
+  - Reference:
+      - reference/index.md
+      - Setting up:
+          - reference/installing.md
+          - reference/command-line.md
+      - Records:
+          - reference/fields.md
+          - reference/classes.md
+          - reference/derived-classes.md
+          - reference/methods.md
+          - reference/indexing.md
+          - reference/transforms.md
+          - reference/ragged.md
+          - reference/lazy-stacks.md
+      - Checks:
+          - reference/checkers.md
+          - reference/contracts.md
+      - Files and storage:
+          - reference/saving.md
+          - reference/data-files.md
+          - reference/other-formats.md
+          - reference/datasets.md
+          - reference/memory-maps.md
+          - reference/shared-memory.md
+          - reference/packed-rows.md
+          - reference/stores.md
+      - Modules:
+          - reference/modules.md
+          - reference/distributions.md
+          - reference/parameters.md
+          - reference/cuda-graphs.md
+      - Reinforcement learning:
+          - reference/collector.md
+          - reference/spaces.md
+          - reference/returns.md
+          - reference/replay.md
+      - Between processes:
+          - reference/collectives.md
+          - reference/parallel-modules.md
+          - reference/checkpoints.md
+          - reference/pipes.md
+          - reference/torch-patches.md
+      - tensordict:
+          - reference/tensordict-differences.md
+          - reference/tensordict-missing.md
+          - reference/interop.md
+      - Formats:
+          - reference/record-format.md
+          - reference/dataset-format.md
+          - reference/snapshot-format.md
+          - reference/hdf5-format.md
+          - reference/replay-format.md
+          - reference/wire-format.md
+          - reference/store-format.md
+      - api.md
+  - About:
+      - performance.md
+      - architecture.md
+      - CHANGELOG.md

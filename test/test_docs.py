@@ -1,8 +1,11 @@
 """The manual's examples run, and the errors that they show are the real ones."""
 
+import doctest
+import os
 import re
 import subprocess
 import sys
+import sysconfig
 from types import ModuleType
 
 import pytest
@@ -10,9 +13,13 @@ from support import ROOT
 
 import typedtd
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+}
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-EXAMPLES = {page.name: BLOCK.findall(page.read_text()) for page in PAGES}
+EXAMPLES = {page: BLOCK.findall(text) for page, text in PAGES.items()}
+STEP = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
@@ -32,10 +39,56 @@ def test_examples(page, tmp_path, monkeypatch, request):
             exec(code, vars(module))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def apply_diff(diff, path):
+    """Each `-` line is in the file once, and the `+` line after it takes its place."""
+    text = path.read_text()
+    for old, new in re.findall(r"^-(.*\n)\+(.*\n)", diff, re.MULTILINE):
+        assert text.count(old) == 1
+        text = text.replace(old, new)
+    path.write_text(text)
+
+
+def replay(transcript, folder):
+    """Each `$` command prints the lines under it, where `...` stands for any text."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "NO_COLOR": "1"}
+    status = 0
+    for entry in re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]:
+        command, _, shown = entry.partition("\n")
+        script = f"exec 2>&1; (exit {status}); {command}"  # so that `$?` is the last command's
+        result = subprocess.run(
+            script, shell=True, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True
+        )
+        status = result.returncode
+        assert doctest.OutputChecker().check_output(shown, result.stdout, doctest.ELLIPSIS), (
+            f"$ {command}\n{result.stdout}"
+        )
+        assert bool(status) == ("error" in shown.lower()), command
+
+
+def test_tutorial(tmp_path):
+    install, *steps = STEP.findall(PAGES["docs/tutorial.md"])
+    assert "pip install" in install[2]  # which is the job of .ci/install
+    for language, name, text in steps:
+        if language == "console":
+            replay(text, tmp_path)
+        elif language == "diff":
+            apply_diff(text, tmp_path / name)
+        else:
+            with (tmp_path / name).open("a") as file:
+                file.write(text)
+    assert '"target"' in (tmp_path / "snapshots" / "Batch.json").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", BLOCK.sub("", page.read_text())):
-        assert (page.parent / target).exists()
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", BLOCK.sub("", PAGES[page])):
+        assert ((ROOT / page).parent / target).exists()
+
+
+def test_the_reference_index_lists_every_page():
+    listed = re.findall(r"\]\((.*?)\)", PAGES["docs/reference/index.md"])
+    assert {"index.md", *listed} == {page.name for page in (ROOT / "docs" / "reference").iterdir()}
 
 
 def test_quickstart(tmp_path):
@@ -65,5 +118,5 @@ def test_the_reference_has_every_public_name(tmp_path):
 
 
 def test_ci_runs_the_readmes_test_command():
-    [command] = re.findall(r"^.*pytest.*$", PAGES[0].read_text(), re.MULTILINE)
+    [command] = re.findall(r"^.*pytest.*$", PAGES["README.md"], re.MULTILINE)
     assert command in (ROOT / ".ci" / "run").read_text()

@@ -112,6 +112,7 @@ def test_the_manual_lists_exactly_the_names_that_we_lack():
         (dir(tensordict.LazyStackedTensorDict), typedtd.LazyStackedTensorDict),
     ]
     lacking = {n for names, ours in pairs for n in names if n[0] != "_" and not hasattr(ours, n)}
-    table = (ROOT / "docs" / "from-tensordict.md").read_text().partition("## What is missing")[2]
+    page = (ROOT / "docs" / "reference" / "tensordict-missing.md").read_text()
+    table = page.partition("## From tensordict.nn")[0]
     listed = re.findall(r"^\| (`[^|]*`) \|", table, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", " ".join(listed))) == lacking

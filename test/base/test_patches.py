@@ -96,7 +96,7 @@ def test_a_wrapped_function_keeps_its_identity_and_signature():
 
 
 def test_the_manual_lists_every_patch():
-    manual = (ROOT / "docs" / "distributed.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "torch-patches.md").read_text()
     for feature in FEATURES:
         for place in feature.places:
             assert f"`{place.partition(':')[2]}`" in manual

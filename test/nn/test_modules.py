@@ -273,8 +273,8 @@ def test_as_tensordict_module():
 
 
 def test_the_manual_lists_exactly_the_names_that_we_lack():
-    page = (ROOT / "docs" / "from-tensordict.md").read_text()
-    table = page.partition("are left out.")[2].partition("##")[0]
+    page = (ROOT / "docs" / "reference" / "tensordict-missing.md").read_text()
+    table = page.partition("## From tensordict.nn")[2]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`[^|]*`) \|", table, re.MULTILINE)))
     assert set(listed) == set(tensordict.nn.__all__) - set(typedtd.nn.__all__)
 

@@ -112,9 +112,10 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
 def test_the_manuals_examples_are_clean_under_the_plugin(tmp_path, caches):
     """Lines that show an error are the exception. `.ci/run` checks schemas/ and docs/examples/."""
     configure(tmp_path, ["typedtd.mypy"])
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     for page in pages:
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
         code = re.sub(r".*\n(?=# ValidationError)", "", "\n".join(blocks))
-        (tmp_path / f"page_{page.stem.replace('-', '_')}.py").write_text(code)
+        name = re.sub(r"\W", "_", str(page.relative_to(ROOT)))
+        (tmp_path / f"{name}.py").write_text(code)
     assert errors("mypy", tmp_path, ["."], caches / "typedtd.mypy" / "typedtd.mypy") == {}
