@@ -12,7 +12,8 @@ from typing_extensions import Self
 
 from .._base.keys import from_path
 from .._base.torch import is_compiling
-from .._leaves import Rows, run
+from .._leaves import run
+from .._leaves.base import holds_row_objects
 from .._record import BatchSize, Device, Record, to_batch
 from .._record.applying import Call
 from .._record.row_moves import keeping_rows
@@ -88,7 +89,7 @@ class ApplyMethods(Record):
         inplace: bool,
         out: Any,
     ) -> Self:
-        if _has_rows(self) and not is_compiling():
+        if _holds_objects(self) and not is_compiling():
             call = call._replace(fn=keeping_rows(call.fn, self._batch))
         if inplace:
             if self._scans:
@@ -105,12 +106,12 @@ class ApplyMethods(Record):
         return record if out is None else out._update(dict(record._data), False, True)
 
 
-def _has_rows(record: Record) -> bool:
+def _holds_objects(record: Record) -> bool:
     """Whether it holds per-row values. A lazy stack gives a function one member at a time."""
     data = record._data
     for entry in data.values() if type(data) is dict or not record._members else ():
         if type(entry) is not Tensor and (
-            _has_rows(entry) if isinstance(entry, Record) else isinstance(entry, Rows)
+            _holds_objects(entry) if isinstance(entry, Record) else holds_row_objects(entry)
         ):
             return True
     return False

@@ -17,7 +17,7 @@ from .._base.errors import Fault, Speller, ValidationError, gather, mismatch
 from .._base.keys import NestedKey, Path, nest
 from .._base.torch import storage_of, tree_flatten_with_path, tree_unflatten
 from .._leaves import Entry, Leaf, MetaData, Rows, Shape, as_leaf, describe
-from .._leaves.dense import Dense, to_tensor
+from .._leaves.dense import to_tensor
 from .._record import BatchSize, Device, Record, entries_of, shared_start, stack
 from .._record.state import holds_values
 
@@ -333,7 +333,7 @@ def _column(entry: Entry, batch: Shape) -> np.ndarray[Any, Any]:
     leaf = as_leaf(entry)
     if isinstance(leaf, ExportMethods):
         return ExportMethods.to_struct_array(leaf)
-    if type(leaf) is Dense:
+    if isinstance(entry, Tensor):
         return _converted(entry, "numpy")  # type: ignore[no-any-return]
     if holds_values(leaf):
         raise mismatch("rows of one shape", describe(leaf), "Pad it, or exclude() it")

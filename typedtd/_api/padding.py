@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from .._base.errors import Fault, ValidationError, gather, mismatch, under
 from .._base.keys import NestedKey, Path, nest, to_path
-from .._leaves import Index, Ragged, describe
+from .._leaves import Index, Leaf, Ragged, describe
 from .._leaves.partition import Partition
 from .._record import Record, cat
 from .._record.base import converted
@@ -131,7 +131,7 @@ class Padder:
 
     def _tensors(self, column: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
         for entry in column:
-            if isinstance(entry, Ragged):
+            if isinstance(entry, Leaf) and entry._has_rows and entry._payload() is not None:
                 hint = "Call stack() on the records, and then to_padded_tensor()"
                 raise mismatch("a dense tensor", describe(entry), hint)
             if not (isinstance(entry, Tensor) and -entry.ndim <= self._dim < entry.ndim):
@@ -154,7 +154,7 @@ def padded(
     """`to_padded_tensor`."""
     fills = padding.items() if isinstance(padding, Mapping) else [((), padding)]
     by_path = {key and source._stored_path(to_path(key)): value for key, value in fills}
-    record, partitions = source._padded(by_path, length)
+    record, partitions = source._pad(by_path, length)
     for path in filter(None, by_path):
         _partition_of(partitions, path)
     wanted = mask_key if isinstance(mask_key, Mapping) else {}

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from .._base.errors import mismatch, plural
 from .._base.keys import NestedKey, to_path
-from .._leaves import Index, Ragged, describe
+from .._leaves import Index, Leaf, describe
 from .._leaves.ops import narrowing, probe
 from .._record import Record, cat, stack
 from .._record.joins import lazy_stack, maybe_dense_stack
@@ -126,7 +126,7 @@ class PieceMethods(Record):
 
     def _costs(self, balance: NestedKey | Tensor) -> Tensor:
         entry = balance if isinstance(balance, Tensor) else self._find(to_path(balance))
-        costs = entry.partition.lengths() if isinstance(entry, Ragged) else entry
+        costs = entry._weigh_rows() if isinstance(entry, Leaf) else entry
         if not isinstance(costs, Tensor) or costs.is_nested or costs.shape[:1] != self._batch[:1]:
             raise mismatch("a ragged field, or a cost for each row", describe(entry))
         return costs[..., None].flatten(1).sum(1).cpu()

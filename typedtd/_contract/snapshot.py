@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from .._base.errors import FileFormatError, brief
 from .._base.text import read_text
 from .._schema import RecordSpec, describe_schema
+from .._values import json
 from .._values.typedata import class_name
 from .build import build_class
 

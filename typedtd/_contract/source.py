@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import io
 import itertools
-import json
 import math
 import sys
 import textwrap
@@ -14,6 +13,7 @@ from collections import defaultdict
 from typing import Any
 
 from .._base.dtypes import Family
+from .._values import json
 from .._values.bounds import CLASS_NAMES
 from .._values.codec import decode
 from .._values.typedata import NAMED

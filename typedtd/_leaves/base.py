@@ -15,13 +15,17 @@ import torch
 from torch import Tensor
 
 from .._base.errors import FileFormatError, mismatch
+from .._base.keys import Path
 from .index import Index
 from .nodes import Node
 from .ops import Cut, Join, Names, Rebatch, Reduction, Shape
+from .partition import Partition
 from .steps import Step
 
 Entry: TypeAlias = Any
 """A `Leaf`, or a bare tensor for the commonest kind. After a pytree unflatten, anything."""
+
+Partitions: TypeAlias = dict[Path, Partition]
 
 _PICKLE_VERSION = 1
 _KINDS: dict[str, type[Leaf]] = {}
@@ -40,6 +44,9 @@ class Leaf:
 
     _numeric: ClassVar[bool] = False
     """Whether arithmetic reaches it."""
+
+    _has_rows: ClassVar[bool] = False
+    """Whether it has a part for each row, which must move as the rows do."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -137,6 +144,17 @@ class Leaf:
     def _apply(self, fn: Callable[..., Any], others: Sequence[Any]) -> Entry:
         """Call a user's function on the tensor that this leaf, and each of `others`, reads as."""
         raise NotImplementedError
+
+    def _pad(self, fills: Mapping[Path, float], length: int | None) -> tuple[Entry, Partitions]:
+        """The entry with its rows filled out to one length, and how they were divided before.
+
+        Both are by path from this entry. In `fills`, the empty path stands for all others too.
+        """
+        return self, {}
+
+    def _weigh_rows(self) -> Tensor | None:
+        """A tensor that starts with the batch size, and whose rows' sums say what each costs."""
+        return None
 
     # Writing in place
 
@@ -275,7 +293,7 @@ class Branch(Leaf):
     _batch: Shape
 
     _schema: ClassVar[Any] = None
-    _numeric = True
+    _numeric = _has_rows = True
 
     @property
     def _names(self) -> Names | None:
@@ -332,3 +350,13 @@ class Tree(Branch):
 
     def _describe(self) -> str:
         return "a nested record"
+
+
+def holds_row_objects(entry: Entry) -> bool:
+    """Whether an entry has something for each row that is no tensor, and so no function sees."""
+    return isinstance(entry, Leaf) and entry._has_rows and not entry._numeric
+
+
+def is_unbatched(entry: Entry) -> bool:
+    """Whether an entry has numbers that all rows share."""
+    return isinstance(entry, Leaf) and entry._numeric and not entry._has_rows

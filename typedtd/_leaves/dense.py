@@ -29,7 +29,7 @@ class Dense(Leaf):
     __slots__ = ("tensor",)
     _kind = "tensor"
     _form: ClassVar[type[Node]] = DenseNode
-    _numeric = True
+    _numeric = _has_rows = True
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_name
 from .._base.errors import mismatch
+from .._base.keys import Path
 from .._base.statements import write_to_read
 from .._base.torch import is_compiling, ragged_dim, shares_memory, version_of
 from .._base.tracing import stated_longest
-from .base import Entry, Leaf
+from .base import Entry, Leaf, Partitions
 from .casting import cast_for_write
 from .dense import (
     NUMBERS,
@@ -75,7 +76,7 @@ class Ragged(Leaf):
     )
     _kind = "ragged"
     _form = RaggedNode
-    _numeric = True
+    _numeric = _has_rows = True
 
     def __init__(self, values: Tensor, partition: Partition, axis: int) -> None:
         partition.measure()
@@ -329,6 +330,12 @@ class Ragged(Leaf):
         if padded.ndim <= rank + axis or padded.shape[rank + axis] != mask.shape[-1]:
             raise mismatch(f"size {mask.shape[-1]} at dimension {rank + axis}", describe(padded))
         return cls(padded.movedim(rank + axis, rank)[mask], partition, axis)
+
+    def _pad(self, fills: Mapping[Path, float], length: int | None) -> tuple[Entry, Partitions]:
+        return self.padded(fills.get((), 0), length), {(): self.partition}
+
+    def _weigh_rows(self) -> Tensor:
+        return self.partition.lengths()
 
     def _operand(self, other: Any, batch: Shape) -> Any:
         if not (

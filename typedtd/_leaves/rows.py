@@ -73,6 +73,7 @@ class Rows(Leaf, Sequence[T]):
     __slots__ = ("_cells", "_positions", "_type")
     _kind = "rows"
     _form = ObjectsNode
+    _has_rows = True
 
     _cells: _Cells
     _positions: Tensor

@@ -72,6 +72,7 @@ class UnbatchedLeaf(Dense):
     __slots__ = ("marked", "shared")
     _kind = "unbatched"
     _form = SharedTensorNode
+    _has_rows = False
 
     def __init__(self, tensor: Tensor, marked: bool = False, shared: bool = False) -> None:
         self.tensor = tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from .._base.errors import mismatch
-from .._leaves import Entry, Index, Join, Leaf, as_leaf, describe
+from .._leaves import Entry, Index, Join, as_leaf, describe
 from .._leaves.dense import from_number
 from .._leaves.ops import broadcasts, positions
 from .base import RecordBase
@@ -34,18 +34,17 @@ class Masking(Pointwise):
             try:
                 if isinstance(entry, Masking):
                     return entry._where(condition, theirs)
-                return self._chosen(
-                    condition, as_leaf(entry), theirs, isinstance(other, RecordBase)
-                )
+                return self._chosen(condition, entry, theirs, isinstance(other, RecordBase))
             except RuntimeError as error:
                 raise unsupported(entry, error) from error
 
         data = self._compute(choose, self._batch)
         return new(type(self), data, self._batch, self._derived_traits())._rechecked()
 
-    def _chosen(self, condition: Tensor, leaf: Leaf, theirs: Any, is_entry: bool) -> Entry:
+    def _chosen(self, condition: Tensor, entry: Entry, theirs: Any, is_entry: bool) -> Entry:
+        leaf = as_leaf(entry)
         batch, payload = self._batch, leaf._payload()
-        if is_entry and leaf._kind != "tensor":  # whole rows, from the two laid end to end
+        if is_entry and not isinstance(entry, Tensor):  # whole rows, from the two laid end to end
             both = leaf._join([leaf, theirs], Join(0, stacking=True), [batch, batch])
             if both._extent() is None:
                 return both._map(Tensor.clone)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 from typing_extensions import Self
 
 from .._base.errors import gather
 from .._base.keys import Path
-from .._leaves import Entry, Ragged, Shape, as_leaf
+from .._leaves import Entry, Leaf, Shape, as_leaf
+from .._leaves.base import Partitions, holds_row_objects
 from .._leaves.dense import from_number
-from .._leaves.partition import Partition
 from .._schema import Scope
 from .base import RecordBase
 from .state import new, traits_of
@@ -36,7 +35,7 @@ class Padding(RecordBase):
                 return entry._fresh(batch, rank, like)
             if leaf._extent() is None:
                 return leaf._map(Tensor.clone)
-            if leaf._kind == "rows" and key in fields and fields[key].has_default:
+            if holds_row_objects(leaf) and key in fields and fields[key].has_default:
                 return fields[key].spec.default(fields[key].options, Scope(own))
             return leaf._blank(batch, rank)._map(lambda values: like(values, values.shape))
 
@@ -48,26 +47,17 @@ class Padding(RecordBase):
         make, batch = filled_with(value), (*self._batch[:dim], count, *self._batch[dim + 1 :])
         return self._fresh(batch, len(batch), lambda t, shape: make(shape, t.dtype, t.device))
 
-    def _padded(
-        self, fills: dict[Any, float], length: int | None
-    ) -> tuple[Any, dict[Path, Partition]]:
-        """A plain record, and how the rows of each ragged field were divided.
-
-        `fills` are by path, and the empty path has that of all other fields.
-        """
-        partitions: dict[Path, Partition] = {}
+    def _pad(self, fills: Mapping[Path, float], length: int | None) -> tuple[Entry, Partitions]:
+        """A plain record."""
+        partitions: Partitions = {}
 
         def padded(key: str, entry: Entry) -> Entry:
-            if isinstance(entry, Ragged):
-                partitions[key,] = entry.partition
-                return entry.padded(fills.get((key,), fills.get((), 0)), length)
-            if not isinstance(entry, Padding):
+            if not isinstance(entry, Leaf):
                 return entry
-            child, inner = entry._padded(
-                {path[1:]: fill for path, fill in fills.items() if path[:1] in ((), (key,))}, length
-            )
+            own = {path[1:]: fill for path, fill in fills.items() if path[:1] in ((), (key,))}
+            entry, inner = entry._pad(own, length)
             partitions.update({(key, *path): partition for path, partition in inner.items()})
-            return child
+            return entry
 
         data = gather(self._data.items(), padded, type(self).__name__)
         return new(self._classes.plain, data, self._batch, self._derived_traits()), partitions

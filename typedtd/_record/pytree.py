@@ -24,7 +24,8 @@ from .._base.torch import (
     register_pytree_node,
     storage_of,
 )
-from .._leaves import Entry, Leaf, Names, Ragged, Rebatch, Rows, Shape, restore
+from .._leaves import Entry, Leaf, Names, Rebatch, Shape, restore
+from .._leaves.base import holds_row_objects
 from .._leaves.ops import common_start, widened
 from .._leaves.unmapped import Stranded, Unmapped, is_in_step
 from .._schema import Scope, TensorSpec, ValidationOptions
@@ -137,7 +138,7 @@ def _flatten(record: RecordBase) -> tuple[list[Any], Any]:
 def _own_rows(entry: Entry) -> Entry:
     """Beside new tensors, per-row values must be new too, or a row write would reach the old."""
     is_bare = isinstance(entry, RecordBase) and not entry._tensors()
-    return entry._map(Tensor.clone) if is_bare or isinstance(entry, Rows) else entry
+    return entry._map(Tensor.clone) if is_bare or holds_row_objects(entry) else entry
 
 
 def _has_unseen_rows(record: RecordBase) -> bool:
@@ -146,7 +147,7 @@ def _has_unseen_rows(record: RecordBase) -> bool:
         [
             _shape_of(entry) is None and _has_unseen_rows(entry)
             if isinstance(entry, RecordBase)
-            else isinstance(entry, (Rows, Ragged))
+            else isinstance(entry, Leaf) and entry._has_rows
             for entry in record._data.values()
         ]
     )
@@ -246,9 +247,9 @@ def _following(entry: Entry, rank: int, batch: Shape, moved: Tensor | bool | Non
         return entry
     if crossing_vmap():
         return Unmapped.across(entry, rank, batch)
-    if isinstance(moved, Tensor) and isinstance(entry, Rows):
+    if isinstance(moved, Tensor) and holds_row_objects(entry):
         return entry._rebatch(Rebatch(lambda rows: rows.take(moved), copies=True))
-    if moved is None or isinstance(entry, Stranded) or entry._extent() is None:
+    if moved is None or not entry._has_rows:
         return entry
     return entry if moved is False and is_in_step(entry, rank, batch) else Stranded()
 

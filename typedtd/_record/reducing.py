@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.errors import gather, mismatch
 from .._base.keys import NestedKey
-from .._leaves import Dense, Entry, Reduction, as_leaf, describe
+from .._leaves import Entry, Reduction, as_leaf, describe
 from .base import RecordBase
 from .state import holds_values, new, traits_of, unsupported
 
@@ -103,9 +103,9 @@ class Reducing(RecordBase):
 
 
 def _dense(entry: Entry) -> Tensor:
-    if type(as_leaf(entry)) is not Dense:
+    if not isinstance(entry, Tensor):
         raise mismatch("a dense tensor with batch dimensions", describe(entry), "exclude() it")
-    return entry  # type: ignore[no-any-return]
+    return entry
 
 
 def _rekeyed(record: Any, key_transform: Callable[[str], NestedKey]) -> Any:

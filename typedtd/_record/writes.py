@@ -38,6 +38,7 @@ from .._leaves import (
     expansion,
     run,
 )
+from .._leaves.base import is_unbatched
 from .._schema import Scope
 from .._schema.screening import screened
 from .._schema.spec import STRICT
@@ -75,10 +76,7 @@ def is_read_as(entry: Entry, value: Any) -> bool:
 
 def _is_filled(entry: Entry, index: Index) -> bool:
     """Whether a number for every tensor of some rows reaches an entry."""
-    if not holds_values(entry):
-        return False
-    leaf = as_leaf(entry)
-    return leaf._extent() is not None or not (index.key or leaf._is_shared)
+    return not (index.key or entry._is_shared) if is_unbatched(entry) else holds_values(entry)
 
 
 def contended_in(record: RecordBase) -> list[Contended]:

@@ -56,7 +56,7 @@ class Uneven(Leaf):
 
     __slots__ = ("_faults", "_key", "_text")
     _kind = "uneven"
-    _numeric = True
+    _numeric = _has_rows = True
 
     def __init__(self, key: str, text: str, faults: list[Fault]) -> None:
         self._key, self._text, self._faults = key, text, faults

@@ -190,7 +190,7 @@ class RaggedBatch(Composite):
             record._rename(op.left_of(self._names))
         return record
 
-    def _padded(self, fills: dict[Any, float], length: int | None) -> tuple[Any, Any]:
+    def _pad(self, fills: Mapping[Any, float], length: int | None) -> tuple[Any, Any]:
         partition, whole = self._data.partition, self._whole
         rows = cat([whole, whole._filler(0, 1, fills.get((), 0))])
         places = partition.places(length)

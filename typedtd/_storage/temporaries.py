@@ -13,7 +13,8 @@ from torch import Tensor
 from .._base.errors import Fault, ValidationError, mismatch
 from .._base.statements import Write, write_to_index
 from .._base.tracing import in_compiled_call
-from .._leaves import Entry, Index, Step, UnbatchedLeaf
+from .._leaves import Entry, Index, Step
+from .._leaves.base import is_unbatched
 from .._record import REMOVE, Changes, Here, Mode, Record, Traits, new
 from .._record.writes import is_read_as
 from .fetching import is_fetched
@@ -66,7 +67,7 @@ class _Marked(Indexed):
 
     def __getitem__(self, key: str) -> Entry:
         entry = super().__getitem__(key)  # so that `+=` does not reach what the other rows share
-        return entry._map(Tensor.clone) if isinstance(entry, UnbatchedLeaf) else entry
+        return entry._map(Tensor.clone) if is_unbatched(entry) else entry
 
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
         hint = "To give the other rows zeros, spell it record.at[mask][key] = value"

@@ -13,7 +13,8 @@ from torch import Tensor
 from .._base.errors import Fault, ValidationError, under
 from .._base.statements import Write, refuse_lost_write, write_to_read
 from .._base.torch import shares_memory, version_of
-from .._leaves import Entry, Index, Rebatch, Step, UnbatchedLeaf, as_leaf
+from .._leaves import Entry, Index, Rebatch, Step, as_leaf
+from .._leaves.base import is_unbatched
 from .._leaves.ops import copying, widened
 from .._record import REMOVE, Changes, Here, Mode, R, Record, Storage, Traits, new
 from .._record.state import holds_values
@@ -70,8 +71,8 @@ class Fetched(Held):
             if isinstance(child, Record):
                 inner = widened(places, child._batch[places.ndim :])
                 entries[key] = cls.tie_to(child, parent._data[key], inner)
-            elif isinstance(child, UnbatchedLeaf) and places.numel() < parent._count():
-                entries[key] = UnbatchedLeaf(child.tensor, child.marked, shared=True)
+            elif is_unbatched(child) and places.numel() < parent._count():
+                entries[key] = child._rebatch(Rebatch(lambda rows: rows, narrows=True))
         return new(type(rows), cls(parent, places, entries), rows._batch, rows._traits)
 
     def __getitem__(self, key: str) -> Entry:
@@ -121,7 +122,7 @@ class Fetched(Held):
         rows = Index(torch.unravel_index(places, batch) if batch else (None,) * places.ndim, batch)
         mode = mode._replace(whole_rows=False)
         steps: list[Step] = [*local, partial(self._agree, list(entries))]
-        unbatched = {k: e for k, e in entries.items() if isinstance(e, UnbatchedLeaf)}
+        unbatched = {k: e for k, e in entries.items() if is_unbatched(e)}
         if unbatched and not index.key:  # a view shares these whole
             steps += parent._put_rows(Index.whole(batch), unbatched, mode)
             entries = {key: entry for key, entry in entries.items() if key not in unbatched}
@@ -242,7 +243,7 @@ class Indexed(Window):
         if self.fetches and not (key in self and self.is_record(key)):
             refuse_lost_write()
             entry = self.fetch(copying(), [key])._data[key]
-            self._unbatched = key if isinstance(entry, UnbatchedLeaf) else None
+            self._unbatched = key if is_unbatched(entry) else None
             return entry if self._unbatched is None else entry._rebatch(self._op)
         entry = self._source._data[key]
         if isinstance(entry, Record):

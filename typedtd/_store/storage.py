@@ -51,7 +51,7 @@ class _Outline(Leaf):
 
 class _NumericOutline(_Outline):
     __slots__ = ()
-    _numeric = True
+    _numeric = _has_rows = True
 
 
 class Stored(Revising, Fetching):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -104,8 +104,8 @@ class LazyStack(Writing):
             record._rename(self._names)
         return record
 
-    def _padded(self, fills: dict[Any, float], length: int | None) -> tuple[Any, Any]:
-        return self._densified(torch.jagged)._padded(fills, length)  # type: ignore[no-any-return]
+    def _pad(self, fills: Mapping[Any, float], length: int | None) -> tuple[Any, Any]:
+        return self._densified(torch.jagged)._pad(fills, length)  # type: ignore[no-any-return]
 
     def _flattened(self, start_dim: int = 0, end_dim: int = -1) -> Any:
         if -1 in self._batch[self._dim(start_dim) : self._dim(end_dim) + 1]:

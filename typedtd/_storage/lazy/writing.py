@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._base.errors import gather, mismatch
 from ..._base.keys import Patch, Path
-from ..._leaves import Index, Leaf, MetaData, Rebatch, Shape, Step, UnbatchedLeaf, as_leaf, describe
+from ..._leaves import Index, Leaf, Rebatch, Shape, Step, as_leaf, describe
 from ..._leaves.ops import expansion, positions, selection
 from ..._record import REMOVE, Changes, Mode, Record, entries_of
 from ..._record.applying import Call
@@ -222,6 +222,6 @@ def _taken(value: Any, op: Rebatch, member: int) -> Any:
     if isinstance(value, dict):
         parts = {key: _taken(item, op, member) for key, item in value.items()}
         return {key: part for key, part in parts.items() if part is not UNSET}
-    if isinstance(value, (MetaData, UnbatchedLeaf)):  # each member has it whole
+    if isinstance(value, Leaf) and not value._has_rows:  # each member has it whole
         return value._map(lambda tensor: tensor)
     return as_leaf(value)._rebatch(op) if isinstance(value, (Tensor, Leaf)) else value
