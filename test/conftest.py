@@ -5,6 +5,9 @@ import torch
 from hypothesis import HealthCheck, settings
 from servers import Server
 from support import BUILDERS
+from toy_storage import in_vault
+
+from typedtd._record import fast
 
 settings.register_profile(
     "seeded",
@@ -29,11 +32,26 @@ def server(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(params=[*BUILDERS, "store", "store, plain"], scope="session")
+@pytest.fixture(params=[*BUILDERS, "store", "store, plain", "toy"], scope="session")
 def build(request):
     """Makes the record that a tensor of ids stands for, on each storage in turn."""
     if request.param in BUILDERS:
         return BUILDERS[request.param]
+    if request.param == "toy":
+        return lambda ids: in_vault(BUILDERS["typed"](ids))
     url = request.getfixturevalue("server").url
     local = BUILDERS["plain" if "plain" in request.param else "typed"]
     return lambda ids: local(ids).to_store(uuid.uuid4().hex, url)
+
+
+@pytest.fixture(params=["fast", "staged"], scope="module")
+def either_path(request):
+    """Runs tests twice: as they are, and with every fast path answering no."""
+
+    def decline(*args):
+        return None
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in fast.__all__ if request.param == "staged" else ():
+            patch.setattr(getattr(fast, name), "__code__", decline.__code__)
+        yield

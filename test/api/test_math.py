@@ -8,7 +8,7 @@ from support import Inner, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch.nn import functional
 
 from typedtd import MetaData, TensorDict, UnbatchedTensor, lazy_stack
-from typedtd._record.kernels import UNARY
+from typedtd._record.pointwise import UNARY
 
 
 def numbers(*, ints=False, grad=False):

@@ -14,6 +14,8 @@ from support import ids_of, listed, mixed, refused
 
 from typedtd import LockedError, MetaData, Rows, TensorDict, TensorDictBase
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 def make(cls=TensorDict):
     a = torch.arange(12.0).view(3, 4)

@@ -23,6 +23,8 @@ from typedtd.nn import (
     dispatch,
 )
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 Vector = Annotated[Tensor, torch.float32, "2"]
 
 

@@ -79,6 +79,7 @@ def test_reading_through_at(case):
 
 
 @given(indexed(), st.sampled_from([100, 101]), st.booleans())
+@pytest.mark.usefixtures("either_path")
 def test_writing_rows(build, case, start, broadcast):
     ids, ours, theirs = case
     assume(ids[theirs].unique().numel() == ids[theirs].numel())
@@ -90,6 +91,7 @@ def test_writing_rows(build, case, start, broadcast):
 
 
 @given(indexed())
+@pytest.mark.usefixtures("either_path")
 def test_writing_through_at(case):
     ids, ours, theirs = case
     assume(ids[theirs].unique().numel() == ids[theirs].numel())
@@ -251,6 +253,7 @@ def test_slices_are_views_and_index_tensors_copy():
     assert_rows(record, ids)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_overlapping_write():
     ids = ids_of(5) * 4 + 1
     record = mixed(ids)
@@ -261,6 +264,7 @@ def test_overlapping_write():
 @pytest.mark.parametrize(
     "index", [3, (0, 0, 0), (..., ...), torch.tensor([0, 7]), torch.ones(4).bool(), 1.5, [0.5]]
 )
+@pytest.mark.usefixtures("either_path")
 def test_bad_indices_change_nothing(index):
     ids = ids_of(3, 2)
     record = mixed(ids)

@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_map
 
 from typedtd import MetaData, NonTensor, TensorDict, TypedTensorDict, field, lazy_stack
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 class Logged(TypedTensorDict):
     x: Annotated[Tensor, torch.float32, ""]

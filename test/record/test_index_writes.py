@@ -19,6 +19,8 @@ from typedtd import (
     lazy_stack,
 )
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 MASK = torch.tensor([True, False, True])
 DENSE = ["typed", "plain", "live", "packed", "packed, plain"]
 

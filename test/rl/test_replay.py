@@ -38,6 +38,8 @@ from typedtd.rl import (
 )
 from typedtd.rl._tree import WeightTree
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 GOLDEN = Path(__file__).with_name("golden") / "replay-1.safetensors"
 SAMPLERS = {
     "random": RandomSampler,

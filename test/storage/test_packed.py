@@ -137,6 +137,7 @@ def test_adding_and_removing_keys():
     assert set(record[1:].keys(True, True)) == {"id", ("inner", "x"), ("inner", "y")}
 
 
+@pytest.mark.usefixtures("either_path")
 def test_rows_are_checked():
     class Counts(TypedTensorDict, check_values=True):
         n: Annotated[Tensor, torch.int64, "", Ge(0)]
@@ -162,6 +163,7 @@ def test_rows_are_checked():
     ids=repr,
 )
 @pytest.mark.parametrize("width", [2, 30_000], ids=["few", "many"])
+@pytest.mark.usefixtures("either_path")
 def test_writing_rows_that_are_not_packed(index, width):
     ids = torch.arange(4 * width).view(4, width)
     record = packed(ids)
@@ -175,6 +177,7 @@ def test_writing_rows_that_are_not_packed(index, width):
     assert_small(record, ids)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_writing_a_records_own_rows_over_each_other():
     record = packed(torch.arange(5))
     record[1:] = Small(**record[:4])
@@ -182,6 +185,7 @@ def test_writing_a_records_own_rows_over_each_other():
 
 
 @pytest.mark.parametrize("build", [small, packed])
+@pytest.mark.usefixtures("either_path")
 def test_writing_at_positions_that_are_a_field(build):
     record = packed(torch.tensor([1, 2, 3, 0]))
     record[record.id[:2]] = build(torch.tensor([0, 3]))
@@ -190,6 +194,7 @@ def test_writing_at_positions_that_are_a_field(build):
 
 @pytest.mark.parametrize("make", [small, mixed, lambda ids: mixed(ids).consolidate(layout="rows")])
 @pytest.mark.parametrize("write", ["__setitem__", "update_at_"])
+@pytest.mark.usefixtures("either_path")
 def test_positions_that_are_a_field_on_the_other_paths(make, write):
     record, rows = make(torch.tensor([1, 2, 3, 0])), make(torch.tensor([0, 3]))
     arguments = (record.id[:2], rows)
@@ -197,6 +202,7 @@ def test_positions_that_are_a_field_on_the_other_paths(make, write):
     typedtd.assert_close(record, make(torch.tensor([1, 0, 3, 0])), 0, 0)
 
 
+@pytest.mark.usefixtures("either_path")
 def test_threads_write_rows_side_by_side():
     record = packed(ids_of(200) * 0)
 

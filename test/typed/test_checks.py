@@ -25,6 +25,8 @@ from typedtd import (
     fill,
 )
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 class Outcome(TypedTensorDict):
     reward: Annotated[Tensor, torch.float32, "", Finite]

@@ -1,4 +1,4 @@
-"""Arithmetic methods that take operands."""
+"""Arithmetic methods, and functions of each element alone."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Changing dtypes."""
+"""The methods that change dtypes."""
 
 from __future__ import annotations
 

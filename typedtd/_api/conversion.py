@@ -1,4 +1,4 @@
-"""Records from dicts, lists, tuples, dataclasses, pytrees and NumPy arrays."""
+"""Records to and from dicts, lists, tuples, dataclasses, pytrees, arrays and state dicts."""
 
 from __future__ import annotations
 

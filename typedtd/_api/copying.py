@@ -1,4 +1,4 @@
-"""Copies."""
+"""Copies of a record, and new records in its likeness."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Square brackets: keys, and every index that torch takes."""
+"""Square brackets, with keys and every index that torch takes, and masks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cutting a record into several."""
+"""Cutting a record into several, and joining them."""
 
 from __future__ import annotations
 

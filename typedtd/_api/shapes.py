@@ -1,4 +1,4 @@
-"""The batch size, and the operations that change it and keep the rows in order."""
+"""The batch size, and the operations that reshape, reorder or repeat rows."""
 
 from __future__ import annotations
 

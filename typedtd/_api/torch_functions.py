@@ -15,7 +15,7 @@ from .._base.errors import mismatch
 from .._base.torch import tree_flatten, tree_leaves, tree_unflatten
 from .._leaves import describe
 from .._record import Record, cat, stack
-from .._record.kernels import UNARY
+from .._record.pointwise import UNARY
 from .collection import TORCH_FUNCTIONS, TensorCollection
 
 _METHODS = """

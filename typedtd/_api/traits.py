@@ -1,4 +1,4 @@
-"""Dimension names."""
+"""Dimension names and locks."""
 
 from __future__ import annotations
 

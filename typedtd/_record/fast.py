@@ -1,4 +1,4 @@
-"""The commonest reads and writes, without staging.
+"""The fast paths: the commonest reads and writes, without staging.
 
 Each only answers yes or no, like a class's generated code. On no it has changed nothing, and the
 ordinary path takes over and explains.
@@ -16,6 +16,8 @@ from .._base.errors import ValidationError
 from .._base.torch import can_fuse, foreach, is_compiling, raw_storage_of
 from .._leaves import as_leaf
 from .base import RecordBase, unfit
+
+__all__ = ["bind_quickly", "gather_quickly", "peek", "put_quickly", "set_quickly", "update_quickly"]
 
 _copy_all = foreach("copy_")
 _shape = attrgetter("shape")

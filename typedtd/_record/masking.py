@@ -1,4 +1,4 @@
-"""Choosing between values by a mask."""
+"""The primitive that chooses between values by a mask."""
 
 from __future__ import annotations
 

@@ -5,25 +5,55 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from .._base.errors import Fault, ValidationError, gather, mismatch
-from .._base.torch import can_fuse, is_compiling
+from .._base.torch import can_fuse, foreach, is_compiling
 from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion
 from .._leaves.casting import check_cast
 from .._leaves.dense import from_number
 from .._leaves.ops import broadcasts
 from .._leaves.steps import Update
 from .base import RecordBase
-from .kernels import FORMS
 from .rebatching import Rebatching
 from .state import holds_values, new, unsupported
 from .storage import Changes, Mode
 from .writes import BINDING, Writable
+
+UNARY = """
+    abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 neg
+    reciprocal round sigmoid sign sin sinh sqrt tan tanh trunc
+""".split()  # noqa: SIM905
+OTHERS = "add addcdiv addcmul clamp clamp_max clamp_min div lerp mul pow sub".split()  # noqa: SIM905
+
+
+class Forms(NamedTuple):
+    """What else does the work of a function. The fused ones take lists of tensors."""
+
+    in_place: Callable[..., Any]
+    fused: Callable[..., Any] | None
+    fused_in_place: Callable[..., Any] | None
+
+
+def _forms(name: str) -> Forms:
+    return Forms(getattr(Tensor, f"{name}_"), foreach(name), foreach(f"{name}_"))
+
+
+FORMS: dict[Any, Forms] = {
+    **{getattr(torch, name): _forms(name) for name in UNARY + OTHERS},
+    operator.add: _forms("add"),
+    operator.sub: _forms("sub"),
+    operator.mul: _forms("mul"),
+    operator.truediv: _forms("div"),
+    operator.pow: _forms("pow"),
+    operator.mod: _forms("remainder"),
+    operator.floordiv: _forms("floor_divide"),
+}
+
 
 Function: TypeAlias = Callable[..., Any]
 Options: TypeAlias = Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""Reading a lazy stack's entries."""
+"""Reading a lazy stack's entries, as ragged data where its members differ in length."""
 
 from __future__ import annotations
 

@@ -20,8 +20,7 @@ from ..._record.pointwise import Function, Options
 from ..._schema import UNSET, Scope
 from ..._values import same_value
 from ..composite import Composite, Uneven, flattened
-from .grid import Places, index_of
-from .moving import Moving
+from .moving import Moving, Places, index_of
 from .storage import Apart
 
 
