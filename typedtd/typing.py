@@ -5,8 +5,8 @@ from ._api.indexing import At, RowIndex
 from ._api.pieces import Shards
 from ._base.dtypes import Family
 from ._distributed.transfers import Work
-from ._io.datasets.reading import Dataset
-from ._io.datasets.writing import Writer
+from ._io.formats.datasets.reading import Dataset
+from ._io.formats.datasets.writing import Writer
 from ._io.maps import FilePath
 from ._leaves.ragged import RaggedField
 from ._leaves.rows import NestedList

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from schemas.rl import EnvInfo, Step
 from typedtd import Finite, NonTensor, TypedTensorDict, ValidationError, validator
-from typedtd._io.recordfile import reader
-from typedtd._io.recordfile.reader import RecordFile
-from typedtd._io.recordfile.validating import validate_file
+from typedtd._io.formats.recordfile import reader
+from typedtd._io.formats.recordfile.format import validate_file
+from typedtd._io.formats.recordfile.reader import RecordFile
 
 STEP = f"{ROOT / 'schemas' / 'rl.py'}:Step"
 

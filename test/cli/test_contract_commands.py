@@ -10,7 +10,7 @@ import torch
 from support import ROOT, Mixed, assert_rows, ids_of, mixed, refused
 
 import typedtd
-from typedtd._io.recordfile import reader
+from typedtd._io.formats.recordfile import reader
 
 HEAD = """
 from typing import Annotated

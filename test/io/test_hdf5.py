@@ -19,7 +19,7 @@ from torch import Tensor
 from typedtd import FileFormatError, MetaData, NonTensor, Rows, TensorDict, TypedTensorDict, fill
 from typedtd._api.functions import from_h5
 from typedtd._base.dtypes import BY_NAME
-from typedtd._io.formats.hdf5.spilling import Spilling
+from typedtd._io.formats.hdf5.writer import Spilling
 
 GOLDEN = Path(__file__).parent / "golden" / "record-v1.h5"
 

@@ -17,7 +17,7 @@ from support import ROOT, Inner, Mixed, assert_rows, ids_of, mixed, refused
 import typedtd
 from typedtd import FileFormatError, MemoryMappedTensor
 from typedtd._cli import main
-from typedtd._io.recordfile.reader import RecordFile
+from typedtd._io.formats.recordfile.reader import RecordFile
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals and links")
 

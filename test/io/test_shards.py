@@ -20,8 +20,8 @@ import typedtd
 from typedtd import FileFormatError, TensorDict, TypedTensorDict, field
 from typedtd._cli import main
 from typedtd._io.atomic import locked
-from typedtd._io.datasets import shards, writing
-from typedtd._io.recordfile.reader import RecordFile
+from typedtd._io.formats.datasets import shards, writing
+from typedtd._io.formats.recordfile.reader import RecordFile
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 GOLDEN = ROOT / "test/io/golden"

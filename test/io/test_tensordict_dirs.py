@@ -30,9 +30,11 @@ from typedtd import (
     lazy_stack,
 )
 from typedtd._cli import main
-from typedtd._io.formats.tensordict_dirs import is_tensordict_dir, read, swap, write
-from typedtd._io.formats.tensordict_dirs.layout import DTYPES
-from typedtd._io.incoming import as_class
+from typedtd._io.formats import format_of
+from typedtd._io.formats.tensordict_dirs import swap
+from typedtd._io.formats.tensordict_dirs.files import DTYPES
+from typedtd._io.formats.tensordict_dirs.reader import as_class, read
+from typedtd._io.formats.tensordict_dirs.writer import write
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
@@ -40,6 +42,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensor
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "save"
+
+
+def is_tensordict_dir(path):
+    return format_of(path).name == "tensordict"
 
 
 def sample():
@@ -239,7 +245,9 @@ def test_only_a_save_is_replaced(exchange, path, monkeypatch):
     with refused("notes.txt", error=FileExistsError):
         write(sample(), path)
     (path / "meta.json").write_text("{}")
-    assert not is_tensordict_dir(path) and not is_tensordict_dir(path.parent)
+    assert not is_tensordict_dir(path.parent)
+    with refused("it is not tensordict's", error=FileFormatError):
+        read(path)
     for target in (path, path / "notes.txt"):
         with refused("only a tensordict save", error=FileExistsError):
             write(sample(), target)
@@ -247,7 +255,8 @@ def test_only_a_save_is_replaced(exchange, path, monkeypatch):
 
 FAILING_WRITERS = """
 import os, resource, signal, sys, torch, typedtd
-from typedtd._io.formats.tensordict_dirs import read, write
+from typedtd._io.formats.tensordict_dirs.reader import read
+from typedtd._io.formats.tensordict_dirs.writer import write
 path, new = sys.argv[1], typedtd.TensorDict(a=torch.ones(9999), b={"c": torch.ones(2)})
 def failing(calls, real=os.fsync):
     def fsync(descriptor):

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from typing_extensions import Self
 
-from .._distributed import hooks, registry  # noqa: F401 (the hooks install themselves)
-from .._io.recordfile.header import MAX_BYTES
+from .._distributed import MAX_BYTES, hooks, registry  # noqa: F401 (the hooks install themselves)
 from .._record import Device, Record, to_device
 
 if TYPE_CHECKING:

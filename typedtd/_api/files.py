@@ -10,7 +10,7 @@ import torch
 from typing_extensions import Self
 
 from .._base.errors import mismatch
-from .._io.datasets import SHARD_BYTES
+from .._io import SHARD_BYTES
 from .._io.doubts import check_trusted
 from .._io.paths import FilePath
 from .._io.tree import adopted
@@ -18,8 +18,8 @@ from .._record import BatchSize, Device, Record, to_batch, to_device
 from .._storage.packed import Layout
 
 if TYPE_CHECKING:
-    from .._io.datasets.reading import Dataset
-    from .._io.datasets.writing import Writer
+    from .._io.formats.datasets.reading import Dataset
+    from .._io.formats.datasets.writing import Writer
 
 
 class FileMethods(Record):
@@ -97,7 +97,7 @@ class FileMethods(Record):
         """
         from .._io import formats
         from .._io.format import ReadOptions
-        from .._io.recordfile.opening import read_anyway
+        from .._io.formats.recordfile.opening import read_anyway
 
         found = formats.format_of(path)
 
@@ -140,7 +140,7 @@ class FileMethods(Record):
             layout: Of the shards. "rows" is quicker to sample from.
             shard_bytes: About how much is held in memory, and put in one file.
         """
-        from .._io.datasets.writing import Writer
+        from .._io.formats.datasets.writing import Writer
 
         return Writer(cls, path, name, layout, shard_bytes)
 
@@ -156,7 +156,7 @@ class FileMethods(Record):
             mmap: Map the shards, which must then stay as they are while the dataset lives.
             verify: Compare each shard with its checksums before its first rows are used.
         """
-        from .._io.datasets.reading import Dataset
+        from .._io.formats.datasets.reading import Dataset
 
         return Dataset(cls, path, packed=packed, mmap=mmap, verify=verify)
 
@@ -169,9 +169,9 @@ class FileMethods(Record):
             filename: The file.
             kwargs: Options of h5py's `create_dataset`, such as `compression="gzip"`.
         """
-        from .._io.formats import hdf5
+        from .._io.formats.hdf5 import writer
 
-        hdf5.write(self, filename, kwargs)
+        writer.write(self, filename, kwargs)
         return self
 
     @classmethod
@@ -199,10 +199,10 @@ class FileMethods(Record):
         """
         if mode != "r":
             raise ValueError(f"from_h5 gives a copy, so it has no mode {mode!r}; write with to_h5")
-        from .._io.formats import hdf5
+        from .._io.formats.hdf5 import reader
 
-        tree = hdf5.read(filename, cls._schema, group)
-        tree, batch = hdf5.framed(cls, tree, batch_size, auto_batch_size, batch_dims)
+        tree = reader.read(filename, cls._schema, group)
+        tree, batch = reader.framed(cls, tree, batch_size, auto_batch_size, batch_dims)
         record = adopted(cls, tree, batch, os.fspath(filename))
         return record if device is None else record._moved(to_device(device))
 

@@ -134,7 +134,7 @@ class MemoryMethods(FileMethods):
     def _mapped_copy(
         self, path: FilePath | None, layout: Any, existsok: bool, blank: bool = False
     ) -> Self:
-        from .._io.recordfile.opening import share_file
+        from .._io.formats.recordfile.opening import share_file
 
         if path is not None:
             check_free(path, existsok)

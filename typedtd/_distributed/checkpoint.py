@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import Fault, ValidationError
-from .._io.recordfile.safetensors import Damage
+from .._io.damage import Damage
 from .._leaves import Step, describe, run
 from .._record import Record
 from . import wire

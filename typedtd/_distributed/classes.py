@@ -7,8 +7,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from .._base.errors import ValidationError
-from .._io.recordfile.safetensors import Damage
-from .._io.recordfile.unpacker import member_of
+from .._io.damage import Damage, member_of
 from .._record import Record
 from .._schema import describe_schema
 from .._schema.agreement import disagreements

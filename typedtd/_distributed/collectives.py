@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import ValidationError, brief, mismatch, plural
-from .._io.recordfile.safetensors import Damage
+from .._io.damage import Damage
 from .._leaves import Step, describe, run
 from .._record import Device, stack, to_device
 from . import wire

@@ -14,9 +14,9 @@ from .._base.dtypes import dtype_name
 from .._base.errors import Fault, LockedError, MessageError, ValidationError, brief
 from .._base.keys import Path
 from .._base.torch import foreach
-from .._io.recordfile.safetensors import Damage, parse_json
-from .._io.recordfile.unpacker import Unpacker, member_of
-from .._io.recordfile.writer import Packer
+from .._io.damage import Damage, member_of, parse_json
+from .._io.formats.recordfile.unpacker import Unpacker
+from .._io.formats.recordfile.writer import Packer
 from .._io.tree import RecordNode
 from .._leaves import Branch, MetaData, Shape, Tree
 from .._record import Record, new, to_names

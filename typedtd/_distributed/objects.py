@@ -7,7 +7,7 @@ from typing import Any
 
 from .._base.errors import Fault, ValidationError
 from .._base.keys import Path
-from .._io.recordfile.unpacker import Unpacker
+from .._io.formats.recordfile.unpacker import Unpacker
 from .._leaves import Entry, MetaData, from_node
 from .._schema import Schema
 from .._values import ANY

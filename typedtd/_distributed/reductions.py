@@ -14,7 +14,7 @@ from .._base.dtypes import dtype_name
 from .._base.errors import Fault, ValidationError, brief, gather
 from .._base.keys import Path
 from .._leaves import Step, as_leaf, run
-from .._leaves.spares import Spare, Spares
+from .._leaves.layout import Spare, Spares
 from .._record import BINDING, Record
 from .._schema.agreement import disagreements
 from . import wire

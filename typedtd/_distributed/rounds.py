@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from .._io.recordfile.safetensors import Damage
+from .._io.damage import Damage
 from . import wire
 from .groups import Group
 from .messages import explaining, failure, refusal, reported

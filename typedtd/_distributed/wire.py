@@ -16,10 +16,11 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_name
 from .._base.errors import brief
-from .._io.recordfile.header import MAX_BYTES as MAX_BYTES
-from .._io.recordfile.safetensors import MAX_HEADER, Damage, Stored, parse_json, parse_shape
-from .._io.recordfile.unpacker import Unpacker, member_of, parse_form
+from .._io.damage import Damage, member_of, parse_json, parse_shape
+from .._io.formats.recordfile.safetensors import MAX_HEADER, StoredTensor
+from .._io.formats.recordfile.unpacker import Unpacker, parse_form
 from .._leaves import Shape
+from . import MAX_BYTES as MAX_BYTES
 
 MAGIC: Final = b"TTDW"
 VERSION: Final = 1
@@ -171,7 +172,7 @@ class Plan:
         self.arrangement = Arrangement(forms.values())
         self.body_bytes = self.arrangement.nbytes + DIGEST_BYTES
         self.tensors = {
-            name: Stored(*form, *span)
+            name: StoredTensor(*form, *span)
             for (name, form), span in zip(forms.items(), self.arrangement.spans, strict=True)
         }
         self.is_cached = len(descriptor) <= _CACHED_BYTES
@@ -218,7 +219,7 @@ class Contents:
         self.shared_bytes: dict[str, int] = {}
         self._found = dict(zip(plan.tensors.values(), tensors, strict=False))
 
-    def tensor(self, stored: Stored, shape: Shape, first: int) -> Tensor:
+    def tensor(self, stored: StoredTensor, shape: Shape, first: int) -> Tensor:
         """A message is read whole, so this is all of a tensor."""
         return self._found[stored]
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._base.errors import FileFormatError, brief
 from .._base.keys import MAX_DEPTH
+from .._leaves import Shape
 from .._values import json
 
 LARGE = 1 << 20
@@ -131,3 +133,23 @@ class _JsonCursor:
         if self.peek() == "{":
             return {key: item(at) for at, key in enumerate(self.keys())}
         return [item(at) for at in self._items("[", "]")] if self.peek() == "[" else self.value()
+
+
+def parse_shape(value: Any, what: str) -> Shape:
+    """A list of sizes that torch can make a tensor of."""
+    if not (
+        isinstance(value, list)
+        and len(value) <= MAX_DEPTH
+        and all(type(size) is int and size >= 0 for size in value)
+        and math.prod(size or 1 for size in value) < 2**59
+    ):
+        raise Damage(f"{what} is {brief(value)}, which is not a possible shape")
+    return tuple(value)
+
+
+def member_of(note: Any, name: str, kind: Any) -> Any:
+    """A member of a JSON object, which must be of a type."""
+    value = note.get(name) if isinstance(note, dict) else None
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise Damage(f"its header is damaged: {name!r} is {brief(value)}")
+    return value

@@ -18,8 +18,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._base.errors import FileFormatError
-from .._base.torch import no_torch_function, reduce_storage
+from .._base.errors import Fault, FileFormatError, ValidationError
+from .._base.torch import has_storage, no_torch_function, reduce_storage
+from .._leaves import Branch, as_leaf
 from .atomic import replacing, reserve
 from .paths import FilePath as FilePath
 from .paths import local
@@ -54,17 +55,17 @@ class BareMap:
         file = open_same(self.path, identity)
         found = os.fstat(file.fileno())
         self.identity, self._size = (found.st_dev, found.st_ino), found.st_size
-        self._opened(file)
+        self._adopt_file(file)
 
-    def _opened(self, file: io.FileIO) -> None:
+    def _adopt_file(self, file: io.FileIO) -> None:
         file.close()  # there may be thousands, so it keeps no descriptor
 
-    def _mapped(self) -> Any:
+    def _map(self) -> Any:
         return torch.UntypedStorage.from_file(self.path, True, self._size)
 
     def storage(self) -> torch.UntypedStorage:
         """The file's bytes."""
-        storage = self._mapped()
+        storage = self._map()
         storage._typedtd_map = self
         return storage  # type: ignore[no-any-return]
 
@@ -212,10 +213,10 @@ class MemoryMappedTensor(Tensor):
     ) -> MemoryMappedTensor:
         """A new file of zeros. One that is there is replaced only with `existsok`."""
         sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        return cls._made(sizes, dtype or torch.get_default_dtype(), (), filename, existsok)
+        return cls._create(sizes, dtype or torch.get_default_dtype(), (), filename, existsok)
 
     @classmethod
-    def _made(
+    def _create(
         cls,
         sizes: Sequence[int],
         dtype: torch.dtype,
@@ -244,9 +245,9 @@ class MemoryMappedTensor(Tensor):
         cls, input: Tensor, *, filename: FilePath | None = None, existsok: bool = False
     ) -> MemoryMappedTensor:
         """A new file with a copy of a tensor. The old file survives any failure."""
-        from .recordfile.safetensors import blocks
+        from .raw import blocks  # keeps `import typedtd` quick
 
-        return cls._made(input.shape, input.dtype, blocks(input.detach()), filename, existsok)
+        return cls._create(input.shape, input.dtype, blocks(input.detach()), filename, existsok)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -274,3 +275,25 @@ ForkingPickler.register(
         (t.untyped_storage(), t.dtype, t.storage_offset(), t.shape, t.stride()),
     ),
 )
+
+
+def check_mapped(record: Branch, path: FilePath) -> None:
+    """A default or a migration has made tensors whose writes would be lost."""
+    for member in record._members:
+        check_mapped(member, path)
+    entries = [] if record._members else list(record._data.items())
+    for child in [entry for _, entry in entries if isinstance(entry, Branch)]:
+        check_mapped(child, path)
+    payloads = [((key,), as_leaf(entry)._payload()) for key, entry in entries]
+    hint = "The file is of an earlier version of the class; run `typedtd migrate`"
+    faults = [
+        Fault(key, "a tensor in the file", "one that was made on loading", hint)
+        for key, tensor in payloads
+        if tensor is not None and tensor.numel() and map_under(tensor) is None
+    ]
+    if faults:
+        raise ValidationError(faults, os.fspath(path))
+
+
+def map_under(tensor: Tensor) -> BareMap | None:
+    return map_of(tensor.untyped_storage()) if has_storage(tensor) else None

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor
 
 from .._base.errors import LockedError, gather, mismatch
-from .._io.outgoing import each_leaf
+from .._base.keys import MAX_DEPTH
 from .._leaves import (
     Branch,
     Entry,
@@ -184,7 +184,10 @@ def exported(record: Any, depth: int = 0) -> Any:
         members = gather(numbered, lambda _, m: exported(m, depth + 1), type(record).__name__)
         name = record._all_names()[dim]
         return peer.LazyStackedTensorDict(*members.values(), stack_dim=dim, stack_dim_name=name)
-    values = each_leaf(record, lambda _, leaf: _value(leaf, record._batch, depth), depth)
+    if depth >= MAX_DEPTH:
+        raise mismatch(f"at most {MAX_DEPTH} levels of nested records", "more")
+    batch, subject = record._batch, type(record).__name__
+    values = gather(record._data.items(), lambda _, e: _value(as_leaf(e), batch, depth), subject)
     names = record._names and list(record._names)
     return peer.TensorDict(values, batch_size=record._batch, device=record._device, names=names)
 

@@ -23,9 +23,16 @@ from .._base.torch import (
     version_of,
 )
 from .._leaves import Entry, Index, Join, Rebatch, Shape, as_leaf
-from .._leaves.layout import FieldGroup, PackedField, PackedRecord, RowLayout, layout_of
+from .._leaves.layout import (
+    MOST_BYTES,
+    FieldGroup,
+    PackedField,
+    PackedRecord,
+    RowLayout,
+    Spare,
+    layout_of,
+)
 from .._leaves.ops import Cut
-from .._leaves.spares import MOST_BYTES, Spare
 from .._record import Record, Storage, Traits, new, traits_of
 from .._record.joins import join_column, joined_traits
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from .._api.collection import TensorDict
 from .._api.typed import TypedTensorDict
 from .._base.errors import FileFormatError, brief
+from .._io.formats.recordfile.reader import RecordFile
 from .._io.paths import FilePath
-from .._io.recordfile.reader import RecordFile
 from .._leaves import MetaData, UnbatchedTensor, as_leaf
 from .._typed.builder import RecordMeta
 

@@ -27,7 +27,7 @@ class FormatRow(NamedTuple):
 
 
 FORMATS = {
-    "safetensors": FormatRow(".safetensors:Safetensors", (".safetensors",)),
+    "safetensors": FormatRow(".recordfile.format:Safetensors", (".safetensors",)),
     "npz": FormatRow(".arrays:Npz", (".npz",)),
     "pt": FormatRow(".arrays:Pt", (".pt", ".pth"), "Name it .safetensors, or call torch.save()"),
     "json": FormatRow(".json:Json", (".json",)),
@@ -37,8 +37,8 @@ FORMATS = {
     "parquet": FormatRow(".arrow:Parquet", (".parquet",)),
     "arrow": FormatRow(".arrow:Arrow", (".arrow", ".feather")),
     "hdf5": FormatRow("", (".h5", ".hdf5", ".hdf", ".he5"), "Call to_h5()"),
-    "dataset": FormatRow(".dataset:DatasetDirectory"),
-    "tensordict": FormatRow(".tensordict_dirs:TensorDictDirectory"),
+    "dataset": FormatRow(".datasets.format:DatasetDirectory"),
+    "tensordict": FormatRow(".tensordict_dirs.format:TensorDictDirectory"),
 }
 OWN = "safetensors"
 """The format of a record file, which may have any name that promises no other."""

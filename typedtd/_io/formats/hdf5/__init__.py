@@ -1,7 +1,12 @@
-"""HDF5 files, through h5py. docs/other-formats.md describes what we add to them."""
+"""HDF5 files, through h5py. docs/other-formats.md describes the attributes that we add."""
 
-from .framing import framed
-from .reader import read
-from .writer import write
+import torch
 
-__all__ = ["framed", "read", "write"]
+VERSION = 1
+VERSION_KEY = "typedtd.version"
+"""Of the root group."""
+NOTE_KEY = "typedtd"
+"""Of each group and dataset: a JSON object."""
+
+BITS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+"""By item size, what holds the bits of a dtype that NumPy lacks."""

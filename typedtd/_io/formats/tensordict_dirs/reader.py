@@ -1,4 +1,4 @@
-"""Reading the nodes of a tensordict directory. No class that it names is imported."""
+"""Reading a tensordict directory. No class that it names is imported."""
 
 from __future__ import annotations
 
@@ -8,40 +8,59 @@ import os
 import re
 from collections import OrderedDict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from ...._base.errors import FileFormatError, ValidationError, brief
-from ...._base.keys import MAX_DEPTH
-from ...._leaves import Entry, MetaData, Repeated, Rows, Shape
-from ...._record import Record, new, to_names, traits_of
-from ...damage import blaming
+from ...._leaves import (
+    DenseNode,
+    Entry,
+    Node,
+    ObjectsNode,
+    RaggedNode,
+    Shape,
+    SharedValueNode,
+    Tree,
+    as_leaf,
+    form_of,
+    from_node,
+)
+from ...._leaves.nodes import REPEATED
+from ...._leaves.partition import Partition
+from ...._leaves.rows import unnest
+from ...._record import R, Record, new, to_names, traits_of
+from ...._schema import Schema, nested_schema, spec_of
+from ...._values import ValueType
+from ...._values.codec import Unstorable, encode
+from ...damage import Damage, blaming, parse_shape
 from ...paths import FilePath
-from ...recordfile.safetensors import Damage, parse_shape
-from . import layout
-from .files import Files
-from .tensors import read_tensor
+from ...tree import adopted, check_depth
+from .files import (
+    CONTENT,
+    DATA,
+    DTYPES,
+    META,
+    NODE_KEYS,
+    OVERWRITTEN_KEYS,
+    PICKLED_FIELDS,
+    PICKLED_ROWS,
+    PICKLED_TYPES,
+    SHAPES,
+    VERSION,
+    SaveFiles,
+)
 
-if TYPE_CHECKING:
-    from ...._api.collection import TensorCollection
-
+_MAX_COMPONENTS = 1 << 28  # a sparse file can claim any number at no cost
 _TYPE = re.compile(r"<class '(.+)'>")
 _OWN_CLASS = re.compile(r"tensordict(?:\.\w+)*[.:](\w+)(?:\[.*\])?")
 _CONTAINERS = {cls.__name__: cls for cls in (dict, OrderedDict, list, tuple)}
 
 
-def is_tensordict_dir(path: FilePath) -> bool:
-    """Whether a path is a tensordict save. One with a damaged meta.json counts: `read` explains."""
-    if not os.path.lexists(Path(path, layout.META)):
-        return False
-    try:
-        return "_type" in Files(Path(path)).json(Path(path, layout.META))
-    except (FileFormatError, OSError):
-        return True
-
-
 def read(
     path: FilePath, *, allow_pickle: bool = False, mmap: bool = False, writable: bool = False
-) -> TensorCollection:
+) -> Record:
     """A tensordict save as a plain record, or a lazy stack of them.
 
     Args:
@@ -53,76 +72,78 @@ def read(
     root = Path(path)
     if not root.exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
-    files = Files(root, allow_pickle=allow_pickle, mmap=mmap, writable=writable)
-    return _Nodes(files).record(root, (), 0)  # type: ignore[no-any-return]
+    files = SaveFiles(root, allow_pickle=allow_pickle, mmap=mmap, writable=writable)
+    return _DirectoryReader(files).read_record(root, (), 0)  # type: ignore[no-any-return]
 
 
-class _Nodes:
+class _DirectoryReader:
     """One reading of a tree of directories. `parent` is the batch size that a node starts with."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: SaveFiles) -> None:
         self._files = files
 
-    def record(self, directory: Path, parent: Shape, depth: int) -> Any:
-        node = self._node(directory, parent, depth)
+    def read_record(self, directory: Path, parent: Shape, depth: int) -> Any:
+        node = self._read_entry(directory, parent, depth)
         if not isinstance(node, Record):
             raise FileFormatError(f"{directory}: it holds Python values, and not a record")
         return node
 
-    def _node(self, directory: Path, parent: Shape, depth: int) -> Entry:
+    def _read_entry(self, directory: Path, parent: Shape, depth: int) -> Entry:
         self._files.enter(directory)
-        meta = self._files.json(directory / layout.META)
-        with blaming(directory / layout.META):
-            if depth >= MAX_DEPTH:
-                raise Damage(f"its records nest more than {MAX_DEPTH} levels deep")
+        meta = self._files.json(directory / META)
+        with blaming(directory / META):
+            check_depth(depth)
             try:
-                return self._by_kind(_kind(meta), directory, meta, parent, depth + 1)
+                return self._read_kind(_kind(meta), directory, meta, parent, depth + 1)
             except ValidationError as error:
                 raise Damage(str(error.errors[0])) from None
 
-    def _by_kind(
+    def _read_kind(
         self, kind: str, directory: Path, meta: dict[str, Any], parent: Shape, depth: int
     ) -> Entry:
         if kind in ("NonTensorData", "MetaData"):
-            fields = meta if "data" in meta else self._pickled_fields(directory)
+            fields = meta if "data" in meta else self._read_pickled_fields(directory)
             if "data" not in fields:
                 raise Damage("it has no value")
-            return (MetaData if kind == "MetaData" else Repeated)(fields["data"])
+            node = SharedValueNode(fields["data"])
+            return from_node(node if kind == "MetaData" else node._replace(kind=REPEATED))
         if kind == "NonTensorStack":
-            return self._rows(directory, meta, parent)
+            return self._read_rows(directory, meta, parent)
         if kind == "LazyStackedTensorDict":
-            return self._stack(directory, meta, parent, depth)
+            return self._read_stack(directory, meta, parent, depth)
         if kind == "_SubTensorDict":
             raise Damage("it is a view of another tensordict; save its to_tensordict() instead")
-        if kind != "TensorDict" and os.path.lexists(directory / layout.CONTENT):
-            return self._tensorclass(directory, meta, parent, depth)
+        if kind != "TensorDict" and os.path.lexists(directory / CONTENT):
+            return self._read_tensorclass(directory, meta, parent, depth)
         if kind != "TensorDict" and "shape" not in meta:
-            raise Damage(f"the directory {layout.CONTENT} of {brief(meta['_type'])} is missing")
-        return self._dict(directory, meta, parent, depth)
+            raise Damage(f"the directory {CONTENT} of {brief(meta['_type'])} is missing")
+        return self._read_dict(directory, meta, parent, depth)
 
-    def _dict(self, directory: Path, meta: dict[str, Any], parent: Shape, depth: int) -> Entry:
+    def _read_dict(self, directory: Path, meta: dict[str, Any], parent: Shape, depth: int) -> Entry:
         batch = parse_shape(meta.get("shape"), "the batch size")
         _check_start(batch, parent)
         _check_nothing_lost(directory, meta)
         entries = {}
         for key, member in meta.items():
             if isinstance(member, dict) and "type" in member:
-                entries[key] = self._node(self._files.find(directory, key), batch, depth)
+                entries[key] = self._read_entry(self._files.find(directory, key), batch, depth)
             elif isinstance(member, dict):
-                entries[key] = read_tensor(self._files, directory, key, member, batch)
-            elif key not in layout.NODE_KEYS and _has_data(self._files, directory, key):
+                entries[key] = from_node(_read_tensor(self._files, directory, key, member, batch))
+            elif key not in NODE_KEYS and _has_data(self._files, directory, key):
                 raise Damage(f"the entry of {brief(key)} is {brief(member)}")
         names = None if "_names" in entries else meta.get("_names")
         if not isinstance(names, (list, type(None))):
             raise Damage(f"its names are {brief(names)}")
         return new(Record._classes.plain, entries, batch, traits_of(to_names(names, batch), None))
 
-    def _stack(self, directory: Path, meta: dict[str, Any], parent: Shape, depth: int) -> Entry:
+    def _read_stack(
+        self, directory: Path, meta: dict[str, Any], parent: Shape, depth: int
+    ) -> Entry:
         dim, name = meta.get("stack_dim"), meta.get("stack_dim_name")
         if type(dim) is not int or dim < 0:
             raise Damage(f"its stack_dim is {brief(dim)}")
         inner = parent[:dim] + parent[dim + 1 :]
-        members = [self.record(path, inner, depth) for path in _members(directory)]
+        members = [self.read_record(path, inner, depth) for path in _members(directory)]
         own = members[0]._all_names()
         if dim > len(own):
             raise Damage(f"its stack_dim is {dim}, and its members have {len(own)} dimensions")
@@ -131,38 +152,39 @@ class _Nodes:
         _check_start(stack._batch, parent)
         return stack
 
-    def _tensorclass(
+    def _read_tensorclass(
         self, directory: Path, meta: dict[str, Any], parent: Shape, depth: int
     ) -> Entry:
-        record = self.record(directory / layout.CONTENT, parent, depth)
-        fields = {key: value for key, value in meta.items() if key not in layout.NODE_KEYS[2:]}
-        if os.path.lexists(directory / layout.PICKLED_FIELDS):
-            fields |= self._pickled_fields(directory)
+        record = self.read_record(directory / CONTENT, parent, depth)
+        fields = {key: value for key, value in meta.items() if key not in NODE_KEYS[2:]}
+        if os.path.lexists(directory / PICKLED_FIELDS):
+            fields |= self._read_pickled_fields(directory)
         _add(record, {key: value for key, value in fields.items() if value is not None})
         return record
 
-    def _rows(self, directory: Path, meta: dict[str, Any], parent: Shape) -> Entry:
+    def _read_rows(self, directory: Path, meta: dict[str, Any], parent: Shape) -> Entry:
         data = meta.get("data")
-        if data == layout.PICKLED_ROWS:
-            path = directory / layout.PICKLED_ROWS
+        if data == PICKLED_ROWS:
+            path = directory / PICKLED_ROWS
             data = self._files.unpickled(path, self._files.content(path))
         if not isinstance(data, list):
             raise Damage(f"its rows are {brief(data)}")
-        return Rows._nested(data, parent or (len(data),))
+        batch = parent or (len(data),)
+        return from_node(ObjectsNode(unnest(data, batch), batch))
 
-    def _pickled_fields(self, directory: Path) -> dict[str, Any]:
-        path = directory / layout.PICKLED_FIELDS
+    def _read_pickled_fields(self, directory: Path) -> dict[str, Any]:
+        path = directory / PICKLED_FIELDS
         content = self._files.content(path)
-        fields = self._listed_types(directory, content) or self._files.unpickled(path, content)
+        fields = self._read_listed_types(directory, content) or self._files.unpickled(path, content)
         if not isinstance(fields, dict) or not all(isinstance(key, str) for key in fields):
             raise FileFormatError(f"{path}: it holds {brief(fields)}, and not fields by name")
         return fields
 
-    def _listed_types(self, directory: Path, pickled: bytes) -> dict[str, Any] | None:
+    def _read_listed_types(self, directory: Path, pickled: bytes) -> dict[str, Any] | None:
         """What `from_pytree` pickles is also written by name, and so needs no unpickling."""
-        if not os.path.lexists(directory / layout.PICKLED_TYPES):
+        if not os.path.lexists(directory / PICKLED_TYPES):
             return None
-        listed = self._files.json(directory / layout.PICKLED_TYPES)
+        listed = self._files.json(directory / PICKLED_TYPES)
         types, digest = listed.get("types"), hashlib.sha256(pickled).hexdigest()
         if not isinstance(types, dict) or listed.get("pickle_sha256") != digest:
             return None
@@ -173,9 +195,9 @@ class _Nodes:
 def _kind(meta: dict[str, Any]) -> str:
     """The name of the node's class, if it is one of tensordict's own."""
     version, stated = meta.get("_format_version", 0), meta.get("_type")
-    if not isinstance(version, dict) and version not in range(layout.VERSION + 1):
+    if not isinstance(version, dict) and version not in range(VERSION + 1):
         raise Damage(
-            f"its format version is {brief(version)}, and this typedtd reads up to {layout.VERSION}"
+            f"its format version is {brief(version)}, and this typedtd reads up to {VERSION}"
         )
     if not isinstance(stated, str) or not (named := _TYPE.fullmatch(stated)):
         raise Damage(f"it is not tensordict's: its _type is {brief(stated)}")
@@ -190,13 +212,13 @@ def _check_start(batch: Shape, parent: Shape) -> None:
         )
 
 
-def _has_data(files: Files, directory: Path, key: str) -> bool:
-    return any(os.path.lexists(files.find(directory, key, suffix)) for suffix in ("", layout.DATA))
+def _has_data(files: SaveFiles, directory: Path, key: str) -> bool:
+    return any(os.path.lexists(files.find(directory, key, suffix)) for suffix in ("", DATA))
 
 
 def _check_nothing_lost(directory: Path, meta: dict[str, Any]) -> None:
-    for key in layout.OVERWRITTEN_KEYS:
-        for name in (key, key + layout.DATA):
+    for key in OVERWRITTEN_KEYS:
+        for name in (key, key + DATA):
             if os.path.lexists(directory / name) and not isinstance(meta.get(key), dict):
                 raise Damage(
                     f"it does not list {name}, as tensordict loses an entry with the key {key!r}; "
@@ -220,4 +242,114 @@ def _add(record: Any, fields: dict[str, Any]) -> None:
     for key, value in () if record._members else fields.items():
         if key in record._data:
             raise Damage(f"it has two values for {brief(key)}")
-        record._data[key] = Repeated(value)
+        record._data[key] = from_node(SharedValueNode(value, kind=REPEATED))
+
+
+def as_class(cls: type[R], record: Record, source: str) -> R:
+    """A plain record from a tensordict directory as a checked one. No tensor is copied.
+
+    The class supplies what that format lacks: the types of values that JSON has flattened, and the
+    ragged axis of rows that happen to be equally long.
+    """
+    if cls._schema is None:
+        return record  # type: ignore[return-value]
+    if record._members:
+        members = [as_class(cls, member, source) for member in record._members]
+        return record._around(members)  # type: ignore[attr-defined, no-any-return]
+    return adopted(cls, _declared_tree(record, cls._schema, source), record._batch, source)
+
+
+def _declared_tree(record: Record, schema: Schema, source: str) -> Tree:
+    entries = {
+        key: _declared(entry, spec_of(schema, key), source) for key, entry in record._data.items()
+    }
+    return Tree(entries, record._batch, record._names)
+
+
+def _declared(entry: Entry, spec: Any, source: str) -> Entry:
+    if spec is None or isinstance(entry, Tensor):
+        return entry
+    if isinstance(entry, Record):
+        schema = nested_schema(spec)
+        if schema is not None and entry._members:
+            return as_class(spec.cls, entry, source)
+        return entry if schema is None else _declared_tree(entry, schema, source)
+    node, form = as_leaf(entry)._to_node(), form_of(spec.kind)
+    if isinstance(node, RaggedNode):
+        return (
+            from_node(_turned(node, spec.axis(node.values.ndim))) if form is RaggedNode else entry
+        )
+    if form not in (ObjectsNode, SharedValueNode):
+        return None if isinstance(node, SharedValueNode) and node.value is None else entry
+    if isinstance(node, ObjectsNode):
+        node = node._replace(values=[_typed(item, spec.type) for item in node.values])
+    elif isinstance(node, SharedValueNode):
+        node = node._replace(value=_typed(node.value, spec.type))
+    return from_node(node)
+
+
+def _typed(value: Any, declared: ValueType) -> Any:
+    try:
+        return value if declared.accepts(value) else declared.restore(encode(value))
+    except Unstorable:
+        return value
+
+
+def _turned(node: RaggedNode, axis: int) -> RaggedNode:
+    """Rows that are equally long, and so do not show their ragged axis, with that at `axis`."""
+    lengths = node.partition.lengths()
+    if node.axis == axis or not 0 <= axis < node.values.ndim or len(lengths.unique()) != 1:
+        return node
+    rows = [row.movedim(axis, 0) for row in node.rows()]
+    return RaggedNode(torch.cat(rows), Partition.of(torch.full_like(lengths, len(rows[0]))), axis)
+
+
+def _read_tensor(
+    files: SaveFiles, directory: Path, key: str, member: dict[str, Any], batch: Shape
+) -> Node:
+    """A dense tensor, or a strided nested one as a ragged field."""
+    name, nested = member.get("dtype"), member.get("is_nested", False)
+    if not isinstance(name, str) or name not in DTYPES:
+        raise Damage(f"{brief(key)} has the unsupported dtype {brief(name)}")
+    shape = parse_shape(member.get("shape"), f"the shape of {brief(key)}")
+    if not isinstance(nested, bool):
+        raise Damage(f"is_nested of {brief(key)} is {brief(nested)}")
+    if nested and (len(shape) != 2 or 0 in shape or shape[0] * shape[1] > _MAX_COMPONENTS):
+        raise Damage(f"the nested tensor {brief(key)} has the count and rank {list(shape)}")
+    if (shape[:1] if nested else shape)[: len(batch)] != batch:
+        raise Damage(
+            f"the shape {list(shape)} of {brief(key)} does not start with "
+            f"the batch size {list(batch)}"
+        )
+    if nested:
+        return _read_ragged(files, directory, key, DTYPES[name], shape)
+    return DenseNode(files.tensor(directory, key, DATA, DTYPES[name], shape))
+
+
+def _read_ragged(
+    files: SaveFiles, directory: Path, key: str, dtype: torch.dtype, shape: Shape
+) -> RaggedNode:
+    shapes = files.tensor(directory, key, SHAPES, torch.int64, shape)
+    with blaming(files.find(directory, key, SHAPES)):
+        largest = parse_shape([len(shapes), *shapes.amax(0).tolist()], "its largest shape")[1:]
+        if shapes.min() < 0:
+            raise Damage("it holds a negative size")
+        axis, *others = (shapes != shapes[0]).any(0).nonzero().flatten().tolist() or [0]
+        if others:
+            raise Damage(
+                f"the rows of {brief(key)} differ in the dimensions {[axis, *others]}, "
+                "and a ragged field has one such dimension"
+            )
+    partition = Partition.of(shapes[:, axis])
+    rest = largest[:axis] + largest[axis + 1 :]
+    values = files.tensor(directory, key, DATA, dtype, (int(partition.offsets[-1]), *rest))
+    if axis == 0 or not values.numel():
+        return RaggedNode(values, partition, axis)
+    if files.writable:
+        raise Damage(
+            f"{brief(key)} is ragged after its first dimension, so it has to be copied, "
+            "and writes would not reach its file; load it without writing"
+        )
+    parts = values.view(-1).split_with_sizes(shapes.prod(1).tolist())
+    rows = [part.view(sizes) for part, sizes in zip(parts, shapes.tolist(), strict=True)]
+    return RaggedNode(torch.cat([row.movedim(axis, 0) for row in rows]), partition, axis)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import math
 from typing import Any
 
@@ -12,17 +11,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._base.keys import Path
-from ..._leaves import Shape, Tree
-from ..._schema import Schema
-from ..damage import Damage
+from ...._base.keys import Path
+from ...._leaves import Shape, Tree
+from ...._schema import Schema
+from ...._values import json
+from ...damage import Damage
+from ...raw import read_at
+from .header import leaves_in, roles, with_batch
 from .reader import RecordFile
-from .safetensors import Stored, read_at
-from .trees import leaves_in, roles, with_batch
+from .safetensors import StoredTensor
 from .unpacker import Unpacker
 
 
-class Form:
+class RowForm:
     """What record files share if they differ only in their rows."""
 
     def __init__(self, file: RecordFile) -> None:
@@ -52,25 +53,27 @@ class Form:
 class Picked:
     """Rows of files of one form, in the order in which they were added."""
 
-    def __init__(self, form: Form, path: str) -> None:
+    def __init__(self, form: RowForm, path: str) -> None:
         self.form, self.path = form, path
         self._data = {name: bytearray() for name in form.roles}
         self._lengths: dict[str, list[NDArray[np.int64]]] = {name: [] for name in form.divided}
         self._made: dict[int, Tensor] = {}
         self._has_shared = False
         self.batch: Shape = (0, *form.batch)
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, StoredTensor] = {}
         self.owners: dict[str, Path] = {}
         self.shared_bytes: dict[str, int] = {}
 
-    def add(self, file: io.RawIOBase, tensors: dict[str, Stored], rows: NDArray[np.int64]) -> None:
+    def add(
+        self, file: io.RawIOBase, tensors: dict[str, StoredTensor], rows: NDArray[np.int64]
+    ) -> None:
         """Read some rows of a file. Those that are consecutive take one read for each tensor."""
         runs = _runs(rows)
         for name, role in self.form.roles.items():
             if role == "tensor":
                 self._read(file, name, tensors[name], runs)
             elif role == "offsets":
-                spans = [self._span(file, name, tensors[name], *run) for run in runs]
+                spans = [self._read_span(file, name, tensors[name], *run) for run in runs]
                 for values in self.form.divided[name]:
                     self._read(file, values, tensors[values], spans)
             elif role == "shared" and not self._has_shared:
@@ -79,7 +82,7 @@ class Picked:
         self.batch = (self.batch[0] + len(rows), *self.form.batch)
 
     def _read(
-        self, file: io.RawIOBase, name: str, stored: Stored, runs: list[tuple[int, int]]
+        self, file: io.RawIOBase, name: str, stored: StoredTensor, runs: list[tuple[int, int]]
     ) -> None:
         size, data = self.form.sizes[name], self._data[name]
         for start, stop in runs:
@@ -87,8 +90,8 @@ class Picked:
                 raise Damage(f"the offsets of {name} are out of order, or do not fit its values")
             data += read_at(file, stored.start + start * size, (stop - start) * size)
 
-    def _span(
-        self, file: io.RawIOBase, name: str, stored: Stored, start: int, stop: int
+    def _read_span(
+        self, file: io.RawIOBase, name: str, stored: StoredTensor, start: int, stop: int
     ) -> tuple[int, int]:
         """Read the lengths of some rows' values, and give where those lie."""
         [each] = self.form.parts[name][1]
@@ -119,9 +122,12 @@ class Picked:
 
     def _keep(self, name: str, tensor: Tensor) -> None:
         at = len(self._made)
-        self._made[at], self.tensors[name] = tensor, Stored(tensor.dtype, (*tensor.shape,), at, at)
+        self._made[at], self.tensors[name] = (
+            tensor,
+            StoredTensor(tensor.dtype, (*tensor.shape,), at, at),
+        )
 
-    def tensor(self, stored: Stored, shape: Shape, first: int) -> Tensor:
+    def tensor(self, stored: StoredTensor, shape: Shape, first: int) -> Tensor:
         """A whole tensor, which is all that is asked for without a window."""
         return self._made[stored.start]
 

@@ -15,21 +15,23 @@ from typing import Any, Generic, TypeVar
 import torch
 from typing_extensions import Self
 
-from ..._base.errors import Fault, FileFormatError, ValidationError, mismatch, plural
-from ..._leaves import Rows
-from ..._record import Record, cat
-from ..._schema import ValidationOptions
-from ..._storage.buffers import zeroed
-from ..._storage.packed import checked_layout, is_plain, pack
-from ..atomic import locked, sync_directory
-from ..doubts import check_trusted
-from ..ending import at_exit
-from ..paths import FilePath, local
+from ...._base.errors import Fault, FileFormatError, ValidationError, mismatch, plural
+from ...._leaves import (
+    ObjectsNode,
+)
+from ...._record import Record, cat
+from ...._schema import ValidationOptions
+from ...._storage.buffers import zeroed
+from ...._storage.packed import checked_layout, is_plain, pack
+from ...atomic import locked, sync_directory
+from ...doubts import check_trusted
+from ...ending import at_exit
+from ...paths import FilePath, local
+from ...tree import RecordNode
 from ..recordfile.reader import RecordFile
 from ..recordfile.writer import Packer
-from ..tree import RecordNode
 from .manifest import MANIFEST, SHARD_NAME, Shard, read_manifest, write_manifest
-from .reading import own_values
+from .reading import nodes_in, own_values
 from .shards import without_rows
 
 _Record = TypeVar("_Record")
@@ -100,7 +102,7 @@ class Writer(Generic[_Record]):
 
         If it raises, none of them has been added.
         """
-        with self._turn():
+        with self._taking_turn():
             self._append(rows)
 
     def _append(self, rows: _Record) -> None:
@@ -142,7 +144,7 @@ class Writer(Generic[_Record]):
                 self._flush()
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _taking_turn(self) -> Iterator[None]:
         """One call at a time. A fork never waits, as the thread that had the turn is not in it."""
         if os.getpid() != self._owner:  # both would give their shards the same names
             raise ValueError("this writer is another process's; make one in each process")
@@ -198,7 +200,7 @@ class Writer(Generic[_Record]):
 
     def commit(self) -> None:
         """Make the rows so far durable, and visible to readers."""
-        with self._turn():
+        with self._taking_turn():
             self._check_open()
             self._commit()
 
@@ -222,14 +224,14 @@ class Writer(Generic[_Record]):
     def close(self) -> None:
         """Commit, and end the writer. If the commit fails, it stays open for another try."""
         if self._is_ours():
-            with self._turn():
+            with self._taking_turn():
                 self._commit()
                 self._end()
 
     def abort(self) -> None:
         """End the writer, and drop what has not been committed."""
         if self._is_ours():
-            with self._turn():
+            with self._taking_turn():
                 self._end()
 
     def _end(self, wait: bool = True) -> None:
@@ -255,7 +257,7 @@ class Writer(Generic[_Record]):
         """Nothing tells a forgotten writer from one that an exception has left half way."""
         if not (self._has_begun and self._is_ours()):
             return
-        with self._turn():
+        with self._taking_turn():
             rows = sum([*map(len, self._held), *[shard.rows for shard in self._written]])
             self._end(wait=False)  # a collection may have interrupted the holder of the lock
         if rows:
@@ -290,7 +292,7 @@ def _reworded(fault: Fault) -> Fault:
 
 def _size(record: Any) -> int:
     """About how many bytes a record's rows take."""
-    values = [v for _, entry in record._walk() if isinstance(entry, Rows) for v in entry._flat()]
+    values = [v for node in nodes_in(record) if isinstance(node, ObjectsNode) for v in node.values]
     text = sum(
         [len(value) if isinstance(value, (str, bytes)) else len(repr(value)) for value in values]
     )

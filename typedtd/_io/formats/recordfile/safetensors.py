@@ -6,38 +6,32 @@ import contextlib
 import errno
 import functools
 import io
-import json
 import math
 import os
 import stat
-import sys
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..._base.errors import FileFormatError, brief
-from ..._base.keys import MAX_DEPTH
-from ..._leaves import Shape
-from ..atomic import reserve
-from ..damage import LARGE, blaming, members
-from ..damage import Damage as Damage
-from ..damage import parse_json as parse_json
-from ..maps import mapped_tensor, private_storage
-from ..paths import FilePath as FilePath
-from ..paths import local
+from ...._base.errors import FileFormatError, brief
+from ...._leaves import Shape
+from ...._values import json
+from ...atomic import reserve
+from ...damage import LARGE, Damage, blaming, members, parse_shape
+from ...maps import mapped_tensor, private_storage
+from ...paths import FilePath, local
+from ...raw import blocks, check_room, fill, new_bytes, stamp_of
 from .header import RECORD_KEY
 
 MAX_HEADER = 100_000_000
 """Bytes. The safetensors package has the same limit."""
 
-_BLOCK = 1 << 24
+_LARGE_BLOCK = 1 << 20  # bytes that are worth a second thread
 _STEP = 1 << 20  # bytes that are read at a time, and summed while they are in the processor's cache
-_HUGE = 1 << 22
 _MANY = 1 << 16
 _NOTES = "__metadata__"
 _NOT_STRINGS = f"its header's {_NOTES} is not a map of strings"
@@ -108,7 +102,7 @@ def write(
         table[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
 
     def header(checksums: dict[str, int]) -> bytes:
-        text = json.dumps({_NOTES: metadata(checksums), **table}, separators=(",", ":"))
+        text = json.compact({_NOTES: metadata(checksums), **table})
         text += " " * (-(8 + len(text)) % 64)
         if len(text) > MAX_HEADER:
             raise ValueError(
@@ -134,7 +128,7 @@ def write(
 
 def _write_summing(file: BinaryIO, block: Any, checksum: int, helper: ThreadPoolExecutor) -> int:
     """Write a block, and carry a checksum over it; for a large one, both at once."""
-    if len(block) < _BLOCK // 16:
+    if len(block) < _LARGE_BLOCK:
         file.write(block)
         return zlib.crc32(block, checksum)
     try:
@@ -145,28 +139,7 @@ def _write_summing(file: BinaryIO, block: Any, checksum: int, helper: ThreadPool
     return summing()
 
 
-def blocks(tensor: Tensor) -> Iterator[memoryview]:
-    """A tensor's bytes in row order, never copying more than a block of them at a time."""
-    if tensor.nbytes > _BLOCK:
-        rows = _BLOCK * len(tensor) // tensor.nbytes
-        for part in tensor.split_with_sizes(_sizes(len(tensor), rows)) if rows else tensor.unbind():
-            yield from blocks(part)
-    elif tensor.nbytes:
-        tensor = tensor.resolve_conj().resolve_neg()
-        if not tensor.is_complex():  # some dtypes cannot even be copied, but integers can
-            tensor = tensor.view(_INTEGERS[tensor.itemsize])
-        flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
-        yield flat.view(torch.uint8).numpy().data
-
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _sizes(total: int, step: int) -> list[int]:
-    return [min(step, total - start) for start in range(0, total, step)]
-
-
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor in a file."""
 
     dtype: torch.dtype
@@ -174,60 +147,6 @@ class Stored(NamedTuple):
     start: int
     """In bytes from the start of the file."""
     stop: int
-
-
-def parse_shape(value: Any, what: str) -> Shape:
-    """A list of sizes that torch can make a tensor of."""
-    if not (
-        isinstance(value, list)
-        and len(value) <= MAX_DEPTH
-        and all(type(size) is int and size >= 0 for size in value)
-        and math.prod(size or 1 for size in value) < 2**59
-    ):
-        raise Damage(f"{what} is {brief(value)}, which is not a possible shape")
-    return tuple(value)
-
-
-def fill(file: io.RawIOBase, buffer: memoryview, start: int) -> None:
-    """Read a file's bytes from a position on, until a buffer is full."""
-    file.seek(start)
-    while (count := file.readinto(buffer)) != len(buffer):
-        if not count:
-            raise Damage("it was truncated while it was being read")
-        buffer = buffer[count:]
-
-
-def read_at(file: io.RawIOBase, start: int, nbytes: int) -> bytes | bytearray:
-    """Some of a file's bytes, in one call to the system if that can be."""
-    if sys.platform != "win32" and len(data := os.pread(file.fileno(), nbytes, start)) == nbytes:
-        return data
-    fill(file, memoryview(buffer := bytearray(nbytes)), start)
-    return buffer
-
-
-def new_bytes(nbytes: int) -> Tensor:
-    """Room for bytes. NumPy asks for huge pages, which halves the time to fill a large one."""
-    if nbytes >= _HUGE:
-        return torch.from_numpy(np.empty(nbytes, np.uint8))
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-
-
-def check_room(path: FilePath, nbytes: int) -> None:
-    """Refuse to read what cannot fit in memory, where the system would kill the process."""
-    try:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):  # not every system tells
-        return
-    if 0 < memory < nbytes:
-        raise MemoryError(
-            f"{path}: it has {nbytes:,} bytes, and this machine has {memory:,} of memory. "
-            "Pass mmap=True to map a file, or read a dataset with open()"
-        )
-
-
-def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """What any write to a file changes."""
-    return status.st_size, status.st_mtime_ns
 
 
 class TensorFile:
@@ -272,9 +191,9 @@ class TensorFile:
         """Name this file in the damage that the block finds."""
         return blaming(self.path)
 
-    def read_header(self) -> tuple[dict[str, str], dict[str, Stored], int]:
+    def read_header(self) -> tuple[dict[str, str], dict[str, StoredTensor], int]:
         """The metadata, the tensors, and where their data starts."""
-        length = self._header_length()
+        length = self._read_header_length()
         metadata: Any = {}
         tensors, room, empty = {}, self.size - 8 - length, 0
         for name, entry in members(self._file.read(length), "its header", _NOTES, _vet_note):
@@ -296,7 +215,7 @@ class TensorFile:
             _vet_note(at, note)
         return metadata, tensors, 8 + length
 
-    def _header_length(self) -> int:
+    def _read_header_length(self) -> int:
         self._file.seek(0)
         head = self._file.read(9)
         length = int.from_bytes(head[:8], "little")
@@ -344,7 +263,7 @@ class TensorFile:
         """Have the next reads copy this many bytes at most. Past that, they map the file."""
         self._allowance, self._map = nbytes, None
 
-    def read(self, stored: Stored, shape: Shape, first: int = 0) -> Tensor:
+    def read(self, stored: StoredTensor, shape: Shape, first: int = 0) -> Tensor:
         """A tensor of `shape` from the elements from `first` on. Unless shared, it is private."""
         dtype = stored.dtype
         start, nbytes = stored.start + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
@@ -399,7 +318,7 @@ def _vet_note(at: int, note: Any) -> None:
         raise Damage(f"its header's {_NOTES} has more than {_MANY:,} members")
 
 
-def _stored(name: str, entry: Any, base: int) -> Stored:
+def _stored(name: str, entry: Any, base: int) -> StoredTensor:
     if not isinstance(entry, dict) or not {"dtype", "shape", "data_offsets"} <= entry.keys():
         raise Damage(f"the entry of {brief(name)} lacks a dtype, a shape or data_offsets")
     dtype = _DTYPES.get(entry["dtype"]) if isinstance(entry["dtype"], str) else None
@@ -416,4 +335,4 @@ def _stored(name: str, entry: Any, base: int) -> Stored:
             f"{brief(name)} has {brief(span[1] - span[0])} bytes, and its dtype {entry['dtype']} "
             f"and shape {list(shape)} need {needed}"
         )
-    return Stored(dtype, shape, base + span[0], base + span[1])
+    return StoredTensor(dtype, shape, base + span[0], base + span[1])

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+import math
+import pathlib
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._base.dtypes import dtype_name
-from ..._base.keys import Path
-from ..._leaves import (
-    Branch,
-    DenseNode,
-    Node,
-    ObjectsNode,
-    RaggedNode,
-    SharedTensorNode,
-)
-from ..._leaves.layout import RowLayout
-from ..._leaves.rows import map_rows
-from ..._schema import Schema, describe_schema
-from ..._values import json
-from ..atomic import replacing
-from ..tree import RecordNode, check_storable, to_tagged_json
+from ...._base.dtypes import dtype_name
+from ...._base.errors import mismatch
+from ...._base.keys import Path
+from ...._leaves import Branch, DenseNode, Node, ObjectsNode, RaggedNode, Shape, SharedTensorNode
+from ...._leaves.layout import RowLayout
+from ...._leaves.rows import map_rows
+from ...._schema import Schema, describe_schema
+from ...._values import json
+from ...atomic import replacing
+from ...paths import FilePath, local
+from ...raw import blocks
+from ...tree import RecordNode, check_storable, to_tagged_json
 from . import safetensors
 from .checksums import checksum_of, checksums_text, open_mark
-from .header import CHECKSUMS_KEY, PACKED, RECORD_KEY, VERSION, VERSION_KEY
+from .header import CHECKSUMS_KEY, PACKED, RECORD_KEY, VERSION, VERSION_KEY, roles, with_batch
 from .seal import check_not_open, seals_on
 
 
 def write_record(
     record: Branch,
-    path: safetensors.FilePath,
+    path: FilePath,
     rows: tuple[RowLayout, Tensor] | None = None,
     blank: bool = False,
 ) -> None:
@@ -43,13 +45,13 @@ def write_record(
     """
     packer = Packer(rows)
     tree = packer.pack(RecordNode(record))
-    write_packed(
+    _write_packed(
         path, record._schema, tree, packer.tensors, None, packer.payloads if blank else None
     )
 
 
-def write_packed(
-    path: safetensors.FilePath,
+def _write_packed(
+    path: FilePath,
     schema: Schema | None,
     tree: Any,
     tensors: dict[str, Tensor],
@@ -57,7 +59,7 @@ def write_packed(
     blank: set[str] | None = None,
 ) -> None:
     """Write what a `Packer` made. See `safetensors.write` for `data` and `blank`."""
-    document = _compact(
+    document = json.compact(
         {
             "schema": schema and describe_schema(schema).to_dict(),
             "tree": tree,
@@ -83,10 +85,6 @@ def write_packed(
         safetensors.write(file, tensors, metadata, data, blank or ())
     for seal in outdated:  # only their later writes are lost
         seal.note_versions()
-
-
-def _compact(data: Any) -> str:
-    return json.compact(data)
 
 
 class Packer:
@@ -159,3 +157,82 @@ class Packer:
     def _add_payload(self, tensor: Tensor, path: Path) -> str:
         self.payloads.add(name := self._add(tensor, path))
         return name
+
+
+def write_parts(parts: Iterable[Branch], batch: Shape | None, path: FilePath) -> None:
+    """Save one or more parts that come in order, and make up `batch` if that is known.
+
+    The header comes first and a tensor's bytes are contiguous, so they wait in a temporary file.
+    """
+    remaining = iter(parts)
+    head = list(itertools.islice(remaining, 2))
+    if len(head) == 1:
+        write_record(head[0], path)
+        return
+    folder = pathlib.Path(local(path)).absolute().parent
+    folder.mkdir(parents=True, exist_ok=True)
+    schema, rank = head[0]._schema, len(head[0]._batch)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        spool = _Spool(file, rank)
+        for part in itertools.chain(head, remaining):
+            spool.add(part)
+        batch = (spool.rows,) if batch is None else batch
+        _write_packed(
+            path, schema, with_batch(spool.tree, batch, rank), spool.outlines(batch), spool.blocks
+        )
+
+
+class _Spool:
+    """The tensors of consecutive parts, in a file."""
+
+    def __init__(self, file: IO[bytes], rank: int) -> None:
+        self._file, self._rank = file, rank
+        self.tree: Any = None
+        self.rows = 0
+        self._forms: dict[str, tuple[str, torch.dtype, Shape]] = {}
+        self._lengths: dict[str, int] = defaultdict(int)
+        self._ends: dict[str, int] = defaultdict(int)
+        self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
+
+    def add(self, part: Branch) -> None:
+        packer, is_first = Packer(), self.tree is None
+        tree = packer.pack(RecordNode(part))
+        role_of = roles(tree)
+        cuts = {"tensor": self._rank, "shared": 0}
+        forms = {
+            n: (role_of[n], t.dtype, tuple(t.shape[cuts.get(role_of[n], 1) :]))
+            for n, t in packer.tensors.items()
+        }
+        if is_first:
+            self.tree, self._forms = tree, forms
+        elif (forms, with_batch(tree, (), self._rank)) != (
+            self._forms,
+            with_batch(self.tree, (), self._rank),
+        ):
+            raise mismatch(
+                "the same fields, shapes and metadata throughout", f"others from row {self.rows} on"
+            )
+        self.rows += math.prod(part._batch)
+        for name, tensor in packer.tensors.items():
+            if role_of[name] == "offsets":
+                tensor = (tensor if is_first else tensor[1:]) + self._ends[name]
+                self._ends[name] = int(tensor[-1]) if len(tensor) else self._ends[name]
+            if is_first or role_of[name] != "shared":
+                self._lengths[name] += tensor.shape[0] if tensor.ndim else 0
+                for block in blocks(tensor.detach()):
+                    self._spans[name].append((self._file.tell(), self._file.write(block)))
+
+    def outlines(self, batch: Shape) -> dict[str, Tensor]:
+        """Each whole tensor, without its values."""
+        heads = {"tensor": batch, "shared": ()}
+        return {
+            name: torch.empty(
+                (*heads.get(role, (self._lengths[name],)), *rest), dtype=dtype, device="meta"
+            )
+            for name, (role, dtype, rest) in self._forms.items()
+        }
+
+    def blocks(self, name: str) -> Iterator[bytes]:
+        for start, size in self._spans[name]:
+            self._file.seek(start)
+            yield self._file.read(size)

@@ -1,12 +1,21 @@
-"""The tree in a record file's header, as the rows of several files are joined."""
+"""What a record file adds to a safetensors header, and how that of several parts adds up."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
-from ..._leaves import DenseNode, ObjectsNode, RaggedNode, Shape, SharedTensorNode, form_of
-from .header import PACKED
+from ...._leaves import DenseNode, ObjectsNode, RaggedNode, Shape, SharedTensorNode, form_of
+
+VERSION: Final = 1
+
+VERSION_KEY: Final = "typedtd.version"
+RECORD_KEY: Final = "typedtd.record"
+CHECKSUMS_KEY: Final = "typedtd.checksums"
+
+PACKED: Final = "packed"
+"""The kind of a dense field that lies in packed rows."""
+
 
 _ROLES: dict[Any, dict[str, str]] = {
     DenseNode: {"tensor": "tensor"},

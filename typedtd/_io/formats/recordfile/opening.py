@@ -1,4 +1,4 @@
-"""The ways from a record file to a record: read, mapped, or shared with the file."""
+"""The ways from an open record file to a record, and the records that share a file's bytes."""
 
 from __future__ import annotations
 
@@ -9,18 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.errors import Fault, FileFormatError, ValidationError
-from ..._base.torch import has_storage
-from ..._leaves import Tree, as_leaf
-from ..._record import R, Record, batch_of
-from ..._storage.buffers import Place
-from ..._storage.packed import repacked
-from ..doubts import distrust, doubt
-from ..maps import BareMap, identity_of, map_of
-from ..paths import FilePath
-from ..tree import RecordNode, adopted
+from ...._base.errors import FileFormatError, ValidationError
+from ...._leaves import Tree
+from ...._record import R, Record, batch_of
+from ...._storage.buffers import Place
+from ...._storage.packed import repacked
+from ...doubts import distrust
+from ...maps import check_mapped, identity_of, map_under
+from ...paths import FilePath
+from ...tree import RecordNode, adopted
 from .reader import RecordFile
-from .safetensors import stamp_of
 from .seal import Map, NotClosed, seals_on
 from .writer import Packer
 
@@ -46,35 +44,6 @@ def prepare(file: RecordFile, *, verify: bool, mmap: bool) -> None:
         file.verify(keep=not mmap)
     elif not mmap:
         file.keep()
-
-
-def read_file(cls: Any, path: FilePath, *, verify: bool = True, mmap: bool = False) -> Any:
-    """A record whose writes never reach the file."""
-    with RecordFile(path, outlined=False) as file:
-        prepare(file, verify=verify, mmap=mmap)
-        record = whole(cls, file)
-        if mmap and file.has_checksums:
-            doubt(record._tensors(), _Origin(file, is_verified=verify))
-    return record
-
-
-class _Origin:
-    """Tells whether a mapped file still holds what its checksums said when it was loaded."""
-
-    def __init__(self, file: RecordFile, *, is_verified: bool) -> None:
-        self._path, self._is_verified = os.path.abspath(file.path), is_verified  # noqa: PTH100
-        self._identity, self._stamp = file.identity, stamp_of(file.status)
-
-    def __call__(self) -> None:
-        if identity_of(self._path) != self._identity:
-            if not self._is_verified:
-                raise FileFormatError(f"{self._path}: it has gone, and was never verified")
-        elif stamp_of(os.stat(self._path)) != self._stamp:  # noqa: PTH116
-            raise FileFormatError(f"{self._path}: it has been changed since it was mapped")
-        elif not self._is_verified:
-            with RecordFile(self._path) as file:
-                file.verify()
-            self._is_verified = True
 
 
 def read_anyway(read: Callable[[bool], R]) -> R:
@@ -122,33 +91,11 @@ def _shared(cls: Any, path: FilePath) -> tuple[Any, Map, bool]:
     return record, mapped, file.takes_checksums
 
 
-def check_mapped(record: Record, path: FilePath) -> None:
-    """A default or a migration has made tensors whose writes would be lost."""
-    for member in record._members:
-        check_mapped(member, path)
-    entries = [] if record._members else list(record._data.items())
-    for child in [entry for _, entry in entries if isinstance(entry, Record)]:
-        check_mapped(child, path)
-    payloads = [((key,), as_leaf(entry)._payload()) for key, entry in entries]
-    hint = "The file is of an earlier version of the class; run `typedtd migrate`"
-    faults = [
-        Fault(key, "a tensor in the file", "one that was made on loading", hint)
-        for key, tensor in payloads
-        if tensor is not None and tensor.numel() and _map_under(tensor) is None
-    ]
-    if faults:
-        raise ValidationError(faults, os.fspath(path))
-
-
-def _map_under(tensor: Tensor) -> BareMap | None:
-    return map_of(tensor.untyped_storage()) if has_storage(tensor) else None
-
-
 def saved_in_place(record: Record, path: FilePath, layout: str) -> bool:
     """Write a mapped record to the disk, if this is its file. A new file would cut it off."""
     identity = identity_of(path)
     for tensor in record._tensors() if identity else ():
-        if (mapped := _map_under(tensor)) and mapped.identity == identity:
+        if (mapped := map_under(tensor)) and mapped.identity == identity:
             break
     else:
         return False
@@ -179,7 +126,7 @@ def _is_all_of(record: Record, path: FilePath, storage: torch.UntypedStorage, la
 
 def _is_same(ours: Tensor, stored: Tensor) -> bool:
     """The same place in the file; or the same values, for what is made anew on loading."""
-    if (there := _map_under(stored)) is None:
+    if (there := map_under(stored)) is None:
         return ours.dtype is stored.dtype and ours.cpu().equal(stored)
-    here = _map_under(ours)
+    here = map_under(ours)
     return bool(here and here.identity == there.identity and Place.of(ours) == Place.of(stored))

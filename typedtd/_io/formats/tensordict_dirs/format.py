@@ -12,11 +12,11 @@ import torch
 from ...._record import Record
 from ...chunks import Chunk, record_chunk
 from ...format import Description, Format, ReadOptions, WriteOptions, joined
-from ...incoming import as_class
+from ...maps import check_mapped
 from ...paths import FilePath
-from ...recordfile.opening import check_mapped
 from . import reader, writer
-from .layout import META
+from .files import META
+from .reader import as_class
 
 
 class TensorDictDirectory(Format):

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import re
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..._base.errors import brief
-from ..damage import LARGE, Damage, parse_json
+from ...._base.errors import brief
+from ...._values import json
+from ...damage import LARGE, Damage, member_of, parse_json
 from .header import CHECKSUMS_KEY, RECORD_KEY
 from .safetensors import TensorFile
-from .unpacker import member_of
 
 _OPEN = re.compile(r"o([0-9a-f]{3})([0-9a-f]{4}|----)")
 _ABSENT = "-" * 8  # the mark of typedtd 0.1, which does not say whether the file was closed
@@ -37,7 +36,7 @@ def checksum_of(document: str) -> str:
 def checksums_text(record: str, tensors: Mapping[str, int]) -> str:
     """What the header holds. Its length does not depend on the checksums."""
     sums = {name: f"{checksum:08x}" for name, checksum in tensors.items()}
-    return json.dumps({"record": record, "tensors": sums}, separators=(",", ":"))
+    return json.compact({"record": record, "tensors": sums})
 
 
 class Checksums:
@@ -45,11 +44,11 @@ class Checksums:
 
     def __init__(self, file: TensorFile) -> None:
         self._file = file
-        self._stated = self._parsed(file.metadata)
+        self._stated = self._parse(file.metadata)
         self.is_abandoned = False
         """Whether it is known to be open with no map alive, so that nothing is writing to it."""
 
-    def _parsed(self, metadata: dict[str, str]) -> dict[str, Any] | None:
+    def _parse(self, metadata: dict[str, str]) -> dict[str, Any] | None:
         text, names = member_of(metadata, CHECKSUMS_KEY, str), self._file.tensors
         if len(text) > LARGE and text.count(",") > sum([1 + name.count(",") for name in names]):
             raise Damage("its checksums are not those of its tensors")
@@ -60,7 +59,7 @@ class Checksums:
 
     def reread(self) -> bool:
         """Take them from the file again, as a map may have changed them. True if one has."""
-        before, self._stated = self._stated, self._parsed(self._file.read_header()[0])
+        before, self._stated = self._stated, self._parse(self._file.read_header()[0])
         return self._stated != before
 
     @property

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..._base.dtypes import BY_NAME, dtype_name
-from ..._base.errors import FileFormatError, brief, dotted
-from ..._base.keys import MAX_DEPTH, Path
-from ..._leaves import (
+from ...._base.dtypes import BY_NAME, dtype_name
+from ...._base.errors import FileFormatError, brief, dotted
+from ...._base.keys import MAX_DEPTH, Path
+from ...._leaves import (
     DenseNode,
     Node,
     ObjectsNode,
@@ -25,17 +25,18 @@ from ..._leaves import (
     Tree,
     form_of,
 )
-from ..._leaves.layout import UNITS, FieldGroup, PackedField
-from ..._leaves.nodes import Unread
-from ..._leaves.partition import Partition
-from ..._schema import Schema, nested_schema, spec_of
-from ..._values import ANY, ValueType, json
-from ..tree import check_depth, to_tree
+from ...._leaves.layout import UNITS, FieldGroup, PackedField
+from ...._leaves.nodes import Unread
+from ...._leaves.partition import Partition
+from ...._schema import Schema, nested_schema, spec_of
+from ...._values import ANY, ValueType, json
+from ...damage import Damage, member_of, parse_shape
+from ...tree import check_depth, to_tree
 from .header import PACKED
-from .safetensors import Damage, Stored, parse_shape
+from .safetensors import StoredTensor
 
 
-class Window(NamedTuple):
+class RowWindow(NamedTuple):
     """Consecutive rows of a batch, counted through all of its dimensions."""
 
     start: int
@@ -43,28 +44,20 @@ class Window(NamedTuple):
     """Of the same rank as the whole."""
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     """What holds the tensors that a tree names: a file, or a message."""
 
     path: str
     """Its name, for errors."""
     batch: Shape
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     owners: dict[str, Path]
     """Gets the field of each tensor that the tree names."""
     shared_bytes: dict[str, int]
     """Gets the size of each tensor that has no rows."""
 
-    def tensor(self, stored: Stored, shape: Shape, first: int) -> Tensor:
+    def tensor(self, stored: StoredTensor, shape: Shape, first: int) -> Tensor:
         """A tensor of `shape` from the elements from `first` on."""
-
-
-def member_of(note: Any, name: str, kind: Any) -> Any:
-    """A member of a JSON object, which must be of a type."""
-    value = note.get(name) if isinstance(note, dict) else None
-    if not isinstance(value, kind) or isinstance(value, bool):
-        raise Damage(f"its header is damaged: {name!r} is {brief(value)}")
-    return value
 
 
 def _strings(note: Any, name: str, kind: Any = str) -> tuple[Any, ...]:
@@ -86,10 +79,15 @@ class Unpacker:
     """One reading of a tree."""
 
     def __init__(
-        self, source: Source, window: Window | None, *, hollow: bool = False, lazy: bool = False
+        self,
+        source: TensorSource,
+        window: RowWindow | None,
+        *,
+        hollow: bool = False,
+        lazy: bool = False,
     ) -> None:
         self._source = source
-        self._window = window or Window(0, source.batch)
+        self._window = window or RowWindow(0, source.batch)
         self._hollow, self._lazy = hollow, lazy
         self.buffers: dict[str, Tensor] = {}
         self._partitions: dict[tuple[str, Shape], tuple[Partition, int, int]] = {}
@@ -179,14 +177,14 @@ class Unpacker:
         row = shape[len(self._source.batch) :]
         return (*self._window.batch, *row), self._window.start * math.prod(row)
 
-    def _claim(self, note: Any, member: str, path: Path) -> Stored:
+    def _claim(self, note: Any, member: str, path: Path) -> StoredTensor:
         name = member_of(note, member, str)
         if name not in self._source.tensors:
             raise Damage(f"the tensor {brief(name)} of {dotted(path)} is missing")
         self._source.owners.setdefault(name, path)
         return self._source.tensors[name]
 
-    def _read(self, stored: Stored, shape: Shape, first: int = 0) -> Tensor:
+    def _read(self, stored: StoredTensor, shape: Shape, first: int = 0) -> Tensor:
         if self._hollow:
             return torch.empty(shape, dtype=stored.dtype, device="meta")
         return self._source.tensor(stored, shape, first)

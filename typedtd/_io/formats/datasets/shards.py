@@ -18,13 +18,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..._base.errors import FileFormatError
-from ..._record import cat
-from ..damage import Damage, blaming
+from ...._base.errors import FileFormatError
+from ...._record import cat
+from ...damage import Damage, blaming
+from ...raw import stamp_of
 from ..recordfile.opening import prepare, record_of, whole
-from ..recordfile.picking import Form, Picked
+from ..recordfile.picking import Picked, RowForm
 from ..recordfile.reader import RecordFile
-from ..recordfile.safetensors import Stored, stamp_of
+from ..recordfile.safetensors import StoredTensor
 from .manifest import Shard
 
 _HELD_BYTES = 1 << 28  # by all the datasets of a process together
@@ -36,7 +37,7 @@ def without_rows(cls: Any, folder: Path, shard: Shard) -> Any:
     """None of a shard's rows, which tells what they are like."""
     with shard.open_in(folder) as file:
         file.check_header()
-        picked = Picked(Form(file), file.path)
+        picked = Picked(RowForm(file), file.path)
     with io.FileIO(file.path) as raw, blaming(file.path):
         picked.add(raw, file.tensors, np.zeros(0, np.int64))
     return _record(cls, picked)
@@ -57,7 +58,7 @@ def _table(rows: int) -> NDArray[np.int64]:
     return np.frombuffer(mmap.mmap(-1, 16 * rows + 1), np.int64, 2 * rows).reshape(rows, 2)
 
 
-_holders: weakref.WeakKeyDictionary[Shards, int] = weakref.WeakKeyDictionary()
+_holders: weakref.WeakKeyDictionary[ShardReader, int] = weakref.WeakKeyDictionary()
 
 
 class _Header(NamedTuple):
@@ -65,11 +66,11 @@ class _Header(NamedTuple):
 
     path: str
     state: int
-    form: Form
-    tensors: dict[str, Stored]
+    form: RowForm
+    tensors: dict[str, StoredTensor]
 
 
-class Shards:
+class ShardReader:
     """The shards that had been committed when the manifest was last read."""
 
     def __init__(self, cls: Any, folder: Path, *, verify: bool, mmap: bool) -> None:
@@ -82,14 +83,14 @@ class Shards:
         """
         self._records: dict[int, Any] = {}
         self._headers: dict[int, _Header] = {}
-        self._forms: dict[str, Form] = {}
+        self._forms: dict[str, RowForm] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        if get_spawning_popen() and self._nbytes() > _HELD_BYTES:
+        if get_spawning_popen() and self._count_bytes() > _HELD_BYTES:
             self._seen = torch.as_tensor(self._seen, device="cpu")  # which is sent by reference
         return {**vars(self), "_records": {}, "_headers": {}, "_forms": {}}
 
-    def _nbytes(self) -> int:
+    def _count_bytes(self) -> int:
         return sum([shard.bytes for shard in self.listed])
 
     def take(self, listed: list[Shard]) -> None:
@@ -99,9 +100,9 @@ class Shards:
         seen[:kept] = np.asarray(self._seen)[:kept]
         self.listed, self._seen = listed, seen
         _holders.pop(self, None)
-        self._is_whole = self._mmap or self._nbytes() + sum(_holders.values()) <= _HELD_BYTES
+        self._is_whole = self._mmap or self._count_bytes() + sum(_holders.values()) <= _HELD_BYTES
         if self._is_whole and not self._mmap:
-            _holders[self] = self._nbytes()
+            _holders[self] = self._count_bytes()
         if not (kept and self._is_whole):
             self._records = {}
         if not kept:
@@ -113,17 +114,17 @@ class Shards:
         homes = self.starts.searchsorted(positions, side="right") - 1
         rows = positions - self.starts[homes]
         if not len(rows) or (homes == homes[0]).all():
-            return self._joined([(int(homes[0]) if len(rows) else 0, rows)])
+            return self._join([(int(homes[0]) if len(rows) else 0, rows)])
         order = homes.argsort(kind="stable")
         touched, firsts = np.unique(homes[order], return_index=True)
         groups = np.split(rows[order], firsts[1:])
-        record = self._joined(list(zip(touched.tolist(), groups, strict=True)))
+        record = self._join(list(zip(touched.tolist(), groups, strict=True)))
         in_order = (homes[1:] >= homes[:-1]).all()
         return record if in_order else record[torch.from_numpy(order.argsort())]
 
-    def _joined(self, groups: list[tuple[int, NDArray[np.int64]]]) -> Any:
+    def _join(self, groups: list[tuple[int, NDArray[np.int64]]]) -> Any:
         if self._is_whole:
-            parts = [self._whole(at)[torch.from_numpy(rows)] for at, rows in groups]
+            parts = [self._hold(at)[torch.from_numpy(rows)] for at, rows in groups]
         else:
             picks: list[Picked] = []
             for at, rows in groups:
@@ -131,7 +132,7 @@ class Shards:
             parts = [_record(self._cls, picked) for picked in picks]
         return parts[0] if len(parts) == 1 else cat(parts)
 
-    def _whole(self, at: int) -> Any:
+    def _hold(self, at: int) -> Any:
         record = self._records.get(at)
         if record is None:
             if self._mmap and len(self._records) >= _MOST_MAPS:
@@ -143,12 +144,12 @@ class Shards:
 
     def _pick(self, at: int, rows: NDArray[np.int64], picks: list[Picked]) -> None:
         """Add a shard's rows to the last pick, or to a new one if they are of another form."""
-        header = self._headers.get(at) or self._header(at)
+        header = self._headers.get(at) or self._read_header(at)
         try:
             with io.FileIO(header.path) as file:
                 before = os.fstat(file.fileno())
                 if _state(before) != header.state:  # if only by a new link, or a copy of the same
-                    header = self._header(at)
+                    header = self._read_header(at)
                 if not picks or picks[-1].form is not header.form:
                     picks.append(Picked(header.form, header.path))
                 picks[-1].add(file, header.tensors, rows)
@@ -160,10 +161,10 @@ class Shards:
         except Damage as damage:
             raise FileFormatError(f"{header.path}: {damage}") from None
 
-    def _header(self, at: int) -> _Header:
+    def _read_header(self, at: int) -> _Header:
         with self.listed[at].open_in(self._folder) as file:
             self._admit(at, file, keep=False)
-            form = Form(file)
+            form = RowForm(file)
         form = self._forms.setdefault(form.key, form)
         header = self._headers[at] = _Header(file.path, _state(file.status), form, file.tensors)
         return header

@@ -1,31 +1,38 @@
-"""Record files, and plain safetensors files."""
+"""Record files, and plain safetensors files, as a `Format`."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..._base.errors import Fault, FileFormatError, brief, dotted, plural
-from ..._leaves import Shape
-from ..._record import Record
-from ..._schema import ValidationOptions
-from ..._storage.buffers import zeroed
-from ..._storage.packed import block_of, checked_layout, pack
-from ..._typed.migrations import needs_migration
-from ..chunks import Chunk
-from ..format import Data, Description, Format, Progress, ReadOptions, WriteOptions
-from ..paths import FilePath
-from ..recordfile.opening import read_file, saved_in_place, share_anyway, share_file
-from ..recordfile.reader import RecordFile
-from ..recordfile.safetensors import MAX_HEADER
-from ..recordfile.spool import write_parts
-from ..recordfile.validating import validate_file
-from ..recordfile.writer import write_record
+from ...._base.errors import Fault, FileFormatError, ValidationError, brief, dotted, plural
+from ...._leaves import Shape, Tree
+from ...._record import Record, batch_of
+from ...._schema import ValidationOptions, audit
+from ...._storage.buffers import zeroed
+from ...._storage.packed import block_of, checked_layout, pack
+from ...._typed.migrations import needs_migration
+from ...chunks import Chunk, merge_fault
+from ...doubts import doubt
+from ...format import Data, Description, Format, Progress, ReadOptions, WriteOptions
+from ...maps import identity_of
+from ...paths import FilePath
+from ...raw import stamp_of
+from .opening import prepare, saved_in_place, share_anyway, share_file, whole
+from .reader import RecordFile
+from .safetensors import MAX_HEADER
+from .unpacker import RowWindow
+from .writer import write_parts, write_record
+
+_UNSCANNED = ValidationOptions(scanning=False)
 
 
 class Safetensors(Format):
@@ -60,7 +67,11 @@ class Safetensors(Format):
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """In one piece, which is mapped only if that is asked for."""
-        record: Record = read_file(cls, path, verify=options.verify, mmap=options.mmap)
+        with RecordFile(path, outlined=False) as file:
+            prepare(file, verify=options.verify, mmap=options.mmap)
+            record: Record = whole(cls, file)
+            if options.mmap and file.has_checksums:
+                doubt(record._tensors(), _MappedFile(file, is_verified=options.verify))
         return record
 
     def share(self, path: FilePath, cls: Any, options: ReadOptions) -> tuple[Record, Any]:
@@ -101,7 +112,7 @@ class Safetensors(Format):
 
 def schema_in(file: RecordFile, path: FilePath) -> Data | None:
     """The schema that an open file was saved with. An error blames `path`."""
-    from ..._contract.snapshot import checked
+    from ...._contract.snapshot import checked
 
     file.check_header()
     try:
@@ -141,3 +152,75 @@ def description_of(file: RecordFile) -> Description:
 def _nothing(shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
     """Rows of zeros that take the memory of one."""
     return torch.zeros(shape[-1], dtype=dtype, device="cpu").expand(shape)
+
+
+class _MappedFile:
+    """Tells whether a mapped file still holds what its checksums said when it was loaded."""
+
+    def __init__(self, file: RecordFile, *, is_verified: bool) -> None:
+        self._path, self._is_verified = os.path.abspath(file.path), is_verified  # noqa: PTH100
+        self._identity, self._stamp = file.identity, stamp_of(file.status)
+
+    def __call__(self) -> None:
+        if identity_of(self._path) != self._identity:
+            if not self._is_verified:
+                raise FileFormatError(f"{self._path}: it has gone, and was never verified")
+        elif stamp_of(os.stat(self._path)) != self._stamp:  # noqa: PTH116
+            raise FileFormatError(f"{self._path}: it has been changed since it was mapped")
+        elif not self._is_verified:
+            with RecordFile(self._path) as file:
+                file.verify()
+            self._is_verified = True
+
+
+def validate_file(
+    cls: type[Record], file: RecordFile, advance: Callable[[float], object] = float
+) -> list[Fault]:
+    """Every way in which a file does not fit a class, found one window of rows at a time.
+
+    Raises FileFormatError if the file is damaged. `advance` hears each fraction of the work done.
+    """
+    share = 0.5 if file.has_checksums else 1.0
+    if file.has_checksums:
+        file.verify(lambda nbytes: advance(share * nbytes / file.size))
+    outline = file.outline(cls._schema)
+    batch, structural = outline._batch, []
+    try:
+        batch = batch_of(cls, outline)
+        cls._adopt(outline, batch, _UNSCANNED)
+    except ValidationError as error:
+        structural = error.errors
+    blamed = {fault.path for fault in structural}
+    found: dict[tuple[Any, ...], Fault] = {}
+    for window in file.windows():
+        tree = file.read(cls._schema, window)
+        for fault in _window_faults(cls, tree, window.batch if file.is_record else batch):
+            # A field's structure is reported once, with the whole file's shapes.
+            if fault.count is not None or not structural:
+                merge_fault(found, _located(fault, window, file.batch))
+            elif not any(fault.path[: len(path)] == path for path in blamed):
+                merge_fault(found, fault)
+        advance(share * math.prod(window.batch) / max(math.prod(file.batch), 1))
+    return structural + list(found.values())
+
+
+def _window_faults(cls: type[Record], tree: Tree, batch: Shape) -> list[Fault]:
+    try:
+        record = cls._adopt(tree, batch, _UNSCANNED)
+    except ValidationError:
+        return audit(cls._schema, tree, batch)
+    return audit(cls._schema, record)
+
+
+def _located(fault: Fault, window: RowWindow, batch: Shape) -> Fault:
+    """A fault with its rows counted from the start of the file."""
+    if not (window.start and fault.rows):
+        return fault
+    corner = [int(at) for at in np.unravel_index(window.start, batch)]
+
+    def moved(row: Any) -> Any:
+        if isinstance(row, int):
+            return row + corner[0]
+        return (*[at + by for at, by in zip(row, corner, strict=False)], *row[len(corner) :])
+
+    return dataclasses.replace(fault, rows=tuple(map(moved, fault.rows)))

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from ..._base.dtypes import dtype_name
-from ..._base.errors import FileFormatError, brief, dotted
-from ..._base.keys import Path
-from ..._leaves import Shape, Tree
-from ..._schema import Schema
-from ..damage import LARGE, Damage, parse_json
-from ..paths import FilePath
+from ...._base.dtypes import dtype_name
+from ...._base.errors import FileFormatError, brief, dotted
+from ...._base.keys import Path
+from ...._leaves import Shape, Tree
+from ...._schema import Schema
+from ...damage import LARGE, Damage, member_of, parse_json, parse_shape
+from ...paths import FilePath
 from .checksums import Checksums
 from .header import RECORD_KEY, VERSION, VERSION_KEY
-from .safetensors import Stored, TensorFile, disguise, parse_shape
+from .safetensors import StoredTensor, TensorFile, disguise
 from .seal import catch_up, check_data, note_abandoned
-from .unpacker import Unpacker, Window, member_of, parse_form
+from .unpacker import RowWindow, Unpacker, parse_form
 
 _OPENING = re.compile(r'\{\s*"schema":\s*(null,\s*"tree":\s*\{\s*"kind"|\{\s*")')
 _WINDOW_BYTES = 1 << 24
@@ -149,7 +149,7 @@ class RecordFile:
         with self._file.explaining():
             found = self._file.checksums(advance, keep=keep) if keep or self.has_checksums else {}
             if self._checksums is not None and self.has_checksums:
-                check_data(self._file, self._checksums, found, self._field_of)
+                check_data(self._file, self._checksums, found, self._name_field)
         if self.committed and self.committed != self.fingerprint:
             raise self._file.error(
                 "it is not the shard that was committed under this name, or has been edited. "
@@ -163,12 +163,14 @@ class RecordFile:
         with self._file.explaining():
             self._file.checksums(keep=True)
 
-    def _field_of(self, name: str) -> str:
+    def _name_field(self, name: str) -> str:
         if not self.owners:
             self.outline(None)
         return dotted(self.owners.get(name, (name,)))
 
-    def read(self, schema: Schema | None, window: Window | None = None, lazy: bool = False) -> Tree:
+    def read(
+        self, schema: Schema | None, window: RowWindow | None = None, lazy: bool = False
+    ) -> Tree:
         """The entries, with values decoded by the types that `schema` declares.
 
         Tensors that have not been kept are mapped copy-on-write, except in a small window. With
@@ -176,49 +178,49 @@ class RecordFile:
         """
         self._file.allow(0 if window is None else 4 * _WINDOW_BYTES)
         unpacker = Unpacker(self, window, lazy=lazy)
-        tree = self._tree(unpacker, schema)
+        tree = self._unpack(unpacker, schema)
         self.buffer = next(iter(unpacker.buffers.values()), None)
         return tree
 
     def outline(self, schema: Schema | None) -> Tree:
         """The entries with their dtypes and shapes, and none of their rows."""
-        return self._tree(Unpacker(self, None, hollow=True), schema)
+        return self._unpack(Unpacker(self, None, hollow=True), schema)
 
-    def tensor(self, stored: Stored, shape: Shape, first: int) -> Tensor:
+    def tensor(self, stored: StoredTensor, shape: Shape, first: int) -> Tensor:
         """Some of a tensor's elements."""
         return self._file.read(stored, shape, first)
 
-    def _tree(self, unpacker: Unpacker, schema: Schema | None) -> Tree:
+    def _unpack(self, unpacker: Unpacker, schema: Schema | None) -> Tree:
         with self._file.explaining():
             if self.is_record:
                 return unpacker.unpack(self.root, schema)
             return unpacker.unpack_dotted({name: name for name in self.tensors}, schema, 1)
 
-    def windows(self) -> Iterator[Window]:
+    def windows(self) -> Iterator[RowWindow]:
         """Windows that cover the batch in order, each of a bounded size if a row is.
 
         The last is followed by an error if the file has changed, as what was verified is then gone.
         """
-        yield from self._windows()
+        yield from self._cut_windows()
         if not self.is_open:
             self._file.check_unchanged()
 
-    def _windows(self) -> Iterator[Window]:
+    def _cut_windows(self) -> Iterator[RowWindow]:
         batch, rows = self.batch, math.prod(self.batch)
         batched_bytes = max(1, self.size - sum(self.shared_bytes.values()))
         most = max(1, min(_WINDOW_ROWS, rows * _WINDOW_BYTES // batched_bytes))
         if rows <= most or self.size < rows:  # the latter: next to no data, however many rows
-            yield Window(0, batch)
+            yield RowWindow(0, batch)
             return
         dim = next(dim for dim in range(len(batch)) if math.prod(batch[dim + 1 :]) <= most)
         size, inner = batch[dim], math.prod(batch[dim + 1 :])
         step = most // inner
         for outer, at in itertools.product(range(math.prod(batch[:dim])), range(0, size, step)):
             shape = (*[1] * dim, min(step, size - at), *batch[dim + 1 :])
-            yield Window((outer * size + at) * inner, shape)
+            yield RowWindow((outer * size + at) * inner, shape)
 
 
-def _undisguised(name: str, stored: Stored, declared: Any) -> Stored:
+def _undisguised(name: str, stored: StoredTensor, declared: Any) -> StoredTensor:
     dtype, shape = parse_form(name, declared)
     if disguise(dtype, shape) != stored[:2]:
         raise Damage(

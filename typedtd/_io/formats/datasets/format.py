@@ -8,19 +8,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..._base.errors import FileFormatError, plural
-from ..._leaves import Shape
-from ..._record import Record, cat
-from ..chunks import Chunk
-from ..datasets import SHARD_BYTES
-from ..datasets.manifest import Shard, is_dataset, read_manifest
-from ..datasets.writing import Writer
-from ..format import Data, Description, Format, ReadOptions, WriteOptions
-from ..paths import FilePath
+from ...._base.errors import FileFormatError, plural
+from ...._leaves import Shape
+from ...._record import Record, cat
+from ... import SHARD_BYTES
+from ...chunks import Chunk
+from ...format import Data, Description, Format, ReadOptions, WriteOptions
+from ...paths import FilePath
+from ...raw import check_room
+from ..recordfile.format import chunks_in, description_of, schema_in
 from ..recordfile.opening import prepare, whole
 from ..recordfile.reader import RecordFile
-from ..recordfile.safetensors import check_room
-from .safetensors import chunks_in, description_of, schema_in
+from .manifest import Shard, is_dataset, read_manifest
+from .writing import Writer
 
 
 class DatasetDirectory(Format):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import io
-import json
 import mmap
 import os
 import random
@@ -26,15 +25,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.errors import FileFormatError
-from ..._base.torch import version_of
-from ..atomic import flock
-from ..ending import at_exit
-from ..maps import BareMap, Identity, identity_of, open_same
-from ..paths import FilePath
+from ...._base.errors import FileFormatError
+from ...._base.torch import version_of
+from ...._values import json
+from ...atomic import flock
+from ...ending import at_exit
+from ...maps import BareMap, Identity, identity_of, open_same
+from ...paths import FilePath
+from ...raw import stamp_of
 from .checksums import Checksums, checksum_of, checksums_text, open_mark, owners_in
 from .header import CHECKSUMS_KEY, RECORD_KEY
-from .safetensors import TensorFile, stamp_of
+from .safetensors import TensorFile
 
 _START = f'"{CHECKSUMS_KEY}":"{{\\"record\\":\\"'.encode()
 _jitter = random.SystemRandom()
@@ -50,11 +51,11 @@ class Map(BareMap):
     seal: Seal | None = None
     """None if the file's checksums are left as they are."""
 
-    def _opened(self, file: io.FileIO) -> None:
+    def _adopt_file(self, file: io.FileIO) -> None:
         with file:
             self._memory = mmap.mmap(file.fileno(), 0)
 
-    def _mapped(self) -> Any:
+    def _map(self) -> Any:
         return torch.frombuffer(self._memory, dtype=torch.uint8).untyped_storage()
 
     def keep_checksums(self, tensors: Iterable[Tensor], *, verify: bool, is_owner: bool) -> None:
@@ -186,14 +187,14 @@ class Seal:
             checksums.check_header()
             check_data(file, checksums, file.checksums())
         if _is_abandoned(file, checksums):
-            self._write(open_mark(0, self._mark()))
+            self._write(open_mark(0, self._read_mark()))
         checksums.is_abandoned = False
 
     def sync(self) -> None:
         """Have the checksums cover the writes so far, unless another map may have made some."""
         if not self.is_lifted:
             self.close()
-        elif self.is_owner and self._is_in_place() and owners_in(self._mark()) == 1:
+        elif self.is_owner and self._is_in_place() and owners_in(self._read_mark()) == 1:
             self._write_checksums(closing=False)
 
     def close(self) -> None:
@@ -209,7 +210,7 @@ class Seal:
                 self._count(-was_counted)
                 with contextlib.suppress(BlockingIOError):
                     flock(self._file, "LOCK_EX", "LOCK_NB")
-                    if not owners_in(self._mark()):
+                    if not owners_in(self._read_mark()):
                         self._write_checksums(closing=True)
                         self._stamp = stamp_of(os.fstat(self._file.fileno()))
             elif is_written and Path(self._path).exists():
@@ -274,13 +275,13 @@ class Seal:
         with contextlib.closing(file), file.explaining():
             yield file
 
-    def _mark(self) -> str:
+    def _read_mark(self) -> str:
         self._file.seek(self._at)
         return self._file.read(8).decode("ascii", errors="ignore").ljust(8, "0")
 
     def _count(self, change: int) -> None:
         with _turn_in(Path(self._path).parent):
-            before = owners_in(mark := self._mark())
+            before = owners_in(mark := self._read_mark())
             self._write(open_mark(max((before or 0) + change, 0), mark))
         if before is None:  # the mark must reach the disk before any data does
             os.fsync(self._file.fileno())

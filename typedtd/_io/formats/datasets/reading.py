@@ -13,13 +13,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._base.errors import brief, mismatch, plural
-from ..._base.statements import Write, write_to_index
-from ..._leaves import MetaData, Repeated, Rows, UnbatchedLeaf
-from ..._record import Record
-from ..paths import FilePath, local
+from ...._base.errors import brief, mismatch, plural
+from ...._base.statements import Write, write_to_index
+from ...._leaves import (
+    Node,
+    ObjectsNode,
+    SharedTensorNode,
+    SharedValueNode,
+    from_node,
+)
+from ...._record import Record
+from ...paths import FilePath, local
 from .manifest import read_manifest
-from .shards import Shards
+from .shards import ShardReader
 
 _Record = TypeVar("_Record")
 
@@ -27,22 +33,28 @@ _IMMUTABLE = frozenset([str, bytes, int, float, bool, type(None)])
 _LOST = (Write.ASSIGNMENT, Write.REBINDING, Write.IN_PLACE)
 
 
+def nodes_in(record: Record) -> list[Node]:
+    """Those of all entries at any depth, except bare tensors."""
+    entries = [entry for _, entry in record._walk() if not isinstance(entry, (Tensor, Record))]
+    return [entry._to_node() for entry in entries]
+
+
 def own_values(record: Any) -> None:
     """Give a new copy of a record its own Python values, which it has so far shared."""
     for key, entry in list(record._data.items()):
         if isinstance(entry, Record):
             own_values(entry)
-        elif isinstance(entry, Rows):
-            values = [v if type(v) in _IMMUTABLE else copy.deepcopy(v) for v in entry._flat()]
-            record._data[key] = Rows._of(values, tuple(entry.shape), entry._type)
-        elif _is_mutable_metadata(entry):
-            leaf = (Repeated if isinstance(entry, Repeated) else MetaData)(None)
-            leaf._value, leaf._type = copy.deepcopy(entry._value), entry._type
-            record._data[key] = leaf
+        elif isinstance(entry, Tensor):
+            continue
+        elif isinstance(node := entry._to_node(), ObjectsNode):
+            values = [v if type(v) in _IMMUTABLE else copy.deepcopy(v) for v in node.values]
+            record._data[key] = from_node(node._replace(values=values))
+        elif _is_mutable(node):
+            record._data[key] = from_node(node._replace(value=copy.deepcopy(node.value)))
 
 
-def _is_mutable_metadata(entry: Any) -> bool:
-    return isinstance(entry, MetaData) and type(entry._value) not in _IMMUTABLE
+def _is_mutable(node: Node) -> bool:
+    return isinstance(node, SharedValueNode) and type(node.value) not in _IMMUTABLE
 
 
 class Dataset(torch.utils.data.Dataset[_Record]):
@@ -55,23 +67,23 @@ class Dataset(torch.utils.data.Dataset[_Record]):
         self, cls: type[_Record], path: FilePath, *, packed: bool, verify: bool, mmap: bool
     ) -> None:
         self._cls, self._folder, self._packed = cls, Path(local(path)).absolute(), packed
-        self._shards = Shards(cls, self._folder, verify=verify, mmap=mmap)
+        self._shards = ShardReader(cls, self._folder, verify=verify, mmap=mmap)
         self.refresh()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_starts" in state:  # as version 0.1 pickled it
             del vars(self)["_starts"], vars(self)["_open"]
-            self._shards = Shards(self._cls, self._folder, verify=True, mmap=False)
+            self._shards = ShardReader(self._cls, self._folder, verify=True, mmap=False)
             self._shards.take(state["_shards"])
 
     def refresh(self) -> None:
         """See the rows that have been committed since."""
         self._shards.take(read_manifest(self._folder))
         none = np.zeros(0, np.int64)
-        entries = self._shards.rows(none)._walk() if len(self) else ()  # a wrong class is refused
-        self._has_unbatched = any([isinstance(entry, UnbatchedLeaf) for _, entry in entries])
-        self._has_mutable = any([_is_mutable_metadata(entry) for _, entry in entries])
+        nodes = nodes_in(self._shards.rows(none)) if len(self) else []  # a wrong class is refused
+        self._has_unbatched = any([isinstance(node, SharedTensorNode) for node in nodes])
+        self._has_mutable = any(map(_is_mutable, nodes))
 
     def __repr__(self) -> str:
         sizes = f"{plural(len(self), 'row')} in {plural(len(self._shards.listed), 'shard')}"
@@ -94,14 +106,14 @@ class Dataset(torch.utils.data.Dataset[_Record]):
         return self.__getitems__([operator.index(index)])[0]  # type: ignore[index, no-any-return]
 
     def __getitems__(self, indices: Any) -> _Record:
-        record = self._shards.rows(self._positions(indices))
+        record = self._shards.rows(self._locate(indices))
         if not self._packed:
             record = record._contiguous()
         if self._has_mutable:
             own_values(record)
         return record._transferred(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]
 
-    def _positions(self, indices: Any) -> NDArray[np.int64]:
+    def _locate(self, indices: Any) -> NDArray[np.int64]:
         rows, size = (
             np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices),
             len(self),

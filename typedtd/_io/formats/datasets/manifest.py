@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._base.errors import FileFormatError, brief
-from ..atomic import replacing
-from ..damage import Damage, members
-from ..paths import FilePath
+from ...._base.errors import FileFormatError, brief
+from ...._values import json
+from ...atomic import replacing
+from ...damage import Damage, members
+from ...paths import FilePath
 from ..recordfile.reader import RecordFile
 from ..recordfile.safetensors import MAX_HEADER
 

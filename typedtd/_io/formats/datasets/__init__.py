@@ -1,0 +1,1 @@
+"""Datasets larger than memory: a directory of record files, and a manifest."""

@@ -1,0 +1,1 @@
+"""Record files: safetensors files with a record's structure and checksums in their header."""
