@@ -9,7 +9,8 @@ import torch
 
 from ._api.collection import TensorCollection
 from ._api.typed import TypedTensorDict
-from ._base.errors import brief, dotted, missing_extra, plural
+from ._base.errors import brief, dotted, plural
+from ._base.libraries import library
 from ._leaves import Branch, Entry, as_leaf, describe
 
 if TYPE_CHECKING:
@@ -111,8 +112,7 @@ def records(
         dims: Fixed sizes for named dimensions, under nested keys for a nested record's.
         fields: Strategies for fields; for a per-row field, of one row's value.
     """
-    try:
-        from ._schema.strategies import record_strategy
-    except ImportError as error:
-        raise missing_extra("hypothesis", error) from error
+    library("hypothesis")
+    from ._schema.strategies import record_strategy
+
     return record_strategy(cls, batch_size, dims or {}, fields)  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """How typedtd wraps torch's functions: in any order of import, and where torch lacks one."""
 
 import inspect
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,8 +11,7 @@ import pytest
 import torch
 from support import ROOT
 
-from typedtd._base.detours import detour
-from typedtd._base.features import FEATURES
+from typedtd._base.torch.features import FEATURES, detour
 
 
 def run(*parts):
@@ -79,6 +79,42 @@ def test_a_feature_that_torch_has_changed_refuses_only_records():
                 sys.exit(f"{name} was not missed")
     """
     run(TORCH, hide, TYPEDTD, check)
+
+
+def test_a_private_name_that_torch_lacks_stops_only_what_needs_it():
+    run("""
+        import operator, sys, torch, pytest
+        for path in [
+            "_C._storage_address", "_C._disabled_torch_function_impl", "_assert_async",
+            "_C.DisableTorchFunctionSubclass", "_C._dynamo.eval_frame", "_functorch.apis.vmap_impl",
+            "_subclasses.fake_tensor.FakeTensor", "_ops.HigherOrderOperator",
+            "_weights_only_unpickler._get_user_allowed_globals", "nn.Module._wrapped_call_impl",
+            "utils._pytree.MappingKey", "utils._pytree.tree_map_only",
+            "utils.data._utils.collate.default_collate_fn_map",
+            "multiprocessing.reductions.reduce_storage",
+        ]:
+            owner, _, name = path.rpartition(".")
+            delattr(operator.attrgetter(owner)(torch) if owner else torch, name)
+        from typedtd import *
+        import typedtd.interop, typedtd.nn, typedtd.rl
+
+        record = TensorDict(a=torch.ones(2), batch_size=[2])
+        assert typedtd.nn.TensorDictModule(torch.neg, "a", "b")(record + 1)["b"].sum() == -4
+        for name, call in {
+            "_C._storage_address": lambda: record.__setitem__(0, record[1].clone()),
+            "_functorch.apis.vmap_impl": lambda: torch.utils._pytree.tree_leaves(record),
+            "default_collate_fn_map": lambda: torch.utils.data.default_collate([(record, 1)]),
+        }.items():
+            with pytest.raises(NotImplementedError, match=name):
+                call()
+    """)
+
+
+def test_only_one_package_names_what_is_private_in_torch():
+    """The mypy plugin knows such names too, but as text."""
+    private = re.compile(r"^[^#\"]*\btorch(\.\w+)*\._[^_]", re.MULTILINE)
+    files = [path for path in (ROOT / "typedtd").rglob("*.py") if private.search(path.read_text())]
+    assert {path.parent for path in files} <= {ROOT / "typedtd/_base/torch"}
 
 
 def test_a_wrapped_function_keeps_its_identity_and_signature():

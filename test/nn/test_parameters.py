@@ -272,6 +272,19 @@ def test_a_parents_apply_visits_modules():
     assert list(map(id, seen)) == list(map(id, holder.modules()))[::-1]
 
 
+def test_apply_does_not_depend_on_who_calls_it():
+    class Traced(TensorDictParams):
+        def apply(self, fn):
+            return super().apply(fn)
+
+    params, seen = Traced(w=torch.ones(2), inner={"b": torch.ones(2)}), []
+    parent = nn.Sequential(nn.Sequential(params))
+    parent.apply(seen.append)
+    assert list(map(id, seen)) == list(map(id, parent.modules()))[::-1]
+    parent.apply(lambda module: module is params and seen.append(module.apply(torch.neg)))
+    assert seen[-1]["inner", "b"].tolist() == [-1, -1]
+
+
 def test_an_update_keeps_a_tensor_tied():
     params, w = TensorDictParams(n={"old": torch.ones(2)}), torch.ones(2)
     params.update({"a": w, "b": w, "n": {"c": w}, ("m", "d"): w})

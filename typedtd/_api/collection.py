@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from .._base.keys import NestedKey, nest, to_path
-from .._base.torch import default_collate_fn_map, higher_order_name
+from .._base.torch import higher_order_name
+from .._base.torch.patches import collate_with
 from .._distributed import transport
 from .._leaves import (
     as_leaf,
@@ -1070,6 +1071,4 @@ class TensorDict(TensorCollection):
             self._lock()
 
 
-default_collate_fn_map[TensorCollection] = lambda batch, **_: (
-    batch if isinstance(batch, Record) else stack(batch)
-)
+collate_with(TensorCollection, lambda batch: batch if isinstance(batch, Record) else stack(batch))

@@ -14,7 +14,7 @@ from typing_extensions import Self, Unpack
 
 from .._base.keys import NestedKey, is_key, nest, to_path
 from .._base.statements import write_to_index
-from .._base.tracing import in_compiled_call
+from .._base.torch import in_compiled_call
 from .._leaves import Index, Names, Rebatch, as_leaf, describe, run
 from .._leaves.dense import innermost
 from .._record import BINDING, Mode, Record, entries_of

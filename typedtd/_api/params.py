@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal, SupportsIndex, overload
@@ -12,7 +11,8 @@ from typing_extensions import Self
 
 from .._base.errors import gather, mismatch
 from .._base.keys import Path, to_path
-from .._base.torch import is_compiling, module_tables
+from .._base.torch import module_tables
+from .._base.torch.patches import ForModules, mark_apply_above
 from .._leaves import Entry, Step, describe
 from .._record import BINDING, REMOVE, Changes, Here, Mode, Record, Storage, traits_of
 from .collection import TensorCollection, TensorDict
@@ -152,11 +152,7 @@ class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
 
     def apply(self, fn: Any, *others: Any, **options: Any) -> Any:
         """The record's `apply`: `fn` is given each tensor. A parent's `apply` gives it modules."""
-        # A parent calls this very method with the same argument, so only the caller tells.
-        frame = None if others or options or is_compiling() else inspect.currentframe()
-        caller = frame and frame.f_back and frame.f_back.f_code
-        del frame
-        if caller is nn.Module.apply.__code__:
+        if isinstance(fn, ForModules):
             return nn.Module.apply(self, fn)
         return TensorDict.apply(self, fn, *others, **options)
 
@@ -178,6 +174,9 @@ class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
         self._batch, self._traits = batch, traits_of(names, None)
         if locked:
             self._lock()
+
+
+mark_apply_above(TensorDictParams)
 
 
 def _locate(value: Any, path: Path, places: dict[int, list[Path]]) -> None:

@@ -89,13 +89,6 @@ def mismatch(expected: str, found: str, hint: str = "") -> ValidationError:
     return ValidationError([Fault((), expected, found, hint)])
 
 
-def missing_extra(extra: str, error: ImportError, package: str = "") -> ImportError:
-    """The error for an optional dependency that is not installed."""
-    return ImportError(
-        f"this needs typedtd's `{extra}` extra: pip install {package or extra} ({error})"
-    )
-
-
 def under(key: str, faults: Iterable[Fault]) -> list[Fault]:
     """The faults as seen from the record that holds `key`."""
     return [fault._at((key,)) for fault in faults]

@@ -90,7 +90,8 @@ class Lineage:
             return False
         if (worker := get_worker_info()) is not None:  # which follows `torch.manual_seed`
             path = (*path[:-1], worker.seed)
-        digest = hashlib.sha256(_state_of(generator) + repr(path).encode()).digest()
+        state = generator.get_state().numpy().tobytes()
+        digest = hashlib.sha256(state + repr(path).encode()).digest()
         generator.manual_seed(int.from_bytes(digest[:8], "little"))
         self._begin(())
         return True
@@ -103,14 +104,4 @@ class Lineage:
         return Lineage, ((*self._whole_path(), -self._sent),)
 
 
-def _state_of(generator: torch.Generator) -> bytes:
-    return generator.get_state().numpy().tobytes()
-
-
-def _generator(device: torch.device, state: bytes) -> torch.Generator:
-    return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-
 ForkingPickler.register(Lineage, Lineage._reduce_for_process)
-# torch would put the state in shared memory, which is gone before a spawned process opens it.
-ForkingPickler.register(torch.Generator, lambda own: (_generator, (own.device, _state_of(own))))

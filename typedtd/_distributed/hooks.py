@@ -7,8 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from .._base.detours import Wrapper
-from .._base.features import show_to_torch
+from .._base.torch.features import Wrapper, show_to_torch
 from .._record import Device, Record, to_device
 from .nests import found, replaced, with_open_records
 

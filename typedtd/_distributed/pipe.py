@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib
 import logging
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._base.errors import LockedError, MessageError, ValidationError, missing_extra
+from .._base.errors import LockedError, MessageError, ValidationError
+from .._base.libraries import library
 from .._leaves import run
 from .._record import Device, Record, to_device
 from .addresses import note_addresses
@@ -30,13 +30,6 @@ _T = TypeVar("_T")
 _Record = TypeVar("_Record", bound="TensorCollection")
 
 _WHERE = "from the pipe"
-
-
-def _ucxx() -> Any:
-    try:
-        return importlib.import_module("ucxx")
-    except ImportError as error:
-        raise missing_extra("ucxx", error, "ucxx-cu12") from error
 
 
 class TensorDictPipe:
@@ -82,7 +75,7 @@ class TensorDictPipe:
         reuse_buffer: bool = False,
     ) -> Self:
         """A pipe to a process that listens, with its `secret` if it has one."""
-        limit, key, ucxx = checked_limit(max_bytes), checked_secret(secret), _ucxx()
+        limit, key, ucxx = checked_limit(max_bytes), checked_secret(secret), library("ucxx")
         try:
             async with contextlib.AsyncExitStack() as on_failure:
                 endpoint = await ucxx.create_endpoint(host, port)
@@ -122,7 +115,7 @@ class TensorDictPipe:
             max_bytes: The largest message to accept.
             reuse_buffer: See the class.
         """
-        limit, gate, ucxx = checked_limit(max_bytes), Gate.of(host, secret), _ucxx()
+        limit, gate, ucxx = checked_limit(max_bytes), Gate.of(host, secret), library("ucxx")
         first = asyncio.get_running_loop().create_future()
 
         async def accept(endpoint: Any) -> None:
@@ -145,7 +138,7 @@ class TensorDictPipe:
             raise
 
     async def _move(self, verb: str, frames: Iterable[Tensor]) -> None:
-        endpoint, errors = self._endpoint, _ucxx().exceptions
+        endpoint, errors = self._endpoint, library("ucxx").exceptions
         for frame in frames:
             if self._endpoint is None:
                 raise ConnectionError("the pipe is closed")
@@ -305,7 +298,7 @@ class TensorDictPipe:
 async def _turn_away(endpoint: Any, reason: Exception) -> None:
     """Close a connection, and say why: in the log, and to the peer if it receives."""
     logging.getLogger("typedtd").warning("a pipe's listener has refused a peer: %s", reason)
-    with contextlib.suppress(_ucxx().exceptions.UCXError):
+    with contextlib.suppress(library("ucxx").exceptions.UCXError):
         for frame in failure(RuntimeError(f"the listener has refused this end: {reason}")).frames():
             await endpoint.send(frame.numpy())
     await endpoint.close()

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from .._base.errors import Fault, FileFormatError, ValidationError
-from .._base.torch import has_storage, no_torch_function, reduce_storage
+from .._base.torch import has_storage, no_torch_function
+from .._base.torch.patches import send_storages_with
 from .._leaves import Branch, as_leaf
 from .atomic import replacing, reserve
 from .paths import FilePath as FilePath
@@ -152,12 +153,10 @@ def _reopened(kind: type[BareMap], path: str, identity: Identity, *state: Any) -
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     """torch would move a mapped storage into shared memory, and so cut it off from its file."""
     mapped = map_of(storage)
-    if mapped is None:
-        return reduce_storage(storage)
-    return _reopened, (type(mapped), *mapped.sent())
+    return None if mapped is None else (_reopened, (type(mapped), *mapped.sent()))
 
 
-ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+send_storages_with(_reduce_storage)
 
 
 class MemoryMappedTensor(Tensor):

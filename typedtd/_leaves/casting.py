@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_name, integer_range
 from .._base.errors import ValidationError, brief, mismatch
-from .._base.torch import assert_in_graph, is_compiling, run_while_tracing
-from .._base.tracing import unwrapped
+from .._base.torch import assert_in_graph, is_compiling, run_while_tracing, unwrapped
 from .ops import bad_rows
 
 _CASTS = {

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.torch import shares_memory
-from .._base.tracing import can_read
+from .._base.torch import can_read, shares_memory
 from .ops import Rebatch, Shape, Transfer, bad_rows, positions
 
 

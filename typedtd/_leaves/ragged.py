@@ -15,8 +15,7 @@ from .._base.dtypes import dtype_name
 from .._base.errors import mismatch
 from .._base.keys import Path
 from .._base.statements import write_to_read
-from .._base.torch import is_compiling, ragged_dim, shares_memory, version_of
-from .._base.tracing import stated_longest
+from .._base.torch import is_compiling, ragged_dim, shares_memory, stated_longest, version_of
 from .base import Entry, Leaf, Partitions
 from .casting import cast_for_write
 from .dense import (

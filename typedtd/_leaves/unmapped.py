@@ -7,8 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from .._base.errors import mismatch
-from .._base.torch import is_compiling
-from .._base.tracing import can_read
+from .._base.torch import can_read, is_compiling
 from .base import Entry, Leaf
 from .ops import Shape
 from .ragged import Ragged

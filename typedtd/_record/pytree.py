@@ -16,14 +16,8 @@ import torch
 from torch import Tensor
 
 from .._base.errors import ValidationError
-from .._base.torch import (
-    MappingKey,
-    crossing_vmap,
-    is_compiling,
-    is_mapped,
-    register_pytree_node,
-    storage_of,
-)
+from .._base.torch import MappingKey, is_compiling, is_mapped, register_pytree_node, storage_of
+from .._base.torch.patches import crossing_vmap
 from .._leaves import Entry, Leaf, Names, Rebatch, Shape, restore
 from .._leaves.base import holds_row_objects
 from .._leaves.ops import common_start, widened

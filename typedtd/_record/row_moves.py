@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._base.errors import mismatch
-from .._base.torch import around_tree_map, has_storage, tree_leaves
+from .._base.torch import has_storage, tree_leaves
+from .._base.torch.patches import around_tree_map
 from .._leaves import Shape
 from .._leaves.ops import positions
 

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_name, integer_range
 from .._base.errors import brief, mismatch
-from .._base.torch import assert_in_graph, is_compiling, run_while_tracing
-from .._base.tracing import can_read
+from .._base.torch import assert_in_graph, can_read, is_compiling, run_while_tracing
 from .._leaves import Shape
 from .._leaves.casting import comparable
 from .bounds import ORDERED, Bound, aligned, bound_text, mapped, number_at, numbers_in, shape_of

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._base.dtypes import Family, dtype_name
 from .._base.errors import Fault, ValidationError, mismatch
 from .._base.shapes import Dims, is_name, is_ragged, rank_of
-from .._base.tracing import can_read
+from .._base.torch import can_read
 from .._leaves import Entry, Ragged, Shape, UnbatchedLeaf, UnbatchedTensor, as_leaf, describe
 from .._leaves.casting import wrong_dtype
 from .._leaves.dense import from_number

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._base.errors import Fault, ValidationError, mismatch
 from .._base.statements import Write, write_to_index
-from .._base.tracing import in_compiled_call
+from .._base.torch import in_compiled_call
 from .._leaves import Entry, Index, Step
 from .._leaves.base import is_unbatched
 from .._record import REMOVE, Changes, Here, Mode, Record, Traits, new

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from .._base.errors import missing_extra
+from .._base.libraries import library
 from .scripts import SCRIPTS
 
 _REDIRECTIONS = 5
@@ -40,10 +40,7 @@ class Client:
     """Runs scripts. It repeats only a request that a node has sent on, and so has not run."""
 
     def __init__(self, address: Address) -> None:
-        try:
-            import redis
-        except ImportError as error:
-            raise missing_extra("redis", error) from None
+        redis = library("redis")
         self._address = address
         self._errors: Any = redis.exceptions
         self.failures = (redis.RedisError, OSError)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._api.typed import TypedTensorDict
-from .._base.errors import brief, gather, mismatch, missing_extra
+from .._base.errors import brief, gather, mismatch
+from .._base.libraries import library
 from .._base.shapes import Dims
 from .._leaves import Shape
 from .._record import BatchSize, Device, to_batch
@@ -25,13 +25,6 @@ from ._ranges import compact, is_binary, is_categorical, ranges_of
 _SUPPORTED = (
     "a Composite, Bounded, Unbounded, Categorical, MultiCategorical, OneHot, Binary or NonTensor"
 )
-
-
-def _specs() -> Any:
-    try:
-        return importlib.import_module("torchrl.data")
-    except ImportError as error:
-        raise missing_extra("torchrl", error) from error
 
 
 def to_spec(
@@ -57,7 +50,7 @@ def to_spec(
 
 
 def _spec(part: Part, batch: Shape, device: Any) -> Any:
-    specs = _specs()
+    specs = library("torchrl.data")
     if isinstance(part, Objects):
         return specs.NonTensor(batch, device=device, feature_dims=0)
     shape = (*batch, *[dim if isinstance(dim, int) else -1 for dim in part.shape or ()])
@@ -70,7 +63,11 @@ def _spec(part: Part, batch: Shape, device: Any) -> Any:
 
 
 def _tensor_spec(part: TensorSpec, form: dict[str, Any]) -> Any:
-    specs, limits, dtype = _specs(), part.constraints or Constraints(), part.made_dtype()
+    specs, limits, dtype = (
+        library("torchrl.data"),
+        part.constraints or Constraints(),
+        part.made_dtype(),
+    )
     if limits.one_hot:
         if form["shape"][-1] < 0:
             raise mismatch("a fixed number of classes", "'_'")
@@ -108,7 +105,7 @@ def from_spec(spec: object, name: str = "Spec", *, key: str = "value") -> type[T
         name: The class's name.
         key: The one field, if the spec is not a `Composite`. Its whole shape is that of a row.
     """
-    if isinstance(spec, _specs().Composite):
+    if isinstance(spec, library("torchrl.data").Composite):
         composite: Any = spec
         return record_class(_outline(composite, len(composite.shape), name))
     return record_class(_outline({key: spec}, 0, name))
@@ -123,7 +120,7 @@ def _outline(members: Any, rank: int, name: str, shape: Dims = ()) -> Outline:
 
 def _part(spec: Any, rank: int, name: str) -> Part:
     """`rank` is the number of batch dimensions."""
-    specs = _specs()
+    specs = library("torchrl.data")
     if isinstance(spec, specs.NonTensor):
         return Objects(Any)
     if not isinstance(spec, specs.TensorSpec):
@@ -140,7 +137,7 @@ def _part(spec: Any, rank: int, name: str) -> Part:
 
 
 def _constraints(spec: Any) -> Constraints | None:
-    specs = _specs()
+    specs = library("torchrl.data")
     whole = 1 if spec.dtype is not None and spec.dtype.is_floating_point else None
     if isinstance(spec, specs.Unbounded):
         return None

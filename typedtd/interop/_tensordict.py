@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any, TypeVar, overload
 
 from .._api.collection import TensorCollection, TensorDict
 from .._api.typed import TypedTensorDict
-from .._base.errors import brief, missing_extra
+from .._base.errors import brief
+from .._base.libraries import library
 from .._leaves import describe
 from .._storage.foreign import detached, exported, is_foreign, viewed
 
@@ -22,10 +22,7 @@ def to_tensordict(record: TensorCollection) -> Any:
     """
     if not isinstance(record, TensorCollection):
         raise TypeError(f"expected a typedtd record, not {describe(record)}")
-    try:
-        importlib.import_module("tensordict")
-    except ImportError as error:
-        raise missing_extra("torchrl", error, "tensordict") from error
+    library("tensordict")
     return exported(record)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.errors import Fault, ValidationError, brief, gather, mismatch, missing_extra
+from .._base.errors import Fault, ValidationError, brief, gather, mismatch
+from .._base.libraries import library
 from .._leaves import describe
 from .._leaves.dense import to_tensor
 from .._record import Record
@@ -36,10 +37,7 @@ class Environments:
     """A vector environment in any autoreset mode, or a single one as a vector of one."""
 
     def __init__(self, env: Any) -> None:
-        try:
-            import gymnasium
-        except ImportError as error:
-            raise missing_extra("gymnasium", error) from None
+        gymnasium = library("gymnasium")
         if isinstance(env, gymnasium.Env):
             env = _Single(env)
         elif not isinstance(env, gymnasium.vector.VectorEnv):

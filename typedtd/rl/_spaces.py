@@ -11,8 +11,9 @@ import torch
 
 from .._api.typed import TypedTensorDict
 from .._base.dtypes import BY_NAME, dtype_name
-from .._base.errors import brief, gather, mismatch, missing_extra
+from .._base.errors import brief, gather, mismatch
 from .._base.keys import NestedKey, to_path
+from .._base.libraries import library
 from .._base.shapes import Dims
 from .._schema import TensorSpec
 from .._schema.bounds import to_bound
@@ -24,14 +25,6 @@ _SUPPORTED = "a Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple space"
 
 # gymnasium holds MultiBinary([3]) unequal to MultiBinary(3), so the first has its own spelling.
 _LISTED_BINARY = Constraints(ge=(0,), lt=2)
-
-
-def _spaces() -> Any:
-    try:
-        from gymnasium import spaces
-    except ImportError as error:
-        raise missing_extra("gymnasium", error) from error
-    return spaces
 
 
 def from_space(space: object, name: str = "Space", *, key: str = "value") -> type[TypedTensorDict]:
@@ -46,7 +39,7 @@ def from_space(space: object, name: str = "Space", *, key: str = "value") -> typ
         name: The class's name.
         key: The one field, if the space is not a `Dict`, a `Tuple` or a mapping.
     """
-    is_composite = isinstance(space, (Mapping, _spaces().Tuple))
+    is_composite = isinstance(space, (Mapping, library("gymnasium.spaces").Tuple))
     return record_class(_outline(space if is_composite else {key: space}, name))
 
 
@@ -74,7 +67,7 @@ def step_class(env: Any, name: str = "Step") -> type[TypedTensorDict]:
 
 
 def _outline(space: Any, name: str) -> Outline:
-    positional = isinstance(space, _spaces().Tuple)
+    positional = isinstance(space, library("gymnasium.spaces").Tuple)
     members = {str(at): item for at, item in enumerate(space)} if positional else space
     if positional and not members:
         raise mismatch("a Tuple of some spaces", "an empty one")
@@ -84,7 +77,7 @@ def _outline(space: Any, name: str) -> Outline:
 
 
 def _part(space: Any, name: str) -> Part:
-    spaces = _spaces()
+    spaces = library("gymnasium.spaces")
     if isinstance(space, (Mapping, spaces.Tuple)):
         return _outline(space, name)
     if not isinstance(
@@ -142,7 +135,7 @@ def to_space(
 
 def _space(part: Part, outer: Dims, depth: int = 0) -> Any:
     """`outer`: the dimensions that enclosing records add. `depth`: how many of them to open."""
-    spaces = _spaces()
+    spaces = library("gymnasium.spaces")
     if isinstance(part, TensorSpec):
         return _leaf_space(TensorSpec(part.dtype, outer + (part.shape or ()), part.constraints))
     if not isinstance(part, Outline):
@@ -155,7 +148,11 @@ def _space(part: Part, outer: Dims, depth: int = 0) -> Any:
 
 
 def _leaf_space(spec: TensorSpec) -> Any:
-    spaces, shape, name = _spaces(), spec.shape or (), dtype_name(spec.made_dtype())
+    spaces, shape, name = (
+        library("gymnasium.spaces"),
+        spec.shape or (),
+        dtype_name(spec.made_dtype()),
+    )
     if "_" in shape:
         raise mismatch("dimensions of fixed sizes", "one that varies", "Give it a size in dims=")
     if spec.constraints and spec.constraints.one_hot:

@@ -9,8 +9,9 @@ from typing import Any, BinaryIO
 import torch
 
 from ..._base.dtypes import BY_NAME, dtype_name
-from ..._base.errors import FileFormatError, gather, mismatch, missing_extra
+from ..._base.errors import FileFormatError, gather, mismatch
 from ..._base.keys import Path
+from ..._base.libraries import library
 from ..._leaves import (
     Node,
     ObjectsNode,
@@ -36,12 +37,8 @@ _AS_JSON = {b"typedtd.encoding": b"json"}
 
 
 def _pyarrow() -> Any:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise missing_extra("pyarrow", error) from error
-    return pyarrow
+    library("pyarrow.parquet")
+    return library("pyarrow")
 
 
 def _native(hint: Any) -> str | None:

@@ -1,57 +1,44 @@
-"""The only package that touches private torch APIs."""
+"""The only package that touches torch's private parts, or patches it.
+
+If a release lacks one of those, the feature that needs it raises, and the import does not.
+"""
 
 from __future__ import annotations
 
-import functools
 import operator
-import threading
-import types
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
-import torch._functorch.apis
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.multiprocessing import reductions
-from torch.utils._pytree import (
-    MappingKey,
-    register_pytree_node,
-    tree_flatten,
-    tree_flatten_with_path,
-    tree_leaves,
-    tree_map_only,
-    tree_unflatten,
-)
-from torch.utils.data._utils.collate import default_collate_fn_map
-
-from .old_pickles import under_old_paths
 
 __all__ = [
     "MappingKey",
-    "around_tree_map",
     "assert_in_graph",
     "can_fuse",
+    "can_read",
     "clone_all",
-    "crossing_vmap",
-    "default_collate_fn_map",
+    "find",
     "foreach",
     "group_backends",
     "has_storage",
     "higher_order_name",
+    "in_compiled_call",
     "is_bare",
     "is_compiling",
     "is_mapped",
+    "lacking",
     "module_tables",
     "no_torch_function",
     "ragged_dim",
     "raw_storage_of",
-    "reduce_storage",
     "register_pytree_node",
     "requires_grad",
     "run_while_tracing",
     "shared_bytes",
     "shares_memory",
+    "stated_longest",
     "storage_of",
     "submodules",
     "tree_flatten",
@@ -59,6 +46,7 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
+    "unwrapped",
     "version_of",
     "view_base",
     "without_subclasses",
@@ -67,20 +55,67 @@ __all__ = [
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-raw_storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+def find(path: str) -> Any:
+    """What torch has at a dotted path below it, or None."""
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return None
+
+
+def lacking(path: str, feature: str) -> Callable[..., NoReturn]:
+    """A stand-in for a function of torch's, which raises once a feature needs it."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{feature} needs torch.{path}, which torch {torch.__version__} lacks. Upgrade typedtd"
+        )
+
+    return refuse
+
+
+def _private(path: str, feature: str) -> Any:
+    return find(path) or lacking(path, feature)
+
+
+_TREES = "taking a record apart as a pytree"
+MappingKey = _private("utils._pytree.MappingKey", _TREES)
+tree_flatten = _private("utils._pytree.tree_flatten", _TREES)
+tree_flatten_with_path = _private("utils._pytree.tree_flatten_with_path", _TREES)
+tree_leaves = _private("utils._pytree.tree_leaves", _TREES)
+tree_map_only = _private("utils._pytree.tree_map_only", _TREES)
+tree_unflatten = _private("utils._pytree.tree_unflatten", _TREES)
+register_pytree_node = find("utils._pytree.register_pytree_node") or (lambda *_, **__: None)
+"""Every record class calls it. Without it, torch's transforms themselves refuse records."""
+
+_ALIASES = "telling whether tensors share memory"
+raw_storage_of: Callable[[Tensor], int] = _private("_C._storage_address", _ALIASES)
 """`storage_of`, for an ordinary tensor outside `torch.func`."""
+_has_storage: Callable[[Tensor], bool] = _private("_C._has_storage", _ALIASES)
 
-without_subclasses = torch._C.DisableTorchFunctionSubclass
+_TRANSFORMS = "allowing for torch.func"
+_is_transforming = _private("_C._are_functorch_transforms_active", _TRANSFORMS)
+_is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor", _TRANSFORMS)
+_is_batched = _private("_C._functorch.is_batchedtensor", _TRANSFORMS)
+_unwrap = _private("_C._functorch.get_unwrapped", _TRANSFORMS)
 
-reduce_storage: Callable[[Any], Any] = reductions.reduce_storage
-no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_subclasses = _private("_C.DisableTorchFunctionSubclass", "this kind of tensor")
+no_torch_function = _private("_C._disabled_torch_function_impl", "a memory-mapped tensor")
+_new_shared = _private("UntypedStorage._new_shared", "packing rows in shared memory")
+_assert_async = _private("_assert_async", "checking values in compiled code")
+
+# Where torch has no such class, nothing is one.
+_FAKE_TENSOR = find("_subclasses.fake_tensor.FakeTensor") or ()
+_HIGHER_ORDER = find("_ops.HigherOrderOperator") or ()
+
+_frame_hook = find("_C._dynamo.eval_frame.get_eval_frame_callback") or (lambda: None)
 
 requires_grad = operator.attrgetter("requires_grad")
 
 
 def shared_bytes(count: int) -> Tensor:
     """Zeros in shared memory, without making them elsewhere first."""
-    storage = torch.UntypedStorage._new_shared(count)  # type: ignore[no-untyped-call]
+    storage = _new_shared(count)
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
@@ -105,7 +140,7 @@ def can_fuse(tensors: Iterable[Tensor]) -> bool:
     It has no rules for `torch.func`, and under autograd it ties all of its results to one node.
     """
     return not (
-        torch._C._are_functorch_transforms_active()
+        _is_transforming()
         or torch.autograd.forward_ad._current_level >= 0
         or (torch.is_grad_enabled() and any(map(requires_grad, tensors)))
     )
@@ -120,13 +155,13 @@ def shares_memory(left: Tensor, right: Tensor) -> bool:
 
 def has_storage(tensor: Tensor) -> bool:
     """Whether a tensor has memory of its own, unlike a sparse one or one inside `vmap`."""
-    return _unwrapped(tensor) is tensor and torch._C._has_storage(tensor)
+    return unwrapped(tensor) is tensor and _has_storage(tensor)
 
 
 def storage_of(tensor: Tensor) -> int:
     """A number that is equal for the views of one storage."""
-    tensor = _unwrapped(tensor)
-    if not torch._C._has_storage(tensor):
+    tensor = unwrapped(tensor)
+    if not _has_storage(tensor):
         return id(tensor)
     return raw_storage_of(tensor)
 
@@ -136,15 +171,16 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def _unwrapped(tensor: Tensor) -> Tensor:
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor inside the wrappers of `torch.func`."""
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
     return tensor
 
 
 def is_mapped(tensor: Tensor) -> bool:
     """Whether `vmap` has hidden a dimension of the tensor."""
-    return bool(torch._C._functorch.is_batchedtensor(tensor))
+    return bool(_is_batched(tensor))
 
 
 def ragged_dim(jagged: Tensor) -> int:
@@ -168,19 +204,22 @@ def submodules(module: torch.nn.Module) -> dict[str, Any]:
 
 
 _hooks = torch.nn.modules.module
-_module_call = torch.nn.Module._wrapped_call_impl
+_GLOBAL_HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
+_module_call = all([hasattr(_hooks, f"_global_{name}_hooks") for name in _GLOBAL_HOOKS]) and find(
+    "nn.Module._wrapped_call_impl"
+)
 
 
 def is_bare(module: torch.nn.Module) -> bool:
     """Whether calling a module would only call `forward`, which is quicker to do directly."""
     return not (
         is_dynamo_compiling()  # it has its own way, which takes fewer guards
+        or _hooks.Module.__call__ is not _module_call  # a tracer has replaced it, or torch differs
         or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or module._compiled_call_impl is not None
-        or _hooks.Module.__call__ is not _module_call  # a tracer has replaced it
         or _hooks._global_forward_hooks
         or _hooks._global_forward_pre_hooks
         or _hooks._global_backward_hooks
@@ -190,12 +229,12 @@ def is_bare(module: torch.nn.Module) -> bool:
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
     """Have compiled code raise when a condition on values does not hold."""
-    torch._assert_async(condition, message)
+    _assert_async(condition, message)
 
 
 def higher_order_name(func: object) -> str | None:
     """The name of an operator that takes functions, such as `cond`, as Dynamo hands it over."""
-    return func.__name__ if isinstance(func, torch._ops.HigherOrderOperator) else None
+    return func.__name__ if isinstance(func, _HIGHER_ORDER) else None
 
 
 def run_while_tracing(function: _F) -> _F:
@@ -211,67 +250,18 @@ def group_backends(group: Any) -> dict[str, str]:
     return {device.type: group._get_backend(device).name() for device in group._device_types}
 
 
-def around_tree_map(wrapper: Callable[[Any, Iterable[Any]], Any]) -> None:
-    """Have each `tree_map` end in `wrapper(unflatten, results)`, which calls its function."""
-    spec: Any = torch.utils._pytree.TreeSpec
-    earlier = spec.unflatten
-    if getattr(earlier, "wrapper", None) is wrapper:
-        return
-
-    def unflatten(self: Any, leaves: Iterable[Any]) -> Any:
-        if is_dynamo_compiling() or not isinstance(leaves, (map, types.GeneratorType)):
-            return earlier(self, leaves)
-        return wrapper(functools.partial(earlier, self), leaves)
-
-    unflatten.wrapper = wrapper  # type: ignore[attr-defined]
-    spec.unflatten = unflatten
+def in_compiled_call() -> bool:
+    """Whether a compiled function is running. Its parts between two graphs count too."""
+    return is_compiling() or bool(_frame_hook())
 
 
-class _VmapState(threading.local):
-    def __init__(self) -> None:
-        self.crossing = False
+def can_read(tensor: Tensor) -> bool:
+    """Whether a tensor has values that the host may wait for."""
+    if is_compiling() or tensor.is_meta or isinstance(tensor, _FAKE_TENSOR):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-_vmap = _VmapState()
-
-
-def crossing_vmap() -> bool:
-    """Whether it is `vmap` that is taking a pytree apart, so that every leaf will be mapped."""
-    return _vmap.crossing
-
-
-def _crossing(state: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    before = _vmap.crossing
-    _vmap.crossing = state
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _vmap.crossing = before
-
-
-def _hook_vmap() -> None:
-    # An unbatched tensor must be a pytree leaf for grad and export, and must not be one for vmap.
-    # torch does not say who is flattening, so wrap its entry point. tensordict replaces functions
-    # below this one, which is why the order of the two imports does not matter.
-    earlier = torch._functorch.apis.vmap_impl  # type: ignore[attr-defined]
-
-    def vmap_impl(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        def mapped(*inputs: Any, **options: Any) -> Any:
-            return _crossing(False, func, *inputs, **options)
-
-        if not is_compiling():
-            functools.update_wrapper(mapped, func, ("__name__",), ())  # for torch's messages
-        return _crossing(True, earlier, mapped, *args, **kwargs)
-
-    torch._functorch.apis.vmap_impl = vmap_impl  # type: ignore[attr-defined, assignment]
-
-
-def _hook_safe_globals() -> None:
-    # What a user allows is known by its path, which in an old file is another.
-    unpickler: Any = torch._weights_only_unpickler
-    earlier = unpickler._get_user_allowed_globals
-    unpickler._get_user_allowed_globals = lambda: under_old_paths(earlier())
-
-
-_hook_vmap()
-_hook_safe_globals()
+def stated_longest(jagged: Tensor) -> int | None:
+    """The length of a jagged tensor's longest row, if it has been told that."""
+    return jagged._maybe_max_seqlen  # type: ignore[attr-defined, no-any-return]

@@ -1,16 +1,66 @@
-"""The parts of torch that look only into lists, dicts and dataclasses, and where they do so."""
+"""Wrapping the parts of torch that look only into lists, dicts and dataclasses."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import sys
+import types
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from .detours import Wrapper, detour
-from .imports import when_imported
+from ..imports import when_imported
+from . import find
+
+Wrapper: TypeAlias = Callable[..., Any]
+"""Takes the original function, and then its arguments."""
+
+
+def _call(*args: Any, _detour: Any, **kwargs: Any) -> Any:
+    return _detour(*args, **kwargs)
+
+
+def _iterate(*args: Any, _detour: Any, **kwargs: Any) -> Any:
+    return (yield from _detour(*args, **kwargs))
+
+
+def detour(owner: Any, name: str, wrapper: Wrapper) -> None:
+    """Send the calls of a module's function, or of a class's method, through a wrapper.
+
+    Other modules hold the function under their own names, and hooks hold bound methods. So the
+    function itself gets other code, beneath any decorators, and a copy keeps what it had.
+    """
+    found = getattr(owner, name)
+    if inspect.ismethod(found):  # a class method, which subclasses and siblings share
+
+        def bound(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(types.MethodType(found.__func__, cls), *args, **kwargs)
+
+        setattr(owner, name, classmethod(bound))
+        return
+    function = inspect.unwrap(found)
+    if not inspect.isfunction(function) or function.__closure__:  # its code cannot be exchanged
+        setattr(owner, name, lambda *args, **kwargs: wrapper(found, *args, **kwargs))
+        return
+    original = types.FunctionType(function.__code__, function.__globals__)
+    original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
+    model = _iterate if inspect.isgeneratorfunction(function) else _call
+    function.__kwdefaults__ = {"_detour": functools.partial(wrapper, original)}
+    function.__code__, function.__defaults__ = model.__code__.replace(co_name=name), None
+    function.__wrapped__ = original  # type: ignore[attr-defined]
+    _hide_from_dynamo(function.__code__)
+
+
+def _hide_from_dynamo(code: types.CodeType) -> None:
+    """After a graph break Dynamo leaves torch's own frames alone, and would compile a wrapper's."""
+    frames = find("_C._dynamo.eval_frame")
+    with contextlib.suppress(AttributeError):  # it only saves time
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 class Feature(NamedTuple):
@@ -114,7 +164,7 @@ def _install(
     found = {place: _located(place) for place in feature.places}
     missing = [p for p, (owner, _) in found.items() if owner is None and p not in feature.newer]
     if missing:
-        _close(feature, module, missing[0], is_ours)
+        close(feature, module, missing[0], is_ours)
         return
     for place, (owner, name) in found.items():
         if owner is not None and place not in _wrapped:
@@ -122,7 +172,9 @@ def _install(
             detour(owner, name, wrappers[feature.places[place]])
 
 
-def _close(feature: Feature, module: Any, missing: str, is_ours: Callable[[Any], bool]) -> None:
+def close(feature: Feature, module: Any, missing: str, is_ours: Callable[[Any], bool]) -> None:
+    """Have a feature refuse what `is_ours`, for want of the place `missing`."""
+
     def checked(value: Any) -> Any:
         if is_ours(value):
             raise NotImplementedError(
