@@ -58,7 +58,7 @@ from .padding import Fills, MaskKey, PadMethods, padded, unpadded
 from .pickling import PickleMethods
 from .properties import PropertyMethods
 from .shapes import ReorderMethods, ShapeMethods
-from .stores import Stores
+from .stores import StoreMethods
 from .traits import LockMethods, NameMethods
 from .workers import WorkerMethods
 
@@ -975,7 +975,7 @@ class TensorCollection(
     ReorderMethods,
     RestructuringMethods,
     ShapeMethods,
-    Stores,
+    StoreMethods,
     WorkerMethods,
 ):
     """Any record: named tensors, and other values, that share leading batch dimensions."""

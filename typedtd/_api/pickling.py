@@ -52,7 +52,7 @@ class PickleMethods(Record):
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
         target = parts["class"] or cls._classes.plain
         if "store" in parts:
-            from .._store.opening import attach_again
+            from .._store.storage import attach_again
 
             record = attach_again(parts["store"], parts["device"])
             record._rename(parts["names"])

@@ -10,7 +10,7 @@ from .._io.doubts import check_trusted
 from .._record import Device, Record, to_device
 
 
-class Stores(Record):
+class StoreMethods(Record):
     """A record on a store reads and writes the server. `multiprocessing` sends it by reference."""
 
     __slots__ = ()
@@ -37,11 +37,12 @@ class Stores(Record):
             device: Where to put what is read; by default this record's device, or the CPU.
             options: For the `redis` client, such as `host`, `port`, `password` and `ssl_ca_certs`.
         """
-        from .._store.opening import Address, upload
+        from .._store.server import Address
+        from .._store.storage import upload
 
         check_trusted(self)
         place = None if device is None else to_device(device)
-        return upload(self, Address(name, url, prefix, timeout, options), existsok, place)  # type: ignore[no-any-return]
+        return upload(self, Address(name, url, prefix, timeout, options), existsok, place)
 
     @classmethod
     def from_store(
@@ -59,7 +60,8 @@ class Stores(Record):
         This class must agree with the stored schema. A plain record can read any store, and write
         to a plain one.
         """
-        from .._store.opening import Address, attach
+        from .._store.server import Address
+        from .._store.storage import attach
 
         place = None if device is None else to_device(device)
-        return attach(cls, Address(name, url, prefix, timeout, options), place)  # type: ignore[no-any-return]
+        return attach(cls, Address(name, url, prefix, timeout, options), place)

@@ -2,43 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
-import json
-import math
-from collections.abc import Collection, Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 from torch import Tensor
 
 from .._base.errors import Fault, FileFormatError, LockedError, ValidationError, brief
 from .._leaves import Shape
 from .._leaves.ops import positions
-from .._leaves.steps import Joint
 from .._record import Record
 from .._schema import RecordSpec, Schema, describe_schema
 from .._schema.agreement import disagreements
-from .client import Address
-from .columns import Node, Selection, encoded, leaves_of, prefixes_of
-from .server import Cells, Changed, Cursor, Outdated, Server
-from .sightings import OutdatedError, Sighting, Sightings
+from .._values import json
+from .columns import Note, leaves_of
+from .server import Address, Changed, Server
+from .sightings import Place, Sightings
 
 MARKER: Final = "typedtd_store"
 VERSION: Final = 1
 
-OUTDATED: Final = (
-    "these rows have changed since they were read, so nothing was written. Read them again, or use "
-    "a method such as store.at[index].add_(), which does so by itself. To overwrite the change, "
-    "assign a clone()"
-)
 
-Place: TypeAlias = tuple[Any, ...]
-"""A member's number, and the keys of an entry in it."""
-
-
-def sealed(document: Node) -> tuple[bytes, bytes]:
+def sealed(document: Note) -> tuple[bytes, bytes]:
     """A header's token and bytes."""
-    header = json.dumps(document, separators=(",", ":")).encode()
+    header = json.compact(document).encode()
     return _token(header), header
 
 
@@ -53,21 +39,21 @@ class Handle:
         self.server = Server(address)
         self.classes, self.default = classes, default
         """The classes of records that no field declares, and that of the members."""
-        self.state: tuple[bytes, Node] = (b"", {})
+        self.state: tuple[bytes, Note] = (b"", {})
         """The token and the header, as one value for the sake of other threads."""
         self.shared: dict[str, Any] = {}
         """The unbatched tensors that have been read. A write gives one another segment."""
         self.sightings = Sightings()
         self._positions: dict[Shape, Tensor] = {}
 
-    def node(self, place: Place, document: Node | None = None) -> Node:
+    def find_note(self, place: Place, document: Note | None = None) -> Note:
         """What the header says of a record or an entry."""
-        node: Node = (document or self.state[1])["members"][place[0]]
+        note: Note = (document or self.state[1])["members"][place[0]]
         for key in place[1:]:
-            if key not in node.get("entries", ()):
+            if key not in note.get("entries", ()):
                 raise self.server.error(f"the nested record {key!r} has been removed from it")
-            node = node["entries"][key]
-        return node
+            note = note["entries"][key]
+        return note
 
     def class_at(self, place: Place) -> Any:
         """The class of a stored record."""
@@ -114,7 +100,7 @@ class Handle:
         suited = {p: c for p, c in self.classes.items() if _suits(c, p, document)}
         self.settle(token, document, suited)
 
-    def settle(self, token: bytes, document: Node, classes: dict[Place, Any]) -> None:
+    def settle(self, token: bytes, document: Note, classes: dict[Place, Any]) -> None:
         """Go by a header from now on."""
         kept = {leaf["segment"] for member in document["members"] for leaf in leaves_of(member)}
         self.shared = {name: t for name, t in self.shared.copy().items() if name in kept}
@@ -123,7 +109,7 @@ class Handle:
     def check_writable(self, place: Place) -> None:
         """Refuse a write to a typed record, or under one, that has no class here to check it."""
         for end in range(1, len(place) + 1):
-            schema = self.node(place[:end])["schema"]
+            schema = self.find_note(place[:end])["schema"]
             if schema and self.class_at(place[:end])._schema is None:
                 raise LockedError(
                     f"the {self.server.title} holds a {schema['name']}, which is read-only without "
@@ -132,116 +118,22 @@ class Handle:
 
     def check_class(self, place: Place) -> None:
         """Refuse to change the entries of a nested record that is known only by a base class."""
-        node, schema = self.node(place), self.class_at(place)._schema
-        if len(place) > 1 and schema and node["schema"] and _differences(schema, node):
+        note, schema = self.find_note(place), self.class_at(place)._schema
+        if len(place) > 1 and schema and note["schema"] and _differences(schema, note):
             raise LockedError(
-                f"the {self.server.title} holds a {node['schema']['name']} as {place[-1]!r}, whose "
+                f"the {self.server.title} holds a {note['schema']['name']} as {place[-1]!r}, whose "
                 f"fields a {schema.name} cannot check. Write in place, or assign the whole record"
             )
 
 
-def _differences(schema: Schema, node: Node) -> list[Fault]:
+def _differences(schema: Schema, note: Note) -> list[Fault]:
     ours = json.loads(json.dumps(describe_schema(schema).to_dict()))
-    return disagreements(ours, node["schema"], "in the store")
+    return disagreements(ours, note["schema"], "in the store")
 
 
-def _suits(cls: Any, place: Place, document: Node) -> bool:
+def _suits(cls: Any, place: Place, document: Note) -> bool:
     """Whether the record at a place is still of a class, as another process may replace it."""
-    node = document["members"][place[0]]
+    note = document["members"][place[0]]
     for key in place[1:]:
-        node = node.get("entries", {}).get(key, {})
-    return bool(node.get("schema")) and not _differences(cls._schema, node)
-
-
-class Write(Joint):
-    """A change to a store. All those of one staged write reach the server as one script."""
-
-    def __init__(
-        self,
-        handle: Handle,
-        token: bytes,
-        columns: Sequence[Selection],
-        edits: Sequence[tuple[Place, Node | None]] = (),
-        classes: dict[Place, Any] | None = None,
-    ) -> None:
-        self.owner = self.handle = handle
-        self.token, self.columns, self.edits = token, list(columns), list(edits)
-        self.classes = classes or {}
-        self.cursor = Cursor()
-        self.sightings: list[Sighting] = []
-        """What the changed copies among its values were made from."""
-
-    def absorb(self, other: Any) -> None:
-        """Take on another write to the same store."""
-        self.columns += other.columns
-        self.edits += other.edits
-        self.classes |= other.classes
-        self.sightings += other.sightings
-        self.token = self.token if self.token == other.token else b""
-
-    def __call__(self) -> int:
-        """Carry it out, and give the count of appended rows from before."""
-        handle, document = self.handle, self.handle.state[1]
-        if not (self.columns or self.edits) and self.cursor == Cursor():
-            return handle.server.written
-        rows = (document["members"][0]["batch"] or [1])[0]
-        header, dropped, edited = (b"", b""), [], document
-        if self.edits:
-            edited = self._edited(document)
-            before, after = _cells_in(document), _cells_in(edited)
-            header, dropped = sealed(edited), [item for item in before if item not in after]
-        first = self._sent(encoded(self.columns, rows), header, dropped)
-        if self.edits:
-            changed_places = [place for place, _ in self.edits]
-            kept = {
-                place: cls
-                for place, cls in handle.classes.items()
-                if not any([place[: len(edit)] == edit for edit in changed_places])
-            }
-            handle.settle(header[0], json.loads(header[1]), kept | self.classes)
-        return first
-
-    def _sent(self, writes: list[Cells], header: tuple[bytes, bytes], dropped: list[Any]) -> int:
-        server, sightings = self.handle.server, self.sightings + self.handle.sightings.relied_on()
-        conditions = [condition for sighting in sightings for condition in sighting.conditions()]
-        try:
-            if any([sighting.token not in (None, self.token) for sighting in sightings]):
-                raise Outdated
-            return server.write(self.token, writes, self.cursor, header, dropped, conditions)
-        except Changed as changed:
-            self.handle.adopt(*changed.args)
-            cause = (
-                "another process or thread has changed its keys or shared values, so nothing was "
-                "written. This record now shows the change; write again"
-            )
-        except Outdated:
-            cause = OUTDATED
-        is_final = not sightings or any([sighting.token is None for sighting in sightings])
-        raise (server.error(cause) if is_final else OutdatedError(f"{server.title}: {cause}"))
-
-    def _edited(self, document: Node) -> Node:
-        document = copy.deepcopy(document)
-        for place, node in self.edits:
-            entries = self.handle.node(place[:-1], document)["entries"]
-            if node is None:
-                entries.pop(place[-1], None)
-            else:
-                entries[place[-1]] = node
-        return document
-
-
-def _cells_in(document: Node) -> dict[tuple[str, int], None]:
-    leaves = [leaf for member in document["members"] for leaf in leaves_of(member)]
-    return {(prefix, leaf["count"]): None for leaf in leaves for prefix in prefixes_of(leaf)}
-
-
-def row_bytes(node: Node, keys: Collection[str] | None = None) -> int:
-    """About how many bytes the cells of a record, or of some entries, have for each of its rows."""
-    some = (
-        node
-        if keys is None
-        else {"entries": {k: n for k, n in node["entries"].items() if k in keys}}
-    )
-    cells = {leaf["segment"]: leaf for leaf in leaves_of(some) if leaf["kind"] != "unbatched"}
-    total = sum([leaf["count"] * leaf.get("width", 1024) for leaf in cells.values()])
-    return max(1, total // max(1, math.prod(node["batch"])))
+        note = note.get("entries", {}).get(key, {})
+    return bool(note.get("schema")) and not _differences(cls._schema, note)

@@ -11,7 +11,7 @@ import collections
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,11 +19,14 @@ from torch import Tensor
 from .._base.errors import StoreError
 from .._base.statements import Write, write_to_read
 from .._base.torch import version_of
-from .._leaves import Leaf
-from .columns import Node, Selection, digests_of, name_of
+from .._leaves import Leaf, RaggedNode
+from .columns import Note, Selection, digests_of, name_of
 from .server import Condition, Digest
 
 _UNDIGESTED = 4  # reads whose bytes are kept. Most are dropped before anyone needs their digests
+
+Place: TypeAlias = tuple[Any, ...]
+"""A member's number, and the keys of an entry in it."""
 
 
 class Sighting:
@@ -37,53 +40,53 @@ class Sighting:
         self._digests: Any = digests
 
     def digested(self) -> dict[str, list[Digest]]:
-        """By `name_of` a column's node. The bytes are let go."""
+        """By `name_of` a column's note. The bytes are let go."""
         if callable(digests := self._digests):
             digests = self._digests = digests()
         return digests  # type: ignore[no-any-return]
 
-    def of(self, node: Node) -> Sighting:
+    def of(self, note: Note) -> Sighting:
         """The part that one entry's copy, which the user has changed, was made from."""
-        return Sighting(None, self._clock, lambda: {"": self.digested().get(name_of(node), [])})
+        return Sighting(None, self._clock, lambda: {"": self.digested().get(name_of(note), [])})
 
     def conditions(self) -> list[Condition]:
         """That the columns still hold the same."""
         return [Condition(*d, self._clock) for group in self.digested().values() for d in group]
 
 
-class Source(NamedTuple):
+class SourceRows(NamedTuple):
     """The rows of one stored record that a copy agrees with."""
 
-    place: tuple[Any, ...]
+    place: Place
     places: Tensor
-    nodes: dict[str, Node]
+    notes: dict[str, Note]
     sightings: list[Sighting]
 
     def of(self, key: str) -> list[Sighting]:
         """What these rows of an entry held."""
-        return [sighting.of(self.nodes[key]) for sighting in self.sightings]
+        return [sighting.of(self.notes[key]) for sighting in self.sightings]
 
     def has(self, key: str) -> bool:
         """Whether an entry's cells were read."""
-        name = name_of(self.nodes.get(key, {}))
+        name = name_of(self.notes.get(key, {}))
         return any([name in sighting.digested() for sighting in self.sightings])
 
-    def is_at(self, place: tuple[Any, ...], key: str, places: Tensor) -> bool:
+    def is_at(self, place: Place, key: str, places: Tensor) -> bool:
         """Whether a write to an entry at some places goes back to these rows."""
-        if place != self.place or key not in self.nodes:
+        if place != self.place or key not in self.notes:
             return False
-        return self.nodes[key]["kind"] == "unbatched" or places.equal(self.places)
+        return self.notes[key]["kind"] == "unbatched" or places.equal(self.places)
 
 
-class _Origin(NamedTuple):
-    source: Source
+class _Provenance(NamedTuple):
+    source: SourceRows
     key: str
     size: int
     version: int | None
 
 
 class OutdatedError(StoreError):
-    """What a write was computed from has changed, and and it can be computed again."""
+    """What a write was computed from has changed, and it can be computed again."""
 
 
 class _Running(threading.local):
@@ -125,7 +128,7 @@ class Sightings:
     """Those of one store."""
 
     def __init__(self) -> None:
-        self._origins: weakref.WeakKeyDictionary[Any, _Origin] = weakref.WeakKeyDictionary()
+        self._origins: weakref.WeakKeyDictionary[Any, _Provenance] = weakref.WeakKeyDictionary()
         """By storage, which a tensor shares with whatever is wrapped around it."""
         self._recent: collections.deque[weakref.ref[Sighting]] = collections.deque()
         self._augmented = threading.local()
@@ -141,32 +144,32 @@ class Sightings:
         if len(self._recent) > _UNDIGESTED and (old := self._recent.popleft()()) is not None:
             old.digested()
 
-    def trace(self, source: Source, entries: dict[str, Any]) -> None:
+    def trace(self, source: SourceRows, entries: dict[str, Any]) -> None:
         """Note that some entries, as they are now, are copies of a source."""
         for key, entry in entries.items():
             if (tensor := _tensor_in(entry)) is not None:
-                origin = _Origin(source, key, tensor.numel(), version_of(tensor))
+                origin = _Provenance(source, key, tensor.numel(), version_of(tensor))
                 self._origins[tensor.untyped_storage()] = origin
 
-    def expect_back(self, source: Source, keys: Iterable[str]) -> None:
+    def expect_back(self, source: SourceRows, keys: Iterable[str]) -> None:
         """Note entries that `lazy.x += 1` reads. They come back as parts of another tensor."""
         if write_to_read() is Write.AUGMENTATION:
             vars(self._augmented).update({repr((source.place, key)): source for key in keys})
 
-    def come_back(self, place: tuple[Any, ...], key: str) -> Source | None:
+    def come_back(self, place: Place, key: str) -> SourceRows | None:
         """The source of an entry that such a statement is assigning."""
         expected = vars(self._augmented)
         source = expected.pop(repr((place, key)), None) if expected else None
         return source if source and write_to_read() is Write.AUGMENTATION else None
 
-    def agree(self, place: tuple[Any, ...], places: Tensor, columns: dict[str, Selection]) -> None:
+    def agree(self, place: Place, places: Tensor, columns: dict[str, Selection]) -> None:
         """The same for entries that have just been written."""
         digests = digests_of(list(columns.values()))
-        nodes = {key: column.node for key, column in columns.items()}
-        source = Source(place, places, nodes, [Sighting(None, -1, lambda: digests)])
-        self.trace(source, {key: column.entry for key, column in columns.items()})
+        notes = {key: column.note for key, column in columns.items()}
+        source = SourceRows(place, places, notes, [Sighting(None, -1, lambda: digests)])
+        self.trace(source, {key: column.values for key, column in columns.items()})
 
-    def source_of(self, key: str, value: Any) -> tuple[Source | None, bool]:
+    def source_of(self, key: str, value: Any) -> tuple[SourceRows | None, bool]:
         """Where a copy of an entry came from, and whether it has been changed in place since."""
         tensor = _tensor_in(value) if self._origins else None
         origin = None if tensor is None else self._origins.get(tensor.untyped_storage())
@@ -177,6 +180,8 @@ class Sightings:
 
 def _tensor_in(value: Any) -> Tensor | None:
     tensor = value._payload() if isinstance(value, Leaf) else value
+    if type(tensor) is RaggedNode:
+        return tensor.values
     if isinstance(tensor, Tensor) and tensor.layout is torch.jagged:
         return tensor.values()
     return tensor if isinstance(tensor, Tensor) and tensor.layout is torch.strided else None

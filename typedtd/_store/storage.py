@@ -1,9 +1,10 @@
-"""The storage whose entries are on a server."""
+"""The storage whose entries are on a server: making one, and attaching to one."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Collection, ItemsView, Iterator, ValuesView
+import math
+import secrets
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar
@@ -11,189 +12,33 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._base.errors import ValidationError
-from .._base.statements import refuse_lost_write
-from .._leaves import Entry, Index, Leaf, Names, Rebatch, Rows, Step
-from .._leaves.ops import copying
-from .._record import Changes, Here, Mode, Traits, new, traits_of
+from .._base.errors import ValidationError, mismatch
+from .._io.tree import RecordNode
+from .._leaves import Index, Rebatch, Step
+from .._leaves.partition import Partition
+from .._record import Changes, Here, Mode, R, Record
 from .._record.storage import Contended
-from .._storage.fetching import Fetching
-from .._values import ANY
-from .columns import Node
-from .fetched import StoredRows
-from .handle import Handle, Place
-from .reading import entry_of, read, type_of
-from .revisions import Revising
-from .shortcut import RowPlan
-from .writing import guarded, staged, staged_rows
+from .columns import PART, Note, Planner, columns_of, encoded, row_bytes
+from .handle import MARKER, VERSION, Handle, sealed
+from .reading import StoreReader, read
+from .revisions import Revising, StoredRows
+from .server import Address, CellWrite
+from .writing import RowPlan, classes_in, guarded, staged, staged_rows
 
 
-def stored(handle: Handle, place: Place, device: torch.device | None) -> Any:
-    """The record at a place in a store."""
-    node = handle.node(place)
-    storage = Stored(handle, place, node["names"] and tuple(node["names"]), device)
-    record = storage.record()
-    storage.owner = weakref.ref(record)
-    return record
-
-
-class _Outline(Leaf):
-    """Stands for an entry in a repr, or in a list of keys."""
-
-    __slots__ = ("_text",)
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def _describe(self) -> str:
-        return self._text
-
-
-class _NumericOutline(_Outline):
-    __slots__ = ()
-    _numeric = _has_rows = True
-
-
-class Stored(Revising, Fetching):
-    """One record's entries. Its keys are those of the header as it was last seen."""
+class Stored(Revising, StoreReader):
+    """It stages each write as one script, and ties to the store the rows that would be a view."""
 
     is_atomic: ClassVar[bool] = True
 
-    owner: weakref.ref[Any]
-    """The record that users hold, and may lock."""
+    _plan: tuple[bytes, RowPlan | None] = (b"", None)
+    """For `put_rows`, with the token of the header that it was made for."""
 
-    def __init__(
-        self, handle: Handle, place: Place, names: Names | None, device: torch.device | None
-    ) -> None:
-        self.handle, self.place, self.names, self.device = handle, place, names, device
-        self.cls, self.batch = handle.class_at(place), tuple(handle.node(place)["batch"])
-        self._nested: dict[str, Any] = {}
-        self._is_retired = False
-        self._seen: tuple[Node | None, Node] = (None, {})
-        """The last header in which this was the record at its place, and its node there."""
-        self._plan: tuple[bytes, RowPlan | None] = (b"", None)
+    def contended(self) -> list[Contended]:
+        return [self]
 
-    @property
-    def note(self) -> str:  # type: ignore[override]
-        return self.handle.server.title
-
-    def record(self) -> Any:
-        """A new record on this storage."""
-        return new(self.cls, self, self.batch, traits_of(self.names, self.device))
-
-    def check_unlocked(self, keys: list[str]) -> None:
-        """Refuse to bind keys if its record is locked."""
-        if (owner := self.owner()) is not None:
-            owner._check_unlocked(keys)
-
-    def node(self, document: Node | None = None) -> Node:
-        """What a header, by default the last one seen, says of this record."""
-        document = document or self.handle.state[1]
-        seen, node = self._seen
-        if document is not seen:
-            node = self.handle.node(self.place, document)
-            if self._is_retired or not self._is_like(node):
-                raise self.handle.server.error(
-                    f"the nested record {self.place[-1]!r} has been replaced. Get the new one from "
-                    "its parent; to keep an old one, clone() it first"
-                )
-            self._seen = document, node
-        return node
-
-    def _is_like(self, node: Node) -> bool:
-        same_class = self.cls is self.handle.class_at(self.place)
-        return same_class and node["kind"] == "record" and tuple(node["batch"]) == self.batch
-
-    @property
-    def nodes(self) -> dict[str, Node]:
-        """Those of the entries."""
-        seen, node = self._seen
-        nodes: dict[str, Node] = (node if seen is self.handle.state[1] else self.node())["entries"]
-        return nodes
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.nodes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.nodes)
-
-    def __len__(self) -> int:
-        return len(self.nodes)
-
-    def __setitem__(self, key: str, entry: Entry) -> None:
-        raise NotImplementedError("a store stages its writes")
-
-    def __delitem__(self, key: str) -> None:
-        raise NotImplementedError("a store stages its writes")
-
-    def is_record(self, key: str) -> bool:
-        return bool(self.nodes[key]["kind"] == "record")
-
-    def relabelled(self, traits: Traits | None) -> None:
-        self.names, self.device = (traits.names, traits.device) if traits else (None, None)
-
-    def reference(self) -> dict[str, Any]:
-        handle = self.handle
-        clock, last = handle.server.seen
-        seen = {"id": handle.state[1]["id"], "clock": clock, "last": last, "place": self.place}
-        classes = {"classes": handle.classes, "default": handle.default._schema and handle.default}
-        return {"address": tuple(handle.server.address), **seen, **classes}
-
-    def outline(self, key: str) -> Entry:
-        node, batch = self.nodes[key], list(self.batch)
-        if node["kind"] == "record":
-            return self[key]
-        if "value" in node:
-            return entry_of(self.cls, key, node, None, self.batch)
-        if node["kind"] == "rows":
-            declared = type_of(self.cls, key)
-            return _Outline(f"{'object' if declared is ANY else declared} per row {batch}")
-        shape = batch * (node["kind"] != "unbatched") + node["shape"]
-        if "axis" in node:
-            shape.insert(len(batch) + node["axis"], "~")
-        sizes = ", ".join(map(str, shape))
-        return _NumericOutline(f"{node['kind']} {node['dtype']} [{sizes}]".removeprefix("tensor "))
-
-    # Reading
-
-    def child(self, key: str, node: Node) -> Any:
-        """The nested record that a node describes. It is kept, for its lock and its names."""
-        child = self._nested.get(key)
-        if child is None or not child._data._is_like(node):
-            child = self._nested[key] = stored(self.handle, (*self.place, key), self.device)
-        return child
-
-    def __getitem__(self, key: str) -> Entry:
-        if key not in self.nodes:
-            self.handle.refresh()
-        if self.is_record(key):
-            return self.child(key, self.nodes[key])
-        return self._entries([key])[key]
-
-    def items(self) -> ItemsView[str, Entry]:
-        return self._entries(None).items()
-
-    def values(self) -> ValuesView[Entry]:
-        return self._entries(None).values()
-
-    def _entries(self, keys: Collection[str] | None) -> dict[str, Entry]:
-        """Some entries, or all, from one request. Nested records stay on the store."""
-        while True:
-            nodes = self._nodes_of(keys)
-            leaves = {key for key, node in nodes.items() if node["kind"] != "record"}
-            found = self.fetch(copying(), leaves)._data if leaves else {}
-            if found.keys() == leaves and _kinds(self._nodes_of(keys)) == _kinds(nodes):
-                break  # or else the request has brought news of other keys
-        if found:
-            refuse_lost_write()
-        for entry in found.values():
-            if isinstance(entry, Rows):
-                entry._cells.fixed = True
-        return {k: found[k] if k in leaves else self.child(k, node) for k, node in nodes.items()}
-
-    def _nodes_of(self, keys: Collection[str] | None) -> dict[str, Node]:
-        nodes = self.nodes
-        return nodes if keys is None else {key: nodes[key] for key in keys if key in nodes}
+    def locate(self) -> tuple[StoreReader, Tensor]:
+        return self, self.handle.positions(self.batch)
 
     def fetch(self, op: Rebatch, keys: Collection[str] | None = None) -> Any:
         every = self.handle.positions(self.batch)
@@ -205,30 +50,14 @@ class Stored(Revising, Fetching):
             return rows
         return StoredRows.tie_to(rows, self.record(), places)
 
-    # Writing
-
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
         self.handle.check_writable(self.place)
         token, nested = self.handle.state[0], self._nested
         # `record.inner += 1` ends by binding inner to the record that it already is.
         entries = {k: e for k, e in here(changes)[0].items() if nested.get(k) is not e}
-        nodes, places = self.nodes, self.handle.positions(self.batch)
+        notes, places = self.notes, self.handle.positions(self.batch)
         write = staged(self, token, entries, places, whole=True)
-        return [*guarded(self, write, nodes, entries, places), partial(self._retire, list(entries))]
-
-    def _retire(self, keys: list[str]) -> None:
-        """Nested records that have been replaced must not show their successors' values."""
-        for key in keys:
-            if (child := self._nested.pop(key, None)) is not None:
-                storage = child._data
-                storage._is_retired, storage._seen = True, (None, {})
-                storage._retire(list(storage._nested))
-
-    def contended(self) -> list[Contended]:
-        return [self]
-
-    def locate(self) -> tuple[Any, Tensor]:
-        return self, self.handle.positions(self.batch)
+        return [*guarded(self, write, notes, entries, places), partial(self._retire, list(entries))]
 
     def put_rows(self, index: Any, rows: Any) -> bool:
         token, document = self.handle.state
@@ -239,7 +68,10 @@ class Stored(Revising, Fetching):
         ):
             return False
         if (known := self._plan)[0] != token:
-            known = self._plan = token, RowPlan.of(self.handle, self.place, self.node(document))
+            known = self._plan = (
+                token,
+                RowPlan.of(self.handle, self.place, self.find_note(document)),
+            )
         return known[1] is not None and known[1].put(
             self.handle, token, index % self.batch[0], rows
         )
@@ -256,5 +88,88 @@ class Stored(Revising, Fetching):
         return staged_rows(self, index, values, mode)
 
 
-def _kinds(nodes: dict[str, Node]) -> dict[str, str]:
-    return {key: node["kind"] for key, node in nodes.items()}
+def upload(record: R, address: Address, existsok: bool, device: torch.device | None) -> R:
+    """A copy of a record on a store. Nobody sees it until all of it is there."""
+    record._check_deeply()
+    members, arrangement = _taken_apart(record)
+    planner = Planner(fresh=True)
+    notes = []
+    for member in members:
+        notes.append(planner.plan(RecordNode(member), member._batch, len(member._batch)))
+        planner.finish()
+    document = {MARKER: VERSION, "id": secrets.token_hex(8), **arrangement, "members": notes}
+    classes = {p: c for at, m in enumerate(members) for p, c in classes_in(m, (at,)).items()}
+    handle, (token, header) = Handle(address, classes, Record._classes.plain), sealed(document)
+    parts = (part for pair in zip(members, notes, strict=True) for part in _parts(handle, *pair))
+    handle.server.create(token, header, parts, existsok)
+    handle.adopt(token, header)
+    stored: R = _put_together(handle, device or record._device)
+    return stored
+
+
+def attach(cls: type[R], address: Address, device: torch.device | None) -> R:
+    """The record on a store, as a class."""
+    handle = Handle(address, {}, cls if cls._schema else Record._classes.plain)
+    handle.refresh()
+    stored: R = _put_together(handle, device)
+    return stored
+
+
+def attach_again(reference: dict[str, Any], device: torch.device | None) -> Any:
+    """The inverse of `Stored.reference`."""
+    default = reference["default"] or Record._classes.plain
+    handle = Handle(Address(*reference["address"]), reference["classes"], default)
+    handle.state = b"", {"id": reference["id"]}
+    handle.server.seen = reference["clock"], reference.get("last", b"")
+    handle.refresh()
+    return Stored.open(handle, reference["place"], device)
+
+
+def _taken_apart(record: Any) -> tuple[list[Any], Note]:
+    """A lazy stack stays one only if its members differ."""
+    node = RecordNode(record)
+    if node.ragged is not None:
+        lengths = record._data.partition.lengths()
+        ragged = {"batch": list(lengths.shape), "lengths": lengths.reshape(-1).tolist()}
+        return [record._whole._densified(torch.strided)], {"ragged": ragged, "names": node.names}
+    try:
+        return [record._densified(torch.strided)], {}
+    except ValidationError:
+        if not record._members:
+            raise
+    if any([member._members for member in record._members]):
+        raise mismatch("a lazy stack of ordinary records", "one of lazy or ragged ones")
+    members = [member._densified(torch.strided) for member in record._members]
+    return members, {"stack_dim": node.stack_dim, "names": node.names}
+
+
+def _put_together(handle: Handle, device: torch.device | None) -> Any:
+    document = handle.state[1]
+    members = [Stored.open(handle, (at,), device) for at in range(len(document["members"]))]
+    names = tuple(document.get("names") or ()) or None
+    if ragged := document.get("ragged"):
+        lengths = torch.tensor(ragged["lengths"], dtype=torch.int64, device="cpu").view(
+            ragged["batch"]
+        )
+        return Record._classes.jagged._from_flat(members[0], Partition.of(lengths), names)
+    if "stack_dim" in document:
+        return Record._classes.lazy._from_members(members, document["stack_dim"], names)
+    return members[0]
+
+
+def _parts(handle: Handle, record: Any, note: Note) -> Iterator[list[CellWrite]]:
+    """A record's cells, a few megabytes at a time."""
+    batch, places = record._batch, handle.positions(record._batch)
+    step = max(1, PART // (row_bytes(note) * max(1, math.prod(batch[1:]))))
+    indices = [slice(at, at + step) for at in range(0, max(batch[0], 1), step)] if batch else [...]
+    for index in indices:
+        columns = columns_of(note, RecordNode(record[index]), places[index], len(batch))
+        some = [c for c in columns if index is indices[0] or c.note["kind"] != "unbatched"]
+        writes, size = [], 0
+        for cells in encoded(some, 1, sparse=True):
+            writes.append(cells)
+            if (size := size + len(cells.data)) >= PART:
+                yield writes
+                writes, size = [], 0
+        if writes:
+            yield writes
