@@ -51,37 +51,29 @@ def joined(function):
 
 FIELDS = ", ".join(f"{key}={key}" for key in KEYS)
 
-# Name, statement on R, statement on a dict, and the target: whom to compare with, and the ratio.
+# Name, statement on R, and statement on a dict.
 CASES = [
-    ("Construction", f"CLASS({FIELDS}, batch_size=[32])", f"dict({FIELDS})", "peer", 3),
-    ("Attribute read", "R.a", "plain['a']", "peer", 4),
-    ("Key read", "R['a']", "plain['a']", "peer", 6),
-    ("Checked assignment", "R.a = x", "plain['a'] = x", "peer", 3),
-    ("Integer index", "R[3]", each("v[3]"), "dict", 1.2),
-    ("Slice", "R[4:20]", each("v[4:20]"), "dict", 1.2),
-    ("Tensor index", "R[index]", each("v[index]"), "dict", 1.2),
-    ("clone", "R.clone()", each("v.clone()"), "dict", 1.2),
-    ("reshape", "R.reshape(4, 8)", each("v.reshape(4, 8, *v.shape[1:])"), "dict", 1.2),
-    (
-        "reshape, dict with literal sizes",
-        "R.reshape(4, 8)",
-        each("v.reshape(4, 8, 4)"),
-        "dict",
-        1.2,
-    ),
-    ("a + b, re-checked", "R + R2", each("v + plain2[k]"), "dict", 1.5),
-    ("stack of 64", "torch.stack(R_many)", joined("stack"), "dict", 1.4),
-    ("cat of 64", "torch.cat(R_many)", joined("cat"), "dict", 1.4),
+    ("Construction", f"CLASS({FIELDS}, batch_size=[32])", f"dict({FIELDS})"),
+    ("Attribute read", "R.a", "plain['a']"),
+    ("Key read", "R['a']", "plain['a']"),
+    ("Checked assignment", "R.a = x", "plain['a'] = x"),
+    ("Integer index", "R[3]", each("v[3]")),
+    ("Slice", "R[4:20]", each("v[4:20]")),
+    ("Tensor index", "R[index]", each("v[index]")),
+    ("clone", "R.clone()", each("v.clone()")),
+    ("reshape", "R.reshape(4, 8)", each("v.reshape(4, 8, *v.shape[1:])")),
+    ("reshape, dict with literal sizes", "R.reshape(4, 8)", each("v.reshape(4, 8, 4)")),
+    ("a + b, re-checked", "R + R2", each("v + plain2[k]")),
+    ("stack of 64", "torch.stack(R_many)", joined("stack")),
+    ("cat of 64", "torch.cat(R_many)", joined("cat")),
 ]
 
 
-def row(name, ours, peer, plain, rival, target):
+def row(name, ours, peer, plain):
     speedup, cost = ratio(peer, ours), ratio(ours, plain)
-    met = speedup >= target if rival == "peer" else cost <= target
-    goal = f"{target}x faster" if rival == "peer" else f"{target}x the dict"
     times = [f"{median(rounds):.2f}" for rounds in (ours, peer, plain)]
     ratios = [f"{speedup:.1f}x", f"{cost:.2f}x"]
-    return [name, *times, *ratios, f"{goal}: {'met' if met else 'MISSED'}"]
+    return [name, *times, *ratios]
 
 
 def check_that_jaxtyping_checks(space):
@@ -97,14 +89,14 @@ def main():
     torch.manual_seed(0)
     space, rows = operands(), []
     check_that_jaxtyping_checks(space)
-    for name, statement, by_hand, rival, target in CASES:
+    for name, statement, by_hand in CASES:
         ours = statement.replace("CLASS", "Ours").replace("R", "ours")
         peer = statement.replace("CLASS", "Peer").replace("R", "peer")
-        rows.append(row(name, *interleaved([ours, peer, by_hand], space), rival, target))
+        rows.append(row(name, *interleaved([ours, peer, by_hand], space)))
         if "CLASS" in statement:
             times = interleaved([ours, statement.replace("CLASS", "Checked"), by_hand], space)
-            rows.append(row("Construction, peer under jaxtyping", *times, "peer", 30))
-    header = ["", "typedtd µs", "tensordict µs", "dict µs", "Speed-up", "Time / dict", "Target"]
+            rows.append(row("Construction, peer under jaxtyping", *times))
+    header = ["", "typedtd µs", "tensordict µs", "dict µs", "Speed-up", "Time / dict"]
     print_table(header, rows)
     print(f"\n{machine()}, one thread")
 

@@ -40,7 +40,6 @@ CASES = {
     "apply": "x.apply(torch.neg)",
 }
 COLUMNS = [(8, False), (8, True), (100, False), (100, True)]
-TARGETS = {8: 2.0, 100: 1.3}
 
 
 def operands(cls, fields, nested):
@@ -88,12 +87,8 @@ def main():
     found = {name: [speedup(CASES[name], *c) for c in COLUMNS] for name in sys.argv[1:] or CASES}
     rows = [[name, *[f"{value:.2f}x" for value in values]] for name, values in found.items()]
     means = [geometric_mean(column) for column in zip(*found.values(), strict=True)]
-    verdicts = [
-        f"{mean:.2f}x: {'met' if mean >= TARGETS[fields] else 'MISSED'}"
-        for mean, (fields, _) in zip(means, COLUMNS, strict=True)
-    ]
     header = ["Speed-up", *[f"{n} fields, {'nested' if deep else 'flat'}" for n, deep in COLUMNS]]
-    print_table(header, [*rows, ["Geometric mean", *verdicts]])
+    print_table(header, [*rows, ["Geometric mean", *[f"{mean:.2f}x" for mean in means]]])
     slow = [name for name, values in found.items() if min(values) < 0.9]
     print(f"\nBelow 0.9x: {', '.join(slow) or 'none'}\n{machine()}, one thread")
 

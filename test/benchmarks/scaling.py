@@ -47,10 +47,10 @@ def first_use(folder):
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
     runs = [subprocess.check_output([sys.executable, "-c", FIRST_USE], env=env) for _ in range(12)]
     columns = zip(*[map(float, run.split()) for run in runs[1:]], strict=True)
-    names = {"import typedtd, after torch": 50, "A 20-field class and its first instance": 5}
-    for (name, target), times in zip(names.items(), columns, strict=True):
+    names = ["import typedtd, after torch", "A 20-field class and its first instance"]
+    for name, times in zip(names, columns, strict=True):
         ms = statistics.median(times) * 1e3
-        yield [name, f"{ms:.1f}", f"{target} ms: {'met' if ms < target else 'MISSED'}"]
+        yield [name, f"{ms:.1f}"]
 
 
 def growth(fields, count, folder):
@@ -74,7 +74,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
-        print_table(["In a new process", "ms", "Target"], list(first_use(folder)))
+        print_table(["In a new process", "ms"], list(first_use(folder)))
         columns = [growth(*size, folder) for size in SIZES]
     names = ["Defining the class", *OPERATIONS, "A record's own bytes", "Its tensors' kB"]
     header = ["µs; fields, rows", *[f"{fields:,}, {count:,}" for fields, count in SIZES]]

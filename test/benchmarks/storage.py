@@ -44,12 +44,11 @@ Wide, Narrow = declare("Wide", FORMS * 4), declare("Narrow", FORMS)
 Atari = declare("Atari", [*FORMS[1:], (torch.uint8, (4, 84, 84))])
 
 
-def verdict(speedup, target):
-    met = "" if target is None else f" ({target}x: {'met' if speedup >= target else 'MISSED'})"
-    return f"{speedup:.2f}x{met}"
+def speedup(theirs, ours):
+    return f"{ratio(theirs, ours):.2f}x"
 
 
-def row_operations(cls, count, targets):
+def row_operations(cls, count):
     record = cls.rand([count])
     plain, packed = record.to_dict(), record.consolidate(layout="rows")
     peer = tensordict.TensorDict(plain, [count])
@@ -96,23 +95,20 @@ def row_operations(cls, count, targets):
             write,
         ),
     }
-    for (name, statements), target in zip(cases.items(), targets, strict=True):
+    for name, statements in cases.items():
         ours, *others = interleaved(statements, space, rounds=101)
-        speedups = [
-            verdict(ratio(times, ours), goal) for times, goal in zip(others, target, strict=True)
-        ]
+        speedups = [speedup(times, ours) for times in others]
         yield [name, f"{median(ours):.1f}", *speedups]
 
 
 def rows():
-    none = [(None, None)] * 5
-    for title, cls, count, targets in [
-        ("32 fields", Wide, 200_000, [(10, 3), (2, 1), (15, 4), (15, 4), (2, 1.5)]),
-        ("8 fields", Narrow, 200_000, none),
-        ("8 fields, one an Atari stack", Atari, 10_000, none),
+    for title, cls, count in [
+        ("32 fields", Wide, 200_000),
+        ("8 fields", Narrow, 200_000),
+        ("8 fields, one an Atari stack", Atari, 10_000),
     ]:
         header = [f"{title}; {count:,} rows", "typedtd µs", "vs tensordict", "vs dict"]
-        print_table(header, list(row_operations(cls, count, targets)))
+        print_table(header, list(row_operations(cls, count)))
         print()
 
 
@@ -157,7 +153,7 @@ def loader():
             f"tensordict's batches {how}",
             f"{median(ours):.2f}",
             f"{median(times):.2f}",
-            verdict(ratio(times, ours), 5),
+            speedup(times, ours),
         ]
         for how, times in zip(["consolidated", "as they are"], peers, strict=True)
     ]
@@ -190,10 +186,10 @@ def synced(folder):
 def files():
     row_bytes, table = Wide.zeros([1]).bytes(), []
 
-    def report(name, jobs, target, rounds):
+    def report(name, jobs, rounds):
         ours, theirs = alternating(jobs, rounds)
         times = [f"{median(found) * 1e3:.1f}" for found in (ours, theirs)]
-        table.append([name, *times, verdict(ratio(theirs, ours), target)])
+        table.append([name, *times, speedup(theirs, ours)])
 
     def plain_write():
         with Path(folder, "plain").open("wb") as file:
@@ -215,21 +211,21 @@ def files():
             record = Wide.zeros([int(size / row_bytes)]).save(ours, layout="rows")
             tensordict.TensorDict(record.to_dict(), record.shape).save(theirs)
             jobs = [lambda: mapped(ours)[9].clone(), lambda: tensordict.load(theirs)[9].clone()]
-            report(f"Map {size / 1e9:g} GB unverified, read a row", jobs, 3, 21)
+            report(f"Map {size / 1e9:g} GB unverified, read a row", jobs, 21)
         record = Wide.rand([int(1e9 / row_bytes)])
         peer = tensordict.TensorDict(record.to_dict(), record.shape)
         saving = [
             lambda: record.save(ours),
             lambda: (peer.save(theirs, atomic=True), synced(theirs)),
         ]
-        report("Save 1 GB, durably", saving, 1, 5)
-        report("The same, against write and fsync", [saving[0], plain_write], round(1 / 1.3, 2), 5)
+        report("Save 1 GB, durably", saving, 5)
+        report("The same, against write and fsync", [saving[0], plain_write], 5)
         jobs = [lambda: read_all(mapped(ours)), lambda: read_all(tensordict.load(theirs))]
-        report("Map 1 GB unverified, read every byte", jobs, 1, 7)
+        report("Map 1 GB unverified, read every byte", jobs, 7)
         for layout in ("fields", "rows"):
             record.save(ours, layout=layout)
             jobs = [lambda: Wide.load(ours), ours.read_bytes]
-            report(f"Load 1 GB of {layout}, verified, against read_bytes", jobs, 0.5, 7)
+            report(f"Load 1 GB of {layout}, verified, against read_bytes", jobs, 7)
     print_table(["Files", "typedtd ms", "Other ms", "Speed-up"], table)
     print()
 

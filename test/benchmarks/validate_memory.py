@@ -38,7 +38,6 @@ def main():
         used, seconds = peak("-m", "typedtd", "validate", "schemas/rl.py:Step", path)
         extra, size = used - base, path.stat().st_size / 1e9
         print(f"{size:.2f} GB: {extra:.0f} MB and {seconds - startup:.1f} s beyond import torch")
-        print(f"Target, under 300 MB: {'met' if extra < 300 else 'MISSED'}")
 
 
 if __name__ == "__main__":

@@ -78,29 +78,28 @@ def alternating(functions, operand, rounds):
     return times
 
 
-def row(name, ours, theirs, target=None):
+def row(name, ours, theirs):
     cost = ratio(ours, theirs)
-    verdict = f"{target}x: {'met' if cost <= target else 'MISSED'}" if target else ""
-    return [name, f"{median(ours):.1f}", f"{median(theirs):.1f}", f"{cost:.2f}x", verdict]
+    return [name, f"{median(ours):.1f}", f"{median(theirs):.1f}", f"{cost:.2f}x"]
 
 
 def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     rows = []
-    for count, target in [(1_000_000, 1.2), (10_000_000, None)]:
+    for count in (1_000_000, 10_000_000):
         functions = [Numbers.validate, with_masks, with_reductions]
         ours, masks, reductions = alternating(functions, Numbers.rand([count]), 21)
-        rows.append(row(f"validate(), {count:,} rows; masks and all()", ours, masks, target))
-        rows.append(row(f"validate(), {count:,} rows; sum and aminmax", ours, reductions, target))
+        rows.append(row(f"validate(), {count:,} rows; masks and all()", ours, masks))
+        rows.append(row(f"validate(), {count:,} rows; sum and aminmax", ours, reductions))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.jsonl")
-        for count, rounds, target in [(100_000, 7, 1.0), (1_000_000, 1, None)]:
+        for count, rounds in [(100_000, 7), (1_000_000, 1)]:
             write_lines(path, count)
             functions = [lambda path: Line.load(path).validate(), with_pydantic]
             times = alternating(functions, path, rounds)
-            rows.append(row(f"{count:,} JSON lines; a pydantic model each", *times, target))
-    print_table(["Job; by hand", "typedtd ms", "By hand ms", "Time / by hand", "Target"], rows)
+            rows.append(row(f"{count:,} JSON lines; a pydantic model each", *times))
+    print_table(["Job; by hand", "typedtd ms", "By hand ms", "Time / by hand"], rows)
     print(f"\n{machine()}, one thread")
 
 

@@ -18,7 +18,7 @@ from .._base.torch import in_compiled_call
 from .._leaves import Index, Names, Rebatch, as_leaf, describe, run
 from .._leaves.dense import innermost
 from .._record import BINDING, Mode, Record, entries_of
-from .._record.fast import put_quickly, set_quickly
+from .._record.fast import put_quickly, rows_quickly, set_quickly
 from .._record.pointwise import matched
 from .._record.state import holds_values
 from .._schema import UNSET
@@ -67,11 +67,14 @@ class IndexMethods(Record):
             except KeyError:
                 return self._value_at((index,), False)
             return entry if type(entry) is self._bare else self._value(index, entry, False)
-        if not (kind is int or kind is slice or kind is Tensor) and is_key(index):
+        is_basic = kind is int or kind is slice
+        if not (is_basic or kind is Tensor) and is_key(index):
             return self._value_at(to_path(index), False)
         if (write := write_to_index()) is not None:
             return written_to(self, Index.parse(index, self._batch).detached(), write)
         if batch := self._batch:  # the commonest indices need no parsing
+            if is_basic and (rows := rows_quickly(self, index)) is not None:
+                return rows
             if kind is int:
                 op = Rebatch(itemgetter(index), _without_first, False, True)
                 return self._rebatch(op, batch[1:])

@@ -16,8 +16,17 @@ from .._base.errors import ValidationError
 from .._base.torch import can_fuse, foreach, is_compiling, raw_storage_of
 from .._leaves import as_leaf
 from .base import RecordBase, unfit
+from .state import _set
 
-__all__ = ["bind_quickly", "gather_quickly", "peek", "put_quickly", "set_quickly", "update_quickly"]
+__all__ = [
+    "bind_quickly",
+    "gather_quickly",
+    "peek",
+    "put_quickly",
+    "rows_quickly",
+    "set_quickly",
+    "update_quickly",
+]
 
 _copy_all = foreach("copy_")
 _shape = attrgetter("shape")
@@ -30,6 +39,21 @@ def peek(record: Any, key: Any) -> Any:
             return None
         record = record._data.get(name) if type(name) is str else None
     return record
+
+
+def rows_quickly(record: Any, index: int | slice) -> Any:
+    """Some rows of a record that is known to hold only dense tensors, or None."""
+    data, schema = record._data, record._schema
+    if type(data) is not dict or not schema or schema.flat_size != len(data) or record._traits:
+        return None
+    rows, batch = data.copy(), record._batch[1:]
+    for key, tensor in data.items():
+        rows[key] = view = tensor[index]
+    result = object.__new__(type(record))  # `new`, without the time of a call
+    _set(result, "_data", rows)
+    _set(result, "_batch", batch if type(index) is int else (view.shape[0],) + batch)
+    _set(result, "_traits", None)
+    return result
 
 
 def gather_quickly(record: Any, positions: Tensor) -> Any:

@@ -180,7 +180,7 @@ class Block:
         return is_written
 
     def _put(self, index: Any, rows: Record) -> bool:
-        buffer, theirs = self.buffer, block_of(rows)
+        buffer, theirs = self.buffer, getattr(rows._data, "block", None)
         if self.layout.scans or buffer.is_inference() or 0 in buffer.stride():
             return False
         if theirs is None or theirs.layout is not self.layout:
@@ -338,7 +338,8 @@ class Packed(Storage):
         return block.unpacked(traits) if positions is None else block.gathered(positions, traits)
 
     def put_rows(self, index: Any, rows: Any) -> bool:
-        return self.is_whole and self._block.put(index, rows)
+        block = self._block
+        return not self._path and block.is_true() and block.put(index, rows)
 
     # The entries
 
