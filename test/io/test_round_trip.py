@@ -14,7 +14,7 @@ from support import Inner, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 
 import typedtd
-from typedtd import MetaData, TensorDict, TypedTensorDict, field, fill
+from typedtd import MetaData, TensorDict, TypedTensorDict, field, fill, lazy_stack
 
 GOLDEN = Path(__file__).parent / "golden"
 DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
@@ -264,3 +264,12 @@ def test_saving_keeps_links_and_permissions(path):
     assert (typedtd.load(path)["a"], path.stat().st_mode & 0o777) == (1, 0o600)
     with pytest.raises(IsADirectoryError):
         TensorDict().save(path.parent)
+
+
+def test_a_stack_of_uneven_batches_is_refused_even_without_tensors(tmp_path):
+    path = tmp_path / "kept.safetensors"
+    TensorDict({"a": torch.ones(2)}, [2]).save(path)
+    stack = lazy_stack([TensorDict({"m": MetaData(1)}, [size]) for size in (2, 3)])
+    with refused("members of one batch size", "[2, -1]"):
+        stack.save(path)
+    assert TensorDict.load(path)["a"].tolist() == [1, 1]

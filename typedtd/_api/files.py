@@ -13,7 +13,6 @@ from .._base.errors import mismatch
 from .._io import SHARD_BYTES
 from .._io.doubts import check_trusted
 from .._io.paths import FilePath
-from .._io.tree import adopted
 from .._record import BatchSize, Device, Record, to_batch, to_device
 from .._storage.packed import Layout
 
@@ -200,6 +199,7 @@ class FileMethods(Record):
         if mode != "r":
             raise ValueError(f"from_h5 gives a copy, so it has no mode {mode!r}; write with to_h5")
         from .._io.formats.hdf5 import reader
+        from .._io.tree import adopted
 
         tree = reader.read(filename, cls._schema, group)
         tree, batch = reader.framed(cls, tree, batch_size, auto_batch_size, batch_dims)
@@ -239,6 +239,7 @@ class FileMethods(Record):
             batch_size: If given, it has to be the number of rows.
         """
         from .._io.formats import pandas as frames
+        from .._io.tree import adopted
 
         tree = frames.from_frame(dataframe, cls._schema, separator, dtype)
         if batch_size is not None and (batch := to_batch(batch_size)) != tree._batch:

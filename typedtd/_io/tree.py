@@ -88,6 +88,8 @@ class RecordNode:
     def note(self) -> dict[str, Any]:
         """What our formats store about a record besides its entries, as JSON data."""
         stored, schema = self._stored, self.schema
+        if -1 in stored._batch:
+            raise mismatch("members of one batch size", str(list(stored._batch)), "Call densify()")
         note: dict[str, Any] = {"kind": "record", "batch": stored._batch}
         if names := stored._names:
             note["names"] = names

@@ -105,7 +105,7 @@ class _GroupReader:
 
     def _read_attributes(self, item: Any, prefix: str) -> dict[str, Node]:
         """What others have attached to an item, as metadata."""
-        found = {}
+        found: dict[str, Node] = {}
         for name in item.attrs:
             if name not in (NOTE_KEY, VERSION_KEY) and not name.startswith(_THEIRS):
                 try:

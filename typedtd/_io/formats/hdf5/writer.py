@@ -101,8 +101,6 @@ def _name(key: str, keys: dict[str, Any]) -> str:
 
 
 def _plan_group(record: RecordNode) -> _Item:
-    if -1 in record.batch:
-        raise mismatch("members of one batch size", str(list(record.batch)), "Call densify()")
     return _Item(record.note(), record.each(_plan_entry))
 
 

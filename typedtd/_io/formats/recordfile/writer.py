@@ -100,6 +100,7 @@ class Packer:
 
     def pack(self, record: RecordNode) -> dict[str, Any]:
         """The description of a record, with those of its entries."""
+        # These come first, as their faults say more about a lazy stack than the record's own.
         entries = record.each(lambda key, node: self._pack_entry(node, (*record.path, key)))
         return record.note() | {"entries": entries}
 

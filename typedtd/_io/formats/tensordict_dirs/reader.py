@@ -298,7 +298,11 @@ def _typed(value: Any, declared: ValueType) -> Any:
 def _turned(node: RaggedNode, axis: int) -> RaggedNode:
     """Rows that are equally long, and so do not show their ragged axis, with that at `axis`."""
     lengths = node.partition.lengths()
-    if node.axis == axis or not 0 <= axis < node.values.ndim or len(lengths.unique()) != 1:
+    if (
+        node.axis == axis
+        or not 0 <= axis < node.values.ndim
+        or len(set(lengths.view(-1).tolist())) != 1
+    ):
         return node
     rows = [row.movedim(axis, 0) for row in node.rows()]
     return RaggedNode(torch.cat(rows), Partition.of(torch.full_like(lengths, len(rows[0]))), axis)

@@ -14,8 +14,6 @@ from pathlib import Path
 
 from ...atomic import flock, locked, sync_directory
 
-__all__ = ["replacing_directory", "sync_directory"]
-
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 

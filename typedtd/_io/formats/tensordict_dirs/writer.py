@@ -26,6 +26,7 @@ from ...._leaves.nodes import REPEATED
 from ...._leaves.rows import map_rows, renest
 from ...._record import Record
 from ...._values import json
+from ...atomic import sync_directory
 from ...maps import map_of
 from ...paths import FilePath, local
 from ...raw import blocks
@@ -44,7 +45,7 @@ from .files import (
     SaveFiles,
     escaped,
 )
-from .swap import replacing_directory, sync_directory
+from .swap import replacing_directory
 
 Plan: TypeAlias = dict[str, "Plan | bytes | list[Tensor]"]
 """By name: a directory, a file's content, or the tensors that lie end to end in a file."""
