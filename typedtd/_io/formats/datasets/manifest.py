@@ -1,4 +1,4 @@
-"""A dataset's manifest: the shards that have been committed. docs/storage.md describes it."""
+"""A dataset's list of committed shards. docs/reference/dataset-format.md describes it."""
 
 from __future__ import annotations
 

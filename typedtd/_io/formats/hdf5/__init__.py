@@ -1,4 +1,4 @@
-"""HDF5 files, through h5py. docs/other-formats.md describes the attributes that we add."""
+"""HDF5 files, through h5py. docs/reference/hdf5-format.md describes the attributes that we add."""
 
 import torch
 

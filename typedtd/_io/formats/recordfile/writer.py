@@ -1,4 +1,4 @@
-"""Writing a record file. docs/files.md describes the format."""
+"""Writing a record file. docs/reference/record-format.md describes the format."""
 
 from __future__ import annotations
 
