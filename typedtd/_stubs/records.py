@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import torch
 
 from .._api.collection import TensorCollection
 from .._base.dtypes import dtype_name
+from .._base.key_methods import KEY_METHODS
 from .._base.shapes import spell
 from .._schema import FieldInfo, SchemaInfo
 from .._schema.bounds import bound_text
@@ -54,9 +57,8 @@ class Methods:
     def __init__(self, schema: SchemaInfo, speller: Speller) -> None:
         self._schema = schema
         self._speller = speller
-        self._any, self._self = speller.typing("Any"), speller.typing("Self")
+        self._any = speller.typing("Any")
         self._entries = list(self._walk(schema, (), False))
-        self._keys = " | ".join(entry.key for entry in self._entries)
 
     def _walk(self, schema: SchemaInfo, above: tuple[str, ...], optional: bool) -> Iterator[_Entry]:
         speller = self._speller
@@ -112,131 +114,63 @@ class Methods:
             if name.isidentifier() and not keyword.iskeyword(name) and name not in but
         ]
 
-    def signatures(self) -> dict[str, list[tuple[list[str], str]]]:
-        """For each method, the parameters after the first and the result of each overload."""
-        speller, entries, keys, itself = self._speller, self._entries, self._keys, self._self
-        rows, plain = (
-            speller.name("typedtd.typing", "RowIndex"),
-            speller.name("typedtd", "TensorDict"),
-        )
-        flag, any_key = speller.hint(bool), speller.name("typedtd", "NestedKey")
-        source = f"{self._mapping()} | {speller.hint(TensorCollection)} | None = ..."
-        sequence = speller.name("collections.abc", "Sequence")
-        only = f"keys_to_update: {sequence}[{keys}] | None = ..."
-        results = [(e.key, e.reads + " | None" * e.optional) for e in entries]
-        other = speller.type_variable()
-        lookups = [
-            *[([f"key: {key}"], result) for key, result in results],
-            *[
-                ([f"key: {e.key}", f"default: {other}"], e.reads + f" | {other}" * e.optional)
-                for e in entries
-            ],
-            ([f"key: {any_key}", f"default: {self._any}"], self._any),
-        ]
-        drawing = [
-            f"batch_size: {speller.name('typedtd.typing', 'BatchSize')} = ...",
-            "*",
-            f"dims: {self._mapping()} | None = ...",
-            f"device: {speller.name('typedtd.typing', 'Device')} | None = ...",
-            f"names: {sequence}[{speller.hint(str)} | None] | None = ...",
-            *self._keywords(numbers=False, but=("batch_size", "dims", "device", "names", "layout")),
-        ]
-        changes = f"{self._positional('_changes')}: {source}"
-        updating = ("input_dict_or_td", "keys_to_update", "non_blocking")
-        layout = [f"layout: {speller.literal('fields', 'rows')} = ..."]
-        inplace, as_plain = f"inplace: {flag} = ...", f"as_tensordict: {flag} = ..."
-        many = f"{speller.hint(tuple)}[{plain}, ...]"
+    def _fill(self, template: str, entry: _Entry | None) -> tuple[str, str]:
+        """The parameters and the result of one overload of `KEY_METHODS`."""
+        parameters, result = template.split(" -> ")
+        words = self._words | ({} if entry is None else self._spell_entry(entry))
+        taken = tuple(re.findall(r"(\w+):", parameters))
+        filled = []
+        for parameter in parameters.split(", "):
+            if parameter in ("{fields}", "{fields_or_numbers}"):
+                filled += self._keywords(numbers=parameter != "{fields}", but=taken)
+            else:
+                filled.append(parameter.format_map(words))
+        return ", ".join(filled), result.format_map(words)
+
+    def _spell_entry(self, entry: _Entry) -> dict[str, str]:
         return {
-            "__getitem__": [
-                # What checkers take for the keys and values of `**record`.
-                ([f"index: {speller.typing('Never')}", "/"], self._any),
-                *[([f"index: {key}", "/"], result) for key, result in results],
-                ([f"index: {rows}", "/"], itself),
-            ],
-            "__setitem__": [
-                *[([f"index: {e.key}", f"value: {e.takes}", "/"], "None") for e in entries],
-                ([f"index: {rows}", f"value: {self._any}", "/"], "None"),
-            ],
-            "__delitem__": [([f"key: {keys}"], "None")],
-            "get": lookups,
-            "pop": lookups,
-            "set": [
-                ([f"key: {e.key}", f"item: {e.takes}", f"inplace: {flag} = ..."], itself)
-                for e in entries
-            ],
-            "set_": [([f"key: {e.key}", f"item: {e.takes}"], itself) for e in entries],
-            "fill_": [([f"key: {keys}", f"value: {speller.hint(complex)}"], itself)],
-            "del_": [([f"key: {keys}"], itself)],
-            "get_non_tensor": lookups,
-            "get_at": [
-                ([f"key: {keys}", f"index: {rows}"], self._any),
-                ([f"key: {any_key}", f"index: {rows}", f"default: {self._any}"], self._any),
-            ],
-            "set_at_": [([f"key: {keys}", f"value: {self._any}", f"index: {rows}"], itself)],
-            "setdefault": [([f"key: {e.key}", f"default: {e.takes}"], e.reads) for e in entries],
-            "is_non_tensor": [([f"key: {keys}"], flag)],
-            "get_item_shape": [([f"key: {keys}"], speller.hint(torch.Size))],
-            "split_keys": [
-                ([f"*key_sets: {sequence}[{keys}]", inplace], many),
-                ([f"*key_sets: {sequence}[{any_key}]", inplace, f"strict: {flag}"], many),
-            ],
-            "select": [
-                ([f"*keys: {keys}", inplace, f"strict: {flag} = ...", as_plain], plain),
-                (
-                    [
-                        f"*keys: {any_key}",
-                        inplace,
-                        f"strict: {speller.literal(False)}",
-                        as_plain,
-                    ],
-                    plain,
-                ),
-            ],
-            "exclude": [([f"*keys: {keys}", f"inplace: {flag} = ..."], plain)],
-            "replace": [([changes, "/", "*", *self._keywords(numbers=False)], itself)],
-            "update": [
-                (
-                    [
-                        f"input_dict_or_td: {source}",
-                        f"clone: {flag} = ...",
-                        f"inplace: {flag} = ...",
-                        "*",
-                        only,
-                        f"non_blocking: {flag} = ...",
-                        f"update_batch_size: {flag} = ...",
-                        *self._keywords(
-                            numbers=True, but=(*updating, "clone", "inplace", "update_batch_size")
-                        ),
-                    ],
-                    itself,
-                )
-            ],
-            "update_": [
-                (
-                    [
-                        f"input_dict_or_td: {source}",
-                        "*",
-                        only,
-                        f"non_blocking: {flag} = ...",
-                        *self._keywords(numbers=True, but=updating),
-                    ],
-                    itself,
-                )
-            ],
-            "zeros": [([*drawing, *layout], itself)],
-            "rand": [(drawing, itself)],
+            "key": entry.key,
+            "takes": entry.takes,
+            "holds": entry.reads,
+            "reads": entry.reads + " | None" * entry.optional,
+            "reads_or_default": entry.reads + f" | {self._words['T']}" * entry.optional,
+        }
+
+    @functools.cached_property
+    def _words(self) -> dict[str, str]:
+        """The placeholders that are the same for every key."""
+        speller = self._speller
+        plain = speller.name("typedtd", "TensorDict")
+        return {
+            **{name: speller.typing(name) for name in ("Any", "Never", "Self")},
+            **{cls.__name__: speller.hint(cls) for cls in (bool, complex, str, torch.Size)},
+            **{n: speller.name("typedtd.typing", n) for n in ("BatchSize", "Device", "RowIndex")},
+            "Mapping": self._mapping(),
+            "Sequence": speller.name("collections.abc", "Sequence"),
+            "T": speller.type_variable(),
+            "TensorDict": plain,
+            "TensorDicts": self._tuple((plain, "...")),
+            "any_key": speller.name("typedtd", "NestedKey"),
+            "changes": self._positional("_changes"),
+            "false": speller.literal(False),
+            "keys": " | ".join(entry.key for entry in self._entries),
+            "layout": speller.literal("fields", "rows"),
+            "source": f"{self._mapping()} | {speller.hint(TensorCollection)} | None",
         }
 
     def source(self, skip: Any) -> list[str]:
         """The definitions, without those of the methods named in `skip`."""
         definitions = []
-        for name, overloads in self.signatures().items():
+        for name, method in KEY_METHODS.items():
+            overloads = [
+                self._fill(template, entry)
+                for template in method.overloads
+                for entry in (self._entries if "{key}" in template else [None])
+            ]
             decorators = [self._speller.typing("overload")] * (len(overloads) > 1)
-            decorators += [self._speller.hint(classmethod)] * (name in ("zeros", "rand"))
-            first = self._positional("_cls" if name in ("zeros", "rand") else "_self")
+            decorators += [self._speller.hint(classmethod)] * method.is_classmethod
+            head = "".join(f"@{decorator}\n" for decorator in decorators)
+            first = self._positional("_cls" if method.is_classmethod else "_self")
             for parameters, result in () if name in skip else overloads:
-                head = "".join(f"@{decorator}\n" for decorator in decorators)
-                definitions.append(
-                    f"{head}def {name}({first}, {', '.join(parameters)}) -> {result}: ..."
-                )
+                definitions.append(f"{head}def {name}({first}, {parameters}) -> {result}: ...")
         return definitions

@@ -10,6 +10,7 @@ from mypy.plugin import MethodContext
 from mypy.typeops import make_simplified_union
 from mypy.types import NoneType, TupleType, Type, get_proper_type
 
+from .._base.key_methods import KEY_METHODS, Check
 from . import _codes as codes
 from ._annotations import TENSOR
 from ._assignments import check_not_temporary
@@ -162,23 +163,16 @@ def _is_rows(index: Type) -> bool:
     return any(instance_of(index, name) for name in classes)
 
 
-_FIRST_IS_KEYS = """
-    __delitem__ cat_tensors del_ entry_class exclude fill_ get_at get_item_shape is_non_tensor
-    rename_key_ select separates set_at_ stack_tensors unpad
-""".split()  # noqa: SIM905
-
-HOOKS: dict[str, Hook] = {
-    **dict.fromkeys(["__getitem__", "get", "get_non_tensor", "pop"], _hook(_reads)),
-    **dict.fromkeys(_FIRST_IS_KEYS, _hook(_names_keys)),
-    "split_keys": _hook(_names_lists_of_keys),
-    "shard": _hook(_names_balance),
-    "__setitem__": _item_assignment,
-    **dict.fromkeys(["set", "set_", "setdefault", "set_non_tensor"], _hook(_sets)),
-    **dict.fromkeys(
-        ["update", "update_", "copy_"], _hook(partial(_takes_fields, writing=Writing(numbers=True)))
-    ),
-    **dict.fromkeys(
-        ["replace", "zeros", "rand", "from_dict"], _hook(partial(_takes_fields, writing=Writing()))
-    ),
-    "parse": _hook(partial(_takes_fields, writing=Writing(anything=True))),
+_CHECKS: dict[Check, Hook] = {
+    "reads": _hook(_reads),
+    "keys": _hook(_names_keys),
+    "lists of keys": _hook(_names_lists_of_keys),
+    "balance": _hook(_names_balance),
+    "assigns": _item_assignment,
+    "sets": _hook(_sets),
+    "updates": _hook(partial(_takes_fields, writing=Writing(numbers=True))),
+    "builds": _hook(partial(_takes_fields, writing=Writing())),
+    "parses": _hook(partial(_takes_fields, writing=Writing(anything=True))),
 }
+
+HOOKS = {name: _CHECKS[method.check] for name, method in KEY_METHODS.items()}

@@ -76,8 +76,8 @@ class _Plugin(Plugin):
 def _digest() -> str:
     """Changes with the plugin, of which mypy itself watches only the entry module."""
     here = Path(__file__).parent
-    base = here.parent / "_base"
-    sources = [*sorted(here.glob("*.py")), base / "reserved.py", base / "shapes.py"]
+    shared = [here.parent / f"_base/{name}.py" for name in ("key_methods", "reserved", "shapes")]
+    sources = [*sorted(here.glob("*.py")), *shared]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 
