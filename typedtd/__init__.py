@@ -245,10 +245,9 @@ _PICKLED = {
     "interop._outlines": "_record_class=record_class _Outline=Outline _Objects=Objects",
     "nn._distributions": "_BiasedSoftplus _expln",
     "nn._sequence": "_Function",
-    "rl._ledger": "_Ledger=Ledger",
-    "rl._places": "_dated_places=_rebuilt",
+    "rl._places": "_Ledger=Ledger _dated_places=_rebuilt",
     "rl._ring": "_Ring=Ring _StoreRing=StoreRing _received_ring=_received",
-    "rl._tree": "_WeightTree=WeightTree",
+    "rl._samplers": "_WeightTree=WeightTree",
 }
 _HOMES = exports.parse(_PUBLIC) | exports.parse(_PICKLED)
 

@@ -9,7 +9,7 @@ import torch
 
 from ._api.collection import TensorCollection
 from ._api.typed import TypedTensorDict
-from ._base.errors import brief, dotted, plural
+from ._base.errors import dotted, plural
 from ._base.libraries import library
 from ._leaves import Branch, Entry, as_leaf, describe
 
@@ -76,11 +76,8 @@ def _differences(actual: Entry, expected: Entry, path: tuple[str, ...], options:
                 found.append(((*path, key), _ONE_SIDED[key in theirs._data]))
         return found
     if isinstance(ours, Branch) or not ours._same(theirs):
-        shown = [
-            brief(leaf._export()) if leaf._kind == "rows" else leaf._describe()
-            for leaf in (theirs, ours)
-        ]
-        lengths = ", of other lengths" * (shown[0] == shown[1] and ours._kind == "ragged")
+        shown = theirs._show(), ours._show()
+        lengths = ", of other lengths" * (shown[0] == shown[1] and ours._payload() is not None)
         return [(path, f"expected {shown[0]}, found {shown[1]}{lengths}")]
     if ours._payload() is not None:
         try:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from typedtd._base import statements as _statements
-from typedtd._base.statements import Write, write_to_index
+from typedtd._base.statements import WriteKind, write_to_index
 
 
 class Anything:
@@ -35,7 +35,7 @@ class Spy:
 
 
 STATEMENTS = {
-    Write.ASSIGNMENT: [
+    WriteKind.ASSIGNMENT: [
         "td[i].a = x",
         "td[i]['a'] = x",
         "td[i][x] = x",
@@ -71,8 +71,8 @@ STATEMENTS = {
         "setattr(td[i].a, 'b', x)",
         "x.setitem(td[i], 'a', x)",
     ],
-    Write.AUGMENTATION: ["td[i] += 1", "td[1:] += 1", "td[i:x] += x", "td[i, x] += f(x)"],
-    Write.IN_PLACE: [
+    WriteKind.AUGMENTATION: ["td[i] += 1", "td[1:] += 1", "td[i:x] += x", "td[i, x] += f(x)"],
+    WriteKind.IN_PLACE: [
         "td[i].zero_()",
         "td[i].add_(x, alpha=2)",
         "td[i].update_(**{'a': x})",
@@ -82,9 +82,9 @@ STATEMENTS = {
         "td[i].apply(f, inplace=True)",
         "td[i].load_state_dict(x)",
     ],
-    Write.IN_PLACE_KEPT: ["y = td[i].zero_()", "f(td[i].mul_(2))", "td[i].mul_(2).add_(1)"],
-    Write.PART_IN_PLACE_KEPT: ["y = td[i].a.zero_()", "f(td[i].view(2)[0].mul_(2))"],
-    Write.REBINDING: [
+    WriteKind.IN_PLACE_KEPT: ["y = td[i].zero_()", "f(td[i].mul_(2))", "td[i].mul_(2).add_(1)"],
+    WriteKind.PART_IN_PLACE_KEPT: ["y = td[i].a.zero_()", "f(td[i].view(2)[0].mul_(2))"],
+    WriteKind.REBINDING: [
         "td[i].set('a', x).set('b', x)",
         "td[i].update(x, inplace=False)",
         "td[i].set('a', x)",
@@ -170,7 +170,7 @@ def test_each_statement(setting):
 
 
 def test_at_the_prompt():
-    assert seen_in(compile("td[i].zero_()", "<stdin>", "single")) == {Write.IN_PLACE}
+    assert seen_in(compile("td[i].zero_()", "<stdin>", "single")) == {WriteKind.IN_PLACE}
 
 
 def test_under_a_debugger():

@@ -16,7 +16,7 @@ class Simulated(CudaGraphModule):
     def _has_graphs(self, given):
         return True
 
-    def _aside(self, call):
+    def _run_aside(self, call):
         return call()
 
     def _capture(self, call):

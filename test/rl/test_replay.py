@@ -36,7 +36,7 @@ from typedtd.rl import (
     SliceSampler,
     split_trajectories,
 )
-from typedtd.rl._tree import WeightTree
+from typedtd.rl._samplers import WeightTree
 
 pytestmark = pytest.mark.usefixtures("either_path")
 
@@ -355,7 +355,7 @@ def saved_and_loaded(value):
 
 
 def priorities(buffer):
-    return buffer._sampler._state(buffer.write_count)["weights"].tolist()
+    return buffer._sampler._export_state(buffer.write_count)["weights"].tolist()
 
 
 @pytest.fixture(params=["memory", "store"])

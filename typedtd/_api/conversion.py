@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from .._base.errors import Fault, Speller, ValidationError, gather, mismatch
+from .._base.errors import Fault, Suggester, ValidationError, gather, mismatch
 from .._base.keys import NestedKey, Path, nest
 from .._base.torch import storage_of, tree_flatten_with_path, tree_unflatten
 from .._leaves import Entry, Leaf, MetaData, Rows, Shape, as_leaf, describe
@@ -306,7 +306,7 @@ class ExportMethods(Record):
                     value.shape != entry.shape
                 )
         if unknown := [name for name in given if name not in own and strict]:
-            near = Speller(own).suggest
+            near = Suggester(own).suggest
             faults += [Fault((n,), "a key of the record", "another", near(n)) for n in unknown]
         if faults:
             raise ValidationError(faults, "the state dict")

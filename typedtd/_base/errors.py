@@ -33,7 +33,7 @@ class Fault:
     lines: tuple[int, ...] = ()
     """For a text file, the lines on which those rows end."""
 
-    def _at(self, path: tuple[str, ...]) -> Fault:
+    def _move_under(self, path: tuple[str, ...]) -> Fault:
         """This fault as seen from further up."""
         return replace(self, path=path + self.path)
 
@@ -91,7 +91,7 @@ def mismatch(expected: str, found: str, hint: str = "") -> ValidationError:
 
 def under(key: str, faults: Iterable[Fault]) -> list[Fault]:
     """The faults as seen from the record that holds `key`."""
-    return [fault._at((key,)) for fault in faults]
+    return [fault._move_under((key,)) for fault in faults]
 
 
 def gather(
@@ -117,7 +117,7 @@ def gather(
     return results
 
 
-class Speller:
+class Suggester:
     """Offers the nearest of some names, in a time that does not grow with their number."""
 
     _FEW = 32  # names, which are all compared
@@ -132,11 +132,11 @@ class Speller:
     def suggest(self, name: object, cutoff: float = 0.6) -> str:
         """A question that offers the nearest name, or nothing."""
         given = str(name).casefold()[: self._LONGEST]
-        shortlist = self._names if len(self._names) <= self._FEW else self._neighbours(given)
+        shortlist = self._names if len(self._names) <= self._FEW else self._find_neighbours(given)
         near = difflib.get_close_matches(given, shortlist, 1, cutoff)
         return f"Did you mean {self._names[near[0]]!r}?" if near else ""
 
-    def _neighbours(self, given: str) -> set[str]:
+    def _find_neighbours(self, given: str) -> set[str]:
         found: set[str] = set()
         for step, names in self._sorted.items():
             at = bisect.bisect(names, given[::step])
@@ -146,8 +146,8 @@ class Speller:
 
 
 def suggest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """`Speller.suggest`, for one name."""
-    return Speller(known).suggest(name, cutoff)
+    """`Suggester.suggest`, for one name."""
+    return Suggester(known).suggest(name, cutoff)
 
 
 def dotted(path: Iterable[str]) -> str:

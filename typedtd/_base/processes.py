@@ -79,14 +79,14 @@ class Lineage:
     def _begin(self, path: tuple[int, ...]) -> None:
         self._path, self._ancestry, self._forks, self._sent = path, _ancestry, _forks, 0
 
-    def _whole_path(self) -> tuple[int, ...]:
+    def _trace_path(self) -> tuple[int, ...]:
         if self._ancestry is _ancestry:
             return self._path
         return (*self._path, *[fork - self._forks for fork in _ancestry[len(self._ancestry) :]])
 
     def diverge(self, generator: torch.Generator) -> bool:
         """If this is the first use of a new copy, seed its generator anew, and say so."""
-        if not (path := self._whole_path()):
+        if not (path := self._trace_path()):
             return False
         if (worker := get_worker_info()) is not None:  # which follows `torch.manual_seed`
             path = (*path[:-1], worker.seed)
@@ -97,11 +97,11 @@ class Lineage:
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lineage, (self._whole_path(),)
+        return Lineage, (self._trace_path(),)
 
     def _reduce_for_process(self) -> tuple[Any, ...]:
         self._sent += 1
-        return Lineage, ((*self._whole_path(), -self._sent),)
+        return Lineage, ((*self._trace_path(), -self._sent),)
 
 
 ForkingPickler.register(Lineage, Lineage._reduce_for_process)

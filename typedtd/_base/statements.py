@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from .errors import mismatch
 
 
-class Write(enum.Enum):
+class WriteKind(enum.Enum):
     """How a statement writes to a value that it has not named, or to a part or a view of it."""
 
     ASSIGNMENT = "value.a = x, value[i] += x or del value.a"
@@ -30,7 +30,7 @@ class Write(enum.Enum):
     AUGMENTATION = "value += x: both the read of the value, and storing it back"
 
 
-def write_to_index(depth: int = 2, is_index: bool = True) -> Write | None:
+def write_to_index(depth: int = 2, is_index: bool = True) -> WriteKind | None:
     """For `__getitem__`: how the statement that holds the brackets writes to their result.
 
     Without `is_index`, the same for a method's call, which is `depth` frames above this one.
@@ -48,7 +48,7 @@ def write_to_index(depth: int = 2, is_index: bool = True) -> Write | None:
     return use.write if use is not None and use.is_index is is_index else None
 
 
-def write_to_read() -> Write | None:
+def write_to_read() -> WriteKind | None:
     """From any depth of typedtd: how the user's statement writes to the entries that it reads."""
     if is_dynamo_compiling():
         return None
@@ -67,7 +67,7 @@ def write_to_read() -> Write | None:
 
 def refuse_lost_write() -> None:
     """For a read that gives a copy where most records give their own memory."""
-    if write_to_read() not in (None, Write.AUGMENTATION):
+    if write_to_read() not in (None, WriteKind.AUGMENTATION):
         hint = (
             "Write with record.at[index].key = value, set_at_() or fill_(). To change a copy, "
             "give it a name first"
@@ -108,7 +108,7 @@ _VALUES_UNTOUCHED = _names(
 
 
 class _Use(NamedTuple):
-    write: Write
+    write: WriteKind
     is_index: bool
 
 
@@ -120,7 +120,7 @@ def _check_python() -> None:
     """On a Python whose bytecode is not understood, assignments would be lost without a word."""
     sample = compile("v[i][k] = v[i]; v[i:].zero_(); v[i] += 1", "<sample>", "exec")
     found = {use.write for _, use in _Code(sample).uses() if use.is_index}
-    if found != {Write.ASSIGNMENT, Write.IN_PLACE, Write.AUGMENTATION}:
+    if found != {WriteKind.ASSIGNMENT, WriteKind.IN_PLACE, WriteKind.AUGMENTATION}:
         raise RuntimeError(f"this typedtd cannot run on Python {sys.version}; upgrade it")
 
 
@@ -201,7 +201,7 @@ class _Code:
         self._steps = list(_steps(code))
         self._places = {at: n for n, step in enumerate(self._steps) for at in step.offsets}
         self._setters = {
-            self._taker(at, step.effect + (step.name in _ATTRIBUTES))[0]
+            self._find_taker(at, step.effect + (step.name in _ATTRIBUTES))[0]
             for at, step in enumerate(self._steps)
             if step.name in _NAMES and step.argument in ("setattr", "setitem")
         }
@@ -212,9 +212,9 @@ class _Code:
         for at, step in enumerate(self._steps):
             before, write = self._steps[at - 1].name, None
             if step.name in _STORES:
-                write = Write.AUGMENTATION if before.startswith(_SWAPS) else None
+                write = WriteKind.AUGMENTATION if before.startswith(_SWAPS) else None
             elif step.is_index or step.name.startswith((*_ATTRIBUTES, "CALL")):
-                write = Write.AUGMENTATION if self._is_augmented(at) else self._write_to(at)
+                write = WriteKind.AUGMENTATION if self._is_augmented(at) else self._trace_write(at)
             if write is not None:
                 yield from [(offset, _Use(write, step.is_index)) for offset in step.offsets]
 
@@ -227,30 +227,30 @@ class _Code:
             [copy.name.startswith(_COPIES) and copy.reach == operands for copy in copies or [step]]
         )
 
-    def _write_to(self, at: int) -> Write | None:
+    def _trace_write(self, at: int) -> WriteKind | None:
         """Follow a result through subscripts, attributes and views, to a write or to its end."""
         start = at
         while True:
             is_part = at != start
-            at, depth = self._taker(at)
+            at, depth = self._find_taker(at)
             step = self._steps[at]
             if step.name.startswith(_COPIES):
                 read = at + (1 if sys.version_info < (3, 11) else depth)
                 is_read = self._steps[read].is_index or self._steps[read].name in _ATTRIBUTES
                 is_container = step.reach == depth and is_read and self._is_augmented(read)
-                return Write.ASSIGNMENT if is_container else None
+                return WriteKind.ASSIGNMENT if is_container else None
             is_setter = at in self._setters and step.name.startswith("CALL") and step.argument == 3
             if (3 if is_setter else _ASSIGNS_AT.get(step.name)) == depth:
-                return Write.ASSIGNMENT
+                return WriteKind.ASSIGNMENT
             if step.name in _ATTRIBUTES:
-                call = self._call_of(at)
+                call = self._find_call(at)
                 if call is not None and step.argument not in _VIEWS:
-                    return self._write_by(str(step.argument), call, is_part)
+                    return self._judge_call(str(step.argument), call, is_part)
                 at = at if call is None else call
             elif not (step.is_index and depth + step.effect == 1):
                 return None
 
-    def _taker(self, at: int, depth: int = 1) -> tuple[int, int]:
+    def _find_taker(self, at: int, depth: int = 1) -> tuple[int, int]:
         """The step that next touches a value, and the value's depth in the stack by then."""
         while True:
             at += 1
@@ -267,29 +267,29 @@ class _Code:
                 return at, depth
             at, depth = at if step.jump is None else self._places[step.jump] - 1, after
 
-    def _call_of(self, attribute: int) -> int | None:
+    def _find_call(self, attribute: int) -> int | None:
         """The step that calls an attribute, if it is called."""
-        at, depth = self._taker(attribute, 1 + self._steps[attribute].effect)
+        at, depth = self._find_taker(attribute, 1 + self._steps[attribute].effect)
         step = self._steps[at]
         # In these two versions, a call with `*` or `**` also takes a slot from below the function.
         below = step.name == "CALL_FUNCTION_EX" and (3, 11) <= sys.version_info < (3, 13)
         is_call = step.name.startswith("CALL") and "INTRINSIC" not in step.name
         return at if is_call and depth + step.effect + below == 1 else None
 
-    def _write_by(self, method: str, call: int, is_part: bool) -> Write | None:
+    def _judge_call(self, method: str, call: int, is_part: bool) -> WriteKind | None:
         after = self._steps[call + 1]
         is_kept = after.name not in ("POP_TOP", "PRINT_EXPR") and after.argument is not _PRINT
         if method in ("__setitem__", "__setattr__", "__delitem__"):
-            return Write.ASSIGNMENT
+            return WriteKind.ASSIGNMENT
         if (
             (method.endswith("_") and method[0] != "_" and method not in _VALUES_UNTOUCHED)
             or method in _WRITERS
             or (method in _OPTIONALLY_IN_PLACE and self._passes_inplace(call))
         ):
-            kept = Write.PART_IN_PLACE_KEPT if is_part else Write.IN_PLACE_KEPT
-            return kept if is_kept else Write.IN_PLACE
-        is_chained = method in ("set", "update") and self._write_to(call) is Write.REBINDING
-        return Write.REBINDING if method in _REBINDERS and (is_chained or not is_kept) else None
+            kept = WriteKind.PART_IN_PLACE_KEPT if is_part else WriteKind.IN_PLACE_KEPT
+            return kept if is_kept else WriteKind.IN_PLACE
+        is_chained = method in ("set", "update") and self._trace_write(call) is WriteKind.REBINDING
+        return WriteKind.REBINDING if method in _REBINDERS and (is_chained or not is_kept) else None
 
     def _passes_inplace(self, call: int) -> bool:
         last, keywords = [step.argument for step in self._steps[call - 2 : call]]

@@ -21,8 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command = importlib.import_module(f"{__name__}.{arguments.command}")
-        status: Exit = command.run(arguments)
+        module = importlib.import_module(f"{__name__}.{arguments.module}")
+        status: Exit = getattr(module, arguments.command)(arguments)
         sys.stdout.flush()
     except CannotRun as error:
         return complain(str(error))

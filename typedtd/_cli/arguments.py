@@ -9,7 +9,7 @@ from .._version import __version__
 
 
 def command_line() -> argparse.ArgumentParser:
-    """The parser. It gives `command`, which names the module whose `run` does the work."""
+    """The parser. It gives `module` and `command`, which name the function that does the work."""
     parser = argparse.ArgumentParser(
         prog="typedtd",
         description="Check and look into typed records.",
@@ -17,11 +17,12 @@ def command_line() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"typedtd {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for declare in _COMMANDS:
-        name, summary = declare.__name__.lstrip("_"), declare.__doc__
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(command=name)
-        declare(command)
+    for module, declarations in _COMMANDS.items():
+        for declare in declarations:
+            name, summary = declare.__name__.lstrip("_"), declare.__doc__
+            command = commands.add_parser(name, help=summary, description=summary)
+            command.set_defaults(module=module, command=name)
+            declare(command)
     return parser
 
 
@@ -132,15 +133,10 @@ def _add_format(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=choices, default="text", help="github: as annotations")
 
 
-_COMMANDS = (
-    _validate,
-    _inspect,
-    _convert,
-    _migrate,
-    _lock,
-    _check,
-    _diff,
-    _generate,
-    _infer,
-    _stubs,
-)
+_COMMANDS = {
+    "data": [_validate, _inspect, _convert, _migrate],
+    "contracts": [_lock, _check, _diff],
+    "classes": [_generate, _infer],
+    "stubs": [_stubs],
+}
+"""By the module that runs them."""

@@ -12,7 +12,7 @@ from .._api.typed import schema_of
 from .._contract import Change, changes, locked_migrations, migrations_of
 from .._contract.changes import key_of, pairs_of
 from .._schema import RecordSpec, Schema
-from .report import Finding
+from .outcome import Finding
 from .targets import snapshot_at
 
 

@@ -1,17 +1,18 @@
-"""How a command ends, and how it speaks of failures without a traceback."""
+"""How a command ends: its findings, its exit status, and failures without a traceback."""
 
 from __future__ import annotations
 
 import enum
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tqdm import tqdm
 
 from .._base.errors import FileFormatError, SchemaError, ValidationError
+from .._values import json
 
 _LIBRARY = Path(__file__).parents[1]
 
@@ -89,3 +90,51 @@ def each_file(paths: Iterable[str], handle: Callable[[str], Exit]) -> Exit:
             status = failure(error, path)
         worst = max(worst, status)
     return worst
+
+
+class Finding(NamedTuple):
+    """One thing that a command has to say."""
+
+    level: Literal["error", "notice"]
+    subject: str
+    """A class or a file."""
+    message: str
+    file: str = ""
+    line: int = 0
+    breaks: Sequence[str] = ()
+
+
+def report(findings: Sequence[Finding], form: str, summary: str) -> Exit:
+    """Print the findings. `summary` closes the text if none is an error."""
+    failed = any(finding.level == "error" for finding in findings)
+    if form == "json":
+        print(json.dumps({"ok": not failed, "findings": [f._asdict() for f in findings]}, indent=2))
+        return Exit(failed)
+    subject = None
+    for finding in findings:
+        if form == "github":
+            print(_annotation(finding))
+            continue
+        if finding.subject != subject:
+            subject = finding.subject
+            place = f"{finding.file}:{finding.line}" if finding.line else ""
+            print(f"{subject} ({place})" if place else subject)
+        print(f"  {finding.level}: {finding.message}")
+    if not failed:
+        print(summary)
+    return Exit(failed)
+
+
+def _annotation(finding: Finding) -> str:
+    """A workflow command, in which users' text can neither end the line nor add a property."""
+
+    def escaped(text: object, special: str = "") -> str:
+        return "".join(
+            f"%{ord(char):02X}" if char in f"%\r\n{special}" else char for char in str(text)
+        )
+
+    properties = {"file": finding.file, "line": finding.line, "title": finding.subject}
+    listed = ",".join(
+        f"{name}={escaped(value, ':,')}" for name, value in properties.items() if value
+    )
+    return f"::{finding.level} {listed}::{escaped(finding.message)}"

@@ -14,7 +14,7 @@ from .outcome import CannotRun, Exit
 from .targets import import_module, module_name, split_target, with_submodules
 
 
-def run(arguments: argparse.Namespace) -> Exit:
+def stubs(arguments: argparse.Namespace) -> Exit:
     """Bring the stubs up to date, or say whether they are."""
     stale, count = stale_stubs(
         arguments.modules, None if arguments.beside else Path(local(arguments.out))

@@ -21,7 +21,7 @@ from .._record import Record
 from .._schema import UNSET, Finite, OneHot, Options, Unbatched, fill
 from .._schema.bounds import ORDERED, to_bound
 from .._typed.builder import RecordMeta
-from .._values import bounds
+from .._values.bounds import bound_marker
 from .._values.codec import decode
 from .._values.typedata import NAMED
 
@@ -198,7 +198,7 @@ def _constraints(data: dict[str, Any]) -> list[Any]:
         bound = bound_in(limit)
         if isinstance(bound, tuple) and ("bounded" in data or name not in ORDERED):
             raise ValueError(f"the bound {brief(limit)} is not a number")
-        made.append(MARKERS[name] if name in MARKERS else bounds.bound(name, bound))
+        made.append(MARKERS[name] if name in MARKERS else bound_marker(name, bound))
     return made
 
 

@@ -10,7 +10,7 @@ from .._base.errors import ValidationError
 from .._io.damage import Damage, member_of
 from .._record import Record
 from .._schema import describe_schema
-from .._schema.agreement import disagreements
+from .._schema.info import disagreements
 from .registry import named
 from .wire import NOTHING, digest_of
 

@@ -16,7 +16,7 @@ from .._base.keys import Path
 from .._leaves import Step, as_leaf, run
 from .._leaves.layout import Spare, Spares
 from .._record import BINDING, Record
-from .._schema.agreement import disagreements
+from .._schema.info import disagreements
 from . import wire
 from .classes import identity_of
 from .groups import Group
@@ -231,6 +231,6 @@ def _check_agreement(group: Group, other: int, survey: _Survey, name: str) -> No
     shared = [path for path in our_classes if path in their_classes]
     for path in shared if not faults else ():
         found = disagreements(our_classes[path]["schema"], their_classes[path]["schema"], there)
-        faults += [fault._at(tuple(json.loads(path))) for fault in found]
+        faults += [fault._move_under(tuple(json.loads(path))) for fault in found]
     if faults:
         raise ValidationError(list(dict.fromkeys(faults)), name)

@@ -14,8 +14,7 @@ from .._base.keys import Path
 from .._leaves import Branch, Tree
 from .._record import shared_start, to_batch, to_names
 from .._schema import UNSET, MetaSpec, RowsSpec, ValidationOptions, to_columns
-from .._schema.columns import Column
-from .._schema.numbers import measure
+from .._schema.parsing import Column, measure
 from .spellings import Spellings, Target, plain_name
 from .table import Table
 
@@ -205,7 +204,7 @@ def _rows(table: Table, placing: _Placing, spellings: Spellings) -> Chunk:
             if table.decode and (target or schema is None):
                 cells = table.decode(cells, target.field.spec if target else None)
         except ValidationError as error:
-            placing.faults += [fault._at(path) for fault in error.errors]
+            placing.faults += [fault._move_under(path) for fault in error.errors]
             continue
         if position is None:
             add(path, cells, target)

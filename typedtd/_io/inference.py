@@ -27,8 +27,7 @@ from .._leaves import (
 )
 from .._record import shared_start
 from .._schema import UNSET
-from .._schema.columns import Column
-from .._schema.numbers import measure
+from .._schema.parsing import Column, measure
 from .._values.typedata import class_name, type_data
 from .chunks import Chunk, located
 

@@ -59,6 +59,10 @@ class Leaf:
         """One line for reprs and errors."""
         raise NotImplementedError
 
+    def _show(self) -> str:
+        """The same for a failed comparison, with the values if they are no tensor's."""
+        return self._describe()
+
     def _read(self) -> Any:
         """What `record[key]` gives."""
         return self

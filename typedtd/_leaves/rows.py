@@ -227,6 +227,9 @@ class Rows(Leaf, Sequence[T]):
         name = "object" if self._type is ANY else self._type.name
         return f"{name} per row {list(self.shape)}"
 
+    def _show(self) -> str:
+        return brief(self._export())
+
     def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
         return self if wrapped or self.shape else self.item()
 

@@ -24,7 +24,7 @@ from .._leaves.dense import innermost
 from .._leaves.ops import common_start
 from .._leaves.ragged import is_jagged
 from .._schema import Scope, ValidationOptions, audit
-from .._schema.numbers import measure
+from .._schema.parsing import measure
 from .._schema.spec import STRICT
 from .arguments import Device, to_batch, to_device, to_names
 from .mapping import Maps

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from .._base.errors import ValidationError, dotted, mismatch, under
 from .._base.keys import NestedKey, Patch, Path, nest, to_path
-from .._base.statements import Write, write_to_read
+from .._base.statements import WriteKind, write_to_read
 from .._leaves import (
     Entry,
     Index,
@@ -77,7 +77,7 @@ class Entries(Writable):
             if not entry._numeric:
                 is_guarded = is_editable(value)
         # `record.x += y` changes x before it is stored back, which may be refused.
-        if is_guarded and write_to_read() is Write.AUGMENTATION:
+        if is_guarded and write_to_read() is WriteKind.AUGMENTATION:
             return value._map(Tensor.clone) if isinstance(value, RecordBase) else copied(value)
         return value
 

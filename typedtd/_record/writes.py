@@ -24,7 +24,7 @@ from .._base.errors import (
     under,
 )
 from .._base.keys import Patch, nest, nested_spelling
-from .._base.statements import Write, write_to_read
+from .._base.statements import WriteKind, write_to_read
 from .._base.torch import is_compiling
 from .._leaves import (
     Branch,
@@ -40,8 +40,7 @@ from .._leaves import (
 )
 from .._leaves.base import is_unbatched
 from .._schema import Scope
-from .._schema.screening import screened
-from .._schema.spec import STRICT
+from .._schema.spec import STRICT, screened
 from .base import RecordBase
 from .state import entries_of, holds_values, new
 from .storage import REMOVE, Changes, Contended, Mode
@@ -149,7 +148,7 @@ class Writable(RecordBase):
 
     def _assign(self, key: str, value: Any) -> None:
         """`record[key] = value` and `record.field = value`."""
-        if self._is_scanned(key, value) and write_to_read() is Write.AUGMENTATION:
+        if self._is_scanned(key, value) and write_to_read() is WriteKind.AUGMENTATION:
             # `record.x += 1` has been done to a copy, so that it can be scanned before it lands.
             self._write_rows(Index.whole(self._batch), {key: value}, BINDING)
         elif type(self._data) is dict:
@@ -195,7 +194,7 @@ class Writable(RecordBase):
         """`record.x += 1` ends by binding x to the tensor that it already is."""
         data = self._data
         is_at_hand = type(data) is dict or self._storage.is_direct
-        if not is_at_hand and write_to_read() is not Write.AUGMENTATION:
+        if not is_at_hand and write_to_read() is not WriteKind.AUGMENTATION:
             return False
         entry_at: Any = data.get if is_at_hand else self._storage.outline
         return all([key in data and is_read_as(entry_at(key), v) for key, v in changes.items()])

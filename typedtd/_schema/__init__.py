@@ -2,10 +2,8 @@
 
 from .annotations import parse_field
 from .audit import audit
-from .columns import to_columns
 from .constraints import Finite, OneHot
 from .info import FieldInfo, SchemaInfo, describe_schema
-from .lookup import nested_schema, spec_of
 from .markers import (
     UNSET,
     Fill,
@@ -17,8 +15,9 @@ from .markers import (
     migration,
     validator,
 )
-from .model import Field, Schema
+from .model import Field, Schema, nested_schema, spec_of
 from .objects import MetaSpec, RecordSpec, RowsSpec
+from .parsing import to_columns
 from .spec import Scope, Spec, ValidationOptions
 from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 

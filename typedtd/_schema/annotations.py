@@ -27,14 +27,14 @@ from .bounds import ORDERED, aligned, from_numbers, shape_of, to_bound
 from .constraints import Constraints, Finite, OneHot
 from .markers import UNSET, Fill, Marker, Options, Unbatched
 from .model import Field
-from .objects import MetaSpec, ObjectSpec, RecordSpec, RowsSpec
+from .objects import MetaSpec, ObjectSpec, RecordSpec, RowsSpec, bare_value
 from .spec import Spec
 from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 
 TypeVars = Mapping[Any, Any]
 
 
-class _Malformed(Exception):  # noqa: N818
+class _BadDeclaration(Exception):  # noqa: N818
     """Becomes a SchemaError once the field's name is known."""
 
 
@@ -62,7 +62,7 @@ def parse_field(
             name, name if options.key is None else options.key, spec, optional, options, annotation
         )
         _check_options(field)
-    except _Malformed as error:
+    except _BadDeclaration as error:
         raise SchemaError(f"{owner}.{name}: {error}") from None
     return field
 
@@ -122,12 +122,12 @@ def _from_jaxtyping(hint: Any) -> tuple[Any, ...]:
     first, *rest = [dim.rpartition("=")[2] for dim in hint.dim_str.split()] or [""]
     shape = " ".join("_" if dim.startswith("_") else dim for dim in rest)
     if not first:
-        raise _Malformed(
+        raise _BadDeclaration(
             f'a jaxtyping shape must start with the batch. Write {sort}[Tensor, "*batch"]'
         )
     if not (first == "..." or first.startswith("*")):
         variadic, typed = f"*batch {shape}".strip(), f"{dtype}, " * bool(dtype)
-        raise _Malformed(
+        raise _BadDeclaration(
             f"a jaxtyping shape must start with the batch, as a variadic. If {first!r} is the "
             f'batch, write {sort}[Tensor, "{variadic}"], or Annotated[Tensor, {typed}"{shape}"]'
         )
@@ -165,7 +165,7 @@ def _spec(core: Any, extras: tuple[Any, ...]) -> Spec:
     if _is_class(core, Branch):
         shape = _shape(extras) or ()
         if any(_is_tensor_only(extra) for extra in extras) or any(map(is_ragged, shape)):
-            raise _Malformed(
+            raise _BadDeclaration(
                 "a nested record takes only its extra batch dimensions, none of them ragged, "
                 f'as in Annotated[{core.__name__}, "agents"]. For tensors that the batch shares, '
                 "declare each as Annotated[Tensor, Unbatched]"
@@ -182,16 +182,18 @@ def _refuse_lookalikes(core: Any) -> None:
     """Refuse, as shared metadata, what the author surely meant as something else."""
     name, origin = type_name(core), get_origin(core) or core
     if isinstance(getattr(core, "dtype", None), torch.dtype):  # torch.LongTensor and its kin
-        raise _Malformed(f"{name} is not a class of tensors. Write Annotated[Tensor, {core.dtype}]")
+        raise _BadDeclaration(
+            f"{name} is not a class of tensors. Write Annotated[Tensor, {core.dtype}]"
+        )
     if _is_class(origin, (Tensor, np.ndarray)):
-        raise _Malformed(
+        raise _BadDeclaration(
             f"batch operations cannot keep a {type_name(origin)}. Write Tensor, "
             f"or MetaData[{type_name(origin)}] for one value that the batch shares"
         )
     if origin is Rows:
-        raise _Malformed("Rows is what a field reads as. Write NonTensor[...]")
+        raise _BadDeclaration("Rows is what a field reads as. Write NonTensor[...]")
     if holds_batched(core):
-        raise _Malformed(
+        raise _BadDeclaration(
             f"the tensors or records in {name} would not follow the batch. Write a nested record "
             f'class, a ragged Annotated[Tensor, "~length"], or MetaData[{name}] if that is meant'
         )
@@ -208,16 +210,18 @@ def holds_batched(hint: Any) -> bool:
 
 def _value_type(hint: Any, extras: tuple[Any, ...]) -> ValueType:
     if isinstance(hint, (torch.dtype, Family)):
-        raise _Malformed(f"{hint} is a dtype, not a type. Write Annotated[Tensor, {hint}]")
+        raise _BadDeclaration(f"{hint} is a dtype, not a type. Write Annotated[Tensor, {hint}]")
     if hint is torch.tensor or hint is torch:
-        raise _Malformed(f"{hint.__name__} is not a type. Write torch.Tensor")
+        raise _BadDeclaration(f"{hint.__name__} is not a type. Write torch.Tensor")
     if isinstance(
         hint, (int, float, tuple, list, dict, Marker, types.FunctionType, types.ModuleType)
     ):
-        raise _Malformed(f'{brief(hint)} is not a type. Write Annotated[Tensor, dtype, "shape"]')
+        raise _BadDeclaration(
+            f'{brief(hint)} is not a type. Write Annotated[Tensor, dtype, "shape"]'
+        )
     for extra in extras:
         if isinstance(extra, (torch.dtype, Family, Marker)):
-            raise _Malformed(f"{extra} applies to tensors. Write Annotated[Tensor, {extra}]")
+            raise _BadDeclaration(f"{extra} applies to tensors. Write Annotated[Tensor, {extra}]")
     return value_type(Annotated[(hint, *extras)] if extras else hint)
 
 
@@ -229,13 +233,15 @@ def _shape(extras: tuple[Any, ...]) -> Dims | None:
     texts = list(dict.fromkeys(extra for extra in extras if isinstance(extra, str)))
     for text in texts:
         if dtype := BY_NAME.get(text.removeprefix("torch.")):
-            raise _Malformed(f"{text!r} would name a dimension. Write {dtype} without quotes")
+            raise _BadDeclaration(f"{text!r} would name a dimension. Write {dtype} without quotes")
     if len(texts) > 1:
-        raise _Malformed(f"it has two shapes. Write one string, as in {' '.join(texts).strip()!r}")
+        raise _BadDeclaration(
+            f"it has two shapes. Write one string, as in {' '.join(texts).strip()!r}"
+        )
     try:
         return parse_dims(texts[0]) if texts else None
     except ValueError as error:
-        raise _Malformed(str(error)) from None
+        raise _BadDeclaration(str(error)) from None
 
 
 def _tensor_spec(extras: tuple[Any, ...]) -> TensorSpec:
@@ -252,7 +258,7 @@ def _tensor_spec(extras: tuple[Any, ...]) -> TensorSpec:
     limits = None if constraints == Constraints() else constraints
     if any(extra is Unbatched for extra in extras):
         if ragged:
-            raise _Malformed("an Unbatched tensor has no rows to be ragged. Drop the '~'")
+            raise _BadDeclaration("an Unbatched tensor has no rows to be ragged. Drop the '~'")
         return UnbatchedSpec(dtype, shape, limits)
     return (
         RaggedSpec(dtype, shape, limits) if ragged and shape else TensorSpec(dtype, shape, limits)
@@ -265,7 +271,7 @@ def _narrower(first: Any, second: Any) -> Any:
         return second
     if first in getattr(second, "members", ()):
         return first
-    raise _Malformed(f"it has two dtypes, {first} and {second}. Keep one, or use a family")
+    raise _BadDeclaration(f"it has two dtypes, {first} and {second}. Keep one, or use a family")
 
 
 _FAMILIES = {float: Floating, int: Integer, complex: Complex, bool: torch.bool}
@@ -284,14 +290,14 @@ def _constrained(constraints: Constraints, extra: Any) -> Constraints:
         fix = (
             f"Write {known}" if known else "Give a torch dtype, a shape or a constraint's instance"
         )
-        raise _Malformed(f"{type_name(extra)} is not a torch dtype. {fix}")
+        raise _BadDeclaration(f"{type_name(extra)} is not a torch dtype. {fix}")
     if isinstance(extra, (int, tuple, list)) or extra is Ellipsis:
         sizes = extra if isinstance(extra, (tuple, list)) else (extra,)
         text = " ".join("..." if size is Ellipsis else str(size) for size in sizes)
-        raise _Malformed(f"a shape is a string. Write {text!r}")
+        raise _BadDeclaration(f"a shape is a string. Write {text!r}")
     pydantic_only = hasattr(extra, "__get_pydantic_core_schema__")
     if (is_marker(extra) or pydantic_only) and not hasattr(extra, "unit"):
-        raise _Malformed(
+        raise _BadDeclaration(
             f"{brief(extra)} cannot be checked on a tensor. Use a shape or a @validator"
         )
     return constraints  # another library's note
@@ -302,18 +308,18 @@ def _limit(name: str, extra: Any, before: Any) -> Any:
     try:
         limit = to_bound(getattr(extra, name))
     except ValueError as error:
-        raise _Malformed(f"the bound {brief(extra)} {error}") from None
+        raise _BadDeclaration(f"the bound {brief(extra)} {error}") from None
     if name == "multiple_of" and (
         before not in (None, limit) or shape_of(limit) or not 0 < limit < math.inf
     ):
-        raise _Malformed("it takes one MultipleOf, of a positive number")
+        raise _BadDeclaration("it takes one MultipleOf, of a positive number")
     if before is None:
         return limit
     try:
         shape, pairs = aligned(limit, before)
     except ValueError:
         shapes = f"{list(shape_of(before))} and {list(shape_of(limit))}"
-        raise _Malformed(f"its `{name}` bounds have the shapes {shapes}. Keep one") from None
+        raise _BadDeclaration(f"its `{name}` bounds have the shapes {shapes}. Keep one") from None
     return from_numbers(list(map(max if name[0] == "g" else min, pairs)), shape)
 
 
@@ -325,7 +331,7 @@ def _check_span(name: str, span: tuple[int, ...], shape: Dims | None) -> None:
         for dim, size in zip(last, span, strict=True)
     ):
         declared = "no declared shape" if shape is None else f"the shape {spell(shape)!r}"
-        raise _Malformed(
+        raise _BadDeclaration(
             f"its `{name}` bound of shape {list(span)} does not fit {declared}. "
             f"End the shape in fixed sizes that it broadcasts to, as in {spell(span)!r}"
         )
@@ -336,50 +342,60 @@ def _check_constraints(limits: Constraints, dtype: Any, shape: Dims | None) -> N
         if span := shape_of(getattr(limits, name)):
             _check_span(name, span, shape)
     if limits.one_hot and (not shape or is_ragged(shape[-1]) or shape[-1] == "..."):
-        raise _Malformed('OneHot needs a last dimension of one size, as in "classes"')
+        raise _BadDeclaration('OneHot needs a last dimension of one size, as in "classes"')
     ordered = limits.to_dict().keys() - {"finite", "one_hot"}
     if ordered and (dtype is Complex or dtype in Complex.members):
-        raise _Malformed("complex numbers have no order, and so no bounds. Use a @validator")
+        raise _BadDeclaration("complex numbers have no order, and so no bounds. Use a @validator")
     if ordered:
         exact = dtype in INTEGERS or dtype is torch.bool
         judged = dtype if exact else torch.int64 if dtype is Integer else torch.float64
         for each in limits.by_element().distinct:
             if not each.is_satisfiable(judged):
-                raise _Malformed(f"no {dtype_name(dtype or judged)} satisfies {each.to_dict()}")
+                raise _BadDeclaration(
+                    f"no {dtype_name(dtype or judged)} satisfies {each.to_dict()}"
+                )
 
 
 def _check_options(field: Field) -> None:
     spec, default = field.spec, field.options.default
     if field.options.merge and not isinstance(spec, MetaSpec):
-        raise _Malformed("merge combines metadata; other fields are joined row by row. Drop it")
+        raise _BadDeclaration(
+            "merge combines metadata; other fields are joined row by row. Drop it"
+        )
     if type(default).__module__ in ("dataclasses", "pydantic.fields") and "Field" in repr(
         type(default)
     ):
-        raise _Malformed("its default is another library's field. Use typedtd.field(...)")
+        raise _BadDeclaration("its default is another library's field. Use typedtd.field(...)")
     if default is UNSET or (default is None and field.optional):
         return
     if isinstance(spec, (MetaSpec, RowsSpec)):
         _check_value_default(spec.type, default)
     elif default is None:
-        raise _Malformed("None is its default, but it is not optional. Add `| None`")
+        raise _BadDeclaration("None is its default, but it is not optional. Add `| None`")
     elif not isinstance(spec, TensorSpec):
-        raise _Malformed("all instances would share this record. Use field(default_factory=...)")
+        raise _BadDeclaration(
+            "all instances would share this record. Use field(default_factory=...)"
+        )
     elif not isinstance(default, Fill):
         number = default if isinstance(default, (int, float)) else 0
-        raise _Malformed(f"a tensor's default must fit any batch size. Write fill({number})")
+        raise _BadDeclaration(f"a tensor's default must fit any batch size. Write fill({number})")
     elif "_" in (spec.shape or ()):
-        raise _Malformed("fill cannot know the size of '_'. Give that dimension a size or a name")
+        raise _BadDeclaration(
+            "fill cannot know the size of '_'. Give that dimension a size or a name"
+        )
     elif not callable(default.value) and spec.dtype is not None:
         dtype = spec.dtype.default if isinstance(spec.dtype, Family) else spec.dtype
         if not holds(dtype, default.value):
-            raise _Malformed(f"{dtype_name(dtype)} cannot hold {default}")
+            raise _BadDeclaration(f"{dtype_name(dtype)} cannot hold {default}")
 
 
 def _check_value_default(declared: ValueType, default: Any) -> None:
     if isinstance(default, Fill):
-        raise _Malformed(f"fill is for tensors. Write field(default={default.value!r})")
+        raise _BadDeclaration(f"fill is for tensors. Write field(default={default.value!r})")
     if isinstance(default, (list, dict, set)):
-        raise _Malformed("all instances would share its default. Use field(default_factory=...)")
+        raise _BadDeclaration(
+            "all instances would share its default. Use field(default_factory=...)"
+        )
     # Other types would import pydantic now; their defaults are checked when they are used.
-    if declared.builtins and not isinstance(default, MetaData) and not declared.accepts(default):
-        raise _Malformed(f"its default {brief(default)} is not {declared}")
+    if declared.builtins and not declared.accepts(bare_value(default)):
+        raise _BadDeclaration(f"its default {brief(default)} is not {declared}")

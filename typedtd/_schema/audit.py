@@ -32,25 +32,25 @@ class _Audit:
         self._scope = Scope(batch)
         for at, member in enumerate(branch._members):
             inner = _Audit(member._schema, member, member._batch)
-            self._nested(str(at), inner)
+            self._check_nested(str(at), inner)
         if branch._members:
             return
         fields = schema.fields if schema else {}
         for key, field in fields.items():
             if key not in branch._data and not field.optional and not isinstance(branch, Tree):
-                self._unsound([Fault((key,), field.spec.describe(), "nothing")])
+                self._report_unsound([Fault((key,), field.spec.describe(), "nothing")])
         for key in branch._data:
             known = schema.earlier.get(key, key) if schema and isinstance(branch, Tree) else key
-            self._entry(key, branch, fields[known].spec if known in fields else None)
+            self._check_entry(key, branch, fields[known].spec if known in fields else None)
         if schema and self.sound:
             for name in schema.validators:
                 self.faults += _run_validator(branch, name)
 
-    def _unsound(self, faults: list[Fault]) -> None:
+    def _report_unsound(self, faults: list[Fault]) -> None:
         self.faults += faults
         self.sound = False
 
-    def _entry(self, key: str, branch: Branch, spec: Any) -> None:
+    def _check_entry(self, key: str, branch: Branch, spec: Any) -> None:
         scope = self._scope
         scope.key = key
         try:
@@ -61,24 +61,26 @@ class _Audit:
                 if declared:  # if it is sound by itself, its validators can run
                     with contextlib.suppress(ValidationError):
                         entry = spec.cls._adopt(entry, batch, ValidationOptions(scanning=False))
-                self._nested(key, _Audit(spec.cls._schema if declared else None, entry, batch))
+                self._check_nested(
+                    key, _Audit(spec.cls._schema if declared else None, entry, batch)
+                )
                 return
             if spec is None:
                 check_batch(entry, scope.batch)
             else:
                 entry = spec.admit(entry, scope)
         except ValidationError as error:
-            self._unsound(under(key, error.errors))
+            self._report_unsound(under(key, error.errors))
             return
         try:
             if isinstance(entry, Branch):
-                self._nested(key, _Audit(entry._schema, entry, entry._batch))
+                self._check_nested(key, _Audit(entry._schema, entry, entry._batch))
             elif spec is not None:
                 spec.scan(entry, len(scope.batch))
         except ValidationError as error:
             self.faults += under(key, error.errors)
 
-    def _nested(self, key: str, inner: _Audit) -> None:
+    def _check_nested(self, key: str, inner: _Audit) -> None:
         self.faults += under(key, inner.faults)
         self.sound &= inner.sound
 

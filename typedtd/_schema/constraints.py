@@ -81,7 +81,7 @@ class Constraints:
     def offences(self, values: Tensor, rank: int) -> Iterator[Offence]:
         """Each broken rule, with a mask over the first `rank` dimensions."""
         summaries: dict[Any, Tensor] = {}  # rules share them
-        for rule in self._rules():
+        for rule in self._list_rules():
             if not can_read(values):
                 assert_in_graph(
                     rule.holds(values).all(), f"expected {_spelled(rule.text, rule.bound)}"
@@ -93,7 +93,7 @@ class Constraints:
         """Flags that are all true if no rule is broken. They are not read."""
         flags, values = [], values.detach()
         extremes = None
-        for rule in self._rules() if values.numel() else ():
+        for rule in self._list_rules() if values.numel() else ():
             if rule.summary and not values.is_complex():
                 extremes = _extremes(values) if extremes is None else extremes
                 flags.append(rule.holds(extremes).all())
@@ -104,7 +104,7 @@ class Constraints:
                 ]
         return flags
 
-    def _rules(self) -> list[_Rule]:
+    def _list_rules(self) -> list[_Rule]:
         rules = []
         for name, symbol in _SYMBOLS.items():
             if type(limit := getattr(self, name)) is tuple:
@@ -136,12 +136,12 @@ class Constraints:
         if low > high:
             raise mismatch(f"bounds that some {dtype_name(dtype)} lies within", str(self.to_dict()))
         if dtype.is_floating_point and self.multiple_of is None:
-            low, high = self._narrowed(low, high, 1)
+            low, high = self._narrow(low, high, 1)
             weight = torch.rand(shape, dtype=torch.float64, device="cpu")
             drawn: Tensor = low * (1 - weight) + high * weight  # high - low may overflow
             return drawn.clamp(low, high).to(device, dtype)
         step = self.multiple_of or 1
-        low, high = self._narrowed(low, high, 99 * step)
+        low, high = self._narrow(low, high, 99 * step)
         first, last = int(-(-low // step)), int(high // step)
         if first > last:
             raise mismatch(f"bounds that hold a multiple of {step}", str(self.to_dict()))
@@ -169,7 +169,7 @@ class Constraints:
             self.lt not in (None, math.inf) or self.le not in (None, math.inf),
         )
 
-    def _narrowed(self, low: Any, high: Any, span: float) -> tuple[Any, Any]:
+    def _narrow(self, low: Any, high: Any, span: float) -> tuple[Any, Any]:
         """Keep a side that has no bound near the other one, or near zero."""
         has_low, has_high = self.bounded_sides()
         if not has_low:

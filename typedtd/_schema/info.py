@@ -1,4 +1,4 @@
-"""A schema as plain data, for users and for file headers."""
+"""A schema as plain data: for users, for file headers, and to compare between processes."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Any, Literal
 import torch
 
 from .._base.dtypes import Family, dtype_name
+from .._base.errors import Fault, brief, under
 from .._base.shapes import spell
-from .._leaves import MetaData
 from .._values.codec import encode
 from .._values.typedata import class_name, default_data, type_data
 from .bounds import mapped
 from .markers import Fill
 from .model import Field, Schema
-from .objects import RecordSpec
+from .objects import RecordSpec, bare_value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,7 @@ class FieldInfo:
             "shape": None if self.shape is None else spell(self.shape),
             "constraints": {k: mapped(encode, v, list) for k, v in self.constraints.items()}
             or None,
-            "type": self._type_data(),
+            "type": self._encode_type(),
             "schema": self.schema and self.schema.to_dict(),
             "optional": self.optional or None,
             "default": self.default and dict(self.default),
@@ -71,7 +71,7 @@ class FieldInfo:
         }
         return {name: fact for name, fact in facts.items() if fact is not None}
 
-    def _type_data(self) -> Any:
+    def _encode_type(self) -> Any:
         if self.kind == "record":
             return class_name(self.type.__name__)
         return type_data(self.type) if self.kind in ("metadata", "rows") else None
@@ -132,4 +132,37 @@ def _default(field: Field) -> dict[str, Any]:
     value = field.options.default
     if isinstance(value, Fill) and not callable(value.value):
         return {"fill": encode(value.value)}
-    return default_data(value.data if isinstance(value, MetaData) else value, field.options.factory)
+    return default_data(bare_value(value), field.options.factory)
+
+
+_FACTS = ("kind", "dtype", "shape", "constraints", "type", "optional")
+
+
+def disagreements(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[Fault]:
+    """How two schemas, as `SchemaInfo.to_dict` gives them, differ in the records that they admit.
+
+    Names of classes and attributes, defaults and the order of fields do not count. `where` says
+    whose the second is, as in "on rank 1".
+    """
+    faults = []
+    if ours["version"] != theirs["version"]:
+        faults.append(Fault((), f"version {ours['version']}", f"{theirs['version']} {where}"))
+    own, other = ({f.get("key", f["name"]): f for f in s["fields"]} for s in (ours, theirs))
+    for key in own | other:
+        if key not in other:
+            faults.append(Fault((key,), "this field", f"none {where}"))
+        elif key not in own:
+            faults.append(Fault((key,), "no such field", f"one {where}"))
+        else:
+            faults += under(key, _of_fields(own[key], other[key], where))
+    return faults
+
+
+def _of_fields(ours: dict[str, Any], theirs: dict[str, Any], where: str) -> list[Fault]:
+    are_nested = "schema" in ours and "schema" in theirs
+    faults = [
+        Fault((), f"{fact} {brief(ours.get(fact))}", f"{brief(theirs.get(fact))} {where}")
+        for fact in _FACTS
+        if ours.get(fact) != theirs.get(fact) and not (fact == "type" and are_nested)
+    ]
+    return faults + (disagreements(ours["schema"], theirs["schema"], where) if are_nested else [])

@@ -14,7 +14,7 @@ import torch
 from .._base.errors import (
     Fault,
     SchemaError,
-    Speller,
+    Suggester,
     ValidationError,
     brief,
     gather,
@@ -27,11 +27,10 @@ from .._base.shapes import is_ragged
 from .._leaves import Entry, Shape, as_leaf, infer_entry
 from .._leaves.partition import Partition
 from .._leaves.unmapped import Unmapped
-from .columns import Column
 from .markers import UNSET, Fill, Options
 from .objects import MetaSpec, ObjectSpec, RecordSpec
-from .screening import screened
-from .spec import STRICT, Scope, Spec, ValidationOptions
+from .parsing import Column
+from .spec import STRICT, Scope, Spec, ValidationOptions, screened
 from .tensors import TensorSpec
 
 
@@ -114,7 +113,7 @@ class Schema:
             field.key for field in declared if not self.shared_dims.isdisjoint(field.spec.dim_names)
         )
         """The keys of the fields that cannot be checked alone."""
-        self._speller: Speller | None = None
+        self._speller: Suggester | None = None
 
     def extends(self, base: Schema) -> bool:
         """Whether this schema has all of another's fields, declared alike."""
@@ -148,7 +147,7 @@ class Schema:
         if key in self.earlier:
             return f"It is now called {self.earlier[str(key)]!r}"
         if self._speller is None:
-            self._speller = Speller([*self.fields, *self.aliases])
+            self._speller = Suggester([*self.fields, *self.aliases])
         near = nested_spelling(key, self.fields) or self._speller.suggest(key)
         return near or f"{self.name} has {brief(list(itertools.islice(self.fields, 10)))}"
 
@@ -369,3 +368,14 @@ def _check_spellings(name: str, fields: list[Field]) -> None:
                     f"{name}.{field.name}: {spelling!r} already names the field "
                     f"{owners[spelling]!r}. Give each its own name, key and earlier names"
                 )
+
+
+def spec_of(schema: Schema | None, key: str) -> Spec | None:
+    """What a class declares under any of a field's names."""
+    field = schema and schema.fields.get(schema.earlier.get(key) or schema.aliases.get(key, key))
+    return field.spec if field else None
+
+
+def nested_schema(spec: Spec | None) -> Schema | None:
+    """The schema of a field that is a typed record."""
+    return spec.cls._schema if isinstance(spec, RecordSpec) else None

@@ -25,11 +25,14 @@ from .._leaves import (
 )
 from .._leaves.rows import check_rows, map_rows, unnest
 from .._values import ValueType, copied, copied_each
-from .columns import Column, to_columns
 from .markers import Options
-from .numbers import measure
-from .screening import Verdicts
-from .spec import Scope, Spec
+from .parsing import Column, measure, to_columns
+from .spec import Scope, Spec, Verdicts
+
+
+def bare_value(value: Any) -> Any:
+    """A value that a user gives, without the `MetaData` that they may have put around it."""
+    return value._value if isinstance(value, MetaData) else value
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class MetaSpec(Spec):
     def convert(self, value: Any, scope: Scope) -> Any:
         if isinstance(value, Column):
             value = value.only_value()
-        return self.type.convert(value._value if isinstance(value, MetaData) else value)
+        return self.type.convert(bare_value(value))
 
     def draw(self, scope: Scope) -> Any:
         return super().draw(scope) if self.dim is None else scope.size(self.dim)
@@ -182,10 +185,10 @@ class RecordSpec(Spec):
         return {"type": self.cls, "shape": self.shape}
 
     def settle(self, value: Any) -> Shape | None:
-        own, extra = self._own_batch(value), rank_of(self.shape)
+        own, extra = self._infer_batch(value), rank_of(self.shape)
         return None if own is None or extra is None else own[: max(len(own) - extra, 0)]
 
-    def _own_batch(self, value: Any) -> Shape | None:
+    def _infer_batch(self, value: Any) -> Shape | None:
         if isinstance(value, Branch) and getattr(value, "batched", True) is not False:
             return value._batch
         if self.cls._schema is None or not isinstance(value, (Mapping, Tree)):
@@ -195,7 +198,7 @@ class RecordSpec(Spec):
 
     def batch_of(self, value: Any, batch: Shape) -> Shape:
         """The batch size that a value will have as this field, in a parent of size `batch`."""
-        own = self._own_batch(value) if self.shape or isinstance(value, Branch) else None
+        own = self._infer_batch(value) if self.shape or isinstance(value, Branch) else None
         if own is not None and (self.shape or not isinstance(value, Tree) or value.batched):
             return own
         if self.shape:

@@ -2,19 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
+from torch import Tensor
 
-from .._base.errors import mismatch
+from .._base.errors import ValidationError, mismatch
 from .._base.shapes import Dims, align, is_name
+from .._base.torch import is_compiling
 from .._leaves import Entry, Shape
 from .._leaves.ops import bad_rows
 from .._leaves.partition import Partition
 from .._values import copied
 from .markers import Options
-from .screening import Verdicts
+
+Verdicts: TypeAlias = list[Tensor] | None
+"""Where a scan leaves flags that say if all is well. Given None, it reads them, and explains."""
+
+T = TypeVar("T")
+
+
+def screened(check: Callable[[Verdicts], T]) -> T:
+    """The result of a check that changes nothing. It runs again, to explain, if a value is bad."""
+    if is_compiling():
+        return check(None)
+    verdicts: list[Tensor] = []
+    try:
+        result = check(verdicts)
+    except ValidationError:
+        if _all_hold(verdicts):
+            raise
+    else:
+        if _all_hold(verdicts):
+            return result
+    return check(None)
+
+
+def _all_hold(verdicts: list[Tensor]) -> bool:
+    devices = {verdict.device for verdict in verdicts}
+    return all([torch.stack([v for v in verdicts if v.device == d]).all() for d in devices])
 
 
 class ValidationOptions(NamedTuple):

@@ -68,12 +68,12 @@ class _Drawing:
                 or not field.optional
                 or (self._depth < 3 and self._draw(st.booleans()))
             ):
-                values[field.name] = self._value(field, given.get(key))
+                values[field.name] = self._draw_value(field, given.get(key))
             else:
                 values[field.name] = None
         return cls(**values, batch_size=self._batch)
 
-    def _value(self, field: Field, strategy: Any) -> Any:
+    def _draw_value(self, field: Field, strategy: Any) -> Any:
         spec, draw = field.spec, self._draw
         if isinstance(spec, (MetaSpec, RowsSpec)):
             if isinstance(spec, MetaSpec) and spec.dim:
@@ -89,14 +89,14 @@ class _Drawing:
         if strategy is not None:
             return draw(strategy)
         if isinstance(spec, RecordSpec):
-            batch, dims = self._batch + self._sizes(spec.shape), self._dims.get(field.key)
+            batch, dims = self._batch + self._draw_sizes(spec.shape), self._dims.get(field.key)
             return _Drawing(
                 draw, batch, dims if isinstance(dims, dict) else {}, self._depth + 1
             ).record(spec.cls, {})
         assert isinstance(spec, TensorSpec)
         if not isinstance(spec, RaggedSpec):
-            row = self._sizes(("...",) if spec.shape is None else spec.shape)
-            return self._tensor(spec, (self._batch if spec.is_batched else ()) + row)
+            row = self._draw_sizes(("...",) if spec.shape is None else spec.shape)
+            return self._draw_tensor(spec, (self._batch if spec.is_batched else ()) + row)
         if spec.name not in self._dims:
             length = self._dims.get(spec.name[1:])
             lengths = [
@@ -108,11 +108,11 @@ class _Drawing:
             )
         partition = self._dims[spec.name]
         at = [is_ragged(dim) for dim in spec.shape].index(True)
-        before, after = self._sizes(spec.shape[:at]), self._sizes(spec.shape[at + 1 :])
-        values = self._tensor(spec, (int(partition.offsets[-1]), *before, *after))
+        before, after = self._draw_sizes(spec.shape[:at]), self._draw_sizes(spec.shape[at + 1 :])
+        values = self._draw_tensor(spec, (int(partition.offsets[-1]), *before, *after))
         return Ragged(values, partition, len(before))
 
-    def _sizes(self, dims: Dims) -> Shape:
+    def _draw_sizes(self, dims: Dims) -> Shape:
         sizes: list[int] = []
         for dim in dims:
             if dim == "...":
@@ -124,7 +124,7 @@ class _Drawing:
                 self._dims[str(dim)] = sizes[-1]
         return tuple(sizes)
 
-    def _tensor(self, spec: TensorSpec, shape: Shape) -> torch.Tensor:
+    def _draw_tensor(self, spec: TensorSpec, shape: Shape) -> torch.Tensor:
         limits, dtype = spec.constraints or Constraints(), spec.dtype
         if dtype is None or isinstance(dtype, Family):
             usable = [d for d in _USUAL[dtype] if d.is_complex or limits.is_satisfiable(d)]

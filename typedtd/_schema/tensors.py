@@ -22,12 +22,10 @@ from .._leaves.partition import Partition
 from .._leaves.ragged import is_jagged
 from .._leaves.rows import map_rows, renest, unnest
 from .._leaves.unbatched import unmarked
-from .columns import Column
 from .constraints import Constraints
 from .markers import Fill, Options
-from .numbers import convert, measure
-from .screening import Verdicts
-from .spec import Scope, Spec
+from .parsing import Column, convert, measure
+from .spec import Scope, Spec, Verdicts
 
 
 @dataclass(frozen=True)
@@ -70,16 +68,16 @@ class TensorSpec(Spec):
 
     def admit(self, value: Any, scope: Scope) -> Entry:
         if not isinstance(value, Tensor) or value.is_nested:
-            raise self._not_a_tensor(value)
+            raise self._explain_refusal(value)
         if isinstance(value, UnbatchedTensor):
             raise mismatch(self.describe(), "an UnbatchedTensor", "Declare the field Unbatched")
-        self._check(value.dtype, tuple(value.shape), self._batch(scope), scope)
+        self._check(value.dtype, tuple(value.shape), self._get_batch(scope), scope)
         return value
 
-    def _batch(self, scope: Scope) -> Shape:
+    def _get_batch(self, scope: Scope) -> Shape:
         return scope.batch if self.is_batched else ()
 
-    def _not_a_tensor(self, value: Any) -> ValidationError:
+    def _explain_refusal(self, value: Any) -> ValidationError:
         hint = ""
         if isinstance(value, (list, tuple, int, float, np.ndarray, np.generic)):
             hint = "Only parse() converts"
@@ -114,24 +112,24 @@ class TensorSpec(Spec):
         else:
             faults = [
                 fault
-                for expected, found, rows in self._offences(self.constraints, entry, rank)
+                for expected, found, rows in self._find_offences(self.constraints, entry, rank)
                 for fault in bad_rows(rows, expected, found).errors
             ]
             if faults:
                 raise ValidationError(faults)
 
-    def _offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
+    def _find_offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
         values: Any = as_leaf(entry)._payload()
         return list(constraints.offences(values, rank if self.is_batched else 0))
 
     def convert(self, value: Any, scope: Scope) -> Any:
-        batch = self._batch(scope)
+        batch = self._get_batch(scope)
         if isinstance(value, (list, tuple)) and math.prod(batch) == 0:
             unnest(value, batch)
-            return torch.empty((*batch, *self._known_sizes(scope)), dtype=self.made_dtype())
+            return torch.empty((*batch, *self._guess_sizes(scope)), dtype=self.made_dtype())
         return convert(value, self.dtype, batch)
 
-    def _known_sizes(self, scope: Scope) -> Shape:
+    def _guess_sizes(self, scope: Scope) -> Shape:
         """A row's shape where there is no row to measure: what nothing binds is 0."""
         dims = [dim for dim in self.shape or () if dim != "..." and not is_ragged(dim)]
         return tuple([dim if isinstance(dim, int) else scope.dims.get(dim, 0) for dim in dims])
@@ -161,7 +159,7 @@ class TensorSpec(Spec):
         return self._make(scope, lambda shape: constraints.draw(shape, dtype, device))
 
     def _make(self, scope: Scope, factory: Any) -> Any:
-        return factory((*self._batch(scope), *scope.sizes(self.shape or ())))
+        return factory((*self._get_batch(scope), *scope.sizes(self.shape or ())))
 
 
 class UnbatchedSpec(TensorSpec):
@@ -191,14 +189,14 @@ class RaggedSpec(TensorSpec):
     @property
     def name(self) -> str:
         """The ragged dimension, with its tilde."""
-        return str(self.shape[self._place()])
+        return str(self.shape[self._find_ragged()])
 
-    def _place(self) -> int:
+    def _find_ragged(self) -> int:
         return [is_ragged(dim) for dim in self.shape].index(True)
 
     def axis(self, rank: int) -> int:
         """Where the ragged dimension stands in a row of this rank."""
-        at = self._place()
+        at = self._find_ragged()
         return rank - (len(self.shape) - at) if "..." in self.shape[:at] else at
 
     def settle(self, value: Any) -> Shape | None:
@@ -220,7 +218,7 @@ class RaggedSpec(TensorSpec):
     def admit(self, value: Any, scope: Scope) -> Entry:
         if isinstance(value, (list, tuple)) and math.prod(scope.batch) == 0:
             unnest(value, scope.batch)
-            value = self._no_rows(scope)
+            value = self._make_empty(scope)
         leaf = Ragged.of(value, scope.batch, self.axis)
         row = leaf.row_shape()
         if leaf.partition.batch != scope.batch or leaf.axis != self.axis(len(row)):
@@ -228,13 +226,13 @@ class RaggedSpec(TensorSpec):
         self._check(leaf.values.dtype, (*scope.batch, *row), scope.batch, scope)
         return leaf.sharing(scope.share(self.name, leaf.partition))
 
-    def _no_rows(self, scope: Scope) -> Ragged:
-        rest, device = self._known_sizes(scope), scope.validation.device
+    def _make_empty(self, scope: Scope) -> Ragged:
+        rest, device = self._guess_sizes(scope), scope.validation.device
         values = torch.empty((0, *rest), dtype=self.made_dtype(), device=device)
         lengths = torch.zeros(scope.batch, dtype=torch.int64, device=device)
         return Ragged(values, Partition.of(lengths), self.axis(len(rest) + 1))
 
-    def _offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
+    def _find_offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
         offences = []
         for expected, found, elements in constraints.offences(entry.values, 1):
             before = torch.nn.functional.pad(elements.cumsum(0), (1, 0))
@@ -251,8 +249,8 @@ class RaggedSpec(TensorSpec):
         # An empty list has lost its inner dimensions and has no dtype; the other rows have both.
         model = next((row for row in rows if row.numel()), None)
         for at, row in enumerate(given):
-            if isinstance(row, (list, tuple)) and not row and self._place() == 0:
-                rest = self._known_sizes(scope)
+            if isinstance(row, (list, tuple)) and not row and self._find_ragged() == 0:
+                rest = self._guess_sizes(scope)
                 rows[at] = rows[at].new_empty((0, *rest)) if model is None else model[:0]
         return renest(rows, scope.batch)
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor
 
 from .._base.errors import Fault, ValidationError, mismatch
-from .._base.statements import Write, write_to_index
+from .._base.statements import WriteKind, write_to_index
 from .._base.torch import in_compiled_call
 from .._leaves import Entry, Index, Step
 from .._leaves.base import is_unbatched
@@ -22,30 +22,30 @@ from .views import Held, Indexed, is_indirect, live_view
 
 _Views = TypeVar("_Views")
 
-_KEPT = (Write.IN_PLACE_KEPT, Write.PART_IN_PLACE_KEPT)
+_KEPT = (WriteKind.IN_PLACE_KEPT, WriteKind.PART_IN_PLACE_KEPT)
 _ASSIGN_AT = "To write to the record, spell it record.at[index].key = value"
 _METHOD_AT = (
     "To write to the record, call it on record.at[mask]; for a copy, on record.masked_select(mask)"
 )
 
 
-def written_to(record: Any, index: Index, write: Write) -> Any:
+def written_to(record: Any, index: Index, write: WriteKind) -> Any:
     """The rows at an index, for a statement that is about to write to them."""
-    assigning, is_kept = write is Write.ASSIGNMENT, write in _KEPT
+    assigning, is_kept = write is WriteKind.ASSIGNMENT, write in _KEPT
     if assigning and index.is_mask:
         return _Marked.of(record, index)
     # A store's own views write through, and can be kept.
-    if is_indirect(record) and not (is_fetched(record) and write is Write.IN_PLACE_KEPT):
-        if write is Write.AUGMENTATION or not index.copies:
+    if is_indirect(record) and not (is_fetched(record) and write is WriteKind.IN_PLACE_KEPT):
+        if write is WriteKind.AUGMENTATION or not index.copies:
             return live_view(record, index)
-    elif write is Write.AUGMENTATION:  # Python stores them back
+    elif write is WriteKind.AUGMENTATION:  # Python stores them back
         return record._rebatch(index.rebatch(live=True))
     if index.copies and not is_kept:
         raise _lost(_METHOD_AT if index.is_mask else _ASSIGN_AT)
     rows = record._rebatch(index.rebatch())
     if index.is_mask:
         return _Selection.around(rows)
-    return _View.around(rows) if assigning or write is Write.REBINDING else rows
+    return _View.around(rows) if assigning or write is WriteKind.REBINDING else rows
 
 
 def _lost(hint: str) -> ValidationError:
@@ -100,7 +100,7 @@ class _Members(Indexed):
 def guarded(record: Record, views: _Views) -> _Views:
     """A public method's result, which like an index's refuses a rebinding that would be lost."""
     write = write_to_index(3, False)
-    if write is None or write not in (Write.ASSIGNMENT, Write.REBINDING) or record._is_lazy:
+    if write is None or write not in (WriteKind.ASSIGNMENT, WriteKind.REBINDING) or record._is_lazy:
         return views
     result: Any = (
         tuple(map(_View.around, views)) if isinstance(views, tuple) else _View.around(views)

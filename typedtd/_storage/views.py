@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import Fault, ValidationError, under
-from .._base.statements import Write, refuse_lost_write, write_to_read
+from .._base.statements import WriteKind, refuse_lost_write, write_to_read
 from .._base.torch import shares_memory, version_of
 from .._leaves import Entry, Index, Rebatch, Step, as_leaf
 from .._leaves.base import is_unbatched
@@ -261,7 +261,7 @@ class Indexed(Window):
                 [Fault((key,), "a value", "its removal", hint) for key in removed]
             )
         index = self._index
-        if changes.keys() == {self._unbatched} and write_to_read() is Write.AUGMENTATION:
+        if changes.keys() == {self._unbatched} and write_to_read() is WriteKind.AUGMENTATION:
             index = Index.whole(index.batch)  # as a local view's is, it is all rows' tensor
         return self._source._put_rows(index, changes, mode._replace(creating=True))
 

@@ -12,7 +12,7 @@ from .._leaves import Shape
 from .._leaves.ops import positions
 from .._record import Record
 from .._schema import RecordSpec, Schema, describe_schema
-from .._schema.agreement import disagreements
+from .._schema.info import disagreements
 from .._values import json
 from .columns import Note, leaves_of
 from .server import Address, Changed, Server

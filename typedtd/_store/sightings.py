@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import StoreError
-from .._base.statements import Write, write_to_read
+from .._base.statements import WriteKind, write_to_read
 from .._base.torch import version_of
 from .._leaves import Leaf, RaggedNode
 from .columns import Note, Selection, digests_of, name_of
@@ -153,14 +153,14 @@ class Sightings:
 
     def expect_back(self, source: SourceRows, keys: Iterable[str]) -> None:
         """Note entries that `lazy.x += 1` reads. They come back as parts of another tensor."""
-        if write_to_read() is Write.AUGMENTATION:
+        if write_to_read() is WriteKind.AUGMENTATION:
             vars(self._augmented).update({repr((source.place, key)): source for key in keys})
 
     def come_back(self, place: Place, key: str) -> SourceRows | None:
         """The source of an entry that such a statement is assigning."""
         expected = vars(self._augmented)
         source = expected.pop(repr((place, key)), None) if expected else None
-        return source if source and write_to_read() is Write.AUGMENTATION else None
+        return source if source and write_to_read() is WriteKind.AUGMENTATION else None
 
     def agree(self, place: Place, places: Tensor, columns: dict[str, Selection]) -> None:
         """The same for entries that have just been written."""

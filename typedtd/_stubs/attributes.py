@@ -9,8 +9,7 @@ from abc import ABCMeta
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .scopes import Function, bound_by, bound_in, in_scope
-from .spelling import Speller
+from .spelling import Function, Speller, bound_by, bound_in, in_scope
 
 _IMPLICIT_CLASSMETHODS = ("__new__", "__init_subclass__", "__class_getitem__")
 

@@ -65,26 +65,28 @@ class Methods:
         for field in schema.fields.values():
             path = (*above, speller.literal(*dict.fromkeys([field.key, field.name])))
             lacking = optional or field.optional
-            key = self._tuple(path) if above else f"{path[0]} | {self._tuple(path)}"
-            yield _Entry(key, self._reads(field), self._takes(field, numbers=True), lacking)
+            key = self._spell_tuple(path) if above else f"{path[0]} | {self._spell_tuple(path)}"
+            yield _Entry(
+                key, self._spell_read(field), self._spell_taken(field, numbers=True), lacking
+            )
             if field.schema is not None:
                 yield from self._walk(field.schema, path, lacking)
             elif field.kind == "record":  # a plain record, or a class that encloses itself
-                rest = self._tuple((speller.name("typedtd", "NestedKey"), "..."))
-                below = self._tuple(
+                rest = self._spell_tuple((speller.name("typedtd", "NestedKey"), "..."))
+                below = self._spell_tuple(
                     (*path, speller.hint(str), f"{speller.typing('Unpack')}[{rest}]")
                 )
                 yield _Entry(below, self._any, self._any, False)
 
-    def _tuple(self, items: tuple[str, ...]) -> str:
+    def _spell_tuple(self, items: tuple[str, ...]) -> str:
         return f"{self._speller.hint(tuple)}[{', '.join(items)}]"
 
-    def _reads(self, field: FieldInfo) -> str:
+    def _spell_read(self, field: FieldInfo) -> str:
         if field.kind == "rows":
             return f"{self._speller.name('typedtd', 'Rows')}[{self._speller.hint(field.type)}]"
         return self._speller.hint(torch.Tensor if field.type is None else field.type)
 
-    def _takes(self, field: FieldInfo, *, numbers: bool) -> str:
+    def _spell_taken(self, field: FieldInfo, *, numbers: bool) -> str:
         """`numbers`: the write may be in place, or go through a view."""
         speller = self._speller
         value = speller.hint(torch.Tensor if field.type is None else field.type)
@@ -94,21 +96,21 @@ class Methods:
         elif field.kind in ("rows", "ragged"):
             members.append(f"{speller.name('typedtd.typing', 'NestedList')}[{value}]")
         elif field.kind == "record":
-            members += [speller.name("typedtd", "TensorDict"), self._mapping()]
+            members += [speller.name("typedtd", "TensorDict"), self._spell_mapping()]
         if numbers and field.kind not in ("metadata", "rows"):
             members.append(speller.hint(complex))
         return " | ".join(dict.fromkeys(members + ["None"] * field.optional))
 
-    def _positional(self, name: str) -> str:
+    def _name_positional(self, name: str) -> str:
         """A parameter's name that is no field's keyword."""
         return unused(name, [field.key for field in self._schema.fields.values()])
 
-    def _mapping(self) -> str:
+    def _spell_mapping(self) -> str:
         return f"{self._speller.name('collections.abc', 'Mapping')}[{self._any}, {self._any}]"
 
-    def _keywords(self, *, numbers: bool, but: tuple[str, ...] = ()) -> list[str]:
+    def _list_keywords(self, *, numbers: bool, but: tuple[str, ...] = ()) -> list[str]:
         return [
-            f"{name}: {self._takes(field, numbers=numbers)} = ..."
+            f"{name}: {self._spell_taken(field, numbers=numbers)} = ..."
             for field in self._schema.fields.values()
             for name in dict.fromkeys([field.name, field.key])
             if name.isidentifier() and not keyword.iskeyword(name) and name not in but
@@ -122,7 +124,7 @@ class Methods:
         filled = []
         for parameter in parameters.split(", "):
             if parameter in ("{fields}", "{fields_or_numbers}"):
-                filled += self._keywords(numbers=parameter != "{fields}", but=taken)
+                filled += self._list_keywords(numbers=parameter != "{fields}", but=taken)
             else:
                 filled.append(parameter.format_map(words))
         return ", ".join(filled), result.format_map(words)
@@ -145,17 +147,17 @@ class Methods:
             **{name: speller.typing(name) for name in ("Any", "Never", "Self")},
             **{cls.__name__: speller.hint(cls) for cls in (bool, complex, str, torch.Size)},
             **{n: speller.name("typedtd.typing", n) for n in ("BatchSize", "Device", "RowIndex")},
-            "Mapping": self._mapping(),
+            "Mapping": self._spell_mapping(),
             "Sequence": speller.name("collections.abc", "Sequence"),
             "T": speller.type_variable(),
             "TensorDict": plain,
-            "TensorDicts": self._tuple((plain, "...")),
+            "TensorDicts": self._spell_tuple((plain, "...")),
             "any_key": speller.name("typedtd", "NestedKey"),
-            "changes": self._positional("_changes"),
+            "changes": self._name_positional("_changes"),
             "false": speller.literal(False),
             "keys": " | ".join(entry.key for entry in self._entries),
             "layout": speller.literal("fields", "rows"),
-            "source": f"{self._mapping()} | {speller.hint(TensorCollection)} | None",
+            "source": f"{self._spell_mapping()} | {speller.hint(TensorCollection)} | None",
         }
 
     def source(self, skip: Any) -> list[str]:
@@ -170,7 +172,7 @@ class Methods:
             decorators = [self._speller.typing("overload")] * (len(overloads) > 1)
             decorators += [self._speller.hint(classmethod)] * method.is_classmethod
             head = "".join(f"@{decorator}\n" for decorator in decorators)
-            first = self._positional("_cls" if method.is_classmethod else "_self")
+            first = self._name_positional("_cls" if method.is_classmethod else "_self")
             for parameters, result in () if name in skip else overloads:
                 definitions.append(f"{head}def {name}({first}, {parameters}) -> {result}: ...")
         return definitions

@@ -1,12 +1,13 @@
-"""Run-time types as source text, under names that no name of the user's can hide."""
+"""The names that source binds, and run-time types as text that none of those can hide."""
 
 from __future__ import annotations
 
+import ast
 import builtins
 import enum
 import operator
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from .._values.types import UNIONS
@@ -76,12 +77,12 @@ class Speller:
             return " | ".join(map(self.hint, args))
         if origin is None and isinstance(hint, type) and "_origin" in vars(hint):
             origin, args = vars(hint)["_origin"], vars(hint)["_arguments"]
-        name = self._named(origin or hint)
+        name = self._find_name(origin or hint)
         if name is None:
             return self.typing("Any")
         return f"{name}[{', '.join(map(self.hint, args))}]" if args else name
 
-    def _named(self, thing: Any) -> str | None:
+    def _find_name(self, thing: Any) -> str | None:
         module = getattr(thing, "__module__", "")
         name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", "")
         if thing is Any or not name:
@@ -106,3 +107,38 @@ def _has(module: str, name: str, thing: Any) -> bool:
         return operator.attrgetter(name)(sys.modules[module]) is thing
     except (AttributeError, KeyError):
         return False
+
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """These nodes and all in them, short of the insides of functions and classes."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, Function | ast.ClassDef | ast.Lambda | ast.comprehension):
+            yield from in_scope(ast.iter_child_nodes(node))
+
+
+def bound_in(nodes: Iterable[ast.AST]) -> list[str]:
+    """The names that statements bind in their own scope, in order."""
+    return list(dict.fromkeys(filter(None, map(bound_by, in_scope(nodes)))))
+
+
+def bound_by(node: ast.AST) -> str | None:
+    """The name that this very node binds."""
+    if isinstance(node, Function | ast.ClassDef | ast.MatchAs | ast.MatchStar):
+        return node.name
+    if isinstance(node, ast.MatchMapping):
+        return node.rest
+    if isinstance(node, ast.arg):
+        return node.arg
+    if isinstance(node, ast.alias) and node.name != "*":
+        return (node.asname or node.name).partition(".")[0]
+    return node.id if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) else None
+
+
+def declared_global(tree: ast.Module) -> list[str]:
+    """The names that functions may bind in their module."""
+    statements = [node for node in ast.walk(tree) if isinstance(node, ast.Global)]
+    return [name for statement in statements for name in statement.names]

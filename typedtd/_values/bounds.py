@@ -37,7 +37,7 @@ def bound_name(extra: object) -> str | None:
     return names[0] if names and is_marker(extra) else None
 
 
-def bound(name: str, limit: Any) -> Any:
+def bound_marker(name: str, limit: Any) -> Any:
     """The marker of a bound."""
     import annotated_types
 

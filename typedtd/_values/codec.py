@@ -31,7 +31,7 @@ class Unstorable(ValueError):  # noqa: N818
     """A value has no stored form."""
 
 
-class _Form(NamedTuple):
+class _Encoding(NamedTuple):
     """How one type is written as simpler values, and read back."""
 
     tag: str
@@ -74,38 +74,40 @@ def _build_array(parts: list[Any]) -> Any:
     return np.frombuffer(_data(data), np.dtype(str(dtype))).reshape(shape).copy()
 
 
-_FORMS: dict[type, _Form] = {
-    int: _Form("$int", hex, lambda text: int(text, 16)),
-    float: _Form("$float", repr, float),
-    str: _Form(
+_FORMS: dict[type, _Encoding] = {
+    int: _Encoding("$int", hex, lambda text: int(text, 16)),
+    float: _Encoding("$float", repr, float),
+    str: _Encoding(
         "$str",
         lambda text: _text(text.encode(errors="surrogatepass")),
         lambda text: _data(text).decode(errors="surrogatepass"),
     ),
-    dict: _Form("$dict", _pairs, dict),
-    OrderedDict: _Form("$ordered", _pairs, OrderedDict),
-    tuple: _Form("$tuple", list, tuple),
-    set: _Form("$set", _sorted, set),
-    frozenset: _Form("$frozenset", _sorted, frozenset),
-    deque: _Form("$deque", lambda queue: [list(queue), queue.maxlen], lambda args: deque(*args)),
-    bytes: _Form("$bytes", _text, _data),
-    complex: _Form("$complex", lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
-    Decimal: _Form("$decimal", str, Decimal),
-    UUID: _Form("$uuid", str, UUID),
-    dt.datetime: _Form("$datetime", _iso, dt.datetime.fromisoformat),
-    dt.date: _Form("$date", dt.date.isoformat, dt.date.fromisoformat),
-    dt.time: _Form("$time", _iso, dt.time.fromisoformat),
-    dt.timedelta: _Form(
+    dict: _Encoding("$dict", _pairs, dict),
+    OrderedDict: _Encoding("$ordered", _pairs, OrderedDict),
+    tuple: _Encoding("$tuple", list, tuple),
+    set: _Encoding("$set", _sorted, set),
+    frozenset: _Encoding("$frozenset", _sorted, frozenset),
+    deque: _Encoding(
+        "$deque", lambda queue: [list(queue), queue.maxlen], lambda args: deque(*args)
+    ),
+    bytes: _Encoding("$bytes", _text, _data),
+    complex: _Encoding("$complex", lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    Decimal: _Encoding("$decimal", str, Decimal),
+    UUID: _Encoding("$uuid", str, UUID),
+    dt.datetime: _Encoding("$datetime", _iso, dt.datetime.fromisoformat),
+    dt.date: _Encoding("$date", dt.date.isoformat, dt.date.fromisoformat),
+    dt.time: _Encoding("$time", _iso, dt.time.fromisoformat),
+    dt.timedelta: _Encoding(
         "$timedelta",
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda parts: dt.timedelta(*parts),
     ),
-    type(pathlib.Path()): _Form("$path", pathlib.Path.as_posix, pathlib.Path),
-    torch.Size: _Form("$size", list, torch.Size),
-    torch.dtype: _Form("$dtype", dtype_name, BY_NAME.__getitem__),
-    torch.device: _Form("$device", str, lambda text: torch.device(str(text))),
-    np.ndarray: _Form("$array", _split_array, _build_array),
-    np.generic: _Form("$scalar", _split_array, lambda parts: _build_array(parts)[()]),
+    type(pathlib.Path()): _Encoding("$path", pathlib.Path.as_posix, pathlib.Path),
+    torch.Size: _Encoding("$size", list, torch.Size),
+    torch.dtype: _Encoding("$dtype", dtype_name, BY_NAME.__getitem__),
+    torch.device: _Encoding("$device", str, lambda text: torch.device(str(text))),
+    np.ndarray: _Encoding("$array", _split_array, _build_array),
+    np.generic: _Encoding("$scalar", _split_array, lambda parts: _build_array(parts)[()]),
 }
 _BUILDERS = {form.tag: form.build for form in _FORMS.values()}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -11,12 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 
 from .._base.errors import Fault, SchemaError, ValidationError, brief, mismatch
 from .._base.torch import is_compiling
+from . import json
 from .codec import Unstorable, decode, encode
 from .equality import same_value
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
     from pydantic_core import SchemaValidator
+
 
 UNIONS: tuple[object, ...] = (Union, types.UnionType)
 _BUILTINS = (str, int, float, bool, bytes, type(None))
@@ -128,9 +129,9 @@ class ValueType:
             details = error.errors(include_url=False)
         if get_origin(self.hint) in UNIONS:  # one complaint per member says less than one in all
             raise mismatch(self.name, _typed_brief(value))
-        raise ValidationError([self._fault(detail) for detail in details])
+        raise ValidationError([self._make_fault(detail) for detail in details])
 
-    def _fault(self, detail: Any) -> Fault:
+    def _make_fault(self, detail: Any) -> Fault:
         path = tuple(map(str, detail["loc"][1:]))
         found = "nothing" if detail["type"].startswith("missing") else _typed_brief(detail["input"])
         message = detail["msg"]
@@ -156,13 +157,13 @@ class ValueType:
 
     @functools.cached_property
     def _checker(self) -> SchemaValidator:
-        return self._validator(_revalidating)
+        return self._make_validator(_revalidating)
 
     @functools.cached_property
     def _converter(self) -> SchemaValidator:
-        return self._validator(_keeping_every_key)
+        return self._make_validator(_keeping_every_key)
 
-    def _validator(self, edit: Callable[[dict[str, Any]], None]) -> SchemaValidator:
+    def _make_validator(self, edit: Callable[[dict[str, Any]], None]) -> SchemaValidator:
         from pydantic_core import SchemaValidator
 
         # A model's own, prebuilt validator would ignore the edits.

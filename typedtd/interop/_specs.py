@@ -19,8 +19,18 @@ from .._record import BatchSize, Device, to_batch
 from .._schema import TensorSpec
 from .._schema.bounds import shape_of, to_bound
 from .._schema.constraints import Constraints
-from ._outlines import Objects, Outline, Part, nested_name, outline_of, record_class
-from ._ranges import compact, is_binary, is_categorical, ranges_of
+from ._outlines import (
+    Objects,
+    Outline,
+    Part,
+    compact,
+    is_binary,
+    is_categorical,
+    nested_name,
+    outline_of,
+    ranges_of,
+    record_class,
+)
 
 _SUPPORTED = (
     "a Composite, Bounded, Unbounded, Categorical, MultiCategorical, OneHot, Binary or NonTensor"

@@ -8,14 +8,14 @@ literal is `{"text": ..., "type": ...}` with its reading as a type, `A[B]` is `[
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from mypy import nodes, types
 from mypy.semanal import SemanticAnalyzer
+from mypy.util import correct_relative_import
 
-from ._imports import exported
 from ._notes import read_note, trigger, write_note
 
 TENSOR = "torch._tensor.Tensor"
@@ -98,7 +98,7 @@ def _names_of_annotated(module: nodes.MypyFile) -> set[str]:
 
 
 @dataclass
-class Reading:
+class AnnotationReader:
     """What an annotation says, as far as it can be followed."""
 
     api: SemanticAnalyzer
@@ -121,11 +121,11 @@ class Reading:
         while isinstance(tree, dict):
             tree = tree["type"]
         head, *args = tree if isinstance(tree, list) else [tree]
-        node = self._lookup(head, module, context)
+        node = self._look_up(head, module, context)
         fullname = node.fullname if node else ""
         if fullname in types.ANNOTATED_TYPE_NAMES and args:
             self.follow(args[0], module, context)
-            self._extras(args[1:], module, context)
+            self._read_extras(args[1:], module, context)
         elif head == "|" or _WRAPPERS.fullmatch(fullname):
             members = [arg for arg in args if arg != "None"]
             if len(members) == 1:
@@ -133,9 +133,9 @@ class Reading:
         elif isinstance(node, nodes.TypeInfo):
             self.core = node
         elif isinstance(node, nodes.TypeAlias) and not args:
-            self._alias(node, context)
+            self._read_alias(node, context)
 
-    def _alias(self, alias: nodes.TypeAlias, context: nodes.Context) -> None:
+    def _read_alias(self, alias: nodes.TypeAlias, context: nodes.Context) -> None:
         name, _, short = alias.fullname.rpartition(".")
         module = self.api.modules.get(name)
         if module is None:
@@ -146,9 +146,9 @@ class Reading:
             self._seen.add(alias.fullname)
             self.follow(aliases[short], module, context)
 
-    def _extras(self, extras: Iterable[Any], module: Any, context: nodes.Context) -> None:
+    def _read_extras(self, extras: Iterable[Any], module: Any, context: nodes.Context) -> None:
         for extra in extras:
-            node = self._lookup(extra, module, context)
+            node = self._look_up(extra, module, context)
             if isinstance(extra, dict):
                 self.texts += [extra["text"]] * (extra["text"] not in self.texts)
             elif node and (dtype := dtype_named(node.fullname)):
@@ -160,7 +160,7 @@ class Reading:
             else:
                 self._has_expression = True
 
-    def _lookup(self, name: Any, module: Any, context: nodes.Context) -> nodes.SymbolNode | None:
+    def _look_up(self, name: Any, module: Any, context: nodes.Context) -> nodes.SymbolNode | None:
         if not isinstance(name, str) or name == "|":
             return None
         first, *parts = name.split(".")
@@ -173,12 +173,60 @@ class Reading:
         else:
             node = symbol.node
         for part in parts:
-            node = self._member(node, part)
+            node = self._find_member(node, part)
         return node
 
-    def _member(self, owner: nodes.SymbolNode | None, name: str) -> nodes.SymbolNode | None:
+    def _find_member(self, owner: nodes.SymbolNode | None, name: str) -> nodes.SymbolNode | None:
         if isinstance(owner, nodes.MypyFile):
             submodule = self.api.modules.get(f"{owner.fullname}.{name}")
             return exported(owner, name, self.api) or submodule
         symbol = owner.get(name) if isinstance(owner, nodes.TypeInfo) else None
         return symbol.node if symbol else None
+
+
+_WATCHED = "__typedtd_watched__"
+
+
+def exported(module: nodes.MypyFile, name: str, api: SemanticAnalyzer) -> nodes.SymbolNode | None:
+    """What a name means in a module."""
+    symbol = module.names.get(name)
+    node = symbol.node if symbol else None
+    if not (api.options.fine_grained_incremental and isinstance(node, nodes.TypeAlias)):
+        return node
+    seen = set()
+    while (module.fullname, name) not in seen:
+        seen.add((module.fullname, name))
+        _watch(module, api)
+        sources = list(_sources(module, name, api))
+        if len(sources) != 1 or node.fullname == f"{module.fullname}.{name}":
+            break
+        module, name = sources[0]
+        if isinstance(current := module.names[name].node, nodes.TypeAlias):
+            node = current
+    return node
+
+
+def _watch(module: nodes.MypyFile, api: SemanticAnalyzer) -> None:
+    """Depend on a symbol that the module loses whenever it is edited."""
+    if module is not api.cur_mod_node:
+        write_note(module, True, api, _WATCHED)
+        api.add_plugin_dependency(trigger(module.fullname, _WATCHED))
+
+
+def _sources(
+    module: nodes.MypyFile, name: str, api: SemanticAnalyzer
+) -> Iterator[tuple[nodes.MypyFile, str]]:
+    """The modules that a name is imported from, and its name there."""
+    for statement in module.imports:
+        if isinstance(statement, nodes.ImportFrom):
+            originals = [old for old, new in statement.names if (new or old) == name]
+        elif isinstance(statement, nodes.ImportAll):
+            originals = [name]
+        else:
+            continue
+        home, _ = correct_relative_import(
+            module.fullname, statement.relative, statement.id, module.is_package_init_file()
+        )
+        source = api.modules.get(home)
+        if source and statement.is_top_level and not statement.is_unreachable:
+            yield from [(source, original) for original in originals if original in source.names]

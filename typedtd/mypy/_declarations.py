@@ -1,23 +1,27 @@
-"""Checking a record class's body, and noting its fields."""
+"""Checking a record class's body, noting its fields, and giving it its `__init__`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, cast
 
 from mypy import nodes
+from mypy.options import Options
 from mypy.plugin import AnalyzeTypeContext, ClassDefContext
+from mypy.plugins.common import add_method_to_class
+from mypy.plugins.dataclasses import DataclassTransformer
 from mypy.semanal import SemanticAnalyzer
+from mypy.semanal_shared import PRIORITY_FALLBACKS, find_dataclass_transform_spec
 from mypy.typeanal import TypeAnalyser
-from mypy.types import Instance, Type, UnionType, get_proper_type
+from mypy.types import Instance, NoneType, Type, UnionType, flatten_nested_unions, get_proper_type
 
 from .._base.reserved import RESERVED, name_problem
-from .._base.shapes import parse_dims
+from .._base.shapes import is_ragged, parse_dims
 from . import _codes as codes
-from ._annotations import FAMILIES, TENSOR, Reading, from_type, note_aliases
-from ._constructors import widen_constructor
+from ._annotations import FAMILIES, TENSOR, AnnotationReader, from_type, note_aliases
 from ._notes import read_note, trigger, write_note
-from ._records import COLLECTION, is_typed
+from ._records import ANY, COLLECTION, instance_of, is_typed
 
 _USES = (*RESERVED, "__init__", "__getitem__", "__setitem__", "__delitem__")
 
@@ -113,7 +117,7 @@ def _options(name: str, default: nodes.Expression) -> dict[str, Any]:
 
 
 def _facts(statement: nodes.AssignmentStmt, api: SemanticAnalyzer) -> dict[str, Any]:
-    reading = Reading(api)
+    reading = AnnotationReader(api)
     reading.follow(from_type(statement.unanalyzed_type), None, statement)
     core = reading.core
     if not isinstance(core, nodes.TypeInfo):
@@ -137,3 +141,60 @@ def _facts(statement: nodes.AssignmentStmt, api: SemanticAnalyzer) -> dict[str, 
         "unbatched": reading.unbatched,
         "sure": reading.complete,
     }
+
+
+def widen_constructor(cls: nodes.ClassDef, api: SemanticAnalyzer) -> None:
+    """Once types are complete, let a ragged field take lists, and any field its stored name."""
+    api.schedule_patch(
+        PRIORITY_FALLBACKS + 1, partial(_widen, cls, api, api.cur_mod_node, api.options)
+    )
+
+
+def _widen(
+    cls: nodes.ClassDef, api: SemanticAnalyzer, module: nodes.MypyFile, options: Options
+) -> None:
+    with api.file_context(module, options, cls.info):
+        init = _dataclass_init(cls, api)
+        if init is not None:
+            parameters = list(_parameters(init.arguments[1:], _noted_facts(cls.info), api))
+            add_method_to_class(api, cls, "__init__", parameters, NoneType())
+            # mypy's own dataclass pass comes next, and would write `__init__` again.
+            cls.keywords["init"] = false = nodes.NameExpr("False")
+            false.fullname = "builtins.False"
+
+
+def _dataclass_init(cls: nodes.ClassDef, api: SemanticAnalyzer) -> nodes.FuncDef | None:
+    cls.keywords.pop("init", None)
+    spec = find_dataclass_transform_spec(cls.info)
+    if spec is None or not DataclassTransformer(cls, cls, spec, api).transform():
+        return None
+    symbol = cls.info.names.get("__init__")
+    init = symbol.node if symbol and symbol.plugin_generated else None
+    return init if isinstance(init, nodes.FuncDef) else None
+
+
+def _noted_facts(info: nodes.TypeInfo) -> dict[str, Any]:
+    notes = [note for owner in reversed(info.mro) if (note := read_note(owner))]
+    return {name: facts for note in notes for name, facts in note["fields"].items()}
+
+
+def _parameters(
+    given: list[nodes.Argument], fields: dict[str, Any], api: SemanticAnalyzer
+) -> Iterator[nodes.Argument]:
+    taken = {parameter.variable.name for parameter in given}
+    rows = [api.named_type(f"builtins.{name}", [ANY]) for name in ("list", "tuple")]
+    for parameter in given:
+        name, hint = parameter.variable.name, parameter.type_annotation or ANY
+        facts, names, kind = fields.get(name, {}), [name], parameter.kind
+        members = flatten_nested_unions([hint])
+        if _may_be_ragged(facts) and any(instance_of(member, TENSOR) for member in members):
+            hint = UnionType.make_union([*members, *rows])
+        if facts.get("key") and facts["key"] not in taken:
+            names, kind = [name, facts["key"]], nodes.ARG_NAMED_OPT  # `construct` wants one
+        for spelling in names:
+            yield nodes.Argument(nodes.Var(spelling, hint), hint, None, kind)
+
+
+def _may_be_ragged(facts: dict[str, Any]) -> bool:
+    shape = facts.get("shape")
+    return not facts.get("sure") if shape is None else any(map(is_ragged, shape))

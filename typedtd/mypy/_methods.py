@@ -13,8 +13,7 @@ from mypy.types import NoneType, TupleType, Type, get_proper_type
 from .._base.key_methods import KEY_METHODS, Check
 from . import _codes as codes
 from ._annotations import TENSOR
-from ._assignments import check_not_temporary
-from ._keys import Writing, check_item, check_mapping, check_value, resolve
+from ._keys import Leeway, check_item, check_mapping, check_not_temporary, check_value, resolve
 from ._records import RecordType, instance_of, paths_of, type_of, without_none
 from ._tensors import Batch, sizes_of
 
@@ -93,33 +92,33 @@ def _names_key(record: RecordType, key: nodes.Expression) -> None:
 def _sets(record: RecordType, ctx: MethodContext) -> None:
     """`[key] = value`, `set` and `set_`. The record may be a view, which takes numbers."""
     key, value = _argument(ctx, 0), _argument(ctx, 1)
-    batch, writing = Batch(owner=_receiver(ctx), shared=False), Writing(numbers=True)
+    batch, leeway = Batch(owner=_receiver(ctx), shared=False), Leeway(numbers=True)
     if key is None or value is None:
         return
     if paths_of(ctx.arg_types[0][0]):
-        check_item(record, key, value, writing, batch)
+        check_item(record, key, value, leeway, batch)
     elif isinstance(value, nodes.DictExpr) and _is_rows(ctx.arg_types[0][0]):
-        check_mapping(record, value, writing, Batch(shared=False))
+        check_mapping(record, value, leeway, Batch(shared=False))
 
 
-def _takes_fields(record: RecordType, ctx: MethodContext, writing: Writing) -> None:
+def _takes_fields(record: RecordType, ctx: MethodContext, leeway: Leeway) -> None:
     """Methods that take a mapping, keywords or both."""
     if only := _argument(ctx, "keys_to_update"):
-        _takes_only(record, ctx, only, writing)
+        _takes_only(record, ctx, only, leeway)
         return
     size = _argument(ctx, "batch_size")
     sizes = None if size is None else sizes_of(size, record.checker)
-    batch = Batch(sizes, _receiver(ctx), shared=not writing.numbers)
+    batch = Batch(sizes, _receiver(ctx), shared=not leeway.numbers)
     mapping = _argument(ctx, 0)
     if isinstance(mapping, nodes.DictExpr):
-        check_mapping(record, mapping, writing, batch)
+        check_mapping(record, mapping, leeway, batch)
     for name, value in _keywords(record, ctx):
         if fields := resolve(record, (name,), value, code=codes.KEYWORD):
-            check_value(fields[0], value, writing, batch)
+            check_value(fields[0], value, leeway, batch)
 
 
 def _takes_only(
-    record: RecordType, ctx: MethodContext, only: nodes.Expression, writing: Writing
+    record: RecordType, ctx: MethodContext, only: nodes.Expression, leeway: Leeway
 ) -> None:
     """With `keys_to_update`, what is given and not listed is ignored, and the other way round."""
     keywords = dict(_keywords(record, ctx))
@@ -129,7 +128,7 @@ def _takes_only(
             value = keywords.get(path[0]) if len(paths) == len(path) == 1 else None
             fields = resolve(record, path, key, probing=value is None)
             if fields and value:
-                check_value(fields[0], value, writing, Batch(owner=_receiver(ctx), shared=False))
+                check_value(fields[0], value, leeway, Batch(owner=_receiver(ctx), shared=False))
 
 
 def _keywords(record: RecordType, ctx: MethodContext) -> Iterator[tuple[str, nodes.Expression]]:
@@ -170,9 +169,9 @@ _CHECKS: dict[Check, Hook] = {
     "balance": _hook(_names_balance),
     "assigns": _item_assignment,
     "sets": _hook(_sets),
-    "updates": _hook(partial(_takes_fields, writing=Writing(numbers=True))),
-    "builds": _hook(partial(_takes_fields, writing=Writing())),
-    "parses": _hook(partial(_takes_fields, writing=Writing(anything=True))),
+    "updates": _hook(partial(_takes_fields, leeway=Leeway(numbers=True))),
+    "builds": _hook(partial(_takes_fields, leeway=Leeway())),
+    "parses": _hook(partial(_takes_fields, leeway=Leeway(anything=True))),
 }
 
 HOOKS = {name: _CHECKS[method.check] for name, method in KEY_METHODS.items()}

@@ -7,13 +7,14 @@ its users when it changes. `TypeInfo.metadata` is only the first.
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
 from mypy.nodes import GDEF, MDEF, MypyFile, SymbolTableNode, TypeInfo, Var
 from mypy.plugin import SemanticAnalyzerPluginInterface
 from mypy.types import LiteralType
+
+from .._values import json
 
 SYMBOL = "__typedtd__"
 

@@ -20,10 +20,9 @@ from mypy.plugin import (
 from mypy.types import FunctionLike, Type
 
 from ._annotations import TENSOR
-from ._assignments import assign_attribute
-from ._calls import construct
+from ._calls import construct, join_signature
 from ._declarations import analyse_tensor, declare
-from ._joins import join_signature
+from ._keys import assign_attribute
 from ._methods import HOOKS
 from ._records import is_standard, is_typed
 
@@ -31,20 +30,20 @@ _JOINS = {f"torch._C._VariableFunctions.{n}" for n in ("stack", "cat", "concat",
 
 
 class _Plugin(Plugin):
-    def _class(self, fullname: str) -> nodes.TypeInfo | None:
+    def _find_class(self, fullname: str) -> nodes.TypeInfo | None:
         if "." not in fullname or fullname.startswith(("torch.", "builtins.", "typing.")):
             return None
         symbol = self.lookup_fully_qualified(fullname)
         return symbol.node if symbol and isinstance(symbol.node, nodes.TypeInfo) else None
 
     def _is_typed(self, fullname: str) -> bool:
-        info = self._class(fullname)
+        info = self._find_class(fullname)
         return info is not None and is_typed(info)
 
     def get_type_analyze_hook(self, fullname: str) -> Callable[[AnalyzeTypeContext], Type] | None:
-        return analyse_tensor if fullname == TENSOR and self._tensor_is_ready() else None
+        return analyse_tensor if fullname == TENSOR and self._is_tensor_ready() else None
 
-    def _tensor_is_ready(self) -> bool:
+    def _is_tensor_ready(self) -> bool:
         """False while torch itself is analysed, when Tensor may still be a placeholder."""
         symbol = self.lookup_fully_qualified(TENSOR)
         return symbol is not None and isinstance(symbol.node, nodes.TypeInfo)
@@ -62,7 +61,7 @@ class _Plugin(Plugin):
 
     def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
         owner, _, name = fullname.rpartition(".")
-        if name not in HOOKS or (info := self._class(owner)) is None:
+        if name not in HOOKS or (info := self._find_class(owner)) is None:
             return None
         return HOOKS[name] if is_standard(info, name, self._modules or {}) else None
 

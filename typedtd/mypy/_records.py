@@ -82,7 +82,7 @@ def paths_of(key: Type) -> list[Path]:
     return [(name,) for name in try_getting_str_literals_from_type(key) or ()]
 
 
-class Field(NamedTuple):
+class CheckedField(NamedTuple):
     """One field of one record type."""
 
     record: RecordType
@@ -144,7 +144,7 @@ class RecordType:
         self.instance = instance
         self.checker = checker
         self.name = instance.type.name
-        self.fields: dict[str, Field] = {}
+        self.fields: dict[str, CheckedField] = {}
         self.is_open = instance.type.fallback_to_any
         """Whether it may have keys that are not known."""
         for owner in reversed(instance.type.mro):
@@ -155,7 +155,7 @@ class RecordType:
                 self.is_open |= note is None
                 for name, facts in (note["fields"] if note else {}).items():
                     shape = None if facts.get("shape") is None else tuple(facts["shape"])
-                    self.fields[name] = Field(self, name, **{**facts, "shape": shape})
+                    self.fields[name] = CheckedField(self, name, **{**facts, "shape": shape})
         self.is_open |= not self.fields or any(f.key is None for f in self.fields.values())
 
     @staticmethod
@@ -169,12 +169,12 @@ class RecordType:
         instance = instance_of(hint, TYPED)
         return None if instance is None else RecordType(instance, cast(TypeChecker, api))
 
-    def find(self, key: str) -> Field | None:
+    def find(self, key: str) -> CheckedField | None:
         """The field with this name or stored key."""
         by_key = (field for field in self.fields.values() if field.key == key)
         return self.fields.get(key) or next(by_key, None)
 
-    def at(self, path: Path) -> Field | None:
+    def at(self, path: Path) -> CheckedField | None:
         """The field at a nested key."""
         field = self.find(path[0])
         if field is None or len(path) == 1:

@@ -15,7 +15,7 @@ from mypy.literals import literal_hash
 from .._base.shapes import align, is_name, rank_of
 from . import _codes as codes
 from ._annotations import FAMILIES, TENSOR, dtype_named
-from ._records import Field, RecordType, instance_of, is_standard, paths_of, type_of
+from ._records import CheckedField, RecordType, instance_of, is_standard, paths_of, type_of
 
 Sizes: TypeAlias = tuple[int | None, ...]
 
@@ -84,7 +84,7 @@ def _of_key(
     return of_field(field, base if len(paths[0]) == 1 else nodes.IndexExpr(base, key))
 
 
-def of_field(field: Field, owner: nodes.Expression) -> Known:
+def of_field(field: CheckedField, owner: nodes.Expression) -> Known:
     """What is certain of a field of the record that `owner` gives."""
     if rank_of(field.shape) is None or field.is_ragged or not field.sure:
         return Known(field.dtype)
@@ -192,7 +192,7 @@ class Batch:
         """False where values may broadcast, so that each has its own batch size."""
         self._names: dict[int | str, int] = {}
 
-    def check(self, field: Field, known: Known, context: nodes.Context) -> None:
+    def check(self, field: CheckedField, known: Known, context: nodes.Context) -> None:
         """Report a dtype or a shape that the field will refuse."""
         fail = field.record.checker.fail
         if dtypes_clash(field.dtype, known.dtype):
@@ -215,7 +215,7 @@ class Batch:
                 code=codes.SHAPE,
             )
 
-    def _fits(self, field: Field, known: Known, sizes: Sizes) -> bool:
+    def _fits(self, field: CheckedField, known: Known, sizes: Sizes) -> bool:
         dims = ("...",) if field.shape is None else field.shape
         if known.owner is not None:
             if field.unbatched or not self._owner or self._owner != literal_hash(known.owner):
@@ -234,14 +234,14 @@ class Batch:
         else:
             rank = None if "..." in dims else len(sizes) - len(dims)
         if rank is None:
-            return self._row(dims[dims.index("...") :], sizes)
-        if rank < 0 or not self._row(dims, sizes[rank:]):
+            return self._match_row(dims[dims.index("...") :], sizes)
+        if rank < 0 or not self._match_row(dims, sizes[rank:]):
             return False
         if self._shared and self._sizes is None and known.owner is None and not field.unbatched:
             self._sizes = sizes[:rank]
         return True
 
-    def _row(self, dims: tuple[int | str, ...], sizes: Sizes) -> bool:
+    def _match_row(self, dims: tuple[int | str, ...], sizes: Sizes) -> bool:
         pairs = align(dims, sizes)
         return pairs is not None and all(
             size == (self._names.setdefault(dim, size) if is_name(dim) else dim)

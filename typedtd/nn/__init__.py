@@ -2,11 +2,9 @@
 
 from .._api.params import TensorDictParams, from_module, from_modules
 from .._base.exports import publish_all as _publish_all
-from ._base import TensorDictModuleBase, TensorDictModuleWrapper
-from ._composite import CompositeDistribution
+from ._base import TensorDictModuleBase, TensorDictModuleWrapper, dispatch
 from ._cudagraphs import CudaGraphModule
-from ._dispatch import dispatch
-from ._distributions import Delta, NormalParamExtractor
+from ._distributions import CompositeDistribution, Delta, NormalParamExtractor
 from ._ensemble import EnsembleModule
 from ._interaction import InteractionType, interaction_type, set_interaction_type
 from ._module import TensorDictModule, as_tensordict_module

@@ -1,19 +1,21 @@
-"""What all modules with `in_keys` and `out_keys` share."""
+"""What all modules with `in_keys` and `out_keys` share, such as being called with bare tensors."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias, overload
 
 from torch import nn
 from typing_extensions import Self
 
-from .._api.collection import TensorCollection
-from .._base.errors import brief
+from .._api.collection import TensorCollection, TensorDict
+from .._base.errors import brief, plural, suggest
 from .._base.keys import NestedKey, to_path
 from .._base.torch import is_bare
 from .._record import REMOVE, Record
-from ._access import check_record, present, to_keys, write
-from ._dispatch import dispatched
+from ._access import IGNORED, check_record, present, read, to_keys, write
 
 
 class TensorDictModuleBase(nn.Module):
@@ -174,7 +176,7 @@ class Transform(TensorDictModuleBase):
     def _transform(self, record: Any, out: Any) -> Any:
         raise NotImplementedError
 
-    def _selected(self, pairs: list[tuple[NestedKey, Any]]) -> list[tuple[NestedKey, Any]]:
+    def _keep_selected(self, pairs: list[tuple[NestedKey, Any]]) -> list[tuple[NestedKey, Any]]:
         if self._all_out_keys is None:
             return pairs
         return [pair for pair in pairs if pair[0] in self.out_keys]
@@ -197,3 +199,100 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the wrapped module."""
         return self.td_module(*args, **kwargs)
+
+
+_Function: TypeAlias = Callable[..., Any]
+
+
+def gathered(
+    keys: Sequence[NestedKey], args: Sequence[Any], kwargs: dict[str, Any], separator: str = "_"
+) -> TensorDict:
+    """A record of the arguments that stand for keys. Those given by name leave `kwargs`."""
+    keys = [key for key in dict.fromkeys(keys) if key != IGNORED]
+    if len(args) > len(keys):
+        raise TypeError(f"got {plural(len(args), 'argument')} for the keys {keys}")
+    if args and isinstance(args[0], dict):
+        raise TypeError("expected a record or tensors, not a dict. Wrap it in TensorDict(...)")
+    if args and type(args[0]).__module__.startswith("tensordict."):
+        raise TypeError("expected a typedtd record, not one of tensordict's. Convert it first")
+    values = {key: args[at] for at, key in enumerate(keys[: len(args)])}
+    for key in keys:
+        name = separator.join(to_path(key))
+        if name in kwargs:
+            if key in values:
+                raise TypeError(f"got {name!r} both by position and by name")
+            values[key] = kwargs.pop(name)
+    return TensorDict({key: value for key, value in values.items() if value is not None})
+
+
+def scattered(record: Any, keys: Sequence[NestedKey]) -> Any:
+    """The values at some keys: one alone, or a tuple."""
+    values = tuple([read(record, key, False) for key in keys if key != IGNORED])
+    return values[0] if len(values) == 1 else values
+
+
+def dispatched(module: Any, first: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of one of this package's modules for arguments that are not a record."""
+    if first is None and not args and not kwargs and module.in_keys:
+        raise TypeError(f"expected a record, or values for the keys {module.in_keys}")
+    record = gathered(
+        module.in_keys, args if first is None and not args else (first, *args), kwargs
+    )
+    for name in kwargs:
+        names = ["_".join(to_path(key)) for key in module.in_keys]
+        hint = suggest(name, names) or f"It takes {brief(names)}"
+        raise TypeError(f"{type(module).__name__} has no in key {name!r}. {hint}")
+    return scattered(module._transform(record, None), module.out_keys)
+
+
+@overload
+def dispatch(separator: _Function, /) -> _Function: ...
+@overload
+def dispatch(
+    separator: str = "_",
+    source: str | Sequence[NestedKey] = "in_keys",
+    dest: str | Sequence[NestedKey] = "out_keys",
+    auto_batch_size: bool = True,
+) -> Callable[[_Function], _Function]: ...
+def dispatch(
+    separator: str | _Function = "_",
+    source: str | Sequence[NestedKey] = "in_keys",
+    dest: str | Sequence[NestedKey] = "out_keys",
+    auto_batch_size: bool = True,
+) -> _Function:
+    """Let a method or function of a record also take tensors, and then return tensors.
+
+    Use it as `@dispatch` or `@dispatch(...)`. Keywords that name no key are passed on.
+
+    Args:
+        separator: Joins a nested key into a keyword.
+        source: The keys of the arguments, or the attribute of `self` that lists them.
+        dest: The same for the results.
+        auto_batch_size: Give the record the dimensions that all the arguments start with.
+    """
+    if callable(separator):
+        return dispatch()(separator)
+    joint = separator
+
+    def decorate(function: _Function) -> _Function:
+        names = list(inspect.signature(function).parameters)
+        at = int(names[:1] == ["self"])
+        if len(names) <= at:
+            raise TypeError(f"{function.__name__} has no parameter for a record")
+        if not at and (isinstance(source, str) or isinstance(dest, str)):
+            raise TypeError(f"{function.__name__} is not a method, so list its source and dest")
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(args[at] if len(args) > at else kwargs.get(names[at]), Record):
+                return function(*args, **kwargs)
+            keys = getattr(args[0], source) if isinstance(source, str) else source
+            record = gathered(keys, args[at:], kwargs, joint)
+            if auto_batch_size:
+                TensorDict.auto_batch_size_(record)
+            result = function(*args[:at], record, **kwargs)
+            return scattered(result, getattr(args[0], dest) if isinstance(dest, str) else dest)
+
+        return wrapper
+
+    return decorate

@@ -111,18 +111,18 @@ class CudaGraphModule:
                 return self.module(*args, **kwargs)
             if self.counter < self.warmup:
                 held = {name: dict(v._walk()) for name, v in given.items() if isinstance(v, Record)}
-                result = self._aside(lambda: self.module(*args, **kwargs))
+                result = self._run_aside(lambda: self.module(*args, **kwargs))
                 self._deleted = {name: vanished(given[name], old) for name, old in held.items()}
                 self.counter += 1
                 return result
-        leaves, structure = tree_flatten(self._inputs(given))
+        leaves, structure = tree_flatten(self._pick_inputs(given))
         if any([isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]):
             raise ValueError("no gradient can reach the input of a CUDA graph. Detach it")
         if self._recording is None:
-            self._recording = self._recorded(leaves, structure)
-        return self._replayed(self._recording, leaves, structure, given)
+            self._recording = self._record(leaves, structure)
+        return self._replay(self._recording, leaves, structure, given)
 
-    def _inputs(self, given: dict[int | str, Any]) -> dict[int | str, Any]:
+    def _pick_inputs(self, given: dict[int | str, Any]) -> dict[int | str, Any]:
         """Without the keys that are not read, which need no copying and may come and go."""
         inputs = {name: given[name] for name in sorted(given, key=str)}
         if isinstance(inputs.get(0), Record) and self._in_keys is not None:
@@ -131,7 +131,7 @@ class CudaGraphModule:
             inputs["tensordict_out"] = _reduced(inputs["tensordict_out"], [])
         return inputs
 
-    def _recorded(self, leaves: list[Any], structure: Any) -> _Recording:
+    def _record(self, leaves: list[Any], structure: Any) -> _Recording:
         for leaf in leaves:
             if isinstance(leaf, Tensor) and leaf.device != self.device:
                 raise ValueError(f"a graph on {self.device} cannot read a tensor on {leaf.device}")
@@ -144,7 +144,9 @@ class CudaGraphModule:
             records = {name: dict(v._walk()) for name, v in own.items() if isinstance(v, Record)}
             args = [own[at] for at in range(sum([isinstance(name, int) for name in own]))]
             result = self.module(*args, **{k: v for k, v in own.items() if isinstance(k, str)})
-            changes = {name: self._changes(name, own[name], old) for name, old in records.items()}
+            changes = {
+                name: self._find_changes(name, own[name], old) for name, old in records.items()
+            }
             returned = next((name for name in records if own[name] is result), None)
             return None if returned is not None else result, returned, changes
 
@@ -152,7 +154,7 @@ class CudaGraphModule:
         written = [at for at, version in versions.items() if version_of(inputs[at]) != version]
         return _Recording(replay, structure, inputs, result, returned, changes, written)
 
-    def _changes(
+    def _find_changes(
         self, name: int | str, record: Any, before: dict[Any, Any]
     ) -> dict[NestedKey, Any]:
         keys, changes = self._out_keys, rebound(record, before)
@@ -162,7 +164,7 @@ class CudaGraphModule:
                 changes[key] = REMOVE
         return changes
 
-    def _replayed(
+    def _replay(
         self, recording: _Recording, leaves: list[Any], structure: Any, given: dict[int | str, Any]
     ) -> Any:
         if structure != recording.structure:
@@ -197,14 +199,14 @@ class CudaGraphModule:
             self.device = devices[0] if devices else None
         return self.device is not None and self.device.type == "cuda"
 
-    def _side_stream(self) -> Any:
+    def _get_side_stream(self) -> Any:
         if self._stream is None:
             self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         return self._stream
 
-    def _aside(self, call: Callable[[], Any]) -> Any:
+    def _run_aside(self, call: Callable[[], Any]) -> Any:
         """Run on the side stream, in order with the caller's stream."""
-        current, side = torch.cuda.current_stream(self.device), self._side_stream()
+        current, side = torch.cuda.current_stream(self.device), self._get_side_stream()
         side.wait_stream(current)
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(side):
@@ -216,7 +218,7 @@ class CudaGraphModule:
         """Record a call without running it. Replays run on the caller's stream of the device."""
         with torch.cuda.device(self.device):
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=self._side_stream()):
+            with torch.cuda.graph(graph, stream=self._get_side_stream()):
                 outcome = call()
 
         def replay() -> None:

@@ -42,13 +42,13 @@ class EnsembleModule(Transform):
         self._needed = needed_keys(module)
         copies = [module] * num_copies
         self.params_td: TensorDictParams = TensorDict.from_modules(*copies, as_module=True)
-        if num_copies > 1 and (paths := self._never_reset()):
+        if num_copies > 1 and (paths := self._find_never_reset()):
             hint = "Every copy would start equal. Initialise it in its module's reset_parameters()"
             faults = [Fault(path, "a value for each copy", "only one", hint) for path in paths]
             raise ValidationError(faults, "EnsembleModule")
         self.reset_parameters_recursive()
 
-    def _never_reset(self) -> list[Path]:
+    def _find_never_reset(self) -> list[Path]:
         """The trainable parameters that are still all NaN after a trial that starts with NaN."""
         trial = self.params_td[:1]._map(lambda tensor: tensor.detach().clone())
         places: dict[int, list[Path]] = {}

@@ -96,7 +96,7 @@ class TensorDictModule(Transform):
         if out is not None or self.inplace is not True:
             record = destination(record, self.inplace, out)
         if self._all_out_keys is not None:
-            return write(record, self._selected(_paired(self._all_out_keys, result)))
+            return write(record, self._keep_selected(_paired(self._all_out_keys, result)))
         keys = self.out_keys
         if type(result) is Tensor and len(keys) == 1 and keys[0] != IGNORED:
             return write_one(record, keys[0], result)

@@ -28,8 +28,7 @@ from ._access import (
     write_one,
 )
 from ._base import Transform
-from ._composite import CompositeDistribution, sample_keys
-from ._distributions import Delta
+from ._distributions import CompositeDistribution, Delta, sample_keys
 from ._interaction import InteractionType, draw, interaction_type, statistic, to_interaction
 
 _lending = fork_safe_lock()
@@ -89,8 +88,10 @@ class ProbabilisticTensorDictModule(Transform):
         self.dist_keys: list[str] = keywords
         self.distribution_class: Callable[..., Distribution] = distribution_class
         self.distribution_kwargs: dict[str, Any] = dict(distribution_kwargs or {})
-        self.dist_sample_keys: list[NestedKey] = self._sample_keys(out_keys)
-        self.log_prob_keys: list[NestedKey] = self._log_prob_keys(log_prob_keys, log_prob_key)
+        self.dist_sample_keys: list[NestedKey] = self._choose_sample_keys(out_keys)
+        self.log_prob_keys: list[NestedKey] = self._choose_log_prob_keys(
+            log_prob_keys, log_prob_key
+        )
         self.out_keys: list[NestedKey] = self.dist_sample_keys + (
             self.log_prob_keys if return_log_prob else []
         )
@@ -105,7 +106,7 @@ class ProbabilisticTensorDictModule(Transform):
         self._cached: tuple[Any, ...] | None = None
         self._lineage = Lineage()
 
-    def _sample_keys(self, out_keys: Keys | None) -> list[NestedKey]:
+    def _choose_sample_keys(self, out_keys: Keys | None) -> list[NestedKey]:
         given = None if out_keys is None else to_keys(out_keys, "out_keys")
         cls, options = self.distribution_class, self.distribution_kwargs
         if not (isinstance(cls, type) and issubclass(cls, CompositeDistribution)):
@@ -126,7 +127,7 @@ class ProbabilisticTensorDictModule(Transform):
         options["name_map"] = dict(zip(names, given, strict=True))
         return given
 
-    def _log_prob_keys(self, many: Any, one: NestedKey | None) -> list[NestedKey]:
+    def _choose_log_prob_keys(self, many: Any, one: NestedKey | None) -> list[NestedKey]:
         if many is not None and one is not None:
             raise ValueError("give log_prob_key or log_prob_keys, not both")
         if many is None and one is None:
@@ -180,12 +181,14 @@ class ProbabilisticTensorDictModule(Transform):
     def log_prob(self, tensordict: TensorCollection, *, dist: Distribution | None = None) -> Any:
         """The log-probability of a record's sample: a tensor, or for a composite a record."""
         dist = self.get_dist(tensordict) if dist is None else dist
-        pairs = self._log_probs(dist, [read(tensordict, key) for key in self.dist_sample_keys])
+        pairs = self._compute_log_probs(
+            dist, [read(tensordict, key) for key in self.dist_sample_keys]
+        )
         if isinstance(dist, CompositeDistribution):
             return TensorDict(dict(pairs), tensordict._batch)
         return pairs[0][1]
 
-    def _parts(self, dist: Any) -> list[Any]:
+    def _split(self, dist: Any) -> list[Any]:
         """The distribution of each sample key."""
         if hasattr(dist, "dists") and isinstance(dist, CompositeDistribution):  # ABCs are slow
             return [dist.dists[key] for key in self.dist_sample_keys]
@@ -195,11 +198,11 @@ class ProbabilisticTensorDictModule(Transform):
             )
         return [dist]
 
-    def _log_probs(self, dist: Any, samples: list[Any]) -> list[tuple[NestedKey, Any]]:
-        parts = zip(self.log_prob_keys, self._parts(dist), samples, strict=True)
+    def _compute_log_probs(self, dist: Any, samples: list[Any]) -> list[tuple[NestedKey, Any]]:
+        parts = zip(self.log_prob_keys, self._split(dist), samples, strict=True)
         return [(key, part.log_prob(sample)) for key, part, sample in parts]
 
-    def _value(self, dist: Any, kind: InteractionType) -> Any:
+    def _draw(self, dist: Any, kind: InteractionType) -> Any:
         shape = () if self.num_samples is None else tuple(self.num_samples)
         if kind is InteractionType.RANDOM:
             return draw(dist, shape)
@@ -211,22 +214,22 @@ class ProbabilisticTensorDictModule(Transform):
         kind = interaction_type()
         kind = self.default_interaction_type if kind is None else kind
         if self.generator is None:
-            samples = [self._value(part, kind) for part in self._parts(dist)]
+            samples = [self._draw(part, kind) for part in self._split(dist)]
         else:
-            with _lending, _drawing_from(self._generator_for(record)):
-                samples = [self._value(part, kind) for part in self._parts(dist)]
+            with _lending, _drawing_from(self._choose_generator(record)):
+                samples = [self._draw(part, kind) for part in self._split(dist)]
         keys = self.dist_sample_keys
         is_usual = out is None and self.num_samples is None and not self.return_log_prob
         if is_usual and len(keys) == 1 and keys == self.out_keys and keys[0] != IGNORED:
             return write_one(record, keys[0], samples[0])
         pairs = [(key, samples[at]) for at, key in enumerate(keys) if key != IGNORED]
         if self.return_log_prob:
-            pairs += self._log_probs(dist, samples)
+            pairs += self._compute_log_probs(dist, samples)
         if self.num_samples is not None and out is None:
             record = record._expanded((*self.num_samples, *record._batch))
-        return write(destination(record, True, out), self._selected(pairs))
+        return write(destination(record, True, out), self._keep_selected(pairs))
 
-    def _generator_for(self, record: Any) -> torch.Generator:
+    def _choose_generator(self, record: Any) -> torch.Generator:
         if not isinstance(self.generator, torch.Generator):  # only now is the device known
             tensors = record._kept(self.in_keys, True, True)._tensors()
             made = torch.Generator(tensors[0].device if tensors else "cpu")

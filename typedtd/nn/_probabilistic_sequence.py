@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from .._api.collection import TensorCollection, TensorDict
 from .._base.keys import NestedKey, to_path
 from ._access import Keys, check_record, destination, present, read, write
-from ._composite import CompositeDistribution
+from ._distributions import CompositeDistribution
 from ._interaction import InteractionType
 from ._probabilistic import ProbabilisticTensorDictModule, only_key
 from ._sequence import Stages, TensorDictSequential
@@ -58,15 +58,15 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
             raise TypeError("with return_composite=False, the last stage must be probabilistic")
         super()._install(items)
 
-    def _part(self, items: list[tuple[str, Any]]) -> TensorDictSequential:
+    def _make_part(self, items: list[tuple[str, Any]]) -> TensorDictSequential:
         if not any([_is_probabilistic(stage) for _, stage in items]):
-            return super()._part(items)
-        stages, tolerant = self._packed(items), self.partial_tolerant
+            return super()._make_part(items)
+        stages, tolerant = self._pack_stages(items), self.partial_tolerant
         return ProbabilisticTensorDictSequential(stages, partial_tolerant=tolerant)
 
-    def _heads(self) -> list[Any]:
+    def _list_heads(self) -> list[Any]:
         """The stages that the distribution is made of."""
-        heads = [stage for stage in self._stages() if _is_probabilistic(stage)]
+        heads = [stage for stage in self._list_stages() if _is_probabilistic(stage)]
         return heads if self.return_composite else heads[-1:]
 
     @property
@@ -74,20 +74,20 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         """Whether the distribution is a composite of every probabilistic stage's."""
         if self._composite is not None:
             return self._composite
-        return any([_is_probabilistic(stage) for stage in self._stages()[:-1]])
+        return any([_is_probabilistic(stage) for stage in self._list_stages()[:-1]])
 
     @property
     def det_part(self) -> TensorDictSequential:
         """The stages before the last probabilistic one."""
-        return super()._part(self._items()[: self._last()])
+        return super()._make_part(self._list_items()[: self._find_last()])
 
-    def _last(self) -> int:
-        return max([at for at, stage in enumerate(self._stages()) if _is_probabilistic(stage)])
+    def _find_last(self) -> int:
+        return max([at for at, stage in enumerate(self._list_stages()) if _is_probabilistic(stage)])
 
     @property
     def log_prob_keys(self) -> list[NestedKey]:
         """The keys of the log-probabilities."""
-        return [key for head in self._heads() for key in head.log_prob_keys]
+        return [key for head in self._list_heads() for key in head.log_prob_keys]
 
     @property
     def log_prob_key(self) -> NestedKey:
@@ -97,23 +97,23 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
     @property
     def dist_params_keys(self) -> list[NestedKey]:
         """The keys of the distribution's arguments."""
-        return [key for head in self._heads() for key in head.dist_params_keys]
+        return [key for head in self._list_heads() for key in head.dist_params_keys]
 
     @property
     def dist_sample_keys(self) -> list[NestedKey]:
         """The keys of its samples."""
-        return [key for head in self._heads() for key in head.dist_sample_keys]
+        return [key for head in self._list_heads() for key in head.dist_sample_keys]
 
     @property
     def num_samples(self) -> torch.Size:
         """The dimensions that sampling puts before the batch."""
-        heads = [stage for stage in self._stages() if _is_probabilistic(stage)]
+        heads = [stage for stage in self._list_stages() if _is_probabilistic(stage)]
         return torch.Size([size for head in heads[::-1] for size in head.num_samples or ()])
 
     @property
     def default_interaction_type(self) -> InteractionType:
         """That of the last probabilistic stage."""
-        kind: InteractionType = self._heads()[-1].default_interaction_type
+        kind: InteractionType = self._list_heads()[-1].default_interaction_type
         return kind
 
     def get_dist_params(
@@ -121,8 +121,8 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
     ) -> TensorCollection:
         """A copy of a record after `det_part`, or `tensordict_out` with what that wrote."""
         check_record(tensordict, "the input")
-        stages = self._stages()[: self._last()]
-        result: TensorCollection = self._run(self._scratch(tensordict), stages)
+        stages = self._list_stages()[: self._find_last()]
+        result: TensorCollection = self._run(self._make_scratch(tensordict), stages)
         if tensordict_out is None:
             return result
         keys = dict.fromkeys([key for stage in stages for key in stage.out_keys])
@@ -138,11 +138,11 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         """
         if not self.return_composite:
             params = self.get_dist_params(tensordict, tensordict_out)
-            dist: Distribution = self._head_dist(self._stages()[-1], params, tensordict)
+            dist: Distribution = self._make_head_dist(self._list_stages()[-1], params, tensordict)
             return dist
         check_record(tensordict, "the input")
-        record, dists, last = self._scratch(tensordict), [], self._last()
-        for at, stage in enumerate(self._stages()[: last + 1]):
+        record, dists, last = self._make_scratch(tensordict), [], self._find_last()
+        for at, stage in enumerate(self._list_stages()[: last + 1]):
             if not _is_probabilistic(stage):
                 record = self._run(record, [stage])
                 continue
@@ -159,10 +159,10 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
                 record = write(stage(record), given)  # for the other keys that it writes
         if tensordict_out is not None:
             write(tensordict_out, present(record, self.dist_params_keys))
-        return self._joined(tensordict, dists)
+        return self._join(tensordict, dists)
 
     @staticmethod
-    def _head_dist(head: Any, params: Any, record: Any) -> Any:
+    def _make_head_dist(head: Any, params: Any, record: Any) -> Any:
         lacking = [key for key in head.in_keys if not params._has(to_path(key))]
         if lacking:  # `tensordict_out` has only what the stages wrote
             params = write(params._copy(True), present(record, lacking))
@@ -170,12 +170,14 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
 
     def build_dist_from_params(self, tensordict: TensorCollection) -> Distribution:
         """The distribution for a record that has its arguments already. No other stage runs."""
-        dists: list[Distribution] = [h.build_dist_from_params(tensordict) for h in self._heads()]
-        return self._joined(tensordict, dists) if self.return_composite else dists[0]
+        dists: list[Distribution] = [
+            h.build_dist_from_params(tensordict) for h in self._list_heads()
+        ]
+        return self._join(tensordict, dists) if self.return_composite else dists[0]
 
-    def _joined(self, record: Any, dists: list[Any]) -> CompositeDistribution:
+    def _join(self, record: Any, dists: list[Any]) -> CompositeDistribution:
         parts: dict[NestedKey, Any] = {}
-        for head, dist in zip(self._heads(), dists, strict=True):
+        for head, dist in zip(self._list_heads(), dists, strict=True):
             is_composite = isinstance(dist, CompositeDistribution)
             parts.update(dist.dists if is_composite else {head.dist_sample_keys[0]: dist})
         return CompositeDistribution.from_distributions(record, parts)
@@ -190,7 +192,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         """The log-probability of a record's samples: a tensor, or for a composite a record."""
         dist = self.get_dist(tensordict, tensordict_out) if dist is None else dist
         if not self.return_composite:
-            return self._heads()[0].log_prob(tensordict, dist=dist)
+            return self._list_heads()[0].log_prob(tensordict, dist=dist)
         if not isinstance(dist, CompositeDistribution):
             raise TypeError(f"expected a CompositeDistribution, not a {type(dist).__name__}")
         keys = zip(self.log_prob_keys, self.dist_sample_keys, strict=True)

@@ -123,22 +123,24 @@ class TensorDictSequential(Transform):
         self.module = nn.ModuleDict(named) if self._is_named else nn.ModuleList(stages)
 
     def _has_unlisted_keys(self) -> bool:
-        return any([has_unlisted_keys(stage) for stage in self._stages()])
+        return any([has_unlisted_keys(stage) for stage in self._list_stages()])
 
-    def _stages(self) -> list[Any]:
+    def _list_stages(self) -> list[Any]:
         return list(submodules(submodules(self)["module"]).values())
 
-    def _items(self) -> list[tuple[str, Any]]:
+    def _list_items(self) -> list[tuple[str, Any]]:
         return list(submodules(self.module).items())
 
-    def _part(self, items: list[tuple[str, Any]]) -> TensorDictSequential:
-        return TensorDictSequential(self._packed(items), partial_tolerant=self.partial_tolerant)
+    def _make_part(self, items: list[tuple[str, Any]]) -> TensorDictSequential:
+        return TensorDictSequential(
+            self._pack_stages(items), partial_tolerant=self.partial_tolerant
+        )
 
-    def _packed(self, items: list[tuple[str, Any]]) -> Any:
+    def _pack_stages(self, items: list[tuple[str, Any]]) -> Any:
         return dict(items) if self._is_named else [stage for _, stage in items]
 
-    def _position(self, index: int | str) -> int:
-        names = [name for name, _ in self._items()]
+    def _locate(self, index: int | str) -> int:
+        names = [name for name, _ in self._list_items()]
         if isinstance(index, str) and index not in names:
             raise KeyError(f"there is no stage {index!r}. The stages are {names}")
         if not isinstance(index, str) and not -len(names) <= index < len(names):
@@ -149,7 +151,7 @@ class TensorDictSequential(Transform):
         return len(self.module)
 
     def __iter__(self) -> Iterator[TensorDictModuleBase]:
-        return iter(self._stages())
+        return iter(self._list_stages())
 
     @overload
     def __getitem__(self, index: int | str) -> TensorDictModuleBase: ...
@@ -157,36 +159,36 @@ class TensorDictSequential(Transform):
     def __getitem__(self, index: slice) -> TensorDictSequential: ...
     def __getitem__(self, index: int | str | slice) -> TensorDictModuleBase:
         if isinstance(index, slice):
-            return self._part(self._items()[index])
-        stage: TensorDictModuleBase = self._stages()[self._position(index)]
+            return self._make_part(self._list_items()[index])
+        stage: TensorDictModuleBase = self._list_stages()[self._locate(index)]
         return stage
 
     def __setitem__(self, index: int | str, stage: Stage) -> None:
-        items, at = self._items(), self._position(index)
+        items, at = self._list_items(), self._locate(index)
         items[at] = items[at][0], stage
         self._install(items)
 
     def __delitem__(self, index: int | str | slice) -> None:
-        items = self._items()
-        del items[index if isinstance(index, slice) else self._position(index)]
+        items = self._list_items()
+        del items[index if isinstance(index, slice) else self._locate(index)]
         self._install(items)
 
     def insert(self, index: int, module: Stage) -> Self:
         """Add a stage before the one at `index`."""
-        return self._spliced(index, [module])
+        return self._splice(index, [module])
 
     def append(self, module: Stage) -> Self:
         """Add a stage at the end."""
-        return self._spliced(len(self), [module])
+        return self._splice(len(self), [module])
 
     def extend(self, modules: Iterable[Stage]) -> Self:
         """Add stages at the end."""
-        return self._spliced(len(self), list(modules))
+        return self._splice(len(self), list(modules))
 
-    def _spliced(self, at: int, stages: list[Stage]) -> Self:
+    def _splice(self, at: int, stages: list[Stage]) -> Self:
         if self._is_named:
             raise TypeError("these stages have names, so build a new sequence from a dict")
-        items = self._items()
+        items = self._list_items()
         items[at:at] = [("", stage) for stage in stages]
         self._install(items)
         return self
@@ -198,7 +200,7 @@ class TensorDictSequential(Transform):
         known = to_keys(self.in_keys if in_keys is None else in_keys, "in_keys")
         wanted = to_keys(self.out_keys if out_keys is None else out_keys, "out_keys")
         runnable, needed = [], []
-        for name, stage in self._items():
+        for name, stage in self._list_items():
             if all([overlaps(key, known) for key in needed_keys(stage)]):
                 runnable.append((name, stage))
                 known += _writes(stage)
@@ -208,30 +210,30 @@ class TensorDictSequential(Transform):
                 wanted += _reads(stage)
         if not needed:
             raise ValueError(f"no stage leads from in_keys={in_keys} to out_keys={out_keys}")
-        return self._part(needed[::-1])
+        return self._make_part(needed[::-1])
 
     # Running
 
     def _transform(self, record: Any, out: Any) -> Any:
         direct = out is None and self.inplace is None and self._all_out_keys is None
         if direct and is_compiling():  # an error while tracing changes nothing
-            return self._run(record, self._stages())
+            return self._run(record, self._list_stages())
         saved: list[tuple[dict[str, Any], dict[str, Any]]] = []
         if direct and _save(record, saved):
             try:
-                return self._run(record, self._stages())
+                return self._run(record, self._list_stages())
             except BaseException:
                 for data, before in saved:
                     data.clear()
                     data.update(before)
                 raise
-        return self._through_copy(record, out, direct)
+        return self._run_on_copy(record, out, direct)
 
-    def _through_copy(self, record: Any, out: Any, direct: bool) -> Any:
+    def _run_on_copy(self, record: Any, out: Any, direct: bool) -> Any:
         """Run on a copy, and then write all of the outputs at once."""
-        scratch = self._scratch(record)
+        scratch = self._make_scratch(record)
         before = dict(scratch._walk()) if _is_opaque(self) else None
-        result = self._run(scratch, self._stages())
+        result = self._run(scratch, self._list_stages())
         if direct and result is not scratch:
             return result
         keys = self.out_keys if before is None else [*self.out_keys, *rebound(result, before)]
@@ -257,7 +259,7 @@ class TensorDictSequential(Transform):
             pairs += stale(record, result, keys)
         return write(record, pairs)
 
-    def _scratch(self, record: Any) -> Any:
+    def _make_scratch(self, record: Any) -> Any:
         """A copy for the stages to work on. It keeps its class if that declares all their keys."""
         schema = record._schema
         if schema is None:
@@ -314,7 +316,7 @@ def _writes(stage: Any) -> list[NestedKey]:
 def _is_opaque(stage: Any) -> bool:
     """Whether a stage may write keys that it does not list."""
     if isinstance(stage, TensorDictSequential):
-        return stage._all_out_keys is None and any([_is_opaque(s) for s in stage._stages()])
+        return stage._all_out_keys is None and any([_is_opaque(s) for s in stage._list_stages()])
     if isinstance(stage, TensorDictModuleWrapper):
         return _is_opaque(stage.td_module)
     return isinstance(stage, _Function) and stage.is_opaque

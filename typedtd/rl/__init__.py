@@ -1,8 +1,7 @@
 """The data layer of reinforcement learning, in which the schema is the spec."""
 
 from .._base.exports import publish_all as _publish_all
-from ._checking import check_env
-from ._collector import Collector
+from ._collector import Collector, check_env
 from ._primer import Primer
 from ._replay import ReplayBuffer, SampleInfo
 from ._returns import Advantages, gae, n_step_returns, n_step_transitions

@@ -1,4 +1,4 @@
-"""Running a policy in environments, and keeping the steps."""
+"""Running a policy in environments, to keep the steps or to check them."""
 
 from __future__ import annotations
 
@@ -12,16 +12,26 @@ import torch
 from torch import Tensor
 
 from .._api.collection import TensorCollection, TensorDict
+from .._api.typed import TypedTensorDict
 from .._base.dtypes import dtype_name
 from .._base.errors import Fault, ValidationError, brief, gather, mismatch
 from .._base.keys import NestedKey, nest, to_path
-from .._leaves import MetaData, describe
-from .._record import Device, Record, cat, entries_of, to_device
-from .._schema import RecordSpec, Schema, Scope, TensorSpec, nested_schema, spec_of
+from .._leaves import Leaf, MetaData, describe
+from .._record import Device, Record, as_tree, cat, entries_of, to_device
+from .._schema import (
+    RecordSpec,
+    Schema,
+    Scope,
+    TensorSpec,
+    ValidationOptions,
+    nested_schema,
+    spec_of,
+)
 from .._schema.spec import STRICT
 from ._environments import Environments, Transition
 from ._episodes import FLAGS, NEXT, TRAJECTORY, counted, id_limit
 from ._primer import Primer
+from ._spaces import step_class
 from ._trajectories import declared_part
 
 _Step = TypeVar("_Step", bound=TensorCollection)
@@ -134,9 +144,11 @@ class Collector(Generic[_Step]):
         given = self._metadata
         if self._class._schema is None:
             given = {key: _shared(value) for key, value in given.items()}
-        given = self._stored(given) | self._stored(state._copy()._data) | decision
+        given = (
+            self._rename_to_stored(given) | self._rename_to_stored(state._copy()._data) | decision
+        )
         values: list[tuple[NestedKey, Any]] = [*given.items()]
-        values.append((self._form.next, carried | self._outcome(transition)))
+        values.append((self._form.next, carried | self._read_outcome(transition)))
         if self._trajectory_key is not None:
             values.append((self._trajectory_key, self._ids.to(self._form.id_dtype)))
         step = self._class._adopt(nest(values), self._batch, STRICT)
@@ -163,13 +175,13 @@ class Collector(Generic[_Step]):
 
     def _decide(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Copies of what the policy gives for this step and for the next state, checked."""
-        result = self.policy(self._input())
+        result = self.policy(self._copy_state())
         if not isinstance(result, (Tensor, Record, Mapping)):
             raise TypeError(f"a policy gives a tensor, a record or a mapping, not {brief(result)}")
         if isinstance(result, Record):
             result = result._copy(plain=True)
         given = {"action": result} if isinstance(result, Tensor) else entries_of(result)
-        given, form = self._stored(given), self._form
+        given, form = self._rename_to_stored(given), self._form
         carried = entries_of(given.pop(form.next, {}))
 
         def take(key: str, value: Any) -> Any:
@@ -181,12 +193,12 @@ class Collector(Generic[_Step]):
                 raise mismatch("the state as the policy was given it", "other values", hint)
             return entry
 
-        state, scope = self._stored(self._state._data), Scope(self._batch)
+        state, scope = self._rename_to_stored(self._state._data), Scope(self._batch)
         absent = [Fault((form.action,), "the action", "nothing")] * (given.get(form.action) is None)
         decision = gather([*_set(given), (form.next, carried)], take, _DECISION, absent)
         return decision, decision.pop(form.next)
 
-    def _input(self) -> Any:
+    def _copy_state(self) -> Any:
         """A copy of the state, as the steps hold the same tensors and a policy may write to it."""
         cls = self._state_class or getattr(self.policy, "input_type", None)
         state = self._state._map(Tensor.clone)
@@ -211,11 +223,11 @@ class Collector(Generic[_Step]):
         # The policy may write its next result into the same tensors.
         return entry.clone() if isinstance(entry, Tensor) else entry._map(Tensor.clone)
 
-    def _stored(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _rename_to_stored(self, values: Mapping[str, Any]) -> dict[str, Any]:
         schema = self._class._schema
         return dict(values) if schema is None else schema.stored(values)
 
-    def _outcome(self, transition: Transition) -> dict[str, Any]:
+    def _read_outcome(self, transition: Transition) -> dict[str, Any]:
         form = self._form
         if transition.reward.is_complex():
             fault = Fault(("reward",), "real numbers", describe(transition.reward))
@@ -244,7 +256,7 @@ class Collector(Generic[_Step]):
 
 
 def _shared(value: Any) -> Any:
-    return value if isinstance(value, (Tensor, Record, MetaData)) else MetaData(value)
+    return value if isinstance(value, (Tensor, Leaf)) else MetaData(value)
 
 
 def _set(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -264,7 +276,7 @@ def _keeps(entry: Any, held: Any) -> bool:
     return entry.equal(held) or bool(((entry == held) | (entry.isnan() & held.isnan())).all())
 
 
-class _Form(NamedTuple):
+class _StepForm(NamedTuple):
     """How a class holds what the collector fills."""
 
     action: str
@@ -287,7 +299,7 @@ def _id_dtype(schema: Schema | None, key: NestedKey | None) -> torch.dtype:
     return torch.int64
 
 
-def _form_of(schema: Schema | None, obs_key: str, trajectory_key: NestedKey | None) -> _Form:
+def _form_of(schema: Schema | None, obs_key: str, trajectory_key: NestedKey | None) -> _StepForm:
     action, following, inner = "action", NEXT, None
     if schema is not None:
         needed = {obs_key: "Or pass obs_key=", action: "", following: ""}
@@ -308,11 +320,61 @@ def _form_of(schema: Schema | None, obs_key: str, trajectory_key: NestedKey | No
         inner = spec.cls._schema if isinstance(spec, RecordSpec) else None
     default, ids = torch.get_default_dtype(), _id_dtype(schema, trajectory_key)
     if inner is None:
-        return _Form(action, following, None, ["terminated", "truncated"], [], default, ids)
+        return _StepForm(action, following, None, ["terminated", "truncated"], [], default, ids)
     specs = {name: spec_of(inner, name) for name in ("reward", *FLAGS)}
     reward = specs["reward"]
     dtype = reward.made_dtype() if isinstance(reward, TensorSpec) else default
     flags = [flag for flag in FLAGS if specs[flag] is not None]
     columns = [name for name, s in specs.items() if isinstance(s, TensorSpec) and s.shape == (1,)]
     dtype = dtype if dtype.is_floating_point else default
-    return _Form(action, following, inner, flags, columns, dtype, ids)
+    return _StepForm(action, following, inner, flags, columns, dtype, ids)
+
+
+def check_env(
+    env: Any,
+    step: type[TypedTensorDict] | None = None,
+    *,
+    steps: int = 200,
+    seed: int = 0,
+    obs_key: str = "obs",
+) -> None:
+    """Act at random, and raise a `ValidationError` that lists all that breaks the declaration.
+
+    Dtypes, shapes and values are checked, of the observations, actions, rewards and flags. Check a
+    single environment if you can, as gymnasium's vector ones cast what theirs give.
+
+    Args:
+        env: A gymnasium environment. It is reset.
+        step: The class of its steps, whose other fields are ignored; by default, its own spaces.
+        steps: How many to take.
+        seed: For the environment and the actions.
+        obs_key: The name of the observation in `step`.
+    """
+    if step is not None and getattr(step, "_schema", None) is None:
+        raise TypeError(f"expected a class that declares the steps' fields, not {brief(step)}")
+    envs = Environments(env)
+    cls: Any = step_class(env) if step is None else step
+    policy = envs.random_policy(seed, cls._schema.aliases.get("action", "action"))
+    subject = f"{env} as {cls.__name__}"
+    collector = Collector(env, policy, TensorDict, seed=seed, obs_key=obs_key, trajectory_key=None)
+    collector._declare(cls._schema)
+    try:
+        _check_fields(cls._schema, collector.collect(steps), collector._form.next)
+    except ValidationError as error:
+        raise ValidationError(error.errors, subject) from None
+
+
+def _check_fields(schema: Schema, record: Any, partial: str | None) -> None:
+    """Of the nested record at `partial` too, only the fields that are there."""
+    scope = Scope(record._batch, ValidationOptions(scanning=True))
+
+    def take(key: str, entry: Any) -> None:
+        if key not in schema.fields:
+            raise schema.unknown(key)
+        spec = schema.fields[key].spec
+        if key == partial and isinstance(spec, RecordSpec) and spec.cls._schema:
+            _check_fields(spec.cls._schema, entry, None)
+        else:
+            schema.take(key, as_tree(entry) if isinstance(entry, TensorDict) else entry, scope)
+
+    gather(schema.stored(record._data).items(), take)

@@ -63,15 +63,15 @@ class Environments:
 
     def step(self, action: Any) -> Transition:
         """Act, with a tensor or a record."""
-        *results, info = self._env.step(self._given(self.action_space, action))
+        *results, info = self._env.step(self._convert_action(self.action_space, action))
         taken = _taken(dict(zip(_STEP[:-1], results, strict=True)))
         obs, reward, terminated, truncated = taken.values()
-        ended = self._ends(terminated=terminated, truncated=truncated)
+        ended = self._find_ends(terminated=terminated, truncated=truncated)
         start, is_real, is_new = obs, torch.ones_like(ended), ended
         if self._mode == "NEXT_STEP":
             is_real, is_new, self._ended = ~self._ended, self._ended, ended
         elif ended.any() and self._mode == "SAME_STEP":
-            obs = _with_rows(obs, ended, self._final(info, ended))
+            obs = _with_rows(obs, ended, self._read_final(info, ended))
         elif ended.any():
             start = self._env.reset(options={"reset_mask": ended.numpy().copy()})[0]
             start = _taken({"obs": start})["obs"]
@@ -83,7 +83,7 @@ class Environments:
         space.seed(seed)
         return lambda state: {key: _tensors(space.sample())}
 
-    def _ends(self, **flags: Tensor) -> Tensor:
+    def _find_ends(self, **flags: Tensor) -> Tensor:
         faults = [
             Fault((name,), f"bool [{self.count}]", describe(flag))
             for name, flag in flags.items()
@@ -93,7 +93,7 @@ class Environments:
             raise ValidationError(faults, _SUBJECT)
         return torch.logical_or(*flags.values()).cpu()
 
-    def _final(self, info: Any, ended: Tensor) -> Any:
+    def _read_final(self, info: Any, ended: Tensor) -> Any:
         if isinstance(info, list):  # one for each environment, as from DictInfoToList
             info = _finals_of(info)
         if "final_obs" not in info:
@@ -106,7 +106,7 @@ class Environments:
         out: Any = self._utils.create_empty_array(space, len(items))
         return _tensors(self._utils.concatenate(space, items, out))
 
-    def _given(self, space: Any, action: Any) -> Any:
+    def _convert_action(self, space: Any, action: Any) -> Any:
         """An action in the form of its space."""
         parts = getattr(space, "spaces", None)
         if parts is None:
@@ -117,8 +117,12 @@ class Environments:
             raise mismatch(f"a nested record for the action space {space}", describe(action))
         record: Any = action
         if isinstance(parts, Mapping):
-            return {key: self._given(part, record._find((key,))) for key, part in parts.items()}
-        return tuple([self._given(part, record._find((str(n),))) for n, part in enumerate(parts)])
+            return {
+                key: self._convert_action(part, record._find((key,))) for key, part in parts.items()
+            }
+        return tuple(
+            [self._convert_action(part, record._find((str(n),))) for n, part in enumerate(parts)]
+        )
 
 
 class _Single:

@@ -65,10 +65,10 @@ class Primer:
         mask = None if mask is None else _checked(mask, record._batch)
         # Values that are there keep their dtype, however many rows are reset.
         if mask is None or (mask.all() and not self._has_other_dtypes(record)):
-            rows = self._first_values(record._batch, record)
+            rows = self._make_first_values(record._batch, record)
         else:
             index = Index.parse(mask, record._batch)
-            rows = self._with_rows(record, index) if mask.any() else self._current(record)
+            rows = self._make_rows(record, index) if mask.any() else self._select_fields(record)
         return record._replaced(record._merging(dict(rows._data), typed_too=True))
 
     def _has_other_dtypes(self, record: Any) -> bool:
@@ -81,7 +81,7 @@ class Primer:
             is_other |= entry.dtype is not spec.made_dtype() and spec.dtype is not spec.made_dtype()
         return is_other
 
-    def _current(self, record: Any) -> Any:
+    def _select_fields(self, record: Any) -> Any:
         required = [key for key, field in self._class._schema.fields.items() if not field.optional]
         hint = "Prime every row first, by a call without a mask"
         expected = "values for the rows that are not being reset"
@@ -91,12 +91,12 @@ class Primer:
         keys = [key for key in self._class._schema.fields if record._has((key,))]
         return record._dense()._kept(keys, True, True)
 
-    def _with_rows(self, record: Record, index: Index) -> Any:
-        rows = self._current(record)._map(Tensor.clone)  # earlier steps hold the old tensors
-        run(rows._put_rows(index, self._first_values(index.shape, record), BINDING))
+    def _make_rows(self, record: Record, index: Index) -> Any:
+        rows = self._select_fields(record)._map(Tensor.clone)  # earlier steps hold the old tensors
+        run(rows._put_rows(index, self._make_first_values(index.shape, record), BINDING))
         return rows
 
-    def _first_values(self, batch: Shape, beside: Record) -> Any:
+    def _make_first_values(self, batch: Shape, beside: Record) -> Any:
         device = beside._device or next((tensor.device for tensor in beside._tensors()), None)
         values = _for_batch(self._defaults, len(batch))
         made = self._class._drawn(self._draw, batch, self._dims, device, None, values)

@@ -1,4 +1,4 @@
-"""The replay buffer."""
+"""The replay buffer, and its checkpoints."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from .._api.collection import TensorCollection
+from .._api.collection import TensorCollection, TensorDict
 from .._api.indexing import RowIndex
-from .._base.errors import Fault, ValidationError, brief, mismatch
+from .._api.typed import TypedTensorDict
+from .._base.errors import Fault, FileFormatError, ValidationError, brief, mismatch
 from .._base.processes import Lineage, fork_safe_lock
-from .._base.statements import Write, write_to_index
+from .._base.statements import WriteKind, write_to_index
+from .._io.formats.recordfile.reader import RecordFile
 from .._io.paths import FilePath, local
-from .._leaves import Index, Shape, describe
+from .._leaves import Index, Leaf, MetaData, Shape, UnbatchedTensor, as_leaf, describe
 from .._record import Device, Record, to_device
 from .._record.base import converted
 from .._record.fast import gather_quickly
@@ -27,17 +29,16 @@ from .._storage.buffers import zeroed
 from .._storage.fetching import is_fetched
 from .._storage.packed import pack
 from .._store.storage import Stored
-from . import _checkpoint
+from .._typed.builder import RecordMeta
 from ._episodes import counted, time_dim, time_last
-from ._ledger import Ledger
-from ._places import DatedPlace, dated, undated
+from ._places import DatedPlace, Ledger, dated, undated
 from ._ring import Ring, StoreRing
 from ._samplers import PrioritizedSampler, RandomSampler, Sampler
 
 _Step = TypeVar("_Step", bound=TensorCollection)
 
 _ATTEMPTS = 100
-_READS = (None, Write.IN_PLACE_KEPT, Write.PART_IN_PLACE_KEPT)
+_READS = (None, WriteKind.IN_PLACE_KEPT, WriteKind.PART_IN_PLACE_KEPT)
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class ReplayBuffer(Generic[_Step]):
 
     def add(self, step: _Step | Mapping[str, Any]) -> int:
         """Copy in one step, of batch size `[]`, and give its place."""
-        row = step if type(step) is self._class else self._taken(step, ())
+        row = step if type(step) is self._class else self._take(step, ())
         if row._batch:
             raise mismatch("one step, of batch size []", describe(row), "Use extend() for several")
         with self._lock:
@@ -151,14 +152,14 @@ class ReplayBuffer(Generic[_Step]):
 
         Steps that follow one another in time are stored one after another.
         """
-        rows = steps if type(steps) is self._class else self._taken(steps, None)
+        rows = steps if type(steps) is self._class else self._take(steps, None)
         if not rows._batch:
             raise mismatch("a batch of steps", describe(rows), "Use add() for one")
         runs = time_last(rows)
         rows = (runs._flattened() if len(runs._batch) > 1 else runs)._dense()
         if count := rows._batch[0]:
             self._sampler._check_runs(steps if -1 in steps._batch else runs, rows)
-        ledger = self._ledger()
+        ledger = self._get_ledger()
         with self._lock:
             first = self._ring.extend(rows) if count else 0
             date = ledger.date(first + count) if ledger else 0
@@ -170,10 +171,10 @@ class ReplayBuffer(Generic[_Step]):
             places._on_use = give
         return places
 
-    def _ledger(self) -> Ledger | None:
+    def _get_ledger(self) -> Ledger | None:
         return self._sampler._ledger if isinstance(self._sampler, PrioritizedSampler) else None
 
-    def _taken(self, value: Any, batch: Shape | None) -> Any:
+    def _take(self, value: Any, batch: Shape | None) -> Any:
         if isinstance(value, Mapping) and batch is not None:
             return self._class._adopt(value, batch, STRICT)
         if not isinstance(value, Record):
@@ -203,15 +204,15 @@ class ReplayBuffer(Generic[_Step]):
                 if not (written := self._ring.count()):
                     raise IndexError("cannot sample from an empty replay buffer; add() steps first")
                 places = self._sampler._draw(batch_size, written, self._generator)
-                rows = self._rows(places, packed)
+                rows = self._gather(places, packed)
                 if not self._sampler._are_spoiled(places, written):
                     break
             else:
                 raise RuntimeError("slices are overwritten faster than read; raise the capacity")
             if not return_info:
                 return rows
-            weights = self._sampler._weights(places)
-            if ledger := self._ledger():
+            weights = self._sampler._compute_weights(places)
+            if ledger := self._get_ledger():
                 ledger.ask(places.numpy(), date := ledger.date(self._ring.written))
                 places = dated(places, date)
         device = next((tensor.device for tensor in rows._tensors()), None)
@@ -221,7 +222,7 @@ class ReplayBuffer(Generic[_Step]):
         if self._lineage.diverge(self._generator):
             self._sampler._diverge()
 
-    def _rows(self, places: Tensor, packed: bool) -> Any:
+    def _gather(self, places: Tensor, packed: bool) -> Any:
         stored = self._ring.rows
         if places.ndim != 1:
             rows = stored._rows_at(places.reshape(-1))._reshaped(tuple(places.shape))
@@ -246,7 +247,7 @@ class ReplayBuffer(Generic[_Step]):
             if not (size := len(self)):
                 raise IndexError("the replay buffer is empty")
             places = Index.parse(index, (size,)).take(self._every_place[:size])
-            return self._rows(places, False)  # type: ignore[no-any-return]
+            return self._gather(places, False)  # type: ignore[no-any-return]
 
     def update_priority(self, index: Tensor | int, priority: Tensor | float) -> None:
         """Set the priorities of the rows at some places: one for each, or one for all.
@@ -275,18 +276,25 @@ class ReplayBuffer(Generic[_Step]):
 
     # Checkpoints
 
-    def _settings(self) -> dict[str, Any]:
+    def _list_settings(self) -> dict[str, Any]:
         sampler = self._sampler
-        return {"capacity": self.capacity, "sampler": type(sampler).__name__, **sampler._settings()}
+        return {
+            "capacity": self.capacity,
+            "sampler": type(sampler).__name__,
+            **sampler._list_settings(),
+        }
 
     def save(self, path: FilePath) -> None:
         """Write the rows, and the state of the sampler and its generator, as one file."""
         with self._lock, torch.device("cpu"):
             self._diverge()
             rows = self._ring.stored(written := self._ring.count())
-            state = {"generator": self._generator.get_state(), **self._sampler._state(written)}
-            checkpoint = _checkpoint.Checkpoint(rows, written, self._settings(), state)
-            _checkpoint.write(path, self._class, checkpoint)
+            state = {
+                "generator": self._generator.get_state(),
+                **self._sampler._export_state(written),
+            }
+            checkpoint = Checkpoint(rows, written, self._list_settings(), state)
+            _write_checkpoint(path, self._class, checkpoint)
 
     def load(self, path: FilePath) -> None:
         """Go on exactly as the buffer that saved a file would have. This one's rows are replaced.
@@ -294,10 +302,10 @@ class ReplayBuffer(Generic[_Step]):
         It needs the same capacity and sampler. Rows of an earlier class version are migrated.
         """
         with torch.device("cpu"):
-            rows, written, settings, state = _checkpoint.read(path, self._class)
+            rows, written, settings, state = _read_checkpoint(path, self._class)
         faults = [
             Fault((name,), f"this buffer's {ours!r}", brief(settings[name]))
-            for name, ours in self._settings().items()
+            for name, ours in self._list_settings().items()
             if settings.get(name, ours) != ours
         ]
         if faults:
@@ -313,3 +321,58 @@ class ReplayBuffer(Generic[_Step]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_lineage": Lineage(), **state}, _lock=fork_safe_lock())
+
+
+_MARKER = "typedtd_replay"
+_VERSION = 1
+
+
+class Checkpoint(NamedTuple):
+    """All that a buffer needs to go on. Its file is a record file, which the manual describes."""
+
+    rows: Any
+    """In the order of their places; None if there are none."""
+    written: int
+    settings: dict[str, Any]
+    state: dict[str, Tensor]
+
+
+_classes: dict[type, Any] = {}
+
+
+def _class_for(step: Any) -> Any:
+    """With the rows declared, loading migrates them, or lists how they differ."""
+    if step in _classes:
+        return _classes[step]
+    fields = {
+        _MARKER: MetaData[int],
+        "written": MetaData[int],
+        "settings": MetaData[dict[str, Any]],
+        "state": TensorDict,
+        "rows": step | None,
+    }
+    body = {"__module__": __name__, "__annotations__": fields, "rows": None}
+    return _classes.setdefault(step, RecordMeta("ReplayCheckpoint", (TypedTensorDict,), body))
+
+
+def _write_checkpoint(path: FilePath, step: Any, checkpoint: Checkpoint) -> None:
+    """Save a checkpoint. The old file survives any failure."""
+    state = {key: UnbatchedTensor(tensor) for key, tensor in checkpoint.state.items()}
+    values = checkpoint._asdict() | {_MARKER: _VERSION, "state": state}
+    batch = (0,) if checkpoint.rows is None else checkpoint.rows._batch
+    _class_for(step)(**values, batch_size=batch)._save(path, "fields")
+
+
+def _read_checkpoint(path: FilePath, step: Any) -> Checkpoint:
+    """Load a checkpoint, and compare it with its checksums."""
+    with RecordFile(path) as file:
+        marker = file.read(None, lazy=True)._data.get(_MARKER)
+    marker = marker._read() if isinstance(marker, Leaf) else None
+    if marker is None or isinstance(marker, (Leaf, Tensor)):
+        raise FileFormatError(f"{os.fspath(path)}: it is not a replay buffer's checkpoint")
+    if marker != _VERSION:
+        found = f"its version is {brief(marker)}, not {_VERSION}"
+        raise FileFormatError(f"{os.fspath(path)}: {found}; upgrade typedtd")
+    record = _class_for(step).load(path)
+    state: Any = {key: as_leaf(entry)._payload() for key, entry in record.state._data.items()}
+    return Checkpoint(record.rows, record.written, record.settings, state)

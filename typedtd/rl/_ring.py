@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
 import sys
+import tempfile
+import weakref
+from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,17 +17,16 @@ from torch import Tensor
 
 from .._api.collection import TensorDict
 from .._base.errors import Fault, ValidationError
-from .._base.keys import Path
-from .._base.processes import keep_for_child
+from .._base.processes import fork_count, keep_for_child
+from .._io.maps import MemoryMappedTensor, map_of, private_map
 from .._io.paths import FilePath
-from .._leaves import Entry, Index, Step, as_leaf, run
+from .._leaves import Entry, Index, Shape, Step, as_leaf, run
 from .._leaves.steps import joined
 from .._record import Mode, Record, new, traits_of
 from .._record.fast import put_quickly
 from .._storage.buffers import zeroed
 from .._storage.packed import block_of, pack
 from .._store.server import Cursor
-from ._scratch import Scratch
 
 
 class Ring:
@@ -58,9 +63,9 @@ class Ring:
         """Write rows, all or none, and give the number of the first."""
         self._unshare()
         count, first = rows._batch[0], self.written
-        index, rows = self._last_of(rows, first)
+        index, rows = self._place_last(rows, first)
         with torch.no_grad():
-            target = self._allocated(rows) if self.rows is None else self.rows
+            target = self._allocate(rows) if self.rows is None else self.rows
             if not put_quickly(target, index, rows):
                 run(_staged(target, index, rows))
         if (block := block_of(target)) and block.made:
@@ -77,7 +82,7 @@ class Ring:
         """The rows in the order of their places, once so many have been written; or None."""
         return self.rows[: min(written, self.capacity)] if written else None
 
-    def _last_of(self, rows: Any, first: int) -> tuple[Any, Any]:
+    def _place_last(self, rows: Any, first: int) -> tuple[Any, Any]:
         """The places of the rows that there is room for, and those rows."""
         count = rows._batch[0]
         kept = min(count, self.capacity)
@@ -101,7 +106,7 @@ class Ring:
         self.rows, self.written = fresh.rows, written
         self._scratch, self._is_lent = fresh._scratch, False
 
-    def _allocated(self, rows: Any) -> Any:
+    def _allocate(self, rows: Any) -> Any:
         rows._check_deeply()  # they may be from `tree_map`, and all later rows must be like them
         self._scratch = None if self._scratch_dir is None else Scratch(self._scratch_dir)
         allocate = zeroed if self._scratch is None else self._scratch.allocate
@@ -164,7 +169,7 @@ class StoreRing(Ring):
 
     def extend(self, rows: Any) -> int:
         """Write rows, all or none, and give the number of the first."""
-        return self._write(*self._last_of(rows, 0), Cursor(rows._batch[0], self.capacity))
+        return self._write(*self._place_last(rows, 0), Cursor(rows._batch[0], self.capacity))
 
     def restore(self, rows: Any, written: int) -> None:
         """Hold these rows alone, in these places."""
@@ -197,8 +202,8 @@ def blank(model: Any, capacity: int) -> Any:
     return new(model._kin, data, (capacity, *model._batch[1:]), traits_of(names, model._device))
 
 
-def _paths(record: Any) -> list[Path]:
-    paths: list[Path] = []
+def _paths(record: Any) -> list[tuple[str, ...]]:
+    paths: list[tuple[str, ...]] = []
     for key in record._data:
         inner = _paths(record._data[key]) if record._is_record(key) else []
         paths += [(key,), *[(key, *path) for path in inner]]
@@ -214,3 +219,60 @@ def _staged(target: Any, index: Any, rows: Any) -> list[Step]:
     if faults:
         raise ValidationError(faults, type(target).__name__)
     return target._put_rows(Index.parse(index, target._batch), rows, Mode())  # type: ignore[no-any-return]
+
+
+class Scratch:
+    """A mapped file without a name, so that a kill leaves nothing. A fork maps the same file."""
+
+    def __init__(self, directory: FilePath) -> None:
+        Path(directory).mkdir(parents=True, exist_ok=True)  # a pickle may be far from home
+        self._directory, self._maker = directory, os.getpid()
+        self._watch_forks()
+
+    def allocate(self, shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
+        """The zeros that the file is to hold."""
+        descriptor, path = tempfile.mkstemp(".rows", "typedtd-replay-", self._directory)
+        os.close(descriptor)
+        mapped = None
+        try:
+            tensor = MemoryMappedTensor.zeros(shape, dtype=dtype, filename=path, existsok=True)
+            mapped = map_of(tensor.untyped_storage())
+            if sys.platform != "win32":
+                self._descriptor, self._form = os.open(path, os.O_RDONLY), (shape, dtype)
+                weakref.finalize(self, os.close, self._descriptor)
+        finally:
+            if sys.platform == "win32" and mapped is not None:
+                mapped.delete_when_unused()
+            else:
+                os.unlink(path)  # noqa: PTH108
+        return tensor.as_subclass(Tensor)
+
+    def _watch_forks(self) -> None:
+        """Forks inherit the writing end, so the pipe reaches its end when the last has gone."""
+        self._forks = fork_count()
+        self._reader, self._writer = multiprocessing.Pipe(duplex=False)
+
+    def is_shared(self) -> bool:
+        """Whether a write could show in a fork of this process, or in its parent."""
+        if self._forks == fork_count():
+            return False
+        if self._maker != os.getpid() or self._writer.closed:
+            return True
+        self._writer.close()
+        if not self._reader.poll():
+            return True
+        self._watch_forks()
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `multiprocessing`. It arrives as the tensor."""
+        return _received_scratch, (reduction.DupFd(self._descriptor), *self._form)
+
+
+def _received_scratch(handle: Any, shape: Shape, dtype: torch.dtype) -> Tensor:
+    descriptor = handle.detach()
+    try:
+        storage = private_map(descriptor, torch.Size(shape).numel() * dtype.itemsize)
+    finally:
+        os.close(descriptor)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)

@@ -29,9 +29,8 @@ from ._episodes import (
     tail_of,
     tensor_at,
 )
-from ._ledger import Ledger
+from ._places import Floats, Ledger, Places
 from ._ring import Ring
-from ._tree import Floats, Places, WeightTree
 
 
 class Sampler:
@@ -59,15 +58,15 @@ class Sampler:
         """Whether other processes' writes since the draw have spoiled the rows that were read."""
         return False
 
-    def _weights(self, places: Tensor) -> Tensor:
+    def _compute_weights(self, places: Tensor) -> Tensor:
         """What undoes the sampler's bias."""
         return torch.ones(len(places), device="cpu")
 
-    def _settings(self) -> dict[str, Any]:
+    def _list_settings(self) -> dict[str, Any]:
         """What must be the same when a checkpoint is loaded."""
         return {}
 
-    def _state(self, written: int) -> dict[str, Tensor]:
+    def _export_state(self, written: int) -> dict[str, Tensor]:
         """What a checkpoint holds."""
         return {}
 
@@ -106,10 +105,10 @@ class SamplerWithoutReplacement(Sampler):
     def _diverge(self) -> None:
         self._restore({})
 
-    def _settings(self) -> dict[str, Any]:
+    def _list_settings(self) -> dict[str, Any]:
         return {"drop_last": self._drop_last}
 
-    def _state(self, written: int) -> dict[str, Tensor]:
+    def _export_state(self, written: int) -> dict[str, Tensor]:
         return {"left": self._left}
 
     def _restore(self, state: dict[str, Tensor]) -> None:
@@ -129,20 +128,20 @@ class _Weighted(Sampler):
             self._weigh(max(self._seen, written - self._ring.capacity), written)
             self._seen = written
 
-    def _places(self, first: int, end: int) -> Places:
+    def _list_places(self, first: int, end: int) -> Places:
         return np.arange(first, end) % self._ring.capacity
 
     def _weigh(self, first: int, end: int) -> None:
         """Take in the rows with these numbers."""
         raise NotImplementedError
 
-    def _why_none(self) -> str:
+    def _explain_emptiness(self) -> str:
         raise NotImplementedError
 
     def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
         self._catch_up(written)
         if not self._tree.total:
-            raise ValueError(f"cannot sample: {self._why_none()}")
+            raise ValueError(f"cannot sample: {self._explain_emptiness()}")
         return torch.from_numpy(self._tree.draw(count, generator))
 
 
@@ -167,9 +166,9 @@ class PrioritizedSampler(_Weighted):
         return Ledger(self._ring.capacity)
 
     def _weigh(self, first: int, end: int) -> None:
-        self._tree.set(self._places(first, end), self._greatest)
+        self._tree.set(self._list_places(first, end), self._greatest)
 
-    def _why_none(self) -> str:
+    def _explain_emptiness(self) -> str:
         return "every priority is 0"
 
     def _update(self, places: Places, dates: Places, priorities: Floats, written: int) -> None:
@@ -179,14 +178,14 @@ class PrioritizedSampler(_Weighted):
         self._tree.set(places, weights)
         self._greatest = float(weights.max(initial=self._greatest))
 
-    def _weights(self, places: Tensor) -> Tensor:
+    def _compute_weights(self, places: Tensor) -> Tensor:
         weights = (self._tree.weights[places.numpy()] / self._tree.least) ** -self.beta
         return torch.from_numpy(weights).to(torch.get_default_dtype())
 
-    def _settings(self) -> dict[str, Any]:
+    def _list_settings(self) -> dict[str, Any]:
         return {"alpha": self._alpha, "eps": self._eps}
 
-    def _state(self, written: int) -> dict[str, Tensor]:
+    def _export_state(self, written: int) -> dict[str, Tensor]:
         self._catch_up(written)
         return {
             "weights": torch.from_numpy(self._tree.weights[: min(written, self._ring.capacity)]),
@@ -226,16 +225,16 @@ class SliceSampler(_Weighted):
     def _weigh(self, first: int, end: int) -> None:
         """A place weighs 1 if a run starts there. The new rows may complete earlier ones."""
         ring, reach = self._ring, self._length - 1
-        places = self._places(max(first - reach, end - ring.capacity, 0), end)
+        places = self._list_places(max(first - reach, end - ring.capacity, 0), end)
         steps = live_view(ring.rows, Index((torch.from_numpy(places),), ring.rows._batch))
-        last, padding = self._marks(steps, *boundary_paths(ring.rows, *self._keys))
+        last, padding = self._read_marks(steps, *boundary_paths(ring.rows, *self._keys))
         ends = np.pad(last.numpy(force=True).cumsum(), (1, 0))
         starts = np.arange(len(places))
         is_whole = ends[np.minimum(starts + reach, len(places))] == ends[starts]
         self._tree.set(places, (is_whole & ~padding.numpy(force=True)).astype(np.float64))
 
     @staticmethod
-    def _marks(steps: Any, ids: list[Path], flags: list[Path]) -> tuple[Tensor, Tensor]:
+    def _read_marks(steps: Any, ids: list[Path], flags: list[Path]) -> tuple[Tensor, Tensor]:
         """The rows that the next one does not follow, and those that are padding for all agents."""
         last = last_steps(steps, ids, flags)
         masks = {p: mask for p, mask in masks_of(steps, ids).items() if mask.dtype is torch.bool}
@@ -252,12 +251,12 @@ class SliceSampler(_Weighted):
         has_exact_ids = ids and not tensor_at(rows, ids[0]).is_floating_point()
         if has_exact_ids and self._ring.written and not masks_of(rows, ids):
             return  # no value can be at fault, and the first rows have settled the rest
-        last, _ = self._marks(rows, ids, flags)
+        last, _ = self._read_marks(rows, ids, flags)
         if not ids and not last[_ends_of(runs)].all():
             hint = "Without them a slice would run from the end of one row into the next"
             raise misfit(runs, (TRAJECTORY,), "the ids of the trajectories", "nothing", hint)
 
-    def _why_none(self) -> str:
+    def _explain_emptiness(self) -> str:
         return f"no trajectory in the buffer has {self._length:,} consecutive steps"
 
     def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
@@ -268,7 +267,7 @@ class SliceSampler(_Weighted):
         since = self._ring.written - written
         return since > 0 and bool(((places - written) % self._ring.capacity < since).any())
 
-    def _settings(self) -> dict[str, Any]:
+    def _list_settings(self) -> dict[str, Any]:
         keys = [None if key is None else list(to_path(key)) for key in self._keys]
         return {"slice_len": self._length, "trajectory_key": keys[0], "done_key": keys[1]}
 
@@ -278,3 +277,58 @@ def _ends_of(runs: Any) -> Any:
     if (length := runs._batch[-1]) != -1:
         return slice(length - 1, None, length)
     return runs._densified(torch.jagged)._data.partition.offsets[1:].cpu() - 1
+
+
+_FAN = 32  # a level costs a few NumPy calls however wide it is, so there are few of them
+
+
+class WeightTree:
+    """Weights, under levels of their sums and of their least positive values.
+
+    A node is always computed anew from its children, so it depends on the weights alone, and not on
+    the order in which they were set.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._sums: list[Floats] = []
+        while not self._sums or size > 1:
+            size = -(-size // _FAN)
+            self._sums.append(np.zeros((size, _FAN)))
+        self._least = [np.full_like(level, np.inf) for level in self._sums]
+
+    @property
+    def weights(self) -> Floats:
+        """By place, with zeros after the last."""
+        return self._sums[0].reshape(-1)
+
+    @property
+    def total(self) -> float:
+        """The sum of the weights."""
+        return float(self._sums[-1].sum())
+
+    @property
+    def least(self) -> float:
+        """The least weight that is not zero."""
+        return float(self._least[-1].min())
+
+    def set(self, places: Places, weights: Floats | float) -> None:
+        """Of two weights for one place, the later counts."""
+        least = np.where(np.greater(weights, 0), weights, np.inf)
+        for sums, leasts in zip(self._sums, self._least, strict=True):
+            sums.reshape(-1)[places], leasts.reshape(-1)[places] = weights, least
+            places = np.unique(places // _FAN)
+            weights, least = sums[places].sum(1), leasts[places].min(1)
+
+    def draw(self, count: int, generator: torch.Generator) -> Places:
+        """So many places, independently. None has a weight of zero."""
+        points = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator)
+        left = points.numpy() * self.total
+        places, rows = np.zeros(count, np.int64), np.arange(count)
+        for sums in reversed(self._sums):
+            children = sums[places]
+            running = children.cumsum(1)
+            left = left.clip(0, np.nextafter(running[:, -1], 0))  # rounding may have overshot
+            picked = (running > left[:, None]).argmax(1)
+            left -= running[rows, picked] - children[rows, picked]
+            places = places * _FAN + picked
+        return places

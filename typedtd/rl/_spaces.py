@@ -18,8 +18,19 @@ from .._base.shapes import Dims
 from .._schema import TensorSpec
 from .._schema.bounds import to_bound
 from .._schema.constraints import Constraints
-from ..interop._outlines import Outline, Part, check_keys, nested_name, outline_of, record_class
-from ..interop._ranges import BINARY, compact, is_binary, is_categorical, ranges_of
+from ..interop._outlines import (
+    BINARY,
+    Outline,
+    Part,
+    check_keys,
+    compact,
+    is_binary,
+    is_categorical,
+    nested_name,
+    outline_of,
+    ranges_of,
+    record_class,
+)
 
 _SUPPORTED = "a Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple space"
 

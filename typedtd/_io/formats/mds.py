@@ -23,7 +23,7 @@ from ..._leaves import (
 from ..._leaves.ops import bad_rows
 from ..._leaves.rows import map_rows, renest
 from ..._record import Record
-from ..._schema.numbers import convert
+from ..._schema.parsing import convert
 from ..doubts import check_trusted
 from ..table import each_column
 from ..tree import is_text, to_array, to_json

@@ -35,8 +35,7 @@ from ..._leaves.partition import Partition
 from ..._leaves.rows import map_rows, renest
 from ..._record import Record
 from ..._schema import Schema, nested_schema, spec_of
-from ..._schema.columns import Column
-from ..._schema.numbers import convert
+from ..._schema.parsing import Column, convert
 from ..._values import ANY
 from ..table import each_column
 from ..tree import is_text, to_array

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...._base.errors import brief, mismatch, plural
-from ...._base.statements import Write, write_to_index
+from ...._base.statements import WriteKind, write_to_index
 from ...._leaves import (
     Node,
     ObjectsNode,
@@ -30,7 +30,7 @@ from .shards import ShardReader
 _Record = TypeVar("_Record")
 
 _IMMUTABLE = frozenset([str, bytes, int, float, bool, type(None)])
-_LOST = (Write.ASSIGNMENT, Write.REBINDING, Write.IN_PLACE)
+_LOST = (WriteKind.ASSIGNMENT, WriteKind.REBINDING, WriteKind.IN_PLACE)
 
 
 def nodes_in(record: Record) -> list[Node]:

@@ -1,23 +1,28 @@
-"""`typedtd generate`."""
+"""The commands that write a record class: `generate` and `infer`."""
 
 from __future__ import annotations
 
 import argparse
+import keyword
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .._api.collection import TensorDict
 from .._api.typed import schema_of
 from .._contract import is_snapshot, source_of, unheld
 from .._io.atomic import replacing
+from .._io.format import ReadOptions
+from .._io.formats import format_of
+from .._io.inference import infer_schema
 from .._schema import SchemaInfo
 from .._values.structures import validators_of
 from .outcome import CannotRun, Exit
 from .targets import find_class, snapshot_at
 
 
-def run(arguments: argparse.Namespace) -> Exit:
+def generate(arguments: argparse.Namespace) -> Exit:
     """Write the module."""
     path = Path(arguments.source)
     if is_snapshot(path):
@@ -53,3 +58,13 @@ def emit(schema: dict[str, Any], arguments: argparse.Namespace, lacks: Iterable[
     for lack in [*unheld(schema), *lacks]:
         print(f"typedtd: to be written by hand: {lack}", file=sys.stderr)
     return Exit.OK
+
+
+def infer(arguments: argparse.Namespace) -> Exit:
+    """Write the module."""
+    if not arguments.name.isidentifier() or keyword.iskeyword(arguments.name):
+        raise CannotRun(f"{arguments.name!r} cannot be the name of a class")
+    files = (
+        (path, format_of(path).read(path, TensorDict, ReadOptions())) for path in arguments.paths
+    )
+    return emit(infer_schema(files, arguments.name), arguments)

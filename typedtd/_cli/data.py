@@ -1,0 +1,155 @@
+"""The commands on data files: `validate`, `inspect`, `convert` and `migrate`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .._api.collection import TensorDict
+from .._base.errors import Fault, ValidationError, dotted, plural
+from .._contract import migrations_of
+from .._io import formats
+from .._io.chunks import VERSION_HINT
+from .._io.format import WriteOptions
+from .._io.formats import format_of
+from .._io.paths import local
+from .._leaves import Branch, describe
+from .._record import Record
+from .._values.typedata import class_name
+from .outcome import CannotRun, Exit, each_file, progress
+from .project import settings, working_in
+from .targets import find_class, find_classes, is_target
+
+
+def validate(arguments: argparse.Namespace) -> Exit:
+    """Validate each file."""
+    first, *rest = paths = list(map(local, arguments.paths))
+    if not is_target(first):
+        if misplaced := next(filter(is_target, rest), None):
+            raise CannotRun(f"the class comes first: typedtd validate {misplaced} FILE")
+        module, _, name = first.rpartition(".")
+        if rest and name[:1].isupper() and not Path(first).exists():
+            raise CannotRun(
+                f"{first}: no such file. A class is written {module or 'file.py'}:{name}"
+            )
+        return each_file(paths, partial(_validate, TensorDict))
+    cls = find_class(first)
+    if not rest:
+        raise CannotRun(f"name the files to check: typedtd validate {first} FILE")
+    return each_file(rest, partial(_validate, cls))
+
+
+def faults_of(cls: Any, path: str) -> tuple[list[Fault], str]:
+    """Every way in which a file does not fit a class, and what was checked."""
+    return format_of(path).validate(path, cls, partial(progress, path))
+
+
+def _validate(cls: type[Record], path: str) -> Exit:
+    faults, facts = faults_of(cls, path)
+    if faults:
+        print(f"{path}: {ValidationError(faults, cls.__name__)}")
+        return Exit.PROBLEM
+    verdict = f"a valid {cls.__name__}" if cls._schema else "well formed; no class was given"
+    print(f"{path}: ok, {verdict} ({facts})")
+    return Exit.OK
+
+
+def inspect(arguments: argparse.Namespace) -> Exit:
+    """Describe each file."""
+    return each_file(arguments.paths, _inspect)
+
+
+def _inspect(path: str) -> Exit:
+    for described, facts, fields in format_of(path).describe(path):
+        print(described)
+        _print_table(list(facts.items()))
+        print()
+        if fields is not None:
+            _print_table(list(_fields(fields, ())))
+    return Exit.OK
+
+
+def _fields(branch: Branch, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    for key, entry in branch._data.items():
+        if not isinstance(entry, Branch):
+            yield dotted((*path, key)), describe(entry)
+            continue
+        if entry._batch != branch._batch or not entry._data:
+            yield dotted((*path, key)), f"record of batch size {list(entry._batch)}"
+        yield from _fields(entry, (*path, key))
+
+
+def _print_table(rows: list[tuple[str, str]]) -> None:
+    width = min(max((len(name) for name, _ in rows), default=0), 60)
+    for name, text in rows:
+        print(f"  {name:<{width}}  {text}")
+
+
+def convert(arguments: argparse.Namespace) -> Exit:
+    """Convert the file."""
+    cls = find_class(arguments.schema) if arguments.schema else TensorDict
+    return rewrite(arguments, cls, converting=True)
+
+
+def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exit:
+    """Stream SRC to DST as records of a class. If any row is wrong, nothing is written."""
+    origin, destination = Path(local(arguments.source)), Path(local(arguments.destination))
+    target, dataset = formats.by_suffix(destination), formats.named("dataset")
+    if not destination.suffix and (dataset.detect(origin) or arguments.destination.endswith("/")):
+        target = dataset
+        if destination.exists():
+            raise CannotRun(
+                f"{destination} exists, and a dataset is written only to a new directory"
+            )
+    if origin.is_dir() and destination.resolve().is_relative_to(origin.resolve()):
+        raise CannotRun(f"{destination} is in the source, which is never changed")
+    if target is None:
+        raise CannotRun(
+            f"{destination}: its suffix must be one of {formats.suffixes()}, or / for a dataset"
+        )
+    if destination.exists() and origin.exists() and destination.samefile(origin):
+        raise CannotRun(f"{destination} is the source, which is never changed")
+    if destination.exists() and not arguments.force:
+        raise CannotRun(f"{destination} exists; pass --force to replace it")
+    try:
+        found = formats.format_of(origin)
+        source = found.open(origin, cls, converting=converting)
+        if target is dataset and found is not dataset and len(source.batch or ()) > 1:
+            raise CannotRun(
+                f"{origin} has several batch dimensions; append it with writer() instead"
+            )
+        with progress(origin) as bar:
+            records = source.records(scan=cls is not TensorDict, advance=bar.update)
+            target.write(destination, records, WriteOptions(batch=source.batch))
+    except ValidationError as error:
+        print(f"{origin}: {error}\nNothing was written.")
+        return Exit.PROBLEM
+    flattened = target.is_flat and source.rank != 1
+    print(
+        f"{destination}: {plural(source.rows, 'row')} written"
+        + "; this format has one batch dimension" * flattened
+    )
+    return Exit.OK
+
+
+def migrate(arguments: argparse.Namespace) -> Exit:
+    """Migrate the file."""
+    path = arguments.source
+    cls = find_class(arguments.schema) if arguments.schema else _class_for(path)
+    if any(migrations_of(cls).values()) and format_of(path).stored_schema(path) is None:
+        raise CannotRun(f"{path}: no migration can be chosen. {VERSION_HINT}")
+    return rewrite(arguments, cls, converting=False)
+
+
+def _class_for(path: str) -> Any:
+    """The file's name for its class only picks among the project's; it is never imported."""
+    name, project = (format_of(path).stored_schema(path) or {}).get("name"), settings()
+    if name and project:
+        with working_in(project[0]):
+            known = {cls for target in project[1]["targets"] for cls in find_classes(target)}
+        if len(matches := [cls for cls in known if class_name(cls.__name__) == name]) == 1:
+            return matches[0]
+    raise CannotRun(f"say which class to migrate to: --schema file.py:{name or 'Class'}")
