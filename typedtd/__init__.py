@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         unpad_sequence,
     )
     from ._api.params import TensorDictParams, from_module, from_modules
+    from ._api.pipe import TensorDictPipe
     from ._api.store_class import TensorDictStore
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
     from ._api.typed import TypedTensorDict, schema_of
@@ -61,8 +62,7 @@ if TYPE_CHECKING:
         unravel_key_list,
         unravel_key_to_tuple,
     )
-    from ._distributed.checkpoint import Checkpointed
-    from ._distributed.pipe import TensorDictPipe
+    from ._distributed.checkpoints import Checkpointed
     from ._io.maps import MemoryMappedTensor
     from ._leaves import (
         MetaData,
@@ -204,6 +204,7 @@ _PUBLIC = {
         pad_sequence save unpad_sequence
     """,
     "_api.params": "TensorDictParams from_module from_modules",
+    "_api.pipe": "TensorDictPipe",
     "_api.store_class": "TensorDictStore",
     "_api.tensorclass": "TensorClass from_dataclass is_tensorclass tensorclass",
     "_api.typed": "TypedTensorDict schema_of",
@@ -212,8 +213,7 @@ _PUBLIC = {
         Fault FileFormatError LockedError MessageError SchemaError StoreError ValidationError
     """,
     "_base.keys": "KEY_SEPARATOR NestedKey unravel_key unravel_key_list unravel_key_to_tuple",
-    "_distributed.checkpoint": "Checkpointed",
-    "_distributed.pipe": "TensorDictPipe",
+    "_distributed.checkpoints": "Checkpointed",
     "_io.maps": "MemoryMappedTensor",
     "_leaves": "MetaData NonTensor NonTensorData NonTensorStack Rows UnbatchedTensor is_non_tensor",
     "_record": "cat stack",
@@ -230,6 +230,7 @@ _PICKLED = {
     "_api.pieces": "typing.Shards=Shards",
     "_base.dtypes": "typing.Family=Family",
     "_base.processes": "_Lineage=Lineage",
+    "_distributed.nests": "_floating=floating",
     "_distributed.transfers": "typing.Work=Work",
     "_io.formats.datasets.manifest": "_Shard=Shard",
     "_io.formats.datasets.reading": "typing.Dataset=Dataset",

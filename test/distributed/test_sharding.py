@@ -215,7 +215,8 @@ def test_a_class_that_declares_float32(rank):
     with refused("expected float32"):
         batch.replace(x=seen.x)
     assert type(copy.deepcopy(seen)) is type(seen)
-    assert pickle.loads(pickle.dumps(seen.inner)).x.dtype is torch.bfloat16
+    assert pickle.loads(data := pickle.dumps(seen.inner)).x.dtype is torch.bfloat16
+    assert b"typedtd._" not in data
 
 
 @on_ranks

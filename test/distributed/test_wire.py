@@ -10,7 +10,8 @@ from support import Mixed, assert_rows, ids_of, mixed, plain, refused
 
 from typedtd import MessageError, MetaData, TensorDict
 from typedtd._distributed import wire
-from typedtd._distributed.messages import Reception, decode, encode
+from typedtd._distributed.messages import decode, encode
+from typedtd._distributed.wire import Reception
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -82,6 +83,7 @@ def test_a_class_that_is_not_defined_is_not_imported():
     def rename(document):
         document["tree"]["class"] |= {"name": "Unheard", "module": "this"}
 
+    received(sent(mixed(ids_of(3))))  # which imports the JSON libraries
     with mock.patch("importlib.import_module", side_effect=AssertionError):
         copy = received(edited(rename, mixed(ids_of(3))))
     assert type(copy) is TensorDict

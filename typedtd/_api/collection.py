@@ -20,7 +20,7 @@ from typing_extensions import Self
 from .._base.keys import NestedKey, nest, to_path
 from .._base.torch import higher_order_name
 from .._base.torch.patches import collate_with
-from .._distributed import transport
+from .._distributed import multiprocess
 from .._leaves import (
     as_leaf,
     run,
@@ -46,7 +46,7 @@ from .conversion import ExportMethods, ImportMethods
 from .copying import CopyMethods, CreationMethods, filled_from
 from .devices import DeviceMethods
 from .display import DisplayMethods
-from .distributed import Distributed
+from .distributed import DistributedMethods
 from .features import FeatureMethods
 from .files import FileMethods
 from .indexing import IndexMethods, MaskMethods
@@ -955,7 +955,7 @@ class TensorCollection(
     CreationMethods,
     DeviceMethods,
     DisplayMethods,
-    Distributed,
+    DistributedMethods,
     ElementaryMethods,
     ExportMethods,
     FeatureMethods,
@@ -988,7 +988,7 @@ class TensorCollection(
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         pytree.register(cls)
-        transport.register(cls)
+        multiprocess.register(cls)
 
     @property
     def batch_size(self) -> torch.Size:

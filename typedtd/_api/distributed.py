@@ -7,18 +7,20 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from typing_extensions import Self
 
-from .._distributed import MAX_BYTES, hooks, registry  # noqa: F401 (the hooks install themselves)
+from .._distributed import MAX_BYTES, OnDemand, hooks, registry  # noqa: F401 (the hooks install themselves)
 from .._record import Device, Record, to_device
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, ReduceOp
 
-    from .._distributed.pipe import TensorDictPipe
+    from .._distributed import pipe, reductions, transfers
+    from .._distributed.pipe import Pipe
     from .._distributed.transfers import Work
-    from .collection import TensorCollection
+else:  # so that `import typedtd` stays quick
+    pipe, reductions, transfers = map(OnDemand, ["pipe", "reductions", "transfers"])
 
 
-class Distributed(Record):
+class DistributedMethods(Record):
     """A record travels as one buffer, with its class, and nothing is pickled.
 
     `src` and `dst` are global ranks, and `group` is by default the whole world. A collective that
@@ -45,33 +47,27 @@ class Distributed(Record):
 
         Of the other ranks' records only the class and the device count, so they may be empty.
         """
-        from .._distributed import collectives
-
         place = self._device if device is None else device
-        return collectives.broadcast(self, src, group, place, max_bytes)  # type: ignore[no-any-return]
+        return transfers.broadcast(self, src, group, place, max_bytes)
 
     def all_gather(
         self, *, group: ProcessGroup | None = None, max_bytes: int = MAX_BYTES
     ) -> list[Self]:
         """A copy of each rank's record, in the order of the ranks. Their sizes may differ."""
-        from .._distributed import collectives
-
-        return collectives.all_gather(self, group, max_bytes)  # type: ignore[no-any-return]
+        return transfers.all_gather(self, group, max_bytes)
 
     def scatter(
         self,
         src: int,
-        tensordicts: Sequence[TensorCollection] | None = None,
+        tensordicts: Sequence[Record] | None = None,
         *,
         group: ProcessGroup | None = None,
         device: Device | None = None,
         max_bytes: int = MAX_BYTES,
     ) -> Self:
         """This rank's one of the records that `src` gives, as a record of this class."""
-        from .._distributed import collectives
-
         place = self._device if device is None else device
-        return collectives.scatter(self, src, tensordicts, group, place, max_bytes)  # type: ignore[no-any-return]
+        return transfers.scatter(self, src, tensordicts, group, place, max_bytes)
 
     def gather_and_stack(
         self, dst: int, group: ProcessGroup | None = None, *, max_bytes: int = MAX_BYTES
@@ -80,9 +76,7 @@ class Distributed(Record):
 
         It has one row for each other rank. Those get None.
         """
-        from .._distributed import collectives
-
-        return collectives.gather_and_stack(self, dst, group, max_bytes)  # type: ignore[no-any-return]
+        return transfers.gather_and_stack(self, dst, group, max_bytes)
 
     @overload
     def all_reduce(
@@ -118,10 +112,8 @@ class Distributed(Record):
             async_op: Return once the ranks have agreed. Waiting writes the results.
             bucket_bytes: The most to reduce in one call; by default, all of one dtype.
         """
-        from .._distributed import reductions
-
         work = reductions.reduce(self, None, op, group, bucket_bytes, "all_reduce")
-        return _handed_over(work, async_op)
+        return work._hand_over(async_op)
 
     def reduce(
         self,
@@ -137,14 +129,12 @@ class Distributed(Record):
 
         It returns before it is over only with both `async_op` and `return_premature`.
         """
-        from .._distributed import reductions
-
         work = reductions.reduce(self, dst, op, group, bucket_bytes, "reduce")
-        return _handed_over(work, async_op and return_premature)
+        return work._hand_over(async_op and return_premature)
 
     def send(
         self,
-        dst: int | TensorDictPipe | None = None,
+        dst: int | Pipe[Any] | None = None,
         *,
         group: ProcessGroup | None = None,
         group_dst: int | None = None,
@@ -152,16 +142,17 @@ class Distributed(Record):
         pseudo_rand: bool = False,
         consolidated: bool = False,
     ) -> None:
-        """Send the record to a rank or through a pipe. `group_dst` is a rank within `group`."""
-        from .._distributed import pipe, transfers
+        """Send the record to a rank, or through a `TensorDictPipe`.
 
-        if isinstance(dst, pipe.TensorDictPipe):
-            dst.send(self)  # type: ignore[arg-type]
+        `group_dst` is a rank within `group`.
+        """
+        if isinstance(dst, pipe.Pipe):
+            dst.send(self)
         else:
             transfers.Link("dst", dst, group_dst, group, init_tag).send(self).wait()
 
     @overload
-    def recv(self, src: TensorDictPipe) -> Self: ...
+    def recv(self, src: Pipe[Any]) -> Self: ...
     @overload
     def recv(
         self,
@@ -176,7 +167,7 @@ class Distributed(Record):
     ) -> int: ...
     def recv(
         self,
-        src: int | TensorDictPipe | None = None,
+        src: int | Pipe[Any] | None = None,
         *,
         group: ProcessGroup | None = None,
         group_src: int | None = None,
@@ -190,13 +181,10 @@ class Distributed(Record):
         Keys, dtypes and shapes must be equal. Metadata, per-row objects and the lengths of ragged
         rows become the sender's.
         """
-        from .._distributed import pipe, transfers
-
-        if isinstance(src, pipe.TensorDictPipe):
-            return src.recv(self)  # type: ignore[call-overload]
-        transfers.Link("src", src, group_src, group, init_tag).receive_into(
-            self, max_bytes, False
-        ).wait()
+        if isinstance(src, pipe.Pipe):
+            return src.recv(self)
+        link = transfers.Link("src", src, group_src, group, init_tag)
+        link.receive_into(self, max_bytes, False).wait()
         return init_tag
 
     @overload
@@ -235,11 +223,8 @@ class Distributed(Record):
         consolidated: bool = False,
     ) -> list[Work] | None:
         """`send`. With `return_early` it does not wait, and the record may be changed at once."""
-        from .._distributed import transfers
-
-        return _handed_over(
-            transfers.Link("dst", dst, group_dst, group, init_tag).send(self), return_early
-        )
+        link = transfers.Link("dst", dst, group_dst, group, init_tag)
+        return link.send(self)._hand_over(return_early)
 
     @overload
     def irecv(
@@ -280,10 +265,8 @@ class Distributed(Record):
         max_bytes: int = MAX_BYTES,
     ) -> list[Work] | None:
         """`recv`. With `return_premature` it does not wait, and waiting writes the record."""
-        from .._distributed import transfers
-
         link = transfers.Link("src", src, group_src, group, init_tag)
-        return _handed_over(link.receive_into(self, max_bytes, return_premature), return_premature)
+        return link.receive_into(self, max_bytes, return_premature)._hand_over(return_premature)
 
     def init_remote(
         self,
@@ -296,11 +279,8 @@ class Distributed(Record):
 
         `device` has no effect, as the group's backend decides where a message travels.
         """
-        from .._distributed import collectives, groups, transfers
-
         if use_broadcast:
-            peers = groups.Group(group)
-            collectives.broadcast(self, peers.ranks()[peers.rank], group, None, 2**62)
+            transfers.broadcast_own(self, group)
         elif dst is None:
             raise ValueError("give dst, or use_broadcast=True")
         else:
@@ -317,33 +297,16 @@ class Distributed(Record):
         max_bytes: int = MAX_BYTES,
     ) -> Self:
         """A new record of what `init_remote`, or `send`, sends, whatever its size."""
-        from .._distributed import collectives, transfers
-
-        wanted = getattr(cls, "_dense_class", cls)
+        wanted: type[Self] = getattr(cls, "_dense_class", cls)
         if use_broadcast:
-            return collectives.broadcast(wanted, src, group, device, max_bytes)  # type: ignore[no-any-return]
+            return transfers.broadcast(wanted, src, group, device, max_bytes)
         place = None if device is None else to_device(device)
-        return transfers.Link("src", src, None, group, 0).receive(wanted, place, max_bytes)  # type: ignore[no-any-return]
+        return transfers.Link("src", src, None, group, 0).receive(wanted, place, max_bytes)
 
-    async def asend(self, dst: TensorDictPipe) -> None:
-        """Send the record through a pipe."""
-        await _checked_pipe(dst).asend(self)
+    async def asend(self, dst: Pipe[Any]) -> None:
+        """Send the record through a `TensorDictPipe`."""
+        await pipe.checked_pipe(dst).asend(self)
 
-    async def arecv(self, src: TensorDictPipe, *, device: Device | None = None) -> Self:
+    async def arecv(self, src: Pipe[Any], *, device: Device | None = None) -> Self:
         """A pipe's next record: this one, written in place, if it fits, and else a new one."""
-        return await _checked_pipe(src).arecv(self, device=device)  # type: ignore[no-any-return]
-
-
-def _handed_over(work: Work, early: bool) -> list[Work] | None:
-    if early:
-        return [work._in_other_hands()]
-    work.wait()
-    return None
-
-
-def _checked_pipe(given: object) -> Any:
-    from .._distributed import pipe
-
-    if not isinstance(given, pipe.TensorDictPipe):
-        raise TypeError(f"expected a TensorDictPipe, not {type(given).__name__}")
-    return given
+        return await pipe.checked_pipe(src).arecv(self, device=device)

@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from .._base.errors import LockedError, mismatch
 from .._base.torch import has_storage, storage_of
-from .._distributed.transport import fix_rows
+from .._distributed.multiprocess import fix_rows
 from .._io.maps import BareMap, check_free, identity_of, is_shared_storage, map_of, temporary_path
 from .._io.paths import FilePath
 from .._record import Device, to_device

@@ -8,21 +8,23 @@ from typing_extensions import Self
 
 from .._leaves import describe
 from .._record import BatchSize
+from .._store.handle import Handle
+from .._store.storage import Stored
 from .collection import TensorCollection, TensorDict
 
 
-def storage_of(record: object) -> Any:
-    """The storage of a record on a store, or of its first member."""
+def _handle_of(record: object) -> Handle | None:
+    """That of the store which a record, or its first member, is on."""
     if not isinstance(record, TensorCollection):
         return None
     if record._members:
-        return storage_of(record._members[0])
-    return record._data if type(record._data) is not dict and record._storage.reference() else None
+        return _handle_of(record._members[0])
+    return record._data.handle if isinstance(record._data, Stored) else None
 
 
 class _OnStore(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        return storage_of(instance) is not None
+        return _handle_of(instance) is not None
 
 
 class TensorDictStore(TensorDict, metaclass=_OnStore):
@@ -47,8 +49,7 @@ class TensorDictStore(TensorDict, metaclass=_OnStore):
     @staticmethod
     def delete(record: TensorCollection) -> None:
         """Remove the whole store that a record is on from its server."""
-        storage = storage_of(record)
-        if storage is None:
+        if (handle := _handle_of(record)) is None:
             raise TypeError(f"expected a record on a store, not {describe(record)}")
-        storage.handle.refresh()  # so as not to remove another that has taken its name
-        storage.handle.server.delete()
+        handle.refresh()  # so as not to remove another that has taken its name
+        handle.server.delete()

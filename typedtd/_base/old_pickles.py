@@ -44,6 +44,7 @@ _TABLE = {
     "_record.distributed": "Distributed=TensorDict",
     "_record.distributed.checkpoint": "Checkpointed",
     "_record.distributed.pipe": "TensorDictPipe",
+    "_record.distributed.precision": "floating=_floating",
     "_record.distributed.transfers": "typing.Work",
     "_record.elementary": "Elementary=TensorDict",
     "_record.entries": "Entries=TensorDict",

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 from .._base.torch.features import Wrapper, show_to_torch
 from .._record import Device, Record, to_device
+from . import OnDemand
 from .nests import found, replaced, with_open_records
 
 
@@ -23,30 +22,27 @@ def _move(
     return original(replaced(inputs, Record, moved, fields=False), target_device, *args, **kwargs)
 
 
-def _late(module: str, name: str) -> Wrapper:
-    """A function whose module is imported on first need."""
+def _late(module: OnDemand, name: str) -> Wrapper:
+    return lambda *args, **kwargs: getattr(module, name)(*args, **kwargs)
 
-    load = functools.cache(
-        lambda: getattr(importlib.import_module(f".{module}", __package__), name)
-    )
-    return lambda *args, **kwargs: load()(*args, **kwargs)
 
+_training, _checkpoints = OnDemand("training"), OnDemand("checkpoints")
 
 show_to_torch(
     {
         "open": with_open_records,
         "move": _move,
-        "enter": _late("sharding", "enter"),
-        "leave": _late("sharding", "leave"),
-        "scatter": _late("replicas", "scatter"),
-        "gather": _late("replicas", "join"),
-        "recompute": _late("recomputing", "recompute"),
-        "recompute with reentry": _late("recomputing", "recompute_with_reentry"),
-        "collect": _late("saving", "collect"),
-        "save": _late("saving", "save"),
-        "deduplicate": _late("saving", "deduplicate"),
-        "load": _late("loading", "load"),
-        "read": _late("loading", "read"),
+        "enter": _late(_training, "enter"),
+        "leave": _late(_training, "leave"),
+        "scatter": _late(_training, "scatter"),
+        "gather": _late(_training, "join"),
+        "recompute": _late(_training, "recompute"),
+        "recompute with reentry": _late(_training, "recompute_with_reentry"),
+        "collect": _late(_checkpoints, "collect"),
+        "save": _late(_checkpoints, "save"),
+        "deduplicate": _late(_checkpoints, "deduplicate"),
+        "load": _late(_checkpoints, "load"),
+        "read": _late(_checkpoints, "read"),
     },
     lambda value: bool(found(value)),
 )

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -14,35 +14,20 @@ from typing_extensions import Self
 
 from .._base.errors import LockedError, MessageError, ValidationError
 from .._base.libraries import library
-from .._leaves import run
-from .._record import Device, Record, to_device
-from .addresses import note_addresses
-from .admission import Gate, checked_secret, introduce
-from .classes import class_for
-from .messages import Reception, checked_limit, decode, encode, explaining, failure
-from .structure import overwriting
-from .wire import MAX_BYTES, Plan, empty_buffer
-
-if TYPE_CHECKING:
-    from .._api.collection import TensorCollection
+from .._record import Device, R, Record, to_device
+from .admission import Gate, checked_secret, introduce, note_addresses
+from .messages import class_for, decode, encode
+from .structure import commit, overwriting
+from .wire import MAX_BYTES, Plan, Reception, checked_limit, empty_buffer, explaining, failure
 
 _T = TypeVar("_T")
-_Record = TypeVar("_Record", bound="TensorCollection")
+_Arrival = TypeVar("_Arrival", bound=Record)
 
 _WHERE = "from the pipe"
 
 
-class TensorDictPipe:
-    """One end of a UCXX connection that carries records, both ways.
-
-    Args:
-        endpoint: A connected `ucxx.Endpoint`, which the pipe then owns.
-        consolidated: Has no effect: a record always travels as one buffer.
-        listener: Closed with the pipe.
-        max_bytes: The largest message to accept.
-        reuse_buffer: Receive each message into the memory of the last one of its layout. That
-            saves an allocation, and overwrites the record that was received before.
-    """
+class Pipe(Generic[_Arrival]):
+    """The whole of `TensorDictPipe`, which only tells checkers the base class of what arrives."""
 
     def __init__(
         self,
@@ -152,7 +137,7 @@ class TensorDictPipe:
             except errors.UCXError as error:
                 raise ConnectionError(f"the pipe is closed: {error}") from error
 
-    async def asend(self, td: TensorCollection) -> None:
+    async def asend(self, td: Record) -> None:
         """Send a copy of a record. If this is cancelled, the message still goes, whole."""
         frames = encode(td).frames()
 
@@ -194,7 +179,7 @@ class TensorDictPipe:
             raise
         return reception
 
-    async def _next(self, wanted: Any) -> Plan:
+    async def _await_message(self, wanted: Any) -> Plan:
         """Wait until a message is in the buffer. Its receive outlives a call that is cancelled."""
         self._arriving = arriving = self._arriving or asyncio.ensure_future(self._take())
         self._wanted = wanted
@@ -212,7 +197,7 @@ class TensorDictPipe:
             )
         return arriving.result().plan
 
-    def _received(self, plan: Plan) -> list[Tensor]:
+    def _view_tensors(self, plan: Plan) -> list[Tensor]:
         """The tensors of the message that is in the buffer."""
         if not self._tensors:
             with torch.inference_mode(False):
@@ -227,9 +212,9 @@ class TensorDictPipe:
         return tensors
 
     @overload
-    async def arecv(self, td: None = None, *, device: Device | None = None) -> TensorCollection: ...
+    async def arecv(self, td: None = None, *, device: Device | None = None) -> _Arrival: ...
     @overload
-    async def arecv(self, td: _Record, *, device: Device | None = None) -> _Record: ...
+    async def arecv(self, td: R, *, device: Device | None = None) -> R: ...
     async def arecv(self, td: Any = None, *, device: Device | None = None) -> Any:
         """The next record. If this is cancelled, the next call gets that record.
 
@@ -243,11 +228,13 @@ class TensorDictPipe:
             raise TypeError(f"td is a record to receive into, not a {type(td).__name__}")
         place = None if device is None else to_device(device)
         async with self._receiving:
-            plan = await self._next(wanted := Record._classes.plain if td is None else td._kin)
-            record = decode(plan, self._received(plan), wanted, _WHERE, None, td)
+            plan = await self._await_message(
+                wanted := Record._classes.plain if td is None else td._kin
+            )
+            record = decode(plan, self._view_tensors(plan), wanted, _WHERE, None, td)
         if td is not None:
-            with contextlib.suppress(ValidationError, LockedError), torch.no_grad():
-                run(overwriting(td, record, _WHERE))
+            with contextlib.suppress(ValidationError, LockedError):
+                commit(overwriting(td, record, _WHERE))
                 return td
         return record if place is None else record._moved(place)
 
@@ -260,14 +247,14 @@ class TensorDictPipe:
         if listener is not None:
             listener.close()
 
-    def send(self, td: TensorCollection) -> None:
+    def send(self, td: Record) -> None:
         """`asend`, outside an event loop."""
         _blocking(self.asend(td), "asend")
 
     @overload
-    def recv(self, td: None = None, *, device: Device | None = None) -> TensorCollection: ...
+    def recv(self, td: None = None, *, device: Device | None = None) -> _Arrival: ...
     @overload
-    def recv(self, td: _Record, *, device: Device | None = None) -> _Record: ...
+    def recv(self, td: R, *, device: Device | None = None) -> R: ...
     def recv(self, td: Any = None, *, device: Device | None = None) -> Any:
         """`arecv`, outside an event loop."""
         return _blocking(self.arecv(td, device=device), "arecv")
@@ -276,7 +263,7 @@ class TensorDictPipe:
         """`aclose`, outside an event loop."""
         _blocking(self.aclose(), "aclose")
 
-    async def __aiter__(self) -> AsyncIterator[TensorCollection]:
+    async def __aiter__(self) -> AsyncIterator[_Arrival]:
         """The records that arrive, until the other end closes."""
         with contextlib.suppress(ConnectionError):
             while True:
@@ -293,6 +280,13 @@ class TensorDictPipe:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+
+def checked_pipe(given: object) -> Pipe[Any]:
+    """A user's pipe."""
+    if not isinstance(given, Pipe):
+        raise TypeError(f"expected a TensorDictPipe, not {type(given).__name__}")
+    return given
 
 
 async def _turn_away(endpoint: Any, reason: Exception) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,16 +12,24 @@ from torch import Tensor
 from .._base.dtypes import dtype_name
 from .._base.errors import Fault, ValidationError, brief, gather
 from .._base.keys import Path
-from .._leaves import Step, as_leaf, run
+from .._leaves import Step, as_leaf
 from .._leaves.layout import Spare, Spares
 from .._record import BINDING, Record
 from .._schema.info import disagreements
+from .._values import json
 from . import wire
-from .classes import identity_of
-from .groups import Group
-from .messages import copy_all
-from .rounds import Offer, compared, verdict, vote
-from .structure import by_structure, differences, facts_of, is_direct, is_uneven, parted
+from .groups import Group, Offer, compared, verdict, vote
+from .messages import identity_of
+from .structure import (
+    by_structure,
+    commit,
+    copy_all,
+    differences,
+    is_direct,
+    is_uneven,
+    parted,
+    spelled_facts,
+)
 from .transfers import Work
 from .wire import Arrangement, Header
 
@@ -52,7 +59,7 @@ class _Survey(NamedTuple):
 
 
 def _survey(record: Any) -> tuple[_Survey, list[Tensor]]:
-    facts = json.dumps(sorted(facts_of(record, values=True, lengths=True).items())).encode()
+    facts = spelled_facts(record).encode()
     entries = sorted([((), record), *record._walk()], key=lambda item: item[0])
     typed = {path: e._kin for path, e in entries if isinstance(e, Record) and e._schema}
     payloads = {path: as_leaf(entry)._payload() for path, entry in entries}
@@ -94,11 +101,11 @@ class _Reduction:
             with torch.no_grad():
                 _check_writable(record)
         self._check_dtypes(op)
-        self._spare = self._room(group.carrier(self._tensors))
+        self._spare = self._take_room(group.carrier(self._tensors))
         self.buffer, self._views, _ = self._spare
         copy_all(self._views, self._tensors)
 
-    def _room(self, device: torch.device) -> Spare:
+    def _take_room(self, device: torch.device) -> Spare:
         arrangement = self.survey.arrangement
         if spare := self.survey.spares.take((), device.type == "cpu"):
             return spare
@@ -198,9 +205,7 @@ def reduce(record: Any, dst: Any, op: Any, group: Any, bucket_bytes: Any, name: 
     def finish() -> None:
         for work in works:
             work.wait()
-        steps = verdict(peers, name, stage) if is_doubtful else stage()
-        with torch.no_grad():
-            run(steps)
+        commit(verdict(peers, name, stage) if is_doubtful else stage())
         own.release()
 
     work = Work(finish)

@@ -1,9 +1,8 @@
-"""What must be alike in two records for one's tensors to stand for the other's."""
+"""What must be alike in two records for one to be written into the other, and that write."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,9 +12,24 @@ from torch import Tensor
 from .._base.dtypes import dtype_name
 from .._base.errors import Fault, ValidationError, brief, gather
 from .._base.keys import Path
-from .._io.tree import check_storable, to_tagged_json
-from .._leaves import Entry, Index, MetaData, Step, as_leaf
+from .._base.torch import foreach
+from .._io.tree import to_node, to_tagged_json
+from .._leaves import (
+    DenseNode,
+    Entry,
+    Index,
+    Leaf,
+    RaggedNode,
+    SharedTensorNode,
+    SharedValueNode,
+    Step,
+    as_leaf,
+    run,
+)
+from .._leaves.base import holds_row_objects
+from .._leaves.nodes import REPEATED
 from .._record import BINDING, Record, new
+from .._values import json
 from .wire import digest_of
 
 _T = TypeVar("_T")
@@ -25,7 +39,6 @@ Facts: TypeAlias = dict[Path, str]
 
 _form = attrgetter("dtype", "shape", "layout", "is_meta")
 _ORDINARY = (Tensor, torch.nn.Parameter)
-IMMUTABLE = (str, int, bool, float, type(None))
 
 
 def _signature(record: Any, tensors: list[Tensor]) -> Any:
@@ -38,10 +51,10 @@ def _signature(record: Any, tensors: list[Tensor]) -> Any:
         if type(entry) in _ORDINARY and not entry.is_nested:
             tensors.append(entry)
             parts.append(_form(entry))
-        elif isinstance(entry, MetaData) and type(entry._value) in IMMUTABLE:
-            parts.append((entry._kind, entry._type.name, repr(entry._value)))
         elif isinstance(entry, Record) and (inner := _signature(entry, tensors)):
             parts.append(inner)
+        elif isinstance(entry, Leaf) and (constant := entry._as_constant()):
+            parts.append(constant)
         else:
             return None
     return tuple(parts)
@@ -78,16 +91,17 @@ def is_direct(record: Any) -> bool:
 
 def is_uneven(record: Any) -> bool:
     """Whether a record is a lazy stack whose members do not stack."""
-    return record._kind == "lazy" and (
-        -1 in record._batch or any([as_leaf(e)._kind == "uneven" for _, e in record._walk()])
+    if not record._is_lazy:
+        return False
+    return -1 in record._batch or any(  # an entry that cannot be put together has no node
+        [as_leaf(e)._form is None for _, e in record._walk() if not isinstance(e, Record)]
     )
 
 
 def parted(record: Any) -> Any:
-    """A lazy stack's members as the entries of a record."""
-    return new(
-        Record._classes.plain, {str(at): member for at, member in enumerate(record._members)}, ()
-    )
+    """An uneven lazy stack's members as the entries of a record."""
+    members = {str(at): member for at, member in enumerate(record._members)}
+    return new(Record._classes.plain, members, ())
 
 
 def facts_of(record: Any, *, values: bool = False, lengths: bool = False) -> Facts:
@@ -99,29 +113,37 @@ def facts_of(record: Any, *, values: bool = False, lengths: bool = False) -> Fac
             inner = facts_of(entry, values=values, lengths=lengths)
             facts.update({(key, *path): fact for path, fact in inner.items()})
         else:
-            facts[(key,)] = _fact(as_leaf(entry), values, lengths)
+            facts[(key,)] = _fact(entry, values, lengths)
 
     gather(record._data.items(), add, type(record).__name__)
     return facts
 
 
-def _fact(leaf: Any, values: bool, lengths: bool) -> str:
-    leaf._extent()  # raises for an entry that a lazy stack cannot put together
-    if leaf._kind == "metadata" and values:
-        stored = json.dumps(_unordered(to_tagged_json(leaf.data, leaf._type)))
-        return f"metadata {_shortened(stored, stored[:70])}"
-    if not leaf._numeric:
-        return "metadata" if leaf._kind == "metadata" else "an object per row"
-    tensor = check_storable(leaf._payload())
-    if leaf._kind != "ragged":
-        kind = "unbatched " * (leaf._kind == "unbatched")
-        return f"{kind}{dtype_name(tensor.dtype)} {list(tensor.shape)}"
-    shape = ", ".join(["~" if size is None else str(size) for size in leaf.row_shape()])
-    fact = f"ragged {dtype_name(tensor.dtype)} rows [{shape}]"
-    if lengths:
-        sizes = leaf.partition.offsets.diff().tolist()
-        fact += f" of the lengths {_shortened(str(sizes), brief(sizes))}"
-    return fact
+def _fact(entry: Entry, values: bool, lengths: bool) -> str:
+    if holds_row_objects(entry):  # whose node would list them all
+        return "an object per row"
+    node = to_node(entry)
+    if isinstance(node, (DenseNode, SharedTensorNode)):
+        kind = "unbatched " * isinstance(node, SharedTensorNode)
+        return f"{kind}{dtype_name(node.tensor.dtype)} {list(node.tensor.shape)}"
+    if isinstance(node, RaggedNode):
+        shape = ", ".join(["~" if size is None else str(size) for size in node.row_shape()])
+        fact = f"ragged {dtype_name(node.values.dtype)} rows [{shape}]"
+        if lengths:
+            sizes = node.partition.offsets.diff().tolist()
+            fact += f" of the lengths {_shortened(str(sizes), brief(sizes))}"
+        return fact
+    if not isinstance(node, SharedValueNode) or node.kind == REPEATED:
+        return "an object per row"
+    if not values:
+        return "metadata"
+    stored = json.dumps(_unordered(to_tagged_json(node.value, node.declared)))
+    return f"metadata {_shortened(stored, stored[:70])}"
+
+
+def spelled_facts(record: Any) -> str:
+    """All of a record but its numbers and per-row objects, in whatever order its keys are."""
+    return json.dumps(sorted(facts_of(record, values=True, lengths=True).items()))
 
 
 def _unordered(data: Any) -> Any:
@@ -159,12 +181,33 @@ def overwriting(target: Any, source: Any, where: str) -> list[Step]:
     """Stage writing a record into one of the same keys, dtypes and shapes."""
     subject = f"the {type(target).__name__} to receive into"
     if is_uneven(target) or is_uneven(source):
-        if target._kind != source._kind or not target._arranged_as(source):
+        if target._is_lazy != source._is_lazy or not target._arranged_as(source):
             raise ValidationError([Fault((), target._describe(), source._describe())], subject)
         pairs = zip(target._members, source._members, strict=False)
         if target._batch == source._batch:
             return [step for pair in pairs for step in overwriting(*pair, where)]
     if faults := differences(_form_of(target)[0], _form_of(source)[0], "here", where):
         raise ValidationError(faults, subject)
+    return staged_whole(target, source)
+
+
+def staged_whole(target: Record, values: Any) -> list[Step]:
+    """Stage a write to all rows, unseen by autograd."""
     with torch.no_grad():
-        return target._put_rows(Index.whole(target._batch), source, BINDING)  # type: ignore[no-any-return]
+        return target._put_rows(Index.whole(target._batch), values, BINDING)
+
+
+def commit(steps: list[Step]) -> None:
+    """Carry out what has been staged, unseen by autograd."""
+    with torch.no_grad():
+        run(steps)
+
+
+_copy_all = foreach("copy_")
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy values, unseen by autograd."""
+    if targets:
+        with torch.no_grad():
+            _copy_all(targets, sources)

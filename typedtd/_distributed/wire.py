@@ -1,25 +1,30 @@
-"""The wire format: a header, a descriptor and a body. docs/distributed.md describes it."""
+"""The wire format: a header, a descriptor and a body, in frames. It knows no record class.
+
+docs/distributed.md describes it.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import math
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.dtypes import dtype_name
-from .._base.errors import brief
+from .._base.errors import Fault, LockedError, MessageError, ValidationError, brief
 from .._io.damage import Damage, member_of, parse_json, parse_shape
 from .._io.formats.recordfile.safetensors import MAX_HEADER, StoredTensor
 from .._io.formats.recordfile.unpacker import Unpacker, parse_form
 from .._leaves import Shape
+from .._values import json
 from . import MAX_BYTES as MAX_BYTES
 
 MAGIC: Final = b"TTDW"
@@ -43,6 +48,10 @@ _FIELDS = struct.Struct("<4sHHQQ8s8sI")
 HEADER_BYTES: Final = _FIELDS.size + 4
 
 _CACHED_BYTES = 1 << 18
+
+CPU = torch.device("cpu")
+
+_BELIEVABLE = 1 << 40  # bytes. No sender has more, so draining them would be waiting for ever.
 
 
 def digest_of(data: bytes) -> bytes:
@@ -176,7 +185,7 @@ class Plan:
             for (name, form), span in zip(forms.items(), self.arrangement.spans, strict=True)
         }
         self.is_cached = len(descriptor) <= _CACHED_BYTES
-        self.builders: dict[Any, Any] = {}
+        self.templates: dict[Any, Any] = {}
         """For the layer above: how it has made records from this plan."""
         Unpacker(Contents(self, ()), None, hollow=True).unpack(self.root, None)
 
@@ -188,18 +197,20 @@ class Plan:
     @functools.cached_property
     def offsets(self) -> list[int]:
         """The positions of the tensors that divide ragged fields into rows."""
-        names = set(_offsets_in(self.root))
+        names = {note["offsets"] for note in _leaves_in(self.root) if note["kind"] == "ragged"}
         return [at for at, name in enumerate(self.tensors) if name in names]
 
+    @functools.cached_property
+    def dense(self) -> Collection[str]:
+        """The names of the tensors whose shapes a record to receive into already has."""
+        return {note["tensor"]: None for note in _leaves_in(self.root) if "tensor" in note}
 
-def _offsets_in(node: dict[str, Any]) -> list[str]:
-    names = []
-    for child in node["entries"].values():
-        if child["kind"] == "ragged":
-            names.append(child["offsets"])
-        elif child["kind"] == "record":
-            names += _offsets_in(child)
-    return names
+
+def _leaves_in(note: dict[str, Any]) -> list[dict[str, Any]]:
+    leaves: list[dict[str, Any]] = []
+    for child in note["entries"].values():
+        leaves += _leaves_in(child) if child["kind"] == "record" else [child]
+    return leaves
 
 
 _cached_plan = functools.lru_cache(maxsize=64)(Plan)
@@ -243,3 +254,147 @@ def frames_of(buffer: Tensor) -> Sequence[Tensor]:
     """The pieces in which a buffer travels."""
     size = buffer.numel()
     return buffer.split(FRAME_BYTES) if size > FRAME_BYTES else [buffer] * bool(size)  # type: ignore[no-untyped-call]
+
+
+class Message(NamedTuple):
+    """A record that is ready to go, or the reason that there is none."""
+
+    header: Header
+    descriptor: bytes
+    body: Tensor
+    tensors: Sequence[Tensor] = ()
+    """The views of the body."""
+
+    def frames(self, control: torch.device = CPU) -> list[Tensor]:
+        """What to send to one peer, in order."""
+        first = self.header.with_checksum(self.body).packed()
+        header, descriptor = map(as_buffer, (first, self.descriptor))
+        frames = frames_of(descriptor.to(control))
+        return [header.to(control), *frames, *frames_of(self.body)]
+
+
+# Errors, which other processes must hear of
+
+_ERRORS: list[type[Exception]] = [
+    ValidationError,
+    MessageError,
+    LockedError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+]
+
+
+def failure(error: Exception) -> Message:
+    """The message that takes the place of a record that could not be made."""
+    kind = next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
+    text = str(error) if isinstance(error, kind) else f"{type(error).__name__}: {error}"
+    report: dict[str, Any] = {"error": kind.__name__, "text": text}
+    if isinstance(error, ValidationError):
+        faults = [[f.path, f.expected, f.found, f.hint, f.count, f.rows] for f in error.errors]
+        report |= {"text": error.subject, "faults": faults}
+    data = json.dumps(report).encode()
+    return Message(
+        Header(FAILED, len(data), 0, digest_of(data)), data, torch.empty(0, device="cpu")
+    )
+
+
+def reported(descriptor: bytes, where: str) -> Exception:
+    """The error that `failure` told of."""
+    report = parse_json(descriptor, "its descriptor")
+    name, text = member_of(report, "error", str), member_of(report, "text", str)
+    if name != ValidationError.__name__:
+        return next((k for k in _ERRORS if k.__name__ == name), RuntimeError)(f"{where}: {text}")
+    try:
+        faults = [
+            Fault(tuple(path), expected, found, hint, count, tuple(rows))
+            for path, expected, found, hint, count, rows in report["faults"]
+        ]
+    except (KeyError, TypeError, ValueError):
+        raise Damage("its list of faults is damaged") from None
+    return ValidationError(faults, f"{text or 'the record'}, {where}")
+
+
+def refusal(damage: Damage, where: str) -> MessageError:
+    """The error for a message that is refused."""
+    return MessageError(f"the message {where} is refused: {damage}")
+
+
+@contextlib.contextmanager
+def explaining(where: str) -> Iterator[None]:
+    """Say whose message is damaged."""
+    try:
+        yield
+    except Damage as damage:
+        raise refusal(damage, where) from None
+
+
+def checked_limit(max_bytes: Any) -> int:
+    """A user's `max_bytes`."""
+    if type(max_bytes) is not int or not 0 <= max_bytes < 2**63:
+        raise ValueError(f"max_bytes is a number of bytes, not {brief(max_bytes)}")
+    return max_bytes
+
+
+class Reception:
+    """One message from one peer. A transport fills each buffer that `frames` gives, in turn."""
+
+    plan: Plan
+    body: Tensor
+
+    def __init__(
+        self,
+        where: str,
+        limit: int,
+        allocate: Callable[[Plan, torch.device], Tensor] | None = None,
+        control: torch.device = CPU,
+        accelerator: torch.device | None = None,
+    ) -> None:
+        self.where, self._limit, self._allocate = where, limit, allocate
+        self._control, self._accelerator = control, accelerator
+        self.refusal: Exception | None = None
+        """Why the rest of it is being drained."""
+        self.is_over = False
+        """Whether all of it has been taken, so that the next message can be found."""
+
+    def frames(self) -> Iterator[Tensor]:
+        """Raises at the end for a message that is refused, which is taken but not kept."""
+        with explaining(self.where):
+            yield (first := empty_buffer(HEADER_BYTES, self._control).zero_())
+            header = Header.parse(as_bytes(first))
+            device = self._accelerator if header.flags & ON_DEVICE else self._control
+            if device is None:
+                raise Damage("its body is on an accelerator, which this transport cannot carry")
+            pending = [(header.descriptor_bytes, self._control), (header.body_bytes, device)]
+            try:
+                header.check_size(MAX_BYTES if header.flags & FAILED else self._limit)
+                text = empty_buffer(*pending.pop(0)).zero_()
+                yield from frames_of(text)
+                if header.flags & FAILED:
+                    header.check_descriptor(descriptor := as_bytes(text))
+                    raise reported(descriptor, f"nothing was sent {self.where}")
+                self.plan = plan = header.plan(as_bytes(text))
+                if self._allocate is None:
+                    self.body = empty_buffer(plan.body_bytes, device)
+                else:
+                    self.body = self._allocate(plan, device)
+            except Exception as error:
+                self.refusal = refusal(error, self.where) if isinstance(error, Damage) else error
+                if header.descriptor_bytes + header.body_bytes > _BELIEVABLE:
+                    raise
+                for nbytes, place in pending:
+                    yield from _drain(nbytes, place)
+                self.is_over = True
+                raise
+            seal = self.body[-DIGEST_BYTES:].zero_()
+            yield from frames_of(self.body)
+            self.is_over = True
+            if as_bytes(seal) != plan.digest:
+                raise Damage(f"its body is truncated: it lacks some of {plan.body_bytes:,} bytes")
+            header.check_body(self.body)
+
+
+def _drain(nbytes: int, device: torch.device) -> Iterator[Tensor]:
+    scratch = empty_buffer(min(nbytes, FRAME_BYTES), device)
+    for start in range(0, nbytes, FRAME_BYTES):
+        yield scratch[: nbytes - start]

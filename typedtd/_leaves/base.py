@@ -7,7 +7,7 @@ hold those.
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -95,6 +95,10 @@ class Leaf:
     def _same(self, other: Any) -> bool:
         """Whether another leaf differs from this one in its payload at most."""
         return type(other) is type(self)
+
+    def _as_constant(self) -> Hashable:
+        """What tells it from all other leaves, if it is one value that cannot change; else None."""
+        return None
 
     def _as_rows(self, batch: Shape) -> Any:
         """The leaf as `Rows`, if it stands for an object in each row; else None."""
@@ -188,6 +192,11 @@ class Leaf:
 
     def _fix(self) -> None:
         """Refuse from now on the writes that do not go into a tensor."""
+
+    @property
+    def _is_fixed(self) -> bool:
+        """Whether it refuses some writes for that reason."""
+        return False
 
     def _check_writable(self) -> None:
         """Raise if torch would refuse an in-place write, or if it would be lost."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import GenericAlias
 from typing import Any, Generic, TypeVar
 
@@ -22,6 +22,8 @@ from .rows import Rows
 from .steps import Step
 
 T = TypeVar("T")
+
+_IMMUTABLE = (str, int, bool, float, type(None))
 
 
 class MetaData(Leaf, Generic[T]):
@@ -83,6 +85,11 @@ class MetaData(Leaf, Generic[T]):
 
     def _same(self, other: Any) -> bool:
         return type(other) is type(self) and same_value(self._value, other._value)
+
+    def _as_constant(self) -> Hashable:
+        if type(self._value) in _IMMUTABLE:
+            return self._kind, self._type.name, repr(self._value)
+        return None
 
     def _holding(self, value: Any, in_view: bool = False) -> MetaData[Any]:
         if value is self._value and in_view is self._in_view:

@@ -321,6 +321,10 @@ class Rows(Leaf, Sequence[T]):
     def _fix(self) -> None:
         self._cells.fixed = True
 
+    @property
+    def _is_fixed(self) -> bool:
+        return self._cells.fixed
+
     def _to_node(self) -> Node:
         return ObjectsNode(self._flat(), tuple(self.shape), self._type, self._kind)
 

@@ -303,10 +303,8 @@ class Server:
         self, token: bytes, header: bytes, parts: Iterator[list[CellWrite]], ok: bool
     ) -> None:
         """Upload beside the store's key, then take that. With `ok`, it may be another store's."""
-        run, draft = (
-            self._client.run,
-            self._client.beside(self._key, f"draft-{secrets.token_hex(8)}"),
-        )
+        run = self._client.run
+        draft = self._client.beside(self._key, f"draft-{secrets.token_hex(8)}")
         try:
             with self._explain():
                 outcome = run("begin", [draft, self._key], int(ok), token, header, _DRAFT_SECONDS)

@@ -59,22 +59,15 @@ class Stored(Revising, StoreReader):
         write = staged(self, token, entries, places, whole=True)
         return [*guarded(self, write, notes, entries, places), partial(self._retire, list(entries))]
 
-    def put_rows(self, index: Any, rows: Any) -> bool:
-        token, document = self.handle.state
-        if (
-            type(index) is not int
-            or len(self.place) > 1
-            or not -self.batch[0] <= index < self.batch[0]
-        ):
+    def put_rows(self, index: Any, rows: Record) -> bool:
+        handle, (token, document) = self.handle, self.handle.state
+        if type(index) is not int or len(self.place) > 1:
+            return False
+        if not -self.batch[0] <= index < self.batch[0]:
             return False
         if (known := self._plan)[0] != token:
-            known = self._plan = (
-                token,
-                RowPlan.of(self.handle, self.place, self.find_note(document)),
-            )
-        return known[1] is not None and known[1].put(
-            self.handle, token, index % self.batch[0], rows
-        )
+            known = self._plan = token, RowPlan.of(handle, self.place, self.find_note(document))
+        return known[1] is not None and known[1].put(handle, token, index % self.batch[0], rows)
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         self.handle.check_writable(self.place)
@@ -116,7 +109,7 @@ def attach(cls: type[R], address: Address, device: torch.device | None) -> R:
 
 
 def attach_again(reference: dict[str, Any], device: torch.device | None) -> Any:
-    """The inverse of `Stored.reference`."""
+    """The inverse of `StoreReader.reference`."""
     default = reference["default"] or Record._classes.plain
     handle = Handle(Address(*reference["address"]), reference["classes"], default)
     handle.state = b"", {"id": reference["id"]}
@@ -148,10 +141,9 @@ def _put_together(handle: Handle, device: torch.device | None) -> Any:
     members = [Stored.open(handle, (at,), device) for at in range(len(document["members"]))]
     names = tuple(document.get("names") or ()) or None
     if ragged := document.get("ragged"):
-        lengths = torch.tensor(ragged["lengths"], dtype=torch.int64, device="cpu").view(
-            ragged["batch"]
-        )
-        return Record._classes.jagged._from_flat(members[0], Partition.of(lengths), names)
+        lengths = torch.tensor(ragged["lengths"], dtype=torch.int64, device="cpu")
+        partition = Partition.of(lengths.view(ragged["batch"]))
+        return Record._classes.jagged._from_flat(members[0], partition, names)
     if "stack_dim" in document:
         return Record._classes.lazy._from_members(members, document["stack_dim"], names)
     return members[0]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._io.maps import is_shared_storage
-from .._leaves import Rows, as_leaf
+from .._leaves import Leaf, as_leaf
 from .._leaves.dense import sending
 from .._storage.buffers import Place, gathered
 from .._storage.packed import is_plain
@@ -31,7 +31,7 @@ class _Dismantler(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> int | None:
         if not isinstance(obj, Tensor):
-            if type(obj) is Rows and obj._cells.fixed:
+            if isinstance(obj, Leaf) and obj._is_fixed:
                 self.has_fixed_rows = True
             return None
         if id(obj) not in self._numbers:
