@@ -27,6 +27,7 @@ from typedtd import (
     FileFormatError,
     LockedError,
     MetaData,
+    NonTensor,
     StoreError,
     TensorClass,
     TensorDict,
@@ -343,6 +344,22 @@ def test_unusual_arguments(store, server, name):
             Mixed.from_store(name, server.url, timeout=timeout)
     with refused("id: expected a dense tensor that holds its own values", unchanged=store):
         store.id = torch.empty(6, dtype=torch.int64, device="meta")
+
+
+class Listed(TypedTensorDict):
+    tags: NonTensor[list[int]]
+    sizes: MetaData[list[int]]
+
+
+@pytest.mark.parametrize("key", ["tags", "sizes"])
+def test_a_value_that_was_edited_out_of_its_type_is_refused(server, name, key):
+    good, bad = (Listed(tags=[[1], [2]], sizes=[n], batch_size=[2]) for n in (1, 2))
+    store = good.to_store(name, server.url)
+    (bad.tags[0] if key == "tags" else bad.sizes).append("text")
+    with refused(key, "text", unchanged=store):
+        store.update(bad)
+    with refused(key, "text", unchanged=store):
+        bad.to_store(name, server.url, existsok=True)
 
 
 def test_a_nested_record_is_neither_lost_nor_copied_unseen(server, name, tmp_path):

@@ -74,6 +74,11 @@ def cell_form(node: Node, rank: int) -> Note:
     return {"kind": node.kind}
 
 
+def check_objects(node: ObjectsNode) -> None:
+    """Refuse those that their owner has edited out of their type, which no read would take."""
+    check_rows(node.values, node.batch, node.declared)
+
+
 class Planner:
     """Makes the notes of new entries."""
 
@@ -91,6 +96,7 @@ class Planner:
             batch, rank = (), 0
         note = {"kind": node.kind, "count": math.prod(batch)} | cell_form(node, rank)
         if isinstance(node, ObjectsNode):
+            check_objects(node)
             return note | {"segment": next(self._numbers), "default": None}
         if isinstance(node, RaggedNode):
             return note | {"segment": next(self._numbers)}

@@ -40,6 +40,7 @@ from .columns import (
     Planner,
     Selection,
     cell_form,
+    check_objects,
     columns_of,
     encoded,
     leaves_of,
@@ -274,6 +275,8 @@ def staged(
             node = node_of(entry)
             if note is None or not _holds(note, node, places.ndim):
                 note = planner.plan(node, storage.batch, places.ndim)
+            elif whole and isinstance(node, ObjectsNode):  # a write to some rows has checked them
+                check_objects(node)
         except ValidationError as error:
             raise ValidationError(under(key, error.errors)) from None
         if note is not old:
