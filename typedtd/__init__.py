@@ -253,12 +253,9 @@ _PICKLED = {
 _HOMES = exports.parse(_PUBLIC) | exports.parse(_PICKLED)
 
 
-def _adopt(name: str, home: object) -> None:
-    thing = getattr(home, _HOMES[name][1])
+def _publish(name: str, home: object) -> None:
     module, _, short = f"typedtd.{name}".rpartition(".")
-    exports.publish(thing, module, short)
-    if short == name:
-        globals()[name] = thing
+    exports.publish(getattr(home, _HOMES[name][1]), module, short)
 
 
 def _start() -> None:
@@ -272,11 +269,11 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         if name not in _HOMES and name not in _PACKAGES:
             raise AttributeError(f"module 'typedtd' has no attribute {name!r}")
-        _start()
+        _start()  # which waits, if another thread has begun
         if name in _PACKAGES:
             return importlib.import_module(f"typedtd.{name}")
-        _adopt(name, importlib.import_module(_HOMES[name][0]))
-        return globals()[name]
+        home, there = _HOMES[name]
+        return globals().setdefault(name, getattr(importlib.import_module(home), there))
 
 
 def __dir__() -> list[str]:
@@ -284,6 +281,6 @@ def __dir__() -> list[str]:
 
 
 for _name, (_home, _) in _HOMES.items():
-    imports.when_imported(_home, functools.partial(_adopt, _name))
+    imports.when_imported(_home, functools.partial(_publish, _name))
 old_pickles.keep_opening()
 imports.when_torch_is_imported(_start)
