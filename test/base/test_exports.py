@@ -42,6 +42,7 @@ def test_annotations_and_source_are_still_found():
     assert typing.get_type_hints(typedtd.PackLayout)["shapes"] == tuple[torch.Size, ...]
     assert typing.get_type_hints(typedtd.rl.SampleInfo)["index"] is torch.Tensor
     assert typing.get_type_hints(typedtd.nn.TensorDictModule)["in_keys"].__origin__ is list
+    assert typing.get_type_hints(typedtd.rl.Advantages)["advantage"] is torch.Tensor
     assert typing.get_type_hints(typedtd.rl.gae)["value"]
     assert dataclasses.replace(typedtd.schema_of(Inner), name="Other").name == "Other"
     assert "def clone(" in inspect.getsource(typedtd.TensorDict.clone)

@@ -103,7 +103,9 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     (tmp_path / "hidden").write_text("\n".join(hidden))
     # mypy's own parser refuses `x[(*a, b)]` on Python 3.10, where it is valid.
     ini = f"[mypy]\nnative_parser = {sys.version_info >= (3, 11)}\n"
-    (tmp_path / "mypy.ini").write_text(f"{ini}[mypy-pyarrow.*]\nignore_missing_imports = true")
+    (tmp_path / "mypy.ini").write_text(
+        f"{ini}[mypy-pyarrow.*,webencodings.*]\nignore_missing_imports = true"
+    )
     options = ["--concise", "--allowlist=hidden", "--mypy-config-file=mypy.ini"]
     result = python("mypy.stubtest", *options, "typedtd", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -44,8 +44,9 @@ def _anchor_annotations(cls: type) -> None:
     """`get_type_hints` would look for the names in them in the class's new module."""
     annotations = vars(cls).get("__annotations__", {})
     for name, hint in annotations.items():
-        if isinstance(hint, str):
-            annotations[name] = ForwardRef(hint, module=cls.__module__, is_class=True)
+        text = hint.__forward_arg__ if isinstance(hint, ForwardRef) else hint  # a NamedTuple's
+        if isinstance(text, str):
+            annotations[name] = ForwardRef(text, module=cls.__module__, is_class=True)
 
 
 def _publish_methods(cls: type, module: str) -> None:
