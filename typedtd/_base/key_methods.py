@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import Final, Literal, NamedTuple, TypeAlias
 
-Check: TypeAlias = Literal[
+_Check: TypeAlias = Literal[
     "reads", "keys", "lists of keys", "balance", "assigns", "sets", "updates", "builds", "parses"
 ]
 
@@ -22,13 +22,13 @@ Check: TypeAlias = Literal[
 class KeyMethod(NamedTuple):
     """One row."""
 
-    check: Check
+    check: _Check
     overloads: tuple[str, ...] = ()
     """Each is `parameters -> result`. Without any, a stub leaves the method as it is."""
     is_classmethod: bool = False
 
 
-def _row(check: Check, *overloads: str, is_classmethod: bool = False) -> KeyMethod:
+def _row(check: _Check, *overloads: str, is_classmethod: bool = False) -> KeyMethod:
     return KeyMethod(check, overloads, is_classmethod)
 
 

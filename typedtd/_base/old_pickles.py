@@ -6,7 +6,6 @@ with the package, and imports nothing above it.
 
 from __future__ import annotations
 
-import functools
 import importlib
 import operator
 import sys
@@ -133,6 +132,11 @@ OLD_PATHS: dict[str, dict[str, str]] = {
 }
 """By old module and name, the path below `typedtd`."""
 
+_BY_NEW_PATH: dict[str, list[str]] = {}
+for _module, _names in OLD_PATHS.items():
+    for _name, _path in _names.items():
+        _BY_NEW_PATH.setdefault(f"typedtd.{_path}", []).append(f"{_module}.{_name}")
+
 
 def keep_opening() -> None:
     """Let `pickle` find every old path, whether or not its module is still there."""
@@ -143,17 +147,8 @@ def keep_opening() -> None:
 
 def under_old_paths(allowed: Mapping[str, Any]) -> dict[str, Any]:
     """What `torch.load` may call, by path, with the old paths of the same things added."""
-    old = {path: thing for new, thing in allowed.items() for path in _by_new_path().get(new, ())}
+    old = {path: thing for new, thing in allowed.items() for path in _BY_NEW_PATH.get(new, ())}
     return {**old, **allowed}
-
-
-@functools.cache
-def _by_new_path() -> dict[str, list[str]]:
-    paths: dict[str, list[str]] = {}
-    for module, names in OLD_PATHS.items():
-        for name, path in names.items():
-            paths.setdefault(f"typedtd.{path}", []).append(f"{module}.{name}")
-    return paths
 
 
 def _answer_to_old_names(module: ModuleType) -> None:

@@ -10,7 +10,7 @@ from mypy.plugin import MethodContext
 from mypy.typeops import make_simplified_union
 from mypy.types import NoneType, TupleType, Type, get_proper_type
 
-from .._base.key_methods import KEY_METHODS, Check
+from .._base.key_methods import KEY_METHODS
 from . import _codes as codes
 from ._annotations import TENSOR
 from ._keys import Leeway, check_item, check_mapping, check_not_temporary, check_value, resolve
@@ -162,7 +162,7 @@ def _is_rows(index: Type) -> bool:
     return any(instance_of(index, name) for name in classes)
 
 
-_CHECKS: dict[Check, Hook] = {
+_CHECKS: dict[str, Hook] = {
     "reads": _hook(_reads),
     "keys": _hook(_names_keys),
     "lists of keys": _hook(_names_lists_of_keys),
