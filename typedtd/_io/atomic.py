@@ -102,6 +102,8 @@ def reserve(file: BinaryIO, size: int) -> None:
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
     """Hold a lock, which ends with the process. Without `wait` it may raise BlockingIOError."""
+    # Not `filelock`: it polls, so a writer that commits in a loop starves the others, and in some
+    # releases a fork that leaves the block ends its parent's lock.
     with os.fdopen(
         os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666), "rb"
     ) as file:
