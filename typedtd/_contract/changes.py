@@ -15,6 +15,7 @@ from .._values.codec import decode
 from .build import DTYPES, bound_in
 
 Data = dict[str, Any]
+Path = tuple[str, ...]
 
 
 def limits_text(field: Data) -> str:
@@ -62,9 +63,6 @@ def _implies(old: Data, new: Data, integral: bool) -> bool:
         and ("one_hot" not in new or "one_hot" in old)
     )
 
-
-Data = dict[str, Any]
-Path = tuple[str, ...]
 
 NOTHING: frozenset[str] = frozenset()
 CODE = frozenset({"code"})
