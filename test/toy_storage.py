@@ -46,7 +46,7 @@ class Vault(Fetching):
 
     def fetch(self, op, keys=None):
         self.fetch_count += 1
-        source = self.hidden if keys is None else self.hidden._kept(keys, True, True)
+        source = self.hidden if keys is None else self.hidden._keep_keys(keys, True, True)
         rows = source._rebatch(op)._map(torch.clone)
         every = positions(source._batch)
         places = op.fn(every)

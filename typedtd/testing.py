@@ -64,7 +64,7 @@ def _differences(actual: Entry, expected: Entry, path: tuple[str, ...], options:
         if (
             ours._members
             and len(ours._members) == len(theirs._members)
-            and ours._arranged_as(theirs)  # type: ignore[attr-defined]
+            and ours._is_arranged_as(theirs)  # type: ignore[attr-defined]
         ):
             for at, pair in enumerate(zip(ours._members, theirs._members, strict=True)):
                 found += _differences(*pair, (*path, str(at)), options)
@@ -75,7 +75,7 @@ def _differences(actual: Entry, expected: Entry, path: tuple[str, ...], options:
             else:
                 found.append(((*path, key), _ONE_SIDED[key in theirs._data]))
         return found
-    if isinstance(ours, Branch) or not ours._same(theirs):
+    if isinstance(ours, Branch) or not ours._is_alike(theirs):
         shown = theirs._show(), ours._show()
         lengths = ", of other lengths" * (shown[0] == shown[1] and ours._payload() is not None)
         return [(path, f"expected {shown[0]}, found {shown[1]}{lengths}")]

@@ -360,3 +360,38 @@ def test_schema_of_is_plain_data():
         "shadow": False,
         "check_values": True,
     }
+
+
+def test_a_private_helper_cannot_replace_one_of_the_records_own():
+    class Counting:
+        def _count(self):
+            return 1
+
+    with pytest.raises(SchemaError, match=r"Counting\._count would replace"):
+
+        class Mixed(Counting, TypedTensorDict):
+            x: Tensor
+
+    with pytest.raises(SchemaError, match=r"Own\._check would replace"):
+
+        class Own(TypedTensorDict):
+            x: Tensor
+
+            def _check(self): ...
+
+
+def test_everyday_private_names_are_free():
+    class Boxes(TypedTensorDict):
+        x: Tensor
+        _classes = ("cat", "dog")
+
+        def _validate(self):
+            return "mine"
+
+        def _repr_html_(self):
+            return "<b>boxes</b>"
+
+    boxes = Boxes(x=torch.ones(2), batch_size=[2]).validate()
+    assert boxes._validate() == "mine"
+    assert boxes.select("x").sum()["x"] == 2
+    assert boxes.to_lazystack().x.tolist() == [1, 1]

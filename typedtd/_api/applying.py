@@ -97,7 +97,7 @@ class ApplyMethods(Record):
             run(self._apply_in_place(call, others, ()))
             return self
         batch = self._batch if batch_size is None else to_batch(batch_size)
-        record = self._applied(call, others, (), batch)
+        record = self._apply_call(call, others, (), batch)
         if device is not ... or names is not ...:
             record._place(
                 record._device if device is ... else device,

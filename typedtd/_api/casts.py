@@ -18,87 +18,87 @@ class CastMethods(Record):
 
     def type(self, dst_type: torch.dtype, *, cast_filter: CastFilter = None) -> Self:
         """`to(dst_type)`."""
-        return self._as_dtype(dst_type, cast_filter)
+        return self._cast_to(dst_type, cast_filter)
 
     def bfloat16(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.bfloat16)`."""
-        return self._as_dtype(torch.bfloat16, cast_filter)
+        return self._cast_to(torch.bfloat16, cast_filter)
 
     def bool(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.bool)`."""
-        return self._as_dtype(torch.bool, cast_filter)
+        return self._cast_to(torch.bool, cast_filter)
 
     def complex32(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.complex32)`."""
-        return self._as_dtype(torch.complex32, cast_filter)
+        return self._cast_to(torch.complex32, cast_filter)
 
     def complex64(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.complex64)`."""
-        return self._as_dtype(torch.complex64, cast_filter)
+        return self._cast_to(torch.complex64, cast_filter)
 
     def complex128(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.complex128)`."""
-        return self._as_dtype(torch.complex128, cast_filter)
+        return self._cast_to(torch.complex128, cast_filter)
 
     def double(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.double)`."""
-        return self._as_dtype(torch.double, cast_filter)
+        return self._cast_to(torch.double, cast_filter)
 
     def float(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.float)`."""
-        return self._as_dtype(torch.float, cast_filter)
+        return self._cast_to(torch.float, cast_filter)
 
     def float16(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.float16)`."""
-        return self._as_dtype(torch.float16, cast_filter)
+        return self._cast_to(torch.float16, cast_filter)
 
     def float32(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.float32)`."""
-        return self._as_dtype(torch.float32, cast_filter)
+        return self._cast_to(torch.float32, cast_filter)
 
     def float64(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.float64)`."""
-        return self._as_dtype(torch.float64, cast_filter)
+        return self._cast_to(torch.float64, cast_filter)
 
     def half(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.half)`."""
-        return self._as_dtype(torch.half, cast_filter)
+        return self._cast_to(torch.half, cast_filter)
 
     def int(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.int)`."""
-        return self._as_dtype(torch.int, cast_filter)
+        return self._cast_to(torch.int, cast_filter)
 
     def int8(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.int8)`."""
-        return self._as_dtype(torch.int8, cast_filter)
+        return self._cast_to(torch.int8, cast_filter)
 
     def int16(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.int16)`."""
-        return self._as_dtype(torch.int16, cast_filter)
+        return self._cast_to(torch.int16, cast_filter)
 
     def int32(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.int32)`."""
-        return self._as_dtype(torch.int32, cast_filter)
+        return self._cast_to(torch.int32, cast_filter)
 
     def int64(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.int64)`."""
-        return self._as_dtype(torch.int64, cast_filter)
+        return self._cast_to(torch.int64, cast_filter)
 
     def uint8(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.uint8)`."""
-        return self._as_dtype(torch.uint8, cast_filter)
+        return self._cast_to(torch.uint8, cast_filter)
 
     def uint16(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.uint16)`."""
-        return self._as_dtype(torch.uint16, cast_filter)
+        return self._cast_to(torch.uint16, cast_filter)
 
     def uint32(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.uint32)`."""
-        return self._as_dtype(torch.uint32, cast_filter)
+        return self._cast_to(torch.uint32, cast_filter)
 
     def uint64(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.uint64)`."""
-        return self._as_dtype(torch.uint64, cast_filter)
+        return self._cast_to(torch.uint64, cast_filter)
 
 
 def is_floating(*args: object) -> bool:

@@ -94,14 +94,14 @@ class RestructuringMethods(Record):
             as_tensordict: If false, keep the class, which refuses unless the others are optional.
         """
         if as_tensordict and not inplace:
-            return self._kept(keys, True, strict)  # type: ignore[no-any-return]
+            return self._keep_keys(keys, True, strict)  # type: ignore[no-any-return]
         paths = [to_path(key) for key in keys]
         for path in paths if strict else ():
             self._owner(path)
         others = self._others([path for path in paths if self._has_anywhere(path)])
         if inplace:
-            return self._without(others, True)  # type: ignore[no-any-return]
-        return self._replaced(nest([(path, REMOVE) for path in others]))  # type: ignore[return-value]
+            return self._exclude_paths(others, True)  # type: ignore[no-any-return]
+        return self._copy_replacing(nest([(path, REMOVE) for path in others]))  # type: ignore[return-value]
 
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> TensorDict:
         """A plain record without these keys, around the same tensors.
@@ -109,21 +109,21 @@ class RestructuringMethods(Record):
         A plain record ignores keys that are not there; a typed one raises for undeclared ones.
         """
         if not inplace:
-            return self._kept(keys, False, True)  # type: ignore[no-any-return]
+            return self._keep_keys(keys, False, True)  # type: ignore[no-any-return]
         paths = [to_path(key) for key in keys]
         for path in paths:
             if self._is_declared(path):
                 self._owner(path)
-        return self._without(paths, inplace)  # type: ignore[no-any-return]
+        return self._exclude_paths(paths, inplace)  # type: ignore[no-any-return]
 
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
         """A plain record without nested ones, whose keys are the joined paths."""
-        record = self._flat(separator)
+        record = self._flatten_keys(separator)
         return self._receive(record, True) if inplace else record  # type: ignore[return-value]
 
     def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
         """A plain record in which keys that hold the separator are nested keys."""
-        record = self._unflat(separator)
+        record = self._unflatten_keys(separator)
         return self._receive(record, True) if inplace else record  # type: ignore[return-value]
 
     def rename_keys(self, mapping: Mapping[Any, NestedKey], *, strict: bool = True) -> TensorDict:
@@ -131,7 +131,7 @@ class RestructuringMethods(Record):
         moves = {self._stored_path(to_path(old)): to_path(key) for old, key in mapping.items()}
         moves = {old: path for old, path in moves.items() if strict or self._has(old)}
         record: TensorDict = self._copy(plain=True)
-        run(record._moves(moves, overwriting=False))
+        run(record._stage_moves(moves, overwriting=False))
         return record
 
     def split_keys(
@@ -140,7 +140,7 @@ class RestructuringMethods(Record):
         """A plain record for each set of keys, and last the rest; with `inplace`, this record."""
         parts = [RestructuringMethods.select(self, *keys, strict=strict) for keys in key_sets]
         paths = [path for keys in key_sets for path in map(to_path, keys) if self._has(path)]
-        return (*parts, self._without(self._with_emptied(paths), inplace))
+        return (*parts, self._exclude_paths(self._add_emptied(paths), inplace))
 
     def separates(self, *keys: NestedKey, strict: bool = True) -> TensorDict:
         """Remove these keys, and return them as a plain record."""
@@ -148,14 +148,14 @@ class RestructuringMethods(Record):
 
     def union(self, *others: TensorCollection) -> TensorDict:
         """A plain record of the entries of all. Those under one key must be equal."""
-        record: TensorDict = self._dense()._copy(plain=True)
+        record: TensorDict = self._make_dense()._copy(plain=True)
         for other in others:
             record._unite(other)
         return record
 
     def filter_non_tensor_data(self) -> TensorDict:
         """A plain record of the tensors alone."""
-        return self._without([p for p, e in self._walk() if not holds_values(e)], False)  # type: ignore[no-any-return]
+        return self._exclude_paths([p for p, e in self._walk() if not holds_values(e)], False)  # type: ignore[no-any-return]
 
     @overload
     def to_padded_tensor(
@@ -192,7 +192,7 @@ class RestructuringMethods(Record):
             length: Pad to this instead. A longer row is an error.
             into: The class of the result, if not a plain record.
         """
-        return padded(self._fetch(), padding, mask_key, length, into)
+        return padded(self._fetch_local(), padding, mask_key, length, into)
 
     @overload
     def unpad(self, mask_key: NestedKey, *keys: NestedKey, into: None = None) -> TensorDict: ...
@@ -204,11 +204,11 @@ class RestructuringMethods(Record):
         A mask of the batch's shape makes the last batch dimension ragged. One with a dimension more
         makes fields ragged: those of `keys`, along their first axis, or those that `into` declares.
         """
-        return unpadded(self._fetch(), mask_key, keys, into)
+        return unpadded(self._fetch_local(), mask_key, keys, into)
 
     def to_tensordict(self) -> TensorDict:
         """A copy of every tensor, in plain records."""
-        return self._densified(torch.strided)._map(torch.clone)._copy(plain=True)  # type: ignore[no-any-return]
+        return self._densify_deeply(torch.strided)._map(torch.clone)._copy(plain=True)  # type: ignore[no-any-return]
 
     def new_tensor(
         self,
@@ -243,14 +243,14 @@ class RestructuringMethods(Record):
         }
         if names is ...:
             names = self._names if len(batch) == len(self._batch) else None
-        return self._classes.plain(  # type: ignore[no-any-return]
+        return Record._classes.plain(  # type: ignore[no-any-return]
             children, batch, self._device if device is ... else device, names
         )
 
     def data_ptr(self, *, storage: bool = False) -> TensorDict:
         """A plain record of the address of each tensor's first element, or of its storage."""
         found = {path: as_leaf(entry)._payload() for path, entry in self._walk()}
-        return self._classes.plain(  # type: ignore[no-any-return]
+        return Record._classes.plain(  # type: ignore[no-any-return]
             {
                 path: (tensor.untyped_storage() if storage else tensor).data_ptr()
                 for path, tensor in found.items()
@@ -404,57 +404,57 @@ class ComparisonMethods(Record):
 
     __slots__ = ()
 
-    def _tested(self, fn: Function, *operands: Any, **options: Any) -> TensorDict:
+    def _compare_tensors(self, fn: Function, *operands: Any, **options: Any) -> TensorDict:
         """A plain record of `fn(tensor, *operands, **options)`."""
-        return self._widened(operands)._combine(fn, operands, options, True)  # type: ignore[no-any-return]
+        return self._widen_batch(operands)._combine(fn, operands, options, True)  # type: ignore[no-any-return]
 
-    def _compared(self, fn: Function, other: object) -> TensorDict:
+    def _compare_with(self, fn: Function, other: object) -> TensorDict:
         if isinstance(other, Mapping):
             other = self._infer(other, self._batch)
         if not isinstance(other, (Record, Tensor, int, float, complex)):
             return NotImplemented  # type: ignore[no-any-return]
-        return self._tested(fn, other)
+        return self._compare_tensors(fn, other)
 
     def __eq__(self, other: object) -> TensorDict:  # type: ignore[override]
-        return self._compared(operator.eq, other)
+        return self._compare_with(operator.eq, other)
 
     def __ne__(self, other: object) -> TensorDict:  # type: ignore[override]
-        return self._compared(operator.ne, other)
+        return self._compare_with(operator.ne, other)
 
     def __lt__(self, other: _Operand) -> TensorDict:
-        return self._tested(operator.lt, other)
+        return self._compare_tensors(operator.lt, other)
 
     def __le__(self, other: _Operand) -> TensorDict:
-        return self._tested(operator.le, other)
+        return self._compare_tensors(operator.le, other)
 
     def __gt__(self, other: _Operand) -> TensorDict:
-        return self._tested(operator.gt, other)
+        return self._compare_tensors(operator.gt, other)
 
     def __ge__(self, other: _Operand) -> TensorDict:
-        return self._tested(operator.ge, other)
+        return self._compare_tensors(operator.ge, other)
 
     def __hash__(self) -> int:
         return id(self)
 
     def isfinite(self) -> TensorDict:
         """Whether each element is finite."""
-        return self._tested(torch.isfinite)
+        return self._compare_tensors(torch.isfinite)
 
     def isnan(self) -> TensorDict:
         """Whether each element is NaN."""
-        return self._tested(torch.isnan)
+        return self._compare_tensors(torch.isnan)
 
     def isneginf(self) -> TensorDict:
         """Whether each element is negative infinity."""
-        return self._tested(torch.isneginf)
+        return self._compare_tensors(torch.isneginf)
 
     def isposinf(self) -> TensorDict:
         """Whether each element is positive infinity."""
-        return self._tested(torch.isposinf)
+        return self._compare_tensors(torch.isposinf)
 
     def isreal(self) -> TensorDict:
         """Whether each element is real."""
-        return self._tested(torch.isreal)
+        return self._compare_tensors(torch.isreal)
 
 
 class ReductionMethods(Record):
@@ -495,7 +495,7 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The sum."""
-        return self._reduction(_in(dtype, Tensor.sum), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(_in(dtype, Tensor.sum), dim, keepdim, reduce, key_transform)
 
     @overload
     def nansum(
@@ -526,7 +526,7 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The sum, with NaN as zero."""
-        return self._reduction(_in(dtype, Tensor.nansum), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(_in(dtype, Tensor.nansum), dim, keepdim, reduce, key_transform)
 
     @overload
     def prod(
@@ -557,7 +557,7 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The product."""
-        return self._reduction(_in(dtype, Tensor.prod), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(_in(dtype, Tensor.prod), dim, keepdim, reduce, key_transform)
 
     @overload
     def mean(
@@ -588,7 +588,7 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The mean."""
-        return self._reduction(_in(dtype, Tensor.mean), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(_in(dtype, Tensor.mean), dim, keepdim, reduce, key_transform)
 
     @overload
     def nanmean(
@@ -619,7 +619,7 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The mean of what is not NaN."""
-        return self._reduction(_in(dtype, Tensor.nanmean), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(_in(dtype, Tensor.nanmean), dim, keepdim, reduce, key_transform)
 
     @overload
     def std(
@@ -650,7 +650,7 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The standard deviation."""
-        return self._reduction(
+        return self._run_reduction(
             _corrected(correction, torch.std), dim, keepdim, reduce, key_transform
         )
 
@@ -683,7 +683,7 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The variance."""
-        return self._reduction(
+        return self._run_reduction(
             _corrected(correction, torch.var), dim, keepdim, reduce, key_transform
         )
 
@@ -725,7 +725,7 @@ class ReductionMethods(Record):
             return torch.quantile(tensor, at, *where, interpolation=interpolation)
 
         lead = tuple(q.shape) if isinstance(q, Tensor) else ()
-        return self._reduction(quantile, dim, keepdim, reduce, key_transform, lead)
+        return self._run_reduction(quantile, dim, keepdim, reduce, key_transform, lead)
 
     @overload
     def amax(self, dim: Dim = None, keepdim: bool = False, *, reduce: Literal[True]) -> Tensor: ...
@@ -735,7 +735,7 @@ class ReductionMethods(Record):
     ) -> TensorDict: ...
     def amax(self, dim: Dim = None, keepdim: bool = False, *, reduce: bool | None = None) -> Any:
         """The greatest value."""
-        return self._reduction(torch.amax, dim, keepdim, reduce)
+        return self._run_reduction(torch.amax, dim, keepdim, reduce)
 
     @overload
     def amin(self, dim: Dim = None, keepdim: bool = False, *, reduce: Literal[True]) -> Tensor: ...
@@ -745,7 +745,7 @@ class ReductionMethods(Record):
     ) -> TensorDict: ...
     def amin(self, dim: Dim = None, keepdim: bool = False, *, reduce: bool | None = None) -> Any:
         """The least value."""
-        return self._reduction(torch.amin, dim, keepdim, reduce)
+        return self._run_reduction(torch.amin, dim, keepdim, reduce)
 
     @overload
     def max(
@@ -787,7 +787,7 @@ class ReductionMethods(Record):
         return_indices: bool = True,
     ) -> Any:
         """The greatest value; along a dimension, with its index."""
-        return self._extreme(torch.max, dim, keepdim, reduce, return_indices)
+        return self._find_extremes(torch.max, dim, keepdim, reduce, return_indices)
 
     @overload
     def cummax(self, dim: int, *, reduce: Literal[True], return_indices: bool = True) -> Any: ...
@@ -805,7 +805,7 @@ class ReductionMethods(Record):
     ) -> Extremes: ...
     def cummax(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Any:
         """The greatest value so far along a batch dimension, with its index."""
-        return self._running(torch.cummax, dim, reduce, return_indices)
+        return self._accumulate_extremes(torch.cummax, dim, reduce, return_indices)
 
     @overload
     def min(
@@ -847,7 +847,7 @@ class ReductionMethods(Record):
         return_indices: bool = True,
     ) -> Any:
         """The least value; along a dimension, with its index."""
-        return self._extreme(torch.min, dim, keepdim, reduce, return_indices)
+        return self._find_extremes(torch.min, dim, keepdim, reduce, return_indices)
 
     @overload
     def cummin(self, dim: int, *, reduce: Literal[True], return_indices: bool = True) -> Any: ...
@@ -865,7 +865,7 @@ class ReductionMethods(Record):
     ) -> Extremes: ...
     def cummin(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Any:
         """The least value so far along a batch dimension, with its index."""
-        return self._running(torch.cummin, dim, reduce, return_indices)
+        return self._accumulate_extremes(torch.cummin, dim, reduce, return_indices)
 
     @overload
     def all(self, dim: None = None) -> bool: ...
@@ -875,7 +875,7 @@ class ReductionMethods(Record):
         """Whether every element of every tensor is true, as after `a == b`, or along `dim`."""
         if dim is None:
             return builtins.all(tensor.all() for tensor in self._tensors())
-        return self._reduction(torch.all, dim)
+        return self._run_reduction(torch.all, dim)
 
     @overload
     def any(self, dim: None = None) -> bool: ...
@@ -885,44 +885,46 @@ class ReductionMethods(Record):
         """Whether any element of any tensor is true, or along `dim`."""
         if dim is None:
             return builtins.any(tensor.any() for tensor in self._tensors())
-        return self._reduction(torch.any, dim)
+        return self._run_reduction(torch.any, dim)
 
     def norm(
         self, *, dtype: torch.dtype | None = None, key_transform: KeyTransform = None
     ) -> TensorDict:
         """The Euclidean norm of each tensor."""
         norm = partial(torch.linalg.vector_norm, dtype=dtype)
-        return self._reduction(norm, None, key_transform=key_transform)  # type: ignore[no-any-return]
+        return self._run_reduction(norm, None, key_transform=key_transform)  # type: ignore[no-any-return]
 
     def logsumexp(self, dim: Dim = None, keepdim: bool = False) -> TensorDict:
         """The log of the sum of exponentials, by default over the batch dimensions."""
         dim = range(len(self._batch)) if dim is None else dim
-        return self._reduction(_logsumexp, dim, keepdim)  # type: ignore[no-any-return]
+        return self._run_reduction(_logsumexp, dim, keepdim)  # type: ignore[no-any-return]
 
     def softmax(self, dim: int, dtype: torch.dtype | None = None) -> Self:
         """The softmax of each tensor along a batch dimension."""
-        return self._along(partial(torch.softmax, dim=self._dim(dim), dtype=dtype), False)  # type: ignore[no-any-return]
+        return self._map_along(partial(torch.softmax, dim=self._dim(dim), dtype=dtype), False)  # type: ignore[no-any-return]
 
-    def _extreme(self, fn: Any, dim: Any, keepdim: bool, reduce: Any, return_indices: bool) -> Any:
+    def _find_extremes(
+        self, fn: Any, dim: Any, keepdim: bool, reduce: Any, return_indices: bool
+    ) -> Any:
         if dim is None:
             whole = torch.amax if fn is torch.max else torch.amin
-            return self._reduction(whole, dim, keepdim, reduce)
+            return self._run_reduction(whole, dim, keepdim, reduce)
         if reduce and return_indices:
-            return self._reduction(fn, dim, keepdim, reduce)
-        values = self._reduction(lambda *args: fn(*args).values, dim, keepdim, reduce)
+            return self._run_reduction(fn, dim, keepdim, reduce)
+        values = self._run_reduction(lambda *args: fn(*args).values, dim, keepdim, reduce)
         if not return_indices:
             return values
-        return Extremes(values, self._reduction(lambda *args: fn(*args).indices, dim, keepdim))
+        return Extremes(values, self._run_reduction(lambda *args: fn(*args).indices, dim, keepdim))
 
-    def _running(self, fn: Any, dim: int, reduce: Any, return_indices: bool) -> Any:
+    def _accumulate_extremes(self, fn: Any, dim: int, reduce: Any, return_indices: bool) -> Any:
         dim = self._dim(dim)
         if reduce:
             found = fn(torch.cat(self._batched_tensors(), dim), dim)
             return found if return_indices else found.values
-        values = self._along(lambda tensor: fn(tensor, dim).values, True)
+        values = self._map_along(lambda tensor: fn(tensor, dim).values, True)
         if not return_indices:
             return values
-        return Extremes(values, self._along(lambda tensor: fn(tensor, dim).indices, True))
+        return Extremes(values, self._map_along(lambda tensor: fn(tensor, dim).indices, True))
 
 
 def _in(dtype: torch.dtype | None, fn: Any) -> Any:
@@ -999,7 +1001,7 @@ class TensorCollection(
     def batch_size(self, batch_size: BatchSize) -> None:
         if (batch := to_batch(batch_size)) != self._batch:
             self._check_resizable(batch)
-            self._become(self._resized(batch))
+            self._become(self._resize_batch(batch))
 
     def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
         """Give a plain record, and its nested ones, the longest batch size that fits."""
@@ -1008,7 +1010,7 @@ class TensorCollection(
                 TensorCollection.auto_batch_size_(child, batch_dims)
         if (batch := (shared_start(self._data) or ())[:batch_dims]) != self._batch:
             self._check_resizable(batch)
-            self._become(self._resized(batch))
+            self._become(self._resize_batch(batch))
         return self
 
     def validate(self) -> Self:
@@ -1016,7 +1018,7 @@ class TensorCollection(
 
         Raises one `ValidationError` that lists every fault, in nested records too.
         """
-        return self._validated()
+        return self._validate_deeply()
 
     @classmethod
     def __torch_function__(

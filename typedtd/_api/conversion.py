@@ -154,7 +154,7 @@ def _opened(value: Any, cls: Any, expected: str) -> dict[Any, Any]:
     opened = {}
     for name, item in items.items():
         field = cls._schema and cls._schema.fields.get(cls._schema.aliases.get(name, name))
-        inner = getattr(field.spec, "cls", None) if field else cls._classes.plain
+        inner = getattr(field.spec, "cls", None) if field else Record._classes.plain
         if inner is not None and _items(item) is not None:
             item = _opened(item, inner, expected)
         elif isinstance(item, np.ndarray) and item.dtype.kind in "OSU":
@@ -223,7 +223,7 @@ class ExportMethods(Record):
         """Each row's `to_dict`, or without `convert_nodes` each row, in nested lists."""
         options: dict[str, Any] = {"convert_tensors": convert_tensors, "tolist_first": tolist_first}
         if self._batch:
-            rows = self._unbound(0)
+            rows = self._unbind_batch(0)
             return [
                 ExportMethods.tolist(row, convert_nodes=convert_nodes, **options) for row in rows
             ]
@@ -269,7 +269,7 @@ class ExportMethods(Record):
         the attribute `_metadata`.
         """
         state: Any = OrderedDict() if destination is None else destination
-        record = self._dense() if keep_vars else self._dense()._aliased(torch.detach)
+        record = self._make_dense() if keep_vars else self._make_dense()._map_aliasing(torch.detach)
         kinds = {(storage_of(tensor), tensor.dtype) for tensor in record._tensors()}
         if len(kinds) > len(dict(kinds)):  # torch.save refuses a storage that has several dtypes
             record = record._map(torch.clone)

@@ -24,7 +24,7 @@ class CopyMethods(Record):
 
     def clone(self, recurse: bool = True) -> Self:
         """A copy of every tensor and editable value; without `recurse`, the same as `copy()`."""
-        return self._transferred(torch.clone) if recurse else self.__copy__()
+        return self._transfer_bytes(torch.clone) if recurse else self.__copy__()
 
     def copy(self) -> Self:
         """New records, nested ones too, around the same tensors."""
@@ -35,7 +35,7 @@ class CopyMethods(Record):
 
     def contiguous(self) -> Self:
         """An ordinary record of contiguous tensors, which copies only those that it must."""
-        return self._contiguous()
+        return self._make_contiguous()
 
     def densify(self, layout: torch.layout = torch.strided) -> Self:
         """The record with its lazy stacks, at any depth, stacked.
@@ -43,7 +43,7 @@ class CopyMethods(Record):
         With `torch.jagged`, what differs in length between the members becomes ragged: a batch
         dimension, or a field of a record that is then plain.
         """
-        return self._densified(layout)  # type: ignore[no-any-return]
+        return self._densify_deeply(layout)  # type: ignore[no-any-return]
 
 
 class CreationMethods(Record):
@@ -63,7 +63,7 @@ class CreationMethods(Record):
         requires_grad: bool = False,
     ) -> Self:
         """A record of zeros, of another batch size."""
-        return self._new(to_sizes(size), torch.zeros, dtype, device, requires_grad)
+        return self._make_filled(to_sizes(size), torch.zeros, dtype, device, requires_grad)
 
     def new_ones(
         self,
@@ -73,7 +73,7 @@ class CreationMethods(Record):
         requires_grad: bool = False,
     ) -> Self:
         """A record of ones, of another batch size."""
-        return self._new(to_sizes(size), torch.ones, dtype, device, requires_grad)
+        return self._make_filled(to_sizes(size), torch.ones, dtype, device, requires_grad)
 
     def new_empty(
         self,
@@ -83,7 +83,7 @@ class CreationMethods(Record):
         requires_grad: bool = False,
     ) -> Self:
         """A record of tensors that are not initialised, of another batch size."""
-        return self._new(to_sizes(size), torch.empty, dtype, device, requires_grad)
+        return self._make_filled(to_sizes(size), torch.empty, dtype, device, requires_grad)
 
     def new_full(
         self,
@@ -95,17 +95,21 @@ class CreationMethods(Record):
         requires_grad: bool = False,
     ) -> Self:
         """A record of one number, of another batch size."""
-        return self._new(to_batch(size), filled_with(fill_value), dtype, device, requires_grad)
+        return self._make_filled(
+            to_batch(size), filled_with(fill_value), dtype, device, requires_grad
+        )
 
-    def _new(self, batch: Shape, make: Any, dtype: Any, device: Any, requires_grad: bool) -> Self:
+    def _make_filled(
+        self, batch: Shape, make: Any, dtype: Any, device: Any, requires_grad: bool
+    ) -> Self:
         place = None if device is None else to_device(device)
 
         def like(model: Tensor, shape: Shape) -> Tensor:
             made: Tensor = make(shape, dtype=dtype or model.dtype, device=place or model.device)
             return made.requires_grad_() if requires_grad and made.is_floating_point() else made
 
-        record = self._fresh(to_batch(batch), len(self._batch), like)
-        return record if place is None else record._moved(place)
+        record = self._make_like(to_batch(batch), len(self._batch), like)
+        return record if place is None else record._move_tensors(place)
 
 
 def _mapped_by_key(record: Record, fn: Callable[[Path, Tensor], Tensor], path: Path) -> Any:
@@ -115,7 +119,7 @@ def _mapped_by_key(record: Record, fn: Callable[[Path, Tensor], Tensor], path: P
         else as_leaf(entry)._map(partial(fn, (*path, key)))
         for key, entry in record._data.items()
     }
-    return record._classes.plain(data, record._batch, None, record._names)
+    return Record._classes.plain(data, record._batch, None, record._names)
 
 
 def filled_from(source: Record, data: Any, dtype: Any, device: Any, requires_grad: bool) -> Any:
@@ -132,6 +136,6 @@ def filled_from(source: Record, data: Any, dtype: Any, device: Any, requires_gra
         return made.requires_grad_(requires_grad)
 
     if isinstance(data, Record):
-        return _mapped_by_key(data._dense(), like, ())
+        return _mapped_by_key(data._make_dense(), like, ())
     given = torch.as_tensor(data, device=getattr(data, "device", "cpu"))
-    return source._classes.plain({path: like(path, given) for path in models}, given.shape)
+    return Record._classes.plain({path: like(path, given) for path in models}, given.shape)

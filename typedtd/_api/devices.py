@@ -82,36 +82,36 @@ class DeviceMethods(Record):
         record = self
         if device is not None:
             if non_blocking_pin and to_device(device).type != "cpu":
-                record = self._transferred(Transfer(_pinned))
-            record = record._send(device, non_blocking or non_blocking_pin)
+                record = self._transfer_bytes(Transfer(_pinned))
+            record = record._move_eventually(device, non_blocking or non_blocking_pin)
         if dtype is not None:
-            record = record._as_dtype(dtype, cast_filter)
+            record = record._cast_to(dtype, cast_filter)
         if not is_compiling():
             record._undo_with(partial(_move_back, weakref.ref(self)))
         return record
 
     def cpu(self, *, non_blocking: bool = False) -> Self:
         """The record on the CPU."""
-        return self._send("cpu", non_blocking)
+        return self._move_eventually("cpu", non_blocking)
 
     def cuda(self, device: int | None = None, *, non_blocking: bool = False) -> Self:
         """The record on a CUDA device."""
-        return self._send("cuda" if device is None else f"cuda:{device}", non_blocking)
+        return self._move_eventually("cuda" if device is None else f"cuda:{device}", non_blocking)
 
-    def _send(self, device: Device, non_blocking: bool) -> Self:
+    def _move_eventually(self, device: Device, non_blocking: bool) -> Self:
         if not non_blocking:
-            return self._on(device)
+            return self._place_on(device)
         device = to_device(device)
         if device == self._device and type(self._data) is dict:
             return self
-        record = self._moved(device, True)
+        record = self._move_tensors(device, True)
         if device.type == "cpu" and not is_compiling():
             Arriving.hold(record, _events_after({tensor.device for tensor in self._tensors()}))
         return record
 
     def pin_memory(self) -> Self:
         """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
-        return self._transferred(Transfer(Tensor.pin_memory))
+        return self._transfer_bytes(Transfer(Tensor.pin_memory))
 
     def pin_memory_(self) -> Self:
         """Bind every key to a copy in page-locked memory."""

@@ -90,7 +90,7 @@ class DisplayMethods(Record):
         note = "" if type(self._data) is dict else self._storage.note
         return name, ", ".join([fact for fact, shown in facts.items() if shown]), note
 
-    def _shown(self) -> list[tuple[str, Entry]]:
+    def _list_shown(self) -> list[tuple[str, Entry]]:
         keys = sorted(self._data) if _options["sort_keys"] == "alphabetical" else self._data
         entry = self._data.__getitem__ if type(self._data) is dict else self._storage.outline
         return [(dotted((key,)), entry(key)) for key in keys]
@@ -99,7 +99,7 @@ class DisplayMethods(Record):
         name, facts, note = self._heading()
         lines = [
             f"{key}: {e!r}," if isinstance(e, Record) else f"{key}: {_line(e)},"
-            for key, e in self._shown()
+            for key, e in self._list_shown()
         ]
         body = textwrap.indent("\n".join([*lines, *[f"{facts},"] * bool(facts)]), "    ")
         text = f"{name}(\n{body}\n)" if lines else f"{name}({facts})"
@@ -119,7 +119,7 @@ class DisplayMethods(Record):
         rows = "".join(
             f'<tr><th style="text-align:left;vertical-align:top">{html.escape(key)}</th>'
             f'<td style="text-align:left">{cell(entry)}</td></tr>'
-            for key, entry in self._shown()
+            for key, entry in self._list_shown()
         )
         summary = f"<b>{name}</b> {facts}" + (f" <i>{note}</i>" if note else "")
         return f"<details open><summary>{summary}</summary><table>{rows}</table></details>"

@@ -36,13 +36,13 @@ class PackLayout:
             raise mismatch(f"size {sum(sizes)} at dimension {self.dim}", describe(tensor))
         columns = tensor.movedim(self.dim, -1).split_with_sizes(sizes, -1)
         batch = tuple(tensor.movedim(self.dim, -1).shape[:-1])
-        record = self._model._fresh(batch, len(self._model._batch), lambda t, s: t.new_empty(s))
+        record = self._model._make_like(batch, len(self._model._batch), lambda t, s: t.new_empty(s))
         record._label(None)
         views = [
             column.reshape(batch + shape)
             for column, shape in zip(columns, self.shapes, strict=True)
         ]
-        return record._replaced(nest(zip(self.keys, views, strict=True)))
+        return record._copy_replacing(nest(zip(self.keys, views, strict=True)))
 
 
 class FeatureMethods(Record):
@@ -62,7 +62,7 @@ class FeatureMethods(Record):
             raise mismatch("tensors of one dtype", "several, or none", "Call to(dtype) first")
         shapes = {key: tensor.shape[rank:] for key, tensor in tensors.items()}
         if layout is None:
-            model = self._moved(torch.device("meta"))
+            model = self._move_tensors(torch.device("meta"))
             layout = PackLayout(tuple(shapes), tuple(shapes.values()), dim, model)
         elif shapes != dict(zip(layout.keys, layout.shapes, strict=True)):
             raise mismatch(f"the layout's {list(layout.keys)} and shapes", str(shapes))

@@ -102,7 +102,7 @@ class FileMethods(Record):
 
         def read(verify: bool) -> Any:
             record = found.load(path, cls, ReadOptions(verify, mmap, allow_pickle))
-            return record if device is None else record._moved(to_device(device))
+            return record if device is None else record._move_tensors(to_device(device))
 
         stays_mapped = mmap and found.verifies_later and device is None
         loaded: Self = read(verify) if verify or stays_mapped else read_anyway(read)
@@ -204,7 +204,7 @@ class FileMethods(Record):
         tree = reader.read(filename, cls._schema, group)
         tree, batch = reader.framed(cls, tree, batch_size, auto_batch_size, batch_dims)
         record = adopted(cls, tree, batch, os.fspath(filename))
-        return record if device is None else record._moved(to_device(device))
+        return record if device is None else record._move_tensors(to_device(device))
 
     def to_pandas(self, *, separator: str | None = None) -> Any:
         """A copy as a `pandas.DataFrame`, of a record that has one batch dimension.
@@ -248,7 +248,7 @@ class FileMethods(Record):
         record = adopted(cls, tree, tree._batch, "the frame")
         if record._names:
             record._rename(record._names)  # which passes them down
-        return record if device is None else record._moved(to_device(device))
+        return record if device is None else record._move_tensors(to_device(device))
 
     def to_mds(
         self,

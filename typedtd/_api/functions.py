@@ -150,8 +150,10 @@ def merge_tensordicts(
     """
     if len(tensordicts) < 2:
         raise ValueError("there must be at least two records to merge")
-    flat = [{p: e for p, e in r._dense()._walk() if not isinstance(e, Record)} for r in tensordicts]
-    merged: TensorDict = tensordicts[0]._dense()._copy(plain=True)
+    flat = [
+        {p: e for p, e in r._make_dense()._walk() if not isinstance(e, Record)} for r in tensordicts
+    ]
+    merged: TensorDict = tensordicts[0]._make_dense()._copy(plain=True)
     for path in dict.fromkeys(path for entries in flat for path in entries):
         holders = [
             r if path in entries else None for r, entries in zip(tensordicts, flat, strict=True)
@@ -170,7 +172,7 @@ def group_by(tensordict: _Record, key: NestedKey) -> tuple[Tensor, tuple[_Record
         raise mismatch(f"one number for each row at {key!r}", describe(values))
     ordered, order = values.reshape(-1).sort(stable=True)
     distinct, counts = torch.unique_consecutive(ordered, return_counts=True)
-    return distinct, tensordict._flattened()._taken(order)._cut(counts.tolist(), 0)
+    return distinct, tensordict._flatten_batch()._take_along(order)._cut(counts.tolist(), 0)
 
 
 def collate(
@@ -251,7 +253,7 @@ def pad_sequence(
     With `return_mask`, a nested record under "masks", or under the key given, has a mask for each
     tensor. If `pad_dim` is a batch dimension, rows are added as by `pad`.
     """
-    records = [record._dense()._copy(plain=True) for record in list_of_tensordicts]
+    records = [record._make_dense()._copy(plain=True) for record in list_of_tensordicts]
     if not records or padding_side not in ("left", "right"):
         raise ValueError("pad_sequence needs records, and a padding_side of 'left' or 'right'")
     if pad_dim < 0 and len({record._batch for record in records}) > 1:
@@ -268,12 +270,12 @@ def unpad_sequence(
 ) -> list[TensorDict]:
     """The inverse of `pad_sequence`, given its masks' key, if not "masks", or one mask for all."""
     if isinstance(mask, Tensor):
-        masks = padded._classes.plain.fromkeys(
+        masks = Record._classes.plain.fromkeys(
             [p for p, e in padded._walk() if isinstance(e, Tensor)], mask
         )
-        masks, rest = masks._resized(padded._batch[:1]), padded
+        masks, rest = masks._resize_batch(padded._batch[:1]), padded
     else:
         path = to_path("masks" if mask is None else mask)
-        masks, rest = padded._find(path), padded._without([path], False)
-    rows = zip(rest._copy(plain=True)._unbound(0), masks._unbound(0), strict=True)
+        masks, rest = padded._find(path), padded._exclude_paths([path], False)
+    rows = zip(rest._copy(plain=True)._unbind_batch(0), masks._unbind_batch(0), strict=True)
     return [unpadded_row(row, marks, pad_dim) for row, marks in rows]

@@ -81,7 +81,7 @@ class IndexMethods(Record):
             if kind is slice:
                 return self._rebatch(Rebatch(itemgetter(index), narrows=True))
             if kind is Tensor and index.dtype is torch.int64 and index.ndim == 1 and index.is_cpu:
-                return self._rows_at(index)
+                return self._take_rows(index)
         parsed = Index.parse(index, self._batch)
         rows = self._rebatch(parsed.rebatch())
         return Traced.around(rows) if parsed.is_mask and in_compiled_call() else rows
@@ -102,7 +102,7 @@ class IndexMethods(Record):
         if isinstance(rows, Record) and put_quickly(self, index, rows):
             return
         if type(rows) is list and isinstance(innermost(rows), Record):
-            rows = self._listed_records(rows)
+            rows = self._stack_listed(rows)
         parsed = Index.parse(index, self._batch).detached()
         # `record.at[index] += 1` ends by writing the view to its own rows.
         if not (isinstance(rows, Record) and Indexed.shows(rows, self, parsed)):
@@ -120,7 +120,7 @@ class IndexMethods(Record):
             return self._get(path, default)
         if is_fetched(self):
             return live_view(self, Index.parse(index, self._batch))._value_at(path, False)
-        return self._kept([path], True, True)[index]._value_at(self._stored_path(path), False)
+        return self._keep_keys([path], True, True)[index]._value_at(self._stored_path(path), False)
 
     def set_at_(self, key: NestedKey, value: Any, index: RowIndex) -> Self:
         """Copy a value into some rows of an entry."""
@@ -134,7 +134,9 @@ class IndexMethods(Record):
         keys_to_update: Sequence[NestedKey] | None = None,
     ) -> Self:
         """Copy values into some rows of existing entries."""
-        return self._write_at(self._only(entries_of(input_dict_or_td), keys_to_update), idx)
+        return self._write_at(
+            self._filter_changes(entries_of(input_dict_or_td), keys_to_update), idx
+        )
 
     def copy_at_(self, tensordict: Record, idx: RowIndex) -> Self:
         """The same as `update_at_`."""
@@ -183,15 +185,15 @@ class MaskMethods(Record):
 
     def masked_fill(self, mask: Tensor, value: complex) -> Self:
         """A copy in which every tensor has `value` where the mask is true."""
-        return self._where(~_checked(mask), value)
+        return self._choose_where(~_checked(mask), value)
 
     def masked_fill_(self, mask: Tensor, value: complex) -> Self:
         """`masked_fill`, in place."""
         marks_rows = not _checked(mask).is_nested and mask.shape == self._batch[: mask.ndim]
         if not marks_rows:
-            return self._undisturbed(lambda: self._write(self._where(~mask, value)))
+            return self._run_undisturbed(lambda: self._write(self._choose_where(~mask, value)))
         if has_uneven(self):
-            return self._write(self._where(~mask, value))
+            return self._write(self._choose_where(~mask, value))
         run(self._put_rows(Index.parse(mask, self._batch), _filling(self, value), BINDING))
         return self
 
@@ -220,8 +222,8 @@ class MaskMethods(Record):
                 matched(other, self, pad, promoting=False),
             )
         if isinstance(other, Record):
-            record = record._widened([other])
-        result = record._where(_checked(condition), other)
+            record = record._widen_batch([other])
+        result = record._choose_where(_checked(condition), other)
         return result if out is None else out._receive(result, update_batch_size)  # type: ignore[return-value]
 
 

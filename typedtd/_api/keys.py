@@ -54,7 +54,7 @@ class KeyMethods(Record):
 
     def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
         """The `items` that are metadata, or have an object for each row."""
-        listed = self._listed(include_nested, False, None, False, True)
+        listed = self._list_entries(include_nested, False, None, False, True)
         return tuple([(key, value) for key, value in listed.items() if is_non_tensor(value)])
 
     def keys(
@@ -71,7 +71,7 @@ class KeyMethods(Record):
         """
         if not (include_nested or leaves_only or sort):
             return self._data.keys()
-        return self._listed(include_nested, leaves_only, is_leaf, sort, False).keys()
+        return self._list_entries(include_nested, leaves_only, is_leaf, sort, False).keys()
 
     @property
     def sorted_keys(self) -> list[str]:
@@ -87,7 +87,7 @@ class KeyMethods(Record):
         sort: bool = False,
     ) -> Iterator[Any]:
         """What `get` gives for each of `keys()`."""
-        return iter(self._listed(include_nested, leaves_only, is_leaf, sort, True).values())
+        return iter(self._list_entries(include_nested, leaves_only, is_leaf, sort, True).values())
 
     def items(
         self,
@@ -98,7 +98,7 @@ class KeyMethods(Record):
         sort: bool = False,
     ) -> Iterator[tuple[Any, Any]]:
         """The pairs of `keys()` and `values()`."""
-        return iter(self._listed(include_nested, leaves_only, is_leaf, sort, True).items())
+        return iter(self._list_entries(include_nested, leaves_only, is_leaf, sort, True).items())
 
     def set(self, key: NestedKey, item: Any, inplace: bool = False) -> Self:
         """Bind a key to a value. With `inplace`, copy into the entry if there is one."""
@@ -153,11 +153,11 @@ class KeyMethods(Record):
         if update_batch_size and isinstance(source, Record) and source._batch != self._batch:
             self._check_resizable(source._batch)
             kept = {key: entry for key, entry in self._data.items() if key not in source._data}
-            resized = self._classes.plain(kept, source._batch, self._device, source._names)
+            resized = Record._classes.plain(kept, source._batch, self._device, source._names)
             return self._become(
                 KeyMethods.update(resized, source, clone, keys_to_update=keys_to_update, **values)
             )
-        changes = self._only(_given(input_dict_or_td, values), keys_to_update)
+        changes = self._filter_changes(_given(input_dict_or_td, values), keys_to_update)
         return self._update(_cloned(changes) if clone else changes, inplace, merging=True)
 
     def update_(
@@ -169,7 +169,7 @@ class KeyMethods(Record):
         **values: Any,
     ) -> Self:
         """Copy values into existing entries. It works on a locked record."""
-        return self._write(self._only(_given(input_dict_or_td, values), keys_to_update))
+        return self._write(self._filter_changes(_given(input_dict_or_td, values), keys_to_update))
 
     def copy_(self, tensordict: _Source, non_blocking: bool = False) -> Self:
         """The same as `update_`."""
@@ -180,8 +180,8 @@ class KeyMethods(Record):
 
         A dict merges into a nested record, and a typed record takes its place.
         """
-        given = self._merging(_given(changes, values), typed_too=False)
-        return self._replaced(given)
+        given = self._make_patches(_given(changes, values), typed_too=False)
+        return self._copy_replacing(given)
 
     def __replace__(self, /, **values: Any) -> Self:
         return KeyMethods.replace(self, values)  # for `copy.replace`
@@ -192,7 +192,7 @@ class KeyMethods(Record):
         if not self._has(path):
             return self._value_at(path, True) if default is UNSET else default
         value = self._value_at(path, True)
-        value = value._fetch() if isinstance(value, Record) else value
+        value = value._fetch_local() if isinstance(value, Record) else value
         self._remove([path])
         return value
 
@@ -226,13 +226,13 @@ class RekeyingMethods(KeyMethods):
 
     def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:
         """Move an entry to another key. With `safe`, one that is there is not overwritten."""
-        run(self._moves({self._stored_path(to_path(old_key)): to_path(new_key)}, not safe))
+        run(self._stage_moves({self._stored_path(to_path(old_key)): to_path(new_key)}, not safe))
         return self
 
     def filter_empty_(self) -> Self:
         """Remove the nested records that hold nothing."""
         empty = [p for p, e in self._walk() if isinstance(e, Record) and e._is_empty()]
-        self._without(empty, True)
+        self._exclude_paths(empty, True)
         return self
 
     def create_nested(self, key: NestedKey) -> Self:
@@ -272,7 +272,7 @@ class RekeyingMethods(KeyMethods):
             gone = ([] if keep else paths) + ([out] if self._has(out) else [])
             run(self._add([(out, joined)], gone))
 
-        self._undisturbed(merge)
+        self._run_undisturbed(merge)
         return self
 
     def cat_from_tensordict(
@@ -282,7 +282,7 @@ class RekeyingMethods(KeyMethods):
         sorted: bool | Sequence[NestedKey] | None = None,
     ) -> Tensor:
         """The concatenation of all tensors: as they come, by key if `sorted`, or of those keys."""
-        return torch.cat(self._ordered(sorted), dim)
+        return torch.cat(self._order_tensors(sorted), dim)
 
     def stack_from_tensordict(
         self,
@@ -291,9 +291,9 @@ class RekeyingMethods(KeyMethods):
         sorted: bool | Sequence[NestedKey] | None = None,
     ) -> Tensor:
         """Like `cat_from_tensordict`, along a new dimension."""
-        return torch.stack(self._ordered(sorted), dim)
+        return torch.stack(self._order_tensors(sorted), dim)
 
-    def _ordered(self, order: Any) -> list[Tensor]:
+    def _order_tensors(self, order: Any) -> list[Tensor]:
         if not isinstance(order, Sequence):
             order = KeyMethods.keys(self, True, True, sort=bool(order))
         return [self._value_at(to_path(key), False) for key in order]

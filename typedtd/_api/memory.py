@@ -54,18 +54,18 @@ class MemoryMethods(FileMethods):
         if filename is not None:
             if device is not None or share_memory or pin_memory:
                 raise ValueError("a buffer in a file takes no device, share_memory or pin_memory")
-            return self._mapped_copy(filename, layout, True)
-        source = self._densified(torch.strided) if self._members or self._children() else self
+            return self._copy_to_map(filename, layout, True)
+        source = self._densify_deeply(torch.strided) if self._members or self._children() else self
         place = None if device is None else to_device(device)
         if checked_layout(layout) == "rows":
             if pin_memory and place is not None:  # a move afterwards would not be pinned
-                source = source._moved(place)
+                source = source._move_tensors(place)
             record = _packed(source, share_memory, pin_memory)
-            record = record if place is None else record._moved(place)
+            record = record if place is None else record._move_tensors(place)
         else:
             record = _gathered(source, place, share_memory, pin_memory)
             record._lock()
-        return record._shared() if share_memory else record  # type: ignore[no-any-return]
+        return record._move_to_shared() if share_memory else record  # type: ignore[no-any-return]
 
     def is_consolidated(self) -> bool:
         """Whether the tensors lie in one buffer."""
@@ -78,9 +78,9 @@ class MemoryMethods(FileMethods):
         """Move every tensor into shared memory, and lock the record."""
         if not self._is_direct():
             raise mismatch("a record that holds its own tensors", "a view", "Call clone() first")
-        return self._shared()
+        return self._move_to_shared()
 
-    def _shared(self) -> Self:
+    def _move_to_shared(self) -> Self:
         for tensor in self._tensors():
             if not is_shared_storage(tensor.untyped_storage()):
                 tensor.share_memory_()  # type: ignore[no-untyped-call]
@@ -103,7 +103,7 @@ class MemoryMethods(FileMethods):
         self, prefix: FilePath | None = None, *, layout: Layout = "fields", existsok: bool = True
     ) -> Self:
         """Save the record, by default in a temporary file, and give `load_memmap` of that."""
-        return self._mapped_copy(prefix, layout, existsok)
+        return self._copy_to_map(prefix, layout, existsok)
 
     def memmap_like(
         self, prefix: FilePath | None = None, *, layout: Layout = "fields", existsok: bool = True
@@ -112,7 +112,7 @@ class MemoryMethods(FileMethods):
         zeros = self._map(
             lambda tensor: torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
         )
-        return zeros._mapped_copy(prefix, layout, existsok, blank=True)
+        return zeros._copy_to_map(prefix, layout, existsok, blank=True)
 
     def memmap_(
         self, prefix: FilePath | None = None, *, layout: Layout = "fields", existsok: bool = True
@@ -122,7 +122,7 @@ class MemoryMethods(FileMethods):
             raise mismatch("a record that holds its own tensors", "a view", "Call memmap()")
         if self._holders(but=None):
             raise LockedError("this record is part of a locked one. Call memmap_() on that")
-        mapped: Any = self._mapped_copy(prefix, layout, existsok)
+        mapped: Any = self._copy_to_map(prefix, layout, existsok)
         if type(self._data) is not dict:
             self._storage.abandon()
         object.__setattr__(self, "_data", mapped._data)
@@ -131,7 +131,7 @@ class MemoryMethods(FileMethods):
         self._lock()
         return self
 
-    def _mapped_copy(
+    def _copy_to_map(
         self, path: FilePath | None, layout: Any, existsok: bool, blank: bool = False
     ) -> Self:
         from .._io.formats.recordfile.opening import share_file
@@ -217,12 +217,18 @@ class _Closing(Bracket):
 
 def _packed(record: Any, shared: bool, pinned: bool) -> Any:
     if record._members:
-        return record._around([_packed(member, shared, pinned) for member in record._members])
+        return record._rebuild_around(
+            [_packed(member, shared, pinned) for member in record._members]
+        )
     return pack(record, partial(zeroed, shared=shared, pinned=pinned))
 
 
 def _gathered(record: Any, device: torch.device | None, shared: bool, pinned: bool) -> Any:
-    record = record._aliased(lambda tensor: tensor) if device is None else record._moved(device)
+    record = (
+        record._map_aliasing(lambda tensor: tensor)
+        if device is None
+        else record._move_tensors(device)
+    )
     tensors = {id(tensor): tensor for tensor in record._tensors() if is_plain(tensor)}
     devices = {tensor.device for tensor in tensors.values()}
     if len(devices) > 1:

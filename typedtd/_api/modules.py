@@ -403,7 +403,7 @@ def _finish(cls: type[Record], record: Any, as_module: bool, lock: bool) -> Any:
     if cls._schema is not None:
         record = cls._adopt(record, record._batch, STRICT)
     if as_module or cls._is_module:
-        record = cls._classes.params(record, no_convert=True)
+        record = Record._classes.params(record, no_convert=True)
     if lock:
         record._lock()
     return record

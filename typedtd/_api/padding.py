@@ -38,7 +38,9 @@ class PadMethods(Record):
             raise mismatch(expected, str(list(pad_size)))
         record = self
         for dim in range(len(pad_size) // 2):
-            before, after = (record._filler(dim, n, value) for n in pad_size[2 * dim : 2 * dim + 2])
+            before, after = (
+                record._make_filler(dim, n, value) for n in pad_size[2 * dim : 2 * dim + 2]
+            )
             record = cat([before, record, after], dim)
         return record
 
@@ -109,7 +111,7 @@ class Padder:
             sizes = [(*[0, 0] * self._dim, *count) for count in counts]
             padded = [PadMethods.pad(r, size, self._value) for r, size in zip(records, sizes)]  # noqa: B905
             return padded, [self._masks(r, size) for r, size in zip(records, sizes)]  # noqa: B905
-        masks = [first._classes.plain({}, record._batch) for record in records]
+        masks = [Record._classes.plain({}, record._batch) for record in records]
         for key in [key for key, entry in first._data.items() if holds_values(entry)]:
             column = [record._data[key] for record in records]
             try:
@@ -127,7 +129,7 @@ class Padder:
             for path, entry in record._walk()
             if isinstance(entry, Tensor)
         }
-        return PadMethods.pad(record._classes.plain(ones, batch), size)
+        return PadMethods.pad(Record._classes.plain(ones, batch), size)
 
     def _tensors(self, column: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
         for entry in column:
@@ -154,7 +156,7 @@ def padded(
     """`to_padded_tensor`."""
     fills = padding.items() if isinstance(padding, Mapping) else [((), padding)]
     by_path = {key and source._stored_path(to_path(key)): value for key, value in fills}
-    record, partitions = source._pad(by_path, length)
+    record, partitions = source._pad_rows(by_path, length)
     for path in filter(None, by_path):
         _partition_of(partitions, path)
     wanted = mask_key if isinstance(mask_key, Mapping) else {}
@@ -164,7 +166,7 @@ def padded(
     for key in masks:
         if record._has(to_path(key)):
             raise mismatch("a new key for the mask", repr(key))
-    return converted(record._apart_from(source)._update(nest(masks.items()), False, False), into)
+    return converted(record._separate_from(source)._update(nest(masks.items()), False, False), into)
 
 
 def unpadded(source: Any, mask_key: NestedKey, keys: Sequence[NestedKey], into: Any) -> Any:
@@ -172,11 +174,13 @@ def unpadded(source: Any, mask_key: NestedKey, keys: Sequence[NestedKey], into: 
     mask, rank = source._find(to_path(mask_key)), len(source._batch)
     if not isinstance(mask, Tensor) or mask.dtype is not torch.bool or not mask.ndim:
         raise mismatch(f"a boolean mask at {mask_key!r}", describe(mask))
-    record = source._without(source._with_emptied([to_path(mask_key)]), False)._copy(plain=True)
+    record = source._exclude_paths(source._add_emptied([to_path(mask_key)]), False)._copy(
+        plain=True
+    )
     partition = Partition.of(mask.sum(-1))
     if mask.ndim == rank > 1 and not keys:
         return converted(
-            source._classes.jagged._from_flat(record[mask], partition, source._names), into
+            Record._classes.jagged._from_flat(record[mask], partition, source._names), into
         )
     declared = _ragged_specs(into._schema if into else None)
     paths = [source._stored_path(to_path(key)) for key in keys] or [
@@ -196,4 +200,4 @@ def unpadded(source: Any, mask_key: NestedKey, keys: Sequence[NestedKey], into: 
     leaves = gather([(".".join(path), path) for path in paths], ragged, type(source).__name__)
     changes = dict(zip(paths, leaves.values(), strict=True))
     record._update(nest(changes.items()), False, False)
-    return converted(record._apart_from(source), into)
+    return converted(record._separate_from(source), into)

@@ -24,7 +24,7 @@ class PickleMethods(Record):
             check_trusted(self)
         fields = self._schema.fields if self._schema else {}
         parts = {
-            "class": None if type(self) is self._classes.plain else type(self),
+            "class": None if type(self) is Record._classes.plain else type(self),
             "batch": self._batch,
             "names": self._names,
             "device": self._device,
@@ -38,9 +38,9 @@ class PickleMethods(Record):
             return parts | {"store": reference}  # it holds the password, so it goes into no file
         if block := block_of(self):
             rest = {path: _entry(entry) for path, entry in block.rest.items()}
-            layout = block.layout.root.to_data(self._classes.plain)
+            layout = block.layout.root.to_data(Record._classes.plain)
             return parts | {"layout": layout, "buffer": visible(block.buffer), "entries": rest}
-        data = self._fetch()._data
+        data = self._fetch_local()._data
         return parts | {
             "entries": {key: _entry(entry) for key, entry in data.items()},
             "riders": [key for key in data if key not in fields] if self._schema else [],
@@ -50,7 +50,7 @@ class PickleMethods(Record):
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        target = parts["class"] or cls._classes.plain
+        target = parts["class"] or Record._classes.plain
         if "store" in parts:
             from .._store.storage import attach_again
 
@@ -83,7 +83,7 @@ def _entry(entry: Entry) -> Any:
 
 def _packed(cls: Any, parts: dict[str, Any]) -> Any:
     layout, buffer = (
-        layout_of(PackedRecord.from_data(parts["layout"], cls._classes.plain)),
+        layout_of(PackedRecord.from_data(parts["layout"], Record._classes.plain)),
         parts["buffer"],
     )
     record = Block(layout, buffer, parts["entries"], traits_of(parts["names"], None)).record()

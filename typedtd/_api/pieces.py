@@ -29,14 +29,14 @@ class PieceMethods(Record):
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         """The records at each position along a dimension."""
-        return guarded(self, self._unbound(self._dim(dim)))
+        return guarded(self, self._unbind_batch(self._dim(dim)))
 
     def to_lazystack(self, dim: int = 0) -> Self:
         """A lazy stack of the views that `unbind` gives."""
         dim = self._dim(dim)
         if not self._batch[dim]:
             raise ValueError("a lazy stack needs at least one record")
-        record = self._classes.lazy._from_members(list(self._unbound(dim)), dim, self._names)
+        record = Record._classes.lazy._from_members(list(self._unbind_batch(dim)), dim, self._names)
         record._data.can_grow = True
         return record  # type: ignore[no-any-return]
 
@@ -76,7 +76,7 @@ class PieceMethods(Record):
             )
         return self._cut([len(model) for model in models], dim)
 
-    def _taken(self, rows: Tensor, dim: int = 0) -> Self:
+    def _take_along(self, rows: Tensor, dim: int = 0) -> Self:
         return self._rebatch(Index.parse((slice(None),) * dim + (rows,), self._batch).rebatch())
 
     def minibatches(
@@ -99,7 +99,7 @@ class PieceMethods(Record):
         order = torch.randperm(
             length, generator=generator, device=getattr(generator, "device", "cpu")
         )
-        return (self._taken(order[at : at + size], dim) for at in starts)
+        return (self._take_along(order[at : at + size], dim) for at in starts)
 
     def shard(
         self, n: int, *, pad: bool = False, balance: NestedKey | Tensor | None = None
@@ -119,12 +119,14 @@ class PieceMethods(Record):
         if balance is None:
             groups = list(slots.tensor_split(n))
         else:
-            groups = _balanced(self._costs(balance)[slots % max(length, 1)].tolist(), n)
+            groups = _balanced(self._weigh_by(balance)[slots % max(length, 1)].tolist(), n)
         if balance is None and len(slots) == length:
             return Shards(self._cut([len(group) for group in groups], 0), groups, length)
-        return Shards([self._taken(group % max(length, 1)) for group in groups], groups, length)
+        return Shards(
+            [self._take_along(group % max(length, 1)) for group in groups], groups, length
+        )
 
-    def _costs(self, balance: NestedKey | Tensor) -> Tensor:
+    def _weigh_by(self, balance: NestedKey | Tensor) -> Tensor:
         entry = balance if isinstance(balance, Tensor) else self._find(to_path(balance))
         costs = entry._weigh_rows() if isinstance(entry, Leaf) else entry
         if not isinstance(costs, Tensor) or costs.is_nested or costs.shape[:1] != self._batch[:1]:

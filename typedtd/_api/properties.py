@@ -46,13 +46,13 @@ class PropertyMethods(Record):
 
     def param_count(self, *, count_duplicates: bool = True) -> int:
         """The number of elements in all tensors."""
-        return sum([tensor.numel() for tensor in self._counted(count_duplicates)])
+        return sum([tensor.numel() for tensor in self._list_counted(count_duplicates)])
 
     def bytes(self, *, count_duplicates: bool = True) -> int:
         """The number of bytes in the elements of all tensors."""
-        return sum([t.numel() * t.element_size() for t in self._counted(count_duplicates)])
+        return sum([t.numel() * t.element_size() for t in self._list_counted(count_duplicates)])
 
-    def _counted(self, duplicates: bool) -> list[Tensor]:
+    def _list_counted(self, duplicates: bool) -> list[Tensor]:
         tensors = self._tensors()
         return tensors if duplicates else list({id(tensor): tensor for tensor in tensors}.values())
 
@@ -98,26 +98,26 @@ class PropertyMethods(Record):
         inputs: Record | Any = None,
     ) -> None:
         """`torch.autograd.backward` of the tensors that require it, such as a record of losses."""
-        outputs, gradients = self._differentiable(gradient)
+        outputs, gradients = self._pair_gradients(gradient)
         if isinstance(inputs, Record):
             inputs = [tensor for tensor in inputs._tensors() if tensor.requires_grad]
         torch.autograd.backward(outputs, gradients, retain_graph, create_graph, inputs=inputs)
 
-    def _differentiable(self, gradient: Any) -> tuple[list[Tensor], list[Any]]:
+    def _pair_gradients(self, gradient: Any) -> tuple[list[Tensor], list[Any]]:
         """The tensors that require grad, and what a record of gradients has for each."""
         tensors = self._tensors()
-        seeds = [None] * len(tensors) if gradient is None else self._paired(gradient)
+        seeds = [None] * len(tensors) if gradient is None else self._pair_tensors(gradient)
         pairs = [pair for pair in zip(tensors, seeds, strict=True) if pair[0].requires_grad]
         return [tensor for tensor, _ in pairs], [seed for _, seed in pairs]
 
     @property
     def data(self) -> Self:
         """The record of each tensor's `data`."""
-        return self._aliased(lambda tensor: tensor.data)
+        return self._map_aliasing(lambda tensor: tensor.data)
 
     def detach(self) -> Self:
         """The same tensors, without their autograd history."""
-        return self._aliased(torch.detach)
+        return self._map_aliasing(torch.detach)
 
     def detach_(self) -> Self:
         """Remove every tensor's autograd history, in place."""

@@ -60,23 +60,23 @@ class ShapeMethods(Record):
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same rows in another batch size. One size may be -1. Names are dropped."""
-        return guarded(self, self._reshaped(shape))
+        return guarded(self, self._reshape_batch(shape))
 
     def view(
         self, *shape: int | Sequence[int] | torch.dtype, size: Sequence[int] | None = None
     ) -> Self:
         """Like `reshape`, but it raises rather than copy. Given a dtype, it reinterprets bits."""
         if shape and isinstance(dtype := shape[0], torch.dtype):
-            record = self._aliased(lambda tensor: tensor.view(dtype))
+            record = self._map_aliasing(lambda tensor: tensor.view(dtype))
             record._check_deeply()
             return record
         return guarded(
-            self, self._reshaped(shape if size is None else (*shape, size), viewing=True)
+            self, self._reshape_batch(shape if size is None else (*shape, size), viewing=True)
         )
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """Merge batch dimensions, by default all of them."""
-        return guarded(self, self._flattened(start_dim, end_dim))
+        return guarded(self, self._flatten_batch(start_dim, end_dim))
 
     def unflatten(self, dim: int, unflattened_size: Sequence[int]) -> Self:
         """Split a batch dimension into several, of which the last keeps its name."""
@@ -105,34 +105,34 @@ class ShapeMethods(Record):
 
     def unsqueeze(self, dim: int) -> Self:
         """Insert a batch dimension of size 1."""
-        return guarded(self, self._unsqueezed(self._dim(dim, 1)))
+        return guarded(self, self._unsqueeze_batch(self._dim(dim, 1)))
 
     def atleast_1d(self) -> Self:
         """The record with a batch dimension of size 1 if it has none."""
-        return self._at_least(1)
+        return self._raise_rank(1)
 
     def atleast_2d(self) -> Self:
         """The record with dimensions of size 1 in front, until it has two."""
-        return self._at_least(2)
+        return self._raise_rank(2)
 
     def atleast_3d(self) -> Self:
         """The record with dimensions of size 1 in front, until it has three."""
-        return self._at_least(3)
+        return self._raise_rank(3)
 
-    def _at_least(self, rank: int) -> Self:
-        return self if len(self._batch) >= rank else self._unsqueezed(0)._at_least(rank)
+    def _raise_rank(self, rank: int) -> Self:
+        return self if len(self._batch) >= rank else self._unsqueeze_batch(0)._raise_rank(rank)
 
     def expand(self, *shape: int | Sequence[int]) -> Self:
         """A view that repeats the rows to a larger batch size. -1 keeps a dimension's size."""
-        return self._expanded(to_sizes(shape))
+        return self._expand_batch(to_sizes(shape))
 
     def expand_as(self, other: Record | Tensor) -> Self:
         """`expand` to another record's batch size, or to a tensor's shape."""
-        return self._expanded(other._batch if isinstance(other, Record) else tuple(other.shape))
+        return self._expand_batch(other._batch if isinstance(other, Record) else tuple(other.shape))
 
     def broadcast_to(self, shape: Sequence[int]) -> Self:
         """The same as `expand`."""
-        return self._expanded(to_sizes((shape,)))
+        return self._expand_batch(to_sizes((shape,)))
 
 
 class ReorderMethods(Record):
@@ -154,24 +154,24 @@ class ReorderMethods(Record):
             order = self._dims(order)
         if len(order) != rank:
             raise ValueError(f"{list(order)} is no order of the dimensions of {list(self._batch)}")
-        return guarded(self, self._permuted(order))
+        return guarded(self, self._permute_batch(order))
 
     def transpose(self, dim0: int, dim1: int) -> Self:
         """A view with two batch dimensions swapped."""
-        return guarded(self, self._swapped(dim0, dim1))
+        return guarded(self, self._swap_dims(dim0, dim1))
 
     def swapaxes(self, axis0: int, axis1: int) -> Self:
         """The same as `transpose`."""
-        return self._swapped(axis0, axis1)
+        return self._swap_dims(axis0, axis1)
 
     def swapdims(self, axis0: int, axis1: int) -> Self:
         """The same as `transpose`."""
-        return self._swapped(axis0, axis1)
+        return self._swap_dims(axis0, axis1)
 
-    def _swapped(self, one: int, other: int) -> Self:
+    def _swap_dims(self, one: int, other: int) -> Self:
         order, one, other = list(range(len(self._batch))), self._dim(one), self._dim(other)
         order[one], order[other] = other, one
-        return self._permuted(order)
+        return self._permute_batch(order)
 
     def movedim(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
         """A view with batch dimensions moved to other places."""
@@ -181,7 +181,7 @@ class ReorderMethods(Record):
         order = [dim for dim in range(len(self._batch)) if dim not in sources]
         for place, dim in sorted(zip(places, sources, strict=True)):
             order.insert(place, dim)
-        return guarded(self, self._permuted(order))
+        return guarded(self, self._permute_batch(order))
 
     def moveaxis(self, source: int | Sequence[int], destination: int | Sequence[int]) -> Self:
         """The same as `movedim`."""
@@ -189,25 +189,25 @@ class ReorderMethods(Record):
 
     def flip(self, dims: int | Sequence[int]) -> Self:
         """A copy with the rows reversed along some dimensions."""
-        return self._flipped(dims)
+        return self._flip_batch(dims)
 
     def fliplr(self) -> Self:
         """`flip(1)`."""
-        return self._flipped(1)
+        return self._flip_batch(1)
 
     def flipud(self) -> Self:
         """`flip(0)`."""
-        return self._flipped(0)
+        return self._flip_batch(0)
 
-    def _flipped(self, dims: int | Sequence[int]) -> Self:
+    def _flip_batch(self, dims: int | Sequence[int]) -> Self:
         along = self._dims(dims)
         return self._rebatch(Rebatch(lambda tensor: tensor.flip(along), copies=True), self._batch)
 
     def rot90(self, k: int = 1, dims: Sequence[int] = (0, 1)) -> Self:
         """A copy turned by `k` quarter turns in the plane of two batch dimensions."""
         one, other = self._dims(dims)
-        flipped = self._flipped([(), (other,), (one, other), (one,)][k % 4])
-        return flipped._swapped(one, other) if k % 2 else flipped
+        flipped = self._flip_batch([(), (other,), (one, other), (one,)][k % 4])
+        return flipped._swap_dims(one, other) if k % 2 else flipped
 
     def roll(self, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Self:
         """A copy with the rows shifted round; without `dims`, through the whole batch."""
@@ -230,18 +230,18 @@ class ReorderMethods(Record):
         counts = to_sizes(repeats)
         if len(counts) < len(self._batch):
             raise ValueError(f"batch size {list(self._batch)} needs a count for each dimension")
-        return self._repeated(counts)
+        return self._repeat_batch(counts)
 
     def tile(self, dims: int | Sequence[int]) -> Self:
         """Like `repeat`, with 1 for the first dimensions if there are too few counts."""
         counts = to_sizes((dims,))
-        return self._repeated((1,) * (len(self._batch) - len(counts)) + counts)
+        return self._repeat_batch((1,) * (len(self._batch) - len(counts)) + counts)
 
     def repeat_interleave(
         self, repeats: int | Tensor, dim: int | None = None, *, output_size: int | None = None
     ) -> Self:
         """A copy with each row repeated in its place; without `dim`, of the flattened batch."""
-        record = self._flattened() if dim is None else self
+        record = self._flatten_batch() if dim is None else self
         along = record._dim(dim or 0)
 
         def repeated(tensor: Tensor) -> Tensor:

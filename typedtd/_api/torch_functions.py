@@ -54,7 +54,7 @@ def _binary(name: str) -> Callable[..., Any]:
     def reflected(first: Any, other: Any, **kwargs: Any) -> Any:
         if isinstance(first, Record):
             return getattr(TensorCollection, name)(first, other, **kwargs)
-        return other._reflected(partial(getattr(torch, name), **kwargs), first)
+        return other._calculate_reflected(partial(getattr(torch, name), **kwargs), first)
 
     return partial(_call, reflected)
 
@@ -78,7 +78,7 @@ def _like(factory: Callable[..., Tensor], record: Any, *args: Any, **kwargs: Any
     device = kwargs.get("device")
     made = record._map(lambda tensor: factory(tensor, *args, **kwargs))
     made._check_deeply()
-    return made if device is None else made._on(device)
+    return made if device is None else made._place_on(device)
 
 
 def _loss(fn: Callable[..., Tensor], record: Any, target: Any, **options: Any) -> Any:
@@ -94,7 +94,7 @@ def _loss(fn: Callable[..., Tensor], record: Any, target: Any, **options: Any) -
     if record._batch != target._batch:
         raise mismatch(f"a target of batch size {list(record._batch)}", describe(target))
     ours, theirs = (TensorCollection.filter_non_tensor_data(r) for r in (record, target))  # type: ignore[arg-type]
-    losses = ours._tested(fn, theirs, reduction="none", **options)
+    losses = ours._compare_tensors(fn, theirs, reduction="none", **options)
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
@@ -104,7 +104,7 @@ def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -
     if not isinstance(grad_outputs, (tuple, list)):
         grad_outputs = [grad_outputs] * len(outputs)
     pairs = [
-        output._differentiable(seed) if isinstance(output, Record) else ([output], [seed])  # type: ignore[attr-defined]
+        output._pair_gradients(seed) if isinstance(output, Record) else ([output], [seed])  # type: ignore[attr-defined]
         for output, seed in zip(outputs, grad_outputs, strict=True)
     ]
     groups = [item._tensors() if isinstance(item, Record) else [item] for item in inputs]

@@ -30,15 +30,15 @@ class NameMethods(Record):
     def rename(self, *names: str | None, **rename_map: str | None) -> Self:
         """A shallow copy with other names: all of them, some by keyword, or with `None` none."""
         record: Self = self._copy()
-        record._rename(self._renamed(names, rename_map))
+        record._rename(self._resolve_names(names, rename_map))
         return record
 
     def rename_(self, *names: str | None, **rename_map: str | None) -> Self:
         """`rename`, in place."""
-        self._rename(self._renamed(names, rename_map))
+        self._rename(self._resolve_names(names, rename_map))
         return self
 
-    def _renamed(self, names: tuple[Any, ...], changes: dict[str, Any]) -> Any:
+    def _resolve_names(self, names: tuple[Any, ...], changes: dict[str, Any]) -> Any:
         own = self._all_names()
         if names and changes:
             raise TypeError("give all the names, or some by keyword, but not both")

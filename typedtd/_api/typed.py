@@ -127,7 +127,7 @@ class _Typed(TensorCollection):
         return cls._schema.admit(cls._schema.stored(values), Scope(batch, validation))
 
     @classmethod
-    def _built(
+    def _build_checked(
         cls,
         values: dict[str, Any],
         batch_size: Any,
@@ -145,24 +145,24 @@ class _Typed(TensorCollection):
             if type(value) is not cls and not value._schema.extends(cls._schema):
                 # As its own class it could later take values that this one refuses.
                 tree = Tree(value._data, batch, value._names, undeclared=value._data)
-                return cls._restored(tree, batch, validation)
+                return cls._restore_tree(tree, batch, validation)
             if validation.scanning:
                 value._check(ValidationOptions(scanning=True, verdicts=validation.verdicts))
-            return value._independent()
+            return value._untie()
         if isinstance(value, Tree):
-            return cls._restored(value, batch, validation)
+            return cls._restore_tree(value, batch, validation)
         if not isinstance(value, Record):
-            return cls._built(entries_of(value), batch, None, None, validation)
+            return cls._build_checked(entries_of(value), batch, None, None, validation)
         if validation.live:
             return cls._view(value)
         if isinstance(value, vars(cls).get("_origin", ())):  # `Box(...)` for a field of `Box[int]`
-            return cls._restored(Tree(value._data, batch, value._names), batch, validation)
+            return cls._restore_tree(Tree(value._data, batch, value._names), batch, validation)
         if value._schema is not None and not validation.converting:
             raise mismatch(cls.__name__, describe(value))
-        return cls._built(dict(value._data), batch, value._device, value._names, validation)
+        return cls._build_checked(dict(value._data), batch, value._device, value._names, validation)
 
     @classmethod
-    def _restored(cls, tree: Tree, batch: Shape, validation: ValidationOptions) -> Self:
+    def _restore_tree(cls, tree: Tree, batch: Shape, validation: ValidationOptions) -> Self:
         """A record that was constructed before, perhaps by an earlier version of its class."""
         schema = cls._schema
         if tree.version > schema.version:
@@ -195,21 +195,21 @@ class _Typed(TensorCollection):
         renamed to the stored one.
         """
         if isinstance(tensordict, TensorCollection):
-            return cls._checked_view(tensordict)
+            return cls._view_checked(tensordict)
         from .._storage.foreign import is_foreign, viewed
 
         if is_foreign(tensordict):
-            return cls._checked_view(viewed(tensordict, cls._schema))
+            return cls._view_checked(viewed(tensordict, cls._schema))
         raise TypeError(
             f"expected a typedtd record or a tensordict, not {describe(tensordict)}; "
             "see from_dict()"
         )
 
     @classmethod
-    def _checked_view(cls, tensordict: Any) -> Self:
+    def _view_checked(cls, tensordict: Any) -> Self:
         if isinstance(tensordict, LazyStackedTensorDict):
-            return tensordict._around([cls._checked_view(m) for m in tensordict._members])  # type: ignore[return-value]
-        checked = cls._restored(
+            return tensordict._rebuild_around([cls._view_checked(m) for m in tensordict._members])  # type: ignore[return-value]
+        checked = cls._restore_tree(
             as_tree(tensordict, with_undeclared=True),
             tensordict._batch,
             ValidationOptions(live=True),
@@ -241,10 +241,10 @@ class _Typed(TensorCollection):
             names: A name, or None, for each batch dimension.
             values: More fields, such as the metadata that rows do not repeat.
         """
-        return cls._parsed(data, batch_size, device, names, values)
+        return cls._parse_loose(data, batch_size, device, names, values)
 
     @classmethod
-    def _parsed(
+    def _parse_loose(
         cls, data: Any, batch_size: Any, device: Any, names: Any, values: dict[str, Any]
     ) -> Self:
         given: dict[str, Any]
@@ -260,12 +260,12 @@ class _Typed(TensorCollection):
             if batch_size is None and isinstance(data, Record):
                 batch_size = data._batch
         values = nest([*given.items(), *values.items()])
-        return cls._built(values, batch_size, device, names, _PARSING)._validated()
+        return cls._build_checked(values, batch_size, device, names, _PARSING)._validate_deeply()
 
     @classmethod
     def from_instance(cls, instance: object, *, batch_size: BatchSize | None = None) -> Self:
         """A record of the values of a dataclass, TypedDict, NamedTuple or pydantic model."""
-        return cls._built(values_of(instance, cls._schema), batch_size, None, None, STRICT)
+        return cls._build_checked(values_of(instance, cls._schema), batch_size, None, None, STRICT)
 
     @overload
     def to_instance(self, cls: None = None) -> Any: ...
@@ -312,10 +312,10 @@ class _Typed(TensorCollection):
                 nested record takes a dict of such values.
         """
         if checked_layout(layout) == "fields":
-            return cls._drawn("zeros", batch_size, dims, device, names, values)
+            return cls._draw_record("zeros", batch_size, dims, device, names, values)
         # A hook may write to the zeros. Without one, they need no memory before they are packed.
         draw: Any = "zeros" if hasattr(cls, "__post_init__") else "expanded zeros"
-        return pack(cls._drawn(draw, batch_size, dims, device, names, values), zeroed)  # type: ignore[no-any-return]
+        return pack(cls._draw_record(draw, batch_size, dims, device, names, values), zeroed)  # type: ignore[no-any-return]
 
     @classmethod
     def rand(
@@ -332,10 +332,10 @@ class _Typed(TensorCollection):
         Where bounds leave a side open, floats span 1 and integers 100. `torch.manual_seed` makes
         it repeatable. Fields with `fill` are random too.
         """
-        return cls._drawn("rand", batch_size, dims, device, names, values)
+        return cls._draw_record("rand", batch_size, dims, device, names, values)
 
     @classmethod
-    def _drawn(
+    def _draw_record(
         cls,
         draw: Literal["zeros", "expanded zeros", "rand"],
         batch_size: Any,
@@ -349,7 +349,7 @@ class _Typed(TensorCollection):
         validation = ValidationOptions(
             draw=draw, scanning=scanning, dims=nest((dims or {}).items()), device=place
         )
-        return cls._built(values, batch_size, device, names, validation)
+        return cls._build_checked(values, batch_size, device, names, validation)
 
     @property
     def untyped(self) -> TensorCollection:

@@ -53,7 +53,7 @@ class WorkerMethods(PieceMethods):
     ) -> Any:
         """The results of `fn` for chunks along a dimension, joined again; None if it gives None."""
         dim = self._dim(dim)
-        results = list(self._mapped(fn, dim, num_workers, options))
+        results = list(self._map_chunks(fn, dim, num_workers, options))
         if not (results := [result for result in results if result is not None]):
             return None
         return (stack if options.get("chunksize") == 0 else cat)(results, dim)
@@ -73,10 +73,10 @@ class WorkerMethods(PieceMethods):
             order = torch.randperm(
                 self._batch[dim], generator=options.get("generator"), device="cpu"
             )
-            record = self._taken(order, dim)
-        return record._mapped(fn, dim, num_workers, options)
+            record = self._take_along(order, dim)
+        return record._map_chunks(fn, dim, num_workers, options)
 
-    def _mapped(self, fn: Any, dim: int, count: int | None, options: Workers) -> Iterator[Any]:
+    def _map_chunks(self, fn: Any, dim: int, count: int | None, options: Workers) -> Iterator[Any]:
         for name in options.keys() - Workers.__annotations__.keys():
             raise TypeError(f"there is no keyword {name!r}")
         count = os.cpu_count() or 1 if count is None else count
@@ -86,7 +86,7 @@ class WorkerMethods(PieceMethods):
         if size is None:
             parts = PieceMethods.chunk(self, chunks or count or 1, dim)
         else:
-            parts = PieceMethods.split(self, size, dim) if size else self._unbound(dim)
+            parts = PieceMethods.split(self, size, dim) if size else self._unbind_batch(dim)
         with _pool(count, options) as pool:
             results = map(fn, parts) if pool is None else pool.imap(_run, _tasks(fn, parts))
             if options.get("pbar"):

@@ -145,7 +145,7 @@ def _expanded(state_dict: Any) -> Any:
 def _expand(at: Place, value: Any) -> Any:
     if isinstance(value, tuple):
         return value
-    record = record_in(value)._fetch()
+    record = record_in(value)._fetch_local()
     dense, rest = dismantled(record)
     facts = spelled_facts(parted(record) if is_uneven(record) else record)
     return {**dense, OURS: (rest, facts)}
@@ -360,7 +360,7 @@ def _reading_as_dict(record: Any, prefix: str, saved: Mapping[str, Any]) -> _Rea
             return tensor.detach().clone()
         return torch.empty(shape, dtype=dtype, device="cpu")
 
-    for path, entry in record._dense()._walk():
+    for path, entry in record._make_dense()._walk():
         paths[name := ".".join(path)] = path
         if isinstance(entry, Tensor):
             entries[name] = entry

@@ -17,7 +17,7 @@ def _move(
     def moved(_: object, record: Record) -> Record:
         place = to_device(target_device)
         stays = all([tensor.device == place for tensor in record._tensors()])
-        return record if stays else record._moved(place)
+        return record if stays else record._move_tensors(place)
 
     return original(replaced(inputs, Record, moved, fields=False), target_device, *args, **kwargs)
 

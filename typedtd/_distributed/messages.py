@@ -111,7 +111,7 @@ class _ClassPacker(Packer):
 
 def _describe(record: Any) -> tuple[tuple[Header, Plan], list[Tensor]]:
     """A record's header and descriptor, and the tensors for its body."""
-    record = record._fetch()
+    record = record._fetch_local()
     record._check_deeply()
     fingerprint, packer = identity_of(record._kin).fingerprint, _ClassPacker()
     document: dict[str, Any] = {"placed": True} if record._device else {}
@@ -219,7 +219,7 @@ def decode(
         plan.templates[wanted] = generation, _Template.of(record, plan.root, places)
     if device is None and plan.is_placed:
         device = tensors[0].device if tensors else CPU
-    return record if device is None else record._moved(device)
+    return record if device is None else record._move_tensors(device)
 
 
 def _restacked(tree: Tree, stack: dict[str, Any]) -> Any:

@@ -78,7 +78,7 @@ def around(record: Any, tensors: Iterator[Tensor]) -> Any:
     They may differ in device and in floating dtype.
     """
     if record._members:
-        return record._around([around(member, tensors) for member in record._members])
+        return record._rebuild_around([around(member, tensors) for member in record._members])
 
     def entry_for(entry: Entry) -> Entry:
         if isinstance(entry, Tensor):
@@ -95,7 +95,7 @@ def around(record: Any, tensors: Iterator[Tensor]) -> Any:
 
 def mapped(record: Any, fn: Callable[[Tensor], Tensor]) -> Any:
     """`around`, for a function of each tensor."""
-    record = record._fetch()
+    record = record._fetch_local()
     return around(record, map(fn, record._tensors()))
 
 
@@ -103,7 +103,7 @@ class _Shell:
     """What torch passes along without looking into it."""
 
     def __init__(self, record: Any) -> None:
-        self.record, self.local = record, record._fetch()
+        self.record, self.local = record, record._fetch_local()
         self.tensors = tuple(self.local._tensors())
 
 
@@ -163,7 +163,7 @@ def _floating_children(cls: Any, data: Mapping[str, Entry]) -> dict[str, Entry]:
 
     def loosened(record: Any) -> Any:
         if record._members:
-            return record._around(list(map(loosened, record._members)))
+            return record._rebuild_around(list(map(loosened, record._members)))
         if record._schema is None or (own := floating(_declared(record._kin))) is record._kin:
             return record
         entries = _floating_children(own, record._data)
@@ -186,7 +186,7 @@ def in_declared_dtypes(cls: Any, entries: Mapping[str, Entry]) -> dict[str, Entr
             return entry
         if not isinstance(entry, Record):
             return as_leaf(entry)._map(lambda tensor: tensor.to(spec.dtype))
-        entry, exact = entry._dense(), _declared(entry._kin)
+        entry, exact = entry._make_dense(), _declared(entry._kin)
         data = in_declared_dtypes(exact, entry._data)
         return new(exact, data, entry._batch, entry._derived_traits())
 

@@ -236,7 +236,7 @@ class Pipe(Generic[_Arrival]):
             with contextlib.suppress(ValidationError, LockedError):
                 commit(overwriting(td, record, _WHERE))
                 return td
-        return record if place is None else record._moved(place)
+        return record if place is None else record._move_tensors(place)
 
     async def aclose(self) -> None:
         """Close the connection, if it is open."""

@@ -95,7 +95,9 @@ class _Reduction:
         if direct := is_direct(record) and not _shares_with_other_rows(record):
             self.survey, self._tensors = _surveyed(record)
         if not direct or self.survey.scans:
-            self.copy = record._densified(torch.strided)._aliased(torch.detach)._map(torch.clone)
+            self.copy = (
+                record._densify_deeply(torch.strided)._map_aliasing(torch.detach)._map(torch.clone)
+            )
             self.survey, self._tensors = _surveyed(self.copy)
         elif is_written:
             with torch.no_grad():

@@ -181,7 +181,7 @@ def overwriting(target: Any, source: Any, where: str) -> list[Step]:
     """Stage writing a record into one of the same keys, dtypes and shapes."""
     subject = f"the {type(target).__name__} to receive into"
     if is_uneven(target) or is_uneven(source):
-        if target._is_lazy != source._is_lazy or not target._arranged_as(source):
+        if target._is_lazy != source._is_lazy or not target._is_arranged_as(source):
             raise ValidationError([Fault((), target._describe(), source._describe())], subject)
         pairs = zip(target._members, source._members, strict=False)
         if target._batch == source._batch:

@@ -190,7 +190,9 @@ def scatter(original: Callable[..., Any], inputs: Any, target_gpus: Any, dim: in
     copies = original(inputs, target_gpus, dim)
     if not records:
         return copies
-    pieces = {at: _chunks(record._fetch(), len(target_gpus), dim) for at, record in records.items()}
+    pieces = {
+        at: _chunks(record._fetch_local(), len(target_gpus), dim) for at, record in records.items()
+    }
 
     def share(number: int) -> Any:
         def move(tensor: Tensor) -> Tensor:
@@ -209,11 +211,11 @@ def _chunks(entry: Entry, count: int, dim: int) -> Sequence[Entry]:
     if extent is None:
         return [entry] * count
     if isinstance(entry, Record) and not 0 <= dim < len(extent):
-        entry = entry._dense()
+        entry = entry._make_dense()
         columns = gather(entry._data.items(), lambda _, e: _chunks(e, count, dim), "scatter")
         numbers = range(min(map(len, columns.values()), default=count))
         parts = [{key: column[number] for key, column in columns.items()} for number in numbers]
-        return [_of_entries(entry, part)._rechecked() for part in parts]
+        return [_of_entries(entry, part)._recheck() for part in parts]
     if not -len(extent) <= dim < len(extent) or (dim < 0 and not isinstance(entry, Tensor)):
         hint = "Mark a tensor that every replica needs with UnbatchedTensor"
         raise mismatch(f"a dimension {dim} to split along", describe(entry), hint)
@@ -264,14 +266,14 @@ def _joined(parts: list[Any], dim: int) -> Entry:
         return cat(parts, dim)
     if first._schema and not dim and _is_one_row(first):
         return stack(parts)
-    tables = [part._dense()._data for part in parts]
+    tables = [part._make_dense()._data for part in parts]
     if any([table.keys() != tables[0].keys() for table in tables]):
         raise mismatch("the same keys from every replica", str([list(table) for table in tables]))
     columns = [(key, [table[key] for table in tables]) for key in tables[0]]
     data = gather(columns, lambda _, column: _joined(column, dim), "gather")
     record = _of_entries(first, data)
     try:
-        return record._rechecked()
+        return record._recheck()
     except ValidationError:  # such as a scalar loss beside logits
         return new(Record._classes.plain, data, record._batch, record._traits)
 

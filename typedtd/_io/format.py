@@ -128,7 +128,9 @@ class Format(abc.ABC):
         if checked_layout(options.layout) == "rows":
             raise ValueError(f"a {self.name} file has no packed rows; name it .safetensors")
         record._check_deeply()
-        dense = record._densified(torch.strided)._aliased(lambda tensor: tensor.detach().cpu())
+        dense = record._densify_deeply(torch.strided)._map_aliasing(
+            lambda tensor: tensor.detach().cpu()
+        )
         self.write(path, [dense], options._replace(batch=record._batch))
 
     def validate(self, path: FilePath, cls: Any, progress: Progress) -> tuple[list[Fault], str]:
@@ -177,7 +179,7 @@ class TableFormat(Format):
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """Write each record's rows as it comes."""
         with replacing(path) as file:
-            self.write_rows(file, (record._flattened() for record in records))
+            self.write_rows(file, (record._flatten_batch() for record in records))
 
 
 def joined(records: Iterable[Record], batch: Shape | None) -> Record:
@@ -185,5 +187,5 @@ def joined(records: Iterable[Record], batch: Shape | None) -> Record:
     parts = list(records)
     if len(parts) == 1:
         return parts[0]
-    record = cat([part._flattened() for part in parts])
-    return record if batch is None else record._reshaped((batch,))
+    record = cat([part._flatten_batch() for part in parts])
+    return record if batch is None else record._reshape_batch((batch,))

@@ -36,7 +36,7 @@ class ChunkedFile:
         for chunk in self._chunks:
             record, faults = self._record(chunk, scan)
             if record is not None and record._batch:
-                empty = record._flattened()[:0]._map(lambda tensor: tensor.clone())
+                empty = record._flatten_batch()[:0]._map(lambda tensor: tensor.clone())
                 first = empty if first is None else first
                 known = [fault.path for fault in faults]
                 faults += [

@@ -67,7 +67,7 @@ class Leaf:
         """What `record[key]` gives."""
         return self
 
-    def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
+    def _read_undeclared(self, batch: Shape, wrapped: bool) -> Any:
         """The same where no field declares it. `wrapped`: in a form that says what kind it is."""
         return self._read()
 
@@ -92,7 +92,7 @@ class Leaf:
         """The same leaf around other values."""
         raise NotImplementedError
 
-    def _same(self, other: Any) -> bool:
+    def _is_alike(self, other: Any) -> bool:
         """Whether another leaf differs from this one in its payload at most."""
         return type(other) is type(self)
 
@@ -110,7 +110,7 @@ class Leaf:
         """Follow a batch operation."""
         return self
 
-    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+    def _cut_pieces(self, cut: Cut) -> Sequence[Entry]:
         """Follow one batch operation per piece."""
         return [self._rebatch(op) for op in cut.ops()]
 
@@ -125,11 +125,11 @@ class Leaf:
         payload = self._payload()
         return self if payload is None else self._with_payload(fn(payload))
 
-    def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Entry:
+    def _map_aliasing(self, fn: Callable[[Tensor], Tensor]) -> Entry:
         """Like `_map`, for a result whose rows are still this record's, as `detach` gives."""
         return self if self._payload() is None else self._map(fn)
 
-    def _shallow(self) -> Entry:
+    def _copy_shallowly(self) -> Entry:
         """The entry that a shallow copy of its record holds."""
         return self
 
@@ -137,7 +137,7 @@ class Leaf:
         """Follow a reduction, in a record of this batch size."""
         return self
 
-    def _operand(self, other: Any, batch: Shape) -> Any:
+    def _line_up_entry(self, other: Any, batch: Shape) -> Any:
         """Line up another record's entry with the payload."""
         raise NotImplementedError
 
@@ -153,7 +153,9 @@ class Leaf:
         """Call a user's function on the tensor that this leaf, and each of `others`, reads as."""
         raise NotImplementedError
 
-    def _pad(self, fills: Mapping[Path, float], length: int | None) -> tuple[Entry, Partitions]:
+    def _pad_rows(
+        self, fills: Mapping[Path, float], length: int | None
+    ) -> tuple[Entry, Partitions]:
         """The entry with its rows filled out to one length, and how they were divided before.
 
         Both are by path from this entry. In `fills`, the empty path stands for all others too.
@@ -166,12 +168,12 @@ class Leaf:
 
     # Writing in place
 
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+    def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         """Check a value for the rows at `index`, and give it the form of those rows."""
         raise NotImplementedError
 
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
-        """The steps that write what `_incoming` gave, or the leaf that must replace this one."""
+        """The steps that write what `_take_incoming` gave, or a leaf to replace this one."""
         raise NotImplementedError
 
     def _supersede(self, new: Any) -> None:
@@ -201,7 +203,7 @@ class Leaf:
     def _check_writable(self) -> None:
         """Raise if torch would refuse an in-place write, or if it would be lost."""
 
-    def _blank(self, batch: Shape, rank: int) -> Entry:
+    def _make_blank(self, batch: Shape, rank: int) -> Entry:
         """An empty leaf like this one, with `batch` in place of its first `rank` dimensions."""
         return self
 

@@ -52,7 +52,7 @@ class Dense(Leaf):
     def _rebatch(self, op: Rebatch) -> Entry:
         return op.fn(self.tensor)
 
-    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+    def _cut_pieces(self, cut: Cut) -> Sequence[Entry]:
         return cut.fn(self.tensor)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
@@ -72,7 +72,7 @@ class Dense(Leaf):
     def _reduce(self, op: Reduction, batch: Shape) -> Entry:
         return op.of(self.tensor, len(batch))
 
-    def _operand(self, other: Any, batch: Shape) -> Any:
+    def _line_up_entry(self, other: Any, batch: Shape) -> Any:
         if not isinstance(other, Tensor):
             raise self._unlike(describe(other))
         if other.ndim != self.tensor.ndim:  # torch would line a batch dimension up with a feature
@@ -86,7 +86,7 @@ class Dense(Leaf):
         result = fn(self.tensor, *[as_leaf(other)._read() for other in others])
         return None if result is None else self._with_payload(result)
 
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+    def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         self._check_writable()
         row = tuple(self.tensor.shape[len(index.batch) :])
         return conform(value, self.tensor, index.shape, row, strict)
@@ -100,7 +100,7 @@ class Dense(Leaf):
     def _check_writable(self) -> None:
         check_writable(self.tensor)
 
-    def _blank(self, batch: Shape, rank: int) -> Entry:
+    def _make_blank(self, batch: Shape, rank: int) -> Entry:
         return self.tensor.new_zeros((*batch, *self.tensor.shape[rank:]))
 
     def _to_node(self) -> Node:

@@ -80,10 +80,10 @@ class MetaData(Leaf, Generic[T]):
     def _read(self) -> T:
         return self._value
 
-    def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
+    def _read_undeclared(self, batch: Shape, wrapped: bool) -> Any:
         return self._holding(self._value) if wrapped else self._value
 
-    def _same(self, other: Any) -> bool:
+    def _is_alike(self, other: Any) -> bool:
         return type(other) is type(self) and same_value(self._value, other._value)
 
     def _as_constant(self) -> Hashable:
@@ -118,7 +118,7 @@ class MetaData(Leaf, Generic[T]):
     def _reduce(self, op: Reduction, batch: Shape) -> Entry:
         return self._copied()
 
-    def _blank(self, batch: Shape, rank: int) -> Entry:
+    def _make_blank(self, batch: Shape, rank: int) -> Entry:
         return self._copied()
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
@@ -139,7 +139,7 @@ class MetaData(Leaf, Generic[T]):
         theirs = other._value if isinstance(other, MetaData) else other
         return torch.full(batch, same_value(self._value, theirs), device="cpu")
 
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+    def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         if isinstance(value, Leaf) and not isinstance(value, MetaData):
             raise self._unlike(describe(value))
         if isinstance(value, MetaData) and value._type is self._type:
@@ -155,7 +155,7 @@ class MetaData(Leaf, Generic[T]):
         return incoming._copied()  # type: ignore[no-any-return]
 
     def _is_unchanged_by(self, other: Any) -> bool:
-        return type(self) is MetaData and self._same(other)
+        return type(self) is MetaData and self._is_alike(other)
 
     def _to_node(self) -> Node:
         return SharedValueNode(self._value, self._type, self._kind)

@@ -46,7 +46,7 @@ class Repeated(MetaData[Any]):
     def _rebatch(self, op: Rebatch) -> Entry:
         return self._copied() if op.copies else Repeated(self._value, self._type, self)
 
-    def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
+    def _read_undeclared(self, batch: Shape, wrapped: bool) -> Any:
         return NonTensorData(self._value, batch) if wrapped else self._value
 
     def _describe(self) -> str:
@@ -56,19 +56,19 @@ class Repeated(MetaData[Any]):
         return Rows._repeat(self._value, batch, self._type)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
-        if all([self._same(part) for part in parts]):
+        if all([self._is_alike(part) for part in parts]):
             return self._copied() if op.copies else Repeated(self._value, self._type)
         return self._as_rows(batches[0])._join(parts, op, batches)
 
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+    def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         if isinstance(value, Rows) or (index.shape and isinstance(value, (list, tuple))):
-            return self._as_rows(index.batch)._incoming(index, value, strict)
-        return Repeated(super()._incoming(index, value, strict)._value, self._type)
+            return self._as_rows(index.batch)._take_incoming(index, value, strict)
+        return Repeated(super()._take_incoming(index, value, strict)._value, self._type)
 
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
         if self._place.is_superseded:
             raise superseded("other values")
-        if self._same(incoming):
+        if self._is_alike(incoming):
             return []
         if self._in_view:
             raise mismatch(f"{self._describe()} in a view", describe(incoming), USE_AT)
@@ -82,7 +82,7 @@ class Repeated(MetaData[Any]):
     def _supersede(self, new: Any) -> None:
         self._place.is_superseded = True
 
-    def _blank(self, batch: Shape, rank: int) -> Entry:
+    def _make_blank(self, batch: Shape, rank: int) -> Entry:
         return Repeated(None)
 
 

@@ -100,7 +100,7 @@ class Ragged(Leaf):
         leaf._originals = self._originals
         return leaf
 
-    def _shallow(self) -> Ragged:
+    def _copy_shallowly(self) -> Ragged:
         leaf = self._alias(self._values, self.partition)
         if not is_compiling():
             leaf._originals = (*[ref for ref in self._originals if ref()], weakref.ref(self))
@@ -242,7 +242,7 @@ class Ragged(Leaf):
             return Ragged(tensor, self.partition, self.axis)
         own, partition = self._values, self.partition.on(tensor.device)
         if isinstance(own, Tensor) and shares_memory(tensor, own):
-            leaf = self._shallow()._alias(tensor, partition)
+            leaf = self._copy_shallowly()._alias(tensor, partition)
             leaf._numbers = self._numbers if tensor.dtype is own.dtype else None
             return leaf
         return Ragged(tensor, partition, self.axis)
@@ -256,7 +256,7 @@ class Ragged(Leaf):
             return Ragged(values, self.partition.transferred(fn), self.axis)
         return self._with_payload(values)
 
-    def _same(self, other: Any) -> bool:
+    def _is_alike(self, other: Any) -> bool:
         return (
             isinstance(other, Ragged)
             and (self.axis, self.partition.batch) == (other.axis, other.partition.batch)
@@ -330,13 +330,15 @@ class Ragged(Leaf):
             raise mismatch(f"size {mask.shape[-1]} at dimension {rank + axis}", describe(padded))
         return cls(padded.movedim(rank + axis, rank)[mask], partition, axis)
 
-    def _pad(self, fills: Mapping[Path, float], length: int | None) -> tuple[Entry, Partitions]:
+    def _pad_rows(
+        self, fills: Mapping[Path, float], length: int | None
+    ) -> tuple[Entry, Partitions]:
         return self.padded(fills.get((), 0), length), {(): self.partition}
 
     def _weigh_rows(self) -> Tensor:
         return self.partition.lengths()
 
-    def _operand(self, other: Any, batch: Shape) -> Any:
+    def _line_up_entry(self, other: Any, batch: Shape) -> Any:
         if not (
             isinstance(other, Ragged)
             and (other.axis, other.values.ndim) == (self.axis, self.values.ndim)
@@ -355,7 +357,9 @@ class Ragged(Leaf):
 
     def _apply(self, fn: Callable[..., Any], others: Sequence[Any]) -> Entry:
         theirs = [
-            other.sharing(self.partition)._tensor() if self._same(other) else as_leaf(other)._read()
+            other.sharing(self.partition)._tensor()
+            if self._is_alike(other)
+            else as_leaf(other)._read()
             for other in others
         ]
         result, batch = fn(self._tensor(), *theirs), self.partition.batch
@@ -370,7 +374,7 @@ class Ragged(Leaf):
         whole_rows = len(batch) > 1 and result.shape[:1] == (math.prod(batch),)
         return result.reshape(*batch, *result.shape[1:]) if whole_rows else result
 
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+    def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         self._check_writable()
         shape = index.over(self.partition.batch).shape
         dtype, device = self.values.dtype, self.values.device
@@ -420,7 +424,7 @@ class Ragged(Leaf):
         if self._source.successor is not None:
             raise superseded("other lengths")
 
-    def _blank(self, batch: Shape, rank: int) -> Entry:
+    def _make_blank(self, batch: Shape, rank: int) -> Entry:
         lengths = self.partition.offsets.new_zeros((*batch, *self.partition.batch[rank:]))
         return Ragged(self.values[:0].detach().clone(), Partition.of(lengths), self.axis)
 

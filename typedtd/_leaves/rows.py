@@ -196,9 +196,9 @@ class Rows(Leaf, Sequence[T]):
     def _flat(self) -> list[T]:
         if self._cells.borrowed and not is_compiling():
             self._settle()
-        return self._picked()
+        return self._pick_rows()
 
-    def _picked(self) -> list[T]:
+    def _pick_rows(self) -> list[T]:
         items = self._cells.page.items
         return [items[at] for at in self._positions.reshape(-1).tolist()]
 
@@ -212,7 +212,7 @@ class Rows(Leaf, Sequence[T]):
 
     def _settle(self) -> None:
         if self._cells.borrowed:
-            cells = _Cells(copied_each(self._picked()))
+            cells = _Cells(copied_each(self._pick_rows()))
             self._cells, self._positions = cells, positions(tuple(self.shape))
 
     def _copy(self, places: Tensor, deep: bool = True) -> Rows[T]:
@@ -220,7 +220,7 @@ class Rows(Leaf, Sequence[T]):
         if is_compiling():
             self._cells.lent = True
             return Rows._over(_Cells(self._cells.page, borrowed=True), places, self._type)
-        values = Rows._over(self._cells, places, self._type)._picked()
+        values = Rows._over(self._cells, places, self._type)._pick_rows()
         return Rows._of(copied_each(values) if deep else values, tuple(places.shape), self._type)
 
     def _describe(self) -> str:
@@ -230,7 +230,7 @@ class Rows(Leaf, Sequence[T]):
     def _show(self) -> str:
         return brief(self._export())
 
-    def _undeclared(self, batch: Shape, wrapped: bool) -> Any:
+    def _read_undeclared(self, batch: Shape, wrapped: bool) -> Any:
         return self if wrapped or self.shape else self.item()
 
     def _export(self) -> Any:
@@ -239,7 +239,7 @@ class Rows(Leaf, Sequence[T]):
     def _extent(self) -> Shape:
         return tuple(self.shape)
 
-    def _same(self, other: Any) -> bool:
+    def _is_alike(self, other: Any) -> bool:
         return self is other or (isinstance(other, Rows) and self == other)
 
     def _rebatch(self, op: Rebatch) -> Rows[T]:
@@ -282,7 +282,7 @@ class Rows(Leaf, Sequence[T]):
         flags = list(map(same_value, self._flat(), theirs._flat()))
         return torch.tensor(flags, dtype=torch.bool, device="cpu").view(self.shape)
 
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+    def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         shape = index.over(tuple(self.shape)).shape
         if isinstance(value, Leaf):
             rows = value._as_rows(shape)
@@ -315,7 +315,7 @@ class Rows(Leaf, Sequence[T]):
         for at, value in zip(places, values, strict=True):
             cells.page.items[at] = value
 
-    def _blank(self, batch: Shape, rank: int) -> Entry:
+    def _make_blank(self, batch: Shape, rank: int) -> Entry:
         return Rows._repeat(None, (*batch, *self.shape[rank:]))
 
     def _fix(self) -> None:

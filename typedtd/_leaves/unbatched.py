@@ -89,7 +89,7 @@ class UnbatchedLeaf(Dense):
         marked = self.marked and isinstance(self.tensor, Tensor) and not is_compiling()
         return UnbatchedTensor(self.tensor) if marked else self.tensor
 
-    def _undeclared(self, batch: Shape, wrapped: bool) -> Tensor:
+    def _read_undeclared(self, batch: Shape, wrapped: bool) -> Tensor:
         return self.marked_as(True)._read()
 
     def _extent(self) -> None:
@@ -111,7 +111,7 @@ class UnbatchedLeaf(Dense):
             return self._copied()
         return UnbatchedLeaf(self.tensor, self.marked, shared=True) if op.narrows else self
 
-    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+    def _cut_pieces(self, cut: Cut) -> Sequence[Entry]:
         return [UnbatchedLeaf(self.tensor, self.marked, shared=True)] * len(cut.batches)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
@@ -136,7 +136,7 @@ class UnbatchedLeaf(Dense):
     def _reduce(self, op: Reduction, batch: Shape) -> Entry:
         return self._with_payload(op.fn(self.tensor)) if op.dims is None else self._copied()
 
-    def _operand(self, other: Any, batch: Shape) -> Any:
+    def _line_up_entry(self, other: Any, batch: Shape) -> Any:
         if not isinstance(other, UnbatchedLeaf):
             raise self._unlike(describe(other))
         return other.tensor
@@ -144,7 +144,7 @@ class UnbatchedLeaf(Dense):
     def _spread(self, per_row: Tensor) -> Tensor:
         raise mismatch("an operand without batch dimensions", describe(per_row))
 
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+    def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         value = value.tensor if isinstance(value, UnbatchedLeaf) else unmarked(value)
         if value is self.tensor:
             return self
@@ -158,7 +158,7 @@ class UnbatchedLeaf(Dense):
         self._check_equal(incoming, "the tensor that the batch shares", "another", hint)
         return []
 
-    def _blank(self, batch: Shape, rank: int) -> Entry:
+    def _make_blank(self, batch: Shape, rank: int) -> Entry:
         return self._copied()
 
     def _to_node(self) -> Node:

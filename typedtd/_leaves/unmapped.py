@@ -57,7 +57,7 @@ class Stranded(Leaf):
         hint = "Index, join or reshape the record itself, and not its tensors with tree_map"
         raise mismatch("a value for each row", self._describe(), hint)
 
-    _read = _extent = _join = _incoming = _parts = _equals = _refuse
+    _read = _extent = _join = _take_incoming = _parts = _equals = _refuse
 
 
 def is_in_step(leaf: Leaf, rank: int, batch: Shape) -> bool:

@@ -35,15 +35,15 @@ class Applying(Writable):
     __slots__ = ()
 
     def _apply_in_place(self, call: Call, others: Sequence[Any], path: Path) -> list[Any]:
-        return self._revised(partial(self._put_results, call, others, path))
+        return self._stage_revisable(partial(self._put_results, call, others, path))
 
     def _put_results(self, call: Call, others: Sequence[Any], path: Path) -> list[Any]:
-        results = self._results(call, others, path, None)
+        results = self._collect_results(call, others, path, None)
         nested = [key for key, entry in results.items() if type(entry) is _Steps]
         steps = [step for key in nested for step in results.pop(key)]
         return steps + self._put_rows(Index.whole(self._batch), results, BINDING)
 
-    def _results(
+    def _collect_results(
         self, call: Call, others: Sequence[Any], path: Path, batch: Shape | None
     ) -> dict[str, Entry]:
         """The results by key. Nested ones are records of size `batch`, or without it writes."""
@@ -53,7 +53,7 @@ class Applying(Writable):
             if call.default is UNSET and other._data.keys() != self._data.keys():
                 self._check_present_in(other)
         if self._schema is not None or others or call.key:
-            results = self._compute(partial(self._result, call, others, path, batch), batch)
+            results = self._compute(partial(self._make_result, call, others, path, batch), batch)
             return {key: entry for key, entry in results.items() if entry is not None}
         results, fn = {}, call.fn
         for key, entry in self._data.items():
@@ -61,7 +61,7 @@ class Applying(Writable):
                 result = (
                     fn(entry)
                     if type(entry) is Tensor
-                    else self._result(call, (), path, batch, key, entry)
+                    else self._make_result(call, (), path, batch, key, entry)
                 )
             except ValidationError as error:
                 raise ValidationError(under(key, error.errors), type(self).__name__) from None
@@ -76,7 +76,7 @@ class Applying(Writable):
             faults = [Fault((key,), expected, found, "Give a default") for key in lacking]
             raise ValidationError(faults, type(self).__name__)
 
-    def _result(
+    def _make_result(
         self,
         call: Call,
         others: Sequence[Any],
@@ -89,10 +89,12 @@ class Applying(Writable):
             return call.fn(entry)
         here = (*path, key)
         if isinstance(entry, Applying) and not call.on_nested:
-            theirs = others and [other._data.get(key, self._classes.plain()) for other in others]
+            theirs = others and [
+                other._data.get(key, RecordBase._classes.plain()) for other in others
+            ]
             if batch is None:
                 return _Steps(entry._apply_in_place(call, theirs, here))
-            child = entry._applied(call, theirs, here, batch + entry._batch[len(self._batch) :])
+            child = entry._apply_call(call, theirs, here, batch + entry._batch[len(self._batch) :])
             dropping = call.filter_empty or (call.filter_empty is None and entry._data)
             return None if dropping and not child._data else child
         if batch is None and as_leaf(entry)._is_shared:
@@ -101,10 +103,10 @@ class Applying(Writable):
             return None if batch is None else entry._map(Tensor.clone)
         return _called(call, here, as_leaf(entry), [o._data.get(key, UNSET) for o in others])
 
-    def _applied(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
-        data, traits = self._results(call, others, path, batch), self._traits
+    def _apply_call(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
+        data, traits = self._collect_results(call, others, path, batch), self._traits
         if self._schema is not None:
-            record = new(type(self), data, batch)._rechecked()
+            record = new(type(self), data, batch)._recheck()
         else:
             record = new(type(self), self._admit(data, batch), batch)
         if traits is not None:

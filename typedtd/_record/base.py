@@ -52,29 +52,29 @@ class RecordBase(Maps):
         """The entry for a value that no schema declares."""
         if type(value) is dict:
             return new(
-                cls._classes.plain, cls._classes.plain._admit(entries_of(value), batch), batch
+                RecordBase._classes.plain,
+                RecordBase._classes.plain._admit(entries_of(value), batch),
+                batch,
             )
         if batch and type(value) is list and isinstance(innermost(value), RecordBase):
-            value = cls._listed_records(value)
+            value = cls._stack_listed(value)
         if isinstance(value, (Mapping, Tree)):
             own = value._batch if isinstance(value, Tree) and value.batched else batch
-            value = cls._classes.plain._adopt(value, own, STRICT)
+            value = RecordBase._classes.plain._adopt(value, own, STRICT)
         elif isinstance(value, RecordBase):
             rank = len(value._batch)
             if value._schema is None and rank < len(batch) and batch[:rank] == value._batch:
-                return value._resized(batch)
-            value = value._independent()
+                return value._resize_batch(batch)
+            value = value._untie()
         return infer_entry(value, batch)
 
     @staticmethod
-    def _listed_records(records: list[Any]) -> RecordBase:
+    def _stack_listed(records: list[Any]) -> RecordBase:
         """Records in nested lists, stacked; lazily if they differ."""
-        parts = [
-            RecordBase._listed_records(item) if type(item) is list else item for item in records
-        ]
+        parts = [RecordBase._stack_listed(item) if type(item) is list else item for item in records]
         lazy: RecordBase = RecordBase._classes.lazy._from_members(parts, 0, None)
         try:
-            return lazy._dense()  # type: ignore[no-any-return]
+            return lazy._make_dense()  # type: ignore[no-any-return]
         except ValidationError:
             return lazy
 
@@ -82,24 +82,25 @@ class RecordBase(Maps):
     def _adopt(cls, value: Any, batch: Shape, validation: ValidationOptions) -> Self:
         """A record, `Tree` or mapping as a record of this class and batch size."""
         if isinstance(value, cls):
-            return value._independent()
+            return value._untie()
         if isinstance(value, RecordBase):
             raise mismatch(cls.__name__, describe(value), "Convert it with to_tensordict()")
-        target: Any = cls._classes.plain if issubclass(cls._classes.plain, cls) else cls
+        plain, jagged = RecordBase._classes.plain, RecordBase._classes.jagged
+        target: Any = plain if issubclass(plain, cls) else cls
         if isinstance(value, Tree) and value.ragged is not None:
-            return cls._classes.jagged._from_values(value._data, batch, value.ragged, value.names)  # type: ignore[no-any-return]
+            return jagged._from_values(value._data, batch, value.ragged, value.names)  # type: ignore[no-any-return]
         if isinstance(value, Tree):
             return new(target, cls._admit(value._data, batch), batch, traits_of(value.names, None))  # type: ignore[no-any-return]
         return new(target, cls._admit(nest(value.items()), batch), batch)  # type: ignore[no-any-return]
 
-    def _resized(self, batch: Shape) -> Self:
+    def _resize_batch(self, batch: Shape) -> Self:
         """A plain record's entries under another batch size."""
         names = self._names and (*self._names, *[None] * len(batch))[: len(batch)]
         return new(
             type(self), self._admit(self._data, batch), batch, traits_of(names, self._device)
         )
 
-    def _independent(self) -> Self:
+    def _untie(self) -> Self:
         """This record, fit to be nested: without a tie to the record that it was read from."""
         return self if type(self._data) is dict else self._storage.for_nesting(self, None)
 
@@ -107,17 +108,17 @@ class RecordBase(Maps):
         """Finish a new record: move its entries to its device, and pass its names down."""
         place = None if device is None else to_device(device)
         _set(self, "_traits", traits_of(to_names(names, self._batch), place))
-        _set(self, "_data", {key: self._placed(entry) for key, entry in self._data.items()})
+        _set(self, "_data", {key: self._place_entry(entry) for key, entry in self._data.items()})
 
-    def _placed(self, entry: Entry) -> Entry:
+    def _place_entry(self, entry: Entry) -> Entry:
         """An entry with this record's device and names."""
         names, device = self._names, self._device
         if isinstance(entry, RecordBase) and type(entry._data) is not dict:
             entry = entry._storage.for_nesting(entry, self._traits)
         if device is not None and not isinstance(entry, RecordBase):
-            entry = as_leaf(entry)._aliased(lambda tensor: tensor.to(device))
+            entry = as_leaf(entry)._map_aliasing(lambda tensor: tensor.to(device))
         elif device is not None and entry._device != device:
-            entry = entry._moved(device)
+            entry = entry._move_tensors(device)
         if names is not None and isinstance(entry, RecordBase):
             own = entry._all_names()
             if own[: len(names)] != names:
@@ -130,7 +131,7 @@ class RecordBase(Maps):
         """A quick yes or no to whether entries fit the schema. Typed classes generate theirs."""
         return True
 
-    def _rechecked(self) -> Self:
+    def _recheck(self) -> Self:
         """This new record, once it is known to fit its schema."""
         if not self._fits(self._data, self._batch):
             _set(self, "_data", self._check(STRICT))
@@ -173,8 +174,8 @@ class RecordBase(Maps):
         ):
             at = list(batch_size).index(-1)
             outer, inner = to_batch(batch_size[:at]), to_batch(batch_size[at + 1 :])
-            ragged = self._classes.jagged._from_values(values, outer, inner, names)
-            ragged = ragged if device is None else ragged._on(device)
+            ragged = RecordBase._classes.jagged._from_values(values, outer, inner, names)
+            ragged = ragged if device is None else ragged._place_on(device)
             self.__class__ = type(ragged)
             self._data, self._batch, self._traits = ragged._data, ragged._batch, ragged._traits
             return
@@ -184,7 +185,7 @@ class RecordBase(Maps):
         if device is not None or names is not None:
             self._place(device, names)
 
-    def _validated(self) -> Self:
+    def _validate_deeply(self) -> Self:
         if faults := audit(self._schema, self):
             raise ValidationError(faults, type(self).__name__)
         return self
@@ -251,4 +252,4 @@ def converted(record: Any, into: Any) -> Any:
     if into is None:
         return record
     result = into._adopt(as_tree(record), record._batch, ValidationOptions())
-    return result if record._device is None else result._moved(record._device)
+    return result if record._device is None else result._move_tensors(record._device)

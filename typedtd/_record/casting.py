@@ -35,14 +35,14 @@ class Casting(RecordBase):
 
     __slots__ = ()
 
-    def _as_dtype(self, dtype: torch.dtype, only: CastFilter = None) -> Self:
-        source = self if type(self._data) is dict else self._fetch()
+    def _cast_to(self, dtype: torch.dtype, only: CastFilter = None) -> Self:
+        source = self if type(self._data) is dict else self._fetch_local()
         record, cast, refused = source._cast(dtype, only, (), False)
         if refused and (only or not cast):
             raise ValidationError(refused, type(self).__name__)
         if _is_all_new(record, source):
             return record  # type: ignore[return-value]
-        return record._apart_from(source)  # type: ignore[return-value]
+        return record._separate_from(source)  # type: ignore[return-value]
 
     def _cast(self, dtype: torch.dtype, only: CastFilter, path: Path, in_typed: bool) -> Cast:
         in_typed = in_typed or self._schema is not None
@@ -71,7 +71,7 @@ class Casting(RecordBase):
             data[key] = leaf._map(convert) if casts else entry
             cast += casts
         record = new(type(self), data, self._batch, self._traits and self._derived_traits())
-        return record._rechecked(), cast, refused
+        return record._recheck(), cast, refused
 
 
 def _is_all_new(record: RecordBase, source: RecordBase) -> bool:

@@ -71,7 +71,9 @@ class Entries(Writable):
             try:
                 is_declared = schema is not None and key not in schema.loose
                 wrapped = wrapped and schema is None
-                value = entry._read() if is_declared else entry._undeclared(self._batch, wrapped)
+                value = (
+                    entry._read() if is_declared else entry._read_undeclared(self._batch, wrapped)
+                )
             except ValidationError as error:
                 raise ValidationError(under(key, error.errors), type(self).__name__) from None
             if not entry._numeric:
@@ -113,7 +115,7 @@ class Entries(Writable):
             return self._value_at(path, wrapped)
         return None if default is UNSET else default
 
-    def _listed(
+    def _list_entries(
         self,
         nested: bool,
         leaves_only: bool,
@@ -139,7 +141,9 @@ class Entries(Writable):
             if sort and (leaf or not leaves_only):
                 found[full] = value
             if nested and is_record and not leaf:
-                found |= entry._listed(nested, leaves_only, is_leaf, sort, reading, (*path, key))
+                found |= entry._list_entries(
+                    nested, leaves_only, is_leaf, sort, reading, (*path, key)
+                )
             if leaf or not leaves_only:
                 found[full] = value
         return found
@@ -170,26 +174,26 @@ class Entries(Writable):
         run(self._bind({**dict.fromkeys(self._data, REMOVE), **result._data}))
         return self
 
-    def _replaced(self, changes: Changes) -> Self:
+    def _copy_replacing(self, changes: Changes) -> Self:
         record: Self = self._copy()
         changes = self._schema.stored(changes) if self._schema else changes
         nested = {
-            key: record._data[key]._replaced(nest(value.items()))
+            key: record._data[key]._copy_replacing(nest(value.items()))
             for key, value in changes.items()
             if isinstance(value, Patch) and isinstance(record._data.get(key), Entries)
         }
-        run(self._screened(partial(record._bind_here, {**changes, **nested}), BINDING)[1])
+        run(self._stage_screened(partial(record._bind_here, {**changes, **nested}), BINDING)[1])
         return record
 
-    def _only(self, changes: Changes, keys: Sequence[NestedKey] | None) -> Changes:
+    def _filter_changes(self, changes: Changes, keys: Sequence[NestedKey] | None) -> Changes:
         if keys is None:
             return changes
-        groups, kept = self._grouped([to_path(key) for key in keys]), {}
+        groups, kept = self._group_paths([to_path(key) for key in keys]), {}
         for name, value in changes.items():
             rests, child = groups.get(self._key(name)), self._data.get(self._key(name))
             if rests and all(rests):
-                child = child if isinstance(child, Entries) else self._classes.plain()
-                kept[name] = child._only(entries_of(value), rests)
+                child = child if isinstance(child, Entries) else RecordBase._classes.plain()
+                kept[name] = child._filter_changes(entries_of(value), rests)
             elif rests:
                 kept[name] = value
         return kept
@@ -201,7 +205,7 @@ class Entries(Writable):
     def _update(self, changes: Changes, inplace: bool, merging: bool) -> Self:
         stage = partial(self._stage_update, changes, inplace, merging)
         if inplace or type(self._data) is not dict:
-            self._exclusively(stage)
+            self._run_exclusively(stage)
         else:
             run(stage())
         return self
@@ -211,9 +215,11 @@ class Entries(Writable):
         if inplace:
             existing, changes = self._split_by_presence(changes)
             steps = self._put_rows(Index.whole(self._batch), existing, BINDING)
-        return steps + self._bind(self._merging(changes, typed_too=True) if merging else changes)
+        return steps + self._bind(
+            self._make_patches(changes, typed_too=True) if merging else changes
+        )
 
-    def _merging(self, changes: Changes, typed_too: bool) -> Changes:
+    def _make_patches(self, changes: Changes, typed_too: bool) -> Changes:
         """Turn what is given for an existing nested record into a patch of it."""
         merged = dict(changes)
         for name, value in changes.items():
@@ -222,7 +228,7 @@ class Entries(Writable):
                 isinstance(value, RecordBase) and (typed_too or value._schema is None)
             )
             if merges and key in self._data and self._is_record(key):
-                merged[name] = Patch(self._data[key]._merging(entries_of(value), typed_too))
+                merged[name] = Patch(self._data[key]._make_patches(entries_of(value), typed_too))
         return merged
 
     def _split_by_presence(self, changes: Changes) -> tuple[Changes, Changes]:
@@ -242,7 +248,7 @@ class Entries(Writable):
     def _remove(self, paths: Sequence[Path]) -> None:
         run(self._bind(nest([(path, REMOVE) for path in paths])))
 
-    def _grouped(self, paths: Sequence[Path]) -> dict[str, list[Path]]:
+    def _group_paths(self, paths: Sequence[Path]) -> dict[str, list[Path]]:
         """The rests of paths, by their first key."""
         groups: dict[str, list[Path]] = {}
         for path in paths:

@@ -56,7 +56,7 @@ class Joins(Rebatching):
             return join_column(schema, key, column, op, batches)
 
         data = gather(columns.items(), join, cls.__name__)
-        return new(cls, data, batch, joined_traits(parts, op))._rechecked()
+        return new(cls, data, batch, joined_traits(parts, op))._recheck()
 
 
 def _columns(keys: list[str], stores: list[Any]) -> dict[str, Sequence[Entry]]:
@@ -150,7 +150,7 @@ def lazy_stack(
     record._data.can_grow = True
     if stack_dim_name is not None:
         names, at = list(record._all_names()), record._data.dim
-        record._named([*names[:at], stack_dim_name, *names[at + 1 :]])
+        record._name_dims([*names[:at], stack_dim_name, *names[at + 1 :]])
         record._data.names = record._names
     return record  # type: ignore[no-any-return]
 

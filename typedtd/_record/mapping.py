@@ -25,7 +25,7 @@ class Maps(State):
     __slots__ = ()
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        source = self._data if type(self._data) is dict else self._dense()._data
+        source = self._data if type(self._data) is dict else self._make_dense()._data
         data = {
             key: fn(entry) if isinstance(entry, Tensor) else entry._map(fn)
             for key, entry in source.items()
@@ -33,7 +33,7 @@ class Maps(State):
         traits = None if self._traits is None else self._derived_traits()
         return new(type(self), data, self._batch, traits)
 
-    def _transferred(self, fn: Callable[[Tensor], Tensor]) -> Self:
+    def _transfer_bytes(self, fn: Callable[[Tensor], Tensor]) -> Self:
         """`_map`, for a function that only copies bytes, and so can take a buffer whole."""
         if type(self._data) is not dict:
             record = self._storage.transfer(
@@ -43,11 +43,13 @@ class Maps(State):
                 return record  # type: ignore[no-any-return]
         return self._map(fn)
 
-    def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        data = {key: as_leaf(entry)._aliased(fn) for key, entry in self._dense()._data.items()}
+    def _map_aliasing(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        data = {
+            key: as_leaf(entry)._map_aliasing(fn) for key, entry in self._make_dense()._data.items()
+        }
         return new(type(self), data, self._batch, self._derived_traits())
 
-    def _moved(self, device: torch.device, non_blocking: bool = False) -> Self:
+    def _move_tensors(self, device: torch.device, non_blocking: bool = False) -> Self:
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=non_blocking)
 
@@ -58,15 +60,15 @@ class Maps(State):
 
             def other(entry: Entry, stays: bool) -> Entry:
                 if isinstance(entry, Maps):
-                    return entry._moved(device, non_blocking)
-                return as_leaf(entry)._aliased(move) if stays else as_leaf(entry)._map(move)
+                    return entry._move_tensors(device, non_blocking)
+                return as_leaf(entry)._map_aliasing(move) if stays else as_leaf(entry)._map(move)
 
             if (
                 whole := self._storage.transfer(move, other, traits_of(self._names, device))
             ) is not None:
                 return whole  # type: ignore[no-any-return]
-            if (local := self._fetch()) is not self:
-                return local._moved(device, non_blocking)
+            if (local := self._fetch_local()) is not self:
+                return local._move_tensors(device, non_blocking)
         stays = all([tensor.device == device for tensor in self._tensors()])
         record = self._copy() if stays else self._map(move)
         record._label(device)
@@ -86,17 +88,19 @@ class Maps(State):
             whole = self._storage.transfer(lambda buffer: buffer, _shallow, self._derived_traits())
             if whole is not None:
                 return whole
-        data = dict(self._data if type(self._data) is dict else self._dense()._data)
+        data = dict(self._data if type(self._data) is dict else self._make_dense()._data)
         for key, entry in data.items():
             if type(entry) is not Tensor and isinstance(entry, Leaf):
-                data[key] = entry._copy(plain) if isinstance(entry, Maps) else entry._shallow()
+                data[key] = (
+                    entry._copy(plain) if isinstance(entry, Maps) else entry._copy_shallowly()
+                )
         traits = self._traits and self._derived_traits()
-        return new(self._classes.plain if plain else type(self), data, self._batch, traits)
+        return new(State._classes.plain if plain else type(self), data, self._batch, traits)
 
-    def _shallow(self) -> Entry:
+    def _copy_shallowly(self) -> Entry:
         return self._copy()
 
-    def _apart_from(self, source: Maps) -> Self:
+    def _separate_from(self, source: Maps) -> Self:
         """This result, so that a row write reaches all of its source's row or none of it."""
         theirs = {id(tensor) for tensor in source._tensors()}
         if all([id(tensor) in theirs for tensor in self._tensors()]):
@@ -109,17 +113,21 @@ class Maps(State):
             child._drop(unwanted)
         _set(self, "_data", {k: e for k, e in self._data.items() if not unwanted(e)})
 
-    def _on(self, device: Device) -> Self:
-        """`_moved`, unless it is there already."""
+    def _place_on(self, device: Device) -> Self:
+        """`_move_tensors`, unless it is there already."""
         device = to_device(device)
-        return self if device == self._device and type(self._data) is dict else self._moved(device)
+        return (
+            self
+            if device == self._device and type(self._data) is dict
+            else self._move_tensors(device)
+        )
 
-    def _contiguous(self) -> Self:
+    def _make_contiguous(self) -> Self:
         """An ordinary record of contiguous tensors."""
         if type(self._data) is not dict and (record := self._storage.unpack(self)) is not None:
             return record  # type: ignore[no-any-return]
-        return self._densified(torch.strided)._map(Tensor.contiguous)  # type: ignore[no-any-return]
+        return self._densify_deeply(torch.strided)._map(Tensor.contiguous)  # type: ignore[no-any-return]
 
 
 def _shallow(entry: Entry, _: bool) -> Entry:
-    return entry._shallow() if isinstance(entry, Leaf) else entry
+    return entry._copy_shallowly() if isinstance(entry, Leaf) else entry

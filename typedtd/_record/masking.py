@@ -22,8 +22,8 @@ class Masking(Pointwise):
 
     __slots__ = ()
 
-    def _where(self, condition: Tensor, other: Any) -> Self:
-        [other] = self._lined_up([other]) if isinstance(other, RecordBase) else [other]
+    def _choose_where(self, condition: Tensor, other: Any) -> Self:
+        [other] = self._line_up([other]) if isinstance(other, RecordBase) else [other]
         rank = len(self._batch)
         head = (*condition.shape[:rank], *[1] * (rank - condition.ndim))
         if not broadcasts(head, self._batch):
@@ -33,15 +33,15 @@ class Masking(Pointwise):
             theirs = other._data.get(key, entry) if isinstance(other, RecordBase) else other
             try:
                 if isinstance(entry, Masking):
-                    return entry._where(condition, theirs)
-                return self._chosen(condition, entry, theirs, isinstance(other, RecordBase))
+                    return entry._choose_where(condition, theirs)
+                return self._choose_entry(condition, entry, theirs, isinstance(other, RecordBase))
             except RuntimeError as error:
                 raise unsupported(entry, error) from error
 
         data = self._compute(choose, self._batch)
-        return new(type(self), data, self._batch, self._derived_traits())._rechecked()
+        return new(type(self), data, self._batch, self._derived_traits())._recheck()
 
-    def _chosen(self, condition: Tensor, entry: Entry, theirs: Any, is_entry: bool) -> Entry:
+    def _choose_entry(self, condition: Tensor, entry: Entry, theirs: Any, is_entry: bool) -> Entry:
         leaf = as_leaf(entry)
         batch, payload = self._batch, leaf._payload()
         if is_entry and not isinstance(entry, Tensor):  # whole rows, from the two laid end to end
@@ -54,7 +54,7 @@ class Masking(Pointwise):
         if payload is None or leaf._extent() is None:
             return leaf._map(Tensor.clone)
         if is_entry:
-            theirs = leaf._operand(theirs, batch)
+            theirs = leaf._line_up_entry(theirs, batch)
         elif not isinstance(theirs, Tensor):
             theirs = from_number(theirs, payload.dtype, payload.device)
         elif theirs.ndim:

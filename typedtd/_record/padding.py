@@ -22,9 +22,9 @@ class Padding(RecordBase):
 
     __slots__ = ()
 
-    def _fresh(self, batch: Shape, rank: int, like: Callable[[Tensor, Shape], Tensor]) -> Self:
+    def _make_like(self, batch: Shape, rank: int, like: Callable[[Tensor, Shape], Tensor]) -> Self:
         """A record with `batch` in place of the first `rank` dimensions, and empty rows."""
-        record, own = self._dense(), batch + self._batch[rank:]
+        record, own = self._make_dense(), batch + self._batch[rank:]
         fields = self._schema.fields if self._schema else {}
 
         def fresh(key: str, entry: Entry) -> Entry:
@@ -32,22 +32,24 @@ class Padding(RecordBase):
             if isinstance(entry, Tensor):
                 return like(entry, batch + entry.shape[rank:])
             if isinstance(entry, Padding):
-                return entry._fresh(batch, rank, like)
+                return entry._make_like(batch, rank, like)
             if leaf._extent() is None:
                 return leaf._map(Tensor.clone)
             if holds_row_objects(leaf) and key in fields and fields[key].has_default:
                 return fields[key].spec.default(fields[key].options, Scope(own))
-            return leaf._blank(batch, rank)._map(lambda values: like(values, values.shape))
+            return leaf._make_blank(batch, rank)._map(lambda values: like(values, values.shape))
 
         names = self._names if len(batch) == rank else None
         traits = traits_of(names, self._device)
-        return new(type(record), record._compute(fresh, own), own, traits)._rechecked()  # type: ignore[no-any-return]
+        return new(type(record), record._compute(fresh, own), own, traits)._recheck()  # type: ignore[no-any-return]
 
-    def _filler(self, dim: int, count: int, value: float) -> Self:
+    def _make_filler(self, dim: int, count: int, value: float) -> Self:
         make, batch = filled_with(value), (*self._batch[:dim], count, *self._batch[dim + 1 :])
-        return self._fresh(batch, len(batch), lambda t, shape: make(shape, t.dtype, t.device))
+        return self._make_like(batch, len(batch), lambda t, shape: make(shape, t.dtype, t.device))
 
-    def _pad(self, fills: Mapping[Path, float], length: int | None) -> tuple[Entry, Partitions]:
+    def _pad_rows(
+        self, fills: Mapping[Path, float], length: int | None
+    ) -> tuple[Entry, Partitions]:
         """A plain record."""
         partitions: Partitions = {}
 
@@ -55,12 +57,12 @@ class Padding(RecordBase):
             if not isinstance(entry, Leaf):
                 return entry
             own = {path[1:]: fill for path, fill in fills.items() if path[:1] in ((), (key,))}
-            entry, inner = entry._pad(own, length)
+            entry, inner = entry._pad_rows(own, length)
             partitions.update({(key, *path): partition for path, partition in inner.items()})
             return entry
 
         data = gather(self._data.items(), padded, type(self).__name__)
-        return new(self._classes.plain, data, self._batch, self._derived_traits()), partitions
+        return new(RecordBase._classes.plain, data, self._batch, self._derived_traits()), partitions
 
 
 def filled_with(value: complex) -> Callable[..., Tensor]:

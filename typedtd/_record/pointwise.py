@@ -66,18 +66,18 @@ class Pointwise(Writable, Rebatching):
 
     __slots__ = ()
 
-    def _computed(self, fn: Function, *operands: Any, **options: Any) -> Self:
+    def _calculate_anew(self, fn: Function, *operands: Any, **options: Any) -> Self:
         """A record of this class, of `fn(tensor, *operands, **options)`."""
-        return self._widened(operands)._combine(fn, operands, options, False)  # type: ignore[no-any-return]
+        return self._widen_batch(operands)._combine(fn, operands, options, False)  # type: ignore[no-any-return]
 
-    def _updated(self, fn: Function, *operands: Any, **options: Any) -> Self:
+    def _calculate_in_place(self, fn: Function, *operands: Any, **options: Any) -> Self:
         """`fn` of each tensor, written into this record."""
-        self._exclusively(partial(self._combine_in_place, fn, operands, options, BINDING))
+        self._run_exclusively(partial(self._combine_in_place, fn, operands, options, BINDING))
         return self
 
     # Lining operands up
 
-    def _widened(self, operands: Sequence[Any]) -> Self:
+    def _widen_batch(self, operands: Sequence[Any]) -> Self:
         """This record, broadcast if an operand has more rows."""
         record = self
         for other in operands:
@@ -97,7 +97,7 @@ class Pointwise(Writable, Rebatching):
                     record = record._rebatch(expansion(batch, common))
         return record
 
-    def _aligned(self, other: Any) -> Any:
+    def _align_operand(self, other: Any) -> Any:
         """An operand with this record's batch size."""
         batch = self._batch
         if isinstance(other, RecordBase):
@@ -110,11 +110,11 @@ class Pointwise(Writable, Rebatching):
             return other.expand(batch)
         return other
 
-    def _lined_up(self, operands: Sequence[Any]) -> list[Any]:
+    def _line_up(self, operands: Sequence[Any]) -> list[Any]:
         for other in operands:
             if isinstance(other, RecordBase) and other._data.keys() != self._data.keys():
                 self._check_keys(other)
-        return [self._aligned(other) for other in operands]
+        return [self._align_operand(other) for other in operands]
 
     def _check_keys(self, other: RecordBase) -> None:
         faults = [
@@ -126,13 +126,15 @@ class Pointwise(Writable, Rebatching):
         if faults:
             raise ValidationError(faults, type(self).__name__)
 
-    def _part(self, other: Any, key: str, leaf: Leaf) -> Any:
+    def _line_up_part(self, other: Any, key: str, leaf: Leaf) -> Any:
         """What of an aligned operand goes with one leaf's payload, or with one nested record."""
         if isinstance(other, RecordBase):
             theirs = other._data[key]
             if isinstance(leaf, RecordBase) != isinstance(theirs, RecordBase):
                 raise mismatch(leaf._describe(), describe(theirs))
-            return theirs if isinstance(leaf, RecordBase) else leaf._operand(theirs, self._batch)
+            return (
+                theirs if isinstance(leaf, RecordBase) else leaf._line_up_entry(theirs, self._batch)
+            )
         if isinstance(other, Tensor) and other.ndim and self._batch:
             return leaf._spread(other)
         return other
@@ -144,9 +146,9 @@ class Pointwise(Writable, Rebatching):
 
     def _combine(self, fn: Function, operands: Sequence[Any], options: Options, plain: bool) -> Any:
         """A new record of `fn` of each tensor. Other fields are this record's."""
-        data = {} if is_compiling() else self._fused(fn, operands, options)
+        data = {} if is_compiling() else self._fuse_kernels(fn, operands, options)
         if not data or len(data) < len(self._data):
-            fused, operands = data, self._lined_up(operands)
+            fused, operands = data, self._line_up(operands)
 
             def combine(key: str, entry: Entry) -> Entry:
                 if key in fused:
@@ -159,10 +161,12 @@ class Pointwise(Writable, Rebatching):
             data = self._compute(combine, None if plain else self._batch)
         traits = None if self._traits is None else self._derived_traits()
         return new(
-            self._classes.plain if plain else type(self), data, self._batch, traits
-        )._rechecked()
+            RecordBase._classes.plain if plain else type(self), data, self._batch, traits
+        )._recheck()
 
-    def _fused(self, fn: Function, operands: Sequence[Any], options: Options) -> dict[str, Entry]:
+    def _fuse_kernels(
+        self, fn: Function, operands: Sequence[Any], options: Options
+    ) -> dict[str, Entry]:
         """The results that fused kernels give. Where they fail, the loop explains."""
         forms, data, schema = FORMS.get(fn), self._data, self._schema
         if forms is None or forms.fused is None or type(data) is not dict:
@@ -174,7 +178,9 @@ class Pointwise(Writable, Rebatching):
         try:
             for other in operands:
                 if type(other) not in _NUMBERS:
-                    other = self._column(other, dense, is_flat and type(other) is type(self))
+                    other = self._line_up_tensors(
+                        other, dense, is_flat and type(other) is type(self)
+                    )
                     involved = involved + other
                 columns.append(other)
             if not can_fuse(involved):
@@ -188,13 +194,13 @@ class Pointwise(Writable, Rebatching):
                 if type(entry) is not Tensor:
                     parts = [o if type(o) in _NUMBERS else o._data[key] for o in operands]
                     inner = (
-                        entry._fused(fn, parts, options)
-                        if type(entry) is self._classes.plain
+                        entry._fuse_kernels(fn, parts, options)
+                        if type(entry) is RecordBase._classes.plain
                         else {}
                     )
                     if inner and len(inner) == len(entry._data):
                         results[key] = new(
-                            self._classes.plain, inner, entry._batch, entry._derived_traits()
+                            RecordBase._classes.plain, inner, entry._batch, entry._derived_traits()
                         )
                     else:
                         del results[key]
@@ -202,7 +208,7 @@ class Pointwise(Writable, Rebatching):
             return {}
         return results
 
-    def _column(self, other: Any, tensors: dict[str, Tensor], alike: bool) -> list[Tensor]:
+    def _line_up_tensors(self, other: Any, tensors: dict[str, Tensor], alike: bool) -> list[Tensor]:
         """Another record's tensors under the same keys. Raises unless they line up as they are."""
         theirs = other._data
         if (
@@ -221,7 +227,7 @@ class Pointwise(Writable, Rebatching):
         self, fn: Function, key: str, leaf: Leaf, operands: list[Any], options: Options, plain: bool
     ) -> Entry:
         if leaf._numeric:
-            parts = [self._part(other, key, leaf) for other in operands]
+            parts = [self._line_up_part(other, key, leaf) for other in operands]
             if isinstance(leaf, Pointwise):
                 return leaf._combine(fn, parts, options, plain)
             return leaf._with_payload(fn(leaf._payload(), *parts, **options))
@@ -238,15 +244,15 @@ class Pointwise(Writable, Rebatching):
         self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
     ) -> list[Step]:
         """Stage writing `fn` of each tensor into that tensor."""
-        return self._revised(partial(self._stage_combination, fn, operands, options, mode))
+        return self._stage_revisable(partial(self._stage_combination, fn, operands, options, mode))
 
     def _stage_combination(
         self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
     ) -> list[Step]:
         if self._scans and not mode.scanning:
             again = partial(self._stage_combination, fn, operands, options)
-            return self._screened(again, mode)
-        operands = self._lined_up(operands)
+            return self._stage_screened(again, mode)
+        operands = self._line_up(operands)
         fields = {} if self._schema is None else self._schema.fields
         # A storage may give copies, and a scan must see the values before they are written.
         # Compiled code computes out of place in any case, and a rehearsal would add to its graph.
@@ -259,7 +265,7 @@ class Pointwise(Writable, Rebatching):
             leaf = as_leaf(entry)
             if not holds_values(leaf) or leaf._is_shared:
                 return []
-            parts = [self._part(other, key, leaf) for other in operands]
+            parts = [self._line_up_part(other, key, leaf) for other in operands]
             if isinstance(leaf, Pointwise):
                 return leaf._combine_in_place(fn, parts, options, mode)
             payload: Any = leaf._payload()
@@ -314,7 +320,7 @@ def matched(record: Any, other: RecordBase, default: Any, promoting: bool = True
             return torch.zeros_like(tensor) + default  # type: ignore[no-any-return]
         return from_number(default, tensor.dtype, tensor.device, tuple(tensor.shape))
 
-    record, data = record._dense(), {}
+    record, data = record._make_dense(), {}
     for key, entry in record._data.items():
         if isinstance(entry, RecordBase) and isinstance(other._data.get(key), RecordBase):
             data[key] = matched(entry, other._data[key], default, promoting)

@@ -66,7 +66,7 @@ class _Context(NamedTuple):
             and all(
                 [
                     ours.leaf is theirs.leaf
-                    or (ours.leaf is not None and ours.leaf._same(theirs.leaf))
+                    or (ours.leaf is not None and ours.leaf._is_alike(theirs.leaf))
                     for ours, theirs in zip(self.slots, other.slots, strict=True)
                 ]
             )
@@ -92,7 +92,7 @@ class _Arrangement(NamedTuple):
         return not self == other
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Arrangement) and self.model._arranged_as(other.model)
+        return isinstance(other, _Arrangement) and self.model._is_arranged_as(other.model)
 
     def __hash__(self) -> int:
         return len(self.model._members)
@@ -104,7 +104,7 @@ class _Arrangement(NamedTuple):
 def _flatten(record: RecordBase) -> tuple[list[Any], Any]:
     if record._members and not crossing_vmap():
         return list(record._members), _Arrangement(record)
-    record = record._dense()
+    record = record._make_dense()
     data, rank, mapping = record._data, len(record._batch), crossing_vmap()
     fields = {} if record._schema is None else record._schema.fields
     children, slots = [], []
@@ -171,7 +171,7 @@ def _shape_of(child: Any) -> Shape | None:
 
 def _unflatten(cls: type[RecordBase], children: Iterable[Any], context: Any) -> RecordBase:
     if isinstance(context, _Arrangement):
-        return context.model._around(list(children))  # type: ignore[no-any-return]
+        return context.model._rebuild_around(list(children))  # type: ignore[no-any-return]
     cls, remaining = getattr(cls, "_dense_class", cls), list(children)[::-1]
     data, batch = {}, context.batch
     for key, leaf, is_child, after in context.slots:
@@ -197,7 +197,11 @@ def _unflatten(cls: type[RecordBase], children: Iterable[Any], context: Any) -> 
         device = None
     names = context.names if len(batch) == context.rank else None
     record = new(cls, data, batch, traits_of(names, device))
-    return record if _keeps_class(record) else new(cls._classes.plain, data, batch, record._traits)
+    return (
+        record
+        if _keeps_class(record)
+        else new(RecordBase._classes.plain, data, batch, record._traits)
+    )
 
 
 def _keeps_class(record: RecordBase) -> bool:

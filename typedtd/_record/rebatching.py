@@ -55,7 +55,7 @@ class Rebatching(RecordBase):
         traits = None if self._traits is None else self._derived_traits(op.rename)
         return new(type(self), data, batch, traits)
 
-    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+    def _cut_pieces(self, cut: Cut) -> Sequence[Entry]:
         if type(self._data) is not dict and (pieces := self._storage.pieces(self, cut)) is not None:
             return pieces
         rank, cls = len(self._batch), type(self)
@@ -63,7 +63,7 @@ class Rebatching(RecordBase):
         columns = [
             cut.fn(entry)
             if isinstance(entry, Tensor)
-            else entry._pieces(
+            else entry._cut_pieces(
                 cut.followed_by(entry._batch[rank:]) if isinstance(entry, RecordBase) else cut
             )
             for entry in self._data.values()
@@ -77,16 +77,16 @@ class Rebatching(RecordBase):
             ]
         )
 
-    def _reshaped(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
+    def _reshape_batch(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
         sizes: Any = shape if shape and type(shape[0]) is int else to_sizes(shape)
         count = math.prod(sizes)
         if type(count) is not int or -1 in sizes or count != math.prod(self._batch):
             sizes = resolved_sizes(to_sizes(sizes), self._batch)
         return self._rebatch(reshaping(self._batch, sizes, viewing), sizes)
 
-    def _flattened(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+    def _flatten_batch(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         if not self._batch:
-            return self._unsqueezed(0)
+            return self._unsqueeze_batch(0)
         start, end = self._dim(start_dim), self._dim(end_dim)
 
         def rename(names: Names) -> Names:
@@ -94,17 +94,17 @@ class Rebatching(RecordBase):
 
         return self._rebatch(Rebatch(lambda tensor: tensor.flatten(start, end), rename))
 
-    def _unsqueezed(self, dim: int) -> Self:
+    def _unsqueeze_batch(self, dim: int) -> Self:
         fn = (lambda tensor: tensor.unsqueeze(dim)) if dim else operator.itemgetter(None)
         op = Rebatch(fn, lambda names: (*names[:dim], None, *names[dim:]))
         return self._rebatch(op, (*self._batch[:dim], 1, *self._batch[dim:]))
 
-    def _expanded(self, sizes: Shape) -> Self:
+    def _expand_batch(self, sizes: Shape) -> Self:
         if -1 in sizes:
             sizes = kept_sizes(sizes, self._batch)
         return self._rebatch(expansion(self._batch, sizes), sizes)
 
-    def _permuted(self, order: Sequence[int]) -> Self:
+    def _permute_batch(self, order: Sequence[int]) -> Self:
         rank = len(order)
         vectors = (*order, rank)
 
@@ -116,13 +116,13 @@ class Rebatching(RecordBase):
         op = Rebatch(permuted, lambda names: (*[names[at] for at in order], *names[rank:]))
         return self._rebatch(op, tuple([self._batch[at] for at in order]))
 
-    def _repeated(self, counts: tuple[int, ...]) -> Self:
+    def _repeat_batch(self, counts: tuple[int, ...]) -> Self:
         return self._rebatch(repetition(len(self._batch), counts))
 
-    def _unbound(self, dim: int) -> tuple[Self, ...]:
+    def _unbind_batch(self, dim: int) -> tuple[Self, ...]:
         batches = [self._batch[:dim] + self._batch[dim + 1 :]] * self._length(dim)
         cut = Cut(lambda tensor: tensor.unbind(dim), lambda at: selection(dim, at), batches)
-        return self._pieces(cut)  # type: ignore[return-value]
+        return self._cut_pieces(cut)  # type: ignore[return-value]
 
     def _length(self, dim: int) -> int:
         """The size of a dimension that is not ragged."""
@@ -139,9 +139,9 @@ class Rebatching(RecordBase):
             lambda at: narrowing(dim, starts[at], sizes[at]),
             [(*head, size, *tail) for size in sizes],
         )
-        return self._pieces(cut)  # type: ignore[return-value]
+        return self._cut_pieces(cut)  # type: ignore[return-value]
 
-    def _rows_at(self, index: Tensor) -> Self:
+    def _take_rows(self, index: Tensor) -> Self:
         batch = (index.numel(),) + self._batch[1:]
         if not is_compiling():
             try:  # quicker, but it takes no negative positions, and no index from another device

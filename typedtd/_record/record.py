@@ -4,15 +4,17 @@ Such a composite, a lazy stack or a ragged batch, overrides these and no others.
 written on them, and so works on it too.
 
 - State: `_members`, `_children`, `_kin`, `_is_lazy`, `_count`, `_locked`, `_rename`, `_tensors`,
-  `_paired`.
-- Seeing it whole: `_dense`, `_densified`, `_as_stored`, `_parts`, `_from_parts`.
-- Making and checking: `_construct`, `_resized`, `_place`, `_independent`, `_check`, `_rechecked`.
-- Rebatch: `_rebatch`, `_pieces`, `_unbound`. And as their arguments cover a ragged dimension too:
-  `_reshaped`, `_flattened`, `_expanded`, `_permuted`, `_repeated`.
-- Map: `_map`, `_aliased`, `_copy`, `_drop`, `_cast`, `_pad`.
-- Compute: `_aligned`, `_combine`, `_where`, `_applied`, `_reduce`, `_join`.
-- Keys: `_has`, `_listed`, `_shape_at`, `_kept`, `_flat`, `_unflat`, `_replaced`, `_merging`.
-- Stage a write: `_bind`, `_put_rows`, `_moves`, `_combine_in_place`, `_apply_in_place`.
+  `_pair_tensors`.
+- Seeing it whole: `_make_dense`, `_densify_deeply`, `_as_stored`, `_parts`, `_from_parts`.
+- Making and checking: `_construct`, `_resize_batch`, `_place`, `_untie`, `_check`, `_recheck`.
+- Rebatch: `_rebatch`, `_cut_pieces`, `_unbind_batch`. And as their arguments cover a ragged
+  dimension too: `_reshape_batch`, `_flatten_batch`, `_expand_batch`, `_permute_batch`,
+  `_repeat_batch`.
+- Map: `_map`, `_map_aliasing`, `_copy`, `_drop`, `_cast`, `_pad_rows`.
+- Compute: `_align_operand`, `_combine`, `_choose_where`, `_apply_call`, `_reduce`, `_join`.
+- Keys: `_has`, `_list_entries`, `_shape_at`, `_keep_keys`, `_flatten_keys`, `_unflatten_keys`,
+  `_copy_replacing`, `_make_patches`.
+- Stage a write: `_bind`, `_put_rows`, `_stage_moves`, `_combine_in_place`, `_apply_in_place`.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ class Reducing(RecordBase):
 
     __slots__ = ()
 
-    def _reduction(
+    def _run_reduction(
         self,
         fn: Callable[..., Any],
         dim: Any,
@@ -66,7 +66,7 @@ class Reducing(RecordBase):
         if traits is not None:
             names = traits.names and (None,) * len(lead) + op.left_of(traits.names)
             traits = traits_of(names, traits.device)
-        return new(self._classes.plain, data, lead + op.left_of(own, 1), traits)
+        return new(RecordBase._classes.plain, data, lead + op.left_of(own, 1), traits)
 
     def _reduce_together(self, op: Reduction) -> Tensor:
         """Reduce the elements of all tensors as if they were one."""
@@ -83,12 +83,12 @@ class Reducing(RecordBase):
         tensors = gather([item for item in leaves if holds_values(item[1])], lambda _, e: _dense(e))
         return list(tensors.values())
 
-    def _along(self, fn: Callable[[Tensor], Tensor], plain: bool) -> Any:
+    def _map_along(self, fn: Callable[[Tensor], Tensor], plain: bool) -> Any:
         """A record of a function that mixes rows, and keeps the shape."""
 
         def along(key: str, entry: Entry) -> Entry:
             if isinstance(entry, Reducing):
-                return entry._along(fn, plain)
+                return entry._map_along(fn, plain)
             if as_leaf(entry)._extent() is None or not holds_values(entry):
                 return entry._map(Tensor.clone)
             try:
@@ -96,10 +96,10 @@ class Reducing(RecordBase):
             except RuntimeError as error:
                 raise unsupported(entry, error) from error
 
-        record = self._dense()
+        record = self._make_dense()
         data = record._compute(along, None if plain else self._batch)
-        cls = self._classes.plain if plain else type(record)
-        return new(cls, data, self._batch, self._derived_traits())._rechecked()
+        cls = RecordBase._classes.plain if plain else type(record)
+        return new(cls, data, self._batch, self._derived_traits())._recheck()
 
 
 def _dense(entry: Entry) -> Tensor:

@@ -29,15 +29,17 @@ class Rekeying(Entries):
             values = nest(pairs)
         except ValueError as error:
             raise KeyError(str(error)) from None
-        return self._classes.plain(values, self._batch, self._device, self._names)
+        return RecordBase._classes.plain(values, self._batch, self._device, self._names)
 
-    def _flat(self, separator: str) -> Any:
+    def _flatten_keys(self, separator: str) -> Any:
         data: dict[str, Entry] = {}
         if self._flatten_into(data, "", separator) > len(data):
             paths = [p for p, entry in self._walk() if not isinstance(entry, RecordBase)]
             [(key, _)] = Counter(map(separator.join, paths)).most_common(1)
             raise KeyError(f"two entries would have the key {key!r}; try another separator")
-        return new(self._classes.plain, data, self._batch, self._traits and self._derived_traits())
+        return new(
+            RecordBase._classes.plain, data, self._batch, self._traits and self._derived_traits()
+        )
 
     def _flatten_into(self, data: dict[str, Entry], prefix: str, separator: str) -> int:
         """Returns how many entries it has added."""
@@ -49,7 +51,7 @@ class Rekeying(Entries):
                 count += entry._flatten_into(data, prefix + key + separator, separator) - 1
         return count
 
-    def _unflat(self, separator: str) -> Any:
+    def _unflatten_keys(self, separator: str) -> Any:
         data = self._copy(plain=True)._data
         record = self._plain_of([(key, e) for key, e in data.items() if separator not in key])
         split = [(tuple(key.split(separator)), e) for key, e in data.items() if separator in key]
@@ -78,7 +80,7 @@ class Rekeying(Entries):
             if head == path or not isinstance(self._find(head), RecordBase):
                 raise KeyError(f"{dotted(path)} would overwrite {dotted(head)}")
 
-    def _moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
+    def _stage_moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
         """Stage moving entries to other keys, all at once."""
 
         def stage() -> list[Step]:
@@ -86,9 +88,9 @@ class Rekeying(Entries):
             taken = [path for path in moves.values() if overwriting and self._has(path)]
             return self._add(pairs, [*moves, *taken])
 
-        return self._revised(stage)
+        return self._stage_revisable(stage)
 
-    def _with_emptied(self, paths: list[Path]) -> list[Path]:
+    def _add_emptied(self, paths: list[Path]) -> list[Path]:
         """The paths, and those of the nested records that would be left with nothing."""
         gone = {self._stored_path(path) for path in paths}
         for path, entry in self._walk():
@@ -103,32 +105,32 @@ class Rekeying(Entries):
 
         def unite(key: str, theirs: Entry) -> None:
             if key not in self._data:
-                self._data[key] = self._placed(theirs)
+                self._data[key] = self._place_entry(theirs)
             elif isinstance(ours := self._data[key], Rekeying):
                 ours._unite(theirs)
             elif not _equal(ours, theirs, self._batch):
                 raise mismatch(f"the same {describe(ours)} in both", f"another {describe(theirs)}")
 
-        gather(other._dense()._copy(plain=True)._data.items(), unite, "union")
+        gather(other._make_dense()._copy(plain=True)._data.items(), unite, "union")
 
     def _others(self, paths: Sequence[Path]) -> list[Path]:
         """The paths to remove, so that only these are left."""
-        groups = self._grouped(paths)
+        groups = self._group_paths(paths)
         others: list[Path] = [(key,) for key in self._data if key not in groups]
         for key, rests in groups.items():
             if all(rests):
                 others += [(key, *path) for path in self._data[key]._others(rests)]
         return others
 
-    def _without(self, paths: Sequence[Path], inplace: bool) -> Any:
+    def _exclude_paths(self, paths: Sequence[Path], inplace: bool) -> Any:
         if not inplace:
-            return self._kept(paths, False, False)
+            return self._keep_keys(paths, False, False)
         found = {path for path in paths if self._has_anywhere(path)}
         outermost = {p for p in found if not any([p[:n] in found for n in range(1, len(p))])}
         self._remove(list(outermost))
         return self
 
-    def _kept(self, keys: Sequence[NestedKey], keeping: bool, strict: bool) -> Any:
+    def _keep_keys(self, keys: Sequence[NestedKey], keeping: bool, strict: bool) -> Any:
         """A plain record with only what is at these keys, or with all else.
 
         `strict` raises for a key that a schema does not declare, or that is to be kept and absent.
@@ -157,13 +159,15 @@ class Rekeying(Entries):
                 and isinstance(entry, Leaf)
                 and (keeping or name not in inner or not isinstance(entry, RecordBase))
             ):
-                data[name] = entry._shallow()
+                data[name] = entry._copy_shallowly()
         for name, rests in inner.items():
             if name not in whole and (
-                (child := source[name]._kept(rests, keeping, strict))._data or not keeping
+                (child := source[name]._keep_keys(rests, keeping, strict))._data or not keeping
             ):
                 data[name] = child
-        return new(self._classes.plain, data, self._batch, self._traits and self._derived_traits())
+        return new(
+            RecordBase._classes.plain, data, self._batch, self._traits and self._derived_traits()
+        )
 
 
 def _replace_whole(changes: dict[str, Any], path: Path) -> None:
@@ -183,4 +187,4 @@ def _equal(ours: Entry, theirs: Entry, batch: tuple[int, ...]) -> bool:
     one, other = as_leaf(ours), as_leaf(theirs)
     if not (holds_values(one) or holds_values(other)):
         return bool(one._equals(other, batch).all())
-    return ours is theirs or (one._same(other) and same_value(one._payload(), other._payload()))
+    return ours is theirs or (one._is_alike(other) and same_value(one._payload(), other._payload()))

@@ -51,7 +51,7 @@ _set = object.__setattr__  # typed records define __setattr__, which is slower
 def new(cls: type[_S], data: Mapping[str, Entry], batch: Shape, traits: Traits | None = None) -> _S:
     """A record of entries that are known to fit."""
     if cls._schema is None:
-        record: _S = object.__new__(cls._classes.plain if cls._is_module else cls)
+        record: _S = object.__new__(State._classes.plain if cls._is_module else cls)
         record._data = data  # type: ignore[assignment]
         record._batch = batch
         record._traits = traits
@@ -126,7 +126,7 @@ class State(Branch):
     def _all_names(self) -> Names:
         return self._names or (None,) * len(self._batch)
 
-    def _named(self, names: Sequence[str | None] | None) -> Names:
+    def _name_dims(self, names: Sequence[str | None] | None) -> Names:
         """Set the dimension names of this record alone, and return them."""
         checked = to_names(names, self._batch) or (None,) * len(self._batch)
         self._change_traits(names=checked if any([name is not None for name in checked]) else None)
@@ -136,7 +136,7 @@ class State(Branch):
 
     def _rename(self, names: Sequence[str | None] | None) -> None:
         """Set the dimension names here and in nested records."""
-        own = self._named(names)
+        own = self._name_dims(names)
         for child in self._children():
             extra = [None if name in own else name for name in child._all_names()[len(own) :]]
             child._rename([*own, *extra])
@@ -160,19 +160,21 @@ class State(Branch):
             raise IndexError(f"dimension {dim} is out of range for batch size {list(self._batch)}")
         return dim % rank
 
-    def _fetch(self) -> Self:
+    def _fetch_local(self) -> Self:
         """This record, or a local copy of it if its entries are elsewhere."""
         local = None if type(self._data) is dict else self._storage.materialize(self)
         return self if local is None else local
 
-    def _dense(self) -> Any:
+    def _make_dense(self) -> Any:
         """This record, for an operation that has to see its entries whole."""
-        return self._fetch()
+        return self._fetch_local()
 
-    def _densified(self, layout: torch.layout) -> Any:
+    def _densify_deeply(self, layout: torch.layout) -> Any:
         """The same at every depth."""
-        source = self._dense()._data
-        data = {k: e._densified(layout) if isinstance(e, State) else e for k, e in source.items()}
+        source = self._make_dense()._data
+        data = {
+            k: e._densify_deeply(layout) if isinstance(e, State) else e for k, e in source.items()
+        }
         return new(type(self), data, self._batch, self._derived_traits())
 
     def _walk(self, path: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], Entry]]:
@@ -199,13 +201,13 @@ class State(Branch):
         entries = self._members or self._data.values()
         return [tensor for entry in entries for tensor in as_leaf(entry)._memory()]
 
-    def _paired(self, other: Any) -> list[Tensor | None]:
+    def _pair_tensors(self, other: Any) -> list[Tensor | None]:
         """For each of `_tensors()`, what another record has at its key."""
         found: list[Tensor | None] = []
         for key, entry in self._data.items():
             theirs = other._data.get(key) if isinstance(other, State) else None
             if isinstance(entry, State):
-                found += entry._paired(theirs)
+                found += entry._pair_tensors(theirs)
             elif as_leaf(entry)._payload() is not None:
                 found.append(as_leaf(theirs)._payload())
         return found

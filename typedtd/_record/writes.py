@@ -121,13 +121,13 @@ class Writable(RecordBase):
     def _scans(self) -> bool:
         return self._schema is not None and self._schema.check_values
 
-    def _screened(self, stage: Callable[[Mode], T], mode: Mode) -> T:
+    def _stage_screened(self, stage: Callable[[Mode], T], mode: Mode) -> T:
         """Stage a write, with the scan of its values if this record is the first to ask for one."""
         if mode.scanning or not self._scans:
             return stage(mode)
         return screened(lambda verdicts: stage(mode._replace(scanning=True, verdicts=verdicts)))
 
-    def _both(
+    def _stage_both(
         self,
         own: Callable[[], list[Step]],
         nested: Changes,
@@ -154,7 +154,7 @@ class Writable(RecordBase):
         elif type(self._data) is dict:
             run(self._bind({key: value}, ASSIGNING))
         else:  # a view writes to rows
-            self._exclusively(partial(self._bind, {key: value}, ASSIGNING))
+            self._run_exclusively(partial(self._bind, {key: value}, ASSIGNING))
 
     def _is_scanned(self, key: str, value: Any, above: bool = False) -> bool:
         """Whether a value, or the one at the end of a nested key, is scanned for its numbers."""
@@ -168,7 +168,7 @@ class Writable(RecordBase):
         if not changes:
             return []
         if self._scans and not mode.scanning:
-            return self._screened(partial(self._bind, changes), mode)
+            return self._stage_screened(partial(self._bind, changes), mode)
         if self._schema is not None:
             changes = self._schema.stored(changes)
         data = self._data
@@ -188,7 +188,7 @@ class Writable(RecordBase):
                 raise mismatch(f"a nested record to hold {brief(list(inner))}", describe(child))
             return child._bind(nest(inner.items()), mode)
 
-        return self._both(bind_own, patches, patch)
+        return self._stage_both(bind_own, patches, patch)
 
     def _has_already(self, changes: Changes) -> bool:
         """`record.x += 1` ends by binding x to the tensor that it already is."""
@@ -224,7 +224,7 @@ class Writable(RecordBase):
                 entry = schema.take(key, value, scope)
             if isinstance(entry, RecordBase) and entry._holds(self):
                 raise mismatch("another record", "the one that would hold it", "Nest a copy()")
-            return entry if self._traits is None else self._placed(entry)
+            return entry if self._traits is None else self._place_entry(entry)
 
         entries = gather(changes.items(), take, type(self).__name__)
         return entries, [partial(self._store, entries)]
@@ -240,9 +240,9 @@ class Writable(RecordBase):
 
     def _write_rows(self, index: Index, rows: Any, mode: Mode) -> None:
         """Stage and run a write to rows."""
-        self._exclusively(partial(self._put_rows, index, rows, mode), mode.creating)
+        self._run_exclusively(partial(self._put_rows, index, rows, mode), mode.creating)
 
-    def _exclusively(self, stage: Callable[[], list[Step]], adding: bool = False) -> None:
+    def _run_exclusively(self, stage: Callable[[], list[Step]], adding: bool = False) -> None:
         """Stage and run a write that could lose another thread's, by making a field anew."""
         is_atomic = type(self._data) is not dict and self._storage.is_atomic
         if is_compiling() or is_atomic or _is_fixed(self, adding):
@@ -254,7 +254,7 @@ class Writable(RecordBase):
     def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
         """Stage writing in place a record, a mapping, or one value for every tensor."""
         if self._scans and not mode.scanning:
-            return self._screened(partial(self._put_rows, index, rows), mode)
+            return self._stage_screened(partial(self._put_rows, index, rows), mode)
         schema, data = self._schema, self._data
         if isinstance(rows, RecordBase):
             behind = () if type(rows._data) is dict else rows._storage.contended()
@@ -285,7 +285,7 @@ class Writable(RecordBase):
         def put_nested(key: str, child: Writable) -> list[Step]:
             return child._put_rows(index.over(child._batch), values[key], inner)
 
-        return self._both(put_own, children, put_nested, faults)
+        return self._stage_both(put_own, children, put_nested, faults)
 
     def _is_record(self, key: str) -> bool:
         data = self._data
@@ -321,9 +321,9 @@ class Writable(RecordBase):
         def stage(key: str, value: Any) -> Entry:
             if key not in self._data:
                 value = self._infer(value, index.shape)
-                replaced[key] = as_leaf(value)._blank(self._batch, len(index.shape))
+                replaced[key] = as_leaf(value)._make_blank(self._batch, len(index.shape))
             leaf = as_leaf(replaced[key] if key in replaced else self._data[key])
-            incoming = leaf._incoming(index, value, key in fields)
+            incoming = leaf._take_incoming(index, value, key in fields)
             if mode.scanning and key in fields:
                 fields[key].spec.scan(incoming, len(index.shape), mode.verdicts)
             outcome = leaf._put(index, incoming)
@@ -341,24 +341,24 @@ class Writable(RecordBase):
 
     # Writes that are computed from what the record holds, which others may change meanwhile
 
-    def _revised(self, stage: Callable[[], list[Step]]) -> list[Step]:
+    def _stage_revisable(self, stage: Callable[[], list[Step]]) -> list[Step]:
         """Stage a write that reads this record. A local one leaves that to its nested records."""
         if type(self._data) is dict or not (storages := self._storage.contended()):
             return stage()
         return storages[0].revise(self, storages, stage)
 
-    def _undisturbed(self, write: Callable[[], T]) -> T:
+    def _run_undisturbed(self, write: Callable[[], T]) -> T:
         """Carry out a write that reads this record, and any store that is nested in it."""
         storages = contended_in(self)
         return storages[0].undisturbed(storages, write) if storages else write()
 
     # The leaf protocol, for a nested record that a row write adds
 
-    def _blank(self, batch: Shape, rank: int) -> Entry:
-        data = {key: as_leaf(entry)._blank(batch, rank) for key, entry in self._data.items()}
-        return new(self._classes.plain, data, (*batch, *self._batch[rank:]))
+    def _make_blank(self, batch: Shape, rank: int) -> Entry:
+        data = {key: as_leaf(entry)._make_blank(batch, rank) for key, entry in self._data.items()}
+        return new(RecordBase._classes.plain, data, (*batch, *self._batch[rank:]))
 
-    def _incoming(self, index: Index, value: Any, strict: bool) -> Entry:
+    def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         return value
 
     def _put(self, index: Index, incoming: Entry) -> list[Step]:

@@ -17,6 +17,7 @@ from .._base.shapes import Dims, is_name, is_ragged
 from .._leaves import Ragged, Shape
 from .._leaves.partition import Partition
 from .._leaves.rows import renest
+from .._record import Record
 from . import Field, MetaSpec, RaggedSpec, RecordSpec, RowsSpec, Schema, TensorSpec
 from .constraints import Constraints
 
@@ -44,7 +45,7 @@ def record_strategy(cls: Any, batch_size: Any, dims: Mapping[Any, int], fields: 
         batch = tuple(draw(batches) if isinstance(batches, st.SearchStrategy) else batches)
         record = _Drawing(draw, batch, nest(dims.items()), 0).record(cls, given)
         try:
-            return record._validated()
+            return record._validate_deeply()
         except ValidationError:
             return assume(False)
 
@@ -60,7 +61,7 @@ class _Drawing:
     def record(self, cls: Any, given: Mapping[str, Any]) -> Any:
         schema: Schema | None = cls._schema
         if schema is None:
-            return cls._classes.plain(batch_size=self._batch)
+            return Record._classes.plain(batch_size=self._batch)
         values = {}
         for key, field in sorted(schema.fields.items(), key=lambda item: item[0] not in given):
             if (

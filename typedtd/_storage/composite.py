@@ -71,9 +71,9 @@ class Uneven(Leaf):
         """For the primitives that are too quick to add the key themselves."""
         raise ValidationError(under(self._key, self._faults))
 
-    _rebatch = _map = _aliased = _refuse_by_key
+    _rebatch = _map = _map_aliasing = _refuse_by_key
     _read = _join = _reduce = _refuse
-    _incoming = _blank = _parts = _apply = _operand = _equals = _extent = _refuse
+    _take_incoming = _make_blank = _parts = _apply = _line_up_entry = _equals = _extent = _refuse
 
 
 class Composite(Record):
@@ -83,19 +83,19 @@ class Composite(Record):
 
     _data: Parts
 
-    def _around(self, members: list[Any]) -> Self:
+    def _rebuild_around(self, members: list[Any]) -> Self:
         """A composite of other members in the same arrangement."""
         raise NotImplementedError
 
-    def _arranged_as(self, other: Any) -> bool:
+    def _is_arranged_as(self, other: Any) -> bool:
         """Whether another composite's members line up with this one's."""
         raise NotImplementedError
 
-    def _shares(self, operand: Any) -> Sequence[Any]:
+    def _deal_operand(self, operand: Any) -> Sequence[Any]:
         """Each member's part of a record or a tensor that has this batch size, or of a number."""
         raise NotImplementedError
 
-    def _mask_shares(self, mask: Tensor) -> Sequence[Tensor]:
+    def _deal_mask(self, mask: Tensor) -> Sequence[Tensor]:
         """Each member's part of a tensor that lines up with the first dimensions."""
         raise NotImplementedError
 
@@ -103,7 +103,7 @@ class Composite(Record):
         """`at[index]`, made of views of the members."""
         raise NotImplementedError
 
-    def _bound(self, changes: Changes) -> Sequence[Changes]:
+    def _deal_changes(self, changes: Changes) -> Sequence[Changes]:
         """Each member's part of some new values."""
         raise NotImplementedError
 
@@ -119,12 +119,12 @@ class Composite(Record):
         own = self._traits is not None and self._traits.locked
         return own or all([member._locked for member in self._members])
 
-    def _each(self, step: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    def _call_each(self, step: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
         """`step` of each member, and of its part of each column."""
         return [step(*parts) for parts in zip(self._members, *columns, strict=True)]
 
-    def _operands(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
-        return [self._shares(self._aligned(other)) for other in operands]
+    def _deal_operands(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
+        return [self._deal_operand(self._align_operand(other)) for other in operands]
 
     def _check_addressable(self, op: Rebatch) -> None:
         """Raise unless an operation leaves alone the dimensions from the first -1 on."""
@@ -154,11 +154,11 @@ class Composite(Record):
     def _construct(self, values: dict[str, Any], batch_size: Any, device: Any, names: Any) -> None:
         raise TypeError(f"a {type(self).__name__} like this is made of records, not of values")
 
-    def _resized(self, batch: Shape) -> Self:
+    def _resize_batch(self, batch: Shape) -> Self:
         raise mismatch(f"batch size {list(batch)}", self._describe(), "Call contiguous() first")
 
     def _place(self, device: Any, names: Any) -> None:
-        self._data.members = self._each(lambda m: m if device is None else m._on(device))
+        self._data.members = self._call_each(lambda m: m if device is None else m._place_on(device))
         self._traits = Traits(None, self._members[0]._device)
         self._rename(names)
 
@@ -171,34 +171,34 @@ class Composite(Record):
             raise self._unaddressable()
         return tuple(given[:at])
 
-    def _reshaped(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
+    def _reshape_batch(self, shape: tuple[Any, ...], viewing: bool = False) -> Self:
         lead = regular(self._batch)
         if lead == self._batch:
-            return super()._reshaped(shape, viewing)
+            return super()._reshape_batch(shape, viewing)
         if (sizes := to_sizes(shape)) == (-1,):
-            return self._flattened()
+            return self._flatten_batch()
         return self._rebatch(
             reshaping(lead, self._lead_of(sizes, self._batch[len(lead) :]), viewing)
         )
 
-    def _expanded(self, sizes: Shape) -> Self:
+    def _expand_batch(self, sizes: Shape) -> Self:
         lead = regular(self._batch)
         if lead == self._batch:
-            return super()._expanded(sizes)
+            return super()._expand_batch(sizes)
         target = self._lead_of(kept_sizes(sizes, self._batch), self._batch[len(lead) :])
         return self._rebatch(expansion(lead, target))
 
-    def _permuted(self, order: Sequence[int]) -> Self:
+    def _permute_batch(self, order: Sequence[int]) -> Self:
         ragged = range(len(regular(self._batch)), len(self._batch))
-        return super()._permuted(self._lead_of(order, ragged))
+        return super()._permute_batch(self._lead_of(order, ragged))
 
-    def _repeated(self, counts: tuple[int, ...]) -> Self:
+    def _repeat_batch(self, counts: tuple[int, ...]) -> Self:
         rank = len(regular(self._batch))
         return self._rebatch(
             repetition(rank, self._lead_of(counts, (1,) * (len(self._batch) - rank)))
         )
 
-    def _pieces(self, cut: Cut) -> Sequence[Entry]:
+    def _cut_pieces(self, cut: Cut) -> Sequence[Entry]:
         return [self._rebatch(op) for op in cut.ops()]
 
     # Primitives that go member by member
@@ -206,44 +206,50 @@ class Composite(Record):
     def _tensors(self) -> list[Tensor]:
         return [tensor for member in self._members for tensor in member._tensors()]
 
-    def _paired(self, other: Any) -> list[Tensor | None]:
-        return flattened(self._each(lambda m, theirs: m._paired(theirs), self._shares(other)))
+    def _pair_tensors(self, other: Any) -> list[Tensor | None]:
+        return flattened(
+            self._call_each(lambda m, theirs: m._pair_tensors(theirs), self._deal_operand(other))
+        )
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        return self._around(self._each(lambda member: member._map(fn)))
+        return self._rebuild_around(self._call_each(lambda member: member._map(fn)))
 
-    def _aliased(self, fn: Callable[[Tensor], Tensor]) -> Self:
-        return self._around(self._each(lambda member: member._aliased(fn)))
+    def _map_aliasing(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        return self._rebuild_around(self._call_each(lambda member: member._map_aliasing(fn)))
 
     def _copy(self, plain: bool = False) -> Any:
-        return self._around(self._each(lambda member: member._copy(plain)))
+        return self._rebuild_around(self._call_each(lambda member: member._copy(plain)))
 
     def _drop(self, unwanted: Callable[[Entry], bool]) -> None:
-        self._each(lambda member: member._drop(unwanted))
+        self._call_each(lambda member: member._drop(unwanted))
 
-    def _flat(self, separator: str) -> Any:
-        return self._around(self._each(lambda member: member._flat(separator)))
+    def _flatten_keys(self, separator: str) -> Any:
+        return self._rebuild_around(self._call_each(lambda member: member._flatten_keys(separator)))
 
-    def _unflat(self, separator: str) -> Any:
-        return self._around(self._each(lambda member: member._unflat(separator)))
+    def _unflatten_keys(self, separator: str) -> Any:
+        return self._rebuild_around(
+            self._call_each(lambda member: member._unflatten_keys(separator))
+        )
 
-    def _kept(self, keys: Sequence[NestedKey], keeping: bool, strict: bool) -> Any:
+    def _keep_keys(self, keys: Sequence[NestedKey], keeping: bool, strict: bool) -> Any:
         for key in keys if strict and keeping else ():  # one member is enough to have it
             self._owner(to_path(key))
         strict = strict and not keeping
-        return self._around(self._each(lambda member: member._kept(keys, keeping, strict)))
+        return self._rebuild_around(
+            self._call_each(lambda member: member._keep_keys(keys, keeping, strict))
+        )
 
     def _cast(self, dtype: torch.dtype, only: CastFilter, path: Path, in_typed: bool) -> Cast:
         records, counts, refused = zip(
-            *self._each(lambda member: member._cast(dtype, only, path, in_typed)), strict=True
+            *self._call_each(lambda member: member._cast(dtype, only, path, in_typed)), strict=True
         )
-        return self._around(list(records)), sum(counts), refused[0]
+        return self._rebuild_around(list(records)), sum(counts), refused[0]
 
     def _combine(self, fn: Function, operands: Sequence[Any], options: Options, plain: bool) -> Any:
         def combine(member: Any, *parts: Any) -> Any:
             return member._combine(fn, parts, options, plain)
 
-        return self._around(self._each(combine, *self._operands(operands)))
+        return self._rebuild_around(self._call_each(combine, *self._deal_operands(operands)))
 
     def _combine_in_place(
         self, fn: Function, operands: Sequence[Any], options: Options, mode: Mode
@@ -251,51 +257,57 @@ class Composite(Record):
         def stage(member: Any, *parts: Any) -> Any:
             return member._combine_in_place(fn, parts, options, mode)
 
-        return flattened(self._each(stage, *self._operands(operands)))
+        return flattened(self._call_each(stage, *self._deal_operands(operands)))
 
-    def _where(self, condition: Tensor, other: Any) -> Self:
+    def _choose_where(self, condition: Tensor, other: Any) -> Self:
         def choose(member: Any, mask: Tensor, theirs: Any) -> Any:
-            return member._where(mask, theirs)
+            return member._choose_where(mask, theirs)
 
         is_tensor = isinstance(other, Tensor) and other.ndim
-        others = self._mask_shares(other) if is_tensor else self._shares(self._aligned(other))
-        return self._around(self._each(choose, self._mask_shares(condition), others))
+        others = (
+            self._deal_mask(other) if is_tensor else self._deal_operand(self._align_operand(other))
+        )
+        return self._rebuild_around(self._call_each(choose, self._deal_mask(condition), others))
 
-    def _moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
+    def _stage_moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
         def stage(member: Any) -> Any:
             own = {old: path for old, path in moves.items() if member._has(old)}
-            return member._moves(own, overwriting)
+            return member._stage_moves(own, overwriting)
 
         for old in moves:  # one member is enough to have it
             self._owner(old)
-        return flattened(self._each(stage))
+        return flattened(self._call_each(stage))
 
-    def _applied(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
+    def _apply_call(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
         if batch != self._batch:
-            return self._dense()._applied(call, others, path, batch)  # type: ignore[no-any-return]
+            return self._make_dense()._apply_call(call, others, path, batch)  # type: ignore[no-any-return]
 
         def apply(member: Any, *parts: Any) -> Any:
-            return member._applied(call, parts, path, member._batch)
+            return member._apply_call(call, parts, path, member._batch)
 
-        return self._around(self._each(apply, *self._operands(others)))
+        return self._rebuild_around(self._call_each(apply, *self._deal_operands(others)))
 
     def _apply_in_place(self, call: Call, others: Sequence[Any], path: Path) -> list[Step]:
         def stage(member: Any, *parts: Any) -> Any:
             return member._apply_in_place(call, parts, path)
 
-        return flattened(self._each(stage, *self._operands(others)))
+        return flattened(self._call_each(stage, *self._deal_operands(others)))
 
     def _bind(self, changes: Changes, mode: Mode = BINDING) -> list[Step]:
-        return flattened(self._each(lambda m, own: m._bind(own, mode), self._bound(changes)))
+        return flattened(
+            self._call_each(lambda m, own: m._bind(own, mode), self._deal_changes(changes))
+        )
 
-    def _replaced(self, changes: Changes) -> Self:
-        return self._around(self._each(lambda m, own: m._replaced(own), self._bound(changes)))
+    def _copy_replacing(self, changes: Changes) -> Self:
+        return self._rebuild_around(
+            self._call_each(lambda m, own: m._copy_replacing(own), self._deal_changes(changes))
+        )
 
-    def _rechecked(self) -> Self:
+    def _recheck(self) -> Self:
         return self
 
     def _check(self, validation: ValidationOptions) -> dict[str, Entry]:
-        self._each(lambda member: member._check(validation))
+        self._call_each(lambda member: member._check(validation))
         return {}
 
 

@@ -147,7 +147,7 @@ def _own(entry: Entry) -> Entry:
 def detached(record: Any) -> Any:
     """A view of a container as a record with its own keys and per-row values."""
     if record._members:
-        return record._around([detached(member) for member in record._members])
+        return record._rebuild_around([detached(member) for member in record._members])
     data = {k: detached(e) if isinstance(e, Record) else _own(e) for k, e in record._data.items()}
     return new(type(record), data, record._batch, record._derived_traits())
 

@@ -80,7 +80,7 @@ class RaggedBatch(Composite):
             return flat
         traits = traits_of(names, flat._device)
         return new(
-            flat._classes.jagged, Divided(flat, partition, traits and traits.names), batch, traits
+            Record._classes.jagged, Divided(flat, partition, traits and traits.names), batch, traits
         )
 
     @staticmethod
@@ -96,16 +96,16 @@ class RaggedBatch(Composite):
 
     @property
     def _kin(self) -> type[Any]:
-        return self._classes.plain  # type: ignore[no-any-return]
+        return Record._classes.plain  # type: ignore[no-any-return]
 
     @property
     def _whole(self) -> Any:
         return self._members[0]
 
-    def _around(self, members: list[Any]) -> Self:
+    def _rebuild_around(self, members: list[Any]) -> Self:
         return RaggedBatch._from_flat(members[0], self._data.partition, self._names)  # type: ignore[no-any-return]
 
-    def _arranged_as(self, other: Any) -> bool:
+    def _is_arranged_as(self, other: Any) -> bool:
         ours, theirs = self._data.partition, getattr(other._data, "partition", None)
         return theirs is not None and ours.batch == theirs.batch and ours.differs(theirs) is None
 
@@ -113,14 +113,14 @@ class RaggedBatch(Composite):
         return self._whole._count()  # type: ignore[no-any-return]
 
     def _rename(self, names: Sequence[str | None] | None) -> None:
-        self._named(names)
+        self._name_dims(names)
         self._data.names = self._names
 
-    def _dense(self) -> Any:
+    def _make_dense(self) -> Any:
         raise mismatch("a batch of one shape", f"batch size {list(self._batch)}", _REGULAR)
 
-    def _densified(self, layout: torch.layout) -> Self:
-        return self._around([self._whole._densified(layout)])
+    def _densify_deeply(self, layout: torch.layout) -> Self:
+        return self._rebuild_around([self._whole._densify_deeply(layout)])
 
     def _as_stored(self) -> Tree:
         rank = len(self._data.partition.batch)
@@ -136,18 +136,18 @@ class RaggedBatch(Composite):
 
     # Moving rows
 
-    def _flattened(self, start_dim: int = 0, end_dim: int = -1) -> Any:
+    def _flatten_batch(self, start_dim: int = 0, end_dim: int = -1) -> Any:
         rank = len(self._data.partition.batch)
         if self._dim(start_dim) > 0 or self._dim(end_dim) < rank:
-            return super()._flattened(start_dim, end_dim)
-        return self._whole._copy()._flattened(0, self._dim(end_dim) - rank)
+            return super()._flatten_batch(start_dim, end_dim)
+        return self._whole._copy()._flatten_batch(0, self._dim(end_dim) - rank)
 
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Any:
         self._check_addressable(op)
         partition, elements, is_view = self._data.partition.follow(op)
-        return self._chosen_rows(partition, elements, is_view, op)
+        return self._choose_rows(partition, elements, is_view, op)
 
-    def _chosen_rows(self, partition: Partition, elements: Any, live: bool, op: Rebatch) -> Any:
+    def _choose_rows(self, partition: Partition, elements: Any, live: bool, op: Rebatch) -> Any:
         index = Index((elements,), self._whole._batch)
         gathering = live and not isinstance(elements, slice)
         flat = live_view(self._whole, index) if gathering else self._whole._rebatch(index.rebatch())
@@ -156,7 +156,7 @@ class RaggedBatch(Composite):
     def _view_members(self, index: Index) -> Any:
         op = index.rebatch()
         self._check_addressable(op)
-        return self._chosen_rows(*self._data.partition.follow(op)[:2], True, op)
+        return self._choose_rows(*self._data.partition.follow(op)[:2], True, op)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
         rank = len(self._data.partition.batch)
@@ -178,33 +178,35 @@ class RaggedBatch(Composite):
         if op.dims is None:
             return whole._reduce(op, batch)
         if op.dims == "feature" and not op.lead:
-            return self._around([whole._reduce(op, batch)])
+            return self._rebuild_around([whole._reduce(op, batch)])
         if op.dims == tuple(range(len(outer) + 1)) and not op.keepdim:
             return whole._reduce(op._replace(dims=(0,)), batch)
         if op.dims != (len(outer),) or op.lead or 0 in outer:
-            return self._dense()
+            return self._make_dense()
         runs = whole._cut(self._data.partition.offsets.diff().tolist(), 0)
         record = stack([run._reduce(op._replace(dims=(0,)), batch) for run in runs])
-        record = record._reshaped(outer + record._batch[1:])
+        record = record._reshape_batch(outer + record._batch[1:])
         if self._names:
             record._rename(op.left_of(self._names))
         return record
 
-    def _pad(self, fills: Mapping[Any, float], length: int | None) -> tuple[Any, Any]:
+    def _pad_rows(self, fills: Mapping[Any, float], length: int | None) -> tuple[Any, Any]:
         partition, whole = self._data.partition, self._whole
-        rows = cat([whole, whole._filler(0, 1, fills.get((), 0))])
+        rows = cat([whole, whole._make_filler(0, 1, fills.get((), 0))])
         places = partition.places(length)
         places = places.masked_fill_(places < 0, len(whole))  # for index_select, which is quicker
-        record = rows._rows_at(places.view(-1).cpu())._reshaped(places.shape + whole._batch[1:])
+        record = rows._take_rows(places.view(-1).cpu())._reshape_batch(
+            places.shape + whole._batch[1:]
+        )
         record._rename(self._names)
         return record, {(): partition}
 
     # Writing
 
-    def _aligned(self, other: Any) -> Any:
+    def _align_operand(self, other: Any) -> Any:
         return other
 
-    def _shares(self, operand: Any) -> Sequence[Any]:
+    def _deal_operand(self, operand: Any) -> Sequence[Any]:
         partition, outer = self._data.partition, self._data.partition.batch
         if isinstance(operand, Tensor) and operand.ndim and not operand.is_nested:
             if operand.shape != (*outer, 1):
@@ -217,7 +219,7 @@ class RaggedBatch(Composite):
         is_number = not isinstance(operand, Record) and not is_jagged(operand)
         return [operand if is_number else _flat(operand, partition)]
 
-    def _mask_shares(self, mask: Tensor) -> Sequence[Tensor]:
+    def _deal_mask(self, mask: Tensor) -> Sequence[Tensor]:
         outer = self._data.partition.batch
         if mask.is_nested:
             return [_flat(mask, self._data.partition)]
@@ -233,7 +235,7 @@ class RaggedBatch(Composite):
         lengths = partition.offsets.diff().to(by_run.device)
         return by_run.flatten(0, len(partition.batch)).repeat_interleave(lengths, 0)
 
-    def _bound(self, changes: Changes) -> Sequence[Changes]:
+    def _deal_changes(self, changes: Changes) -> Sequence[Changes]:
         return [_flat(changes, self._data.partition)]
 
     def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:

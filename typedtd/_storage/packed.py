@@ -299,7 +299,7 @@ class Packed(Storage):
         rank = len(record._batch)
         traits = record._traits and record._derived_traits(cut.piece(0).rename)
         columns = {
-            path: as_leaf(e)._pieces(
+            path: as_leaf(e)._cut_pieces(
                 cut.followed_by(e._batch[rank:]) if isinstance(e, Record) else cut
             )
             for path, e in block.rest.items()
@@ -327,7 +327,7 @@ class Packed(Storage):
                 rest[path] = join_column(node.cls._schema, path[-1], column, op, batches)
             buffer = op.fn([block.buffer for block in blocks])
             record = Block(layout, buffer, rest, joined_traits(parts, op)).record()
-            return record._rechecked() if layout.merges else record
+            return record._recheck() if layout.merges else record
         except (RuntimeError, ValidationError):
             return None  # the ordinary way explains
 

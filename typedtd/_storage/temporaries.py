@@ -116,7 +116,7 @@ class _Guard(Held):
     @classmethod
     def around(cls, rows: Any) -> Any:
         if rows._members:
-            return rows._around([cls.around(member) for member in rows._members])
+            return rows._rebuild_around([cls.around(member) for member in rows._members])
         if is_indirect(rows):  # it came from a store or a view that the record holds
             return live_view(rows, Index.whole(rows._batch))
         entries = {k: cls.around(e) if isinstance(e, Record) else e for k, e in rows._data.items()}

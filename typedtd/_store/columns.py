@@ -89,7 +89,7 @@ class Planner:
     def plan(self, node: Node | RecordNode, batch: Shape, rank: int) -> Note:
         """For a node whose first `rank` dimensions stand for `batch`."""
         if isinstance(node, RecordNode):
-            return self._plan_record(RecordNode(node.record._dense(), node.path), batch, rank)
+            return self._plan_record(RecordNode(node.record._make_dense(), node.path), batch, rank)
         if isinstance(node, SharedValueNode):
             return {"kind": node.kind, "value": to_tagged_json(node.value, node.declared)}
         if is_shared := isinstance(node, SharedTensorNode):
@@ -167,7 +167,7 @@ def columns_of(
     if isinstance(node, DenseNode):
         yield Selection(note, places, node.tensor)
     elif isinstance(node, RecordNode):
-        inner, data = widened(places, note["batch"][rank:]), node.record._dense()._data
+        inner, data = widened(places, note["batch"][rank:]), node.record._make_dense()._data
         for key, child in note["entries"].items():
             yield from columns_of(child, node_of(data[key]), inner, len(note["batch"]))
     elif isinstance(node, SharedTensorNode):

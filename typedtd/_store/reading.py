@@ -225,7 +225,10 @@ def read(storage: StoreReader, places: Tensor, keys: Keys, op: Rebatch | None = 
     else:
         some = torch.split(places.reshape(-1), step)
         parts = [_read_at_once(storage, part, keys, None, sightings) for part in some]
-        record, note = cat([rows for rows, _ in parts])._reshaped(tuple(places.shape)), parts[0][1]
+        record, note = (
+            cat([rows for rows, _ in parts])._reshape_batch(tuple(places.shape)),
+            parts[0][1],
+        )
         if op is not None:
             _name(storage, record, op)
     source = SourceRows(storage.place, places, note["entries"], sightings)
@@ -245,7 +248,7 @@ def _trace(sightings: Sightings, record: Any, source: SourceRows) -> None:
 
 
 def _name(storage: StoreReader, record: Any, op: Rebatch) -> None:
-    record._named(storage.names and op.rename(storage.names))
+    record._name_dims(storage.names and op.rename(storage.names))
     for key in record._data:
         if record._is_record(key):
             _name(storage[key]._data, record._data[key], op)
@@ -307,7 +310,9 @@ class _ReadPlan:
             if note["kind"] == "unbatched":
                 raw = self._shared.setdefault(note["segment"], raw)
             entry = entry_of(storage.cls, key, note, raw, self._batch, partitions)
-            data[key] = entry if device is None else as_leaf(entry)._aliased(lambda t: t.to(device))
+            data[key] = (
+                entry if device is None else as_leaf(entry)._map_aliasing(lambda t: t.to(device))
+            )
         names = op.rename(names) if op and names else None
         return new(self._class, data, self._batch, traits_of(names, device))
 

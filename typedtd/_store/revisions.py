@@ -209,7 +209,7 @@ def _renewed(old: Entry, new: Entry) -> Entry:
     """The old entry with the new values if they fit, as the user may hold its tensor."""
     leaf, other = as_leaf(old), as_leaf(new)
     ours, theirs = leaf._payload(), other._payload()
-    if ours is None or theirs is None or not leaf._same(other):
+    if ours is None or theirs is None or not leaf._is_alike(other):
         return new
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return new

@@ -124,15 +124,18 @@ def _taken_apart(record: Any) -> tuple[list[Any], Note]:
     if node.ragged is not None:
         lengths = record._data.partition.lengths()
         ragged = {"batch": list(lengths.shape), "lengths": lengths.reshape(-1).tolist()}
-        return [record._whole._densified(torch.strided)], {"ragged": ragged, "names": node.names}
+        return [record._whole._densify_deeply(torch.strided)], {
+            "ragged": ragged,
+            "names": node.names,
+        }
     try:
-        return [record._densified(torch.strided)], {}
+        return [record._densify_deeply(torch.strided)], {}
     except ValidationError:
         if not record._members:
             raise
     if any([member._members for member in record._members]):
         raise mismatch("a lazy stack of ordinary records", "one of lazy or ragged ones")
-    members = [member._densified(torch.strided) for member in record._members]
+    members = [member._densify_deeply(torch.strided) for member in record._members]
     return members, {"stack_dim": node.stack_dim, "names": node.names}
 
 

@@ -226,7 +226,7 @@ def _checked(
         if key in unbatched:
             if whole and not same_bytes(entry._payload(), unbatched[key]):
                 changed[key] = entry
-        elif not ("value" in notes.get(key, ()) and as_leaf(before[key])._same(entry)):
+        elif not ("value" in notes.get(key, ()) and as_leaf(before[key])._is_alike(entry)):
             changed[key] = entry if whole else as_leaf(entry)._rebatch(selection(0, 0))
     return changed
 

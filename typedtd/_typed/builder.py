@@ -149,6 +149,13 @@ def _check_body(cls: RecordMeta, body: dict[str, Any]) -> None:
                     f"{owner.__name__} defines {method}, which would skip a record's checks. "
                     + remedy
                 )
+    for owner, members in [(cls, body), *[(mixin, vars(mixin)) for mixin in mixins]]:
+        for name in members if owner.__module__.partition(".")[0] != "typedtd" else ():
+            if name[0] == "_" and name[-1] != "_" and _is_private_method(cls, name):
+                raise SchemaError(
+                    f"{owner.__name__}.{name} would replace a method that every record needs. "
+                    "Give it another name"
+                )
     for name, declared in cls._declared.items():
         problem = name_problem(name, shadow=_option(cls, "shadow"))
         if (
@@ -170,6 +177,16 @@ def _check_body(cls: RecordMeta, body: dict[str, Any]) -> None:
             raise SchemaError(
                 f"{cls.__name__}.{name}: a field needs an annotation. Write `{name}: ... = ...`"
             )
+
+
+def _is_private_method(cls: type, name: str) -> bool:
+    """Whether the library's own classes have a method or a property of this name."""
+    ours = [
+        vars(owner).get(name)
+        for owner in cls.__mro__
+        if not isinstance(owner, RecordMeta) and owner.__module__.partition(".")[0] == "typedtd"
+    ]
+    return any(inspect.isroutine(found) or isinstance(found, property) for found in ours)
 
 
 def _evaluate(cls: RecordMeta) -> None:

@@ -24,11 +24,11 @@ def core_schema(cls: Any, handler: Any) -> Any:
     def validate(value: Any) -> Any:
         try:
             if isinstance(value, cls):
-                return value._validated()
+                return value._validate_deeply()
             if isinstance(value, Mapping):
                 return _parsed_fields(cls, value, frame)
             if isinstance(value, (list, tuple)):
-                return cls._parsed(value, None, None, None, {})
+                return cls._parse_loose(value, None, None, None, {})
         except ValidationError as error:
             raise PydanticCustomError("record", "{problems}", {"problems": str(error)}) from None
         raise PydanticCustomError("record_type", f"Input should be a {cls.__name__}, or its fields")
@@ -62,7 +62,7 @@ def _parsed_fields(cls: Any, value: Mapping[Any, Any], frame: set[str]) -> Any:
     for key in fields:
         if not isinstance(key, (str, tuple)):
             raise mismatch("a field's name", brief(key))
-    return cls._parsed(fields, outer.get("batch_size"), None, outer.get("names"), {})
+    return cls._parse_loose(fields, outer.get("batch_size"), None, outer.get("names"), {})
 
 
 def _limits(spec: TensorSpec) -> dict[str, Any]:

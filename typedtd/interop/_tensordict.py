@@ -47,4 +47,4 @@ def from_tensordict(td: object, into: type[TypedTensorDict] | None = None) -> Te
         return detached(viewed(td, None))  # type: ignore[no-any-return]
     if not (isinstance(into, type) and issubclass(into, TypedTensorDict)):
         raise TypeError(f"into is a TypedTensorDict class, not {brief(into)}")
-    return into._checked_view(detached(viewed(td, into._schema)))._copy()  # type: ignore[no-any-return]
+    return into._view_checked(detached(viewed(td, into._schema)))._copy()  # type: ignore[no-any-return]

@@ -238,9 +238,9 @@ def _keys_of(module: Any, given: Keys | None, name: str) -> list[NestedKey] | No
 def _reduced(record: Any, keys: list[NestedKey]) -> Any:
     """A record with only some keys, and whatever else its class requires."""
     if record._schema is None:
-        return record._kept(keys, True, False)
+        return record._keep_keys(keys, True, False)
     wanted = [record._stored_path(to_path(key)) for key in keys]
-    return record._replaced(nest([(path, REMOVE) for path in _spare(record, wanted)]))
+    return record._copy_replacing(nest([(path, REMOVE) for path in _spare(record, wanted)]))
 
 
 def _spare(record: Any, wanted: list[Path]) -> list[Path]:

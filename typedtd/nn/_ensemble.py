@@ -78,7 +78,7 @@ class EnsembleModule(Transform):
     ) -> TensorCollection | None:
         """Initialise each copy anew, or each row of `parameters`, which are then returned."""
         stacked = self.params_td if parameters is None else parameters
-        for row in stacked._aliased(torch.Tensor.detach):
+        for row in stacked._map_aliasing(torch.Tensor.detach):
             with TensorCollection.to_module(row, self.module, preserve_module_state=False):
                 self.module.reset_parameters_recursive()
                 if (reset := initializer(self.module)) is not None:
@@ -99,7 +99,7 @@ class EnsembleModule(Transform):
         result = torch.vmap(run, dims, randomness="different")(params, record)
         if out is None and self._all_out_keys is None:
             return result
-        whole = record._expanded(result._batch) if self.expand_input else record._copy()
+        whole = record._expand_batch(result._batch) if self.expand_input else record._copy()
         return write(destination(whole, True, out), present(result, self.out_keys))
 
 

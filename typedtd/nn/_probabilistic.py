@@ -226,12 +226,12 @@ class ProbabilisticTensorDictModule(Transform):
         if self.return_log_prob:
             pairs += self._compute_log_probs(dist, samples)
         if self.num_samples is not None and out is None:
-            record = record._expanded((*self.num_samples, *record._batch))
+            record = record._expand_batch((*self.num_samples, *record._batch))
         return write(destination(record, True, out), self._keep_selected(pairs))
 
     def _choose_generator(self, record: Any) -> torch.Generator:
         if not isinstance(self.generator, torch.Generator):  # only now is the device known
-            tensors = record._kept(self.in_keys, True, True)._tensors()
+            tensors = record._keep_keys(self.in_keys, True, True)._tensors()
             made = torch.Generator(tensors[0].device if tensors else "cpu")
             self.generator = made.manual_seed(self.generator or 0)
         self._lineage.diverge(self.generator)

@@ -244,7 +244,7 @@ class TensorDictSequential(Transform):
                     raise KeyError(f"no stage wrote the selected key {key!r}")
         extra = len(result._batch) - len(record._batch)
         if out is None and extra > 0:  # a stage drew several samples
-            record = record._expanded(result._batch)
+            record = record._expand_batch(result._batch)
         target = destination(record, True if self.inplace is None else self.inplace, out)
         if target is not record or result is not scratch:
             return write(target, present(result, keys))
@@ -269,7 +269,7 @@ class TensorDictSequential(Transform):
         if not strays:
             return record._copy()
         nested = any([declares(schema, path[:1]) for path in strays])
-        scratch = record._copy(True) if nested else record._kept((), False, False)
+        scratch = record._copy(True) if nested else record._keep_keys((), False, False)
         if schema.aliases:
             names = [(name, key) for name, key in schema.aliases.items() if key in record._data]
             write(scratch, [(name, scratch._data[key]) for name, key in names])

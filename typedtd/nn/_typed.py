@@ -126,7 +126,7 @@ class TensorClassModuleWrapper(Transform):
         cls, given = module.input_type, record
         if not isinstance(record, cls):
             tree = _declared_part(record, cls._schema)
-            given = cls._restored(tree, tree._batch, STRICT)
+            given = cls._restore_tree(tree, tree._batch, STRICT)
         result = module(given)
         if out is None and self.inplace == "empty" and self._all_out_keys is None:
             return result._copy(True)

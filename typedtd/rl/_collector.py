@@ -131,7 +131,7 @@ class Collector(Generic[_Step]):
         self.episode_returns = self._finished
         self._steps, self._are_real, self._finished = [], [], []
         order = torch.arange(are_real.numel(), device="cpu").view(are_real.shape).T[are_real.T]
-        return cat(made)._rows_at(order)  # type: ignore[no-any-return]
+        return cat(made)._take_rows(order)  # type: ignore[no-any-return]
 
     def _advance(self) -> None:
         if self._state is None:
@@ -152,12 +152,12 @@ class Collector(Generic[_Step]):
         if self._trajectory_key is not None:
             values.append((self._trajectory_key, self._ids.to(self._form.id_dtype)))
         step = self._class._adopt(nest(values), self._batch, STRICT)
-        self._steps.append(step if self._device is None else step._moved(self._device))
+        self._steps.append(step if self._device is None else step._move_tensors(self._device))
         self._are_real.append(transition.is_real)
         self._count(transition)
         if self._primer is not None:
             carried = self._primer._class._schema.stored(carried)
-        following = state._replaced(state._merging(carried, typed_too=True))._data
+        following = state._copy_replacing(state._make_patches(carried, typed_too=True))._data
         self._start(following | {self._obs_key: transition.start}, transition.is_new)
 
     def _start(self, entries: dict[str, Any], is_new: Tensor) -> None:

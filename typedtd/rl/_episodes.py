@@ -54,7 +54,7 @@ def dim_moved(steps: Any, source: int, place: int) -> Any:
         return steps
     order = [dim for dim in range(len(steps._batch)) if dim != source]
     order.insert(place, source)
-    return steps._permuted(order)
+    return steps._permute_batch(order)
 
 
 def time_last(steps: Any) -> Any:
@@ -68,7 +68,7 @@ def in_time(steps: Any) -> Any:
         raise TypeError(f"expected a record of steps, not {describe(steps)}")
     if not steps._batch:
         raise misfit(steps, (), "a batch dimension for time", "batch size []")
-    return time_last(steps._dense())
+    return time_last(steps._make_dense())
 
 
 def tensor_at(steps: Any, key: NestedKey) -> Tensor:

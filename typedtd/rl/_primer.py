@@ -69,7 +69,7 @@ class Primer:
         else:
             index = Index.parse(mask, record._batch)
             rows = self._make_rows(record, index) if mask.any() else self._select_fields(record)
-        return record._replaced(record._merging(dict(rows._data), typed_too=True))
+        return record._copy_replacing(record._make_patches(dict(rows._data), typed_too=True))
 
     def _has_other_dtypes(self, record: Any) -> bool:
         """Whether a record has the fields, and one in a dtype of its family but the default."""
@@ -89,7 +89,7 @@ class Primer:
             faults = [Fault((key,), expected, "nothing", hint) for key in absent]
             raise ValidationError(faults, type(record).__name__)
         keys = [key for key in self._class._schema.fields if record._has((key,))]
-        return record._dense()._kept(keys, True, True)
+        return record._make_dense()._keep_keys(keys, True, True)
 
     def _make_rows(self, record: Record, index: Index) -> Any:
         rows = self._select_fields(record)._map(Tensor.clone)  # earlier steps hold the old tensors
@@ -99,9 +99,9 @@ class Primer:
     def _make_first_values(self, batch: Shape, beside: Record) -> Any:
         device = beside._device or next((tensor.device for tensor in beside._tensors()), None)
         values = _for_batch(self._defaults, len(batch))
-        made = self._class._drawn(self._draw, batch, self._dims, device, None, values)
+        made = self._class._draw_record(self._draw, batch, self._dims, device, None, values)
         if not self._is_validated:
-            self._is_validated = made._validated()._count() > 0
+            self._is_validated = made._validate_deeply()._count() > 0
         return made._copy(plain=True)
 
 

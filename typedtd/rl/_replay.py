@@ -139,7 +139,7 @@ class ReplayBuffer(Generic[_Step]):
             raise mismatch("one step, of batch size []", describe(row), "Use extend() for several")
         with self._lock:
             if not self._ring.written:
-                self._sampler._check_runs(rows := row[None]._dense(), rows)
+                self._sampler._check_runs(rows := row[None]._make_dense(), rows)
             number = self._ring.add(row)
             if not isinstance(self._sampler, PrioritizedSampler):
                 return number % self._ring.capacity
@@ -156,7 +156,7 @@ class ReplayBuffer(Generic[_Step]):
         if not rows._batch:
             raise mismatch("a batch of steps", describe(rows), "Use add() for one")
         runs = time_last(rows)
-        rows = (runs._flattened() if len(runs._batch) > 1 else runs)._dense()
+        rows = (runs._flatten_batch() if len(runs._batch) > 1 else runs)._make_dense()
         if count := rows._batch[0]:
             self._sampler._check_runs(steps if -1 in steps._batch else runs, rows)
         ledger = self._get_ledger()
@@ -179,8 +179,8 @@ class ReplayBuffer(Generic[_Step]):
             return self._class._adopt(value, batch, STRICT)
         if not isinstance(value, Record):
             raise TypeError(f"expected a {self._class.__name__}, not {describe(value)}")
-        value = value._flattened() if -1 in value._batch else value
-        return converted(value._dense(), self._class)
+        value = value._flatten_batch() if -1 in value._batch else value
+        return converted(value._make_dense(), self._class)
 
     # Reading
 
@@ -225,14 +225,14 @@ class ReplayBuffer(Generic[_Step]):
     def _gather(self, places: Tensor, packed: bool) -> Any:
         stored = self._ring.rows
         if places.ndim != 1:
-            rows = stored._rows_at(places.reshape(-1))._reshaped(tuple(places.shape))
+            rows = stored._take_rows(places.reshape(-1))._reshape_batch(tuple(places.shape))
         elif packed or (rows := gather_quickly(stored, places)) is None:
-            rows = stored._rows_at(places)
+            rows = stored._take_rows(places)
         else:
             return rows
         if is_fetched(stored):
             return pack(rows, zeroed) if packed else rows
-        return rows if packed else rows._contiguous()
+        return rows if packed else rows._make_contiguous()
 
     @functools.cached_property
     def _every_place(self) -> Tensor:

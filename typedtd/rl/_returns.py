@@ -140,9 +140,9 @@ def n_step_transitions(
             own.append((path, taken.sum_to_size(flag.shape) > 0))
     own.append((reward_key, total))
     places = Index(torch.unravel_index(final.reshape(batch), batch), batch)
-    record = record._replaced({NEXT: record._find((NEXT,))._rebatch(places.rebatch())})
+    record = record._copy_replacing({NEXT: record._find((NEXT,))._rebatch(places.rebatch())})
     shaped = [(key, flat.reshape(tensor_at(record, key).shape)) for key, flat in own]
-    merged = dim_moved(record._replaced(nest(shaped)), len(batch) - 1, rewards.time)
+    merged = dim_moved(record._copy_replacing(nest(shaped)), len(batch) - 1, rewards.time)
     return merged, rewards.batched(discount.reshape(-1))
 
 

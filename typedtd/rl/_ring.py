@@ -111,9 +111,9 @@ class Ring:
         self._scratch = None if self._scratch_dir is None else Scratch(self._scratch_dir)
         allocate = zeroed if self._scratch is None else self._scratch.allocate
         with torch.inference_mode(False):
-            model = rows[:1]._aliased(Tensor.detach)
+            model = rows[:1]._map_aliasing(Tensor.detach)
             if self._scratch_dir is not None or self.device is not None:
-                model = model._moved(self.device or torch.device("cpu"))
+                model = model._move_tensors(self.device or torch.device("cpu"))
             return pack(blank(model, self.capacity), allocate, copying=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -194,8 +194,8 @@ def blank(model: Any, capacity: int) -> Any:
         if isinstance(entry, Tensor):
             return entry.new_zeros(()).expand(capacity, *entry.shape[1:])
         if isinstance(entry, Record):
-            return blank(entry._dense(), capacity)
-        return as_leaf(as_leaf(entry)._blank((capacity,), 1))._map(Tensor.clone)
+            return blank(entry._make_dense(), capacity)
+        return as_leaf(as_leaf(entry)._make_blank((capacity,), 1))._map(Tensor.clone)
 
     data = {key: like(entry) for key, entry in model._data.items()}
     names = model._names and (None, *model._names[1:])

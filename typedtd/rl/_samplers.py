@@ -276,7 +276,7 @@ def _ends_of(runs: Any) -> Any:
     """An index of the last step of each run, among the flattened steps."""
     if (length := runs._batch[-1]) != -1:
         return slice(length - 1, None, length)
-    return runs._densified(torch.jagged)._data.partition.offsets[1:].cpu() - 1
+    return runs._densify_deeply(torch.jagged)._data.partition.offsets[1:].cpu() - 1
 
 
 _FAN = 32  # a level costs a few NumPy calls however wide it is, so there are few of them

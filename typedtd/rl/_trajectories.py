@@ -74,7 +74,7 @@ def split_trajectories(
     ends = last_steps(steps, ids, flags).view(-1).nonzero().view(-1) + 1
     partition = Partition(torch.nn.functional.pad(ends, (1, 0)), (len(ends),))
     flat = steps._copy(plain=True)
-    flat = flat._flattened() if len(steps._batch) > 1 else flat
+    flat = flat._flatten_batch() if len(steps._batch) > 1 else flat
     ragged = Record._classes.jagged._from_flat(
         flat, partition, steps._names and (None, steps._names[-1])
     )
@@ -129,11 +129,11 @@ def step_mdp(
     """
     if not isinstance(step, Record):
         raise TypeError(f"expected a record of steps, not {describe(step)}")
-    source: Any = step._dense()
+    source: Any = step._make_dense()
     following = source._find((NEXT,))
     if not isinstance(following, Record):
         raise misfit(source, (NEXT,), "a nested record", describe(following))
-    state = source._kept([NEXT], False, False)._copy(plain=True)
+    state = source._keep_keys([NEXT], False, False)._copy(plain=True)
 
     def paths(keys: NestedKey | list[NestedKey]) -> list[Path]:
         """As they are stored, since the state is plain and knows no attributes."""
@@ -143,7 +143,7 @@ def step_mdp(
 
     actions = paths(action_keys)
     if not keep_other:
-        state = state._kept(actions, True, False)
+        state = state._keep_keys(actions, True, False)
     state._update(following._copy(plain=True)._data, False, merging=True)
     if into is not None:
         return declared_part(state, into)
@@ -152,7 +152,7 @@ def step_mdp(
         *paths(list(FLAGS) if done_keys is None else done_keys) * exclude_done,
         *actions * exclude_action,
     ]
-    return state._kept(unwanted, False, False)
+    return state._keep_keys(unwanted, False, False)
 
 
 def declared_part(record: Any, cls: Any) -> Any:
@@ -160,7 +160,7 @@ def declared_part(record: Any, cls: Any) -> Any:
     if not (isinstance(cls, type) and issubclass(cls, TensorCollection)):
         raise TypeError(f"expected a record class, not {brief(cls)}")
     if cls._schema is not None:
-        record = record._kept(_declared(record, cls._schema), True, False)
+        record = record._keep_keys(_declared(record, cls._schema), True, False)
     return converted(record, cls)
 
 

@@ -61,7 +61,7 @@ class Json(Format):
         """A list, with one row a line."""
         with replacing(path) as file:
             start = b"[\n"
-            for row in _spelled(record._flattened() for record in records):
+            for row in _spelled(record._flatten_batch() for record in records):
                 file.write(start + row)
                 start = b",\n"
             file.write(b"[]\n" if start == b"[\n" else b"\n]\n")

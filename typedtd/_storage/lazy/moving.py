@@ -18,7 +18,7 @@ from ..._base.errors import mismatch
 from ..._base.torch import shares_memory
 from ..._leaves import Index, Join, Names, Rebatch, Shape
 from ..._leaves.ops import positions
-from ..._record import cat
+from ..._record import Record, cat
 from ..composite import Composite, regular
 from ..views import Indexed, live_view
 from .storage import Stacked
@@ -77,7 +77,7 @@ def index_of(
     return Index(key, batch, shape=(*numbers.shape, *batch[len(lead) :]), renaming=rename)
 
 
-class Moving(Composite):
+class LazyMoves(Composite):
     """A result is a stack of the members or of views of them; of copies where torch would copy."""
 
     __slots__ = ()
@@ -89,22 +89,22 @@ class Moving(Composite):
     def _grid(self) -> Grid:
         return Grid.of(self._batch, self._data.dim)
 
-    def _unbound(self, dim: int) -> tuple[Self, ...]:
-        return tuple(self._members) if dim == self._data.dim else super()._unbound(dim)
+    def _unbind_batch(self, dim: int) -> tuple[Self, ...]:
+        return tuple(self._members) if dim == self._data.dim else super()._unbind_batch(dim)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
         dim = self._data.dim
         if op.stacking:
-            return self._classes.lazy._from_members(
+            return Record._classes.lazy._from_members(
                 [part._map(torch.clone) for part in parts], op.dim, None
             )
         if op.dim == dim:
-            members = [member for part in parts for member in part._unbound(dim)]
-            return self._around([member._map(torch.clone) for member in members])
+            members = [member for part in parts for member in part._unbind_batch(dim)]
+            return self._rebuild_around([member._map(torch.clone) for member in members])
         # This raises unless the sizes agree. Those that are -1 are left to the members' joins.
         op.batch([tuple([max(size, 0) for size in part._batch]) for part in parts])
-        peers = zip(*[part._unbound(dim) for part in parts], strict=True)
-        return self._around([cat(members, op.dim - (op.dim > dim)) for members in peers])
+        peers = zip(*[part._unbind_batch(dim) for part in parts], strict=True)
+        return self._rebuild_around([cat(members, op.dim - (op.dim > dim)) for members in peers])
 
     def _rebatch(self, op: Rebatch, batch: Shape | None = None) -> Any:
         numbers = self._grid.numbers()
@@ -112,14 +112,14 @@ class Moving(Composite):
         picked = op.fn(numbers)
         # With one row in several places, an assignment would keep only one of their values.
         is_view = shares_memory(picked, numbers) and not _is_expanded(picked)
-        return self._picked(picked, op, op.copies or not is_view)
+        return self._pick_rows(picked, op, op.copies or not is_view)
 
     def _view_members(self, index: Index) -> Any:
         op = index.rebatch()
         self._check_addressable(op)
-        return self._picked(index.take(self._grid.numbers()), op, copies=False)
+        return self._pick_rows(index.take(self._grid.numbers()), op, copies=False)
 
-    def _picked(self, numbers: Tensor, op: Rebatch, copies: bool) -> Any:
+    def _pick_rows(self, numbers: Tensor, op: Rebatch, copies: bool) -> Any:
         """The record of the rows with these numbers, which `op` has picked."""
         grid = self._grid
         if not numbers.numel():
@@ -128,24 +128,26 @@ class Moving(Composite):
         if _is_scattered(places, grid):
             view = Indexed.view(self, index_of(numbers, grid.shape, self._batch, op.rename))
             return view._map(lambda tensor: tensor) if copies else view
-        return self._assembled(places, self._names and op.rename(self._names), copies)
+        return self._assemble_stack(places, self._names and op.rename(self._names), copies)
 
     def _stand_in(self) -> Any:
         """The first member in the place of each, to give a result without rows its fields."""
         grid, first = self._grid, self._members[0]
-        record = first._unsqueezed(grid.dim)._expanded(grid.shape + first._batch[len(grid.inner) :])
+        record = first._unsqueeze_batch(grid.dim)._expand_batch(
+            grid.shape + first._batch[len(grid.inner) :]
+        )
         record._rename(self._names)
         return record
 
-    def _assembled(self, places: Places, names: Names | None, copies: bool) -> Any:
+    def _assemble_stack(self, places: Places, names: Names | None, copies: bool) -> Any:
         """Stack along each dimension that crosses members, down to pieces of one member."""
         inner, shape = self._grid.inner, places.member.shape
         for dim, size in enumerate(shape):
             is_spare = len(shape) > len(inner) and (size == 1 or not inner)
             if is_spare or places.varies(dim):
                 rest = names and names[:dim] + names[dim + 1 :]
-                pieces = [self._assembled(part, rest, copies) for part in places.unbind(dim)]
-                return self._classes.lazy._from_members(pieces, dim, names)
+                pieces = [self._assemble_stack(part, rest, copies) for part in places.unbind(dim)]
+                return Record._classes.lazy._from_members(pieces, dim, names)
         member = self._members[int(places.member.reshape(-1)[0])]
         if shape == inner and places.row.equal(positions(inner)):
             return member._map(torch.clone) if copies else member

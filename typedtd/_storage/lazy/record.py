@@ -14,10 +14,10 @@ from ..._base.keys import Path
 from ..._leaves import Entry, Names, Reduction, Shape, describe
 from ..._record import Record, new, stack, traits_of
 from .storage import Stacked, ragged_stack, stacked_shape
-from .writing import Writing
+from .writing import LazyWrites
 
 
-class LazyStack(Writing):
+class LazyStack(LazyWrites):
     """Records side by side along a new dimension."""
 
     __slots__ = ()
@@ -25,8 +25,8 @@ class LazyStack(Writing):
     _dense_class: ClassVar[type[Any]]
     """The class of its members, or the plain one if they differ."""
 
-    def _independent(self) -> Self:
-        return self._around(list(self._members)) if self._data.can_grow else self
+    def _untie(self) -> Self:
+        return self._rebuild_around(list(self._members)) if self._data.can_grow else self
 
     def _shape_at(self, path: Path) -> Shape:
         shapes = [member._shape_at(path) for member in self._members]
@@ -42,10 +42,10 @@ class LazyStack(Writing):
     def _has(self, path: Path) -> bool:
         return all([member._has(path) for member in self._members])
 
-    def _listed(self, *options: Any, **named: Any) -> dict[Any, Any]:
+    def _list_entries(self, *options: Any, **named: Any) -> dict[Any, Any]:
         shared = {key: self._data[key] for key in self._shared_keys()}
         record = new(self._kin, shared, self._batch, self._traits)
-        return record._listed(*options, **named)  # type: ignore[no-any-return]
+        return record._list_entries(*options, **named)  # type: ignore[no-any-return]
 
     # The arrangement
 
@@ -67,35 +67,35 @@ class LazyStack(Writing):
         traits = traits_of(own, device)
         storage = Stacked(members, dim, traits and traits.names)
         return new(
-            _lazy_class(first._kin if alike else first._classes.plain), storage, batch, traits
+            _lazy_class(first._kin if alike else Record._classes.plain), storage, batch, traits
         )
 
     @property
     def _kin(self) -> type[Any]:
         return self._dense_class
 
-    def _around(self, members: list[Any]) -> Self:
+    def _rebuild_around(self, members: list[Any]) -> Self:
         return self._from_members(members, self._data.dim, self._names)  # type: ignore[no-any-return]
 
-    def _arranged_as(self, other: Any) -> bool:
+    def _is_arranged_as(self, other: Any) -> bool:
         return isinstance(other._data, Stacked) and self._data.dim == other._data.dim
 
     def _count(self) -> int:
         return sum([member._count() for member in self._members])
 
     def _rename(self, names: Sequence[str | None] | None) -> None:
-        own, dim = self._named(names), self._data.dim
+        own, dim = self._name_dims(names), self._data.dim
         for member in self._members:
             member._rename(own[:dim] + own[dim + 1 :])
         self._data.names = self._names
 
     # Seeing the entries whole
 
-    def _dense(self) -> Any:
-        return self._densified(torch.strided)
+    def _make_dense(self) -> Any:
+        return self._densify_deeply(torch.strided)
 
-    def _densified(self, layout: torch.layout) -> Any:
-        members = [member._densified(layout) for member in self._members]
+    def _densify_deeply(self, layout: torch.layout) -> Any:
+        members = [member._densify_deeply(layout) for member in self._members]
         if layout is torch.jagged and self._data.dim == 0:
             record = ragged_stack(members, self._batch)
         else:
@@ -104,17 +104,17 @@ class LazyStack(Writing):
             record._rename(self._names)
         return record
 
-    def _pad(self, fills: Mapping[Any, float], length: int | None) -> tuple[Any, Any]:
-        return self._densified(torch.jagged)._pad(fills, length)  # type: ignore[no-any-return]
+    def _pad_rows(self, fills: Mapping[Any, float], length: int | None) -> tuple[Any, Any]:
+        return self._densify_deeply(torch.jagged)._pad_rows(fills, length)  # type: ignore[no-any-return]
 
-    def _flattened(self, start_dim: int = 0, end_dim: int = -1) -> Any:
+    def _flatten_batch(self, start_dim: int = 0, end_dim: int = -1) -> Any:
         if -1 in self._batch[self._dim(start_dim) : self._dim(end_dim) + 1]:
-            return self._densified(torch.jagged)._flattened(start_dim, end_dim)
-        return super()._flattened(start_dim, end_dim)
+            return self._densify_deeply(torch.jagged)._flatten_batch(start_dim, end_dim)
+        return super()._flatten_batch(start_dim, end_dim)
 
     def _reduce(self, op: Reduction, batch: Shape) -> Any:
         if -1 in self._batch:
-            return self._densified(torch.jagged)._reduce(op, batch)
+            return self._densify_deeply(torch.jagged)._reduce(op, batch)
         return super()._reduce(op, batch)
 
     # Pickle and pytrees
@@ -142,10 +142,10 @@ _classes = threading.Lock()
 def _lazy_class(cls: Any) -> Any:
     """The class of lazy stacks of a record class: for a typed one, a subclass of both."""
     if cls._schema is None:
-        return cls._classes.lazy
+        return Record._classes.lazy
     with _classes:
         if "_lazy_class" not in vars(cls):
             body = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}[lazy]"}
-            bases = (cls._classes.lazy, cls)
+            bases = (Record._classes.lazy, cls)
             cls._lazy_class = type(cls)(cls.__name__, bases, {**body, "_dense_class": cls})
     return cls._lazy_class

@@ -117,4 +117,4 @@ def ragged_stack(members: list[Any], batch: Shape) -> Any:
         return ragged_leaf([row for part in column for row in part[None].flatten(0, rank)], batch)
 
     data = gather(lazy._data.items(), joined, type(first).__name__)
-    return new(first._classes.plain, data, batch, lazy._derived_traits())
+    return new(Record._classes.plain, data, batch, lazy._derived_traits())

@@ -20,7 +20,7 @@ from ..._record.pointwise import Function, Options
 from ..._schema import UNSET, Scope
 from ..._values import same_value
 from ..composite import Composite, Uneven, flattened
-from .moving import Moving, Places, index_of
+from .moving import LazyMoves, Places, index_of
 from .storage import Apart
 
 
@@ -31,21 +31,21 @@ class ByMember:
         self.parts = parts
 
 
-class Writing(Moving):
+class LazyWrites(LazyMoves):
     """Each member checks and stages its own part, so a write that one refuses reaches none."""
 
     __slots__ = ()
 
     # Operands
 
-    def _shares(self, operand: Any) -> Sequence[Any]:
+    def _deal_operand(self, operand: Any) -> Sequence[Any]:
         if isinstance(operand, Record):
-            return operand._unbound(self._data.dim)
+            return operand._unbind_batch(self._data.dim)
         if isinstance(operand, Tensor) and operand.ndim:
             return operand.unbind(self._data.dim)
         return [operand] * len(self._members)
 
-    def _mask_shares(self, mask: Tensor) -> Sequence[Tensor]:
+    def _deal_mask(self, mask: Tensor) -> Sequence[Tensor]:
         dim, count = self._data.dim, len(self._members)
         if mask.ndim <= dim:
             return [mask] * count
@@ -53,7 +53,7 @@ class Writing(Moving):
             raise mismatch(f"a shape that starts with {list(self._batch)}", describe(mask))
         return mask.unbind(dim) * (count // mask.shape[dim])
 
-    def _dealt(self, value: Any) -> Sequence[Any]:
+    def _deal_value(self, value: Any) -> Sequence[Any]:
         """The parts of a value that comes as one for each member; else nothing."""
         dim, count = self._data.dim, len(self._members)
         if isinstance(value, ByMember):
@@ -67,9 +67,9 @@ class Writing(Moving):
 
     # Bind
 
-    def _bound(self, changes: Changes) -> Sequence[Changes]:
+    def _deal_changes(self, changes: Changes) -> Sequence[Changes]:
         changes = self._schema.stored(changes) if self._schema else changes
-        columns = gather(changes.items(), self._divided, type(self).__name__)
+        columns = gather(changes.items(), self._divide_value, type(self).__name__)
         dealt = [
             {key: parts[at] for key, parts in columns.items() if parts[at] is not UNSET}
             for at in range(len(self._members))
@@ -98,10 +98,10 @@ class Writing(Moving):
 
     def _parts_of(self, operands: Sequence[Any], at: int) -> list[Any]:
         op = selection(self._data.dim, at)
-        aligned = [self._aligned(other) for other in operands]
+        aligned = [self._align_operand(other) for other in operands]
         return [_taken(other, op, at) if getattr(other, "ndim", 0) else other for other in aligned]
 
-    def _divided(self, key: str, value: Any) -> Sequence[Any]:
+    def _divide_value(self, key: str, value: Any) -> Sequence[Any]:
         """Each member's part of a key's new value."""
         schema, batch, count = self._schema, self._batch, len(self._members)
         field = schema.fields.get(key) if schema else None
@@ -110,29 +110,31 @@ class Writing(Moving):
         if isinstance(value, Patch):
             child = self._data.get(key)
             dealer = child if isinstance(child, Composite) else self._copy(plain=True)
-            return [Patch(part) for part in dealer._bound(value)]
+            return [Patch(part) for part in dealer._deal_changes(value)]
         is_shared_list = field and not field.spec.is_batched and isinstance(value, (list, tuple))
-        if not is_shared_list and (parts := self._dealt(value)):
+        if not is_shared_list and (parts := self._deal_value(value)):
             return parts
         if isinstance(value, Record) and value._batch[: len(batch)] == batch:
-            return self._shares(value)
+            return self._deal_operand(value)
         if schema and field:
             entry = schema.take(key, value, Scope(batch))
         else:
             entry = self._infer(value, batch)
         return [_taken(entry, selection(self._data.dim, at), at) for at in range(count)]
 
-    def _merging(self, changes: Changes, typed_too: bool) -> Changes:
+    def _make_patches(self, changes: Changes, typed_too: bool) -> Changes:
         """Where only some members have a nested record, or get one, each merges for itself."""
-        merged = super()._merging(changes, typed_too)
+        merged = super()._make_patches(changes, typed_too)
         for name, value in merged.items():
             key = self._key(name)
             if not isinstance(value, (Mapping, Record, Apart)) or isinstance(value, Patch):
                 continue
             if any([key in member._data and member._is_record(key) for member in self._members]):
                 given = Patch(entries_of(value)) if isinstance(value, Mapping) else value
-                pairs = zip(self._members, self._divided(key, given), strict=True)
-                merged[name] = ByMember([m._merging({key: v}, typed_too)[key] for m, v in pairs])
+                pairs = zip(self._members, self._divide_value(key, given), strict=True)
+                merged[name] = ByMember(
+                    [m._make_patches({key: v}, typed_too)[key] for m, v in pairs]
+                )
         return merged
 
     # Put
@@ -146,7 +148,7 @@ class Writing(Moving):
         if not touched:
             return []
         model, batch = self._members[touched[0]], tuple(places.member.shape)
-        rows = self._conformed(model, rows, batch, whole=not index.key)
+        rows = self._conform_rows(model, rows, batch, whole=not index.key)
         if rows is model and len(touched) == 1 and places.row.equal(positions(grid.inner)):
             return []  # the end of `lazy[0] += 1`
         parts = {at: self._part_for(at, places, rows) for at in touched}
@@ -169,7 +171,7 @@ class Writing(Moving):
             op = expansion((), tuple(sources.shape[:-1]))
         return index, _taken(rows, op, at)
 
-    def _conformed(self, model: Any, rows: Any, batch: Shape, *, whole: bool) -> Any:
+    def _conform_rows(self, model: Any, rows: Any, batch: Shape, *, whole: bool) -> Any:
         """What is written, broadcast to `batch` in whatever has rows, so that it can be indexed.
 
         `model` is a member, or a record in one. `whole` says that every row is written.
@@ -185,18 +187,20 @@ class Writing(Moving):
 
         def conformed(name: str, value: Any) -> Any:
             entry = model._data.get(key := model._key(name))
-            if whole and (parts := self._dealt(value)):
+            if whole and (parts := self._deal_value(value)):
                 return ByMember(parts)
             if isinstance(entry, Record):
-                return self._conformed(entry, value, batch, whole=whole)
+                return self._conform_rows(entry, value, batch, whole=whole)
             if value is None or isinstance(value, (int, float, complex)):
                 return value
             if entry is None or isinstance(value, Uneven):
                 return self._infer(value, batch)
             if type(value) is type(entry) is Tensor and _has_rows(value, batch, entry.ndim - rank):
                 return value
-            leaf = as_leaf(as_leaf(entry)._blank(batch, rank))
-            return leaf._incoming(Index.whole(batch + model._batch[rank:]), value, key in fields)
+            leaf = as_leaf(as_leaf(entry)._make_blank(batch, rank))
+            return leaf._take_incoming(
+                Index.whole(batch + model._batch[rank:]), value, key in fields
+            )
 
         return gather(entries_of(rows).items(), conformed, type(self).__name__)
 

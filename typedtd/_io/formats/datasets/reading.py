@@ -108,10 +108,10 @@ class Dataset(torch.utils.data.Dataset[_Record]):
     def __getitems__(self, indices: Any) -> _Record:
         record = self._shards.rows(self._locate(indices))
         if not self._packed:
-            record = record._contiguous()
+            record = record._make_contiguous()
         if self._has_mutable:
             own_values(record)
-        return record._transferred(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]
+        return record._transfer_bytes(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]
 
     def _locate(self, indices: Any) -> NDArray[np.int64]:
         rows, size = (

@@ -112,7 +112,7 @@ class Writer(Generic[_Record]):
                 self._cls.__name__, f"a {type(rows).__name__}", "Convert it with parse()"
             )
         check_trusted(rows)
-        record: Any = rows._densified(torch.strided) if rows._members else rows
+        record: Any = rows._densify_deeply(torch.strided) if rows._members else rows
         if self._cls._schema is not None:
             record = self._cls._adopt(record, record._batch, ValidationOptions())
         elif record._schema is not None:
@@ -165,7 +165,12 @@ class Writer(Generic[_Record]):
             raise ValueError("this writer has been closed")
 
     def _check_joins(self, record: Any) -> None:
-        empty = record[:0]._aliased(torch.detach)._moved(torch.device("cpu"))._map(torch.clone)
+        empty = (
+            record[:0]
+            ._map_aliasing(torch.detach)
+            ._move_tensors(torch.device("cpu"))
+            ._map(torch.clone)
+        )
         own_values(empty)
         try:
             self._model = empty if self._model is None else cat([self._model, empty])
@@ -178,7 +183,7 @@ class Writer(Generic[_Record]):
         if part._device is not None or any(
             [t.requires_grad or not t.is_cpu for t in part._tensors()]
         ):
-            part = part._aliased(torch.detach)._moved(torch.device("cpu"))
+            part = part._map_aliasing(torch.detach)._move_tensors(torch.device("cpu"))
         part = pack(part, zeroed) if self._layout == "rows" else part._map(torch.clone)
         own_values(part)
         self._held.append(part)

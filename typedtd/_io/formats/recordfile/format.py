@@ -81,12 +81,12 @@ class Safetensors(Format):
     def save(self, path: FilePath, record: Record, options: WriteOptions) -> None:
         """A record that is mapped from this file is written to the disk, and stays mapped."""
         layout, blank = options.layout, options.blank
-        record = record._fetch()
+        record = record._fetch_local()
         record._check_deeply()
         if saved_in_place(record, path, checked_layout(layout)):
             return
         if layout == "rows" and block_of(record) is None:
-            source = record._dense()._aliased(torch.detach)
+            source = record._make_dense()._map_aliasing(torch.detach)
             record = pack(source, _nothing, copying=False) if blank else pack(source, zeroed)
         block = block_of(record) if layout == "rows" else None
         write_record(record, path, (block.layout, block.buffer) if block else None, blank)

@@ -28,7 +28,9 @@ class TensorDictDirectory(Format):
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """One chunk, which is mapped, as it may be larger than memory."""
-        yield record_chunk(self.load(path, cls, ReadOptions(mmap=True))._densified(torch.strided))
+        yield record_chunk(
+            self.load(path, cls, ReadOptions(mmap=True))._densify_deeply(torch.strided)
+        )
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """All rows at once."""

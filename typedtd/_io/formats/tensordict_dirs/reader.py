@@ -255,7 +255,7 @@ def as_class(cls: type[R], record: Record, source: str) -> R:
         return record  # type: ignore[return-value]
     if record._members:
         members = [as_class(cls, member, source) for member in record._members]
-        return record._around(members)  # type: ignore[attr-defined, no-any-return]
+        return record._rebuild_around(members)  # type: ignore[attr-defined, no-any-return]
     return adopted(cls, _declared_tree(record, cls._schema, source), record._batch, source)
 
 
