@@ -3,11 +3,13 @@
 import json as standard
 import math
 import random
+import re
 import struct
 import subprocess
 import sys
 
 import pytest
+from support import ROOT
 
 from typedtd._values import json
 from typedtd._values.codec import encode
@@ -87,3 +89,10 @@ def test_a_long_header_may_not_repeat_a_key_or_nest_without_end():
 def test_it_imports_nothing_heavy():
     code = "import sys, typedtd._values.json; print({'torch', 'numpy', 'orjson'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_no_other_module_imports_json():
+    imports = re.compile(r"^ *(import|from) (or)?json\b", re.MULTILINE)
+    sources = (ROOT / "typedtd").rglob("*.py")
+    found = [path for path in sources if imports.search(path.read_text("utf-8"))]
+    assert found == [ROOT / "typedtd" / "_values" / "json.py"]
