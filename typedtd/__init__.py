@@ -9,7 +9,7 @@ from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ._api.casts import is_bool, is_floating, is_inexact, is_integer
-    from ._api.collection import TensorCollection, TensorDict
+    from ._api.collection import TensorCollection, TensorDict, TensorDictParams
     from ._api.composites import LazyStackedTensorDict
     from ._api.deriving import derive
     from ._api.display import get_printoptions, set_printoptions
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
         from_any,
         from_dict,
         from_h5,
+        from_module,
+        from_modules,
         from_namedtuple,
         from_pandas,
         from_pytree,
@@ -40,7 +42,6 @@ if TYPE_CHECKING:
         save,
         unpad_sequence,
     )
-    from ._api.params import TensorDictParams, from_module, from_modules
     from ._api.pipe import TensorDictPipe
     from ._api.store_class import TensorDictStore
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
@@ -192,18 +193,19 @@ _PACKAGES = ("interop", "nn", "rl", "testing", "typing")
 # imported on first use, so that the command's help and the mypy plugin do not wait for torch.
 _PUBLIC = {
     "_api.casts": "is_bool is_floating is_inexact is_integer",
-    "_api.collection": "TensorCollection TensorDict TensorDictBase=TensorCollection",
+    "_api.collection": """
+        TensorCollection TensorDict TensorDictBase=TensorCollection TensorDictParams
+    """,
     "_api.composites": "LazyStackedTensorDict",
     "_api.deriving": "derive",
     "_api.display": "get_printoptions set_printoptions",
     "_api.features": "PackLayout",
     "_api.functions": """
-        collate default_is_leaf dense_stack_tds from_any from_dict from_h5 from_namedtuple
-        from_pandas from_pytree from_struct_array from_tuple fromkeys group_by is_leaf_nontensor
-        is_tensor_collection load load_memmap make_tensordict memmap merge_tensordicts pad
-        pad_sequence save unpad_sequence
+        collate default_is_leaf dense_stack_tds from_any from_dict from_h5 from_module from_modules
+        from_namedtuple from_pandas from_pytree from_struct_array from_tuple fromkeys group_by
+        is_leaf_nontensor is_tensor_collection load load_memmap make_tensordict memmap
+        merge_tensordicts pad pad_sequence save unpad_sequence
     """,
-    "_api.params": "TensorDictParams from_module from_modules",
     "_api.pipe": "TensorDictPipe",
     "_api.store_class": "TensorDictStore",
     "_api.tensorclass": "TensorClass from_dataclass is_tensorclass tensorclass",

@@ -2,9 +2,8 @@
 
 from .._record import Record
 from . import torch_functions  # noqa: F401 (it registers itself)
-from .collection import TensorCollection, TensorDict
+from .collection import TensorCollection, TensorDict, TensorDictParams
 from .composites import Jagged, LazyStackedTensorDict
-from .params import TensorDictParams
 from .typed import TypedTensorDict
 
 Record._classes.collection = TensorCollection

@@ -11,7 +11,14 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
+from typing import (
+    Any,
+    Literal,
+    NamedTuple,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 import torch
 from torch import Tensor, nn
@@ -55,16 +62,13 @@ from .memory import MemoryMethods
 from .modules import give_to, of_module, of_modules
 from .operators import OperatorMethods
 from .padding import Fills, MaskKey, PadMethods, padded, unpadded
+from .params import ModuleRecord
 from .pickling import PickleMethods
 from .properties import PropertyMethods
 from .shapes import ReorderMethods, ShapeMethods
 from .stores import StoreMethods
 from .traits import LockMethods, NameMethods
 from .workers import WorkerMethods
-
-if TYPE_CHECKING:
-    from .params import TensorDictParams
-
 
 TORCH_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -1074,3 +1078,31 @@ class TensorDict(TensorCollection):
 
 
 collate_with(TensorCollection, lambda batch: batch if isinstance(batch, Record) else stack(batch))
+
+
+class TensorDictParams(ModuleRecord, TensorDict):  # type: ignore[misc]
+    """A plain record that is also a module: its parent trains, moves and saves its tensors.
+
+    Where both have a method (`to`, `float`, `state_dict`, `zero_grad`...) it is the module's,
+    except for `apply`. What is computed from it (`clone`, `data`, rows) is a `TensorDict`.
+
+    Args:
+        parameters: A record or a mapping. Its tensors' memory is shared.
+        no_convert: Keep as buffers the tensors that are not parameters yet. By default only
+            those that cannot have gradients are.
+        lock: Call `lock_()`.
+        entries: More entries.
+    """
+
+    def __init__(
+        self,
+        parameters: TensorCollection | Mapping[Any, Any] | None = None,
+        *,
+        no_convert: bool = False,
+        lock: bool = False,
+        **entries: Any,
+    ) -> None:
+        nn.Module.__init__(self)
+        self._take_parameters(TensorDict(parameters, **entries), not no_convert)
+        if lock:
+            self._lock()

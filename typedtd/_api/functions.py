@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from .._base.errors import mismatch
 from .._base.keys import NestedKey, nest, to_path
 from .._io.paths import FilePath
 from .._leaves import Ragged, describe
-from .._record import BatchSize, Device, Record, stack
+from .._record import (
+    BatchSize,
+    Device,
+    Record,
+    stack,
+)
 from .._storage.packed import Layout
-from .collection import TensorCollection, TensorDict
+from .collection import TensorCollection, TensorDict, TensorDictParams
 from .conversion import Framing
 from .padding import Padder, unpadded_row
 
@@ -279,3 +284,41 @@ def unpad_sequence(
         masks, rest = padded._find(path), padded._exclude_paths([path], False)
     rows = zip(rest._copy(plain=True)._unbind_batch(0), masks._unbind_batch(0), strict=True)
     return [unpadded_row(row, marks, pad_dim) for row, marks in rows]
+
+
+@overload
+def from_module(
+    module: nn.Module,
+    as_module: Literal[True],
+    lock: bool = True,
+    use_state_dict: bool = False,
+    filter_empty: bool = True,
+) -> TensorDictParams: ...
+@overload
+def from_module(
+    module: nn.Module,
+    as_module: bool = False,
+    lock: bool = True,
+    use_state_dict: bool = False,
+    filter_empty: bool = True,
+) -> TensorDict: ...
+def from_module(
+    module: nn.Module,
+    as_module: bool = False,
+    lock: bool = True,
+    use_state_dict: bool = False,
+    filter_empty: bool = True,
+) -> TensorDict:
+    """`TensorDict.from_module`, but locked by default."""
+    return TensorDict.from_module(module, as_module, lock, use_state_dict, filter_empty)
+
+
+@overload
+def from_modules(
+    *modules: nn.Module, as_module: Literal[True], **options: bool
+) -> TensorDictParams: ...
+@overload
+def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict: ...
+def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict:
+    """`TensorDict.from_modules`."""
+    return TensorDict.from_modules(*modules, as_module=as_module, **options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal, SupportsIndex, overload
+from typing import Any, ClassVar, SupportsIndex
 
 from torch import Tensor, nn
 from typing_extensions import Self
@@ -15,7 +15,8 @@ from .._base.torch import module_tables
 from .._base.torch.patches import ForModules, mark_apply_above
 from .._leaves import Entry, Step, describe
 from .._record import BINDING, REMOVE, Changes, Here, Mode, Record, Storage, traits_of
-from .collection import TensorCollection, TensorDict
+from .applying import ApplyMethods
+from .display import DisplayMethods
 
 
 class _Registered(Storage):
@@ -89,36 +90,14 @@ def _check_entries(entries: Mapping[str, Entry]) -> None:
     gather(entries.items(), check, "TensorDictParams")
 
 
-class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
-    """A plain record that is also a module: its parent trains, moves and saves its tensors.
-
-    Where both have a method (`to`, `float`, `state_dict`, `zero_grad`...) it is the module's,
-    except for `apply`. What is computed from it (`clone`, `data`, rows) is a `TensorDict`.
-
-    Args:
-        parameters: A record or a mapping. Its tensors' memory is shared.
-        no_convert: Keep as buffers the tensors that are not parameters yet. By default only
-            those that cannot have gradients are.
-        lock: Call `lock_()`.
-        entries: More entries.
-    """
+class ModuleRecord(nn.Module, ApplyMethods, DisplayMethods):
+    """How `TensorDictParams` is both a module and a record."""
 
     _is_module: ClassVar[bool] = True
 
-    def __init__(
-        self,
-        parameters: TensorCollection | Mapping[Any, Any] | None = None,
-        *,
-        no_convert: bool = False,
-        lock: bool = False,
-        **entries: Any,
-    ) -> None:
-        nn.Module.__init__(self)
-        source = TensorDict(parameters, **entries)
+    def _take_parameters(self, source: Record, converting: bool) -> None:
         _check_entries(source._data)
-        self._fill(source, not no_convert, {})
-        if lock:
-            self._lock()
+        self._fill(source, converting, {})
 
     def _fill(self, source: Record, converting: bool, made: dict[int, Tensor]) -> None:
         self._data = storage = _Registered(self, converting)
@@ -154,13 +133,13 @@ class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
         """The record's `apply`: `fn` is given each tensor. A parent's `apply` gives it modules."""
         if isinstance(fn, ForModules):
             return nn.Module.apply(self, fn)
-        return TensorDict.apply(self, fn, *others, **options)
+        return ApplyMethods.apply(self, fn, *others, **options)
 
     def __hash__(self) -> int:
         return id(self)
 
     def __repr__(self) -> str:
-        return TensorDict.__repr__(self)
+        return DisplayMethods.__repr__(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         storage: Any = self._data
@@ -176,7 +155,7 @@ class TensorDictParams(nn.Module, TensorDict):  # type: ignore[misc]
             self._lock()
 
 
-mark_apply_above(TensorDictParams)
+mark_apply_above(ModuleRecord)
 
 
 def _locate(value: Any, path: Path, places: dict[int, list[Path]]) -> None:
@@ -188,45 +167,7 @@ def _locate(value: Any, path: Path, places: dict[int, list[Path]]) -> None:
             _locate(inner, (*path, *to_path(key)), places)
 
 
-def _blank() -> TensorDictParams:
-    params = object.__new__(TensorDictParams)
+def _blank() -> ModuleRecord:
+    params: ModuleRecord = object.__new__(Record._classes.params)
     nn.Module.__init__(params)
     return params
-
-
-@overload
-def from_module(
-    module: nn.Module,
-    as_module: Literal[True],
-    lock: bool = True,
-    use_state_dict: bool = False,
-    filter_empty: bool = True,
-) -> TensorDictParams: ...
-@overload
-def from_module(
-    module: nn.Module,
-    as_module: bool = False,
-    lock: bool = True,
-    use_state_dict: bool = False,
-    filter_empty: bool = True,
-) -> TensorDict: ...
-def from_module(
-    module: nn.Module,
-    as_module: bool = False,
-    lock: bool = True,
-    use_state_dict: bool = False,
-    filter_empty: bool = True,
-) -> TensorDict:
-    """`TensorDict.from_module`, but locked by default."""
-    return TensorDict.from_module(module, as_module, lock, use_state_dict, filter_empty)
-
-
-@overload
-def from_modules(
-    *modules: nn.Module, as_module: Literal[True], **options: bool
-) -> TensorDictParams: ...
-@overload
-def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict: ...
-def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict:
-    """`TensorDict.from_modules`."""
-    return TensorDict.from_modules(*modules, as_module=as_module, **options)

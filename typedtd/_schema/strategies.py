@@ -17,7 +17,6 @@ from .._base.shapes import Dims, is_name, is_ragged
 from .._leaves import Ragged, Shape
 from .._leaves.partition import Partition
 from .._leaves.rows import renest
-from .._record import Record
 from . import Field, MetaSpec, RaggedSpec, RecordSpec, RowsSpec, Schema, TensorSpec
 from .constraints import Constraints
 
@@ -61,7 +60,7 @@ class _Drawing:
     def record(self, cls: Any, given: Mapping[str, Any]) -> Any:
         schema: Schema | None = cls._schema
         if schema is None:
-            return Record._classes.plain(batch_size=self._batch)
+            return cls._classes.plain(batch_size=self._batch)
         values = {}
         for key, field in sorted(schema.fields.items(), key=lambda item: item[0] not in given):
             if (

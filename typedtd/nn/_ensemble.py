@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from .._api.collection import TensorCollection, TensorDict
-from .._api.params import TensorDictParams
+from .._api.collection import TensorCollection, TensorDict, TensorDictParams
 from .._base.errors import Fault, ValidationError, brief, mismatch
 from .._base.keys import NestedKey, Path
 from ._access import destination, present, write
