@@ -274,7 +274,7 @@ class ExportMethods(Record):
         if len(kinds) > len(dict(kinds)):  # torch.save refuses a storage that has several dtypes
             record = record._map(torch.clone)
         notes: dict[str, Any] = {prefix[:-1]: {"batch_size": self._batch, "device": self._device}}
-        for key, entry in (record._flat(".") if flatten else record)._data.items():
+        for key, entry in (record._flatten_keys(".") if flatten else record)._data.items():
             if isinstance(entry, ExportMethods):
                 state[prefix + key] = ExportMethods.state_dict(entry, None, "", True, False)
             elif holds_values(entry):
