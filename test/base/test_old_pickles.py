@@ -120,7 +120,7 @@ def test_every_old_path_resolves():
         for name, path in names.items():
             found = pickle.loads(f"c{module}\n{name}\n.".encode())
             wanted = operator.attrgetter(path)(typedtd)
-            assert found is wanted or found in wanted.__mro__, f"{module}.{name}"
+            assert found is wanted, f"{module}.{name}"
 
 
 def test_other_private_paths_stay_missing():

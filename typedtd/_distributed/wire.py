@@ -1,6 +1,6 @@
 """The wire format: a header, a descriptor and a body, in frames. It knows no record class.
 
-docs/distributed.md describes it.
+docs/reference/wire-format.md describes it.
 """
 
 from __future__ import annotations

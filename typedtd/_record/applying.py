@@ -15,7 +15,7 @@ from .._leaves import Entry, Index, Leaf, Shape, as_leaf, describe
 from .._schema import UNSET
 from .base import RecordBase
 from .state import holds_values, new
-from .writes import BINDING, Writable
+from .writes import BINDING, WritePrimitives
 
 
 class Call(NamedTuple):
@@ -29,7 +29,7 @@ class Call(NamedTuple):
     filter_empty: bool | None = None
 
 
-class Applying(Writable):
+class ApplyPrimitives(WritePrimitives):
     """The results are checked, as the function may give anything."""
 
     __slots__ = ()
@@ -88,7 +88,7 @@ class Applying(Writable):
         if type(entry) is Tensor and not (others or call.key):
             return call.fn(entry)
         here = (*path, key)
-        if isinstance(entry, Applying) and not call.on_nested:
+        if isinstance(entry, ApplyPrimitives) and not call.on_nested:
             theirs = others and [
                 other._data.get(key, RecordBase._classes.plain()) for other in others
             ]

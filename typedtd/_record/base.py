@@ -27,11 +27,11 @@ from .._schema import Scope, ValidationOptions, audit
 from .._schema.parsing import measure
 from .._schema.spec import STRICT
 from .arguments import Device, to_batch, to_device, to_names
-from .mapping import Maps
+from .mapping import MapPrimitives
 from .state import _set, entries_of, new, traits_of
 
 
-class RecordBase(Maps):
+class RecordBase(MapPrimitives):
     """What every primitive stands on: a state, copies of it, and the checks on the way in."""
 
     __slots__ = ()

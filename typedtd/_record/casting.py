@@ -30,7 +30,7 @@ _METHODS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Casting(RecordBase):
+class CastPrimitives(RecordBase):
     """The cast primitive."""
 
     __slots__ = ()
@@ -56,7 +56,7 @@ class Casting(RecordBase):
                 data[key], cast = convert(entry), cast + 1
                 continue
             leaf = as_leaf(entry)
-            if isinstance(leaf, Casting):
+            if isinstance(leaf, CastPrimitives):
                 data[key], count, faults = leaf._cast(dtype, only, (*path, key), in_typed)
                 cast, refused = cast + count, refused + under(key, faults)
                 continue

@@ -26,17 +26,17 @@ from .._values.copying import copied, is_editable
 from .base import RecordBase
 from .state import entries_of, holds_values
 from .storage import REMOVE, Changes
-from .writes import BINDING, Writable
+from .writes import BINDING, WritePrimitives
 
 IsLeaf: TypeAlias = Callable[[type[Any]], bool] | None
 
 
-class Entries(Writable):
+class EntryPrimitives(WritePrimitives):
     """A path is a tuple of keys, which leads through nested records."""
 
     __slots__ = ()
 
-    def _owner(self, path: Path) -> tuple[Entries, str]:
+    def _owner(self, path: Path) -> tuple[EntryPrimitives, str]:
         """The record that has, or may have, the entry at a path, and its key there."""
         record = self
         for at, name in enumerate(path, 1):
@@ -48,7 +48,7 @@ class Entries(Writable):
                 break
             if at < len(path):
                 record = record._data[key]
-                if not isinstance(record, Entries):
+                if not isinstance(record, EntryPrimitives):
                     raise KeyError(f"{dotted(path)} is not there: {key!r} is {describe(record)}")
         return record, key
 
@@ -86,14 +86,17 @@ class Entries(Writable):
     def _stored_path(self, path: Path) -> Path:
         key = self._key(path[0])
         child = self._data.get(key) if len(path) > 1 else None
-        return (key, *(child._stored_path(path[1:]) if isinstance(child, Entries) else path[1:]))
+        return (
+            key,
+            *(child._stored_path(path[1:]) if isinstance(child, EntryPrimitives) else path[1:]),
+        )
 
     def _has(self, path: Path) -> bool:
         key, keys = self._key(path[0]), self._data.keys()
         if len(path) == 1 or key not in keys:
             return key in keys
         child = self._data[key]
-        return isinstance(child, Entries) and child._has(path[1:])
+        return isinstance(child, EntryPrimitives) and child._has(path[1:])
 
     def _has_anywhere(self, path: Path) -> bool:
         """Like `_has`, but in a lazy stack one member that has it is enough."""
@@ -103,12 +106,16 @@ class Entries(Writable):
             return False
 
     def _is_empty(self) -> bool:
-        return all([isinstance(e, Entries) and e._is_empty() for e in self._data.values()])
+        return all([isinstance(e, EntryPrimitives) and e._is_empty() for e in self._data.values()])
 
     def _is_declared(self, path: Path) -> bool:
         """Whether a schema has the last word on a path that is not there."""
         child = self._data.get(self._key(path[0])) if len(path) > 1 else None
-        return child._is_declared(path[1:]) if isinstance(child, Entries) else bool(self._schema)
+        return (
+            child._is_declared(path[1:])
+            if isinstance(child, EntryPrimitives)
+            else bool(self._schema)
+        )
 
     def _get(self, path: Path, default: Any, wrapped: bool = True) -> Any:
         if self._has(path) or (default is UNSET and self._is_declared(path)):
@@ -133,7 +140,7 @@ class Entries(Writable):
             if type(entry) is Tensor and is_leaf is None:
                 found[full] = entry
                 continue
-            is_record = isinstance(entry, Entries)
+            is_record = isinstance(entry, EntryPrimitives)
             value = (
                 self._value(key, entry, True) if (reading or is_leaf) and not is_record else entry
             )
@@ -180,7 +187,7 @@ class Entries(Writable):
         nested = {
             key: record._data[key]._copy_replacing(nest(value.items()))
             for key, value in changes.items()
-            if isinstance(value, Patch) and isinstance(record._data.get(key), Entries)
+            if isinstance(value, Patch) and isinstance(record._data.get(key), EntryPrimitives)
         }
         run(self._stage_screened(partial(record._bind_here, {**changes, **nested}), BINDING)[1])
         return record
@@ -192,7 +199,7 @@ class Entries(Writable):
         for name, value in changes.items():
             rests, child = groups.get(self._key(name)), self._data.get(self._key(name))
             if rests and all(rests):
-                child = child if isinstance(child, Entries) else RecordBase._classes.plain()
+                child = child if isinstance(child, EntryPrimitives) else RecordBase._classes.plain()
                 kept[name] = child._filter_changes(entries_of(value), rests)
             elif rests:
                 kept[name] = value
@@ -257,7 +264,7 @@ class Entries(Writable):
 
     def _shape_at(self, path: Path) -> Shape:
         child = self._find(path[:1]) if len(path) > 1 else None
-        if isinstance(child, Entries):
+        if isinstance(child, EntryPrimitives):
             return child._shape_at(path[1:])
         value = self._value_at(path, True)
         return tuple(

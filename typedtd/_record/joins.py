@@ -15,14 +15,14 @@ from .._leaves import Entry, Join, Shape, as_leaf, describe
 from .._leaves.dense import disagreement
 from .._schema import Schema, Scope, TensorSpec
 from .base import RecordBase
-from .rebatching import Rebatching
+from .rebatching import RebatchPrimitives
 from .state import new, read, traits_of
 from .storage import Traits
 
-_Record = TypeVar("_Record", bound="Joins")
+_Record = TypeVar("_Record", bound="JoinPrimitives")
 
 
-class Joins(Rebatching):
+class JoinPrimitives(RebatchPrimitives):
     """Records join if they have one class and the same keys. Their metadata must agree."""
 
     __slots__ = ()
@@ -115,7 +115,7 @@ def _joined(records: Iterable[_Record], dim: int, stacking: bool, out: Any) -> _
     parts = list(records)
     if not parts:
         raise ValueError("there are no records to join")
-    if not isinstance(parts[0], Joins):
+    if not isinstance(parts[0], JoinPrimitives):
         raise TypeError(f"expected records to join, not {describe(parts[0])}")
     if not stacking and not parts[0]._batch:
         raise IndexError("records of batch size [] have no dimension to cat along; use stack")

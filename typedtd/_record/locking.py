@@ -17,7 +17,7 @@ class Bracket:
         raise NotImplementedError
 
 
-class Locking(RecordBase):
+class LockPrimitives(RecordBase):
     """A lock reaches nested records, which remember who holds them."""
 
     __slots__ = ()

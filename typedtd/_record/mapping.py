@@ -19,7 +19,7 @@ from .arguments import Device, to_device
 from .state import State, _set, new, traits_of
 
 
-class Maps(State):
+class MapPrimitives(State):
     """New records of the same rows and keys."""
 
     __slots__ = ()
@@ -59,7 +59,7 @@ class Maps(State):
         if type(self._data) is not dict:
 
             def other(entry: Entry, stays: bool) -> Entry:
-                if isinstance(entry, Maps):
+                if isinstance(entry, MapPrimitives):
                     return entry._move_tensors(device, non_blocking)
                 return as_leaf(entry)._map_aliasing(move) if stays else as_leaf(entry)._map(move)
 
@@ -92,7 +92,9 @@ class Maps(State):
         for key, entry in data.items():
             if type(entry) is not Tensor and isinstance(entry, Leaf):
                 data[key] = (
-                    entry._copy(plain) if isinstance(entry, Maps) else entry._copy_shallowly()
+                    entry._copy(plain)
+                    if isinstance(entry, MapPrimitives)
+                    else entry._copy_shallowly()
                 )
         traits = self._traits and self._derived_traits()
         return new(State._classes.plain if plain else type(self), data, self._batch, traits)
@@ -100,7 +102,7 @@ class Maps(State):
     def _copy_shallowly(self) -> Entry:
         return self._copy()
 
-    def _separate_from(self, source: Maps) -> Self:
+    def _separate_from(self, source: MapPrimitives) -> Self:
         """This result, so that a row write reaches all of its source's row or none of it."""
         theirs = {id(tensor) for tensor in source._tensors()}
         if all([id(tensor) in theirs for tensor in self._tensors()]):

@@ -13,11 +13,11 @@ from .._leaves import Entry, Index, Join, as_leaf, describe
 from .._leaves.dense import from_number
 from .._leaves.ops import broadcasts, positions
 from .base import RecordBase
-from .pointwise import Pointwise
+from .pointwise import PointwisePrimitives
 from .state import new, unsupported
 
 
-class Masking(Pointwise):
+class MaskPrimitives(PointwisePrimitives):
     """A mask lines up with the first dimensions, unlike an operand of arithmetic."""
 
     __slots__ = ()
@@ -32,7 +32,7 @@ class Masking(Pointwise):
         def choose(key: str, entry: Entry) -> Entry:
             theirs = other._data.get(key, entry) if isinstance(other, RecordBase) else other
             try:
-                if isinstance(entry, Masking):
+                if isinstance(entry, MaskPrimitives):
                     return entry._choose_where(condition, theirs)
                 return self._choose_entry(condition, entry, theirs, isinstance(other, RecordBase))
             except RuntimeError as error:

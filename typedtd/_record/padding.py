@@ -17,7 +17,7 @@ from .base import RecordBase
 from .state import new, traits_of
 
 
-class Padding(RecordBase):
+class PadPrimitives(RecordBase):
     """Ragged rows that are added are empty, and per-row values are their fields' defaults."""
 
     __slots__ = ()
@@ -31,7 +31,7 @@ class Padding(RecordBase):
             leaf = as_leaf(entry)
             if isinstance(entry, Tensor):
                 return like(entry, batch + entry.shape[rank:])
-            if isinstance(entry, Padding):
+            if isinstance(entry, PadPrimitives):
                 return entry._make_like(batch, rank, like)
             if leaf._extent() is None:
                 return leaf._map(Tensor.clone)

@@ -19,10 +19,10 @@ from .._leaves.dense import from_number
 from .._leaves.ops import broadcasts
 from .._leaves.steps import Update
 from .base import RecordBase
-from .rebatching import Rebatching
+from .rebatching import RebatchPrimitives
 from .state import holds_values, new, unsupported
 from .storage import Changes, Mode
-from .writes import BINDING, Writable
+from .writes import BINDING, WritePrimitives
 
 UNARY = """
     abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 neg
@@ -61,7 +61,7 @@ Options: TypeAlias = Mapping[str, Any]
 _NUMBERS = (int, float, bool)
 
 
-class Pointwise(Writable, Rebatching):
+class PointwisePrimitives(WritePrimitives, RebatchPrimitives):
     """An operand is a number, a tensor that broadcasts with the batch size, or a record."""
 
     __slots__ = ()
@@ -228,7 +228,7 @@ class Pointwise(Writable, Rebatching):
     ) -> Entry:
         if leaf._numeric:
             parts = [self._line_up_part(other, key, leaf) for other in operands]
-            if isinstance(leaf, Pointwise):
+            if isinstance(leaf, PointwisePrimitives):
                 return leaf._combine(fn, parts, options, plain)
             return leaf._with_payload(fn(leaf._payload(), *parts, **options))
         if fn in (operator.eq, operator.ne):
@@ -266,7 +266,7 @@ class Pointwise(Writable, Rebatching):
             if not holds_values(leaf) or leaf._is_shared:
                 return []
             parts = [self._line_up_part(other, key, leaf) for other in operands]
-            if isinstance(leaf, Pointwise):
+            if isinstance(leaf, PointwisePrimitives):
                 return leaf._combine_in_place(fn, parts, options, mode)
             payload: Any = leaf._payload()
             try:

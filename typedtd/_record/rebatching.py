@@ -29,7 +29,7 @@ from .base import RecordBase
 from .state import new
 
 
-class Rebatching(RecordBase):
+class RebatchPrimitives(RecordBase):
     """An operation is a function of one tensor, which every kind of leaf can follow."""
 
     __slots__ = ()

@@ -21,17 +21,26 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from .applying import Applying
-from .casting import Casting
-from .joins import Joins
-from .locking import Locking
-from .masking import Masking
-from .padding import Padding
-from .reducing import Reducing
-from .rekeying import Rekeying
+from .applying import ApplyPrimitives
+from .casting import CastPrimitives
+from .joins import JoinPrimitives
+from .locking import LockPrimitives
+from .masking import MaskPrimitives
+from .padding import PadPrimitives
+from .reducing import ReducePrimitives
+from .rekeying import RekeyPrimitives
 
 
-class Record(Applying, Masking, Reducing, Rekeying, Padding, Joins, Casting, Locking):
+class Record(
+    ApplyPrimitives,
+    MaskPrimitives,
+    ReducePrimitives,
+    RekeyPrimitives,
+    PadPrimitives,
+    JoinPrimitives,
+    CastPrimitives,
+    LockPrimitives,
+):
     """A storage, a batch size, traits, and its class's schema if that has one.
 
     Its methods all start with an underscore. The library calls no others on a record, as a field

@@ -19,7 +19,7 @@ Dim: TypeAlias = int | Sequence[int] | Literal["feature"] | None
 KeyTransform: TypeAlias = Callable[[str], NestedKey] | None
 
 
-class Reducing(RecordBase):
+class ReducePrimitives(RecordBase):
     """The reduce primitive."""
 
     __slots__ = ()
@@ -87,7 +87,7 @@ class Reducing(RecordBase):
         """A record of a function that mixes rows, and keeps the shape."""
 
         def along(key: str, entry: Entry) -> Entry:
-            if isinstance(entry, Reducing):
+            if isinstance(entry, ReducePrimitives):
                 return entry._map_along(fn, plain)
             if as_leaf(entry)._extent() is None or not holds_values(entry):
                 return entry._map(Tensor.clone)

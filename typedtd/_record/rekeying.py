@@ -13,12 +13,12 @@ from .._base.keys import NestedKey, Patch, Path, nest, to_path
 from .._leaves import Entry, Leaf, Step, as_leaf, describe, run
 from .._values import same_value
 from .base import RecordBase
-from .entries import Entries
+from .entries import EntryPrimitives
 from .state import holds_values, new
 from .storage import REMOVE
 
 
-class Rekeying(Entries):
+class RekeyPrimitives(EntryPrimitives):
     """None copies a tensor."""
 
     __slots__ = ()
@@ -45,7 +45,7 @@ class Rekeying(Entries):
         """Returns how many entries it has added."""
         count = len(self._data)
         for key, entry in self._data.items():
-            if type(entry) is Tensor or not isinstance(entry, Rekeying):
+            if type(entry) is Tensor or not isinstance(entry, RekeyPrimitives):
                 data[prefix + key] = entry
             else:
                 count += entry._flatten_into(data, prefix + key + separator, separator) - 1
@@ -106,7 +106,7 @@ class Rekeying(Entries):
         def unite(key: str, theirs: Entry) -> None:
             if key not in self._data:
                 self._data[key] = self._place_entry(theirs)
-            elif isinstance(ours := self._data[key], Rekeying):
+            elif isinstance(ours := self._data[key], RekeyPrimitives):
                 ours._unite(theirs)
             elif not _equal(ours, theirs, self._batch):
                 raise mismatch(f"the same {describe(ours)} in both", f"another {describe(theirs)}")

@@ -85,7 +85,7 @@ def contended_in(record: RecordBase) -> list[Contended]:
     return [storage for child in record._children() for storage in contended_in(child)]
 
 
-class Writable(RecordBase):
+class WritePrimitives(RecordBase):
     """The write primitives."""
 
     __slots__ = ()
@@ -161,7 +161,9 @@ class Writable(RecordBase):
         if not isinstance(value, Patch) or len(value) != 1:
             return (above or self._scans) and isinstance(value, (Tensor, RecordBase))
         child, [inner] = self._data.get(self._key(key)), value.items()
-        return isinstance(child, Writable) and child._is_scanned(*inner, above or self._scans)
+        return isinstance(child, WritePrimitives) and child._is_scanned(
+            *inner, above or self._scans
+        )
 
     def _bind(self, changes: Changes, mode: Mode = BINDING) -> list[Step]:
         """Stage giving keys new values. `REMOVE` deletes, and a `Patch` reaches a nested record."""
@@ -184,7 +186,7 @@ class Writable(RecordBase):
 
         def patch(key: str, inner: Patch) -> list[Step]:
             child = data[key]
-            if not isinstance(child, Writable):
+            if not isinstance(child, WritePrimitives):
                 raise mismatch(f"a nested record to hold {brief(list(inner))}", describe(child))
             return child._bind(nest(inner.items()), mode)
 
@@ -282,7 +284,7 @@ class Writable(RecordBase):
             here = partial(self._put_here, index, mode=mode)
             return here(own)[1] if type(data) is dict else self._storage.put(index, own, mode, here)
 
-        def put_nested(key: str, child: Writable) -> list[Step]:
+        def put_nested(key: str, child: WritePrimitives) -> list[Step]:
             return child._put_rows(index.over(child._batch), values[key], inner)
 
         return self._stage_both(put_own, children, put_nested, faults)

@@ -1,6 +1,6 @@
 """One hash on a Redis server. Each read and each write is one script, and so is atomic.
 
-This module knows only bytes. docs/store.md describes the layout.
+This module knows only bytes. docs/reference/store-format.md describes the layout.
 """
 
 from __future__ import annotations

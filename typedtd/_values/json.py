@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+from collections.abc import Callable
 from json import JSONDecodeError, dumps, loads
 from typing import Any
 
@@ -53,13 +54,15 @@ _STRICT = json.JSONDecoder(object_pairs_hook=_unique)
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
-@functools.cache
-def _library(name: str) -> Any:
-    """A module, imported on first need, or None. Free-threaded Python has no orjson."""
+def _import(name: str) -> Any:
+    """A module, or None. Free-threaded Python has no orjson."""
     try:
         return importlib.import_module(name)
     except ImportError:
         return None
+
+
+_library: Callable[[str], Any] = functools.cache(_import)
 
 
 def _load_exactly(text: bytes | memoryview) -> Any:

@@ -1,4 +1,7 @@
-"""A type annotation, or a default, as JSON data. docs/contracts.md describes the form."""
+"""A type annotation, or a default, as JSON data.
+
+docs/reference/snapshot-format.md describes the form.
+"""
 
 from __future__ import annotations
 

@@ -59,12 +59,15 @@ _STRANGERS = frozenset(
 """The suffixes of formats that we neither read nor write."""
 
 
-@functools.cache
+_made: dict[str, Format] = {}
+
+
 def named(name: str) -> Format:
     """The format of a row."""
-    module, _, cls = FORMATS[name].home.partition(":")
-    made: Format = getattr(importlib.import_module(module, __name__), cls)(name)
-    return made
+    if name not in _made:
+        module, _, cls = FORMATS[name].home.partition(":")
+        _made[name] = getattr(importlib.import_module(module, __name__), cls)(name)
+    return _made[name]
 
 
 def suffixes(*, saved: bool = False) -> str:
