@@ -40,12 +40,13 @@ if TYPE_CHECKING:
         pad,
         pad_sequence,
         save,
+        schema_of,
         unpad_sequence,
     )
     from ._api.pipe import TensorDictPipe
     from ._api.store_class import TensorDictStore
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
-    from ._api.typed import TypedTensorDict, schema_of
+    from ._api.typed import TypedTensorDict
     from ._base.dtypes import Complex, Floating, Integer
     from ._base.errors import (
         Fault,
@@ -76,17 +77,8 @@ if TYPE_CHECKING:
     )
     from ._record import cat, stack
     from ._record.joins import lazy_stack, maybe_dense_stack
-    from ._schema import (
-        FieldInfo,
-        Finite,
-        OneHot,
-        SchemaInfo,
-        Unbatched,
-        field,
-        fill,
-        migration,
-        validator,
-    )
+    from ._schema import Finite, OneHot, Unbatched, field, fill, migration, validator
+    from ._schema.info import FieldInfo, SchemaInfo
     from .nn import TensorClassModuleBase, TensorClassModuleWrapper, as_tensordict_module
     from .testing import assert_close
 
@@ -204,12 +196,12 @@ _PUBLIC = {
         collate default_is_leaf dense_stack_tds from_any from_dict from_h5 from_module from_modules
         from_namedtuple from_pandas from_pytree from_struct_array from_tuple fromkeys group_by
         is_leaf_nontensor is_tensor_collection load load_memmap make_tensordict memmap
-        merge_tensordicts pad pad_sequence save unpad_sequence
+        merge_tensordicts pad pad_sequence save schema_of unpad_sequence
     """,
     "_api.pipe": "TensorDictPipe",
     "_api.store_class": "TensorDictStore",
     "_api.tensorclass": "TensorClass from_dataclass is_tensorclass tensorclass",
-    "_api.typed": "TypedTensorDict schema_of",
+    "_api.typed": "TypedTensorDict",
     "_base.dtypes": "Complex Floating Integer",
     "_base.errors": """
         Fault FileFormatError LockedError MessageError SchemaError StoreError ValidationError
@@ -220,7 +212,8 @@ _PUBLIC = {
     "_leaves": "MetaData NonTensor NonTensorData NonTensorStack Rows UnbatchedTensor is_non_tensor",
     "_record": "cat stack",
     "_record.joins": "lazy_stack maybe_dense_stack",
-    "_schema": "FieldInfo Finite OneHot SchemaInfo Unbatched field fill migration validator",
+    "_schema": "Finite OneHot Unbatched field fill migration validator",
+    "_schema.info": "FieldInfo SchemaInfo",
     "nn": "TensorClassModuleBase TensorClassModuleWrapper as_tensordict_module",
     "testing": "assert_close assert_allclose_td=assert_close",
 }

@@ -20,10 +20,12 @@ from .._record import (
     Record,
     stack,
 )
+from .._schema.info import SchemaInfo, describe_schema
 from .._storage.packed import Layout
 from .collection import TensorCollection, TensorDict, TensorDictParams
 from .conversion import Framing
 from .padding import Padder, unpadded_row
+from .typed import TypedTensorDict
 
 if TYPE_CHECKING:
     from .collection import TensorCollection, TensorDict
@@ -322,3 +324,11 @@ def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) 
 def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict:
     """`TensorDict.from_modules`."""
     return TensorDict.from_modules(*modules, as_module=as_module, **options)
+
+
+def schema_of(record: type[TypedTensorDict] | TypedTensorDict) -> SchemaInfo:
+    """What a record class declares, as plain data."""
+    cls = record if isinstance(record, type) else type(record)
+    if not issubclass(cls, TypedTensorDict):
+        raise TypeError(f"{cls.__name__} has no schema: it is not a TypedTensorDict")
+    return describe_schema(cls._schema)

@@ -23,7 +23,7 @@ from .._record import (
     to_device,
     traits_of,
 )
-from .._schema import Schema, SchemaInfo, Scope, ValidationOptions, describe_schema, to_columns
+from .._schema import Schema, Scope, ValidationOptions, to_columns
 from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
 from .._storage.packed import Layout, checked_layout, pack
@@ -384,14 +384,6 @@ class TypedTensorDict(_Typed, metaclass=RecordMeta):
         batch_size: _BatchSizeField = _BatchSizeField()
         device: _DeviceField = _DeviceField()
         names: _NamesField = _NamesField()
-
-
-def schema_of(record: type[TypedTensorDict] | TypedTensorDict) -> SchemaInfo:
-    """What a record class declares, as plain data."""
-    cls = record if isinstance(record, type) else type(record)
-    if not issubclass(cls, TypedTensorDict):
-        raise TypeError(f"{cls.__name__} has no schema: it is not a TypedTensorDict")
-    return describe_schema(cls._schema)
 
 
 def _rows_of(frame: Any) -> list[dict[str, Any]]:

@@ -50,12 +50,13 @@ def _anchor_annotations(cls: type) -> None:
 
 
 def _publish_methods(cls: type, module: str) -> None:
-    """Those from private bases too."""
-    members: dict[str, Any] = {}
-    for owner in reversed(cls.__mro__):
-        members.update(vars(owner))
-    for name, member in members.items():
-        function = member.__func__ if type(member) is staticmethod else member
-        is_public = not name.startswith("_") or name.endswith("__")
-        if is_public and type(function) is FunctionType and function.__name__ == name:
-            publish(function, module, f"{cls.__name__}.{name}")
+    """Those from private bases too, unless a public base has them."""
+    bases = cls.__mro__[1:]
+    done = {owner for base in bases if not _is_unpublished(base) for owner in base.__mro__}
+    for owner in [owner for owner in cls.__mro__ if owner not in done]:
+        for name, member in vars(owner).items():
+            is_public = name[0] != "_" or name.endswith("__")
+            if is_public and type(member) in (FunctionType, staticmethod):
+                function = getattr(cls, name)
+                if type(function) is FunctionType and function.__name__ == name:
+                    publish(function, module, f"{cls.__name__}.{name}")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._api.typed import schema_of
+from .._api.functions import schema_of
 from .._contract import Change, changes, locked_migrations, migrations_of
 from .._contract.changes import key_of, pairs_of
 from .._schema import RecordSpec, Schema

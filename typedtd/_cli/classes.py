@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from .._api.collection import TensorDict
-from .._api.typed import schema_of
+from .._api.functions import schema_of
 from .._contract import is_snapshot, source_of, unheld
 from .._io.atomic import replacing
 from .._io.format import ReadOptions
 from .._io.formats import format_of
 from .._io.inference import infer_schema
-from .._schema import SchemaInfo
+from .._schema.info import SchemaInfo
 from .._values.structures import validators_of
 from .outcome import CannotRun, Exit
 from .targets import find_class, snapshot_at

@@ -7,7 +7,7 @@ import glob
 from pathlib import Path
 from typing import Any
 
-from .._api.typed import schema_of
+from .._api.functions import schema_of
 from .._base.errors import FileFormatError, ValidationError, plural
 from .._contract import build_class, changes, is_snapshot, migrations_of, snapshot_text
 from .._contract.changes import key_of

@@ -13,7 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from .._api.deriving import derive
-from .._api.typed import TypedTensorDict, schema_of
+from .._api.functions import schema_of
+from .._api.typed import TypedTensorDict
 from .._base.errors import FileFormatError, SchemaError, suggest
 from .._contract import build_class, is_snapshot, read_snapshot, unheld
 from .._io.paths import local

@@ -8,7 +8,8 @@ from typing import Any
 
 from .._base.errors import FileFormatError, brief
 from .._base.text import read_text
-from .._schema import RecordSpec, describe_schema
+from .._schema import RecordSpec
+from .._schema.info import describe_schema
 from .._values import json
 from .._values.typedata import class_name
 from .build import build_class

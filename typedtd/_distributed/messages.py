@@ -20,8 +20,8 @@ from .._leaves import Branch, Leaf, Node, ObjectsNode, Shape, SharedValueNode, T
 from .._leaves.nodes import REPEATED
 from .._leaves.rows import check_rows
 from .._record import Record, new, to_names
-from .._schema import Schema, ValidationOptions, describe_schema
-from .._schema.info import disagreements
+from .._schema import Schema, ValidationOptions
+from .._schema.info import describe_schema, disagreements
 from .._values import ANY, json
 from . import registry, wire
 from .structure import by_structure, copy_all, is_uneven, parted

@@ -135,14 +135,15 @@ class _JsonCursor:
         return [item(at) for at in self._items("[", "]")] if self.peek() == "[" else self.value()
 
 
-def parse_shape(value: Any, what: str) -> Shape:
-    """A list of sizes that torch can make a tensor of."""
+def parse_shape(value: Any, what: str, name: str | None = None) -> Shape:
+    """A list of sizes that torch can make a tensor of. An error says `what` of `name` it is."""
     if not (
         isinstance(value, list)
         and len(value) <= MAX_DEPTH
         and all(type(size) is int and size >= 0 for size in value)
         and math.prod(size or 1 for size in value) < 2**59
     ):
+        what = what if name is None else f"{what} of {brief(name)}"
         raise Damage(f"{what} is {brief(value)}, which is not a possible shape")
     return tuple(value)
 

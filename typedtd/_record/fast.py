@@ -34,11 +34,16 @@ _shape = attrgetter("shape")
 
 def peek(record: Any, key: Any) -> Any:
     """The entry at a flat tuple of stored keys, or None."""
+    entry, cls = record, type(record)
     for name in key if type(key) is tuple else (None,):
-        if not isinstance(record, RecordBase) or type(record._data) is not dict:
+        # `isinstance` takes as long as all the rest, as a record has many bases.
+        if (
+            not (type(entry) is cls or isinstance(entry, RecordBase))
+            or type(entry._data) is not dict
+        ):
             return None
-        record = record._data.get(name) if type(name) is str else None
-    return record
+        entry = entry._data.get(name) if type(name) is str else None
+    return entry
 
 
 def rows_quickly(record: Any, index: int | slice) -> Any:
@@ -96,7 +101,8 @@ def _can_merge(record: Any, source: Any, merges: list[tuple[Any, Any]]) -> bool:
     data, traits = record._data, record._traits
     if type(data) is not dict or record._schema is not None or (traits and traits.locked):
         return False
-    if isinstance(source, RecordBase) and source._batch == record._batch:
+    is_record = type(source) is type(record) or isinstance(source, RecordBase)
+    if is_record and source._batch == record._batch:
         tensors = source._data
         if type(tensors) is not dict or (traits and traits.device not in (None, source._device)):
             return False

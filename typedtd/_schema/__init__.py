@@ -3,7 +3,6 @@
 from .annotations import parse_field
 from .audit import audit
 from .constraints import Finite, OneHot
-from .info import FieldInfo, SchemaInfo, describe_schema
 from .markers import (
     UNSET,
     Fill,
@@ -24,7 +23,6 @@ from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 __all__ = [
     "UNSET",
     "Field",
-    "FieldInfo",
     "Fill",
     "Finite",
     "MetaSpec",
@@ -34,7 +32,6 @@ __all__ = [
     "RecordSpec",
     "RowsSpec",
     "Schema",
-    "SchemaInfo",
     "Scope",
     "Spec",
     "TensorSpec",
@@ -42,7 +39,6 @@ __all__ = [
     "UnbatchedSpec",
     "ValidationOptions",
     "audit",
-    "describe_schema",
     "field",
     "fill",
     "is_validator",

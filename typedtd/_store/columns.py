@@ -36,7 +36,7 @@ from .._leaves import (
 from .._leaves.ops import widened
 from .._leaves.partition import Partition
 from .._leaves.rows import check_rows, map_rows
-from .._schema import describe_schema
+from .._schema.info import describe_schema
 from .._values import ValueType, json
 from .server import UNEVEN, CellWrite, Digest, Span
 

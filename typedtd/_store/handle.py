@@ -11,8 +11,8 @@ from .._base.errors import Fault, FileFormatError, LockedError, ValidationError,
 from .._leaves import Shape
 from .._leaves.ops import positions
 from .._record import Record
-from .._schema import RecordSpec, Schema, describe_schema
-from .._schema.info import disagreements
+from .._schema import RecordSpec, Schema
+from .._schema.info import describe_schema, disagreements
 from .._values import json
 from .columns import Note, leaves_of
 from .server import Address, Changed, Server

@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
-from .._api.typed import TypedTensorDict, schema_of
+from .._api.functions import schema_of
+from .._api.typed import TypedTensorDict
 from .._base.dtypes import dtype_name
 from .._base.shapes import spell
-from .._schema import FieldInfo
+from .._schema.info import FieldInfo
 from .attributes import Attribute, assigned_attributes, may_have_fields
 from .records import Methods, hover_text
 from .spelling import Function, Speller, bound_in, declared_global, in_scope

@@ -14,8 +14,8 @@ from .._api.collection import TensorCollection
 from .._base.dtypes import dtype_name
 from .._base.key_methods import KEY_METHODS
 from .._base.shapes import spell
-from .._schema import FieldInfo, SchemaInfo
 from .._schema.bounds import bound_text
+from .._schema.info import FieldInfo, SchemaInfo
 from .._values.types import type_name
 from .spelling import Speller, unused
 

@@ -324,7 +324,7 @@ def _stored(name: str, entry: Any, base: int) -> StoredTensor:
     dtype = _DTYPES.get(entry["dtype"]) if isinstance(entry["dtype"], str) else None
     if dtype is None:
         raise Damage(f"{brief(name)} has the unsupported dtype {brief(entry['dtype'])}")
-    shape, span = parse_shape(entry["shape"], f"the shape of {brief(name)}"), entry["data_offsets"]
+    shape, span = parse_shape(entry["shape"], "the shape", name), entry["data_offsets"]
     if not (
         isinstance(span, list) and len(span) == 2 and all(type(n) is int and n >= 0 for n in span)
     ):

@@ -72,7 +72,7 @@ def parse_form(name: str, declared: Any) -> tuple[torch.dtype, Shape]:
     valid = isinstance(declared, list) and len(declared) == 2 and isinstance(declared[0], str)
     if not valid or declared[0] not in BY_NAME or declared[0].startswith("q"):
         raise Damage(f"the dtype and shape of {brief(name)} are {brief(declared)}")
-    return BY_NAME[declared[0]], parse_shape(declared[1], f"the shape of {brief(name)}")
+    return BY_NAME[declared[0]], parse_shape(declared[1], "the shape", name)
 
 
 class Unpacker:

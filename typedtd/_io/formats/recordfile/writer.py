@@ -20,7 +20,8 @@ from ...._base.keys import Path
 from ...._leaves import Branch, DenseNode, Node, ObjectsNode, RaggedNode, Shape, SharedTensorNode
 from ...._leaves.layout import RowLayout
 from ...._leaves.rows import map_rows
-from ...._schema import Schema, describe_schema
+from ...._schema import Schema
+from ...._schema.info import describe_schema
 from ...._values import json
 from ...atomic import replacing
 from ...paths import FilePath, local

@@ -315,7 +315,7 @@ def _read_tensor(
     name, nested = member.get("dtype"), member.get("is_nested", False)
     if not isinstance(name, str) or name not in DTYPES:
         raise Damage(f"{brief(key)} has the unsupported dtype {brief(name)}")
-    shape = parse_shape(member.get("shape"), f"the shape of {brief(key)}")
+    shape = parse_shape(member.get("shape"), "the shape", key)
     if not isinstance(nested, bool):
         raise Damage(f"is_nested of {brief(key)} is {brief(nested)}")
     if nested and (len(shape) != 2 or 0 in shape or shape[0] * shape[1] > _MAX_COMPONENTS):
