@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,32 +20,35 @@ _WIDE = "It may be UTF-32, or UTF-16 without a byte-order mark. Save it as UTF-8
 _LEGACY = "It may be in a legacy code page, such as Windows-1252. Save it as UTF-8"
 
 
-@contextlib.contextmanager
-def open_text(path: str | os.PathLike[str]) -> Iterator[Iterator[str]]:
-    """A file's lines, with their ends as they are."""
-    with Path(path).open("rb") as file:
-        yield _decoded(file, path)
-
-
 def read_text(path: str | os.PathLike[str]) -> str:
     """A whole text file."""
-    with open_text(path) as lines:
-        return "".join(lines)
+    return "".join(decoded(functools.partial(Path(path).open, "rb"), path))
 
 
-def _decoded(file: BinaryIO, path: object) -> Iterator[str]:
+def encoding_of(start: bytes) -> str:
+    """The encoding of a file that starts so."""
+    return str(webencodings.decode(start, webencodings.UTF8)[1].codec_info.name)
+
+
+def check_start(utf8: bytes, path: object) -> None:
+    """Refuse a zero byte in the first line: it is valid UTF-8, so no decoder complains."""
+    if re.match(rb"[^\r\n\0]*\0", utf8):
+        raise FileFormatError(f"{path}: line 1 has a zero byte. {_WIDE}")
+
+
+def decoded(opener: Callable[[], AbstractContextManager[BinaryIO]], path: object) -> Generator[str]:
+    """A file's lines, with their ends as they are."""
     try:
-        lines = _lines(file, "strict")
-        if first := next(lines, ""):
-            if "\0" in first:  # which is valid UTF-8, so the decoder has no complaint
-                raise FileFormatError(f"{path}: line 1 has a zero byte. {_WIDE}")
-            yield first
-        yield from lines
+        with opener() as file:
+            lines = _lines(file, "strict")
+            if first := next(lines, ""):
+                check_start(first.encode(), path)
+                yield first
+            yield from lines
     except UnicodeDecodeError as error:
-        file.seek(0)
-        line = next(
-            (at for at, text in enumerate(_lines(file, "replace"), 1) if "\ufffd" in text), 1
-        )
+        with opener() as file:
+            numbered = enumerate(_lines(file, "replace"), 1)
+            line = next((at for at, text in numbered if "\ufffd" in text), 1)
         name, byte = error.encoding.upper(), error.object[error.start]
         hint = _WIDE if b"\0" in error.object else _LEGACY
         raise FileFormatError(

@@ -10,6 +10,9 @@ from typing import TypeAlias
 FilePath: TypeAlias = str | os.PathLike[str]
 """A path, as a string or a path object."""
 
+CODECS = {".gz": "gzip", ".zst": "zstd"}
+"""What may follow the suffix of a text format, and pyarrow's name for it."""
+
 # One letter is a drive. pathlib makes one slash of the two, and fsspec chains schemes with "::".
 _URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*:)([/\\]{1,2})")
 
@@ -23,3 +26,8 @@ def local(path: FilePath) -> str:
             "Give a local path, and copy the file yourself"
         )
     return text
+
+
+def codec_of(path: FilePath) -> str | None:
+    """The compression that a name ends in."""
+    return CODECS.get(Path(path).suffix.lower())

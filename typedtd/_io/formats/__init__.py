@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..._base.errors import FileFormatError
-from ..paths import FilePath, local
+from ..paths import CODECS, FilePath, local
 
 if TYPE_CHECKING:
     from ..format import Format
@@ -23,16 +23,18 @@ class FormatRow(NamedTuple):
     """A format without any is one of directories, which its `detect` tells."""
     instead: str = ""
     """What to do, if `save` does not write it."""
+    is_text: bool = False
+    """Whether a suffix of compression may follow its own."""
 
 
 FORMATS = {
     "safetensors": FormatRow(".recordfile.format:Safetensors", (".safetensors",)),
     "npz": FormatRow(".arrays:Npz", (".npz",)),
     "pt": FormatRow(".arrays:Pt", (".pt", ".pth"), "Name it .safetensors, or call torch.save()"),
-    "json": FormatRow(".json:Json", (".json",)),
-    "jsonl": FormatRow(".json:JsonLines", (".jsonl", ".ndjson")),
-    "csv": FormatRow(".csv:Csv", (".csv",)),
-    "tsv": FormatRow(".csv:Tsv", (".tsv",)),
+    "json": FormatRow(".json:Json", (".json",), is_text=True),
+    "jsonl": FormatRow(".json:JsonLines", (".jsonl", ".ndjson"), is_text=True),
+    "csv": FormatRow(".csv:Csv", (".csv",), is_text=True),
+    "tsv": FormatRow(".csv:Tsv", (".tsv",), is_text=True),
     "parquet": FormatRow(".arrow:Parquet", (".parquet",)),
     "arrow": FormatRow(".arrow:Arrow", (".arrow", ".feather")),
     "hdf5": FormatRow("", (".h5", ".hdf5", ".hdf", ".he5"), "Call to_h5()"),
@@ -56,7 +58,7 @@ _STRANGERS = frozenset(
     """.split()  # noqa: SIM905
 )
 """The suffixes of formats that we neither read nor write."""
-
+_COMPRESSED = tuple(CODECS)
 
 _made: dict[str, Format] = {}
 
@@ -72,7 +74,8 @@ def named(name: str) -> Format:
 def suffixes(*, saved: bool = False) -> str:
     """For people: those of the formats that are read and converted to, or that `save` writes."""
     rows = [row for row in FORMATS.values() if row.home and not (saved and row.instead)]
-    return " ".join([suffix for row in rows for suffix in row.suffixes])
+    plain = " ".join([suffix for row in rows for suffix in row.suffixes])
+    return f"{plain} (text also with {' or '.join(CODECS)})"
 
 
 def by_suffix(path: FilePath) -> Format | None:
@@ -120,8 +123,9 @@ def check_name(path: FilePath, name: str) -> None:
 
 def _row_of(path: FilePath) -> str | None:
     text = local(path).lower().rstrip("/")
+    inner = text.rpartition(".")[0] if text.endswith(_COMPRESSED) else text
     for name, row in FORMATS.items():
-        if text.endswith(row.suffixes):
+        if (inner if row.is_text else text).endswith(row.suffixes):
             return name
     return None
 

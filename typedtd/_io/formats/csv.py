@@ -13,22 +13,22 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ..._base.errors import FileFormatError, brief, gather, mismatch, plural
 from ..._base.keys import Path
-from ..._base.text import open_text
 from ..._record import Record
 from ..._typed.loose import Spelled
 from ..._values import json
 from ..damage import Damage, blaming
-from ..format import ReadOptions, TableFormat
+from ..format import ReadOptions
 from ..paths import FilePath
 from ..spellings import Spellings
 from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, columns_of, loose_cells
 from .cells import CellReader, guarded, is_number, unguarded
+from .text import TextFormat, text_lines
 
 _SAMPLE = 50
 _DELIMITERS = ",;\t|"
 
 
-class Csv(TableFormat):
+class Csv(TextFormat):
     """Text with a header. Its delimiter, and what its cells mean, are found on reading."""
 
     delimiter = ","
@@ -52,6 +52,7 @@ class Csv(TableFormat):
                     hint = "It would read as a blank line. Use another format"
                     raise mismatch("a value in each row", "a row that is all None", hint)
                 writer.writerow(row)
+        text.flush()
         text.detach()
 
 
@@ -63,7 +64,7 @@ class Tsv(Csv):
 
 def _read(path: FilePath, spellings: Spellings) -> Iterator[Table]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
-    with open_text(path) as file:
+    with contextlib.closing(text_lines(path)) as file:
         header = _find_header(list(itertools.islice(file, _SAMPLE)), spellings)
     if header is None:
         raise FileFormatError(f"{path}: it is empty, without even a header")
@@ -158,7 +159,7 @@ def _undecoded(path: FilePath, header: _TopRow) -> Iterator[Table]:
     """Tables of the cells' text."""
     delimiter, skipped, names = header
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # `a, b, c`
-    with open_text(path) as file, blaming(path):
+    with contextlib.closing(text_lines(path)) as file, blaming(path):
         lines = itertools.islice(file, skipped, None)
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         try:

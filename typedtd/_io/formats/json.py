@@ -7,18 +7,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from ..._base.errors import FileFormatError, brief, mismatch
-from ..._base.text import open_text, read_text
 from ..._record import Record
 from ..._values import json
-from ..atomic import replacing
 from ..chunks import CONVERTING, Chunk, row_chunks, whole_chunk
-from ..format import Format, ReadOptions, TableFormat, WriteOptions
+from ..format import Format, ReadOptions, WriteOptions
 from ..paths import FilePath
 from ..spellings import Spellings
 from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows, loose_rows
+from .text import TextFormat, text_lines, writing
 
 
-class JsonLines(TableFormat):
+class JsonLines(TextFormat):
     """One object a line."""
 
     def read_tables(
@@ -26,7 +25,7 @@ class JsonLines(TableFormat):
     ) -> Iterator[Table]:
         """Blank lines are skipped."""
         rows = []
-        with open_text(path) as lines:
+        with contextlib.closing(text_lines(path)) as lines:
             for block in _blocks(lines):
                 rows = [_parsed(text, path, at) for at, text in block.items()]
                 for at, row in zip(block, rows, strict=True):
@@ -51,7 +50,7 @@ class Json(Format):
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """The whole text is parsed at once."""
-        document, spellings = _parsed(read_text(path), path, 1), Spellings(cls._schema)
+        document, spellings = _parsed("".join(text_lines(path)), path, 1), Spellings(cls._schema)
         if isinstance(document, dict):
             yield whole_chunk(document, spellings, CONVERTING)
         else:
@@ -59,7 +58,7 @@ class Json(Format):
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """A list, with one row a line."""
-        with replacing(path) as file:
+        with writing(path) as file:
             start = b"[\n"
             for row in _spelled(record._flatten_batch() for record in records):
                 file.write(start + row)

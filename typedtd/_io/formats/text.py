@@ -1,0 +1,101 @@
+"""Text files for pyarrow to read and write. A name that ends in .gz or .zst is compressed."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import functools
+import io
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from ..._base import text
+from ..._base.errors import FileFormatError
+from ..._record import Record
+from ..atomic import replacing
+from ..format import TableFormat, WriteOptions
+from ..paths import FilePath, codec_of
+
+
+class TextFormat(TableFormat):
+    """A format of rows that may be compressed."""
+
+    def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
+        """Write each record's rows as it comes."""
+        with writing(path) as file:
+            self.write_rows(file, (record._flatten_batch() for record in records))
+
+
+def utf8_blocks(path: FilePath, size: int = 1 << 20) -> Iterator[bytes]:
+    """A file as valid UTF-8 without a mark, in blocks of whole lines and of about `size` bytes."""
+    try:
+        with _opened(path) as file:
+            encoding = text.encoding_of(file.read(4))
+        with _opened(path) as file:
+            utf8 = pa.transcoding_input_stream(file, encoding, "utf-8")
+            for at, block in enumerate(_whole_lines(iter(functools.partial(utf8.read, size), b""))):
+                if not block.isascii():
+                    pa.array([block], pa.large_binary()).cast(pa.large_string())
+                if at == 0:
+                    text.check_start(block, path)
+                if lines := block if at else block.removeprefix(codecs.BOM_UTF8):
+                    yield lines
+    except (UnicodeError, pa.ArrowInvalid):
+        for _ in text_lines(path):  # which says where, and why
+            pass
+        raise
+
+
+def text_lines(path: FilePath) -> Generator[str]:
+    """A file's lines, with their ends as they are."""
+    return text.decoded(functools.partial(_opened, path), path)
+
+
+@contextlib.contextmanager
+def writing(path: FilePath) -> Iterator[BinaryIO]:
+    """As `replacing`, and compressed if the name says so."""
+    with (
+        replacing(path) as file,
+        pa.output_stream(_Borrowed(file), compression=codec_of(path)) as stream,
+    ):
+        yield stream
+
+
+@contextlib.contextmanager
+def _opened(path: FilePath) -> Iterator[Any]:
+    codec = codec_of(path)
+    with open(path, "rb") as file, pa.input_stream(file, compression=codec) as stream:  # noqa: PTH123
+        try:
+            yield stream
+        except OSError as error:
+            if codec is None or error.errno:
+                raise
+            raise FileFormatError(
+                f"{path}: it is cut short, damaged, or not compressed with {codec} ({error})"
+            ) from None
+
+
+def _whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    waiting: list[bytes | memoryview] = []
+    for piece in pieces:
+        # A CR at the very end may be half of a CRLF.
+        if end := piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1:
+            yield b"".join([*waiting, memoryview(piece)[:end]])
+            waiting.clear()
+        waiting.append(piece[end:])
+    yield b"".join(waiting)
+
+
+class _Borrowed(io.RawIOBase):
+    """A file to write that stays open: pyarrow closes what it is given."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return self._file.write(data)
