@@ -6,10 +6,10 @@ from .dense import Dense, as_leaf, describe
 from .index import Index
 from .metadata import MetaData
 from .nodes import DenseNode, Node, ObjectsNode, RaggedNode, SharedTensorNode, SharedValueNode
-from .nontensor import NonTensorData, NonTensorStack, Repeated, is_non_tensor
+from .nontensor import NonTensor, NonTensorData, NonTensorStack, Repeated, is_non_tensor
 from .ops import Join, Names, Rebatch, Reduction, Shape, expansion
 from .ragged import Ragged
-from .rows import NonTensor, Rows
+from .rows import Rows
 from .steps import Step, run
 from .unbatched import UnbatchedLeaf, UnbatchedTensor
 

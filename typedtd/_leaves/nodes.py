@@ -49,7 +49,7 @@ class ObjectsNode(NamedTuple):
     """One Python object for each row."""
 
     values: Any
-    """In one list, counting through the batch. A reader may give a lazy sequence, or `Unread`."""
+    """Counting through the batch: a list, or `Encoded` values. A reader may give `Unread`."""
     batch: Shape
     declared: ValueType = ANY
     """The type that they have been checked against. A reader that has not checked leaves it."""

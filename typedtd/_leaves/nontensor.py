@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, Generic, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from .index import USE_AT, Index, superseded
 from .metadata import MetaData
 from .nodes import REPEATED
 from .ops import Join, Rebatch, Shape
-from .rows import Rows
+from .rows import NestedList, Rows
 from .steps import Step
 
 T = TypeVar("T")
@@ -128,6 +128,24 @@ class NonTensorData(Repeated):
         dim = args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
         op = Join(range(len(batches[0]) + stacking)[dim], stacking=stacking)
         return parts[0]._as_rows(batches[0])._join(parts, op, batches)
+
+
+class NonTensor(Generic[T]):
+    """Annotates a field that has one `T` per row. It reads as `Rows[T]`.
+
+    It takes lists nested as deep as the batch, and so a bare `T` at batch size `[]`.
+    """
+
+    def __init__(self) -> None:
+        raise TypeError("NonTensor[T] is an annotation; give the field a list, or Rows(list)")
+
+    # These two tell checkers what the field reads as and takes. A record never calls them.
+
+    def __get__(self, record: object, owner: object = None, /) -> Rows[T]:
+        raise NotImplementedError
+
+    def __set__(self, record: object, value: T | NestedList[T], /) -> None:
+        raise NotImplementedError
 
 
 class NonTensorStack(Rows[T]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, Generic, TypeAlias, TypeVar, Union, overload
+from typing import Any, TypeAlias, TypeVar, Union, overload
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from torch import Tensor
 from .._base.errors import ValidationError, brief, dotted, mismatch
 from .._base.torch import is_compiling, shares_memory
 from .._values import ANY, ValueType, copied_each, same_value
+from .._values.encoded import Encoded
 from .base import Entry, Leaf
+from .cells import Cells, Values, end_to_end
 from .dense import describe, disagreement
 from .index import Index
 from .nodes import Node, ObjectsNode, Unread
@@ -24,41 +26,6 @@ T = TypeVar("T")
 
 NestedList: TypeAlias = Sequence[Union[T, "NestedList[T]"]]
 """Values in lists nested to any depth."""
-
-
-class _Page:
-    """A list, out of the sight of Dynamo, which would recompile whenever an item differs."""
-
-    __slots__ = ("items",)
-
-    def __init__(self, items: list[Any]) -> None:
-        self.items = items
-
-
-class _Cells:
-    """The objects behind a `Rows` and its views.
-
-    Compiled code cannot pick objects by a tensor's values, so there a copy is put off: it borrows
-    the page, and the first eager use of either side separates the two.
-    """
-
-    __slots__ = ("borrowed", "fixed", "is_copy", "lent", "page")
-
-    def __init__(self, items: list[Any] | _Page, borrowed: bool = False) -> None:
-        self.page = items if isinstance(items, _Page) else _Page(items)
-        self.borrowed = borrowed
-        self.lent = False
-        self.fixed = False
-        """The record's tensors are in a file or shared, where a write to these would not show."""
-        self.is_copy = False
-        """They stand for another container's, which a write to a view of these would not reach."""
-
-    def for_view(self) -> _Cells:
-        if not self.is_copy:
-            return self
-        cells = _Cells(self.page)
-        cells.fixed = True
-        return cells
 
 
 class Rows(Leaf, Sequence[T]):
@@ -75,25 +42,25 @@ class Rows(Leaf, Sequence[T]):
     _form = ObjectsNode
     _has_rows = True
 
-    _cells: _Cells
+    _cells: Cells
     _positions: Tensor
     _type: ValueType
 
     def __init__(self, values: Sequence[T]) -> None:
         """Mark a list as one value per row, for a record of batch rank 1."""
-        self._cells = _Cells(list(values))
+        self._cells = Cells(list(values))
         self._positions = positions((len(values),))
         self._type = ANY
 
     @staticmethod
-    def _over(cells: _Cells, places: Tensor, declared: ValueType) -> Rows[Any]:
+    def _over(cells: Cells, places: Tensor, declared: ValueType) -> Rows[Any]:
         rows: Rows[Any] = object.__new__(Rows)
         rows._cells, rows._positions, rows._type = cells, places, declared
         return rows
 
     @staticmethod
-    def _of(items: list[Any], batch: Shape, declared: ValueType = ANY) -> Rows[Any]:
-        return Rows._over(_Cells(items), positions(batch), declared)
+    def _of(items: Values, batch: Shape, declared: ValueType = ANY) -> Rows[Any]:
+        return Rows._over(Cells(items), positions(batch), declared)
 
     @staticmethod
     def _nested(value: Any, batch: Shape) -> Rows[Any]:
@@ -196,15 +163,22 @@ class Rows(Leaf, Sequence[T]):
     def _flat(self) -> list[T]:
         if self._cells.borrowed and not is_compiling():
             self._settle()
-        return self._pick_rows()
+        return self._cells.page.read(self._positions)
 
-    def _pick_rows(self) -> list[T]:
+    def _gather(self) -> Values:
+        """Like `_flat`, but values that are encoded stay so."""
+        if self._cells.borrowed and not is_compiling():
+            self._settle()
+        return self._cells.page.take(self._positions, lend=True)
+
+    def _is_surely(self, declared: ValueType) -> bool:
+        """Whether the values are encoded in a form that shows them to be of a type."""
         items = self._cells.page.items
-        return [items[at] for at in self._positions.reshape(-1).tolist()]
+        return isinstance(items, Encoded) and items.is_surely(declared)
 
     def _checked(self, declared: ValueType, *, share: bool = False) -> Rows[Any]:
         """These rows as values of a type, in cells of their own unless `share`."""
-        values = self._flat()
+        values = self._gather()
         check_rows(values, tuple(self.shape), declared)
         if share:
             return Rows._over(self._cells, self._positions, declared)
@@ -212,16 +186,16 @@ class Rows(Leaf, Sequence[T]):
 
     def _settle(self) -> None:
         if self._cells.borrowed:
-            cells = _Cells(copied_each(self._pick_rows()))
+            cells = Cells(_copied(self._cells.page.take(self._positions)))
             self._cells, self._positions = cells, positions(tuple(self.shape))
 
     def _copy(self, places: Tensor, deep: bool = True) -> Rows[T]:
         """The rows at these places in their own cells, and if `deep` with their own values."""
         if is_compiling():
             self._cells.lent = True
-            return Rows._over(_Cells(self._cells.page, borrowed=True), places, self._type)
-        values = Rows._over(self._cells, places, self._type)._pick_rows()
-        return Rows._of(copied_each(values) if deep else values, tuple(places.shape), self._type)
+            return Rows._over(Cells(self._cells.page, borrowed=True), places, self._type)
+        values = self._cells.page.take(places)
+        return Rows._of(_copied(values) if deep else values, tuple(places.shape), self._type)
 
     def _describe(self) -> str:
         name = "object" if self._type is ANY else self._type.name
@@ -256,11 +230,13 @@ class Rows(Leaf, Sequence[T]):
             column = part._as_rows(batch) if isinstance(part, Leaf) else None
             if column is None:
                 raise disagreement(self, part, at)
+            if not op.copies:
+                column._cells.page.share()
             columns.append(column)
         order = op.order([tuple(column.shape) for column in columns])
-        items = [item for column in columns for item in column._flat()]
+        items = end_to_end([column._gather() for column in columns])
         declared = self._type if all(column._type is self._type for column in columns) else ANY
-        return Rows._over(_Cells(items), order, declared)._copy(order, op.copies)
+        return Rows._over(Cells(items), order, declared)._copy(order, op.copies)
 
     def _as_rows(self, batch: Shape) -> Rows[T]:
         return self
@@ -296,24 +272,17 @@ class Rows(Leaf, Sequence[T]):
 
     def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
         self._settle()
-        places = index.take(self._positions).reshape(-1).tolist()
+        places = index.take(self._positions)
         if self._cells.fixed:
-            items = self._cells.page.items
-            if not same_value([items[at] for at in places], incoming._flat()):
+            if not same_value(self._cells.page.read(places), incoming._flat()):
                 hint = (
                     "Only tensors can be written in a memory map, in shared memory, or through a "
                     "slice of another library's container"
                 )
                 raise mismatch("the values that these rows have", "others", hint)
             return []
-        return [partial(self._write, places, copied_each(incoming._flat()))]
-
-    def _write(self, places: list[int], values: list[Any]) -> None:
-        cells = self._cells
-        if cells.lent:
-            cells.page, cells.lent = _Page(list(cells.page.items)), False
-        for at, value in zip(places, values, strict=True):
-            cells.page.items[at] = value
+        values = copied_each(incoming._flat())
+        return [partial(self._cells.write, places.reshape(-1).tolist(), values)]
 
     def _make_blank(self, batch: Shape, rank: int) -> Entry:
         return Rows._repeat(None, (*batch, *self.shape[rank:]))
@@ -326,7 +295,7 @@ class Rows(Leaf, Sequence[T]):
         return self._cells.fixed
 
     def _to_node(self) -> Node:
-        return ObjectsNode(self._flat(), tuple(self.shape), self._type, self._kind)
+        return ObjectsNode(self._gather(), tuple(self.shape), self._type, self._kind)
 
     @classmethod
     def _from_node(cls, node: ObjectsNode) -> Entry:
@@ -348,7 +317,7 @@ class _HollowRows(Rows[Any]):
     __slots__ = ("_name",)
 
     def __init__(self, batch: Shape, type_name: str) -> None:
-        self._cells, self._type, self._name = _Cells([]), ANY, type_name
+        self._cells, self._type, self._name = Cells([]), ANY, type_name
         self._positions = torch.empty(batch, device="meta")
 
     def _checked(self, declared: ValueType, *, share: bool = False) -> Rows[Any]:
@@ -356,24 +325,6 @@ class _HollowRows(Rows[Any]):
 
     def _describe(self) -> str:
         return f"{self._name} per row {list(self.shape)}"
-
-
-class NonTensor(Generic[T]):
-    """Annotates a field that has one `T` per row. It reads as `Rows[T]`.
-
-    It takes lists nested as deep as the batch, and so a bare `T` at batch size `[]`.
-    """
-
-    def __init__(self) -> None:
-        raise TypeError("NonTensor[T] is an annotation; give the field a list, or Rows(list)")
-
-    # These two tell checkers what the field reads as and takes. A record never calls them.
-
-    def __get__(self, record: object, owner: object = None, /) -> Rows[T]:
-        raise NotImplementedError
-
-    def __set__(self, record: object, value: T | NestedList[T], /) -> None:
-        raise NotImplementedError
 
 
 def unnest(value: Any, batch: Shape) -> list[Any]:
@@ -395,15 +346,20 @@ def _bare(value: Any) -> Any:
     return value.item() if type(value) is Rows and not value.shape else value
 
 
-def renest(items: list[Any], batch: Shape) -> Any:
+def _copied(values: Values) -> Values:
+    return values if isinstance(values, Encoded) else copied_each(values)
+
+
+def renest(values: Values, batch: Shape) -> Any:
     """The inverse of `unnest`."""
+    items = values.decode() if isinstance(values, Encoded) else values
     for dim in range(len(batch) - 1, 0, -1):
         size = batch[dim]
         items = [items[at * size : (at + 1) * size] for at in range(math.prod(batch[:dim]))]
     return items if batch else items[0]
 
 
-def map_rows(fn: Callable[[Any], Any], values: list[Any], batch: Shape) -> list[Any]:
+def map_rows(fn: Callable[[Any], Any], values: Values, batch: Shape) -> list[Any]:
     """Apply a function that may refuse a row. One fault counts all the rows that it refused."""
     results, refused, first = [], [], None
     for at, value in enumerate(values):
@@ -420,7 +376,9 @@ def map_rows(fn: Callable[[Any], Any], values: list[Any], batch: Shape) -> list[
     raise bad_rows(mask.view(batch), expected, first.found, first.hint)
 
 
-def check_rows(values: list[Any], batch: Shape, declared: ValueType) -> None:
+def check_rows(values: Values, batch: Shape, declared: ValueType) -> None:
     """Raise unless every value is of the declared type."""
-    if declared is not ANY and not all([type(value) in declared.builtins for value in values]):
+    if declared is ANY or (isinstance(values, Encoded) and values.is_surely(declared)):
+        return
+    if not all([type(value) in declared.builtins for value in values]):
         map_rows(declared.check, values, batch)

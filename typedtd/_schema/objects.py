@@ -116,9 +116,12 @@ class RowsSpec(Spec):
         )
 
     def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
-        check_rows(entry._flat(), tuple(entry.shape), self.type)
+        if not entry._is_surely(self.type):
+            check_rows(entry._gather(), tuple(entry.shape), self.type)
 
     def convert(self, value: Any, scope: Scope) -> Any:
+        if isinstance(value, Rows) and value.shape == scope.batch and value._is_surely(self.type):
+            return value._checked(self.type)
         if scope.batch and hasattr(value, "tolist"):
             value = value.tolist()
         elif isinstance(value, Leaf):

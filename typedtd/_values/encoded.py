@@ -1,0 +1,54 @@
+"""Many values in a form that is not Python objects, and that is decoded only when read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .types import ValueType
+
+Positions: TypeAlias = NDArray[np.int64]
+"""Row numbers in one dimension. They may repeat, and none is negative."""
+
+
+class Encoded:
+    """Stands for a list of values, one for each row. It never changes."""
+
+    __slots__ = ()
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether a value could be changed in place, as a list can. Rows keep those once read."""
+        return True
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def take(self, positions: Positions) -> Encoded:
+        """These rows, in memory of their own."""
+        raise NotImplementedError
+
+    def join(self, others: Sequence[Any]) -> Encoded | None:
+        """These rows and then those of others of this class; None if they have no common form."""
+        raise NotImplementedError
+
+    def decode(self) -> list[Any]:
+        """Every value."""
+        raise NotImplementedError
+
+    def is_surely(self, declared: ValueType) -> bool:
+        """Whether the form alone shows that every value is of a type."""
+        raise NotImplementedError
+
+    def pick(self, positions: Positions) -> list[Any]:
+        """The values of these rows."""
+        return self.take(positions).decode()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.decode())
+
+    def __getitem__(self, row: int) -> Any:
+        return self.pick(np.array([range(len(self))[row]], np.int64))[0]
