@@ -89,6 +89,11 @@ def _infer(parser: argparse.ArgumentParser) -> None:
     _add_out(parser)
 
 
+def _schema(parser: argparse.ArgumentParser) -> None:
+    """Print the JSON Schema of one row of a record class, as a line of a .jsonl file holds it."""
+    parser.add_argument("target", metavar="CLASS", help="file.py:Class, module:Class or a snapshot")
+
+
 def _stubs(parser: argparse.ArgumentParser) -> None:
     """Write .pyi stubs that give any editor a record's keys, keywords, dtypes and shapes."""
     parser.add_argument(
@@ -136,7 +141,7 @@ def _add_format(parser: argparse.ArgumentParser) -> None:
 _COMMANDS = {
     "data": [_validate, _inspect, _convert, _migrate],
     "contracts": [_lock, _check, _diff],
-    "classes": [_generate, _infer],
+    "classes": [_generate, _infer, _schema],
     "stubs": [_stubs],
 }
 """By the module that runs them."""

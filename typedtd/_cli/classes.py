@@ -1,4 +1,4 @@
-"""The commands that write a record class: `generate` and `infer`."""
+"""The commands that write a record class down: `generate`, `infer` and `schema`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from .._io.format import ReadOptions
 from .._io.formats import format_of
 from .._io.inference import infer_schema
 from .._schema.info import SchemaInfo
+from .._typed.json_schema import row_schema
+from .._values import json
 from .._values.structures import validators_of
 from .outcome import CannotRun, Exit
 from .targets import find_class, snapshot_at
@@ -68,3 +70,9 @@ def infer(arguments: argparse.Namespace) -> Exit:
         (path, format_of(path).read(path, TensorDict, ReadOptions())) for path in arguments.paths
     )
     return emit(infer_schema(files, arguments.name), arguments)
+
+
+def schema(arguments: argparse.Namespace) -> Exit:
+    """Print the JSON Schema."""
+    print(json.dumps(row_schema(find_class(arguments.target)), indent=2))
+    return Exit.OK

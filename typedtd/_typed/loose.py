@@ -28,7 +28,8 @@ class Spelled(str):
     __slots__ = ()
 
 
-_SPELLINGS = {math.inf: "Infinity", -math.inf: "-Infinity"}
+NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_SPELLINGS = {number: word for word, number in NOT_FINITE.items()}
 
 
 def loosened(entry: Entry) -> Any:
