@@ -361,7 +361,7 @@ def test_infer(run):
         '{"Token ids": [1, 2], "p": [0.1, 1], "n": 1e-60}\n{"Token ids": [], "p": [], "n": 2}'
     )
     output = run("infer", "c.jsonl")[1]
-    assert 'p: Annotated[Tensor, torch.float32, "~Token_ids_length"]' in output
+    assert 'p: Annotated[Tensor, torch.float64, "~Token_ids_length"]' in output
     assert 'n: Annotated[Tensor, torch.float64, ""]' in output
 
 

@@ -31,9 +31,10 @@ ROW_FORMATS = ["json", "jsonl", "csv", "tsv", "parquet", "arrow"]
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for module in (arrow_files, csv_files, json_files):
+    for module in (csv_files, json_files):
         monkeypatch.setattr(module, "CHUNK_ROWS", 2)
     monkeypatch.setattr(json_files, "CHUNK_BYTES", 4)
+    monkeypatch.setattr(arrow_files, "CHUNK_BYTES", 600)
 
 
 @pytest.mark.usefixtures("small_chunks")
@@ -103,7 +104,8 @@ SAVED = {
 def test_csv_as_it_is_saved(tmp_path, content):
     (tmp_path / "a.CSV").write_bytes(content)
     assert_close(Row.load(tmp_path / "a.CSV"), EXPECTED, equal_nan=True)
-    assert list(typedtd.load(tmp_path / "a.CSV").keys()) == list(EXPECTED.keys())
+    names = ["Step Count", "REWARD"] if content is SAVED["names"] else ["step_count", "reward"]
+    assert list(typedtd.load(tmp_path / "a.CSV").keys()) == [*names, "done", "note"]
 
 
 def test_json_lines_as_they_are_saved(tmp_path):
@@ -257,7 +259,7 @@ def columns(path):
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
-        ("a.csv", ",a\n0,1\n1,2\n", {"column_1": [0, 1], "a": [1, 2]}),
+        ("a.csv", ",a\n0,1\n1,2\n", {"column 1": [0, 1], "a": [1, 2]}),
         ("a.csv", "x\n0,5\n1,5\n", {"x": [0.5, 1.5]}),
         ("a.csv", "0,1\n5,6\n", {"0": [5], "1": [6]}),
         ("a.csv", "Title\nland,2019,2020\nx,1,2\n", {"land": ["x"], "2019": [1], "2020": [2]}),

@@ -67,7 +67,7 @@ def test_it_is_inspected_inferred_and_compared(run):
     Inner(x=torch.ones(3, 2)).save("a.rows.gz")
     status, output = run("inspect a.rows.gz")
     assert status == 0
-    assert all(part in output for part in ("literals", "3 rows", "float32"))
+    assert all(part in output for part in ("literals", "3 rows", "float64"))
     assert "class Record" in run("infer a.rows.gz")[1]
     assert run("diff support:Inner a.rows.gz")[0] == 0
 

@@ -175,13 +175,13 @@ def _schema_beside(path: str, declared: Data | None) -> Data:
         for _ in file_format.open(path, build_class(declared)).records(scan=False):
             pass
     except ValidationError as error:
-        return _corrected(
-            declared, file_format.infer_schema(path), [fault.path for fault in error.errors]
-        )
+        wrong = [fault.path for fault in error.errors]
+        return _corrected(declared, file_format.infer_schema(path), wrong, file_format.is_flat)
     return declared
 
 
-def _corrected(declared: Data, inferred: Data, wrong: list[tuple[str, ...]]) -> Data:
+def _corrected(declared: Data, inferred: Data, wrong: list[tuple[str, ...]], rounds: bool) -> Data:
+    """`rounds`: a floating field takes the file's float64, whatever its own dtype."""
     if () in wrong:
         return declared | {"fields": inferred["fields"]}
     found = {plain_name([key_of(field)]): field for field in inferred["fields"]}
@@ -193,8 +193,15 @@ def _corrected(declared: Data, inferred: Data, wrong: list[tuple[str, ...]]) -> 
         if not within:
             fields.append(field)
         elif seen and "schema" in seen and "schema" in field and all(within):
-            fields.append(field | {"schema": _corrected(field["schema"], seen["schema"], within)})
+            schema = _corrected(field["schema"], seen["schema"], within, rounds)
+            fields.append(field | {"schema": schema})
         elif seen:
+            if (
+                rounds
+                and seen.get("dtype") == "float64"
+                and "float" in field.get("dtype", "").lower()
+            ):
+                seen = seen | {"dtype": field["dtype"]}
             fields.append(seen | {"name": field["name"], "key": key_of(field)})
     unknown = {plain_name(path[:1]) for path in wrong}
     return declared | {"fields": fields + [f for name, f in found.items() if name in unknown]}

@@ -50,6 +50,11 @@ def build_class(schema: dict[str, Any], *, exact: bool = False) -> type[Any]:
     return _Builder(exact).record(schema)  # type: ignore[no-any-return]
 
 
+def build_type(data: Any) -> Any:
+    """The annotation that a type's data stands for."""
+    return _Builder(False)._type(data)
+
+
 class _Builder:
     def __init__(self, exact: bool) -> None:
         self._exact = exact

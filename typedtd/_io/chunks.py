@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._base.errors import FIRST_ROWS, Fault, ValidationError, brief
-from .._base.keys import Path
+from .._base.errors import FIRST_ROWS, Fault, brief, mismatch
+from .._base.keys import MAX_DEPTH, Path
 from .._leaves import Branch, Tree
 from .._record import shared_start, to_batch, to_names
-from .._schema import UNSET, MetaSpec, RowsSpec, ValidationOptions, to_columns
-from .._schema.parsing import Column, measure
-from .spellings import Spellings, Target, plain_name
-from .table import Table
+from .._schema import MetaSpec, RowsSpec, ValidationOptions
+from .._schema.parsing import measure
+from .spellings import Spellings, Target
 
 CONVERTING = ValidationOptions(converting=True)
 KEEPING_DTYPES = ValidationOptions(converting=True, keeping_dtypes=True)
@@ -34,7 +32,6 @@ class Chunk(NamedTuple):
     faults: Sequence[Fault] = ()
     """Of columns that could not be read, and are left out of the tree."""
     lines: Sequence[int] = ()
-    dtypes: Mapping[Path, str] = {}
     is_text: bool = False
 
 
@@ -48,36 +45,55 @@ def _tree_of(record: Branch) -> Tree:
     return Tree(entries, record._batch, record._names)
 
 
-class _Placing:
+class Placing:
     """Puts values at the paths that their names stand for."""
 
-    def __init__(self, spellings: Spellings, tidy: bool = False) -> None:
-        self._spellings, self._tidy = spellings, tidy
+    class Exact(tuple[str, ...]):
+        """A name whose dots are part of its keys."""
+
+    def __init__(self, spellings: Spellings, names: Iterable[Path]) -> None:
+        self._spellings = spellings
+        self._names = {".".join(name) for name in names}
+        self._records: set[Path] = set()
         self.values: dict[Path, Any] = {}
         self.faults: list[Fault] = []
 
     def path(self, name: Path) -> Path:
+        """Where a value goes: to its field, or else into a record for each dot."""
         if target := self._spellings.find(name):
             return self.claim(target, name)
-        parts = [part for key in name for part in key.split(".")]
+        parts = [part for key in name for part in _split(key)]
+        parts = list(name) if isinstance(name, self.Exact) else parts
+        if len(parts) > MAX_DEPTH:
+            expected = f"at most {MAX_DEPTH} levels of nested records"
+            raise mismatch(expected, f"the name {brief('.'.join(name))}", "Rename that column")
+        for length in range(1, len(parts)):  # `a` is no record, so `a.b` stands beside it
+            if ".".join(parts[:length]) in self._names:
+                parts[length - 1 :] = [".".join(parts[length - 1 :])]
+                break
         for length in range(len(parts) - 1, 0, -1):  # so that a typo is reported in its record
             if above := self._spellings.find(parts[:length]):
                 return (*above.path, *parts[length:])
-        return tuple((plain_name([part]) or part) if self._tidy else part for part in parts)
+        return tuple(parts)
 
     def claim(self, target: Target, name: Path) -> Path:
+        """The path of a field that a name stands for."""
         if target.outdated:
             found = f"its earlier name {'.'.join(name)!r}, so the values may need a migration"
             self.faults.append(Fault(target.path, "its current name", found, VERSION_HINT))
         return target.path
 
     def add(self, path: Path, value: Any) -> None:
-        if any(path[: len(other)] == other[: len(path)] for other in self.values):
-            self.faults.append(_twice(path))
+        """Place a value, unless another is there."""
+        above = [path[:length] for length in range(1, len(path))]
+        if path in self._records or any(taken in self.values for taken in (path, *above)):
+            self.faults.append(twice(path))
         else:
+            self._records.update(above)
             self.values[path] = value
 
     def tree(self, batch: tuple[int, ...] | None) -> Tree:
+        """The values so far."""
         root: dict[str, Any] = {}
         for path, value in self.values.items():
             node: Any = root
@@ -87,7 +103,14 @@ class _Placing:
         return Tree(root, batch)
 
 
-def _twice(path: Path) -> Fault:
+def _split(key: str) -> list[str]:
+    """The dot of `No.` nests nothing."""
+    parts = key.split(".")
+    return parts if all(part and part == part.strip() for part in parts) else [key]
+
+
+def twice(path: Path) -> Fault:
+    """The fault of a field that two columns stand for."""
     return Fault(path, "one column", "two whose names stand for it")
 
 
@@ -96,11 +119,13 @@ def whole_chunk(
 ) -> Chunk:
     """All of a file that held a dict of fields."""
     schema = spellings.schema
-    placing, frame = _Placing(spellings), _frame(content, spellings)
+    frame = _frame(content, spellings)
     columns: dict[Path, list[Any]] = {
         (str(key),): [_as_dict(value)] for key, value in content.items() if key not in frame
     }
-    for name, [value] in spellings.opened(columns):
+    columns = dict(spellings.opened(columns))
+    placing = Placing(spellings, columns)
+    for name, [value] in columns.items():
         target = spellings.find(name)
         holds_objects = target and isinstance(target.field.spec, (MetaSpec, RowsSpec))
         if holds_objects and isinstance(value, Tensor):
@@ -151,100 +176,12 @@ def _as_dict(value: Any) -> Any:
     return {str(k): _as_dict(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
-def row_chunks(tables: Iterable[Table], spellings: Spellings) -> Iterator[Chunk]:
-    """A chunk for each table, and an empty one if there is none."""
-    first, done = None, 0
-    for table in tables:
-        placing = _Placing(spellings, tidy=table.is_text and spellings.schema is None)
-        chunk = _rows(table, placing, spellings)
-        # Each chunk by itself would be sound, with the default in place of a gap.
-        given = {path for path in placing.values if _is_all_or_none(spellings.find(path))}
-        first = given if first is None else first
-        gaps = [
-            Fault(
-                path,
-                "a value in every row, or in none",
-                f"none in {f'the rows from {done} on' if path in first else 'the first rows'}",
-            )
-            for path in sorted((first ^ given) - {fault.path for fault in chunk.faults})
-        ]
-        yield chunk._replace(faults=[*chunk.faults, *gaps])
-        done += table.count
-    if first is None:
-        yield _rows(Table({}, 0), _Placing(spellings), spellings)
-
-
-def _is_all_or_none(target: Target | None) -> bool:
-    return target is not None and target.omissible and not _has_row_default(target)
-
-
-def _has_row_default(target: Target) -> bool:
-    return isinstance(target.field.spec, RowsSpec) and target.field.has_default
-
-
-def _rows(table: Table, placing: _Placing, spellings: Spellings) -> Chunk:
-    schema, batch, dtypes = spellings.schema, (table.count,), {}
-    vectors: dict[Path, list[tuple[int, list[Any]]]] = defaultdict(list)
-
-    def add(path: Path, cells: list[Any], target: Target | None) -> None:
-        if target and target.omissible and cells and all(cell is UNSET for cell in cells):
-            return
-        if target and _has_row_default(target):
-            options = target.field.options
-            default = options.factory or (lambda: options.default)
-            cells = [default() if cell is UNSET else cell for cell in cells]
-        placing.add(path, Column(cells, batch))
-
-    for name, cells in spellings.opened(table.columns):
-        target, position = spellings.find(name), None
-        if target is None and (element := spellings.element(name)):
-            target, position = element
-        path = placing.claim(target, name) if target else placing.path(name)
-        try:
-            if table.decode and (target or schema is None):
-                cells = table.decode(cells, target.field.spec if target else None)
-        except ValidationError as error:
-            placing.faults += [fault._move_under(path) for fault in error.errors]
-            continue
-        if position is None:
-            add(path, cells, target)
-        else:
-            vectors[path].append((position, cells))
-        if name in table.dtypes:
-            dtypes[path] = table.dtypes[name]
-    for path, parts in vectors.items():
-        if fault := _misnumbered(path, sorted(position for position, _ in parts)):
-            placing.faults.append(fault)
-        else:
-            rows = zip(*[cells for _, cells in sorted(parts)], strict=True)
-            add(path, list(map(_vector, rows)), spellings.find(path))
-    tree = placing.tree(batch)
-    if schema is not None and not table.count:
-        tree = Tree({**to_columns([], schema)[0], **tree._data}, batch)
-    return Chunk(tree, CONVERTING, placing.faults, table.lines, dtypes, table.is_text)
-
-
-def _misnumbered(path: Path, positions: list[int]) -> Fault | None:
-    if len(set(positions)) < len(positions):
-        return _twice(path)
-    if positions[0] > 1 or positions[-1] - positions[0] >= len(positions):
-        return Fault(path, "columns numbered without gaps", brief(positions))
-    return None
-
-
-def _vector(cells: tuple[Any, ...]) -> Any:
-    """One that has only some of its elements is left for its field to refuse."""
-    if all(cell is UNSET for cell in cells):
-        return UNSET
-    return [None if cell is UNSET else cell for cell in cells]
-
-
 def located(chunk: Chunk, start: int, faults: Sequence[Fault]) -> list[Fault]:
     """Faults with their rows counted from the start of the file, and with their lines."""
     moved = []
     for fault in faults:
         rows = [row if isinstance(row, int) else row[0] for row in fault.rows]
-        lines = tuple(chunk.lines[row] for row in rows) if chunk.lines else ()
+        lines = tuple(chunk.lines[row] for row in rows) if rows and chunk.lines else ()
         shifted = tuple(
             r + start if isinstance(r, int) else (r[0] + start, *r[1:]) for r in fault.rows
         )

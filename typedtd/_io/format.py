@@ -13,10 +13,10 @@ from .._leaves import Branch, Shape
 from .._record import Record, cat
 from .._storage.packed import checked_layout
 from .atomic import replacing
-from .chunks import Chunk, row_chunks
+from .chunks import Chunk
 from .paths import FilePath
 from .spellings import Spellings
-from .table import Table
+from .table import Table, slices_of
 
 if TYPE_CHECKING:
     from .source import ChunkedFile
@@ -32,6 +32,11 @@ class ReadOptions(NamedTuple):
     verify: bool = True
     mmap: bool = False
     allow_pickle: bool = False
+    whole: bool = False
+    """Whether every row will be kept, so that large chunks cost nothing and save a copy."""
+
+
+USUAL = ReadOptions()
 
 
 class WriteOptions(NamedTuple):
@@ -98,25 +103,28 @@ class Format(abc.ABC):
         return infer_schema([(path, chunks)])
 
     def open(
-        self, path: FilePath, cls: Any, *, converting: bool = False, verify: bool = True
+        self, path: FilePath, cls: Any, *, converting: bool = False, options: ReadOptions = USUAL
     ) -> ChunkedFile:
         """The file as records of a class. A plain class gives way to the file's own schema."""
         from .._contract import build_class
+        from .inference import inferred_class
         from .source import ChunkedFile
 
         if cls._schema is None:
-            cls = build_class(self.stored_schema(path) or self.infer_schema(path, verify))
+            if stored := self.stored_schema(path):
+                cls = build_class(stored)
+            else:
+                cls = inferred_class(self.infer_schema(path, options.verify))
             converting = True
         batch = self.stored_batch(path)
-        return ChunkedFile(self.read(path, cls, ReadOptions(verify)), cls, batch, converting)
+        return ChunkedFile(self.read(path, cls, options), cls, batch, converting)
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """The file as one record, whose writes never reach it."""
         try:
-            records = list(self.open(path, cls, verify=options.verify).records(scan=False))
+            record = self.open(path, cls, options=options._replace(whole=True)).join()
         except ValidationError as error:
             raise ValidationError(error.errors, f"{path} as {cls.__name__}") from None
-        record: Record = records[0] if len(records) == 1 else cat(records)
         return record if cls._schema else record._copy(plain=True)
 
     def share(self, path: FilePath, cls: Any, options: ReadOptions) -> tuple[Record, Any] | None:
@@ -128,9 +136,9 @@ class Format(abc.ABC):
         if checked_layout(options.layout) == "rows":
             raise ValueError(f"a {self.name} file has no packed rows; name it .safetensors")
         record._check_deeply()
-        dense = record._densify_deeply(torch.strided)._map_aliasing(
-            lambda tensor: tensor.detach().cpu()
-        )
+        dense = record._densify_deeply(torch.strided)
+        if not self.is_flat:  # rows are moved a slice at a time
+            dense = dense._map_aliasing(lambda tensor: tensor.detach().cpu())
         self.write(path, [dense], options._replace(batch=record._batch))
 
     def validate(self, path: FilePath, cls: Any, progress: Progress) -> tuple[list[Fault], str]:
@@ -169,17 +177,19 @@ class TableFormat(Format):
 
     @abc.abstractmethod
     def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
-        """Write records of one batch dimension. `table.columns_of` gives their columns."""
+        """Write records of one batch dimension. `columns.writing` gives their columns."""
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """A chunk for each table."""
+        from .columns.reading import row_chunks
+
         spellings = Spellings(cls._schema)
         return row_chunks(self.read_tables(path, spellings, options), spellings)
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
-        """Write each record's rows as it comes."""
+        """Write a bounded slice of rows at a time."""
         with replacing(path) as file:
-            self.write_rows(file, (record._flatten_batch() for record in records))
+            self.write_rows(file, slices_of(records))
 
 
 def joined(records: Iterable[Record], batch: Shape | None) -> Record:

@@ -10,7 +10,7 @@ from typing import Any
 from .._base.errors import Fault, ValidationError
 from .._base.keys import Path
 from .._leaves import Shape
-from .._record import batch_of, cat
+from .._record import Record, batch_of, cat
 from .._schema import audit
 from .chunks import CONVERTING, Chunk, located, merge_fault
 
@@ -32,18 +32,15 @@ class ChunkedFile:
     def records(self, *, scan: bool, advance: Callable[[int], object] = int) -> Iterator[Any]:
         """Each chunk's record, as long as all is well. Then raises one error for the whole file."""
         found: dict[tuple[Any, ...], Fault] = {}
-        first = None
+        first: Any = None
         for chunk in self._chunks:
             record, faults = self._record(chunk, scan)
             if record is not None and record._batch:
                 empty = record._flatten_batch()[:0]._map(lambda tensor: tensor.clone())
+                known = _starts_of(faults)
+                unlike = [] if first is None else _disagreements(first, empty, self.rows)
+                faults += [fault for fault in unlike if fault.path not in known]
                 first = empty if first is None else first
-                known = [fault.path for fault in faults]
-                faults += [
-                    fault
-                    for fault in _disagreements(first, empty, self.rows)
-                    if not _leads_to(fault.path, known)
-                ]
             blamed = {fault.path for fault in found.values() if fault.count is None}
             for fault in located(chunk, self.rows, faults):
                 # A fault in a field's structure would come again with each chunk's sizes.
@@ -58,6 +55,11 @@ class ChunkedFile:
         if found:
             raise ValidationError(list(found.values()), self.cls.__name__)
 
+    def join(self) -> Record:
+        """All rows as one record."""
+        records = list(self.records(scan=False))
+        return records[0] if len(records) == 1 else cat(records)  # type: ignore[no-any-return]
+
     def _record(self, chunk: Chunk, scan: bool) -> tuple[Any, list[Fault]]:
         validation = CONVERTING if self._converting else chunk.validation
         try:
@@ -69,18 +71,19 @@ class ChunkedFile:
                 adopt(validation._replace(scanning=scan or None))  # to hear of wrong values too
                 raise
         except ValidationError as error:
-            unread = [fault.path for fault in chunk.faults]
+            unread = _starts_of(chunk.faults)
             others = [
                 fault
                 for fault in error.errors
-                if fault.found != "nothing" or not _leads_to(fault.path, unread)
+                if fault.found != "nothing" or fault.path not in unread
             ]
             return None, [*chunk.faults, *others]
         return record, [*chunk.faults, *(audit(self.cls._schema, record) if scan else ())]
 
 
-def _leads_to(start: Path, paths: list[Path]) -> bool:
-    return any(path[: len(start)] == start for path in paths)
+def _starts_of(faults: Iterable[Fault]) -> set[Path]:
+    """The paths of these faults, and of the records around them."""
+    return {fault.path[:length] for fault in faults for length in range(len(fault.path) + 1)}
 
 
 def _disagreements(first: Any, later: Any, row: int) -> list[Fault]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 from .._base.keys import MAX_DEPTH, Path
-from .._schema import UNSET, Field, RecordSpec, Schema, TensorSpec
-from .table import from_rows
+from .._base.shapes import rank_of
+from .._schema import UNSET, Field, RecordSpec, RowsSpec, Schema, TensorSpec
+from .table import Cells, from_rows
 
 
 def plain_name(path: Sequence[str]) -> str:
@@ -27,6 +28,13 @@ class Target(NamedTuple):
     """Whether it, or a record around it, may be left out."""
     outdated: bool = False
     """Whether it goes by an earlier name, in a class that has migrations."""
+    depth: int | None = 0
+    """How many batch dimensions the records around it add, if they say."""
+
+    @property
+    def has_row_default(self) -> bool:
+        """Whether each row that lacks a value takes one."""
+        return isinstance(self.field.spec, RowsSpec) and self.field.has_default
 
 
 class Spellings:
@@ -44,6 +52,8 @@ class Spellings:
 
     def find(self, name: Sequence[str]) -> Target | None:
         """The field that a column's name stands for."""
+        if self.schema is None:
+            return None
         return self._exact.get(".".join(name)) or self._loose.get(plain_name(name))
 
     def element(self, name: Sequence[str]) -> tuple[Target, int] | None:
@@ -54,28 +64,42 @@ class Spellings:
             return None
         return target, int(number)
 
-    def opened(self, columns: dict[Path, list[Any]]) -> Iterator[tuple[Path, list[Any]]]:
-        """The columns, with those of dicts split up unless a field takes them whole."""
+    def opened(
+        self, columns: dict[Path, Cells], closed: Container[Path] = ()
+    ) -> Iterator[tuple[Path, Cells]]:
+        """The columns, with those of dicts split up unless `closed`, or a field takes them whole.
+
+        Without a class, one that has gaps is whole too, as a nested record has none.
+        """
         for name, cells in columns.items():
             target = self.find(name)
-            whole = target is not None and not isinstance(target.field.spec, RecordSpec)
-            if not whole and len(name) < MAX_DEPTH and (inner := _members(cells)):
+            whole = not isinstance(target.field.spec, RecordSpec) if target else name in closed
+            if not whole and len(name) < MAX_DEPTH and (inner := _members(cells, self.schema)):
                 yield from self.opened({name + key: column for key, column in inner.items()})
             else:
                 yield name, cells
 
 
-def _members(cells: list[Any]) -> dict[Path, list[Any]]:
-    """The columns within a column of dicts, and none for any other."""
-    if not all(type(cell) is dict or cell is UNSET or cell is None for cell in cells):
+def _members(cells: Cells, with_gaps: object) -> dict[Path, Cells]:
+    """The columns within a column of dicts or structs, and none for any other."""
+    if isinstance(cells, list):
+        gaps = (type(None), type(UNSET)) if with_gaps else ()
+        if not all(type(cell) is dict or type(cell) in gaps for cell in cells):
+            return {}
+        return from_rows([cell if type(cell) is dict else {} for cell in cells])
+    names = getattr(cells.type, "names", None)  # only a struct has them
+    if not names or (cells.null_count and not with_gaps):
         return {}
-    return from_rows([cell if type(cell) is dict else {} for cell in cells])
+    return {(name,): member for name, member in zip(names, cells.flatten(), strict=True)}
 
 
 def _targets(
     schema: Schema, spelled: Path, parent: Target | None, enclosing: tuple[Schema, ...]
 ) -> Iterator[tuple[Path, Target]]:
-    path, _, omissible, outdated = parent or ((), None, False, False)
+    path, outer, omissible, outdated, depth = parent or ((), None, False, False, 0)
+    if outer is not None and depth is not None:
+        added = rank_of(getattr(outer.spec, "shape", ()))
+        depth = None if added is None else depth + added
     migrates = any(owner.migrations for owner in (*enclosing, schema))
     for key, declared in schema.fields.items():
         inner = declared.spec.cls._schema if isinstance(declared.spec, RecordSpec) else None
@@ -85,6 +109,7 @@ def _targets(
                 declared,
                 omissible or not declared.required,
                 outdated or (migrates and name not in (key, declared.name)),
+                depth,
             )
             yield (*spelled, name), target
             if inner is not None and enclosing.count(inner) < 3:

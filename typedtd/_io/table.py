@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from .._base.errors import brief, mismatch
 from .._base.keys import Path
 from .._leaves import (
     Branch,
     Node,
+    ObjectsNode,
     RaggedNode,
     SharedTensorNode,
     SharedValueNode,
@@ -24,8 +28,18 @@ _T = TypeVar("_T")
 
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 1 << 22
+LOAD_BYTES = 1 << 28
+"""The size of a chunk when the whole file is kept, as joining chunks costs a copy."""
+_CELL_BYTES = 64
 
-Decoder = Callable[[list[Any], Any], list[Any]]
+Cells: TypeAlias = Any
+"""A column: a `pyarrow.Array`, in which a null is a cell that is not there.
+
+For what Arrow has no type for it is a list, in which that is `UNSET`.
+"""
+Hint: TypeAlias = Mapping[str, Any]
+"""What a column of ours says about the field that it was."""
+Decoder = Callable[[Cells, Any], Cells]
 """Turns a column's cells into values for a `Spec`, or for None into what they look like."""
 
 
@@ -36,15 +50,24 @@ Decoder = Callable[[list[Any], Any], list[Any]]
 class Table:
     """A bounded part of a file of rows."""
 
-    columns: dict[Path, list[Any]]
-    """`UNSET` marks a cell that is not there."""
+    columns: dict[Path, Cells]
     count: int
     lines: Sequence[int] = ()
+    """The line of each row. It is read only for an error, so it may be lazy."""
     decode: Decoder | None = None
-    dtypes: dict[Path, str] = field(default_factory=dict)
-    """Where the format has them."""
     is_text: bool = False
-    """Whether the cells, and the names, are as people typed them, and have no types."""
+    """Whether the cells are as people typed them, so that one word makes a column text."""
+    has_dtypes: bool = False
+    """Whether the types of numbers are the file's own, and not a parser's."""
+    hints: Mapping[Path, Hint] = field(default_factory=dict)
+
+
+class Unconverted(NamedTuple):
+    """A column in a chunk that no class has arranged, for inference to look at."""
+
+    cells: Cells
+    hint: Hint
+    has_dtypes: bool
 
 
 def from_rows(rows: list[dict[str, Any]]) -> dict[Path, list[Any]]:
@@ -56,9 +79,43 @@ def from_rows(rows: list[dict[str, Any]]) -> dict[Path, list[Any]]:
 # From a record
 
 
+def leaves_of(record: Branch) -> dict[Path, Node]:
+    """A record's leaves at any depth."""
+    return _walk(RecordNode(record), lambda _, node: node, lambda _: None)
+
+
 def columns_of(record: Branch) -> dict[str, Node]:
     """A record's leaves by dotted name, for a file that is read back by a class or by its dots."""
-    return _named(_walk(RecordNode(record), lambda _, node: node, lambda _: None), ".")
+    return by_name(leaves_of(record), ".")
+
+
+def slices_of(records: Iterable[Any], size: int = CHUNK_BYTES) -> Iterator[Any]:
+    """The rows in records of one batch dimension, on the CPU, of about `size` bytes each."""
+    for record in records:
+        rows = record if len(record._batch) == 1 else record._flatten_batch()
+        ends = np.cumsum(_row_bytes(rows)) // size
+        edges = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]
+        for start, stop in itertools.pairwise(edges):
+            part = rows if len(edges) == 2 else rows[start:stop]
+            yield part._map_aliasing(lambda tensor: tensor.detach().cpu())
+
+
+def _row_bytes(record: Any) -> Any:
+    """About how much each row takes, with what the batch shares repeated in it."""
+    count = record._batch[0]
+    even, uneven = _CELL_BYTES, 0
+    for node in leaves_of(record).values() if count else ():
+        if isinstance(node, RaggedNode):
+            lengths = node.partition.lengths().view(count, -1).sum(1).numpy(force=True)
+            uneven += lengths * (node.values.nbytes // max(len(node.values), 1))
+        elif isinstance(node, ObjectsNode):
+            sample = [node.values[at] for at in range(0, len(node.values), count // 16 + 1)]
+            even += _CELL_BYTES + len(repr(sample)) * len(node.values) // (len(sample) * count or 1)
+        elif isinstance(node, SharedValueNode):
+            even += len(repr(node.value))
+        else:
+            even += node.tensor.nbytes // (1 if isinstance(node, SharedTensorNode) else count)
+    return np.full(count, even) + uneven
 
 
 def each_column(
@@ -99,7 +156,7 @@ def each_column(
             raise mismatch("one batch dimension", describe(node), "Pad it, or exclude() it")
         return column(joint.join(path), node)
 
-    return _named(_walk(RecordNode(record), make, enter), joint)
+    return by_name(_walk(RecordNode(record), make, enter), joint)
 
 
 def _walk(
@@ -116,7 +173,8 @@ def _walk(
     return {path: made for part in record.each(step).values() for path, made in part.items()}
 
 
-def _named(columns: dict[Path, _T], separator: str) -> dict[str, _T]:
+def by_name(columns: dict[Path, _T], separator: str) -> dict[str, _T]:
+    """The columns under their joined keys, which must differ."""
     named: dict[str, _T] = {}
     for path, column in columns.items():
         if (name := separator.join(path)) in named:

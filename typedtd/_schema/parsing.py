@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,13 @@ from .._leaves.dense import NUMBERS, innermost, to_tensor
 from .._leaves.rows import map_rows, renest, unnest
 from .._values import same_value
 from .markers import UNSET
+
+GAP = (
+    "a value in every row",
+    "nothing",
+    "Even an optional field is in all rows or none; a ragged one takes []",
+)
+"""What is expected of a row that lacks a key, what is found, and the fix."""
 
 
 class Column(list[Any]):
@@ -56,11 +63,20 @@ class Column(list[Any]):
 
 def _present(cell: Any) -> None:
     if cell is UNSET:
-        raise mismatch(
-            "a value in every row",
-            "nothing",
-            "Even an optional field is in all rows or none; a ragged one takes []",
-        )
+        raise mismatch(*GAP)
+
+
+def other_shape(first: Sequence[Any], shape: Sequence[Any]) -> tuple[str, str, str]:
+    """What is expected of a row whose shape is not the first row's, what is found, and the fix."""
+    hint = "If rows differ in length, declare that dimension as '~name'"
+    return f"the first row's shape {list(first)}", f"shape {list(shape)}", hint
+
+
+def without_nulls(value: Any) -> Any:
+    """A value without the keys that are None, as a struct has those for keys that a row lacks."""
+    if type(value) is dict:
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if type(value) is list else value
 
 
 def _mapping(row: Any) -> Mapping[str, Any]:
@@ -101,7 +117,7 @@ def measure(value: Any) -> Shape | None:
 def convert(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Tensor:
     """The value as a tensor of the declared dtype. A floating dtype rounds; no other changes it."""
     tensor = _read(value, declared, batch)
-    dtype = _target(tensor, declared, chosen=isinstance(innermost(value), _ARRAYS))
+    dtype = dtype_for(tensor, declared, chosen=isinstance(innermost(value), _ARRAYS))
     if tensor.dtype is dtype or tensor.numel() == 0:
         return tensor.to(dtype)
     if tensor.is_complex() and not dtype.is_complex:
@@ -174,16 +190,14 @@ def _blame_rows(value: Any, batch: Shape) -> None:
     def check(row: Any) -> None:
         shape, first = tuple(_read(row, None, ()).shape), measure(rows[0])
         if first is not None and shape != first:
-            raise mismatch(
-                f"the first row's shape {list(first)}",
-                f"shape {list(shape)}",
-                "If rows differ in length, declare that dimension as '~name'",
-            )
+            raise mismatch(*other_shape(first, shape))
 
     map_rows(check, rows, batch)
 
 
-def _target(tensor: Tensor, declared: torch.dtype | Family | None, *, chosen: bool) -> torch.dtype:
+def dtype_for(
+    tensor: Tensor, declared: torch.dtype | Family | None, *, chosen: bool
+) -> torch.dtype:
     """`chosen`: the dtype came with the data, where Python numbers have none."""
     if isinstance(declared, torch.dtype):
         return declared

@@ -243,7 +243,13 @@ class RaggedSpec(TensorSpec):
     def convert(self, value: Any, scope: Scope) -> Any:
         if is_jagged(value) or isinstance(value, Ragged):
             leaf = Ragged.of(value, scope.batch, self.axis)
-            return leaf._with_payload(convert(leaf.values, self.dtype, ()))
+            try:
+                return leaf._with_payload(convert(leaf.values, self.dtype, ()))
+            except ValidationError:  # to name the rows
+                map_rows(
+                    lambda row: convert(row, self.dtype, ()), leaf.rows(), leaf.partition.batch
+                )
+                raise
         given = unnest(_listed(value, len(scope.batch)), scope.batch)
         rows = map_rows(lambda row: convert(row, self.dtype, ()), given, scope.batch)
         # An empty list has lost its inner dimensions and has no dtype; the other rows have both.

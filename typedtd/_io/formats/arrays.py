@@ -29,7 +29,8 @@ from ..._record import Record
 from ..._schema import RecordSpec
 from ..._typed.loose import loosen
 from ..atomic import replacing
-from ..chunks import KEEPING_DTYPES, Chunk, record_chunk, row_chunks, whole_chunk
+from ..chunks import KEEPING_DTYPES, Chunk, record_chunk, whole_chunk
+from ..columns.reading import row_chunks
 from ..format import Format, ReadOptions, WriteOptions, joined
 from ..paths import FilePath
 from ..spellings import Spellings

@@ -9,11 +9,12 @@ from typing import Any, BinaryIO
 from ..._base.errors import FileFormatError, brief, mismatch
 from ..._record import Record
 from ..._values import json
-from ..chunks import CONVERTING, Chunk, row_chunks, whole_chunk
+from ..chunks import CONVERTING, Chunk, whole_chunk
+from ..columns.reading import row_chunks
 from ..format import Format, ReadOptions, WriteOptions
 from ..paths import FilePath
 from ..spellings import Spellings
-from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows, loose_rows
+from ..table import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows, loose_rows, slices_of
 from .text import TextFormat, text_lines, writing
 
 
@@ -60,7 +61,7 @@ class Json(Format):
         """A list, with one row a line."""
         with writing(path) as file:
             start = b"[\n"
-            for row in _spelled(record._flatten_batch() for record in records):
+            for row in _spelled(slices_of(records)):
                 file.write(start + row)
                 start = b",\n"
             file.write(b"[]\n" if start == b"[\n" else b"\n]\n")

@@ -17,15 +17,16 @@ from ..._record import Record
 from ..atomic import replacing
 from ..format import TableFormat, WriteOptions
 from ..paths import FilePath, codec_of
+from ..table import slices_of
 
 
 class TextFormat(TableFormat):
     """A format of rows that may be compressed."""
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
-        """Write each record's rows as it comes."""
+        """Write a bounded slice of rows at a time."""
         with writing(path) as file:
-            self.write_rows(file, (record._flatten_batch() for record in records))
+            self.write_rows(file, slices_of(records))
 
 
 def utf8_blocks(path: FilePath, size: int = 1 << 20) -> Iterator[bytes]:

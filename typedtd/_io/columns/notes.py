@@ -1,0 +1,102 @@
+"""What our Arrow and Parquet files say in their metadata.
+
+What concerns one column is kept with that column, so that it goes when another tool replaces it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+import pyarrow as pa
+
+from ..._base.errors import brief
+from ..._record import Record
+from ..._schema.info import describe_schema
+from ..._values import json
+from ..damage import Damage
+from ..origins import is_inferred
+from ..table import Hint
+
+VERSION: Final = 1
+DISGUISED: Final = frozenset(
+    {"tuple", "set", "frozenset", "pathlib.Path", "uuid.UUID", "torch.Size"}
+)
+"""The builtin types whose values are stored as lists or strings."""
+
+_NOTE: Final = b"typedtd"
+_ENCODING: Final = b"typedtd.encoding"
+_FILE_FORMS = {"format": int, "schema": dict, "versions": dict, "columns": list}
+_HINT_FORMS = {"kind": str, "keys": list, "records": list, "dtype": str, "axis": int}
+
+
+def file_metadata(record: Record, names: list[str]) -> dict[bytes, str]:
+    """The record's schema, and the version of each class in it."""
+    note: dict[str, Any] = {"format": VERSION}
+    if not is_inferred(type(record)):
+        records = [((), record), *record._walk()]
+        schemas = {".".join(path): getattr(entry, "_schema", None) for path, entry in records}
+        note["versions"] = {name: schema.version for name, schema in schemas.items() if schema}
+        if record._schema is not None:
+            note |= {"schema": describe_schema(record._schema).to_dict(), "columns": names}
+    return {_NOTE: json.compact(note)}
+
+
+def file_note(schema: pa.Schema) -> dict[str, Any]:
+    """What `file_metadata` wrote; nothing for another program's file."""
+    note = _parsed(schema.metadata, _FILE_FORMS)
+    if note.get("format", VERSION) > VERSION:
+        raise Damage(f"its format is version {note['format']}, not {VERSION}; upgrade typedtd")
+    if not all(type(version) is int for version in note.get("versions", {}).values()):
+        raise Damage(f"its metadata is damaged: the versions are {brief(note['versions'])}")
+    return note
+
+
+def field_metadata(hint: Hint, encoding: str) -> dict[bytes, str] | None:
+    """A column's hint and encoding."""
+    parts = {_NOTE: hint and json.compact(hint), _ENCODING: encoding}
+    return {key: str(text) for key, text in parts.items() if text} or None
+
+
+def hint_of(field: pa.Field) -> Hint:
+    """The hint that `field_metadata` wrote."""
+    hint = _parsed(field.metadata, _HINT_FORMS)
+    is_sound = (
+        all(type(key) is str for key in hint.get("keys", ()))
+        and all(_is_shape(sizes) for sizes in hint.get("records", ()))
+        and (hint.get("kind") != "ragged" or hint.get("axis", -1) >= 0)
+    )
+    if not is_sound:
+        raise Damage(f"the metadata of the column {brief(field.name)} is damaged")
+    return hint
+
+
+def encoding_of(field: pa.Field) -> str:
+    """The encoding that `field_metadata` wrote."""
+    return str((field.metadata or {}).get(_ENCODING, b"").decode(errors="replace"))
+
+
+def names_in(data: Any) -> Iterator[str | None]:
+    """The builtins that a type's data names, and None for anything else in it."""
+    if isinstance(data, dict) and "of" in data:
+        yield data["of"]
+        for argument in data["args"]:
+            yield from names_in(argument)
+    else:
+        yield data if isinstance(data, str) else None
+
+
+def _is_shape(sizes: Any) -> bool:
+    return isinstance(sizes, list) and all(type(size) is int and size >= 0 for size in sizes)
+
+
+def _parsed(metadata: dict[bytes, bytes] | None, forms: dict[str, type]) -> dict[str, Any]:
+    if not metadata or _NOTE not in metadata:
+        return {}
+    try:
+        note: dict[str, Any] = json.load_unique(metadata[_NOTE].decode())
+        if all(type(note[key]) is form for key, form in forms.items() if key in note.keys()):  # noqa: SIM118
+            return note
+    except (ValueError, AttributeError, RecursionError):
+        pass
+    raise Damage(f"its metadata is damaged: {brief(metadata[_NOTE])}")

@@ -1,0 +1,154 @@
+"""One Arrow schema for all parts of a record, though values decide some of its types."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from ..._record import Record
+from ..._values import ANY
+from ..origins import remembered_types
+from ..table import slices_of
+from . import notes
+from .native import SPARSE, TAGGED, restored, to_text
+from .numbers import is_list
+from .writing import Written, written
+
+_SLICE_BYTES = 1 << 24
+
+
+def to_table(record: Record) -> pa.Table:
+    """A record of one batch dimension, which shares its memory where it can."""
+    return pa.Table.from_batches([_batch(record, written(record, remembered_types(record)))])
+
+
+def batches_of(records: Iterable[Record], folder: Any) -> Iterator[pa.RecordBatch]:
+    """The rows in batches of a bounded size and one schema.
+
+    If later rows may change a type, all wait in a temporary file in `folder` until that is known.
+    """
+    parts = (
+        (part, written(part, remembered_types(record)))
+        for record in records
+        for part in slices_of([record], _SLICE_BYTES)
+    )
+    start = list(itertools.islice(parts, 2))
+    first = _batch(*start[0])
+    schema, is_open = first.schema, len(start) > 1 and any(c.is_open for c in start[0][1])
+    columns = (columns for _, columns in itertools.chain(start, parts))
+    if not is_open:
+        for part in columns:
+            arrays = {column.field.name: column.array for column in part}
+            yield pa.record_batch([arrays[name] for name in schema.names], schema=schema)
+        return
+    with tempfile.TemporaryFile(dir=folder) as spool:
+        types, sizes = {name: _ColumnType() for name in schema.names}, []
+        for part in columns:
+            for column in part:
+                types[column.field.name].widen(column)
+            sizes.append(spool.write(_serialized(part)))
+        schema = pa.schema([each.field() for each in types.values()], schema.metadata)
+        spool.seek(0)
+        for size in sizes:
+            batch = pa.ipc.open_stream(spool.read(size)).read_next_batch()
+            arrays = {n: each.adapt(batch.field(n), batch[n]) for n, each in types.items()}
+            yield pa.record_batch(list(arrays.values()), schema=schema)
+
+
+def _batch(record: Record, columns: list[Written]) -> pa.RecordBatch:
+    fields = [column.field for column in columns]
+    schema = pa.schema(fields, notes.file_metadata(record, [field.name for field in fields]))
+    return pa.record_batch([column.array for column in columns], schema=schema)
+
+
+def _serialized(columns: list[Written]) -> Any:
+    sink, schema = pa.BufferOutputStream(), pa.schema([column.field for column in columns])
+    with pa.ipc.new_stream(sink, schema) as stream:
+        stream.write_batch(pa.record_batch([column.array for column in columns], schema=schema))
+    return sink.getvalue()
+
+
+class _ColumnType:
+    """The type that holds all parts of a column so far."""
+
+    def __init__(self) -> None:
+        self._field: Any = None
+        self._kind: pa.DataType | None = pa.null()
+        """None once only JSON text will do."""
+        self._declared = ANY
+        self._lacks_keys = self._has_null_members = False
+        self._categories: pa.Array | None = None
+        """No rows, and the dictionaries of all parts: an Arrow file has one for each column."""
+
+    def widen(self, column: Written) -> None:
+        """Take in one more part."""
+        field, array, self._declared, _ = column
+        encoding, known = notes.encoding_of(field), self._field or field
+        self._field = known.with_nullable(known.nullable or field.nullable)
+        self._lacks_keys |= encoding == SPARSE
+        self._has_null_members |= encoding != SPARSE and _has_null_members(array)
+        if self._kind is not None:
+            self._kind = None if encoding == TAGGED else self._merge(self._kind, array.type)
+        if self._lacks_keys and self._has_null_members:
+            self._kind = None
+        if array.type == self._kind and pa.types.is_dictionary(array.type):
+            self._categories = self._unify(array)[:0]
+
+    def field(self) -> pa.Field:
+        """The column in the file."""
+        encoding = TAGGED if self._kind is None else SPARSE * self._lacks_keys
+        metadata = notes.field_metadata(notes.hint_of(self._field), encoding)
+        kind = pa.string() if self._kind is None else self._kind
+        return pa.field(self._field.name, kind, self._field.nullable, metadata)
+
+    def adapt(self, field: pa.Field, array: pa.Array) -> pa.Array:
+        """A part in the type of all."""
+        if self._kind is not None:
+            return self._unify(array.cast(self._kind))
+        encoding = notes.encoding_of(field)
+        if encoding == TAGGED:
+            return array
+        return to_text(restored(array, encoding, self._declared), self._declared)
+
+    def _unify(self, array: pa.Array) -> pa.Array:
+        if self._categories is None or self._categories.type != array.type:
+            return array
+        return pa.chunked_array([self._categories, array]).unify_dictionaries().chunk(1)
+
+    def _merge(self, one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+        if one == other or pa.null() in (one, other):
+            return other if one == pa.null() else one
+        if is_list(one) and is_list(other):
+            inner = self._merge(one.value_type, other.value_type)
+            return None if inner is None else pa.list_(inner)
+        if pa.types.is_struct(one) and pa.types.is_struct(other):
+            ours, theirs = ({member.name: member.type for member in kind} for kind in (one, other))
+            self._lacks_keys |= ours.keys() != theirs.keys()
+            members = {
+                name: self._merge(ours.get(name, pa.null()), theirs.get(name, pa.null()))
+                for name in ours | theirs
+            }
+            return None if any(kind is None for kind in members.values()) else pa.struct(members)
+        if not any(test(one) and test(other) for test in _WIDENING):
+            return None
+        try:
+            schemas = [pa.schema({"": kind}) for kind in (one, other)]
+            return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        except pa.ArrowException:  # two time zones, or too many digits
+            return None
+
+
+_WIDENING = (pa.types.is_decimal, pa.types.is_timestamp, pa.types.is_duration)
+
+
+def _has_null_members(array: pa.Array) -> bool:
+    if is_list(array.type):
+        return _has_null_members(array.flatten())
+    return pa.types.is_struct(array.type) and any(
+        member.null_count > array.null_count or _has_null_members(member)
+        for member in array.flatten()
+    )
