@@ -22,8 +22,8 @@ from typedtd import FileFormatError, NonTensor, TypedTensorDict, fill
 from typedtd._io.formats import arrow as arrow_files
 from typedtd._io.formats import csv as csv_files
 from typedtd._io.formats import format_of
-from typedtd._io.formats import json as json_files
 from typedtd._io.formats.cells import guarded, unguarded
+from typedtd._io.formats.json import format as json_files
 from typedtd.testing import assert_close
 
 ROW_FORMATS = ["json", "jsonl", "csv", "tsv", "parquet", "arrow"]

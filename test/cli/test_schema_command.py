@@ -37,6 +37,7 @@ class Sample(TypedTensorDict):
     crowd: Annotated[Inner, "2"]
     chat: NonTensor[list[Message]]
     day: NonTensor[dt.date]
+    blob: NonTensor[bytes]
     source: MetaData[str] = field(key="data-source")
     weight: Annotated[Tensor, torch.float32, ""] = fill(0.1)
     note: NonTensor[str] = field(default="none")
@@ -55,6 +56,7 @@ ROW = {
     "crowd": {"x": [[1, 2], [3, 4]]},
     "chat": [{"role": "user", "text": "hi"}],
     "day": "2020-02-29",
+    "blob": "text",
     "data-source": "lab",
 }
 
@@ -118,6 +120,7 @@ def test_a_row_that_loads_is_valid_and_so_is_what_we_write_of_it(run, change):
         {"chat": [{"role": "judge", "text": ""}]},
         {"chat": [{"role": "user", "text": "", "extra": 1}]},
         {"day": []},
+        {"blob": {}},
         {"data-source": 3},
         {"note": None},
         {"done": "yes"},

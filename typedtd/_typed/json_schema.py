@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import math
 import operator
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 import pydantic
 import torch
@@ -19,8 +19,11 @@ from .._base.shapes import Dims, rank_of, spell
 from .._schema import UNSET, Field, Fill, RecordSpec, Schema, TensorSpec
 from .._schema.bounds import ORDERED, number_at, shape_of
 from .._schema.constraints import Constraints
-from .._values.types import value_type
-from .loose import NOT_FINITE, loosened
+from .._values.structures import form_of, members_of
+from .._values.types import UNIONS, value_type
+from .loose import NOT_FINITE, TAG, loosened
+
+_SCALARS = (str, int, float, bool, type(None))
 
 
 def row_schema(cls: Any) -> dict[str, Any]:
@@ -92,7 +95,10 @@ class JsonShapes:
                     spec, ("...",) if spec.shape is None else spec.shape, limits
                 )
             else:
-                value = self._handler.generate_schema(spec.facts()["type"])
+                value = self._handler.generate_schema(hint := spec.facts()["type"])
+                if batch is not None and _may_be_tagged(hint):
+                    tag = core.typed_dict_schema({TAG: core.typed_dict_field(core.any_schema())})
+                    value = core.union_schema([value, tag])
             if spec.is_batched:
                 value = _any_batch(value, spec) if batch is None else self._make_lists(value, batch)
         return core.nullable_schema(value) if field.optional else value
@@ -155,6 +161,16 @@ def _annotations(field: Field, batch: Dims | None) -> dict[str, Any]:
         elif default is not UNSET and not isinstance(spec, RecordSpec):
             about["default"] = value_type(spec.facts()["type"]).loosen(default)
     return about
+
+
+def _may_be_tagged(hint: Any, enclosing: tuple[Any, ...] = ()) -> bool:
+    """Whether a type admits values that plain JSON does not give back."""
+    if hint in enclosing or hint in (bytes, Any, object, list, dict, tuple, set, frozenset):
+        return hint not in enclosing
+    parts = [member.hint for member in members_of(hint)] if form_of(hint) else get_args(hint)
+    if get_origin(hint) in UNIONS and str in parts and any(part not in _SCALARS for part in parts):
+        return True  # a date, say, would come back as the string
+    return any(_may_be_tagged(part, (*enclosing, hint)) for part in parts)
 
 
 def _any_batch(row: Any, spec: Any) -> Any:

@@ -28,6 +28,8 @@ class Spelled(str):
     __slots__ = ()
 
 
+TAG = "$typedtd"
+"""In a JSON file, the one key of an object that stands for a value which JSON lacks."""
 NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _SPELLINGS = {number: word for word, number in NOT_FINITE.items()}
 

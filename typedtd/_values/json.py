@@ -10,6 +10,8 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import math
+import re
 from collections.abc import Callable
 from json import JSONDecodeError, dumps, loads
 from typing import Any
@@ -17,12 +19,15 @@ from typing import Any
 from .._base.errors import brief
 
 __all__ = [
+    "HugeNumber",
     "JSONDecodeError",
     "RepeatedKey",
     "compact",
+    "dump_plain",
     "dump_row",
     "dumps",
     "load_at",
+    "load_data",
     "load_header",
     "load_row",
     "load_unique",
@@ -39,6 +44,16 @@ class RepeatedKey(ValueError):  # noqa: N818
         super().__init__(f"the key {brief(key)} twice")
 
 
+class HugeNumber(ValueError):  # noqa: N818
+    """A number is beyond float64, and would be read as an infinity."""
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise HugeNumber(f"the number {text[:40]}, which float64 cannot hold")
+    return number
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
@@ -51,6 +66,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _STRICT = json.JSONDecoder(object_pairs_hook=_unique)
+_FINITE = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_finite)
+_LONG_EXPONENT = re.compile(r"[eE]\+?[0-9]{3}")
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -86,6 +103,11 @@ def load_unique(text: str) -> Any:
     return _STRICT.decode(text)
 
 
+def load_data(text: str) -> Any:
+    """`load_unique` for what other programs wrote, which also raises `HugeNumber`."""
+    return (_FINITE if _LONG_EXPONENT.search(text) else _STRICT).decode(text)
+
+
 def load_at(text: str, start: int = 0) -> tuple[Any, int]:
     """`load_unique` of the value that starts at a place, and the place where it ends."""
     return _STRICT.raw_decode(text, start)
@@ -105,6 +127,15 @@ def dump_row(data: Any) -> bytes:
     # Each of orjson's results holds on to 4 KB, and its versions spell floats differently.
     text: bytes = _library("pydantic_core").to_json(data)
     return text
+
+
+def dump_plain(value: Any) -> bytes | None:
+    """`dump_row` of any value, if reading that gives an equal one, or else None."""
+    try:
+        text = dump_row(value)
+        return text if (load_row(text) == value) is True else None
+    except (TypeError, ValueError):
+        return None
 
 
 def load_row(text: str | bytes | memoryview) -> Any:

@@ -70,7 +70,7 @@ class Pt(Format):
         elif isinstance(content, Mapping):
             yield whole_chunk(content, spellings, KEEPING_DTYPES)
         else:
-            yield from row_chunks(tables_of(content, path), spellings)
+            yield from row_chunks(tables_of(content, path, spellings), spellings)
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """Nested dicts of tensors and builtins, which `torch.load` opens without typedtd."""

@@ -1,0 +1,150 @@
+"""The two formats, and the way from a block of rows to a table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from ...._base.errors import FileFormatError, brief, plural
+from ...._base.keys import MAX_DEPTH, Path
+from ...._record import Record
+from ...._schema import RecordSpec
+from ...chunks import CONVERTING, Chunk, whole_chunk
+from ...columns.reading import row_chunks
+from ...format import Format, ReadOptions, WriteOptions
+from ...paths import FilePath
+from ...spellings import Spellings
+from ...table import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows, slices_of
+from ..text import TextFormat, utf8_blocks, writing
+from .blocks import SPACE, RowBlock, line_blocks, list_blocks
+from .frames import frame_rows
+from .syntax import parsed
+from .typed import ArrowParser
+from .values import MARK, untagged
+from .writing import rows_text
+
+_MOST_GAPS = 1_000_000
+_GAPS_FOR_A_VALUE = 100
+
+
+class JsonLines(TextFormat):
+    """One object a line."""
+
+    def read_tables(
+        self, path: FilePath, spellings: Spellings, options: ReadOptions
+    ) -> Iterator[Table]:
+        """Blank lines are skipped."""
+        reader = _RowReader(path, spellings)
+        yield from map(reader.parse, line_blocks(utf8_blocks(path, CHUNK_BYTES)))
+        if not reader.count:
+            raise FileFormatError(f"{path}: it is empty")
+
+    def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
+        """A nested record is an object."""
+        for record in records:
+            file.write(rows_text(record, "", "\n"))
+
+
+class Json(Format):
+    """A list of rows, an object of columns, or a frame as pandas writes it."""
+
+    is_flat = True
+
+    def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
+        """The whole text is held at once."""
+        text, spellings = b"".join(utf8_blocks(path)), Spellings(cls._schema)
+        if blocks := list_blocks(text, CHUNK_BYTES):
+            reader = _RowReader(path, spellings, has_lines=False)
+            yield from row_chunks(map(reader.parse, blocks), spellings)
+            return
+        if not text.strip(SPACE):
+            raise FileFormatError(f"{path}: it is empty")
+        document = parsed(text, path)
+        rows = frame_rows(document, spellings, path) if isinstance(document, dict) else document
+        if rows is None and isinstance(document, dict):
+            yield whole_chunk(document, spellings, CONVERTING)
+        else:
+            yield from row_chunks(tables_of(rows, path, spellings), spellings)
+
+    def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
+        """A list, with one row a line."""
+        with writing(path) as file:
+            file.write(b"[")
+            is_first = True
+            for record in slices_of(records):
+                if text := rows_text(record, ",\n", ""):
+                    file.write(text[is_first:])
+                    is_first = False
+            file.write(b"]\n" if is_first else b"\n]\n")
+
+
+def tables_of(rows: Any, path: FilePath, spellings: Spellings) -> Iterator[Table]:
+    """A list of dicts that is already in memory."""
+    if not isinstance(rows, list):
+        raise FileFormatError(
+            f"{path}: it holds {brief(rows)}, not a list of rows or a dict of fields"
+        )
+    for at, row in enumerate(rows):
+        if not isinstance(row, dict) or not all(isinstance(key, str) for key in row):
+            hint = ". Its columns have no names, as with pandas' orient='values'. Write objects"
+            hint *= isinstance(row, list)
+            raise FileFormatError(f"{path}: row {at} is {brief(row)}, not an object{hint}")
+    reader = _RowReader(path, spellings)
+    return (reader.tabulate(rows[at : at + CHUNK_ROWS]) for at in range(0, len(rows), CHUNK_ROWS))
+
+
+class _RowReader:
+    """Makes the tables of one file: through Arrow, or else in Python, which also explains."""
+
+    def __init__(self, path: FilePath, spellings: Spellings, has_lines: bool = True) -> None:
+        self._path, self._spellings, self._has_lines = path, spellings, has_lines
+        self._arrow = ArrowParser(spellings)
+        self._names: set[Path] = set()
+        self._values = 0
+        self.count = 0
+
+    def parse(self, block: RowBlock) -> Table:
+        """The table of a block."""
+        lines = block.lines.tolist() if self._has_lines else ()
+        if (columns := self._arrow.columns(block)) is not None:
+            self.count += len(block.lines)
+            self._values += len(block.lines) * len(columns)
+            return Table(columns, len(block.lines), lines)
+        around = block.text if self._has_lines else None
+        numbered = zip(block.rows(), block.lines.tolist(), strict=True)
+        return self.tabulate([self._parse_row(*row, around) for row in numbered], lines)
+
+    def _parse_row(self, text: bytes, line: int, around: bytes | None) -> Any:
+        if type(row := parsed(text, self._path, line, around)) is not dict:
+            hint = ". A list of rows belongs in a .json file" * isinstance(row, list)
+            raise FileFormatError(f"{self._path}: line {line} is {brief(row)}, not an object{hint}")
+        try:
+            return untagged(row, self._spellings) if MARK in text else row
+        except ValueError as error:
+            raise FileFormatError(f"{self._path}: on line {line}, {error}") from None
+
+    def tabulate(self, rows: list[dict[str, Any]], lines: Any = ()) -> Table:
+        """The table of some dicts, unless nearly all of it would be gaps."""
+        self.count += len(rows)
+        self._count_keys(rows, ())
+        gaps = self.count * len(self._names) - self._values
+        if gaps > max(_MOST_GAPS, _GAPS_FOR_A_VALUE * self._values):
+            raise FileFormatError(
+                f"{self._path}: its first {plural(self.count, 'row')} have {len(self._names)} "
+                f"different keys, so over {_GAPS_FOR_A_VALUE} cells would be empty for each value. "
+                "Put the keys that vary in one object, and declare that NonTensor[dict]"
+            )
+        return Table(from_rows(rows), len(rows), lines)
+
+    def _count_keys(self, rows: list[dict[str, Any]], above: Path) -> None:
+        inner: dict[str, list[dict[str, Any]]] = {}
+        for row in rows:
+            for key, value in row.items():
+                if type(value) is dict:
+                    inner.setdefault(str(key), []).append(value)
+        self._values += sum(map(len, rows))
+        self._names.update((*above, key) for key in set().union(*rows))
+        for key, dicts in inner.items() if len(above) < MAX_DEPTH else ():
+            target = self._spellings.find((*above, key))
+            if target is None or isinstance(target.field.spec, RecordSpec):
+                self._count_keys(dicts, (*above, key))
