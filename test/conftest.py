@@ -1,3 +1,5 @@
+import itertools
+import sys
 import uuid
 
 import pytest
@@ -7,6 +9,7 @@ from servers import Server
 from support import BUILDERS
 from toy_storage import in_vault
 
+from typedtd import nn, rl  # noqa: F401 (so that `either_path` finds all users of fast paths)
 from typedtd._record import fast
 
 settings.register_profile(
@@ -48,10 +51,9 @@ def build(request):
 def either_path(request):
     """Runs tests twice: as they are, and with every fast path answering no."""
 
-    def decline(*args):
-        return None
-
+    users = [module for name, module in sys.modules.items() if name.startswith("typedtd.")]
     with pytest.MonkeyPatch.context() as patch:
-        for name in fast.__all__ if request.param == "staged" else ():
-            patch.setattr(getattr(fast, name), "__code__", decline.__code__)
+        for module, name in itertools.product(users, fast.__all__):
+            if request.param == "staged" and name in vars(module):
+                patch.setattr(module, name, lambda *args: None)
         yield

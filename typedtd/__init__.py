@@ -223,9 +223,11 @@ _PICKLED = {
     "_api.indexing": "typing.At=At",
     "_api.params": "_blank_params=_blank",
     "_api.pieces": "typing.Shards=Shards",
+    "_api.tensorclass": "_ClassMeta",
     "_base.dtypes": "typing.Family=Family",
     "_base.processes": "_Lineage=Lineage",
     "_distributed.nests": "_floating=floating",
+    "_distributed.pipe": "typing.Pipe=Pipe",
     "_distributed.transfers": "typing.Work=Work",
     "_io.formats.datasets.manifest": "_Shard=Shard",
     "_io.formats.datasets.reading": "typing.Dataset=Dataset",
@@ -234,10 +236,20 @@ _PICKLED = {
     "_leaves": "_restore=restore",
     "_leaves.metadata": "_TypedMetaData",
     "_leaves.ragged": "typing.RaggedField=RaggedField",
+    "_record.arguments": "_to_batch=to_batch",
     "_record.pytree": "_Context _Slot _Arrangement",
+    "_record.record": "typing.Record=Record",
     "_schema.constraints": "_Constraints=Constraints",
     "_schema.markers": "_Marker=Marker _Fill=Fill _Unset _Options=Options",
-    "_schema.tensors": "_TensorSpec=TensorSpec",
+    "_schema.model": "_Field=Field _Schema=Schema",
+    "_schema.objects": """
+        _MetaSpec=MetaSpec _ObjectSpec=ObjectSpec _RecordSpec=RecordSpec _RowsSpec=RowsSpec
+    """,
+    "_schema.spec": "_Scope=Scope _ValidationOptions=ValidationOptions",
+    "_schema.tensors": "_TensorSpec=TensorSpec _RaggedSpec=RaggedSpec _UnbatchedSpec=UnbatchedSpec",
+    "_typed.builder": "_RecordMeta=RecordMeta _Declared",
+    "_typed.codegen": "_leading _present=present",
+    "_values.types": "_ValueType=ValueType",
     "interop._outlines": "_record_class=record_class _Outline=Outline _Objects=Objects",
     "nn._distributions": "_BiasedSoftplus _expln",
     "nn._sequence": "_Function",
@@ -275,7 +287,7 @@ def __dir__() -> list[str]:
     return sorted([*__all__, *_PACKAGES, *[name for name in globals() if name.startswith("__")]])
 
 
-for _name, (_home, _) in _HOMES.items():
-    imports.when_imported(_home, functools.partial(_publish, _name))
+for _name, _home in _HOMES.items():
+    imports.when_imported(_home[0], functools.partial(_publish, _name))
 old_pickles.keep_opening()
 imports.when_torch_is_imported(_start)

@@ -4,13 +4,14 @@ from ._api.collection import Extremes
 from ._api.indexing import At, RowIndex
 from ._api.pieces import Shards
 from ._base.dtypes import Family
+from ._distributed.pipe import Pipe
 from ._distributed.transfers import Work
 from ._io.formats.datasets.reading import Dataset
 from ._io.formats.datasets.writing import Writer
 from ._io.maps import FilePath
 from ._leaves.ragged import RaggedField
 from ._leaves.rows import NestedList
-from ._record import BatchSize, Device
+from ._record import BatchSize, Device, Record
 from ._record.casting import CastFilter
 from ._record.reducing import Dim
 from ._storage.packed import Layout
@@ -27,7 +28,9 @@ __all__ = [
     "FilePath",
     "Layout",
     "NestedList",
+    "Pipe",
     "RaggedField",
+    "Record",
     "RowIndex",
     "Shards",
     "Work",

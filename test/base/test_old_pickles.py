@@ -141,3 +141,15 @@ def test_new_pickles_name_no_private_module(tmp_path):
             methods = inspect.getmembers(thing, inspect.isfunction)
             values += [f for name, f in methods if name == f.__name__ and name[0] != "_"]
     assert {module for module, _ in named_in(values)} == {module.__name__ for module in PUBLIC}
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="it holds Python 3.11's bytecode")
+def test_classes_that_version_0_1_stored_by_value():
+    """cloudpickle does that to a class from a notebook, with its schema and its generated code."""
+    step, pair = pickle.loads((GOLDEN / "by-value-1.pkl").read_bytes())
+    assert torch.cat([step, step]).validate().note == ["a", "b", "a", "b"]
+    assert type(pair)(a=torch.zeros(3), batch_size=[3]).a.tolist() == [0, 0, 0]
+    with pytest.raises(typedtd.ValidationError, match="expected float32"):
+        step.obs = step.obs.double()
+    with pytest.raises(typedtd.ValidationError, match="tokens"):
+        type(step)(obs=step.obs, note=step.note)

@@ -180,3 +180,20 @@ def test_export_with_a_dynamic_batch():
     program = torch.export.export(Model(), (pair()[0],), dynamic_shapes=shapes).module()
     longer = torch.cat([pair()[0]] * 3)
     typedtd.assert_close(program(longer), Model()(longer))
+
+
+def test_padding_to_a_fixed_length_compiles():
+    record = TensorDict(
+        ids=torch.nested.as_nested_tensor([torch.ones(1), torch.ones(3)], layout=torch.jagged),
+        batch_size=[2],
+    )
+
+    def pad(length):
+        padding = torch.compile(
+            lambda r: r.to_padded_tensor(length=length)["ids"], fullgraph=True, backend="aot_eager"
+        )
+        return padding(record)
+
+    assert pad(4).tolist() == [[1, 0, 0, 0], [1, 1, 1, 0]]
+    with pytest.raises(RuntimeError, match="longer than the length"):
+        pad(2)

@@ -321,7 +321,7 @@ def test_a_write_to_a_local_copy_of_a_store_is_refused(statement, server):
 
 
 def test_views_of_a_store_write_to_it(server):
-    td = plain().to_store("views", server.url)
+    td = plain().to_store("views", server.url, existsok=True)
     td[:2][1:].zero_()
     first = td[:2]
     inner = first[:1]

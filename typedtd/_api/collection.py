@@ -499,7 +499,9 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The sum."""
-        return self._run_reduction(_in(dtype, Tensor.sum), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(
+            _with_dtype(dtype, Tensor.sum), dim, keepdim, reduce, key_transform
+        )
 
     @overload
     def nansum(
@@ -530,7 +532,9 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The sum, with NaN as zero."""
-        return self._run_reduction(_in(dtype, Tensor.nansum), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(
+            _with_dtype(dtype, Tensor.nansum), dim, keepdim, reduce, key_transform
+        )
 
     @overload
     def prod(
@@ -561,7 +565,9 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The product."""
-        return self._run_reduction(_in(dtype, Tensor.prod), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(
+            _with_dtype(dtype, Tensor.prod), dim, keepdim, reduce, key_transform
+        )
 
     @overload
     def mean(
@@ -592,7 +598,9 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The mean."""
-        return self._run_reduction(_in(dtype, Tensor.mean), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(
+            _with_dtype(dtype, Tensor.mean), dim, keepdim, reduce, key_transform
+        )
 
     @overload
     def nanmean(
@@ -623,7 +631,9 @@ class ReductionMethods(Record):
         key_transform: KeyTransform = None,
     ) -> Any:
         """The mean of what is not NaN."""
-        return self._run_reduction(_in(dtype, Tensor.nanmean), dim, keepdim, reduce, key_transform)
+        return self._run_reduction(
+            _with_dtype(dtype, Tensor.nanmean), dim, keepdim, reduce, key_transform
+        )
 
     @overload
     def std(
@@ -931,7 +941,7 @@ class ReductionMethods(Record):
         return Extremes(values, self._map_along(lambda tensor: fn(tensor, dim).indices, True))
 
 
-def _in(dtype: torch.dtype | None, fn: Any) -> Any:
+def _with_dtype(dtype: torch.dtype | None, fn: Any) -> Any:
     return fn if dtype is None else partial(fn, dtype=dtype)
 
 

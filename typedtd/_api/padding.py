@@ -14,7 +14,7 @@ from .._base.keys import NestedKey, Path, nest, to_path
 from .._leaves import Index, Leaf, Ragged, describe
 from .._leaves.partition import Partition
 from .._record import Record, cat
-from .._record.base import converted
+from .._record.base import as_requested
 from .._record.state import holds_values
 from .._schema import RaggedSpec, RecordSpec
 
@@ -166,7 +166,9 @@ def padded(
     for key in masks:
         if record._has(to_path(key)):
             raise mismatch("a new key for the mask", repr(key))
-    return converted(record._separate_from(source)._update(nest(masks.items()), False, False), into)
+    return as_requested(
+        record._separate_from(source)._update(nest(masks.items()), False, False), into
+    )
 
 
 def unpadded(source: Any, mask_key: NestedKey, keys: Sequence[NestedKey], into: Any) -> Any:
@@ -179,7 +181,7 @@ def unpadded(source: Any, mask_key: NestedKey, keys: Sequence[NestedKey], into: 
     )
     partition = Partition.of(mask.sum(-1))
     if mask.ndim == rank > 1 and not keys:
-        return converted(
+        return as_requested(
             Record._classes.jagged._from_flat(record[mask], partition, source._names), into
         )
     declared = _ragged_specs(into._schema if into else None)
@@ -200,4 +202,4 @@ def unpadded(source: Any, mask_key: NestedKey, keys: Sequence[NestedKey], into: 
     leaves = gather([(".".join(path), path) for path in paths], ragged, type(source).__name__)
     changes = dict(zip(paths, leaves.values(), strict=True))
     record._update(nest(changes.items()), False, False)
-    return converted(record._separate_from(source), into)
+    return as_requested(record._separate_from(source), into)

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -166,7 +166,7 @@ class MemoryMappedTensor(Tensor):
     operations are ordinary tensors.
     """
 
-    __torch_function__ = no_torch_function
+    __torch_function__: ClassVar[Any] = no_torch_function
 
     @property
     def filename(self) -> str:

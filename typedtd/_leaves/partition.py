@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.torch import can_read, shares_memory
+from .._base.torch import assert_in_graph, can_read, is_compiling, shares_memory
 from .ops import Rebatch, Shape, Transfer, bad_rows, positions
 
 
@@ -71,11 +71,13 @@ class Partition:
     def mask(self, length: int | None = None) -> Tensor:
         """Which places hold an element, when every row is padded to a length or to the longest."""
         lengths = self.lengths()
-        longest = int(lengths.max()) if lengths.numel() else 0
-        if length is not None and longest > length:
+        if length is None:
+            length = int(lengths.max()) if lengths.numel() else 0
+        elif is_compiling():
+            assert_in_graph((lengths <= length).all(), "a row is longer than the length to pad to")
+        elif lengths.numel() and int(lengths.max()) > length:
             raise bad_rows(lengths > length, f"a length of at most {length}", "a greater one")
-        longest = longest if length is None else length
-        return torch.arange(longest, device=lengths.device) < lengths[..., None]
+        return torch.arange(length, device=lengths.device) < lengths[..., None]
 
     def places(self, length: int | None = None) -> Tensor:
         """In the shape of `mask`, each element's number, and -1 for padding."""

@@ -32,7 +32,7 @@ from .state import _set, entries_of, new, traits_of
 
 
 class RecordBase(MapPrimitives):
-    """What every primitive stands on: a state, copies of it, and the checks on the way in."""
+    """A record that can be made and checked. The other primitives stand on it."""
 
     __slots__ = ()
 
@@ -42,7 +42,7 @@ class RecordBase(MapPrimitives):
     ) -> dict[str, Entry]:
         """Values as the entries of a new record of this class."""
         entries = dict(values)
-        others = unfit(entries, batch)
+        others = unusual_items(entries, batch)
         if others and (others := [item for item in others if not _is_child(item[1], batch)]):
             gather(others, lambda _, value: cls._infer(value, batch), cls.__name__, (), entries)
         return entries
@@ -191,7 +191,7 @@ class RecordBase(MapPrimitives):
         return self
 
 
-def unfit(values: dict[str, Any], batch: Shape) -> list[tuple[str, Any]]:
+def unusual_items(values: dict[str, Any], batch: Shape) -> list[tuple[str, Any]]:
     """The items other than ordinary dense tensors whose shapes start with a batch size."""
     rank, known, others = len(batch), None, []
     for key, value in values.items():
@@ -247,7 +247,7 @@ def shared_start(values: Mapping[str, Any]) -> Shape | None:
     return shared
 
 
-def converted(record: Any, into: Any) -> Any:
+def as_requested(record: Any, into: Any) -> Any:
     """A plain result as the class that the caller asked for, if any."""
     if into is None:
         return record

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._base.errors import ValidationError
 from .._base.torch import can_fuse, foreach, is_compiling, raw_storage_of
 from .._leaves import as_leaf
-from .base import RecordBase, unfit
+from .base import RecordBase, unusual_items
 from .state import _set
 
 __all__ = [
@@ -108,7 +108,7 @@ def _can_merge(record: Any, source: Any, merges: list[tuple[Any, Any]]) -> bool:
             return False
         nested = [key for key, entry in tensors.items() if type(entry) is not Tensor]
     elif type(source) is dict and all([type(key) is str for key in source]):
-        tensors, nested = source, [key for key, _ in unfit(source, record._batch)]
+        tensors, nested = source, [key for key, _ in unusual_items(source, record._batch)]
         if traits and traits.device:
             return False
     else:

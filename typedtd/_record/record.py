@@ -41,10 +41,11 @@ class Record(
     CastPrimitives,
     LockPrimitives,
 ):
-    """A storage, a batch size, traits, and its class's schema if that has one.
+    """What every record is: a storage, a batch size, traits, and its class's schema if it has one.
 
-    Its methods all start with an underscore. The library calls no others on a record, as a field
-    may hide any public one.
+    Methods name this type for arguments that may be any record. To call methods on one, annotate it
+    `TensorCollection`. Its own methods all start with an underscore, and the library calls no
+    others on a record, as a field may hide any public one.
     """
 
     __slots__ = ()

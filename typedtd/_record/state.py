@@ -71,7 +71,7 @@ def traits_of(names: Names | None, device: torch.device | None) -> Traits | None
 
 
 class State(Branch):
-    """A storage, a batch size, traits, and its class's schema if that has one."""
+    """What a record holds, without any operation."""
 
     __slots__ = ("__weakref__", "_traits")
 

@@ -115,6 +115,12 @@ class Schema:
         """The keys of the fields that cannot be checked alone."""
         self._speller: Suggester | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A class that cloudpickle has stored by value brings its schema."""
+        if (old := state.pop("intake", None)) is not None:  # from version 0.1
+            state["validation"] = ValidationOptions(converting=True) if old.converting else STRICT
+        vars(self).update(_speller=None, **{k: v for k, v in state.items() if k != "_speller"})
+
     def extends(self, base: Schema) -> bool:
         """Whether this schema has all of another's fields, declared alike."""
         return all(

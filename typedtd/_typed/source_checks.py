@@ -83,7 +83,7 @@ def validator_for(cls: type, batched: Collection[str]) -> dict[str, Any]:
     builder = functools.cache(functools.partial(_builder, cls, batched))
 
     def check(self: Any) -> None:
-        _check_batch_or_rows(self._dense(), cls, builder())
+        _check_batch_or_rows(self._make_dense(), cls, builder())
 
     return {f"source_{'_and_'.join(names)}": validator(check)}
 

@@ -22,7 +22,7 @@ from .._io.formats.recordfile.reader import RecordFile
 from .._io.paths import FilePath, local
 from .._leaves import Index, Leaf, MetaData, Shape, UnbatchedTensor, as_leaf, describe
 from .._record import Device, Record, to_device
-from .._record.base import converted
+from .._record.base import as_requested
 from .._record.fast import gather_quickly
 from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
@@ -180,7 +180,7 @@ class ReplayBuffer(Generic[_Step]):
         if not isinstance(value, Record):
             raise TypeError(f"expected a {self._class.__name__}, not {describe(value)}")
         value = value._flatten_batch() if -1 in value._batch else value
-        return converted(value._make_dense(), self._class)
+        return as_requested(value._make_dense(), self._class)
 
     # Reading
 

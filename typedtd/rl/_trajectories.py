@@ -13,7 +13,7 @@ from .._base.keys import NestedKey, Path, to_path
 from .._leaves import describe
 from .._leaves.partition import Partition
 from .._record import Record
-from .._record.base import converted
+from .._record.base import as_requested
 from .._schema import RecordSpec, Schema
 from ._episodes import FLAGS, NEXT, boundary_paths, in_time, last_steps, misfit
 
@@ -161,7 +161,7 @@ def declared_part(record: Any, cls: Any) -> Any:
         raise TypeError(f"expected a record class, not {brief(cls)}")
     if cls._schema is not None:
         record = record._keep_keys(_declared(record, cls._schema), True, False)
-    return converted(record, cls)
+    return as_requested(record, cls)
 
 
 def _declared(record: Record, schema: Schema) -> list[Path]:
