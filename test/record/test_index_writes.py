@@ -329,7 +329,7 @@ def test_views_of_a_store_write_to_it(server):
     first.view(1, 2).narrow(1, 0, 1).add_(1)
     assert td["a"].tolist() == [6, 0, 1]
     runs = TensorDict(b=[torch.zeros(2), torch.zeros(1)], batch_size=[2, -1])
-    runs = runs.to_store("runs", server.url)
+    runs = runs.to_store("runs", server.url, existsok=True)
     runs[0]["b"] += 1
     assert runs["b"].values().tolist() == [1, 1, 0]
 
