@@ -24,6 +24,8 @@ import torch
 from .._base.dtypes import BY_NAME, dtype_name
 from .._base.errors import brief
 from .._base.keys import MAX_DEPTH
+from .._base.libraries import library
+from . import moments
 from .equality import fields_of, hidden_state
 
 
@@ -53,14 +55,6 @@ def _pairs(mapping: Mapping[Any, Any]) -> list[list[Any]]:
 
 def _sorted(members: set[Any]) -> list[Any]:
     return sorted(members, key=repr)
-
-
-def _iso(moment: dt.datetime | dt.time) -> str:
-    if moment.tzinfo is not None and moment.tzinfo.utcoffset(None) is None:
-        raise Unstorable(f"the time zone {moment.tzinfo} is not a fixed offset; convert to UTC")
-    if moment.fold:
-        raise Unstorable("a time with fold=1 has no stored form; convert to UTC")
-    return moment.isoformat()
 
 
 def _split_array(array: Any) -> list[Any]:
@@ -94,9 +88,9 @@ _FORMS: dict[type, _Encoding] = {
     complex: _Encoding("$complex", lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
     Decimal: _Encoding("$decimal", str, Decimal),
     UUID: _Encoding("$uuid", str, UUID),
-    dt.datetime: _Encoding("$datetime", _iso, dt.datetime.fromisoformat),
+    dt.datetime: _Encoding("$datetime", dt.datetime.isoformat, dt.datetime.fromisoformat),
     dt.date: _Encoding("$date", dt.date.isoformat, dt.date.fromisoformat),
-    dt.time: _Encoding("$time", _iso, dt.time.fromisoformat),
+    dt.time: _Encoding("$time", dt.time.isoformat, dt.time.fromisoformat),
     dt.timedelta: _Encoding(
         "$timedelta",
         lambda span: [span.days, span.seconds, span.microseconds],
@@ -109,7 +103,38 @@ _FORMS: dict[type, _Encoding] = {
     np.ndarray: _Encoding("$array", _split_array, _build_array),
     np.generic: _Encoding("$scalar", _split_array, lambda parts: _build_array(parts)[()]),
 }
-_BUILDERS = {form.tag: form.build for form in _FORMS.values()}
+_ZONED = _Encoding("$zoned", moments.split_zoned, moments.build_zoned)
+_TIMESTAMP = _Encoding("$timestamp", moments.split_timestamp, moments.build_timestamp)
+_FOREIGN_FORMS = {  # by package and class, so that neither package is imported to look
+    ("pandas", "Timestamp"): _TIMESTAMP,
+    ("pandas", "NaTType"): _TIMESTAMP,
+    ("pandas", "Timedelta"): _Encoding(
+        "$duration",
+        lambda span: span.to_timedelta64(),
+        lambda span: library("pandas").Timedelta(span),
+    ),
+    ("builtins", "MonthDayNano"): _Encoding(  # pyarrow gives it no module
+        "$interval", list, lambda parts: library("pyarrow").MonthDayNano(parts)
+    ),
+}
+_LATER_FORMS = (_ZONED, *_FOREIGN_FORMS.values())
+_BUILDERS = {form.tag: form.build for form in (*_FORMS.values(), *_LATER_FORMS)}
+
+LATER_TAGS = frozenset([form.tag for form in _LATER_FORMS])
+"""Those that a reader of version 1 of the record file does not know."""
+
+
+def _form_of(value: Any) -> _Encoding | None:
+    cls = type(value)
+    if cls is dt.datetime or cls is dt.time:
+        zone = value.tzinfo
+        if moments.zone_name(zone):
+            return _ZONED
+        if zone is not None and zone.utcoffset(None) is None:
+            raise Unstorable(f"the time zone {zone} has no name; use zoneinfo, or convert to UTC")
+        return _ZONED if value.fold else _FORMS[cls]
+    form = _FORMS.get(np.generic if isinstance(value, np.generic) else cls)
+    return form or _FOREIGN_FORMS.get((cls.__module__.partition(".")[0], cls.__name__))
 
 
 def _is_utf8(text: str) -> bool:
@@ -133,7 +158,7 @@ def encode(value: Any, depth: int = 0) -> Any:
         return [encode(item, depth + 1) for item in value]
     if cls is dict and all(type(key) is str and key[:1] != "$" and _is_utf8(key) for key in value):
         return {key: encode(item, depth + 1) for key, item in value.items()}
-    if form := _FORMS.get(np.generic if isinstance(value, np.generic) else cls):
+    if form := _form_of(value):
         return {form.tag: encode(form.split(value), depth + 1)}
     state = value.value if isinstance(value, enum.Enum) else fields_of(value)
     if state is None and not isinstance(value, enum.Enum):
@@ -166,6 +191,8 @@ def decode(data: Any, classes: Mapping[str, type], depth: int = 0) -> Any:
                 raise ValueError(attribute)
             object.__setattr__(instance, attribute, value)
         return instance
+    except moments.UnknownZone:
+        raise
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         raise ValueError(f"the stored value {brief(data)} is malformed") from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime as dt
 import functools
 from collections import deque
 from typing import Any
@@ -66,10 +67,17 @@ def same_value(left: Any, right: Any, *, exact: bool = False) -> bool:
         return same_value(fields, fields_of(right), exact=exact) and (
             not exact or same_value(hidden_state(left), hidden_state(right), exact=True)
         )
+    if _is_aware(left) and _is_aware(right):  # `==` is wrong in an hour that clocks repeat
+        return bool(left - _EPOCH == right - _EPOCH)
     return bool(left == right) or bool(left != left and right != right)
 
 
 _ARRAYS = (np.ndarray, torch.Tensor)
+_EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.timezone.utc)
+
+
+def _is_aware(value: Any) -> bool:
+    return isinstance(value, dt.datetime) and value.tzinfo is not None
 
 
 def _same_array(left: Any, right: Any) -> bool:
