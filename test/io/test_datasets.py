@@ -338,3 +338,25 @@ def test_loading_a_dataset_without_rows(tmp_path):
     Inner.writer(tmp_path).close()
     with pytest.raises(FileFormatError, match="no rows have been committed"):
         Inner.load(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["rows", "fields"])
+def test_a_ragged_batch_is_appended(tmp_path, layout):
+    steps, words = [torch.ones(2), torch.zeros(1)], [["a", "b"], ["c"]]
+    runs = TensorDict(step=steps, word=words, batch_size=[2, -1])
+    with TensorDict.writer(tmp_path, layout=layout) as writer:
+        writer.append(runs)
+        writer.append(runs[1:])
+    found = TensorDict.open(tmp_path)[[2, 0]]
+    assert found.batch_size == (2, -1)
+    assert found["word"].tolist() == [["c"], ["a", "b"]]
+    assert found.flatten()["step"].tolist() == [0, 1, 1]
+    with Mixed.writer(tmp_path / "typed") as writer, refused("a ragged batch", "flatten()"):
+        writer.append(runs)
+
+
+def test_a_typed_lazy_stack_writes_and_opens_a_dataset_of_its_class(tmp_path):
+    stack = typedtd.lazy_stack(list(mixed(ids_of(2, 3))))
+    with stack.writer(tmp_path) as writer:
+        writer.append(stack)
+    assert_rows(stack.open(tmp_path)[:], ids_of(2, 3))

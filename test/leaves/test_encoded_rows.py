@@ -79,6 +79,13 @@ def test_strings_move_without_being_decoded(move, monkeypatch):
     assert moved.word.tolist() == move(Words(word=WORDS, batch_size=[6])).word.tolist()
 
 
+def test_strings_move_inside_a_transform_and_in_compiled_code():
+    record, order, seen = Words(word=encoded(WORDS), batch_size=[6]), torch.tensor([3, 0]), []
+    torch.func.grad(lambda x: seen.append(record[order].word.tolist()) or x)(torch.ones(()))
+    compiled = torch.compile(lambda r: r[order], fullgraph=True, backend="eager")
+    assert seen[0] == compiled(record).word == ["żółw", "oak"]
+
+
 def test_a_type_that_the_form_does_not_show_is_checked():
     class Sure(TypedTensorDict):
         word: NonTensor[str]

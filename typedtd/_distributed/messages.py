@@ -13,6 +13,7 @@ from .._base.dtypes import dtype_name
 from .._base.errors import Fault, ValidationError, brief
 from .._base.keys import Path
 from .._io.damage import Damage, member_of
+from .._io.formats.recordfile.objects import TaggedRows, json_rows
 from .._io.formats.recordfile.unpacker import Unpacker
 from .._io.formats.recordfile.writer import Packer
 from .._io.tree import RecordNode
@@ -107,6 +108,9 @@ class _ClassPacker(Packer):
         if _undeclared_objects(note, declared):
             self.flags = wire.DOUBTFUL
         return note
+
+    def _encode_rows(self, node: ObjectsNode) -> TaggedRows:
+        return json_rows(node)  # the wire format has no tags
 
 
 def _describe(record: Any) -> tuple[tuple[Header, Plan], list[Tensor]]:

@@ -28,6 +28,8 @@ Entry: TypeAlias = Any
 Partitions: TypeAlias = dict[Path, Partition]
 
 _PICKLE_VERSION = 1
+STRINGS_PICKLE_VERSION = 2
+"""Of rows that are pickled as one buffer with offsets."""
 _KINDS: dict[str, type[Leaf]] = {}
 
 
@@ -279,7 +281,7 @@ class _Bytes(Leaf):
 
 def restore(version: int, kind: str, parts: dict[str, Any]) -> Any:
     """Rebuild a pickled leaf or record. Pickles call this as `typedtd._restore`."""
-    if version > _PICKLE_VERSION:
+    if version > STRINGS_PICKLE_VERSION:
         raise FileFormatError(f"this pickle has version {version}; upgrade typedtd to read it")
     return _KINDS[kind]._from_parts(parts)
 

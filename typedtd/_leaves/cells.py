@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from .._base.torch import has_storage
 from .._values.encoded import Encoded, Positions
 
 Values: TypeAlias = list[Any] | Encoded
@@ -98,4 +99,5 @@ def end_to_end(parts: Sequence[Values]) -> Values:
 
 
 def _numbers(places: Tensor) -> Positions:
-    return places.numpy().reshape(-1)
+    flat = places.reshape(-1)  # which has no storage inside torch.func's transforms
+    return flat.numpy() if has_storage(flat) else np.array(flat.tolist(), np.int64)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, Union, overload
+from typing import Any, SupportsIndex, TypeAlias, TypeVar, Union, overload
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from .._base.errors import ValidationError, brief, dotted, mismatch
 from .._base.torch import is_compiling, shares_memory
 from .._values import ANY, ValueType, copied_each, same_value
 from .._values.encoded import Encoded
-from .base import Entry, Leaf
+from .._values.strings import Strings
+from .base import STRINGS_PICKLE_VERSION, Entry, Leaf, restore
 from .cells import Cells, Values, end_to_end
 from .dense import describe, disagreement
 from .index import Index
@@ -234,8 +235,12 @@ class Rows(Leaf, Sequence[T]):
                 column._cells.page.share()
             columns.append(column)
         order = op.order([tuple(column.shape) for column in columns])
-        items = end_to_end([column._gather() for column in columns])
         declared = self._type if all(column._type is self._type for column in columns) else ANY
+        page = self._cells.page
+        if isinstance(page.items, Encoded) and all([c._cells.page is page for c in columns]):
+            places = op.fn([column._positions for column in columns])
+            return Rows._over(self._cells, places, declared)._copy(places)
+        items = end_to_end([column._gather() for column in columns])
         return Rows._over(Cells(items), order, declared)._copy(order, op.copies)
 
     def _as_rows(self, batch: Shape) -> Rows[T]:
@@ -308,7 +313,15 @@ class Rows(Leaf, Sequence[T]):
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        return Rows._of(parts["values"], parts["batch"])
+        values = Strings.from_data(parts["strings"]) if "strings" in parts else parts["values"]
+        return Rows._of(values, parts["batch"])
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        if not isinstance(self._cells.page.items, Strings):
+            return super().__reduce_ex__(protocol)
+        strings: Any = self._gather()
+        parts = {"strings": strings.to_data(), "batch": tuple(self.shape)}
+        return restore, (STRINGS_PICKLE_VERSION, self._kind, parts)
 
 
 class _HollowRows(Rows[Any]):

@@ -23,6 +23,7 @@ from ...._leaves import (
     from_node,
 )
 from ...._record import Record
+from ...._values.encoded import Encoded
 from ...paths import FilePath, local
 from .manifest import read_manifest
 from .shards import ShardReader
@@ -41,12 +42,16 @@ def nodes_in(record: Record) -> list[Node]:
 
 def own_values(record: Any) -> None:
     """Give a new copy of a record its own Python values, which it has so far shared."""
-    for key, entry in list(record._data.items()):
+    for member in record._members:
+        own_values(member)
+    for key, entry in [] if record._members else list(record._data.items()):
         if isinstance(entry, Record):
             own_values(entry)
         elif isinstance(entry, Tensor):
             continue
         elif isinstance(node := entry._to_node(), ObjectsNode):
+            if isinstance(node.values, Encoded):  # which no edit reaches
+                continue
             values = [v if type(v) in _IMMUTABLE else copy.deepcopy(v) for v in node.values]
             record._data[key] = from_node(node._replace(values=values))
         elif _is_mutable(node):
@@ -66,6 +71,7 @@ class Dataset(torch.utils.data.Dataset[_Record]):
     def __init__(
         self, cls: type[_Record], path: FilePath, *, packed: bool, verify: bool, mmap: bool
     ) -> None:
+        cls = getattr(cls, "_dense_class", cls)
         self._cls, self._folder, self._packed = cls, Path(local(path)).absolute(), packed
         self._shards = ShardReader(cls, self._folder, verify=verify, mmap=mmap)
         self.refresh()

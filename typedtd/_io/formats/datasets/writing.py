@@ -19,10 +19,12 @@ from ...._base.errors import Fault, FileFormatError, ValidationError, mismatch, 
 from ...._leaves import (
     ObjectsNode,
 )
+from ...._leaves.cells import Values
 from ...._record import Record, cat
 from ...._schema import ValidationOptions
 from ...._storage.buffers import zeroed
 from ...._storage.packed import checked_layout, is_plain, pack
+from ...._values.strings import Strings
 from ...atomic import locked, sync_directory
 from ...doubts import check_trusted
 from ...ending import at_exit
@@ -53,7 +55,7 @@ class Writer(Generic[_Record]):
     def __init__(
         self, cls: type[_Record], path: FilePath, name: str, layout: Any, shard_bytes: int
     ) -> None:
-        self._cls: Any = cls
+        self._cls: Any = getattr(cls, "_dense_class", cls)
         self._folder, self._name = Path(local(path)).absolute(), str(name)
         self._layout, self._shard_bytes = checked_layout(layout), shard_bytes
         self._id, self._count = secrets.token_hex(8), 0
@@ -114,6 +116,9 @@ class Writer(Generic[_Record]):
         check_trusted(rows)
         record: Any = rows._densify_deeply(torch.strided) if rows._members else rows
         if self._cls._schema is not None:
+            if -1 in record._batch:
+                hint = "Call flatten() first, or write it to a dataset of plain records"
+                raise mismatch(f"rows of {self._cls.__name__}", "a ragged batch", hint)
             record = self._cls._adopt(record, record._batch, ValidationOptions())
         elif record._schema is not None:
             record = record._copy(plain=True)
@@ -184,7 +189,7 @@ class Writer(Generic[_Record]):
             [t.requires_grad or not t.is_cpu for t in part._tensors()]
         ):
             part = part._map_aliasing(torch.detach)._move_tensors(torch.device("cpu"))
-        part = pack(part, zeroed) if self._layout == "rows" else part._map(torch.clone)
+        part = pack(part, zeroed) if self._choose_layout(part) == "rows" else part._map(torch.clone)
         own_values(part)
         self._held.append(part)
         self._held_bytes += nbytes
@@ -192,12 +197,16 @@ class Writer(Generic[_Record]):
         if self._loose == _MOST_PARTS:
             self._held[-_MOST_PARTS:], self._loose = [cat(self._held[-_MOST_PARTS:])], 0
 
+    def _choose_layout(self, record: Any) -> str:
+        """A ragged batch has no rows of one size to pack."""
+        return "fields" if -1 in record._batch else self._layout
+
     def _flush(self) -> None:
         if self._held:
             self._held = [record := self._held[0] if len(self._held) == 1 else cat(self._held)]
             self._loose = 0
             file = f"{self._id}-{self._count:06}.safetensors"
-            record._save(self._drafts / file, self._layout)
+            record._save(self._drafts / file, self._choose_layout(record))
             with RecordFile(self._drafts / file, outlined=False) as saved:
                 shard = Shard(file, record._batch[0], saved.size, self._name, saved.fingerprint)
             self._written.append(shard)
@@ -297,11 +306,15 @@ def _reworded(fault: Fault) -> Fault:
 
 def _size(record: Any) -> int:
     """About how many bytes a record's rows take."""
-    values = [v for node in nodes_in(record) if isinstance(node, ObjectsNode) for v in node.values]
-    text = sum(
-        [len(value) if isinstance(value, (str, bytes)) else len(repr(value)) for value in values]
-    )
-    return sum([tensor.nbytes for tensor in record._tensors()]) + text + 64 * len(values)
+    columns = [node.values for node in nodes_in(record) if isinstance(node, ObjectsNode)]
+    objects = sum([_text_size(values) + 64 * len(values) for values in columns])
+    return sum([tensor.nbytes for tensor in record._tensors()]) + objects
+
+
+def _text_size(values: Values) -> int:
+    if isinstance(values, Strings):
+        return len(values.used())
+    return sum([len(value if isinstance(value, (str, bytes)) else repr(value)) for value in values])
 
 
 def _sweep(folder: Path, shards: list[Shard]) -> None:

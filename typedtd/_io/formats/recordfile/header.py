@@ -7,7 +7,8 @@ from typing import Any, Final
 
 from ...._leaves import DenseNode, ObjectsNode, RaggedNode, Shape, SharedTensorNode, form_of
 
-VERSION: Final = 1
+VERSION: Final = 2
+"""The newest. It adds the tags of per-row values, and more forms of times."""
 
 VERSION_KEY: Final = "typedtd.version"
 RECORD_KEY: Final = "typedtd.record"
@@ -21,7 +22,7 @@ _ROLES: dict[Any, dict[str, str]] = {
     DenseNode: {"tensor": "tensor"},
     SharedTensorNode: {"tensor": "shared"},
     RaggedNode: {"values": "values", "offsets": "offsets"},
-    ObjectsNode: {"values": "values", "offsets": "offsets"},
+    ObjectsNode: {"values": "values", "offsets": "offsets", "tags": "tensor"},
 }
 
 
@@ -45,7 +46,8 @@ def leaves_in(note: Any) -> Iterator[tuple[Any, dict[str, str]]]:
         if (kind := child["kind"]) == "record":
             yield from leaves_in(child)
         else:
-            yield child, _ROLES.get(DenseNode if kind == PACKED else form_of(kind), {})
+            members = _ROLES.get(DenseNode if kind == PACKED else form_of(kind), {})
+            yield child, {member: role for member, role in members.items() if member in child}
 
 
 def roles(note: Any) -> dict[str, str]:

@@ -26,6 +26,7 @@ from .seal import catch_up, check_data, note_abandoned
 from .unpacker import RowWindow, Unpacker, parse_form
 
 _OPENING = re.compile(r'\{\s*"schema":\s*(null,\s*"tree":\s*\{\s*"kind"|\{\s*")')
+_VERSIONS = [str(version + 1) for version in range(VERSION)]
 _WINDOW_BYTES = 1 << 24
 _WINDOW_ROWS = 1 << 16  # per-row objects take far more memory than their stored bytes
 
@@ -75,10 +76,10 @@ class RecordFile:
     def _read_document(self) -> None:
         metadata = self._file.metadata
         version = metadata.get(VERSION_KEY, "")
-        if version != str(VERSION):
+        if version not in _VERSIONS:
             newer = version.isdecimal() and version.strip("0")
             raise Damage(
-                f"its format version is {brief(version)}, and this typedtd reads version {VERSION}"
+                f"its format version is {brief(version)}, and this typedtd reads up to {VERSION}"
                 + ("; upgrade typedtd" if newer else "")
             )
         text = member_of(metadata, RECORD_KEY, str)
@@ -177,7 +178,7 @@ class RecordFile:
         `lazy`, a per-row value is decoded each time that it is used.
         """
         self._file.allow(0 if window is None else 4 * _WINDOW_BYTES)
-        unpacker = Unpacker(self, window, lazy=lazy)
+        unpacker = Unpacker(self, window, lazy=lazy, owning=self._file.is_kept)
         tree = self._unpack(unpacker, schema)
         self.buffer = next(iter(unpacker.buffers.values()), None)
         return tree

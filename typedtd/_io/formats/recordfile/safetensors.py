@@ -56,6 +56,7 @@ _CODES = {
 # Read but not written, as only recent readers know them.
 _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {
     "C64": torch.complex64,
+    "F4": torch.float4_e2m1fn_x2,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
@@ -259,6 +260,11 @@ class TensorFile:
         """Have the next reads give views of a writable map of the file."""
         self._shared = storage
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether reads give memory that does not depend on the file."""
+        return bool(self._copies) and self._shared is None
+
     def allow(self, nbytes: int) -> None:
         """Have the next reads copy this many bytes at most. Past that, they map the file."""
         self._allowance, self._map = nbytes, None
@@ -325,6 +331,10 @@ def _stored(name: str, entry: Any, base: int) -> StoredTensor:
     if dtype is None:
         raise Damage(f"{brief(name)} has the unsupported dtype {brief(entry['dtype'])}")
     shape, span = parse_shape(entry["shape"], "the shape", name), entry["data_offsets"]
+    if dtype is torch.float4_e2m1fn_x2:  # the file counts numbers, and torch pairs of them
+        if not shape or shape[-1] % 2:
+            raise Damage(f"{brief(name)} is F4 {list(shape)}, and torch needs an even last size")
+        shape = (*shape[:-1], shape[-1] // 2)
     if not (
         isinstance(span, list) and len(span) == 2 and all(type(n) is int and n >= 0 for n in span)
     ):

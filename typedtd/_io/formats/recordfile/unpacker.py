@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...._base.dtypes import BY_NAME, dtype_name
-from ...._base.errors import FileFormatError, brief, dotted
+from ...._base.errors import brief, dotted
 from ...._base.keys import MAX_DEPTH, Path
 from ...._leaves import (
     DenseNode,
@@ -29,10 +28,11 @@ from ...._leaves.layout import UNITS, FieldGroup, PackedField
 from ...._leaves.nodes import Unread
 from ...._leaves.partition import Partition
 from ...._schema import Schema, nested_schema, spec_of
-from ...._values import ANY, ValueType, json
+from ...._values import ANY, ValueType
 from ...damage import Damage, member_of, parse_shape
 from ...tree import check_depth, to_tree
 from .header import PACKED
+from .objects import LazyRows, TaggedRows
 from .safetensors import StoredTensor
 
 
@@ -85,10 +85,12 @@ class Unpacker:
         *,
         hollow: bool = False,
         lazy: bool = False,
+        owning: bool = False,
     ) -> None:
+        """With `owning`, nothing else holds or changes the memory that the source gives."""
         self._source = source
         self._window = window or RowWindow(0, source.batch)
-        self._hollow, self._lazy = hollow, lazy
+        self._hollow, self._lazy, self._owning = hollow, lazy, owning
         self.buffers: dict[str, Tensor] = {}
         self._partitions: dict[tuple[str, Shape], tuple[Partition, int, int]] = {}
 
@@ -251,40 +253,28 @@ class Unpacker:
         (partition, data), kind = self.read_divided(note, path, batch), note["kind"]
         if data.dtype is not torch.uint8 or data.ndim != 1:
             raise Damage(f"the rows of {dotted(path)} are not stored as bytes")
+        tags = self._read_tags(note, path) if "tags" in note else None
         if self._hollow:
             return ObjectsNode(Unread(member_of(note, "type", str)), partition.batch, ANY, kind)
-        text = data.cpu().numpy().data
-        if self._lazy:
-            lines = _Lines(text, partition.offsets.numpy(), declared, self._source.path, path)
-            return ObjectsNode(lines, partition.batch, declared, kind)
+        is_copied = tags is not None and not (self._owning or self._lazy)
+        rows = TaggedRows(
+            data.to("cpu", copy=is_copied).numpy(),
+            partition.offsets.numpy(force=True),
+            None if tags is None else tags.numpy(force=True).reshape(-1),
+        )
+        values: Any
         with _decoding(path):
-            edges = itertools.pairwise(partition.offsets.tolist())
-            values = [declared.restore(json.load_row(text[start:stop])) for start, stop in edges]
-        return ObjectsNode(values, partition.batch, ANY, kind)
+            if not self._lazy:
+                values, declared = rows.decode(declared)
+            elif (values := rows.as_strings()) is None or not values.is_surely(declared):
+                values = LazyRows(rows, declared, f"{self._source.path}: {dotted(path)}")
+        return ObjectsNode(values, partition.batch, declared, kind)
 
-
-class _Lines:
-    """Stands for the list of a per-row field's values, and decodes one when it is asked for."""
-
-    def __init__(
-        self, text: memoryview, edges: Any, declared: ValueType, file: str, path: Path
-    ) -> None:
-        self._text, self._edges, self._declared = text, edges, declared
-        self._where = f"{file}: {dotted(path)}"
-
-    def __len__(self) -> int:
-        return len(self._edges) - 1
-
-    def __getitem__(self, row: int) -> Any:
-        start, stop = self._edges[row], self._edges[row + 1]
-        try:
-            value = self._declared.restore(json.load_row(self._text[start:stop]))
-            self._declared.check(value)
-        except ValueError as error:
-            raise FileFormatError(
-                f"{self._where} cannot be decoded in row {row}: {error}"
-            ) from None
-        return value
+    def _read_tags(self, note: Any, path: Path) -> Tensor:
+        stored = self._claim(note, "tags", path)
+        if stored[:2] != (torch.uint8, tuple(note["batch"])):
+            raise Damage(f"the tags of {dotted(path)} are not a byte for each row")
+        return self._read(stored, *self._cut(stored.shape))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import pathlib
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,18 +20,30 @@ from ...._base.errors import mismatch
 from ...._base.keys import Path
 from ...._leaves import Branch, DenseNode, Node, ObjectsNode, RaggedNode, Shape, SharedTensorNode
 from ...._leaves.layout import RowLayout
-from ...._leaves.rows import map_rows
 from ...._schema import Schema
 from ...._schema.info import describe_schema
 from ...._values import json
+from ...._values.codec import LATER_TAGS
 from ...atomic import replacing
 from ...paths import FilePath, local
 from ...raw import blocks
 from ...tree import RecordNode, check_storable, to_tagged_json
 from . import safetensors
 from .checksums import checksum_of, checksums_text, open_mark
-from .header import CHECKSUMS_KEY, PACKED, RECORD_KEY, VERSION, VERSION_KEY, roles, with_batch
+from .header import (
+    CHECKSUMS_KEY,
+    PACKED,
+    RECORD_KEY,
+    VERSION,
+    VERSION_KEY,
+    leaves_in,
+    roles,
+    with_batch,
+)
+from .objects import JSON, TaggedRows, tagged_rows
 from .seal import check_not_open, seals_on
+
+_LATER_VALUE = re.compile("|".join([re.escape(f'{{"{tag}"') for tag in LATER_TAGS]).encode())
 
 
 def write_record(
@@ -46,13 +59,13 @@ def write_record(
     """
     packer = Packer(rows)
     tree = packer.pack(RecordNode(record))
-    _write_packed(
-        path, record._schema, tree, packer.tensors, None, packer.payloads if blank else None
-    )
+    zeros = packer.payloads if blank else None
+    _write_packed(path, packer.version, record._schema, tree, packer.tensors, None, zeros)
 
 
 def _write_packed(
     path: FilePath,
+    version: int,
     schema: Schema | None,
     tree: Any,
     tensors: dict[str, Tensor],
@@ -75,7 +88,7 @@ def _write_packed(
         mark = checksum if blank is None else open_mark(0, checksum)
         return {
             "format": "pt",
-            VERSION_KEY: str(VERSION),
+            VERSION_KEY: str(version),
             RECORD_KEY: document,
             CHECKSUMS_KEY: checksums_text(mark, checksums),
         }
@@ -95,6 +108,8 @@ class Packer:
         self.tensors: dict[str, Tensor] = {}
         self.payloads: set[str] = set()
         """The names of the tensors that hold fields' numbers."""
+        self.version = 1
+        """The oldest version of the file that can hold what has been packed."""
         self._packed = rows[0].offsets if rows else {}
         self._buffer = rows and self._add_payload(check_storable(rows[1]), ("rows",))
         self._offsets: dict[int, str] = {}
@@ -119,6 +134,8 @@ class Packer:
         if isinstance(node, ObjectsNode):
             return self._pack_objects(node, path)
         value = to_tagged_json(node.value, node.declared)
+        if isinstance(value, (dict, list)) and _LATER_VALUE.search(json.compact(value).encode()):
+            self.version = VERSION
         return {"kind": node.kind, "type": node.declared.name, "value": value}
 
     def _pack_ragged(self, node: RaggedNode, path: Path) -> dict[str, Any]:
@@ -133,18 +150,23 @@ class Packer:
             "offsets": self._offsets[id(offsets)],
         }
 
+    def _encode_rows(self, node: ObjectsNode) -> TaggedRows:
+        return tagged_rows(node)
+
     def _pack_objects(self, node: ObjectsNode, path: Path) -> dict[str, Any]:
-        values, batch, declared, kind = node
-        lines = map_rows(lambda item: json.dump_row(to_tagged_json(item, declared)), values, batch)
-        offsets = np.cumsum([0, *[len(line) + 1 for line in lines]], dtype=np.int64)
-        data = np.frombuffer(bytearray(b"\n").join([*lines, b""]), np.uint8)
-        return {
-            "kind": kind,
-            "batch": batch,
-            "type": declared.name,
-            "values": self._add(torch.from_numpy(data), path),
+        data, offsets, tags = self._encode_rows(node)
+        if (tags is not None and (tags != JSON).any()) or _LATER_VALUE.search(data.data):
+            self.version = VERSION
+        note = {
+            "kind": node.kind,
+            "batch": node.batch,
+            "type": node.declared.name,
+            "values": self._add(torch.from_numpy(np.require(data, requirements="W")), path),
             "offsets": self._add(torch.from_numpy(offsets), path, ":offsets"),
         }
+        if tags is not None:
+            note["tags"] = self._add(torch.from_numpy(tags).view(node.batch), path, ":tags")
+        return note
 
     def _add(self, tensor: Tensor, path: Path, part: str = "") -> str:
         """Collect a tensor, under its dotted path where that is free, and give its name."""
@@ -178,10 +200,20 @@ def write_parts(parts: Iterable[Branch], batch: Shape | None, path: FilePath) ->
         spool = _Spool(file, rank)
         for part in itertools.chain(head, remaining):
             spool.add(part)
+        spool.drop_idle_tags()
         batch = (spool.rows,) if batch is None else batch
-        _write_packed(
-            path, schema, with_batch(spool.tree, batch, rank), spool.outlines(batch), spool.blocks
-        )
+        tree = with_batch(spool.tree, batch, rank)
+        _write_packed(path, spool.version, schema, tree, spool.outlines(batch), spool.blocks)
+
+
+class _PartPacker(Packer):
+    """Gives all per-row values tags, as those of another part may need them."""
+
+    def _encode_rows(self, node: ObjectsNode) -> TaggedRows:
+        rows = tagged_rows(node)
+        if rows.tags is not None:
+            return rows
+        return rows._replace(tags=np.full(len(rows.offsets) - 1, JSON, np.uint8))
 
 
 class _Spool:
@@ -190,14 +222,15 @@ class _Spool:
     def __init__(self, file: IO[bytes], rank: int) -> None:
         self._file, self._rank = file, rank
         self.tree: Any = None
-        self.rows = 0
+        self.rows, self.version = 0, 1
         self._forms: dict[str, tuple[str, torch.dtype, Shape]] = {}
         self._lengths: dict[str, int] = defaultdict(int)
         self._ends: dict[str, int] = defaultdict(int)
         self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._needed_tags: set[str] = set()
 
     def add(self, part: Branch) -> None:
-        packer, is_first = Packer(), self.tree is None
+        packer, is_first = _PartPacker(), self.tree is None
         tree = packer.pack(RecordNode(part))
         role_of = roles(tree)
         cuts = {"tensor": self._rank, "shared": 0}
@@ -215,6 +248,9 @@ class _Spool:
                 "the same fields, shapes and metadata throughout", f"others from row {self.rows} on"
             )
         self.rows += math.prod(part._batch)
+        self.version = max(self.version, packer.version)
+        tags = [leaf["tags"] for leaf, members in leaves_in(tree) if "tags" in members]
+        self._needed_tags |= {name for name in tags if (packer.tensors[name] != JSON).any()}
         for name, tensor in packer.tensors.items():
             if role_of[name] == "offsets":
                 tensor = (tensor if is_first else tensor[1:]) + self._ends[name]
@@ -223,6 +259,12 @@ class _Spool:
                 self._lengths[name] += tensor.shape[0] if tensor.ndim else 0
                 for block in blocks(tensor.detach()):
                     self._spans[name].append((self._file.tell(), self._file.write(block)))
+
+    def drop_idle_tags(self) -> None:
+        """Leave out the tags of values that are JSON in every part."""
+        for leaf, members in leaves_in(self.tree):
+            if "tags" in members and leaf["tags"] not in self._needed_tags:
+                del self._forms[leaf.pop("tags")]
 
     def outlines(self, batch: Shape) -> dict[str, Tensor]:
         """Each whole tensor, without its values."""
