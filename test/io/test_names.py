@@ -75,7 +75,7 @@ def test_urls_on_the_command_line(command, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    "r.h5 r.NPY r.pkl a.pt a.pth a.jsonl.xz a.safetensors.gz a.csv.part a.avro a.tar.xz".split(),  # noqa: SIM905
+    "r.nc r.NPY r.pkl a.pt a.pth a.jsonl.xz a.safetensors.gz a.csv.part a.avro a.tar.xz".split(),  # noqa: SIM905
 )
 def test_the_name_of_a_format_that_is_not_written(name):
     for write in (RECORD.save, RECORD.memmap):

@@ -37,7 +37,7 @@ FORMATS = {
     "tsv": FormatRow(".csv:Tsv", (".tsv",), is_text=True),
     "parquet": FormatRow(".arrow:Parquet", (".parquet",)),
     "arrow": FormatRow(".arrow:Arrow", (".arrow", ".feather")),
-    "hdf5": FormatRow("", (".h5", ".hdf5", ".hdf", ".he5"), "Call to_h5()"),
+    "hdf5": FormatRow(".hdf5.format:Hdf5", (".h5", ".hdf5", ".hdf", ".he5")),
     "dataset": FormatRow(".datasets.format:DatasetDirectory"),
     "tensordict": FormatRow(".tensordict_dirs.format:TensorDictDirectory"),
 }

@@ -108,20 +108,30 @@ def _is_misread(member: zipfile.ZipInfo) -> bool:
 
 
 def _read_npz(path: FilePath) -> dict[str, Any]:
-    """Numeric arrays as tensors, and others as lists."""
     name = ""
     try:
         with np.load(path, allow_pickle=False) as archive:
             values = {}
             for name in archive.files:
-                array = archive[name]
-                values[name] = to_tensor(array) if array.dtype.kind in "biufc" else array.tolist()
+                values[name] = _unpacked(archive[name])
             return values
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         cause = str(error) if _is_zip(path) else "it is not a zip archive"
         if name and "pickle" in cause:
             cause = f"{name!r} holds pickled objects, which are never loaded"
         raise FileFormatError(f"{path}: not a readable .npz file: {cause}") from None
+
+
+def _unpacked(array: Any) -> Any:
+    """Numbers as a tensor, a structured array as its fields, and any other as lists."""
+    if array.dtype.names:
+        return {name: _unpacked(array[name].copy()) for name in array.dtype.names}
+    if array.dtype.kind in "biufc":
+        return to_tensor(array)
+    values = array.reshape(-1).tolist()
+    if array.dtype.kind in "mM" and int in map(type, values):  # times that Python's cannot hold
+        values = list(array.flat)
+    return renest(values, array.shape)
 
 
 def _read_pt(path: FilePath, cls: Any) -> Any:

@@ -93,6 +93,9 @@ class _GroupReader:
         for name in group:
             with self.blaming(f"{group.name.rstrip('/')}/{name}"):
                 item = _child(group, name)
+                if isinstance(item, library("h5py").Datatype):  # a name for a type, with no data
+                    attributes |= self._read_attributes(item, f"{name}@")
+                    continue
                 own = _note(item)
                 key = own.get("key", name)
                 if not isinstance(key, str) or key in entries:

@@ -1,0 +1,51 @@
+"""HDF5 files as a `Format`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ...._leaves import Tree
+from ...._record import Record
+from ...._schema import ValidationOptions
+from ...._storage.packed import checked_layout
+from ...chunks import Chunk
+from ...format import Format, ReadOptions, WriteOptions, joined
+from ...paths import FilePath
+from ...tree import adopted
+from . import reader, writer
+
+
+class Hdf5(Format):
+    """A group for each record, and a dataset for each tensor. It is read and written whole."""
+
+    def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
+        """One chunk."""
+        yield Chunk(_read_tree(path, cls), ValidationOptions())
+
+    def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
+        """All rows at once."""
+        self.save(path, joined(records, options.batch), options)
+
+    def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
+        """No dtype is converted."""
+        tree = _read_tree(path, cls)
+        record: Record = adopted(cls, tree, tree._batch, os.fspath(path))
+        return record
+
+    def save(self, path: FilePath, record: Record, options: WriteOptions) -> None:
+        """As `to_h5` does."""
+        if checked_layout(options.layout) == "rows":
+            raise ValueError("an HDF5 file has no packed rows; name it .safetensors")
+        writer.write(record, path, {})
+
+
+def _read_tree(path: FilePath, cls: Any) -> Tree:
+    """Where neither file nor class gives a batch size, a length that all datasets share does."""
+    tree, schema = reader.read(path, cls._schema, "/"), cls._schema
+    if tree.batched:
+        return tree
+    is_implied = schema is not None and schema.implied_batch(tree._data) is not None
+    batch = reader.framed(cls, tree, None, False, None if is_implied else 1)[1]
+    return Tree(tree._data, batch, undeclared=tree.undeclared)
