@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
+
+import pyarrow as pa
 
 from ...._base.errors import FileFormatError, brief, plural
 from ...._base.keys import MAX_DEPTH, Path
@@ -14,7 +17,7 @@ from ...columns.reading import row_chunks
 from ...format import Format, ReadOptions, WriteOptions
 from ...paths import FilePath
 from ...spellings import Spellings
-from ...table import CHUNK_BYTES, CHUNK_ROWS, Table, from_rows, slices_of
+from ...table import CHUNK_BYTES, CHUNK_ROWS, LOAD_BYTES, Table, from_rows, slices_of
 from ..text import TextFormat, utf8_blocks, writing
 from .blocks import SPACE, RowBlock, line_blocks, list_blocks
 from .frames import frame_rows
@@ -35,7 +38,8 @@ class JsonLines(TextFormat):
     ) -> Iterator[Table]:
         """Blank lines are skipped."""
         reader = _RowReader(path, spellings)
-        yield from map(reader.parse, line_blocks(utf8_blocks(path, CHUNK_BYTES)))
+        blocks = line_blocks(utf8_blocks(path, CHUNK_BYTES // 4))  # which stay in the CPU's cache
+        yield from _merged(map(reader.parse, blocks), LOAD_BYTES if options.whole else CHUNK_BYTES)
         if not reader.count:
             raise FileFormatError(f"{path}: it is empty")
 
@@ -91,6 +95,32 @@ def tables_of(rows: Any, path: FilePath, spellings: Spellings) -> Iterator[Table
             raise FileFormatError(f"{path}: row {at} is {brief(row)}, not an object{hint}")
     reader = _RowReader(path, spellings)
     return (reader.tabulate(rows[at : at + CHUNK_ROWS]) for at in range(0, len(rows), CHUNK_ROWS))
+
+
+def _merged(tables: Iterable[Table], most: int) -> Iterator[Table]:
+    """Tables of the same Arrow types in runs of about `most` bytes: records join more slowly."""
+
+    def form(table: Table) -> object:
+        if any(isinstance(cells, list) for cells in table.columns.values()):
+            return object()
+        return [(name, cells.type) for name, cells in table.columns.items()]
+
+    for _, alike in itertools.groupby(tables, form):
+        for first in alike:
+            run, size = [first], 0
+            while size < most and (table := next(alike, None)):
+                run.append(table)
+                size += sum(cells.nbytes for cells in table.columns.values())
+            yield first if len(run) == 1 else _end_to_end(run)
+
+
+def _end_to_end(tables: list[Table]) -> Table:
+    columns = {
+        name: pa.concat_arrays([table.columns.pop(name) for table in tables])
+        for name in list(tables[0].columns)
+    }
+    lines = list(itertools.chain.from_iterable(table.lines for table in tables))
+    return Table(columns, len(lines), lines)
 
 
 class _RowReader:

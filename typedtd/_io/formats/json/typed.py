@@ -70,7 +70,7 @@ class ArrowParser:
         for name, array in arrays:
             if pa.types.is_floating(array.type):
                 self._check_floats(name, array)
-        columns = {(name,): batch[name] for name in batch.schema.names}
+        columns: dict[Path, Cells] = {(name,): batch[name] for name in batch.schema.names}
         holed = {name for name, array in arrays if array.null_count}
         if not holed:
             return columns

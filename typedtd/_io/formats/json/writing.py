@@ -20,8 +20,8 @@ from ...tree import RecordNode
 from .values import value_text
 
 _TEXT = pa.large_string()
-_ESCAPED = ["\\", '"', *map(chr, range(32)), "\x85", "\u2028", "\u2029"]
-"""The last three need no escape in JSON, but end a line for `str.splitlines`."""
+_LINE_ENDS = "\x85\u2028\u2029"
+"""They need no escape in JSON, but end a line for `str.splitlines`."""
 
 
 def rows_text(record: Branch, before: str, after: str) -> memoryview:
@@ -101,7 +101,9 @@ def _floats(array: pa.Array) -> pa.Array:
 
 def _quoted(texts: pa.Array) -> pa.Array:
     data = _bytes_of(texts).to_pybytes()
-    for char in _ESCAPED:
+    codes = np.frombuffer(data, np.uint8)
+    controls = np.flatnonzero(np.bincount(codes[codes < ord(" ")])).tolist()
+    for char in ["\\", '"', *map(chr, controls), *_LINE_ENDS]:
         if char.encode()[-1:] in data and char.encode() in data:  # one byte is quicker to find
             texts = pc.replace_substring(texts, char, json.dumps(char)[1:-1])
     return _joined('"', texts, '"')
