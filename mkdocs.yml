@@ -69,6 +69,7 @@ nav:
       - Files and storage:
           - reference/saving.md
           - reference/data-files.md
+          - reference/arrow.md
           - reference/json.md
           - reference/other-formats.md
           - reference/datasets.md

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         default_is_leaf,
         dense_stack_tds,
         from_any,
+        from_arrow,
         from_dict,
         from_h5,
         from_module,
@@ -136,6 +137,7 @@ __all__ = [
     "field",
     "fill",
     "from_any",
+    "from_arrow",
     "from_dataclass",
     "from_dict",
     "from_h5",
@@ -193,9 +195,9 @@ _PUBLIC = {
     "_api.display": "get_printoptions set_printoptions",
     "_api.features": "PackLayout",
     "_api.functions": """
-        collate default_is_leaf dense_stack_tds from_any from_dict from_h5 from_module from_modules
-        from_namedtuple from_pandas from_pytree from_struct_array from_tuple fromkeys group_by
-        is_leaf_nontensor is_tensor_collection load load_memmap make_tensordict memmap
+        collate default_is_leaf dense_stack_tds from_any from_arrow from_dict from_h5 from_module
+        from_modules from_namedtuple from_pandas from_pytree from_struct_array from_tuple fromkeys
+        group_by is_leaf_nontensor is_tensor_collection load load_memmap make_tensordict memmap
         merge_tensordicts pad pad_sequence save schema_of unpad_sequence
     """,
     "_api.pipe": "TensorDictPipe",

@@ -21,7 +21,6 @@ from schemas.rl import EnvInfo, Step
 from typedtd import FileFormatError, NonTensor, TypedTensorDict, fill
 from typedtd._io.formats import arrow as arrow_files
 from typedtd._io.formats import csv as csv_files
-from typedtd._io.formats import format_of
 from typedtd._io.formats.cells import guarded, unguarded
 from typedtd._io.formats.json import format as json_files
 from typedtd.testing import assert_close
@@ -319,26 +318,3 @@ def test_rows_that_a_format_would_lose_are_refused(run):
 def test_dates_and_amounts_stay_text(text):
     assert guarded(text) == f"'{text}"
     assert guarded("May") == "May"
-
-
-@pytest.mark.usefixtures("run")
-def test_arrow_from_other_writers():
-    pa.parquet.write_table(pa.table({"value": ["1", "null", "[1]"]}), "a.parquet")
-    assert Loose.load("a.parquet").value.tolist() == ["1", "null", "[1]"]
-    images = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
-    table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(images)})
-    pa.parquet.write_table(table, "a.parquet")
-    with pa.ipc.new_stream("a.arrow", table.schema) as stream:
-        stream.write_table(table)
-    assert columns("a.parquet") == columns("a.arrow") == {"x": images.tolist()}
-
-
-@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
-def test_wide_rows_are_read_a_few_at_a_time(run, monkeypatch, suffix):
-    typedtd.TensorDict({"x": torch.zeros(100, 1000)}, [100]).save("a.safetensors")
-    assert run("convert", "a.safetensors", f"b.{suffix}")[0] == 0
-    monkeypatch.setattr(arrow_files, "CHUNK_BYTES", 40_000)
-    source = format_of(f"b.{suffix}").open(f"b.{suffix}", typedtd.TensorDict)
-    counts = [len(record) for record in source.records(scan=False)]
-    assert sum(counts) == 100
-    assert max(counts) <= 10

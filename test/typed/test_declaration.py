@@ -139,7 +139,8 @@ def test_names():
 
 def test_every_public_name_is_reserved():
     """Once the list is released it is fixed: later methods go in an exception here instead."""
-    assert {name for name in dir(TypedTensorDict) if name[0] != "_"} == RESERVED
+    added = {"from_arrow", "to_arrow"}  # since the list was fixed, so a field may hide them
+    assert {name for name in dir(TypedTensorDict) if name[0] != "_"} == RESERVED | added
 
 
 def test_the_library_works_whichever_names_are_hidden(tmp_path):

@@ -250,6 +250,34 @@ class FileMethods(Record):
             record._rename(record._names)  # which passes them down
         return record if device is None else record._move_tensors(to_device(device))
 
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table`, of a record that has one batch dimension. Dots join nested keys.
+
+        It shares the memory of contiguous tensors on the CPU, as `Tensor.numpy` does, so a later
+        write to them shows in the table. Metadata is repeated in every row.
+        """
+        from .._io import exchange
+
+        check_trusted(self)
+        return exchange.to_arrow(self)
+
+    @classmethod
+    def from_arrow(cls, table: Any, *, device: Device | None = None) -> Self:
+        """An Arrow table as a record of this class, converted and checked as by `load`.
+
+        Its tensors share the numbers of a `pyarrow.Table` or `RecordBatch` where the layouts agree,
+        as `torch.from_numpy` does, so a write to them shows in the table. Memory that is read-only
+        is copied, and so is that of any other library.
+
+        Args:
+            table: One of those, a Hugging Face dataset, or anything with `__arrow_c_stream__`.
+            device: Where to move the tensors.
+        """
+        from .._io import exchange
+
+        record: Self = exchange.from_arrow(cls, table)
+        return record if device is None else record._move_tensors(to_device(device))
+
     def to_mds(
         self,
         *,

@@ -247,6 +247,11 @@ def from_pandas(
     )
 
 
+def from_arrow(table: Any, *, device: Device | None = None) -> TensorDict:
+    """An Arrow table as a plain record, which may share its memory. See `TensorDict.from_arrow`."""
+    return TensorDict.from_arrow(table, device=device)
+
+
 def pad_sequence(
     list_of_tensordicts: Iterable[TensorCollection],
     pad_dim: int = 0,

@@ -23,7 +23,15 @@ from .._record import (
     to_device,
     traits_of,
 )
-from .._schema import Schema, Scope, ValidationOptions, to_columns
+from .._schema import (
+    RecordSpec,
+    Schema,
+    Scope,
+    ValidationOptions,
+    nested_schema,
+    spec_of,
+    to_columns,
+)
 from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
 from .._storage.packed import Layout, checked_layout, pack
@@ -60,6 +68,18 @@ class _Frame(Protocol):
 
     @property
     def columns(self) -> Any: ...
+
+
+class _ArrowStream(Protocol):
+    """A `pyarrow.Table`, a polars frame, or the like."""
+
+    def __arrow_c_stream__(self) -> object: ...
+
+
+class _HubDataset(Protocol):
+    """A Hugging Face `Dataset`."""
+
+    def with_format(self, type: str, /) -> Any: ...
 
 
 _PARSING = ValidationOptions(converting=True, scanning=True)
@@ -220,7 +240,12 @@ class _Typed(TensorCollection):
     @classmethod
     def parse(
         cls,
-        data: Mapping[Any, Any] | Sequence[Any] | TensorCollection | _Frame,
+        data: Mapping[Any, Any]
+        | Sequence[Any]
+        | TensorCollection
+        | _Frame
+        | _ArrowStream
+        | _HubDataset,
         /,
         *,
         batch_size: BatchSize | None = None,
@@ -235,7 +260,8 @@ class _Typed(TensorCollection):
 
         Args:
             data: A mapping of lists, arrays and tensors, rows of dicts in (nested) lists, or a
-                pandas frame, whose dotted column names are nested keys.
+                table: a pandas frame, a Hugging Face dataset or its batch, or anything with
+                `__arrow_c_stream__`. The dotted names of columns are nested keys.
             batch_size: By default, what the rows or the fields' declared ranks imply.
             device: Where to move the tensors.
             names: A name, or None, for each batch dimension.
@@ -248,8 +274,12 @@ class _Typed(TensorCollection):
         cls, data: Any, batch_size: Any, device: Any, names: Any, values: dict[str, Any]
     ) -> Self:
         given: dict[str, Any]
-        if type(data).__name__ == "DataFrame" and type(data).__module__.startswith("pandas"):
+        if type(data) is dict:
+            pass
+        elif type(data).__name__ == "DataFrame" and type(data).__module__.startswith("pandas"):
             data = _rows_of(data)
+        elif hasattr(type(data), "__arrow_c_stream__") or hasattr(type(data), "with_format"):
+            return cls._parse_table(data, batch_size, device, names, values)
         if isinstance(data, (list, tuple)):
             given, batch = to_columns(data, cls._schema)
             if 0 in batch:
@@ -259,8 +289,24 @@ class _Typed(TensorCollection):
             given = entries_of(data)
             if batch_size is None and isinstance(data, Record):
                 batch_size = data._batch
+        if not given.keys() <= cls._schema.fields.keys():
+            given = nest([(_nested_key(key, cls._schema), value) for key, value in given.items()])
         values = nest([*given.items(), *values.items()])
         return cls._build_checked(values, batch_size, device, names, _PARSING)._validate_deeply()
+
+    @classmethod
+    def _parse_table(
+        cls, table: Any, batch_size: Any, device: Any, names: Any, values: dict[str, Any]
+    ) -> Self:
+        from .._io import exchange
+
+        def build(columns: dict[str, Any], batch: Shape) -> Any:
+            if batch == (0,):
+                columns = {k: v for k, v in columns.items() if k not in cls._schema.stored(values)}
+            size = batch if batch_size is None else batch_size
+            return cls._parse_loose(columns, size, device, names, values)
+
+        return exchange.parse(cls, table, build)  # type: ignore[no-any-return]
 
     @classmethod
     def from_instance(cls, instance: object, *, batch_size: BatchSize | None = None) -> Self:
@@ -391,6 +437,17 @@ def _rows_of(frame: Any) -> list[dict[str, Any]]:
     frame = frame.reset_index() if any(frame.index.names) else frame
     paths = [tuple(str(name).split(".")) for name in frame.columns]
     return [nest(zip(paths, row, strict=True)) for row in frame.itertuples(index=False, name=None)]
+
+
+def _nested_key(name: str, schema: Schema | None) -> tuple[str, ...]:
+    """The keys that the name of a column stands for, if it has dots and starts with a record."""
+    first, dot, rest = name.partition(".")
+    spec = spec_of(schema, first) if dot and spec_of(schema, name) is None else None
+    return (
+        (first, *_nested_key(rest, nested_schema(spec)))
+        if isinstance(spec, RecordSpec)
+        else (name,)
+    )
 
 
 def _additions(source: Record, checked: Record) -> dict[str, Any]:

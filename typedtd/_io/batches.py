@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from .._base.errors import brief
 from .._base.keys import Path
-from .._contract import build_class
+from .._contract.build import build_class, build_type
 from .._contract.snapshot import checked
 from .._leaves import Branch, MetaData, Tree, from_node
 from .._leaves.nodes import REPEATED
 from .._record import Record
 from .._schema import MetaSpec, RecordSpec, Schema
-from .._values import ANY, json
+from .._values import ANY, json, value_type
 from .chunks import CONVERTING, Chunk
 from .columns import notes
 from .columns.frames import FrameNotes
@@ -80,22 +80,23 @@ class Batches:
         if self.is_current(schema):
             spellings = Spellings(schema)
             return row_chunks(self._tables(spellings), spellings)
-        records = [self.load()] if whole else self._open_as(self._infer()).records(scan=False)
+        records = [self.load()] if whole else self._open_plainly().records(scan=False)
         return (Chunk(self._as_saved(record, ()), CONVERTING) for record in records)
 
     def open(self) -> ChunkedFile:
         """The rows as records of the class that saved them, if they still fit its fields."""
         inferred, stored = self._infer(), self.stored_schema()
         if stored and _fits(inferred, stored):
-            cls = build_class(stored)
-            return ChunkedFile(self.chunks(cls._schema), cls, None, True)
-        return self._open_as(inferred)
+            return self._open_as(build_class(stored))
+        if versions := self._note.get("versions"):  # which a migration will need
+            return self._open_as(build_class(_with_versions(inferred, versions, ())))
+        return self._open_as(inferred_class(inferred))
 
     def load(self) -> Record:
         """The rows as one plain record. They are read once."""
         kept = list(self._read())
         again = Batches(self._schema, lambda: kept, self._rows, self._name)
-        record: Record = again._open_as(again._infer()).join()._copy(plain=True)
+        record: Record = again._open_plainly().join()._copy(plain=True)
         for path, entry in record._walk():
             kind = self._hints.get((".".join(path),), {}).get("kind")
             if kind == REPEATED and isinstance(entry, MetaData):  # which no class can declare
@@ -109,8 +110,10 @@ class Batches:
     def _infer(self) -> Data:
         return infer_schema([(self._name, self.chunks(None))])
 
-    def _open_as(self, inferred: Data) -> ChunkedFile:
-        cls = inferred_class(inferred)
+    def _open_plainly(self) -> ChunkedFile:
+        return self._open_as(inferred_class(self._infer()))
+
+    def _open_as(self, cls: Any) -> ChunkedFile:
         remember_types(cls, self._schema)
         spellings = Spellings(cls._schema)
         return ChunkedFile(row_chunks(self._tables(spellings), spellings), cls, None, True)
@@ -165,12 +168,28 @@ def _check_names(fields: Any) -> None:
         _check_names([field.type.field(at) for at in range(field.type.num_fields)])
 
 
+def _with_versions(schema: Data, versions: dict[str, int], path: Path) -> Data:
+    fields = [
+        field | {"schema": _with_versions(field["schema"], versions, (*path, _key_of(field)))}
+        if "schema" in field
+        else field
+        for field in schema["fields"]
+    ]
+    return schema | {"fields": fields, "version": versions.get(".".join(path), 1)}
+
+
+def _key_of(field: Data) -> str:
+    return str(field.get("key", field["name"]))
+
+
 def _fits(inferred: Data, stored: Data) -> bool:
     """Whether the fields that values show are among those stored, and of their kinds and types."""
-    saved = {field.get("key", field["name"]): field for field in stored["fields"]}
+    saved = {_key_of(field): field for field in stored["fields"]}
     for field in inferred["fields"]:
-        own = saved.get(field.get("key", field["name"]), {})
-        if own.get("kind") != field["kind"] or ("default" in field and "None" not in str(own)):
+        own = saved.get(_key_of(field), {})
+        if own.get("kind") != field["kind"]:
+            return False
+        if "default" in field and not value_type(build_type(own["type"])).accepts(None):
             return False
         if own.get("dtype", "").islower() and own["dtype"] != field.get("dtype"):
             return False

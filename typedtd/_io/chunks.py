@@ -34,6 +34,16 @@ class Chunk(NamedTuple):
     lines: Sequence[int] = ()
     is_text: bool = False
 
+    def with_faults(self, others: Iterable[Fault]) -> list[Fault]:
+        """Its faults and others, but for those that miss a column which could not be read."""
+        unread = starts_of(self.faults)
+        return [*self.faults, *(f for f in others if f.found != "nothing" or f.path not in unread)]
+
+
+def starts_of(faults: Iterable[Fault]) -> set[Path]:
+    """The paths of these faults, and of the records around them."""
+    return {fault.path[:length] for fault in faults for length in range(len(fault.path) + 1)}
+
 
 def record_chunk(record: Branch) -> Chunk:
     """All of a file that held a record, which is checked and not converted."""

@@ -14,6 +14,7 @@ from .._record import Record, cat
 from .._storage.packed import checked_layout
 from .atomic import replacing
 from .chunks import Chunk
+from .origins import passed_on
 from .paths import FilePath
 from .spellings import Spellings
 from .table import Table, slices_of
@@ -139,7 +140,7 @@ class Format(abc.ABC):
         dense = record._densify_deeply(torch.strided)
         if not self.is_flat:  # rows are moved a slice at a time
             dense = dense._map_aliasing(lambda tensor: tensor.detach().cpu())
-        self.write(path, [dense], options._replace(batch=record._batch))
+        self.write(path, [passed_on(record, dense)], options._replace(batch=record._batch))
 
     def validate(self, path: FilePath, cls: Any, progress: Progress) -> tuple[list[Fault], str]:
         """Every way in which the file does not fit a class, and what was checked."""

@@ -186,6 +186,8 @@ def _note_column(seen: _Seen, column: Unconverted, rank: int) -> None:
     if 0 < cells.null_count == len(cells) and not has_dtypes:
         return
     look = None if seen.kind == "rows" else look_at(cells, hint, 0 if is_shared else rank - 1)
+    if look and has_dtypes and not look.dtype:  # lists of Arrow's null type, which it keeps
+        look = None
     seen.kind = "tensor" if look else "rows"
     if look:
         seen.shapes.add(look.shape)

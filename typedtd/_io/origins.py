@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 _inferred: weakref.WeakSet[type] = weakref.WeakSet()
 _arrow_schemas: dict[int, Any] = {}
@@ -31,3 +33,10 @@ def remember_types(holder: object, schema: Any) -> None:
 def remembered_types(record: object) -> Any:
     """The Arrow schema that was remembered for a record or its class, or None."""
     return _arrow_schemas.get(id(record), _arrow_schemas.get(id(type(record))))
+
+
+def passed_on(record: object, copy: _T) -> _T:
+    """A copy of a record, which remembers what the record does."""
+    if (schema := remembered_types(record)) is not None:
+        remember_types(copy, schema)
+    return copy

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._base.errors import Fault, ValidationError
-from .._base.keys import Path
 from .._leaves import Shape
 from .._record import Record, batch_of, cat
 from .._schema import audit
-from .chunks import CONVERTING, Chunk, located, merge_fault
+from .chunks import CONVERTING, Chunk, located, merge_fault, starts_of
 
 
 class ChunkedFile:
@@ -37,7 +36,7 @@ class ChunkedFile:
             record, faults = self._record(chunk, scan)
             if record is not None and record._batch:
                 empty = record._flatten_batch()[:0]._map(lambda tensor: tensor.clone())
-                known = _starts_of(faults)
+                known = starts_of(faults)
                 unlike = [] if first is None else _disagreements(first, empty, self.rows)
                 faults += [fault for fault in unlike if fault.path not in known]
                 first = empty if first is None else first
@@ -71,19 +70,8 @@ class ChunkedFile:
                 adopt(validation._replace(scanning=scan or None))  # to hear of wrong values too
                 raise
         except ValidationError as error:
-            unread = _starts_of(chunk.faults)
-            others = [
-                fault
-                for fault in error.errors
-                if fault.found != "nothing" or fault.path not in unread
-            ]
-            return None, [*chunk.faults, *others]
+            return None, chunk.with_faults(error.errors)
         return record, [*chunk.faults, *(audit(self.cls._schema, record) if scan else ())]
-
-
-def _starts_of(faults: Iterable[Fault]) -> set[Path]:
-    """The paths of these faults, and of the records around them."""
-    return {fault.path[:length] for fault in faults for length in range(len(fault.path) + 1)}
 
 
 def _disagreements(first: Any, later: Any, row: int) -> list[Fault]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -31,6 +32,7 @@ CHUNK_BYTES = 1 << 22
 LOAD_BYTES = 1 << 28
 """The size of a chunk when the whole file is kept, as joining chunks costs a copy."""
 _CELL_BYTES = 64
+_MEASURED_ROWS = 1 << 18
 
 Cells: TypeAlias = Any
 """A column: a `pyarrow.Array`, in which a null is a cell that is not there.
@@ -92,12 +94,29 @@ def columns_of(record: Branch) -> dict[str, Node]:
 def slices_of(records: Iterable[Any], size: int = CHUNK_BYTES) -> Iterator[Any]:
     """The rows in records of one batch dimension, on the CPU, of about `size` bytes each."""
     for record in records:
-        rows = record if len(record._batch) == 1 else record._flatten_batch()
-        ends = np.cumsum(_row_bytes(rows)) // size
-        edges = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]
-        for start, stop in itertools.pairwise(edges):
-            part = rows if len(edges) == 2 else rows[start:stop]
-            yield part._map_aliasing(lambda tensor: tensor.detach().cpu())
+        for rows in _flattened(record, size):
+            ends = np.cumsum(_row_bytes(rows)) // size
+            edges = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]
+            for start, stop in itertools.pairwise(edges):
+                part = rows if len(edges) == 2 else rows[start:stop]
+                yield part._map_aliasing(lambda tensor: tensor.detach().cpu())
+
+
+def _flattened(record: Any, size: int) -> Iterator[Any]:
+    """The rows in one batch dimension, in parts, as flattening may copy and measuring is by row."""
+    batch = record._batch
+    if len(batch) == 1 and batch[0] <= _MEASURED_ROWS:
+        yield record
+    elif math.prod(batch) <= 1:
+        yield record._flatten_batch()
+    else:
+        each = _row_bytes(record[(0,) * len(batch)]._flatten_batch())[0] * math.prod(batch[1:])
+        step = _MEASURED_ROWS if len(batch) == 1 else size // int(each)
+        for start in range(0, batch[0], step or 1):
+            if step:
+                yield record[start : start + step]._flatten_batch()
+            else:
+                yield from _flattened(record[start], size)
 
 
 def _row_bytes(record: Any) -> Any:
@@ -118,6 +137,13 @@ def _row_bytes(record: Any) -> Any:
     return np.full(count, even) + uneven
 
 
+def check_flat(record: Branch) -> None:
+    """Raise unless a record has one batch dimension."""
+    if len(record._batch) != 1:
+        hint = "Call flatten() first" if record._batch else "Call unsqueeze(0) first"
+        raise mismatch("one batch dimension", f"batch size {list(record._batch)}", hint)
+
+
 def each_column(
     record: Branch, separator: str | None, column: Callable[[str, Node], _T]
 ) -> dict[str, _T]:
@@ -127,9 +153,7 @@ def each_column(
     """
     if separator == "":
         raise ValueError("the separator cannot be empty")
-    if len(record._batch) != 1:
-        hint = "Call flatten() first" if record._batch else "Call unsqueeze(0) first"
-        raise mismatch("one batch dimension", f"batch size {list(record._batch)}", hint)
+    check_flat(record)
     joint = separator or ""
 
     def check_key(path: Path) -> None:

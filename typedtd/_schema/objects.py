@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
-from .._base.errors import mismatch
+import numpy as np
+from torch import Tensor
+
+from .._base.errors import ValidationError, mismatch
 from .._base.keys import nest
 from .._base.shapes import Dims, is_name, rank_of
 from .._leaves import (
@@ -26,7 +31,7 @@ from .._leaves import (
 from .._leaves.rows import check_rows, map_rows, unnest
 from .._values import ValueType, copied, copied_each
 from .markers import Options
-from .parsing import Column, measure, to_columns
+from .parsing import Column, from_cell, measure, to_columns
 from .spec import Scope, Spec, Verdicts
 
 
@@ -75,7 +80,15 @@ class MetaSpec(Spec):
     def convert(self, value: Any, scope: Scope) -> Any:
         if isinstance(value, Column):
             value = value.only_value()
-        return self.type.convert(bare_value(value))
+        try:
+            return from_cell(self.type, bare_value(value))
+        except ValidationError:
+            cells = value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value
+            if not (isinstance(cells, list) and cells and scope.batch == (len(cells),)):
+                raise
+            with contextlib.suppress(ValidationError):  # a column, in which each row repeats it
+                return from_cell(self.type, Column(cells, scope.batch).only_value())
+            raise
 
     def draw(self, scope: Scope) -> Any:
         return super().draw(scope) if self.dim is None else scope.size(self.dim)
@@ -126,7 +139,7 @@ class RowsSpec(Spec):
             value = value.tolist()
         elif isinstance(value, Leaf):
             return value
-        values = map_rows(self.type.convert, unnest(value, scope.batch), scope.batch)
+        values = map_rows(partial(from_cell, self.type), unnest(value, scope.batch), scope.batch)
         return Rows._of(values, scope.batch, self.type)
 
     def default(self, options: Options, scope: Scope) -> Any:

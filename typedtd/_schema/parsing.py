@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .._base.dtypes import Family, dtype_name, holds
-from .._base.errors import brief, mismatch
+from .._base.errors import ValidationError, brief, mismatch
 from .._base.keys import nest
 from .._leaves import Shape, describe
 from .._leaves.casting import check_fits
 from .._leaves.dense import NUMBERS, innermost, to_tensor
 from .._leaves.rows import map_rows, renest, unnest
-from .._values import same_value
+from .._values import ValueType, json, same_value
 from .markers import UNSET
 
 GAP = (
@@ -70,6 +70,21 @@ def other_shape(first: Sequence[Any], shape: Sequence[Any]) -> tuple[str, str, s
     """What is expected of a row whose shape is not the first row's, what is found, and the fix."""
     hint = "If rows differ in length, declare that dimension as '~name'"
     return f"the first row's shape {list(first)}", f"shape {list(shape)}", hint
+
+
+def from_cell(declared: ValueType, cell: Any) -> Any:
+    """A value as its declared type, also from JSON text or a struct, as tables hold it."""
+    if type(cell) in declared.builtins:
+        return cell
+    try:
+        return declared.convert(cell)
+    except ValidationError:
+        with contextlib.suppress(ValueError, RecursionError):
+            if not isinstance(cell, str):
+                return declared.convert(without_nulls(cell))
+            if cell[:1] in ("[", "{"):
+                return declared.convert(declared.restore(json.load_unique(cell)))
+        raise
 
 
 def without_nulls(value: Any) -> Any:

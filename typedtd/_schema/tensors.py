@@ -175,8 +175,18 @@ class UnbatchedSpec(TensorSpec):
         return UnbatchedLeaf(super().admit(unmarked(value), scope))
 
     def convert(self, value: Any, scope: Scope) -> Any:
-        value = value.only_value() if isinstance(value, Column) else value
+        if isinstance(value, Column):
+            value = value.only_value()
+        elif self._is_column(value, scope):
+            value = Column(list(value), scope.batch).only_value()
         return super().convert(value.tensor if isinstance(value, UnbatchedLeaf) else value, scope)
+
+    def _is_column(self, value: Any, scope: Scope) -> bool:
+        """Whether a value has one dimension too many, with a copy for each row, as in a table."""
+        shape, rank = measure(value), rank_of(self.shape)
+        if not shape or rank is None or not shape[0]:
+            return False
+        return len(shape) == rank + 1 and scope.batch == shape[:1]
 
 
 class RaggedSpec(TensorSpec):

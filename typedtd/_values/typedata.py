@@ -42,7 +42,7 @@ NAMED: dict[str, Any] = {
     "decimal.Decimal": decimal.Decimal,
     "pathlib.Path": pathlib.Path,
     "uuid.UUID": uuid.UUID,
-    "numpy.ndarray": np.ndarray,
+    **{f"numpy.{name}": getattr(np, name) for name in ("ndarray", "datetime64", "timedelta64")},
     **{f"torch.{name}": getattr(torch, name) for name in ("dtype", "device", "Size")},
 }
 _ORDERED = (decimal.Decimal, datetime.date, datetime.time, datetime.timedelta)

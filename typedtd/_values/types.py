@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 
 from .._base.errors import Fault, SchemaError, ValidationError, brief, mismatch
 from .._base.torch import is_compiling
-from . import json
+from . import json, nanoseconds
 from .codec import Unstorable, decode, encode
 from .equality import same_value
 
@@ -55,8 +55,10 @@ class ValueType:
 
     def convert(self, value: Any) -> Any:
         """The value as this type; the same object when it already is."""
-        if self.accepts(value):
+        if self.accepts(value) and not self._may_stand_for_model(value):
             return value
+        if type(value) is str and (exact := nanoseconds.parsed(value, self._outer)) is not None:
+            return exact
         return self._validate(self._converter, value, strict=False)
 
     def accepts(self, value: Any) -> bool:
@@ -104,12 +106,21 @@ class ValueType:
         if type(value) in (str, int, bool, type(None)):
             return value
         try:
-            data = json.loads(self._adapter.dump_json((value,), warnings=False))[0]
+            data = (
+                nanoseconds.spelled(value, self._outer)
+                or json.loads(self._adapter.dump_json((value,), warnings=False))[0]
+            )
             if same_value(self.convert(data), value):
                 return data
         except (TypeError, ValueError):
             pass
         raise mismatch("a value that plain JSON can hold", brief(value), "Use a safetensors file")
+
+    def _may_stand_for_model(self, value: Any) -> bool:
+        """pydantic's strictest check takes a dict for a model, which `convert` has to build."""
+        if self.hint is Any or not isinstance(value, (dict, list, tuple)):
+            return False
+        return any(hasattr(cls, "__pydantic_fields__") for cls in self.classes.values())
 
     def _encode(self, value: Any) -> Any:
         try:

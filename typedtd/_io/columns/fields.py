@@ -7,7 +7,8 @@ The conversions of Arrow arrays only answer yes or no. On no, the cells become P
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from datetime import datetime, timedelta
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -18,10 +19,11 @@ from ..._leaves import ObjectsNode, from_node
 from ..._leaves.ops import bad_rows
 from ..._schema import UNSET, MetaSpec, RaggedSpec, RowsSpec, TensorSpec
 from ..._schema.parsing import GAP, Column, convert, dtype_for, other_shape
+from ..._values import ANY, ValueType
 from ..spellings import Target
 from ..table import Cells
 from .numbers import Numbers
-from .values import encoded, is_repeated, to_values
+from .values import encoded, is_repeated, to_subclasses, to_values
 
 
 def is_absent(cells: Cells, target: Target) -> bool:
@@ -84,9 +86,18 @@ def _takes_none(target: Target) -> bool:
     return isinstance(spec, (MetaSpec, RowsSpec)) and spec.type.accepts(None)
 
 
+def _is_temporal(declared: ValueType) -> bool:
+    """Whether a type takes Python's times, and not NumPy's."""
+    members = (declared.hint, *get_args(declared.hint))
+    has_numpy = np.datetime64 in members or np.timedelta64 in members
+    return (datetime in members or timedelta in members) and not has_numpy
+
+
 def _listed(cells: Cells, target: Target) -> Column:
     if not isinstance(cells, list):
-        has_gaps, cells = cells.null_count and not _takes_none(target), to_values(cells)
+        declared = getattr(target.field.spec, "type", ANY)
+        decode = to_subclasses if _is_temporal(declared) else to_values
+        has_gaps, cells = cells.null_count and not _takes_none(target), decode(cells)
         if has_gaps:
             cells = [UNSET if cell is None else cell for cell in cells]
     if target.has_row_default:

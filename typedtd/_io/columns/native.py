@@ -224,7 +224,8 @@ def _decimals(values: list[Any]) -> pa.Array:
 def _times(values: list[Any], *, is_moment: bool) -> pa.Array:
     """Times in one zone, or spans. They are in nanoseconds if one of them is."""
     given = [value for value in values if value is not None]
-    zones = {getattr(value, "tzinfo", None) for value in given} or {None}
+    infos = {getattr(value, "tzinfo", None) for value in given}
+    zones = {pa.timestamp("ns", info).tz for info in infos}
     if len(zones) > 1:
         raise TypeError
     if {type(value) for value in given} <= {dt.datetime, dt.timedelta}:

@@ -47,7 +47,9 @@ def file_note(schema: pa.Schema) -> dict[str, Any]:
     note = _parsed(schema.metadata, _FILE_FORMS)
     if note.get("format", VERSION) > VERSION:
         raise Damage(f"its format is version {note['format']}, not {VERSION}; upgrade typedtd")
-    if not all(type(version) is int for version in note.get("versions", {}).values()):
+    if not all(
+        type(version) is int and version > 0 for version in note.get("versions", {}).values()
+    ):
         raise Damage(f"its metadata is damaged: the versions are {brief(note['versions'])}")
     return note
 

@@ -70,8 +70,8 @@ class Numbers(NamedTuple):
         levels: list[int | NDArray[np.int64] | None] = []
         while not array.null_count:
             kind = array.type
-            if isinstance(kind, pa.FixedShapeTensorType) and len(array):
-                tensors = array.to_numpy_ndarray()  # which follows the type's permutation
+            if isinstance(kind, pa.FixedShapeTensorType) and _is_permuted(kind) and len(array):
+                tensors = array.to_numpy_ndarray()
                 levels += tensors.shape[1:]
                 array = pa.array(tensors.reshape(-1).copy())
             elif isinstance(kind, pa.FixedShapeTensorType):
@@ -126,6 +126,10 @@ class Numbers(NamedTuple):
         return RaggedNode(values.view(total, *before, *after), partition, axis)
 
 
+def _is_permuted(kind: pa.FixedShapeTensorType) -> bool:
+    return bool(kind.permutation and kind.permutation != sorted(kind.permutation))
+
+
 def _lengths(array: pa.Array) -> int | NDArray[np.int64] | None:
     if pa.types.is_fixed_size_list(array.type):
         return int(array.type.list_size)
@@ -170,6 +174,14 @@ def _places(partition: Partition, width: int) -> Tensor:
 def dense_array(tensor: Tensor) -> pa.Array:
     """A row for each of the first dimension. It shares the memory of a contiguous tensor."""
     return in_lists(_flat_array(tensor), tuple(tensor.shape))
+
+
+def tensor_array(tensor: Tensor, kind: pa.FixedShapeTensorType) -> pa.Array | None:
+    """The rows in Arrow's type of tensors, if they have its shape and its order."""
+    if list(tensor.shape[1:]) != kind.shape or _is_permuted(kind) or 0 in kind.shape:
+        return None
+    storage = in_lists(_flat_array(tensor), (len(tensor), math.prod(kind.shape)))
+    return pa.ExtensionArray.from_storage(kind, storage)
 
 
 def ragged_array(node: RaggedNode) -> pa.Array:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..._base.errors import mismatch
 from ..._record import Record
 from ..._values import ANY
 from ..origins import remembered_types
@@ -60,6 +61,8 @@ def batches_of(records: Iterable[Record], folder: Any) -> Iterator[pa.RecordBatc
 
 
 def _batch(record: Record, columns: list[Written]) -> pa.RecordBatch:
+    if record._batch[0] and not columns:
+        raise mismatch("a field, as a table without columns has no rows", "none")
     fields = [column.field for column in columns]
     schema = pa.schema(fields, notes.file_metadata(record, [field.name for field in fields]))
     return pa.record_batch([column.array for column in columns], schema=schema)
@@ -89,6 +92,8 @@ class _ColumnType:
         field, array, self._declared, _ = column
         encoding, known = notes.encoding_of(field), self._field or field
         self._field = known.with_nullable(known.nullable or field.nullable)
+        if array.null_count == len(array):  # its type is a guess
+            return
         self._lacks_keys |= encoding == SPARSE
         self._has_null_members |= encoding != SPARSE and _has_null_members(array)
         if self._kind is not None:
@@ -103,10 +108,13 @@ class _ColumnType:
         encoding = TAGGED if self._kind is None else SPARSE * self._lacks_keys
         metadata = notes.field_metadata(notes.hint_of(self._field), encoding)
         kind = pa.string() if self._kind is None else self._kind
+        kind = self._field.type if kind == pa.null() else kind
         return pa.field(self._field.name, kind, self._field.nullable, metadata)
 
     def adapt(self, field: pa.Field, array: pa.Array) -> pa.Array:
         """A part in the type of all."""
+        if array.null_count == len(array):
+            return self._unify(pa.nulls(len(array), self.field().type))
         if self._kind is not None:
             return self._unify(array.cast(self._kind))
         encoding = notes.encoding_of(field)

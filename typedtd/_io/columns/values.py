@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime as dt
+import importlib.util
+import uuid
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, get_args, get_origin
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..._base.errors import mismatch
 from ..._values import ValueType
@@ -31,6 +35,7 @@ _CLASSES: list[tuple[Callable[[pa.DataType], bool], type]] = [
     (pa.types.is_time, dt.time),
     (pa.types.is_timestamp, dt.datetime),
     (pa.types.is_duration, dt.timedelta),
+    (pa.uuid().equals, uuid.UUID),
     (is_list, list),
     (pa.types.is_struct, dict),
     (pa.types.is_null, type(None)),
@@ -48,9 +53,10 @@ def classes_in(array: pa.Array) -> set[Any]:
         has_gaps = array.null_count or array.dictionary.null_count
         return classes_in(array.dictionary.drop_null()) | ({type(None)} if has_gaps else set())
     cls = next((cls for test, cls in _CLASSES if test(kind)), Any)
-    if _is_clocked(kind) and _beyond_python(array).any():
-        cls = Any
-    return {cls, type(None)} if array.null_count else {cls}
+    classes: set[Any] = {cls, type(None)} if array.null_count else {cls}
+    if _is_clocked(kind) and not _is_for_pandas(kind) and _beyond_python(array).any():
+        classes.add(np.datetime64 if cls is dt.datetime else np.timedelta64)
+    return classes
 
 
 def to_values(array: pa.Array) -> list[Any]:
@@ -61,6 +67,14 @@ def to_values(array: pa.Array) -> list[Any]:
         raise mismatch("values that Python can hold", f"{array.type}: {error}") from None
 
 
+def to_subclasses(array: pa.Array) -> list[Any]:
+    """The same, with pandas' subclass of `datetime` or `timedelta` for nanoseconds."""
+    if isinstance(array.type, (pa.TimestampType, pa.DurationType)) and _beyond_python(array).any():
+        with contextlib.suppress(OverflowError, ValueError):  # which it raises without pandas
+            return array.to_pylist()  # type: ignore[no-any-return]
+    return to_values(array)
+
+
 def _values(array: pa.Array) -> list[Any]:
     kind = array.type
     if not _needs_care(kind):
@@ -69,7 +83,7 @@ def _values(array: pa.Array) -> list[Any]:
         given = iter(_values(array.drop_null()))
         return [next(given) if is_given else None for is_given in array.is_valid().to_pylist()]
     if isinstance(kind, pa.FixedShapeTensorType):
-        return array.to_numpy_ndarray().tolist() if len(array) else []  # type: ignore[no-any-return]
+        return array.to_numpy_ndarray().tolist() if len(array) else []
     if pa.types.is_dictionary(kind):
         return _values(array.dictionary_decode())
     if pa.types.is_struct(kind):
@@ -112,6 +126,12 @@ def _is_clocked(kind: pa.DataType) -> bool:
     return isinstance(kind, (pa.TimestampType, pa.DurationType, pa.Time64Type))
 
 
+def _is_for_pandas(kind: pa.DataType) -> bool:
+    """Only pandas has a value for nanoseconds in a time zone."""
+    is_zoned = pa.types.is_timestamp(kind) and kind.tz and kind.unit == "ns"
+    return bool(is_zoned and importlib.util.find_spec("pandas"))
+
+
 def _beyond_python(array: pa.Array) -> Any:
     """Which times have nanoseconds, or lie outside the years of `datetime`."""
     ticks, unit = array.view(pa.int64()).fill_null(0).to_numpy(), array.type.unit
@@ -131,8 +151,9 @@ def _times(array: pa.Array) -> list[Any]:
         coarse = pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
     values: list[Any] = pa.array(ticks, mask=beyond).view(kind).cast(coarse).to_pylist()
     exact = ticks.view(f"{'M' if is_moment else 'm'}8[{kind.unit}]")
+    is_pandas = _is_for_pandas(kind)
     for at in np.flatnonzero(beyond).tolist():
-        values[at] = exact[at]
+        values[at] = array[at].as_py() if is_pandas else exact[at]
     return values
 
 
@@ -197,6 +218,9 @@ def without_views(kind: pa.DataType) -> pa.DataType:
         return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
     if pa.types.is_struct(kind):
         return pa.struct([member.with_type(without_views(member.type)) for member in kind])
+    if pa.types.is_map(kind):
+        members = (kind.key_field, kind.item_field)
+        return pa.map_(*[m.with_type(without_views(m.type)) for m in members], kind.keys_sorted)
     if is_list(kind) and (inner := without_views(kind.value_type)) != kind.value_type:
         return pa.large_list(inner)
     return kind
@@ -223,7 +247,7 @@ def is_repeated(array: pa.Array) -> bool:
 
 
 def single(column: Any) -> Any:
-    """A column in one piece."""
-    if not isinstance(column, pa.ChunkedArray):
-        return column
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    """A column in one piece, with a cell for each row."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return pc.run_end_decode(column) if isinstance(column, pa.RunEndEncodedArray) else column

@@ -11,14 +11,22 @@ import pyarrow as pa
 from ..._base.dtypes import dtype_name
 from ..._base.errors import gather
 from ..._base.keys import Path
-from ..._leaves import Branch, Node, ObjectsNode, RaggedNode, SharedTensorNode, SharedValueNode
+from ..._leaves import (
+    Branch,
+    DenseNode,
+    Node,
+    ObjectsNode,
+    RaggedNode,
+    SharedTensorNode,
+    SharedValueNode,
+)
 from ..._leaves.rows import renest
 from ..._values import ANY, ValueType
 from ..._values.typedata import type_data
 from ..table import by_name, leaves_of
 from . import notes
 from .native import fixed_type, to_array
-from .numbers import dense_array, dtype_of, in_lists, innermost_type, ragged_array
+from .numbers import dense_array, dtype_of, in_lists, innermost_type, ragged_array, tensor_array
 from .values import undecoded, without_views
 
 
@@ -132,14 +140,11 @@ def _retyped(array: pa.Array, kind: pa.DataType, node: Node) -> pa.Array | None:
         is_alike = innermost_type(array.type) == innermost_type(kind) and not (
             isinstance(node, RaggedNode) and str(kind).startswith("fixed")
         )
+    if is_alike and isinstance(kind, pa.FixedShapeTensorType):
+        return tensor_array(node.tensor, kind) if isinstance(node, DenseNode) else None
     try:
-        if is_alike and isinstance(kind, pa.FixedShapeTensorType):
-            tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(
-                node.tensor.numpy(force=True).copy()
-            )  # type: ignore[union-attr]
-            return tensor if tensor.type == kind else None
         return array.cast(kind) if is_alike else None
-    except (pa.ArrowException, AttributeError, ValueError):
+    except pa.ArrowException:
         return None
 
 

@@ -20,7 +20,7 @@ from ..damage import blaming
 from ..format import USUAL, Data, Format, ReadOptions, WriteOptions
 from ..paths import FilePath
 from ..source import ChunkedFile
-from ..table import CHUNK_BYTES, LOAD_BYTES
+from ..table import CHUNK_BYTES, CHUNK_ROWS, LOAD_BYTES
 
 
 class Arrow(Format):
@@ -69,9 +69,7 @@ class Arrow(Format):
         def read() -> Iterator[pa.RecordBatch]:
             with _opened(path) as file:
                 size = LOAD_BYTES if options.whole else CHUNK_BYTES
-                for batch in self._read_batches(file, size, options):
-                    batch.validate(full=True)  # offsets and UTF-8 are trusted from here on
-                    yield batch
+                yield from self._read_batches(file, size, options)
 
         def count() -> int:
             with _opened(path) as file:
@@ -87,9 +85,10 @@ class Arrow(Format):
         return sum(batch.num_rows for batch in _stream(file))
 
     def _read_batches(self, file: Any, size: int, options: ReadOptions) -> Iterator[Any]:
-        waiting, held = [], 0
-        for batch in _stream(file):
-            batch.validate(full=True)
+        """Batches of about a size. They are copies, as what the reader gives is read-only."""
+        waiting: list[pa.RecordBatch] = []
+        held = 0
+        for batch in map(_checked, _stream(file)):
             step = _rows_in(size, batch.num_rows, batch.nbytes)
             for start in range(0, batch.num_rows, step):
                 part = batch.slice(start, step)
@@ -119,7 +118,9 @@ class Parquet(Arrow):
             file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=options.verify
         )
         for groups, step in _runs(reader.metadata, size):
-            yield from reader.iter_batches(step, row_groups=groups)
+            # No size in the footer tells of a long string that a dictionary repeats.
+            rows = step if options.whole else min(step, CHUNK_ROWS)
+            yield from map(_checked, reader.iter_batches(rows, row_groups=groups))
 
     def _create(self, file: BinaryIO, schema: pa.Schema) -> Any:
         return pq.ParquetWriter(file, schema, write_page_checksum=True)
@@ -134,6 +135,12 @@ def _opened(path: FilePath) -> Iterator[Any]:
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise FileFormatError(f"{path}: pyarrow cannot read it: {error}") from None
+
+
+def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Its offsets and its UTF-8 are trusted from here on."""
+    batch.validate(full=True)
+    return batch
 
 
 def _stream(file: Any) -> pa.RecordBatchReader:

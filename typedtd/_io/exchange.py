@@ -1,0 +1,87 @@
+"""Records to and from Arrow tables in memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from .._base.errors import ValidationError, mismatch
+from .._leaves import Branch, Tree, as_leaf, describe
+from .._record import Record
+from .._schema.parsing import Column
+from .batches import Batches
+from .chunks import Chunk
+from .columns.settling import to_table
+from .damage import blaming
+from .origins import passed_on
+from .source import ChunkedFile
+from .table import check_flat
+
+_NAME = "the table"
+
+
+def to_arrow(record: Record) -> pa.Table:
+    """A table that shares the record's memory where the layouts agree."""
+    check_flat(record)
+    record._check_deeply()
+    return to_table(passed_on(record, record._densify_deeply(torch.strided)))
+
+
+def from_arrow(cls: Any, data: Any) -> Any:
+    """A record of a class. It shares the memory that can be written of pyarrow's own objects."""
+    with blaming(_NAME):
+        batches = _batches(data)
+        if cls._schema is None:
+            record = batches.load()
+        else:
+            record = ChunkedFile(batches.chunks(cls._schema, whole=True), cls, None, True).join()
+    is_lent = isinstance(data, (pa.Table, pa.RecordBatch))
+    return record if is_lent else passed_on(record, record._map(torch.clone))
+
+
+def parse(cls: Any, data: Any, build: Any) -> Any:
+    """`build` of a table's loose values and its batch size. They share no tensor with it."""
+    with blaming(_NAME):
+        batches = _batches(data)
+        chunks: list[Chunk] = list(batches.chunks(cls._schema, whole=True))
+    if len(chunks) > 1 or not batches.is_current(cls._schema):
+        record = ChunkedFile(chunks, cls, None, True).join()._map(torch.clone)
+        return build(dict(record._data), record._batch)
+    [chunk] = chunks
+    faults = list(chunk.faults)
+    try:
+        record = build(_loose(chunk.tree), chunk.tree._batch)
+    except ValidationError as error:
+        faults = chunk.with_faults(error.errors)
+    if faults:
+        raise ValidationError(faults, cls.__name__)
+    return record
+
+
+def _loose(tree: Branch) -> dict[str, Any]:
+    """Nested dicts, of which records are constructed, where those of a `Tree` are restored."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, Tree):
+            return _loose(value)
+        return value if isinstance(value, Column) else as_leaf(value)._map(torch.clone)
+
+    return {key: copy(value) for key, value in tree._data.items()}
+
+
+def _batches(data: Any) -> Batches:
+    if hasattr(data, "with_format") and hasattr(data, "info") and hasattr(data, "__len__"):
+        # Its `data` has neither its selection nor its order.
+        data = data.with_format("arrow", columns=data.format["columns"])[:]
+    if not hasattr(data, "__arrow_c_stream__"):
+        raise TypeError(f"expected an Arrow table, or what gives one, not {describe(data)}")
+    if isinstance(data, pa.RecordBatch):
+        data = pa.Table.from_batches([data])
+    try:
+        table = data if isinstance(data, pa.Table) else pa.table(data)
+    except pa.ArrowInvalid as error:
+        raise mismatch("a table", describe(data), f"Why: {error}") from None
+    parts = table.combine_chunks().to_batches()
+    return Batches(table.schema, lambda: parts, table.__len__, _NAME)
