@@ -70,6 +70,7 @@ nav:
           - reference/saving.md
           - reference/data-files.md
           - reference/arrow.md
+          - reference/csv.md
           - reference/json.md
           - reference/other-formats.md
           - reference/datasets.md

@@ -11,8 +11,6 @@ import pyarrow.parquet
 import pytest
 import torch
 from annotated_types import Ge
-from hypothesis import given
-from hypothesis import strategies as st
 from support import Inner, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 
@@ -20,8 +18,7 @@ import typedtd
 from schemas.rl import EnvInfo, Step
 from typedtd import FileFormatError, NonTensor, TypedTensorDict, fill
 from typedtd._io.formats import arrow as arrow_files
-from typedtd._io.formats import csv as csv_files
-from typedtd._io.formats.cells import guarded, unguarded
+from typedtd._io.formats.csv import format as csv_files
 from typedtd._io.formats.json import format as json_files
 from typedtd.testing import assert_close
 
@@ -30,8 +27,8 @@ ROW_FORMATS = ["json", "jsonl", "csv", "tsv", "parquet", "arrow"]
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for module in (csv_files, json_files):
-        monkeypatch.setattr(module, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(csv_files, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(json_files, "CHUNK_ROWS", 2)
     monkeypatch.setattr(json_files, "CHUNK_BYTES", 4)
     monkeypatch.setattr(arrow_files, "CHUNK_BYTES", 600)
 
@@ -59,12 +56,6 @@ def test_awkward_values_there_and_back(run, suffix):
     steps.save("a.safetensors")
     assert run("convert", "a.safetensors", f"b.{suffix}")[0] == 0
     assert_close(Step.load(f"b.{suffix}"), steps, rtol=0, atol=0, equal_nan=True)
-
-
-@given(st.text("'=+-@ 1e.a\t[TRUE"))
-def test_text_stays_text(text):
-    assert unguarded(guarded(text)) == text
-    assert guarded(text)[0] not in "=+-@\t"
 
 
 class Row(TypedTensorDict):
@@ -262,7 +253,7 @@ def columns(path):
         ("a.csv", "x\n0,5\n1,5\n", {"x": [0.5, 1.5]}),
         ("a.csv", "0,1\n5,6\n", {"0": [5], "1": [6]}),
         ("a.csv", "Title\nland,2019,2020\nx,1,2\n", {"land": ["x"], "2019": [1], "2020": [2]}),
-        ("a.csv", "x\n1.50\n2\nq\n", {"x": ["1.50", "2", "q"]}),
+        ("a.csv", "x\n1.50\n2\nq\nr\ns\n", {"x": ["1.50", "2", "q", "r", "s"]}),
         ("a.csv", "x\n16777217\n1\n0.5\n", {"x": [16777217, 1, 0.5]}),
         ("a.csv", "x;y\n1,125;1\n1,250;1\n0,5;1\n", {"x": [1.125, 1.25, 0.5], "y": [1, 1, 1]}),
         ("a.csv", "x,y\n1,1\n2,1\n,1\n", {"x": [1, 2, None], "y": [1, 1, 1]}),
@@ -312,9 +303,3 @@ def test_rows_that_a_format_would_lose_are_refused(run):
     for name, phrase in (("b.csv", "blank line"), ("b.parquet", "int64 can hold")):
         status, output = run("convert", "a.jsonl", name)
         assert (status, phrase in output) == (1, True)
-
-
-@pytest.mark.parametrize("text", ["SEPT2", "1-Mar", "May 2024", "5 PM", "5 €"])
-def test_dates_and_amounts_stay_text(text):
-    assert guarded(text) == f"'{text}"
-    assert guarded("May") == "May"

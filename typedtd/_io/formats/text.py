@@ -29,7 +29,7 @@ class TextFormat(TableFormat):
             self.write_rows(file, slices_of(records))
 
 
-def utf8_blocks(path: FilePath, size: int = 1 << 20) -> Iterator[bytes]:
+def utf8_blocks(path: FilePath, size: int = 1 << 20) -> Generator[bytes]:
     """A file as valid UTF-8 without a mark, in blocks of whole lines and of about `size` bytes."""
     try:
         with _opened(path) as file:

@@ -1,0 +1,1 @@
+"""CSV and TSV, as spreadsheets and people save them."""

@@ -1,0 +1,110 @@
+"""The formats."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+import pyarrow as pa
+import torch
+
+from ...._base.errors import FileFormatError
+from ...._record import Record
+from ...damage import blaming
+from ...format import ReadOptions
+from ...paths import FilePath
+from ...spellings import Spellings
+from ...table import CHUNK_BYTES, Table
+from ..text import TextFormat, utf8_blocks
+from .blocks import Block, RowLines, blocks_of
+from .cells import CellReader
+from .header import Header, find_header
+from .kernels import is_blank
+from .strays import Tally, check_totals, label_of_totals
+from .writing import write_rows
+
+
+class Csv(TextFormat):
+    """Text with a header. What its cells mean is found on reading."""
+
+    delimiter = ","
+
+    def read_tables(
+        self, path: FilePath, spellings: Spellings, options: ReadOptions
+    ) -> Iterator[Table]:
+        """The rows under the header."""
+        with blaming(path):
+            size = CHUNK_BYTES * (4 if options.whole else 1)  # larger ones outgrow the caches
+            file = _CsvFile(path, find_header(path, self.delimiter, spellings), size)
+            yield from file.read(has_class=spellings.schema is not None)
+
+    def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
+        """A list or a dict goes in one cell, as JSON."""
+        write_rows(file, records, self.delimiter)
+
+
+class Tsv(Csv):
+    """The same, with tabs."""
+
+    delimiter = "\t"
+
+
+class _CsvFile:
+    """The rows under a header."""
+
+    def __init__(self, path: FilePath, header: Header, size: int) -> None:
+        self._path, self._header, self._size = path, header, size
+        self._cells = CellReader(header.delimiter, header.authorship, self._look_ahead)
+
+    def read(self, *, has_class: bool) -> Iterator[Table]:
+        """Tables to decode, and then an error for what only the whole file shows."""
+        tallies: dict[str, Tally] = defaultdict(Tally)
+        last = None
+        for block, table in self._split():
+            for (name,), column in table.columns.items():
+                self._cells.learn(column)
+                if not has_class:
+                    tallies[name].add(column, table.lines)
+            table.decode = functools.partial(self._cells.decode, block.text)
+            last = (block, table) if table.count else last
+            yield table
+        if last:
+            self._check_last_row(*last)
+        for name, tally in tallies.items():
+            tally.check(name)
+
+    def _check_last_row(self, block: Block, table: Table) -> None:
+        label = label_of_totals(table)
+        # We quote such a label, to show that it is data.
+        if label and not (
+            self._header.authorship.is_possible and f'"{label}"'.encode() in block.text
+        ):
+            read = functools.partial(self._cells.read_numbers, dtype=torch.float64)
+            check_totals(table, label, (table for _, table in self._split()), read)
+
+    def _look_ahead(self) -> Iterator[pa.Array]:
+        with contextlib.suppress(FileFormatError), blaming(self._path):  # reading will come to it
+            for _, table in self._split():
+                yield from table.columns.values()
+
+    def _split(self) -> Iterator[tuple[Block, Table]]:
+        """Each block with the text of its cells. Only a file without rows has an empty one."""
+        names, delimiter, line, is_spaced, _ = self._header
+        pieces, has_rows = utf8_blocks(self._path, self._size), False
+        for block in blocks_of(pieces, self._size, delimiter, line, is_spaced):
+            found = block.columns(names)
+            columns = {
+                (name or f"column {at + 1}",): cells
+                for at, (name, cells) in enumerate(zip(names, found, strict=False))
+                if name or not is_blank(cells).all()
+            }
+            count = len(found[0])
+            table = Table(columns, count, RowLines(block, count, len(names)), is_text=True)
+            if count:
+                has_rows = True
+                yield block, table
+        if not has_rows:
+            yield block, table

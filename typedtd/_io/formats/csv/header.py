@@ -1,0 +1,274 @@
+"""Which row is the header, and what the delimiter is.
+
+The plain reading takes the first row and the delimiter of the suffix, and wins whenever it fits.
+Another is taken only if that fails or the header itself shows it, and just one fits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...._base.errors import brief
+from ...._schema import MetaSpec, RowsSpec
+from ...damage import Damage
+from ...paths import FilePath
+from ...spellings import Spellings
+from ..text import utf8_blocks
+from .blocks import Block, Grid
+from .cells import NUMBER
+from .kernels import edited, is_blank, matches
+from .marks import DELIMITERS, WORDS, Authorship, seems_marked, unmarked, without_inner_marks
+
+_SAMPLE = 50
+"""How many lines at the top of a file are looked at, besides blank ones."""
+_KINDS = (rf"{NUMBER}|{WORDS}", r"\[.*\]|\{.*\}", r"\d{4}-\d\d-\d\d([T ]\d.*)?")
+_YEAR = r"\s*(19|20)\d\d\s*"
+
+
+class Header(NamedTuple):
+    """How to read a file."""
+
+    names: list[str]
+    """Empty for a column that has none."""
+    delimiter: str
+    line: int
+    """The line on which it ends."""
+    is_spaced: bool
+    """Whether a space follows each delimiter, as in `a, b, c`."""
+    authorship: Authorship
+
+
+def find_header(path: FilePath, delimiter: str, spellings: Spellings) -> Header:
+    """The header of a file whose suffix stands for a delimiter."""
+    lines = _top_lines(path)
+    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0].decode()) if lines else None
+    if declared and not re.fullmatch(r"[\t !#-~]", declared[1]):
+        raise Damage(f"line 1 names the delimiter {declared[1]!r}. Save it with commas or tabs")
+    delimiters = declared[1] if declared else delimiter + DELIMITERS.replace(delimiter, "")
+    text = b"".join(lines[bool(declared) :])
+    blocks = [Block(text, each, bool(declared), spaced=True) for each in delimiters]
+    grids = {block.delimiter: grid for block in blocks if len((grid := block.grid()).starts)}
+    if delimiters[0] not in grids:
+        blocks[0].check_quotes()
+        raise Damage("it is empty, without even a header")
+    tops = [_Reading(lines, each, grid, 0) for each, grid in grids.items()]
+    reading = _by_names(tops, spellings)
+    if reading is None:
+        reading = _by_shape(tops)
+        if reading.is_data:
+            found = "numbers" if matches(reading.cells, NUMBER).any() else "values"
+            raise Damage(f"line {reading.line} has {found}, not the names of columns. Add a header")
+    return reading.header()
+
+
+def _top_lines(path: FilePath) -> list[bytes]:
+    lines: list[bytes] = []
+    filled = 0
+    with contextlib.closing(utf8_blocks(path, 1 << 16)) as blocks:
+        for line in (line for block in blocks for line in block.splitlines(keepends=True)):
+            lines.append(line)
+            filled += bool(line.strip(b" \r\n" + DELIMITERS.encode()))
+            if filled == _SAMPLE:
+                break
+    return lines
+
+
+class _Reading:
+    """The top of a file, with one delimiter and one row as the header."""
+
+    def __init__(self, lines: list[bytes], delimiter: str, grid: Grid, at: int) -> None:
+        self._lines, self.delimiter, self._grid, self.at = lines, delimiter, grid, at
+        self.cells, self.width = grid.row(at), int(grid.widths[at])
+        self.line = int(grid.first_lines[at])
+        self.below = grid.pick(slice(at + 1, None))
+
+    def later(self) -> list[_Reading]:
+        """Those that take a later row for the header."""
+        rows = range(self.at + 1, len(self._grid.starts))
+        return [_Reading(self._lines, self.delimiter, self._grid, at) for at in rows]
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [name.strip() for name in self.cells.to_pylist()]
+
+    @functools.cached_property
+    def fit(self) -> float:
+        """The share of the rows below that are as wide as the header."""
+        misfits = self.below.misfits(self.names)
+        if self._grid.is_garbled[self.at]:
+            return 0
+        return 1 - float(misfits.mean()) if len(misfits) else 1
+
+    def is_title(self, width: int) -> bool:
+        """Whether the row fills no more than half of a table. An index needs no name."""
+        return 2 * (sum(map(bool, self.names)) + (not self.names[0])) <= width
+
+    @functools.cached_property
+    def _kinds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `_KINDS` each name is, and which most cells under it are; 0 for none."""
+        text = pc.utf8_trim_whitespace(self._grid.cells)
+        kinds = np.select([matches(text, kind) for kind in _KINDS], range(1, len(_KINDS) + 1))
+        kinds[is_blank(text)] = -1
+        starts = self.below.starts[self.below.widths >= self.width]
+        table = kinds[starts[:, None] + np.arange(self.width)]
+        counts = [(table == kind).sum(0) for kind in range(len(_KINDS) + 1)]
+        return kinds[self._grid.starts[self.at] :][: self.width], np.argmax(counts, 0)
+
+    @property
+    def heads_values(self) -> bool:
+        """Whether a word stands over a column of numbers or the like, as no row of data would."""
+        name, column = self._kinds
+        return bool(((name == 0) & (column > 0)).any())
+
+    @property
+    def is_data(self) -> bool:
+        """Whether the row is like those below. Years, and pandas' 0, 1, 2, may be names."""
+        filled = pa.array(filter(None, self.names), pa.string())
+        numbers = filled.filter(matches(filled, NUMBER))
+        is_counting = numbers.to_pylist() == [str(at) for at in range(len(numbers))]
+        if len(numbers) == len(filled):
+            return not (is_counting and len(numbers) > 1)
+        name, column = self._kinds
+        alike = (name > 0) & (name == column)
+        if self.heads_values or not alike.any() or (is_counting and len(numbers) > 2):
+            return False
+        under = self.below.column(int(alike.argmax()))
+        return not matches(self.cells.filter(alike), _YEAR).all() or matches(under, _YEAR).any()
+
+    @property
+    def _text(self) -> bytes:
+        return b"".join(self._lines[self.line - 1 : self._grid.last_lines[self.at]])
+
+    @functools.cached_property
+    def _spaced_cells(self) -> pa.Array:
+        """The cells with the spaces before them."""
+        return Block(self._text, self.delimiter).grid().cells
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each delimiter."""
+        rest = self._spaced_cells[1:]
+        return len(rest) > 0 and bool(matches(rest, "(?s) .*").all())
+
+    def header(self) -> Header:
+        """The header that this reading has."""
+        text, spaced = self._text, self.is_spaced
+        Block(text, self.delimiter, self.line - 1, spaced).check_quotes()
+        authorship, cells = Authorship(text), self.cells if spaced else self._spaced_cells
+        marked = seems_marked(cells, names=True) & authorship.look_at(text)
+        cells = unmarked(edited(cells, ~marked, pc.utf8_trim_whitespace), marked)
+        names = without_inner_marks(cells, self.delimiter).to_pylist()
+        for name, count in Counter(filter(None, names)).items():
+            if count > 1:
+                raise Damage(f"line {self.line} has the column {brief(name)} {count} times")
+        return Header(
+            names, self.delimiter, int(self._grid.last_lines[self.at]), spaced, authorship
+        )
+
+
+def _by_names(tops: list[_Reading], spellings: Spellings) -> _Reading | None:
+    """The reading whose header names the most fields; None if none names any."""
+    if spellings.schema is None:
+        return None
+    if _names_all(tops[0], spellings):
+        return tops[0]
+    readings = [reading for top in tops for reading in (top, *top.later())]
+    # With the wrong delimiter any line is one cell, and `,a` would pass for the name `a`.
+    divided = {reading.line for reading in readings if reading.width > 1}
+    readings = [each for each in readings if each.width > 1 or each.line not in divided]
+    known = [
+        sum(
+            bool(spellings.find([name]) or spellings.element([name])) for name in each.names if name
+        )
+        for each in readings
+    ]
+    if not (most := max(known)):
+        return None
+    best = [each for each, count in zip(readings, known, strict=True) if count == most]
+    return min(best, key=lambda each: (each.line, -each.fit))
+
+
+def _names_all(plain: _Reading, spellings: Spellings) -> bool:
+    """Whether the plain reading has the required fields and no others, in rows that fit."""
+    targets = [spellings.find([name]) for name in plain.names]
+    found = [target for target in targets if target]
+    fields = spellings.schema.fields if spellings.schema else {}
+    required = {key for key, field in fields.items() if field.required}
+    if plain.fit < 1 or len(found) < len(targets) or required - {each.path[0] for each in found}:
+        return False
+    # A title that names a field fits too, but then its column is text.
+    is_text = isinstance(found[0].field.spec, (MetaSpec, RowsSpec))
+    return plain.width > 1 or (is_text and plain.names[0].strip(DELIMITERS) == plain.names[0])
+
+
+def _by_shape(tops: list[_Reading]) -> _Reading:
+    """The reading that the rows' widths leave. Where none fits, one whose errors tell why."""
+    plain, *others = tops
+    shown = [each for each in others if each.width > 1 and each.line == plain.line]
+    if plain.width > 1 and plain.fit > 0.5 and not plain.is_title(plain.width):
+        rivals = [each for each in shown if each.fit == 1]
+        if plain.fit == 1 and not _has_only_decimal_commas(plain):
+            return plain
+        wider = [each for each in rivals if each.width > plain.width]
+        return _only(wider or [plain] * (plain.fit == 1) + rivals or [plain])
+    # A name may have a semicolon, which shows nothing unless some row has one too.
+    shown = [each for each in shown if each.fit == 1 or (each.below.widths > 1).any()]
+    is_column = plain.width == 1 and plain.fit == 1
+    tables = [table for top in (shown if is_column else tops) if (table := _table_under(top))]
+    if tables:
+        first = min((table.line, -table.fit) for table in tables)
+        return _only([table for table in tables if (table.line, -table.fit) == first])
+    if plain.width == 1 and not shown and plain.fit < 1:  # one column, with decimal commas
+        value = rf"\s*(|{NUMBER}|{WORDS})\s*"
+        shown = [each for each in others if matches(each.below.column(0), value).all()]
+    return shown[0] if shown and plain.width == 1 else plain
+
+
+def _has_only_decimal_commas(reading: _Reading) -> bool:
+    """Whether each delimiter under the header is a comma between digits."""
+    if reading.delimiter != "," or not len(reading.below.starts):
+        return False
+    cells, commas = (
+        reading.below.cells,
+        reading.below.starts[:, None] + np.arange(reading.width - 1),
+    )
+    joined = matches(cells, r"(?s).*\d")[:-1] & matches(cells, r"(?s)\d.*")[1:]
+    return bool((reading.below.widths == reading.width).all() and joined[commas].all())
+
+
+def _table_under(top: _Reading) -> _Reading | None:
+    """The table of several columns that starts at a row, or under titles from there on."""
+    above: list[_Reading] = []
+    for reading in (top, *top.later()):
+        if reading.width > 1 and reading.fit > 0.5 and not reading.is_title(reading.width):
+            if not above or reading.heads_values:
+                return reading
+            # One column of sentences with commas looks the same as a title over two columns.
+            is_prose = top.width == 1 and reading.line == top.line + 1 and reading.is_spaced
+            has_titles = all(row.is_title(reading.width) for row in above) and not is_prose
+            return (
+                reading
+                if has_titles and len(reading.below.starts) and not reading.is_data
+                else None
+            )
+        above.append(reading)
+    return None
+
+
+def _only(readings: list[_Reading]) -> _Reading:
+    first, *others = readings
+    if others:
+        raise Damage(
+            f"line {first.line} and the rows under it may be split at {first.delimiter!r} or at "
+            f"{others[0].delimiter!r}. Load it with a class, or add a first line such as "
+            f"sep={others[0].delimiter}"
+        )
+    return first
