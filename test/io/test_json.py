@@ -80,6 +80,7 @@ COLUMNS = {
     "only null": [[{"a": 1, "b": None}, None], None, [{"a": None, "b": "x:y"}]],
     "colons make up for a key": [[{"a": "::", "b": None}], [{"a": ":"}]],
     "colons in keys": [[{"a:": 1, "b": None}], [{"a:": 2}]],
+    "dicts that differ": [{"a": 1}, {"b": None}, {}],
     "empty": [[], [[]], []],
     "empty dicts": [[{}], []],
     "escapes": ['"\\\n\0', "é\u2028😀", "\ud800"],
@@ -184,7 +185,7 @@ FAULTS = [
     ("jsonl", '{"x": "a\tb"}', "Escape it"),
     ("jsonl", f'{ROW}\n{{"x": 1e400}}', "line 2 has the number 1e400"),
     ("jsonl", '{"x": {"$typedtd": {"$bytes": "?"}}}', "on line 1"),
-    ("jsonl", " \n", "it is empty"),
+    ("jsonl", "", "it is empty"),
     ("json", "", "it is empty"),
     ("json", f"{ROW}\n{ROW}", "name it .jsonl"),
     ("json", f"[{ROW} {ROW}]", "line 1 is not JSON"),
@@ -235,9 +236,10 @@ def test_a_new_key_in_each_row(suffix):
     rows = [{f"k{n}": n} for n in range(20_000)]
     assert "different keys" in refusal(of_rows(rows, suffix))
     assert "different keys" in refusal(of_rows(rows, suffix), declare(k0=NonTensor[int]))
+    wide = {f"k{n}": n for n in range(500)}
+    assert "different keys" in refusal(of_rows([wide, *[{}] * 5000], suffix))
     path = of_rows([{"x": row} for row in rows], suffix)
-    assert "NonTensor[dict]" in refusal(path)
-    assert declare(x=NonTensor[dict]).load(path).x == rows
+    assert declare(x=NonTensor[dict]).load(path).x == typedtd.load(path)["x"] == rows
 
 
 # pandas
@@ -305,6 +307,14 @@ def test_many_slices(suffix):
     assert_close(typedtd.load(f"a.{suffix}"), record)
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_no_rows(suffix):
+    FRAME.to_json("a.json")
+    Labelled.load("a.json")[:0].save(f"b.{suffix}")
+    assert Labelled.load(f"b.{suffix}").box.shape == (0, 2)
+    assert typedtd.load(f"b.{suffix}").batch_size == (0,)
+
+
 @dataclasses.dataclass
 class Photo:
     name: str
@@ -322,6 +332,7 @@ NANOSECOND = np.datetime64("2020-01-01T00:00:00.000000001")
         (bytes | None, [None, b"\xff"]),
         (list[Photo], [[Photo("a", b"\xff")], []]),
         (np.datetime64, [NANOSECOND]),
+        (dt.datetime, [pd.Timestamp(NANOSECOND, tz="Europe/Paris")]),
         (Any, [NANOSECOND, np.timedelta64(1, "ns"), dt.datetime(2020, 1, 1), Decimal("1.10")]),
         (Any, [{"$typedtd": 1}, [{"$typedtd": {"$bytes": "AA=="}}], {1: (2, 3)}, "$typedtd"]),
     ],
@@ -330,7 +341,7 @@ def test_values_that_json_lacks(hint, values, suffix):
     cls = declare(x=NonTensor[hint])
     cls(x=values, batch_size=[len(values)]).save(f"a.{suffix}")
     assert same_value(list(cls.load(f"a.{suffix}").x), values, exact=True)
-    if hint != list[Photo]:
+    if hint not in (list[Photo], dt.datetime):  # which only their class gives back
         assert same_value(list(typedtd.load(f"a.{suffix}")["x"]), values, exact=True)
 
 

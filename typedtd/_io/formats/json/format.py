@@ -17,7 +17,7 @@ from ...columns.reading import row_chunks
 from ...format import Format, ReadOptions, WriteOptions
 from ...paths import FilePath
 from ...spellings import Spellings
-from ...table import CHUNK_BYTES, CHUNK_ROWS, LOAD_BYTES, Table, from_rows, slices_of
+from ...table import CHUNK_BYTES, CHUNK_ROWS, LOAD_BYTES, Hint, Table, from_rows, slices_of
 from ..text import TextFormat, utf8_blocks, writing
 from .blocks import SPACE, RowBlock, line_blocks, list_blocks
 from .frames import frame_rows
@@ -38,15 +38,16 @@ class JsonLines(TextFormat):
     ) -> Iterator[Table]:
         """Blank lines are skipped."""
         reader = _RowReader(path, spellings)
-        blocks = line_blocks(utf8_blocks(path, CHUNK_BYTES // 4))  # which stay in the CPU's cache
-        yield from _merged(map(reader.parse, blocks), LOAD_BYTES if options.whole else CHUNK_BYTES)
-        if not reader.count:
+        texts = utf8_blocks(path, CHUNK_BYTES // 4)  # which stay in the CPU's cache
+        if not (first := next(texts, b"")):
             raise FileFormatError(f"{path}: it is empty")
+        blocks = line_blocks(itertools.chain([first], texts))
+        yield from _merged(map(reader.parse, blocks), LOAD_BYTES if options.whole else CHUNK_BYTES)
 
     def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
-        """A nested record is an object."""
-        for record in records:
-            file.write(rows_text(record, "", "\n"))
+        """No rows are one blank line, as a file of no bytes is more often one that failed."""
+        if not sum(file.write(rows_text(record, "", "\n")) for record in records):
+            file.write(b"\n")
 
 
 class Json(Format):
@@ -131,13 +132,13 @@ class _RowReader:
         self._arrow = ArrowParser(spellings)
         self._names: set[Path] = set()
         self._values = 0
-        self.count = 0
+        self._count = 0
 
     def parse(self, block: RowBlock) -> Table:
         """The table of a block."""
         lines = block.lines.tolist() if self._has_lines else ()
         if (columns := self._arrow.columns(block)) is not None:
-            self.count += len(block.lines)
+            self._count += len(block.lines)
             self._values += len(block.lines) * len(columns)
             return Table(columns, len(block.lines), lines)
         around = block.text if self._has_lines else None
@@ -155,18 +156,19 @@ class _RowReader:
 
     def tabulate(self, rows: list[dict[str, Any]], lines: Any = ()) -> Table:
         """The table of some dicts, unless nearly all of it would be gaps."""
-        self.count += len(rows)
-        self._count_keys(rows, ())
-        gaps = self.count * len(self._names) - self._values
+        self._count += len(rows)
+        uneven: dict[Path, Hint] = {name: {} for name in self._tally_keys(rows, ())}
+        gaps = self._count * len(self._names) - self._values
         if gaps > max(_MOST_GAPS, _GAPS_FOR_A_VALUE * self._values):
             raise FileFormatError(
-                f"{self._path}: its first {plural(self.count, 'row')} have {len(self._names)} "
+                f"{self._path}: its first {plural(self._count, 'row')} have {len(self._names)} "
                 f"different keys, so over {_GAPS_FOR_A_VALUE} cells would be empty for each value. "
                 "Put the keys that vary in one object, and declare that NonTensor[dict]"
             )
-        return Table(from_rows(rows), len(rows), lines)
+        return Table(from_rows(rows), len(rows), lines, hints=uneven)
 
-    def _count_keys(self, rows: list[dict[str, Any]], above: Path) -> None:
+    def _tally_keys(self, rows: list[dict[str, Any]], above: Path) -> Iterator[Path]:
+        """Count the columns, and give those whose dicts are no record, as their keys differ."""
         inner: dict[str, list[dict[str, Any]]] = {}
         for row in rows:
             for key, value in row.items():
@@ -176,5 +178,8 @@ class _RowReader:
         self._names.update((*above, key) for key in set().union(*rows))
         for key, dicts in inner.items() if len(above) < MAX_DEPTH else ():
             target = self._spellings.find((*above, key))
-            if target is None or isinstance(target.field.spec, RecordSpec):
-                self._count_keys(dicts, (*above, key))
+            is_uneven = any(each.keys() != dicts[0].keys() for each in dicts)
+            if is_uneven and self._spellings.schema is None:
+                yield (*above, key)
+            elif target is None or isinstance(target.field.spec, RecordSpec):
+                yield from self._tally_keys(dicts, (*above, key))

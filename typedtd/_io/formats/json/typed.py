@@ -26,8 +26,8 @@ from .blocks import RowBlock
 from .syntax import is_too_deep
 
 _SAMPLE = 32
-_MOST_KEYS = 4096
-"""Arrow fills in each key that a row lacks, which is quadratic if every row has its own."""
+_CELLS_FOR_A_BYTE = 16
+"""Arrow fills in each key that an object lacks, which could take far more than the text."""
 _EXACT = 2**53
 _BY_DTYPE: dict[object, pa.DataType] = {
     torch.float32: pa.float32(),  # to round once, and not by way of float64
@@ -57,6 +57,10 @@ class ArrowParser:
     def _read(self, block: RowBlock) -> dict[Path, Cells]:
         if self._schema is None:
             self._schema = self._guess_schema(block)
+        if (keys := _count_keys(pa.struct(self._schema))) > _CELLS_FOR_A_BYTE:
+            objects = block.text.count(b"{") + block.text.count(b"null")
+            if keys * objects > _CELLS_FOR_A_BYTE * len(block.text):
+                raise Doubt
         table = pyarrow.json.read_json(
             pa.BufferReader(block.text),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(block.text) + 1),
@@ -90,7 +94,7 @@ class ArrowParser:
         if any(map(is_too_deep, texts)):
             raise Doubt
         found = pa.infer_type([json.load_data(text.decode()) for text in texts])
-        if not 0 < _count_keys(found) <= _MOST_KEYS:
+        if not _count_keys(found):
             raise Doubt
         return pa.schema(list(self._refine(found, ())))
 
