@@ -81,6 +81,8 @@ COLUMNS = {
     "colons make up for a key": [[{"a": "::", "b": None}], [{"a": ":"}]],
     "colons in keys": [[{"a:": 1, "b": None}], [{"a:": 2}]],
     "dicts that differ": [{"a": 1}, {"b": None}, {}],
+    "nothing but null": [[None, None], [None]],
+    "null in every dict": [[{"a": None}, {"a": None}], [{"a": None}]],
     "empty": [[], [[]], []],
     "empty dicts": [[{}], []],
     "escapes": ['"\\\n\0', "é\u2028😀", "\ud800"],

@@ -36,7 +36,10 @@ class RowBlock(NamedTuple):
         return [self.text[start:stop] for start, stop in edges]
 
     def has_braces(self) -> bool:
-        """Whether each row is in braces. If the block parses, none then shares an object."""
+        """Whether each row is in braces, so that no object spans two.
+
+        It also keeps a first row of `null` from pyarrow 21, which that would crash.
+        """
         codes = np.frombuffer(self.text, np.uint8)
         opens, closes = codes[self.starts] == ord("{"), codes[self.stops - 1] == ord("}")
         return bool(opens.all() and closes.all())

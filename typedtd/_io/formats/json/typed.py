@@ -66,6 +66,7 @@ class ArrowParser:
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(block.text) + 1),
             pyarrow.json.ParseOptions(self._schema, unexpected_field_behavior="error"),
         )
+        table.validate()  # pyarrow 21 loses some of a list that has only nulls
         if len(table) != len(block.lines):
             raise Doubt
         [batch] = table.to_batches()
