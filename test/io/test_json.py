@@ -83,6 +83,7 @@ COLUMNS = {
     "dicts that differ": [{"a": 1}, {"b": None}, {}],
     "nothing but null": [[None, None], [None]],
     "null in every dict": [[{"a": None}, {"a": None}], [{"a": None}]],
+    "nulls further in": [[{"a": [None, None], "b": {"c": None}}] * 2, [{"a": [], "b": None}]],
     "empty": [[], [[]], []],
     "empty dicts": [[{}], []],
     "escapes": ['"\\\n\0', "é\u2028😀", "\ud800"],

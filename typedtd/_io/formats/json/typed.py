@@ -66,7 +66,6 @@ class ArrowParser:
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(block.text) + 1),
             pyarrow.json.ParseOptions(self._schema, unexpected_field_behavior="error"),
         )
-        table.validate()  # pyarrow 21 loses some of a list that has only nulls
         if len(table) != len(block.lines):
             raise Doubt
         [batch] = table.to_batches()
@@ -106,7 +105,10 @@ class ArrowParser:
                 raise Doubt
             return pa.struct([(m.name, self._refine(m.type, (*name, m.name))) for m in kind])
         if pa.types.is_list(kind):
-            return pa.list_(self._refine(kind.value_type, name))
+            item = kind.value_type
+            return kind if pa.types.is_null(item) else pa.list_(self._refine(item, name))
+        if pa.types.is_null(kind) and len(name) > 1:
+            return pa.string()  # Arrow miscounts values of the null type, in a list
         dtype = (spec := self._find_tensor(name)) and spec.dtype and spec.made_dtype()
         if not dtype or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
             return kind
@@ -150,6 +152,8 @@ def _arrays_in(array: pa.Array, name: Path) -> Iterator[tuple[Path, Any]]:
         for member, inner in zip(array.type, array.flatten(), strict=True):
             yield from _arrays_in(inner, (*name, member.name))
     elif pa.types.is_list(array.type):
+        if pa.types.is_null(array.type.value_type) and array.offsets[-1].as_py():
+            raise Doubt  # Arrow may have miscounted them
         yield from _arrays_in(array.flatten(), name)
 
 
