@@ -21,13 +21,6 @@ from .._leaves import (
 )
 from .._leaves.rows import map_rows, renest
 
-
-class Spelled(str):
-    """A number that JSON lacks, as opposed to text."""
-
-    __slots__ = ()
-
-
 TAG = "$typedtd"
 """In a JSON file, the one key of an object that stands for a value which JSON lacks."""
 NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -67,4 +60,4 @@ def _numbers(tensor: Tensor) -> Any:
 def _spelled(numbers: Any) -> Any:
     if isinstance(numbers, list):
         return [_spelled(item) for item in numbers]
-    return numbers if math.isfinite(numbers) else Spelled(_SPELLINGS.get(numbers, "NaN"))
+    return numbers if math.isfinite(numbers) else _SPELLINGS.get(numbers, "NaN")
