@@ -1,5 +1,6 @@
 """Parquet and Arrow files: ours, other programs', and ours once others have edited them."""
 
+import contextlib
 import dataclasses
 import datetime as dt
 import enum
@@ -224,6 +225,17 @@ def test_a_flipped_bit_is_noticed(capsys):
     assert "checksum" in "".join(capsys.readouterr())
     with refused("checksum", error=FileFormatError):
         typedtd.load("a.parquet")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_damage_anywhere_gives_no_other_error(suffix):
+    data = (GOLDEN / f"table-v1.{suffix}").read_bytes()
+    for at in range(0, len(data), 44):
+        Path(f"a.{suffix}").write_bytes(
+            data[:at] + bytes([data[at] ^ 1 << at % 3]) + data[at + 1 :]
+        )
+        with contextlib.suppress(FileFormatError, typedtd.ValidationError):
+            Stored.load(f"a.{suffix}")
 
 
 def test_our_own_files_need_no_pyarrow():

@@ -22,6 +22,10 @@ from ..paths import FilePath
 from ..source import ChunkedFile
 from ..table import CHUNK_BYTES, CHUNK_ROWS, LOAD_BYTES
 
+_SAMPLE_ROWS = 16
+_MANY = 1 << 18
+"""Beside reading so many rows, a sample takes no time."""
+
 
 class Arrow(Format):
     """Arrow IPC: a file, or on reading a stream too."""
@@ -117,8 +121,8 @@ class Parquet(Arrow):
         reader = pq.ParquetFile(
             file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=options.verify
         )
-        for groups, step in _runs(reader.metadata, size):
-            # No size in the footer tells of a long string that a dictionary repeats.
+        least = _row_size(reader, is_sampled=not options.whole or reader.metadata.num_rows > _MANY)
+        for groups, step in _runs(reader.metadata, size, least):
             rows = step if options.whole else min(step, CHUNK_ROWS)
             yield from map(_checked, reader.iter_batches(rows, row_groups=groups))
 
@@ -157,15 +161,30 @@ def _rows_in(size: int, rows: int, total: int) -> int:
     return max(1, size * rows // max(total, rows, 1))
 
 
-def _runs(metadata: Any, size: int) -> Iterator[tuple[list[int], int]]:
-    """Row groups that are read together, and how many of their rows at a time."""
+def _row_size(reader: pq.ParquetFile, *, is_sampled: bool) -> int:
+    """The bytes that a row takes at least, as the footer's sizes say little of values that repeat.
+
+    Its counts of values would, but pyarrow ends the process when asked for those of a damaged one.
+    """
+    sample = next(reader.iter_batches(_SAMPLE_ROWS), None) if is_sampled else None
+    fixed = sum(map(_fixed_size, reader.schema_arrow.types))
+    return max(fixed, int(sample.nbytes // sample.num_rows) if sample else 0)
+
+
+def _fixed_size(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    if pa.types.is_fixed_size_list(kind):
+        return int(kind.list_size) * _fixed_size(kind.value_type)
+    return 1
+
+
+def _runs(metadata: Any, size: int, least: int) -> Iterator[tuple[list[int], int]]:
+    """Row groups to read together, and how many rows at a time. A row has `least` bytes."""
     groups: list[int] = []
     rows = held = 0
     for at in range(metadata.num_row_groups):
         group = metadata.row_group(at)
-        # Its size in bytes says little of values that repeat.
-        values = sum(group.column(column).num_values for column in range(group.num_columns))
-        total = max(group.total_byte_size, 8 * values)
+        total = max(group.total_byte_size, least * group.num_rows)
         if groups and held + total > size:
             yield groups, min(max(rows, 1), _rows_in(size, rows, held))
             groups, rows, held = [], 0, 0
