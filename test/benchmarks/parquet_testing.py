@@ -42,6 +42,17 @@ def plain(value):
     return "NaN" if value != value else value
 
 
+def values_of(column):
+    """pyarrow's values. It has no Python value for a year beyond 9999, and NumPy has."""
+    try:
+        return plain(column.to_pylist())
+    except OverflowError:
+        if not pa.types.is_struct(column.type):
+            return plain(list(column.to_numpy()))
+        rows = zip(*map(values_of, column.flatten()), strict=True)
+        return [list(zip(column.type.names, row, strict=True)) for row in rows]
+
+
 def expected(table):
     """pyarrow's values, without the column in which pandas numbers the rows."""
     numbering = [name for name in table.column_names if name == "__index_level_0__"]
@@ -52,7 +63,7 @@ def check(path, table, folder):
     record = typedtd.load(path)
     for name in table.column_names:
         key = name if name in record.keys() else tuple(name.split("."))  # noqa: SIM118
-        assert plain(record[key]) == plain(table[name].to_pylist()), f"the values of {name}"
+        assert plain(record[key]) == values_of(table[name]), f"the values of {name}"
     record.save(folder / "saved.parquet")
     with contextlib.redirect_stdout(io.StringIO()) as output:
         status = command(["convert", str(path), str(folder / "converted.parquet"), "--force"])
@@ -60,7 +71,7 @@ def check(path, table, folder):
     for name in ("saved.parquet", "converted.parquet"):
         back = pq.read_table(folder / name)
         assert back.schema.equals(table.schema), f"the types of {name}"
-        assert plain(back.to_pylist()) == plain(table.to_pylist()), f"the values of {name}"
+        assert list(map(values_of, back)) == list(map(values_of, table)), f"the values of {name}"
         assert plain(typedtd.load(folder / name)) == plain(record), f"{name}, loaded"
 
 
@@ -69,8 +80,7 @@ def outcome(path, folder):
         return "left out, as it takes several GB"
     try:
         table = expected(pq.read_table(path, page_checksum_verification=True))
-        table.to_pylist()
-    except (pa.ArrowException, OSError, OverflowError, ValueError):
+    except (pa.ArrowException, OSError):
         return "not read by pyarrow"
     try:
         check(path, table, folder)

@@ -111,6 +111,22 @@ def test_a_plain_record_comes_back():
     assert typedtd.cat([loaded[:1], other[1:]])["name"].tolist() == ["all", "own"]
 
 
+def test_a_plain_record_in_a_class_comes_back():
+    inner = mixed(ids_of(3)).to_tensordict().set("n", Rows([1, 2, 3]))
+    inner["coarse"] = torch.ones(3, dtype=torch.bfloat16)
+    record = holding(TensorDict)(value=inner, batch_size=[3])
+    record.save("a.parquet")
+    assert_close(type(record).load("a.parquet"), record)
+
+
+def test_values_in_a_record_with_more_batch_dimensions():
+    inner = holding(NonTensor[str])(value=[["a", "b"], ["c", "d"]], batch_size=[2, 2])
+    record = holding(Annotated[type(inner), "2"])(value=inner, batch_size=[2])
+    record.save("a.parquet")
+    assert_close(type(record).load("a.parquet"), record)
+    assert typedtd.load("a.parquet")["value", "value"].tolist() == [["a", "b"], ["c", "d"]]
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_loaded_record_is_writable_and_its_own(suffix):
     mixed(ids_of(4)).save(f"a.{suffix}")

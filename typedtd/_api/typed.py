@@ -23,15 +23,8 @@ from .._record import (
     to_device,
     traits_of,
 )
-from .._schema import (
-    RecordSpec,
-    Schema,
-    Scope,
-    ValidationOptions,
-    nested_schema,
-    spec_of,
-    to_columns,
-)
+from .._schema import Schema, Scope, ValidationOptions, to_columns
+from .._schema.model import path_of
 from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
 from .._storage.packed import Layout, checked_layout, pack
@@ -290,7 +283,7 @@ class _Typed(TensorCollection):
             if batch_size is None and isinstance(data, Record):
                 batch_size = data._batch
         if not given.keys() <= cls._schema.fields.keys():
-            given = nest([(_nested_key(key, cls._schema), value) for key, value in given.items()])
+            given = nest([(path_of(cls._schema, key), value) for key, value in given.items()])
         values = nest([*given.items(), *values.items()])
         return cls._build_checked(values, batch_size, device, names, _PARSING)._validate_deeply()
 
@@ -437,17 +430,6 @@ def _rows_of(frame: Any) -> list[dict[str, Any]]:
     frame = frame.reset_index() if any(frame.index.names) else frame
     paths = [tuple(str(name).split(".")) for name in frame.columns]
     return [nest(zip(paths, row, strict=True)) for row in frame.itertuples(index=False, name=None)]
-
-
-def _nested_key(name: str, schema: Schema | None) -> tuple[str, ...]:
-    """The keys that the name of a column stands for, if it has dots and starts with a record."""
-    first, dot, rest = name.partition(".")
-    spec = spec_of(schema, first) if dot and spec_of(schema, name) is None else None
-    return (
-        (first, *_nested_key(rest, nested_schema(spec)))
-        if isinstance(spec, RecordSpec)
-        else (name,)
-    )
 
 
 def _additions(source: Record, checked: Record) -> dict[str, Any]:

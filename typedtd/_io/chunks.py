@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.errors import FIRST_ROWS, Fault, brief, mismatch
 from .._base.keys import MAX_DEPTH, Path
-from .._leaves import Branch, Tree
+from .._leaves import Branch, Shape, Tree
 from .._record import shared_start, to_batch, to_names
 from .._schema import MetaSpec, RowsSpec, ValidationOptions
 from .._schema.parsing import measure
@@ -102,13 +102,13 @@ class Placing:
             self._records.update(above)
             self.values[path] = value
 
-    def tree(self, batch: tuple[int, ...] | None) -> Tree:
-        """The values so far."""
+    def tree(self, batch: Shape | None, inner: Mapping[Path, Shape] = {}) -> Tree:
+        """The values so far. `inner` has the batch sizes that are known of nested records."""
         root: dict[str, Any] = {}
         for path, value in self.values.items():
             node: Any = root
-            for key in path[:-1]:
-                node = node.setdefault(key, Tree({}, None))._data
+            for length, key in enumerate(path[:-1], 1):
+                node = node.setdefault(key, Tree({}, inner.get(path[:length])))._data
             node[path[-1]] = value
         return Tree(root, batch)
 

@@ -385,3 +385,10 @@ def spec_of(schema: Schema | None, key: str) -> Spec | None:
 def nested_schema(spec: Spec | None) -> Schema | None:
     """The schema of a field that is a typed record."""
     return spec.cls._schema if isinstance(spec, RecordSpec) else None
+
+
+def path_of(schema: Schema | None, name: str) -> tuple[str, ...]:
+    """The keys that the name of a column stands for, if it has dots and starts with a record."""
+    first, dot, rest = name.partition(".")
+    spec = spec_of(schema, first) if dot and spec_of(schema, name) is None else None
+    return (first, *path_of(nested_schema(spec), rest)) if isinstance(spec, RecordSpec) else (name,)

@@ -15,13 +15,15 @@ import torch
 from torch import Tensor
 
 from ..._base.shapes import rank_of
-from ..._leaves import ObjectsNode, from_node
+from ..._leaves import ObjectsNode, Rows, SharedTensorNode, SharedValueNode, from_node
+from ..._leaves.nodes import REPEATED
 from ..._leaves.ops import bad_rows
 from ..._schema import UNSET, MetaSpec, RaggedSpec, RowsSpec, TensorSpec
 from ..._schema.parsing import GAP, Column, convert, dtype_for, other_shape
-from ..._values import ANY, ValueType
+from ..._values import ANY, ValueType, same_value
 from ..spellings import Target
-from ..table import Cells
+from ..table import Cells, Hint
+from .looks import saved_dtype
 from .numbers import Numbers
 from .values import encoded, is_repeated, to_subclasses, to_values
 
@@ -50,14 +52,30 @@ def field_value(cells: Cells, target: Target, has_dtypes: bool) -> Any:
     return _listed(cells, target) if value is None else value
 
 
-def undeclared_value(cells: Cells) -> Any:
-    """The value of a column that no field stands for."""
+def undeclared_value(cells: Cells, hint: Hint) -> Any:
+    """The value of a column that no field stands for: of the kind that it was, if it still fits."""
+    kind, rank = hint.get("kind"), len((hint.get("records") or [()])[-1])
+    if kind in ("metadata", REPEATED) and len(cells):
+        values = cells if isinstance(cells, list) else to_values(cells)
+        if all(same_value(value, values[0]) for value in values):
+            return from_node(SharedValueNode(values[0], kind=kind))
     if isinstance(cells, list):
-        return Column(cells, (len(cells),))
-    numbers = Numbers.of(cells)
-    if numbers and (tensor := numbers.dense()) is not None:
-        return tensor
-    return from_node((numbers and numbers.ragged(0)) or ObjectsNode(encoded(cells), (len(cells),)))
+        return (
+            from_node(ObjectsNode(cells, (len(cells),))) if kind else Column(cells, (len(cells),))
+        )
+    numbers = None if kind == "rows" else Numbers.of(cells)
+    if numbers is not None:
+        dtype = saved_dtype(numbers, hint)
+        tensor = None if kind == "ragged" else numbers.dense()
+        if tensor is not None and kind == "unbatched" and len(cells) and is_repeated(cells):
+            return from_node(SharedTensorNode(tensor[0].to(dtype, copy=True)))
+        if tensor is not None:
+            return tensor.to(dtype)
+        if node := numbers.ragged(hint.get("axis", 0), rank):
+            return from_node(node._replace(values=node.values.to(dtype)))
+    if rank:
+        return Rows._nested(to_values(cells), (len(cells), *hint["records"][-1]))
+    return from_node(ObjectsNode(encoded(cells), (len(cells),)))
 
 
 def vector_value(parts: Sequence[Cells], target: Target, has_dtypes: bool) -> Any:

@@ -46,7 +46,7 @@ def look_at(array: pa.Array, hint: Hint, rank: int) -> Look | None:
         if node is None:
             return None
         shape, lengths = list(node.row_shape()), node.partition.lengths().numpy()
-    dtype = None if is_untyped else _dtype(numbers, hint)
+    dtype = None if is_untyped else dtype_name(saved_dtype(numbers, hint))
     is_counted = pa.types.is_integer(numbers.values.type) and len(numbers.values)
     extremes = tuple(pc.min_max(numbers.values).as_py().values()) if is_counted else ()
     return Look(tuple(shape), dtype, lengths.tobytes(), extremes)
@@ -56,7 +56,7 @@ def _typed(kind: pa.DataType) -> pa.DataType:
     return pa.large_list(_typed(kind.value_type)) if is_list(kind) else pa.float32()
 
 
-def _dtype(numbers: Numbers, hint: Hint) -> str:
+def saved_dtype(numbers: Numbers, hint: Hint) -> torch.dtype:
     """The column's, or the one that was widened to it if that still holds every number."""
     own: Any = dtype_of(numbers.values.type)
     saved = BY_NAME.get(hint.get("dtype", ""))
@@ -64,7 +64,7 @@ def _dtype(numbers: Numbers, hint: Hint) -> str:
         values: Any = Numbers(numbers.values, [], len(numbers.values)).dense()
         if torch.allclose(values.to(saved).float(), values, 0, 0, equal_nan=True):
             own = saved
-    return dtype_name(own)
+    return own  # type: ignore[no-any-return]
 
 
 def may_spell_numbers(array: pa.Array, spellings: list[str]) -> bool:

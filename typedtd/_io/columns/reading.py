@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._base.errors import Fault, ValidationError, brief
 from ..._base.keys import Path
-from ..._leaves import Tree
+from ..._leaves import Shape, Tree
 from ..._schema import to_columns
 from ..._values import ANY
 from ..chunks import CONVERTING, Chunk, Placing, twice
@@ -49,6 +49,8 @@ class _TableReader:
         self._columns = dict(spellings.opened(whole, closed=table.hints))
         self._placing = Placing(spellings, self._columns)
         self._vectors: dict[Path, list[tuple[int, Cells]]] = defaultdict(list)
+        self._extra: dict[Path, set[Shape]] = defaultdict(set)
+        """The batch dimensions that a nested record added, as each of its columns says."""
         self.optional: set[Path] = set()
         """The fields that have a column here, and need not have one."""
 
@@ -63,10 +65,10 @@ class _TableReader:
             self._attempt(path, self._read_column, name, cells, target, position)
         for path, parts in self._vectors.items():
             self._attempt(path, self._read_vector, sorted(parts, key=lambda part: part[0]))
-        tree = placing.tree((table.count,))
-        if schema is None:
-            tree = Tree(_with_batches(tree, table.count, 0), tree._batch)
-        elif not table.count:
+        agreed = {path: sizes.pop() for path, sizes in self._extra.items() if len(sizes) == 1}
+        inner = {path: (table.count, *sizes) for path, sizes in agreed.items() if sizes}
+        tree = placing.tree((table.count,), inner)
+        if schema is not None and not table.count:
             tree = Tree({**to_columns([], schema)[0], **tree._data}, (0,))
         return Chunk(tree, CONVERTING, placing.faults, table.lines, table.is_text)
 
@@ -87,10 +89,14 @@ class _TableReader:
         if table.decode and (target or schema is None):
             cells = single(table.decode(cells, target.field.spec if target else None))
         hint = table.hints.get(name, {})
+        if schema is None or target is None or target.depth != 0:
+            saved = [*hint.get("records", ()), *[()] * len(path)]
+            for length in range(1, len(path)):
+                self._extra[path[:length]].add(tuple(saved[length - 1]))
         if schema is None:
             self._placing.add(path, Unconverted(cells, hint, table.has_dtypes))
         elif target is None:
-            self._placing.add(path, undeclared_value(cells))
+            self._placing.add(path, undeclared_value(cells, hint))
         elif position is not None:
             self._vectors[path].append((position, cells))
         elif not (table.count or target.field.spec.is_batched):
@@ -114,23 +120,3 @@ class _TableReader:
         self._placing.add(path, value)
         if target.omissible and not target.has_row_default:
             self.optional.add(path)
-
-
-def _with_batches(tree: Tree, count: int, depth: int) -> dict[str, Any]:
-    """A tree's entries, with the batch size that all columns of a nested record agree it had."""
-    entries = dict(tree._data)
-    for key, inner in entries.items():
-        if isinstance(inner, Tree):
-            saved = {tuple((sizes[depth:] or [()])[0]) for sizes in _saved_batches(inner)}
-            extra = saved.pop() if len(saved) == 1 else ()
-            batch = (count, *extra) if extra else None
-            entries[key] = Tree(_with_batches(inner, count, depth + 1), batch)
-    return entries
-
-
-def _saved_batches(tree: Tree) -> Iterator[Any]:
-    for entry in tree._data.values():
-        if isinstance(entry, Tree):
-            yield from _saved_batches(entry)
-        else:
-            yield entry.hint.get("records", [])
