@@ -17,6 +17,7 @@ from ..table import slices_of
 from . import notes
 from .native import SPARSE, TAGGED, restored, to_text
 from .numbers import is_list
+from .values import recast
 from .writing import Written, written
 
 _SLICE_BYTES = 1 << 24
@@ -116,7 +117,7 @@ class _ColumnType:
         if array.null_count == len(array):
             return self._unify(pa.nulls(len(array), self.field().type))
         if self._kind is not None:
-            return self._unify(array.cast(self._kind))
+            return self._unify(recast(array, self._kind))
         encoding = notes.encoding_of(field)
         if encoding == TAGGED:
             return array

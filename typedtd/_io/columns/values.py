@@ -200,7 +200,7 @@ class ArrowValues(Encoded):
 def encoded(array: pa.Array) -> Encoded:
     """A column's values, left as they are until they are read."""
     if array.type not in (pa.string(), pa.binary()) or not len(array):
-        return ArrowValues(array.cast(without_views(array.type)))
+        return ArrowValues(recast(array, without_views(array.type)))
     _, offsets, data = array.buffers()
     return Strings(
         str if array.type == pa.string() else bytes,
@@ -208,6 +208,18 @@ def encoded(array: pa.Array) -> Encoded:
         np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset),
         array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None,
     )
+
+
+def recast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The same values in another type. Arrow's cast gives lists of its null type a wrong length."""
+    if array.type == kind:
+        return array
+    return pa.array(array.to_pylist(), kind) if _has_null_type(kind) else array.cast(kind)
+
+
+def _has_null_type(kind: pa.DataType) -> bool:
+    inner = (kind.field(at).type for at in range(kind.num_fields))
+    return pa.types.is_null(kind) or any(map(_has_null_type, inner))
 
 
 def without_views(kind: pa.DataType) -> pa.DataType:

@@ -27,7 +27,7 @@ from ..table import by_name, leaves_of
 from . import notes
 from .native import fixed_type, to_array
 from .numbers import dense_array, dtype_of, in_lists, innermost_type, ragged_array, tensor_array
-from .values import undecoded, without_views
+from .values import recast, undecoded, without_views
 
 
 class Written(NamedTuple):
@@ -143,7 +143,7 @@ def _retyped(array: pa.Array, kind: pa.DataType, node: Node) -> pa.Array | None:
     if is_alike and isinstance(kind, pa.FixedShapeTensorType):
         return tensor_array(node.tensor, kind) if isinstance(node, DenseNode) else None
     try:
-        return array.cast(kind) if is_alike else None
+        return recast(array, kind) if is_alike else None
     except pa.ArrowException:
         return None
 
