@@ -42,6 +42,7 @@ if TYPE_CHECKING:
         pad_sequence,
         save,
         schema_of,
+        to_arrow,
         unpad_sequence,
     )
     from ._api.pipe import TensorDictPipe
@@ -174,6 +175,7 @@ __all__ = [
     "set_printoptions",
     "stack",
     "tensorclass",
+    "to_arrow",
     "unpad_sequence",
     "unravel_key",
     "unravel_key_list",
@@ -198,7 +200,7 @@ _PUBLIC = {
         collate default_is_leaf dense_stack_tds from_any from_arrow from_dict from_h5 from_module
         from_modules from_namedtuple from_pandas from_pytree from_struct_array from_tuple fromkeys
         group_by is_leaf_nontensor is_tensor_collection load load_memmap make_tensordict memmap
-        merge_tensordicts pad pad_sequence save schema_of unpad_sequence
+        merge_tensordicts pad pad_sequence save schema_of to_arrow unpad_sequence
     """,
     "_api.pipe": "TensorDictPipe",
     "_api.store_class": "TensorDictStore",

@@ -53,6 +53,13 @@ def test_memory_is_shared_where_the_layouts_agree():
         assert back["tokens"].values().data_ptr() == address(table["tokens"])
 
 
+def test_sharing_can_be_turned_off():
+    record = Inner(x=torch.ones(3, 2))
+    table = typedtd.to_arrow(record)
+    assert Inner.from_arrow(table, copy=False).x.data_ptr() == record.x.data_ptr()
+    assert typedtd.from_arrow(table, copy=True)["x"].data_ptr() != record.x.data_ptr()
+
+
 def test_parse_shares_nothing():
     table = mixed(ids_of(4)).to_arrow()
     parsed = Mixed.parse(table)

@@ -262,7 +262,9 @@ class FileMethods(Record):
         return exchange.to_arrow(self)
 
     @classmethod
-    def from_arrow(cls, table: Any, *, device: Device | None = None) -> Self:
+    def from_arrow(
+        cls, table: Any, *, copy: bool | None = None, device: Device | None = None
+    ) -> Self:
         """An Arrow table as a record of this class, converted and checked as by `load`.
 
         Its tensors share the numbers of a `pyarrow.Table` or `RecordBatch` where the layouts agree,
@@ -271,11 +273,12 @@ class FileMethods(Record):
 
         Args:
             table: One of those, a Hugging Face dataset, or anything with `__arrow_c_stream__`.
+            copy: True shares nothing. Read-only memory is copied even with False.
             device: Where to move the tensors.
         """
         from .._io import exchange
 
-        record: Self = exchange.from_arrow(cls, table)
+        record: Self = exchange.from_arrow(cls, table, copy)
         return record if device is None else record._move_tensors(to_device(device))
 
     def to_mds(

@@ -247,9 +247,14 @@ def from_pandas(
     )
 
 
-def from_arrow(table: Any, *, device: Device | None = None) -> TensorDict:
+def from_arrow(table: Any, *, copy: bool | None = None, device: Device | None = None) -> TensorDict:
     """An Arrow table as a plain record, which may share its memory. See `TensorDict.from_arrow`."""
-    return TensorDict.from_arrow(table, device=device)
+    return TensorDict.from_arrow(table, copy=copy, device=device)
+
+
+def to_arrow(td: TensorCollection) -> Any:
+    """A `pyarrow.Table`, which may share the record's memory. See `TensorDict.to_arrow`."""
+    return TensorCollection.to_arrow(td)
 
 
 def pad_sequence(

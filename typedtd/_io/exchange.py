@@ -29,7 +29,7 @@ def to_arrow(record: Record) -> pa.Table:
     return to_table(passed_on(record, record._densify_deeply(torch.strided)))
 
 
-def from_arrow(cls: Any, data: Any) -> Any:
+def from_arrow(cls: Any, data: Any, copy: bool | None) -> Any:
     """A record of a class. It shares the memory that can be written of pyarrow's own objects."""
     with blaming(_NAME):
         batches = _batches(data)
@@ -38,7 +38,7 @@ def from_arrow(cls: Any, data: Any) -> Any:
         else:
             record = ChunkedFile(batches.chunks(cls._schema, whole=True), cls, None, True).join()
     is_lent = isinstance(data, (pa.Table, pa.RecordBatch))
-    return record if is_lent else passed_on(record, record._map(torch.clone))
+    return record if is_lent and not copy else passed_on(record, record._map(torch.clone))
 
 
 def parse(cls: Any, data: Any, build: Any) -> Any:
