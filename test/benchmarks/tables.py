@@ -1,6 +1,6 @@
 """Parquet, CSV and JSON lines with a class, against pyarrow, on one thread. Linux only.
 
-python test/benchmarks/tables.py [--rows 100000] [load] [save] [memory]
+python test/benchmarks/tables.py [--rows 50000] [load] [save] [memory]
 """
 
 import argparse
@@ -246,7 +246,7 @@ def use_one_thread():
 def main():
     parts = {"memory": memory, "load": load, "save": save}  # a child's peak counts its parent's
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     arguments = parser.parse_args()
     use_one_thread()
