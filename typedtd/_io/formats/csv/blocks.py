@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 from ...._base.errors import plural
 from ...columns.values import single
 from ...damage import Damage
+from ...paths import FilePath
+from ..text import utf8_blocks
 from .kernels import Mask, is_blank
 
 MAX_ROW_BYTES = 1 << 28
@@ -39,6 +41,7 @@ class Grid(NamedTuple):
     used: NDArray[Any]
     """Each row's width without the blank cells at its end."""
     first_lines: NDArray[Any]
+    """Counted from the top of the block."""
     last_lines: NDArray[Any]
     is_garbled: Mask
     """Whether text follows the end of a quoted cell."""
@@ -66,7 +69,8 @@ class Block:
 
     def __init__(self, text: bytes, delimiter: str, above: int = 0, spaced: bool = False) -> None:
         """`above` counts the lines before it. If `spaced`, a cell starts after any spaces."""
-        self.delimiter, self.above = delimiter, above
+        self.delimiter = delimiter
+        self.lines_above: Callable[[], int] = lambda: above
         self._edges = b"\r\n" + delimiter.encode()
         self._cell_start = b"(?<![^%s])" % re.escape(self._edges)
         if spaced:
@@ -105,9 +109,13 @@ class Block:
             ends |= alone
         return ends
 
-    def line_at(self, place: int) -> int:
-        """The line that has a byte."""
-        return self.above + 1 + int(np.count_nonzero(self._mark_line_ends()[:place]))
+    def count_lines(self, stop: int | None = None) -> int:
+        """How many lines end in the text, or before a byte of it."""
+        return int(np.count_nonzero(self._mark_line_ends()[:stop]))
+
+    def _blame(self, place: int, fault: str) -> Damage:
+        line = self.lines_above() + self.count_lines(place) + 1
+        return Damage(f"line {line} {fault}; check its quotes")
 
     def whole_rows(self) -> tuple[Block | None, bytes]:
         """The rows whose quotes have ended, and the text that is left."""
@@ -117,9 +125,7 @@ class Block:
         ends = ends[self._is_unquoted(ends)]
         if not len(ends):
             return None, self.text
-        return Block(self.text[: ends[-1] + 1], self.delimiter, self.above), self.text[
-            ends[-1] + 1 :
-        ]
+        return Block(self.text[: ends[-1] + 1], self.delimiter), self.text[ends[-1] + 1 :]
 
     def _find_strays(self) -> NDArray[Any]:
         """The quotes that close before their cells end."""
@@ -128,13 +134,14 @@ class Block:
 
     def check_quotes(self) -> None:
         """Refuse quotes that pyarrow would drop, or take the rest of the file into."""
-        opening, closing = self._quotes[::2], self._quotes[1::2]
         if len(strays := self._find_strays()):
-            line = self.line_at(strays[0])
-            raise Damage(f"line {line} has text after the end of a quoted cell; check its quotes")
-        if len(opening) > len(closing):
-            line = self.line_at(opening[self._bytes[opening - 1] != _QUOTE][-1])
-            raise Damage(f"line {line} has a quoted cell that never ends; check its quotes")
+            raise self._blame(strays[0], "has text after the end of a quoted cell")
+        if len(self._quotes) % 2:
+            if len(self.text) > MAX_ROW_BYTES:
+                raise self._blame(0, f"starts a row of over {MAX_ROW_BYTES >> 20} MiB")
+            opening = self._quotes[::2]
+            start = opening[self._bytes[opening - 1] != _QUOTE][-1]
+            raise self._blame(start, "has a quoted cell that never ends")
 
     def grid(self, *, has_one_column: bool = False) -> Grid:
         """The rows that are not blank. In a file of one column, `""` is a row."""
@@ -154,9 +161,10 @@ class Block:
         if has_one_column:
             kept |= (stops - starts == 1) & (self._bytes[np.append(0, row_ends + 1)[:-1]] == _QUOTE)
         first_lines = np.append(0, last_lines + 1)[:-1]
-        lines = (first_lines + self.above + 1, last_lines + self.above + 1)
         is_garbled = np.isin(np.arange(len(row_ends)), row_ends.searchsorted(self._find_strays()))
-        return Grid(cells, starts, stops - starts, used, *lines, is_garbled).pick(kept)
+        return Grid(
+            cells, starts, stops - starts, used, first_lines + 1, last_lines + 1, is_garbled
+        ).pick(kept)
 
     def columns(self, names: Sequence[str]) -> list[pa.Array]:
         """The cells under each name, without blank rows. Unnamed ones at the end may be missing."""
@@ -171,8 +179,8 @@ class Block:
         if (misfits := grid.misfits(names)).any():
             at = misfits.argmax()
             raise Damage(
-                f"line {grid.last_lines[at]} has {plural(grid.widths[at], 'cell')}, "
-                f"and the header has {len(names)}"
+                f"line {self.lines_above() + grid.last_lines[at]} has "
+                f"{plural(grid.widths[at], 'cell')}, and the header has {len(names)}"
             )
         width = grid.widths.max() if len(grid.widths) else len(names)
         return [grid.column(at) for at in range(min(width, len(names)))]
@@ -186,7 +194,8 @@ class RowLines(Sequence[int]):
 
     @functools.cached_property
     def _lines(self) -> list[int]:
-        return [*self._block.grid(has_one_column=self._width == 1).last_lines.tolist()]
+        grid = self._block.grid(has_one_column=self._width == 1)
+        return [*(grid.last_lines + self._block.lines_above()).tolist()]
 
     def __len__(self) -> int:
         return self._count
@@ -196,25 +205,43 @@ class RowLines(Sequence[int]):
 
 
 def blocks_of(
-    pieces: Iterable[bytes], size: int, delimiter: str, above: int, spaced: bool
+    path: FilePath, size: int, delimiter: str, above: int, spaced: bool
 ) -> Iterator[Block]:
-    """The rows under the first `above` lines of a text, in at least one block."""
+    """The rows under the first `above` lines of a file, in at least one block."""
+
+    def cut() -> Iterator[Block]:
+        return _cut(_without_lines(utf8_blocks(path, size), above), size, delimiter, spaced)
+
+    # Only errors need lines. A second reading counts them, and goes no further than it must.
+    starts, counted = [above], cut()
+
+    def lines_above(at: int) -> int:
+        while len(starts) <= at:
+            starts.append(starts[-1] + next(counted).count_lines())
+        return starts[at]
+
+    for at, block in enumerate(cut()):
+        block.lines_above = functools.partial(lines_above, at)
+        yield block
+
+
+def _cut(pieces: Iterable[bytes], size: int, delimiter: str, spaced: bool) -> Iterator[Block]:
     waiting: list[bytes] = []
     enough, is_first = size // 2, True
-    for piece in _without_lines(pieces, above):
+    for piece in pieces:
         waiting.append(piece)
         if sum(map(len, waiting)) < enough:
             continue
-        block, rest = Block(b"".join(waiting), delimiter, above, spaced).whole_rows()
+        block, rest = Block(b"".join(waiting), delimiter, spaced=spaced).whole_rows()
         # Doubling keeps the time linear for a cell of any length.
-        waiting, enough = [rest] * bool(rest), max(size // 2, 2 * len(rest))
+        waiting, enough = [rest] * bool(rest), max(size // 2, min(2 * len(rest), MAX_ROW_BYTES))
         if block:
             yield block
-            above, is_first = block.line_at(len(block.text)) - 1, False
+            is_first = False
         if len(rest) > MAX_ROW_BYTES:
-            raise Damage(f"line {above + 1} starts a row of over 256 MiB; check its quotes")
+            break
     if waiting or is_first:
-        yield Block(b"".join(waiting), delimiter, above, spaced)
+        yield Block(b"".join(waiting), delimiter, spaced=spaced)
 
 
 def _without_lines(pieces: Iterable[bytes], count: int) -> Iterator[bytes]:

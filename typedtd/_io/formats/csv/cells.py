@@ -56,6 +56,7 @@ _INT, _UINT, _FLOAT, _BOOL = pa.int64(), pa.uint64(), pa.float64(), pa.bool_()
 _CASTS: dict[Any, tuple[pa.DataType, ...]] = {
     **dict.fromkeys([Floating, *Floating.members, float, float | None], (_FLOAT,)),
     **dict.fromkeys([Integer, *Integer.members, int, int | None], (_INT,)),
+    torch.float32: (pa.float32(),),  # to round once, and not by way of float64
     torch.uint64: (_UINT,),
     torch.bool: (_BOOL,),
     None: (_INT, _UINT, _FLOAT, _BOOL),

@@ -18,7 +18,7 @@ from ...format import ReadOptions
 from ...paths import FilePath
 from ...spellings import Spellings
 from ...table import CHUNK_BYTES, Table
-from ..text import TextFormat, utf8_blocks
+from ..text import TextFormat
 from .blocks import Block, RowLines, blocks_of
 from .cells import CellReader
 from .header import Header, find_header
@@ -93,8 +93,8 @@ class _CsvFile:
     def _split(self) -> Iterator[tuple[Block, Table]]:
         """Each block with the text of its cells. Only a file without rows has an empty one."""
         names, delimiter, line, is_spaced, _ = self._header
-        pieces, has_rows = utf8_blocks(self._path, self._size), False
-        for block in blocks_of(pieces, self._size, delimiter, line, is_spaced):
+        has_rows = False
+        for block in blocks_of(self._path, self._size, delimiter, line, is_spaced):
             found = block.columns(names)
             columns = {
                 (name or f"column {at + 1}",): cells

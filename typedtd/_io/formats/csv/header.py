@@ -53,8 +53,8 @@ def find_header(path: FilePath, delimiter: str, spellings: Spellings) -> Header:
     if declared and not re.fullmatch(r"[\t !#-~]", declared[1]):
         raise Damage(f"line 1 names the delimiter {declared[1]!r}. Save it with commas or tabs")
     delimiters = declared[1] if declared else delimiter + DELIMITERS.replace(delimiter, "")
-    text = b"".join(lines[bool(declared) :])
-    blocks = [Block(text, each, bool(declared), spaced=True) for each in delimiters]
+    text = b"".join([b"\n", *lines[1:]] if declared else lines)
+    blocks = [Block(text, each, spaced=True) for each in delimiters]
     grids = {block.delimiter: grid for block in blocks if len((grid := block.grid()).starts)}
     if delimiters[0] not in grids:
         blocks[0].check_quotes()
