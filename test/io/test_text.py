@@ -1,5 +1,6 @@
 """Text files, in each encoding and compression."""
 
+import contextlib
 import gzip
 import random
 
@@ -58,3 +59,16 @@ def test_compressed_text(suffix, ending, tmp_path):
         packed.write_bytes(damaged)
         with refused(packed.name, "cut short, damaged", CODECS[ending], error=FileFormatError):
             typedtd.load(packed)
+
+
+@pytest.mark.parametrize("ending", CODECS)
+def test_a_flipped_bit_never_gives_other_text(ending, tmp_path):
+    path = tmp_path / f"a.jsonl{ending}"
+    TensorDict(x=torch.arange(20) ** 7, batch_size=[20]).save(path)
+    whole, original = path.read_bytes(), b"".join(utf8_blocks(path))
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with contextlib.suppress(FileFormatError):
+            assert b"".join(utf8_blocks(path)) == original
+    path.write_bytes(whole * 2)
+    assert b"".join(utf8_blocks(path)) == original * 2

@@ -22,7 +22,7 @@ _LEGACY = "It may be in a legacy code page, such as Windows-1252. Save it as UTF
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A whole text file."""
-    return "".join(decoded(functools.partial(Path(path).open, "rb"), path))
+    return "".join(decoded(lambda: Path(path).open("rb"), path))
 
 
 def encoding_of(start: bytes) -> str:

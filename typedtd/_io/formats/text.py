@@ -6,6 +6,9 @@ import codecs
 import contextlib
 import functools
 import io
+import os
+import struct
+import zlib
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, BinaryIO
 
@@ -18,6 +21,11 @@ from ..atomic import replacing
 from ..format import TableFormat, WriteOptions
 from ..paths import FilePath, codec_of
 from ..table import slices_of
+
+_SEAL = struct.Struct("<12sQI")
+"""Arrow's zstd frames have no checksum. So ours end with their length and CRC-32 in this form."""
+_SEAL_START = struct.pack("<II4s", 0x184D2A5D, _SEAL.size - 8, b"tdtd")
+"""That of a frame which every zstd reader skips."""
 
 
 class TextFormat(TableFormat):
@@ -57,11 +65,29 @@ def text_lines(path: FilePath) -> Generator[str]:
 @contextlib.contextmanager
 def writing(path: FilePath) -> Iterator[BinaryIO]:
     """As `replacing`, and compressed if the name says so."""
-    with (
-        replacing(path) as file,
-        pa.output_stream(_Borrowed(file), compression=codec_of(path)) as stream,
-    ):
-        yield stream
+    with replacing(path) as file:
+        with pa.output_stream(_Borrowed(file), compression=codec_of(path)) as stream:
+            yield stream
+        if codec_of(path) == "zstd":
+            length = file.tell()
+            file.write(_SEAL.pack(_SEAL_START, length, _checksum(file, length)))
+
+
+def _checksum(file: BinaryIO, length: int) -> int:
+    file.seek(0)
+    checksum = 0
+    for start in range(0, length, 1 << 20):
+        checksum = zlib.crc32(file.read(min(1 << 20, length - start)), checksum)
+    return checksum
+
+
+def _check_seal(file: BinaryIO) -> None:
+    """Archives of others, and several of ours that were joined, have no seal that covers them."""
+    length = max(file.seek(0, os.SEEK_END) - _SEAL.size, 0)
+    file.seek(length)
+    start, covered, checksum = _SEAL.unpack(file.read().ljust(_SEAL.size))
+    if (start, covered) == (_SEAL_START, length) and checksum != _checksum(file, length):
+        raise OSError("its checksum is wrong")
 
 
 @contextlib.contextmanager
@@ -70,6 +96,8 @@ def _opened(path: FilePath) -> Iterator[Any]:
     with open(path, "rb") as file, pa.input_stream(file, compression=codec) as stream:  # noqa: PTH123
         try:
             yield stream
+            if codec == "zstd" and not stream.read(1):  # all has been read
+                _check_seal(file)
         except OSError as error:
             if codec is None or error.errno:
                 raise

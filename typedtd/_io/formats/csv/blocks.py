@@ -95,8 +95,7 @@ class Block:
 
     def _is_edge(self, places: NDArray[Any]) -> Mask:
         found = self._bytes[places]
-        is_edge: Mask = (found == self._edges[-1]) | (found == _QUOTE)
-        return is_edge | (found == _LF) | (found == _CR)
+        return np.asarray(np.logical_or.reduce([found == byte for byte in self._edges + b'"']))
 
     def _is_unquoted(self, places: NDArray[Any]) -> Mask:
         return np.asarray(self._quotes.searchsorted(places) % 2 == 0)

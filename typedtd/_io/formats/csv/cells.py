@@ -28,6 +28,7 @@ from ...table import Cells
 from ..json import loosely
 from .kernels import Mask, bytes_of, edited, is_blank, mask_of, matches, may_hold
 from .marks import (
+    INNER_MARK,
     NAN_WORDS,
     WORDS,
     Authorship,
@@ -115,7 +116,8 @@ class CellReader:
             if not self._authorship.is_certain:
                 _check_all_marked(cells, marked)
             text = unmarked(cells, marked)
-        text = without_inner_marks(text, self._delimiter)
+        if INNER_MARK.encode()[0] in source:
+            text = without_inner_marks(text, self._delimiter)
         if blank is None and (is_empty := mask_of(pc.equal(cells, ""))).any():
             return pc.if_else(is_empty, None, text)
         return text
@@ -271,10 +273,10 @@ def _python_values(
     cells: pa.Array, plain: pa.Array, is_number: Mask, declared: ValueType
 ) -> list[Any]:
     rows = list(zip(cells.to_pylist(), plain.to_pylist(), is_number.tolist(), strict=True))
-    return map_rows(lambda row: _value(*row, declared), rows, (len(rows),))
+    return map_rows(lambda row: _value(declared, *row), rows, (len(rows),))
 
 
-def _value(cell: str, plain: str | None, is_number: bool, declared: ValueType) -> Any:
+def _value(declared: ValueType, cell: str, plain: str | None, is_number: bool) -> Any:
     if plain is None:
         return UNSET
     if not is_number:

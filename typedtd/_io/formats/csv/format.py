@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 
 from ...._base.errors import FileFormatError
+from ...._base.keys import Path
 from ...._record import Record
 from ...damage import blaming
 from ...format import ReadOptions
@@ -21,7 +22,7 @@ from ...table import CHUNK_BYTES, Table
 from ..text import TextFormat
 from .blocks import Block, RowLines, blocks_of
 from .cells import CellReader
-from .header import Header, find_header
+from .header import Header, find_header, label
 from .kernels import is_blank
 from .strays import Tally, check_totals, label_of_totals
 from .writing import write_rows
@@ -37,7 +38,7 @@ class Csv(TextFormat):
     ) -> Iterator[Table]:
         """The rows under the header."""
         with blaming(path):
-            size = CHUNK_BYTES * (4 if options.whole else 1)  # larger ones outgrow the caches
+            size = CHUNK_BYTES * (2 if options.whole else 1)  # larger ones outgrow the caches
             file = _CsvFile(path, find_header(path, self.delimiter, spellings), size)
             yield from file.read(has_class=spellings.schema is not None)
 
@@ -77,13 +78,13 @@ class _CsvFile:
             tally.check(name)
 
     def _check_last_row(self, block: Block, table: Table) -> None:
-        label = label_of_totals(table)
+        total = label_of_totals(table)
         # We quote such a label, to show that it is data.
-        if label and not (
-            self._header.authorship.is_possible and f'"{label}"'.encode() in block.text
+        if total and not (
+            self._header.authorship.is_possible and f'"{total}"'.encode() in block.text
         ):
             read = functools.partial(self._cells.read_numbers, dtype=torch.float64)
-            check_totals(table, label, (table for _, table in self._split()), read)
+            check_totals(table, total, (table for _, table in self._split()), read)
 
     def _look_ahead(self) -> Iterator[pa.Array]:
         with contextlib.suppress(FileFormatError), blaming(self._path):  # reading will come to it
@@ -96,8 +97,8 @@ class _CsvFile:
         has_rows = False
         for block in blocks_of(self._path, self._size, delimiter, line, is_spaced):
             found = block.columns(names)
-            columns = {
-                (name or f"column {at + 1}",): cells
+            columns: dict[Path, pa.Array] = {
+                (label(name, at),): cells
                 for at, (name, cells) in enumerate(zip(names, found, strict=False))
                 if name or not is_blank(cells).all()
             }

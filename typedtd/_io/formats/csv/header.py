@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from ...._base.errors import brief
 from ...._schema import MetaSpec, RowsSpec
 from ...damage import Damage
 from ...paths import FilePath
-from ...spellings import Spellings
+from ...spellings import Spellings, Target
 from ..text import utf8_blocks
 from .blocks import Block, Grid
 from .cells import NUMBER
@@ -44,6 +45,11 @@ class Header(NamedTuple):
     is_spaced: bool
     """Whether a space follows each delimiter, as in `a, b, c`."""
     authorship: Authorship
+
+
+def label(name: str, at: int) -> str:
+    """What a column is called."""
+    return name or f"column {at + 1}"
 
 
 def find_header(path: FilePath, delimiter: str, spellings: Spellings) -> Header:
@@ -141,7 +147,8 @@ class _Reading:
         if self.heads_values or not alike.any() or (is_counting and len(numbers) > 2):
             return False
         under = self.below.column(int(alike.argmax()))
-        return not matches(self.cells.filter(alike), _YEAR).all() or matches(under, _YEAR).any()
+        are_years = matches(self.cells.filter(alike), _YEAR).all()
+        return not are_years or bool(matches(under, _YEAR).any())
 
     @property
     def _text(self) -> bytes:
@@ -166,7 +173,7 @@ class _Reading:
         marked = seems_marked(cells, names=True) & authorship.look_at(text)
         cells = unmarked(edited(cells, ~marked, pc.utf8_trim_whitespace), marked)
         names = without_inner_marks(cells, self.delimiter).to_pylist()
-        for name, count in Counter(filter(None, names)).items():
+        for name, count in Counter(map(label, names, itertools.count())).items():
             if count > 1:
                 raise Damage(f"line {self.line} has the column {brief(name)} {count} times")
         return Header(
@@ -185,10 +192,7 @@ def _by_names(tops: list[_Reading], spellings: Spellings) -> _Reading | None:
     divided = {reading.line for reading in readings if reading.width > 1}
     readings = [each for each in readings if each.width > 1 or each.line not in divided]
     known = [
-        sum(
-            bool(spellings.find([name]) or spellings.element([name])) for name in each.names if name
-        )
-        for each in readings
+        sum(bool(_field_of(name, spellings)) for name in each.names if name) for each in readings
     ]
     if not (most := max(known)):
         return None
@@ -196,9 +200,13 @@ def _by_names(tops: list[_Reading], spellings: Spellings) -> _Reading | None:
     return min(best, key=lambda each: (each.line, -each.fit))
 
 
+def _field_of(name: str, spellings: Spellings) -> Target | None:
+    return spellings.find([name]) or (spellings.element([name]) or [None])[0]
+
+
 def _names_all(plain: _Reading, spellings: Spellings) -> bool:
     """Whether the plain reading has the required fields and no others, in rows that fit."""
-    targets = [spellings.find([name]) for name in plain.names]
+    targets = [_field_of(name, spellings) for name in plain.names]
     found = [target for target in targets if target]
     fields = spellings.schema.fields if spellings.schema else {}
     required = {key for key, field in fields.items() if field.required}

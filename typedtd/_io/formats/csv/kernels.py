@@ -44,7 +44,8 @@ def bytes_of(cells: pa.Array) -> NDArray[np.uint8]:
 
 def may_hold(cells: pa.Array, character: str) -> bool:
     """Whether any cell has a character's first byte."""
-    return bool((bytes_of(cells) == character.encode()[0]).any())
+    data, byte = bytes_of(cells), character.encode()[0]
+    return any((part == byte).any() for part in (data[:1024], data))
 
 
 def edited(cells: pa.Array, mask: Mask, edit: Any) -> pa.Array:

@@ -12,13 +12,13 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .kernels import SPACE, Mask, edited, mask_of, matches, may_hold
+from .kernels import SPACE, Mask, edited, mask_of, matches
 
 DELIMITERS = ",;\t|"
 NAN_WORDS = r"-?nan|#?n/a|na|<na>|null"
 WORDS = rf"(?i:{NAN_WORDS}|[+-]?inf(inity)?|true|false)"
 
-_INNER = "\N{MODIFIER LETTER APOSTROPHE}"
+INNER_MARK = "\N{MODIFIER LETTER APOSTROPHE}"
 _FORMULA = r"[=+\-@]"
 _S, _D = SPACE, r"\p{Nd}"
 _GAP = r"[\t\v-\r\x1c-\x1f\x85\p{Z}./-]*"  # on one line
@@ -45,18 +45,16 @@ def at_risk(cells: pa.Array, *, names: bool = False) -> Mask:
 
 def with_inner_marks(cells: pa.Array, delimiter: str) -> pa.Array:
     """A mark before each formula that another delimiter, or the end of a line, would expose."""
-    pattern = rf"({_before_formula(delimiter)})({_INNER}*{_FORMULA})"
+    pattern = rf"({_before_formula(delimiter)})({INNER_MARK}*{_FORMULA})"
     found = mask_of(pc.match_substring_regex(cells, pattern))
     return edited(
-        cells, found, lambda some: pc.replace_substring_regex(some, pattern, rf"\1{_INNER}\2")
+        cells, found, lambda some: pc.replace_substring_regex(some, pattern, rf"\1{INNER_MARK}\2")
     )
 
 
 def without_inner_marks(cells: pa.Array, delimiter: str) -> pa.Array:
     """The inverse of `with_inner_marks`."""
-    if not may_hold(cells, _INNER):
-        return cells
-    pattern = rf"({_before_formula(delimiter)}){_INNER}({_INNER}*{_FORMULA})"
+    pattern = rf"({_before_formula(delimiter)}){INNER_MARK}({INNER_MARK}*{_FORMULA})"
     return pc.replace_substring_regex(cells, pattern, r"\1\2")
 
 

@@ -67,7 +67,7 @@ class Tally:
             fix = (
                 "Remove that row if it is not data"
                 if self.has_words
-                else "Write a plain number, or NA"
+                else "Write a plain number or NA"
             )
             raise Damage(
                 f"{self.first} among the numbers of the column {brief(name)}. {fix}, "

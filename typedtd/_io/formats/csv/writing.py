@@ -37,11 +37,9 @@ _JSON_FORMULA = r"""([%s][\s"\\]*)([=+@]|-(?![\d.e+-]+[,\]}]))"""
 def write_rows(file: BinaryIO, records: Iterable[Record], delimiter: str) -> None:
     """A header, and a line for each row."""
     for at, record in enumerate(records):
-        count, nodes = record._batch[0], columns_of(record)
         if at == 0:
-            file.write(_header(list(nodes), delimiter))
-        columns = gather(nodes.items(), lambda _, node, n=count: _cells(node, n, delimiter))
-        file.write(bytes_of(_lines(list(columns.values()), delimiter)).data)
+            file.write(_header(list(columns_of(record)), delimiter))
+        file.write(bytes_of(_lines(record, delimiter)).data)
 
 
 def _header(names: list[str], delimiter: str) -> bytes:
@@ -54,8 +52,9 @@ def _header(names: list[str], delimiter: str) -> bytes:
     return f"{delimiter.join(cells.to_pylist())}\r\n".encode()
 
 
-def _lines(columns: list[pa.Array], delimiter: str) -> pa.Array:
-    """A null is an empty cell."""
+def _lines(record: Record, delimiter: str) -> pa.Array:
+    count, nodes = record._batch[0], columns_of(record).items()
+    columns = list(gather(nodes, lambda _, node: _cells(node, count, delimiter)).values())
     if len(columns) == 1:
         return _joined(columns[0].fill_null('""'), "\r\n")
     if all(column.null_count for column in columns) and pc.coalesce(*columns).null_count:
@@ -72,6 +71,7 @@ def _joined(*parts: pa.Array | str) -> pa.Array:
 
 
 def _cells(node: Node, count: int, delimiter: str) -> pa.Array:
+    """A null is an empty cell."""
     if isinstance(node, SharedValueNode):
         return pa.repeat(_object_cells([node.value], node.declared, delimiter)[0], count)
     if not isinstance(node, ObjectsNode):
