@@ -121,6 +121,7 @@ def test_the_plain_reading_wins_with_a_class():
 
     assert Labelled.load(written("text\ntext;label\na;b\n")).text == ["text;label", "a;b"]
     assert Note.load(written("text\nhello, world\n")).text == ["hello, world"]
+    assert Note.load(written("text\t\noak\t\n")).text == ["oak"]
 
 
 @pytest.mark.usefixtures("_any_blocks")

@@ -213,8 +213,9 @@ def _names_all(plain: _Reading, spellings: Spellings) -> bool:
     if plain.fit < 1 or len(found) < len(targets) or required - {each.path[0] for each in found}:
         return False
     # A title that names a field fits too, but then its column is text.
-    is_text = isinstance(found[0].field.spec, (MetaSpec, RowsSpec))
-    return plain.width > 1 or (is_text and plain.names[0].strip(DELIMITERS) == plain.names[0])
+    spec, name = found[0].field.spec, str(plain.cells[0])
+    is_text = isinstance(spec, (MetaSpec, RowsSpec)) and spec.type.accepts(name)
+    return plain.width > 1 or (is_text and name.strip(DELIMITERS) == name)
 
 
 def _by_shape(tops: list[_Reading]) -> _Reading:
