@@ -8,7 +8,7 @@ import subprocess
 import sys
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import assert_rows, ids_of, mixed
 from torch import Tensor
+from typing_extensions import TypedDict
 
 import typedtd
 from typedtd import FileFormatError, MetaData, NonTensor, TypedTensorDict, ValidationError, field
@@ -64,6 +65,11 @@ def refusal(path, cls=typedtd):
     return str(caught.value)
 
 
+class Message(TypedDict):
+    role: Literal["user", "model"]
+    text: str
+
+
 # Values stay as they are
 
 COLUMNS = {
@@ -106,6 +112,17 @@ def test_a_row_that_the_sample_misses(odd):
     values[101] = odd
     path = of_rows([{"x": value} for value in values])
     assert same_value(list(declare(x=NonTensor[Any]).load(path).x), values, exact=True)
+
+
+@pytest.mark.usefixtures("blocks")
+def test_messages_are_checked_against_their_type():
+    cls = declare(x=NonTensor[list[Message]])
+    said = {"role": "user", "text": "hi"}
+    assert cls.load(of_rows([{"x": [said]}, {"x": []}])).x == [[said], []]
+    for wrong in ({"role": "judge"}, {"text": None}, {"text": 1}, {"extra": 1}):
+        assert "line" in refusal(of_rows([{"x": [said | wrong]}] * 2), cls)
+    for wrong in ([{"role": "user"}], [said, None], None):
+        assert "line" in refusal(of_rows([{"x": wrong}, {"x": [said] * bool(wrong)}]), cls)
 
 
 @pytest.mark.usefixtures("blocks")
@@ -354,7 +371,7 @@ DATA = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("ab:"), inner),
     max_leaves=6,
 )
-DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64]
+DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.uint64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
@@ -402,3 +419,12 @@ def test_whatever_is_saved_loads_back_equal(tmp_path_factory, rows, dtype, suffi
             assert same_value(as_data(record[key], dtype), as_data(saved, dtype))
         for key, saved in objects.items():
             assert same_value(list(record[key]), saved, exact=True)
+
+
+def test_a_number_beyond_its_dtype_gets_its_line(tmp_path):
+    class Counted(TypedTensorDict):
+        n: Annotated[Tensor, torch.int64, ""]
+
+    (tmp_path / "a.jsonl").write_text('{"n": 1}\n\n{"n": 1e19}\n')
+    with pytest.raises(typedtd.ValidationError, match="line 3"):
+        Counted.load(tmp_path / "a.jsonl")

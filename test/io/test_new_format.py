@@ -12,7 +12,7 @@ import typedtd
 from typedtd._cli import main
 from typedtd._io.format import TableFormat
 from typedtd._io.formats import FORMATS, FormatRow
-from typedtd._io.table import Table, from_rows, loose_rows
+from typedtd._io.table import Table, from_rows
 
 
 class Literals(TableFormat):
@@ -26,7 +26,7 @@ class Literals(TableFormat):
     def write_rows(self, file, records):
         with gzip.open(file, "wt") as text:
             for record in records:
-                text.writelines(f"{row!a}\n" for row in loose_rows(record))
+                text.writelines(f"{row!a}\n" for row in record.to_arrow().to_pylist())
 
 
 @pytest.fixture(autouse=True)

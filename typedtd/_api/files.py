@@ -41,8 +41,9 @@ class FileMethods(Record):
         A mapped record that is saved to its own file is written to the disk, and stays mapped.
 
         Args:
-            path: The file. A name that ends in .csv, .tsv, .json, .jsonl, .parquet, .arrow or .npz
-                gets that format, and the name of any other format is refused.
+            path: The file. A name that ends in .csv, .tsv, .json, .jsonl, .parquet, .arrow, .npz or
+                .h5 gets that format, and text may add .gz or .zst. The name of any other format is
+                refused.
             layout: With "rows", the file holds packed rows, and loads as such.
             format: "tensordict" writes a directory that tensordict can load instead.
         """
@@ -101,7 +102,7 @@ class FileMethods(Record):
         found = formats.format_of(path)
 
         def read(verify: bool) -> Any:
-            record = found.load(path, cls, ReadOptions(verify, mmap, allow_pickle))
+            record = found.load(path, _stored_class(cls), ReadOptions(verify, mmap, allow_pickle))
             return record if device is None else record._move_tensors(to_device(device))
 
         stays_mapped = mmap and found.verifies_later and device is None
@@ -203,7 +204,7 @@ class FileMethods(Record):
 
         tree = reader.read(filename, cls._schema, group)
         tree, batch = reader.framed(cls, tree, batch_size, auto_batch_size, batch_dims)
-        record = adopted(cls, tree, batch, os.fspath(filename))
+        record = adopted(_stored_class(cls), tree, batch, os.fspath(filename))
         return record if device is None else record._move_tensors(to_device(device))
 
     def to_pandas(self, *, separator: str | None = None) -> Any:
@@ -310,3 +311,8 @@ class FileMethods(Record):
         used = mds.write(self, separator, columns, writer, {"out": out, **kwargs})
         if writer is None or finish_writer:
             used.finish()
+
+
+def _stored_class(cls: Any) -> Any:
+    """A file holds no lazy stack, so that class stands for its members'."""
+    return getattr(cls, "_dense_class", cls)

@@ -238,6 +238,8 @@ def _note_cells(seen: _Seen, cells: list[Any]) -> None:
         return
     for number in _numbers_in(_unspelled(given)):
         seen.dtypes.add(_GUESSED.get(type(number), "~float64"))
+        if type(number) is int and number >= 2**63:
+            seen.dtypes.add("~uint64")
         if type(number) is int and not 0 <= number <= _EXACT:
             seen.extremes = {min(number, *seen.extremes, 0), max(number, *seen.extremes, 0)}
 

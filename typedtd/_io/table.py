@@ -22,7 +22,6 @@ from .._leaves import (
     describe,
 )
 from .._schema import UNSET
-from .._typed.loose import loosen
 from .tree import RecordNode
 
 _T = TypeVar("_T")
@@ -205,23 +204,3 @@ def by_name(columns: dict[Path, _T], separator: str) -> dict[str, _T]:
             raise mismatch("a name for each column", f"two fields called {name!r}")
         named[name] = column
     return named
-
-
-def loose_cells(node: Node, count: int) -> list[Any]:
-    """A column's value in each row, as JSON data. What the batch shares is repeated."""
-    cells: list[Any] = loosen(node)
-    return [cells] * count if isinstance(node, (SharedTensorNode, SharedValueNode)) else cells
-
-
-def loose_rows(record: Branch) -> Iterable[dict[str, Any]]:
-    """Each row as JSON data, in which a nested record is a dict."""
-    count = record._batch[0]
-
-    def rows(node: RecordNode) -> Iterable[dict[str, Any]]:
-        columns = node.each(cells)
-        return ({key: column[at] for key, column in columns.items()} for at in range(count))
-
-    def cells(_: str, node: Node | RecordNode) -> list[Any]:
-        return list(rows(node)) if isinstance(node, RecordNode) else loose_cells(node, count)
-
-    return rows(RecordNode(record))

@@ -160,13 +160,14 @@ def _read(value: Any, declared: torch.dtype | Family | None, batch: Shape) -> Te
         declared.is_floating_point or declared.is_complex
     )
     if array.dtype.kind == "O" and array.ndim and all(type(x) in NUMBERS for x in array.flat):
-        array = _from_objects(array, declared if exact else None)
+        array = _from_objects(array, declared if exact else None, batch)
     elif exact and isinstance(value, (list, tuple)) and _may_have_rounded(array):
-        array = _from_objects(np.array(value, dtype=object), declared)
+        array = _from_objects(np.array(value, dtype=object), declared, batch)
     if array.dtype.kind not in "biufc":
         _blame_rows(value, batch)
         raise mismatch("numbers in a regular shape", describe(value))
-    return to_tensor(array)
+    # NumPy gives Python's largest integers a twin of uint64, which torch does not know.
+    return to_tensor(array.view(np.uint64) if array.dtype.char == "Q" else array)
 
 
 def _dtypes_in(value: Any) -> list[Any]:
@@ -188,12 +189,19 @@ def _may_have_rounded(array: Any) -> bool:
     return array.dtype.kind == "f" and bool((np.abs(array) >= 2**53).any())
 
 
-def _from_objects(array: Any, dtype: Any) -> Any:
-    for number in array.flat:
-        if not holds(dtype or torch.float64, number):
-            name = dtype_name(dtype or torch.float64)
-            raise mismatch(f"values that {name} can hold", brief(number))
-    return array.astype(dtype_name(dtype or torch.float64))
+def _from_objects(array: Any, dtype: Any, batch: Shape) -> Any:
+    dtype = dtype or torch.float64
+
+    def check(numbers: Any) -> None:
+        for number in numbers:
+            if not holds(dtype, number):
+                raise mismatch(f"values that {dtype_name(dtype)} can hold", brief(number))
+
+    if batch and array.shape[: len(batch)] == batch:
+        map_rows(check, list(array.reshape(math.prod(batch), -1)), batch)
+    else:
+        check(array.flat)
+    return array.astype(dtype_name(dtype))
 
 
 def _blame_rows(value: Any, batch: Shape) -> None:

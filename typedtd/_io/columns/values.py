@@ -8,7 +8,7 @@ import importlib.util
 import uuid
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from ..._base.errors import mismatch
 from ..._values import ValueType
 from ..._values.encoded import Encoded, Positions
 from ..._values.strings import Strings
+from ..._values.structures import form_of, members_of
 from ..._values.types import UNIONS
 from .numbers import is_list
 
@@ -191,10 +192,39 @@ class ArrowValues(Encoded):
         return to_values(self.array)
 
     def is_surely(self, declared: ValueType) -> bool:
-        """Whether a type takes any value of each class that the column has."""
-        hint = declared.hint
-        members = set(get_args(hint)) if get_origin(hint) in UNIONS else {hint}
-        return Any in members or classes_in(self.array) <= members
+        """Whether a type takes whatever values a column of this form has."""
+        return _fits(self.array, declared.hint)
+
+
+def _fits(array: pa.Array, hint: Any) -> bool:
+    members = list(get_args(hint)) if get_origin(hint) in UNIONS else [hint]
+    if Any in members or all(cls in members for cls in classes_in(array)):
+        return True
+    if array.null_count and type(None) not in members:
+        return False
+    given = array.drop_null() if array.null_count else array
+    return any(_fits_inside(given, member) for member in members)
+
+
+def _fits_inside(array: pa.Array, hint: Any) -> bool:
+    """Whether the parts of a column without nulls are those of a list, a dict or a Literal."""
+    kind, origin, args = array.type, get_origin(hint), get_args(hint)
+    if is_list(kind):
+        return origin is list and len(args) == 1 and _fits(array.flatten(), args[0])
+    if origin is Literal and kind == pa.string():
+        return set(array.unique().to_pylist()) <= {arg for arg in args if type(arg) is str}
+    if not pa.types.is_struct(kind):
+        return False
+    inner = dict(zip(kind.names, array.flatten(), strict=True))
+    if origin is dict and args[:1] == (str,):
+        return all(_fits(column, args[1]) for column in inner.values())
+    if form_of(hint) != "typeddict" or hasattr(hint, "__pydantic_config__"):
+        return False
+    members = members_of(hint)
+    return inner.keys() <= {member.name for member in members} and all(
+        _fits(inner[member.name], member.hint) if member.name in inner else member.omissible
+        for member in members
+    )
 
 
 def encoded(array: pa.Array) -> Encoded:

@@ -18,7 +18,7 @@ class FormatRow(NamedTuple):
     """Where a format's code is, and which files are its own."""
 
     home: str
-    """`module:Class`, imported on first use. Empty if it has only methods of its own."""
+    """`module:Class`, imported on first use."""
     suffixes: tuple[str, ...] = ()
     """A format without any is one of directories, which its `detect` tells."""
     instead: str = ""
@@ -73,7 +73,7 @@ def named(name: str) -> Format:
 
 def suffixes(*, saved: bool = False) -> str:
     """For people: those of the formats that are read and converted to, or that `save` writes."""
-    rows = [row for row in FORMATS.values() if row.home and not (saved and row.instead)]
+    rows = [row for row in FORMATS.values() if not (saved and row.instead)]
     plain = " ".join([suffix for row in rows for suffix in row.suffixes])
     return f"{plain} (text also with {' or '.join(CODECS)})"
 
@@ -81,7 +81,7 @@ def suffixes(*, saved: bool = False) -> str:
 def by_suffix(path: FilePath) -> Format | None:
     """The format that a name ends in."""
     name = _row_of(path)
-    return named(name) if name and FORMATS[name].home else None
+    return named(name) if name else None
 
 
 def for_saving(path: FilePath) -> Format:
@@ -101,9 +101,9 @@ def format_of(path: FilePath) -> Format:
         formats = (named(name) for name, row in FORMATS.items() if not row.suffixes)
         return next((each for each in formats if each.detect(path)), None) or named(OWN)
     own = named(OWN)
-    if _row_of(path) == OWN or (name := _promised(path)) is None:
+    if _row_of(path) == OWN or _promised(path) is None:
         return own
-    if (name in FORMATS and not FORMATS[name].home) or not Path(path).is_file():
+    if not Path(path).is_file():
         return own
     if found := own if own.detect(path) else by_suffix(path):
         return found
@@ -137,5 +137,4 @@ def _promised(path: FilePath) -> str | None:
     stem, dot, last = Path(path).name.lower().rpartition(".")
     if dot and last in _STRANGERS:
         return last
-    name = _row_of(f"./{stem}")
-    return name if name and FORMATS[name].home else None
+    return _row_of(f"./{stem}")
