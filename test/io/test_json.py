@@ -274,9 +274,14 @@ Labelled = declare(
 
 @pytest.mark.parametrize("orient", [None, "index", "split", "table", "records"])
 @pytest.mark.parametrize("cls", [typedtd, Labelled])
-def test_a_frame_gives_its_rows(orient, cls):
-    frame = FRAME.iloc[[2, 0]]
+@pytest.mark.parametrize("rows", [[2, 0, 1], [2, 0]])
+def test_a_frame_gives_its_rows(orient, cls, rows):
+    frame = FRAME.iloc[rows]
     frame.to_json("a.json", orient=orient)
+    if len(rows) == 2 and (orient == "index" or (orient is None and cls is typedtd)):
+        with pytest.raises(typedtd.FileFormatError, match="may be ids"):
+            cls.load("a.json")
+        return
     assert {key: listed(value) for key, value in cls.load("a.json").items()} == frame.to_dict(
         "list"
     )
@@ -428,3 +433,43 @@ def test_a_number_beyond_its_dtype_gets_its_line(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"n": 1}\n\n{"n": 1e19}\n')
     with pytest.raises(typedtd.ValidationError, match="line 3"):
         Counted.load(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    "text", ['{"10115": {"n": 1}, "90210": {"n": 2}}', '{"n": {"2020": 1, "2021": 2}}']
+)
+def test_keys_that_may_be_ids_are_not_thrown_away(tmp_path, text):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(typedtd.FileFormatError, match="may be ids"):
+        typedtd.load(tmp_path / "a.json")
+
+
+def test_a_class_says_whether_numbered_keys_are_rows(tmp_path):
+    class Column(TypedTensorDict):
+        n: Annotated[Tensor, torch.int64, ""]
+
+    class Counts(TypedTensorDict):
+        n: typedtd.NonTensor[dict[str, int]]
+
+    (tmp_path / "a.json").write_text('{"n": {"10": 5, "20": 7}}')
+    assert Column.load(tmp_path / "a.json").n.tolist() == [5, 7]
+    assert Counts.load(tmp_path / "a.json").n.item() == {"10": 5, "20": 7}
+
+
+def test_codes_are_keys_and_no_numbers_of_rows(tmp_path):
+    (tmp_path / "a.json").write_text('{"00": {"n": 1}, "01": {"n": 2}}')
+    assert list(typedtd.load(tmp_path / "a.json").keys()) == ["00", "01"]
+
+
+def test_a_short_row_of_a_split_frame(tmp_path):
+    (tmp_path / "a.json").write_text('{"columns": ["a", "b"], "data": [[1, 2], [3]]}')
+    with pytest.raises(typedtd.FileFormatError, match="row 1 has 1 cell, for 2 columns"):
+        typedtd.load(tmp_path / "a.json")
+
+
+def test_a_long_integer_with_a_point_stays_exact(tmp_path):
+    class Counted(TypedTensorDict):
+        n: Annotated[Tensor, torch.int64, ""]
+
+    (tmp_path / "a.jsonl").write_text('{"n": 9007199254740993.0}\n{"n": 1.0}\n')
+    assert Counted.load(tmp_path / "a.jsonl").n.tolist() == [9007199254740993, 1]

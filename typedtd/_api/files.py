@@ -204,7 +204,7 @@ class FileMethods(Record):
 
         tree = reader.read(filename, cls._schema, group)
         tree, batch = reader.framed(cls, tree, batch_size, auto_batch_size, batch_dims)
-        record = adopted(_stored_class(cls), tree, batch, os.fspath(filename))
+        record: Self = adopted(_stored_class(cls), tree, batch, os.fspath(filename))
         return record if device is None else record._move_tensors(to_device(device))
 
     def to_pandas(self, *, separator: str | None = None) -> Any:

@@ -49,9 +49,11 @@ class HugeNumber(ValueError):  # noqa: N818
 
 
 def _finite(text: str) -> float:
+    """A whole number that a float would round, such as `9007199254740993.0`, stays whole."""
     if math.isinf(number := float(text)):
         raise HugeNumber(f"the number {text[:40]}, which float64 cannot hold")
-    return number
+    whole = _LONG_WHOLE.fullmatch(text)
+    return int(whole[1]) if whole and int(whole[1]) != number else number
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -67,7 +69,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 _STRICT = json.JSONDecoder(object_pairs_hook=_unique)
 _FINITE = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_finite)
-_LONG_EXPONENT = re.compile(r"[eE]\+?[0-9]{3}")
+_LONG_WHOLE = re.compile(r"(-?[0-9]{16,20})\.0+")
+_MAY_BE_LONG = re.compile(r"[eE]\+?[0-9]{3}|\.0(?<=[0-9]{16}\.0)")
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
@@ -105,7 +108,7 @@ def load_unique(text: str) -> Any:
 
 def load_data(text: str) -> Any:
     """`load_unique` for what other programs wrote, which also raises `HugeNumber`."""
-    return (_FINITE if _LONG_EXPONENT.search(text) else _STRICT).decode(text)
+    return (_FINITE if _MAY_BE_LONG.search(text) else _STRICT).decode(text)
 
 
 def load_at(text: str, start: int = 0) -> tuple[Any, int]:

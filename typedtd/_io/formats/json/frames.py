@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from ...._base.errors import FileFormatError, brief
-from ...._schema import RecordSpec
+from ...._base.errors import FileFormatError, brief, plural
+from ...._schema import RecordSpec, RowsSpec
 from ...paths import FilePath
 from ...spellings import Spellings
 
-_NUMBER = re.compile(r"-?[0-9]+")
+_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _MOST_ROWS = 10**9
 """A label beyond this does not number a row: it may be a time in milliseconds."""
 _REMEDY = "Write it with to_json(orient='records'), after reset_index() to keep the labels"
@@ -39,10 +39,10 @@ def frame_rows(document: dict[str, Any], spellings: Spellings, path: FilePath) -
         )
     is_declared = all(spellings.find([key]) for key in document)
     if by_column or (is_declared and not by_row):
-        _check_labels(inner[0], path)
+        _check_labels(inner[0], path, gaps=is_declared)
         return [{key: column[label] for key, column in document.items()} for label in inner[0]]
     if by_row or all(spellings.find([key]) for key in inner[0]):
-        _check_labels(document, path)
+        _check_labels(document, path, gaps=False)
         return inner
     return None
 
@@ -56,7 +56,18 @@ def _fits_fields(document: dict[str, Any], spellings: Spellings) -> bool:
     specs = [target.field.spec for target in targets if target]
     if specs and all(isinstance(spec, RecordSpec) for spec in specs):
         return not _are_numbers(document[first])
-    return bool(specs) and not any(spec.is_batched for spec in specs)
+    return bool(specs) and all(
+        _takes_whole(target.field.spec, column)
+        for target, column in zip(targets, document.values(), strict=True)
+        if target
+    )
+
+
+def _takes_whole(spec: Any, column: dict[str, Any]) -> bool:
+    if not isinstance(spec, RowsSpec):
+        return not spec.is_batched
+    are_rows = _count_rows(column) and all(map(spec.type.accepts, column.values()))
+    return spec.type.accepts(column) and not are_rows
 
 
 def _dict(value: Any) -> dict[str, Any]:
@@ -67,22 +78,37 @@ def _are_numbers(labels: Iterable[Any]) -> bool:
     return all(_NUMBER.fullmatch(str(label)) for label in labels)
 
 
-def _check_labels(labels: Iterable[Any], path: FilePath) -> None:
+def _count_rows(labels: Collection[Any]) -> bool:
+    """Whether they are 0, 1, 2 and so on, in any order."""
+    return set(labels) == set(map(str, range(len(labels))))
+
+
+def _check_labels(labels: Collection[Any], path: FilePath, *, gaps: bool) -> None:
+    """`gaps`: it is surely a frame, whose rows keep their numbers when others are left out."""
     for label in labels:
-        if not _NUMBER.fullmatch(str(label)[:20]) or abs(int(str(label)[:20])) >= _MOST_ROWS:
+        if not _NUMBER.fullmatch(str(label)) or abs(int(label)) >= _MOST_ROWS:
             raise FileFormatError(
                 f"{path}: it looks like a pandas frame whose rows have labels, such as "
                 f"{brief(label)}, which no column holds. {_REMEDY}"
             )
+    if not (gaps or _count_rows(labels)):
+        raise FileFormatError(
+            f"{path}: its keys {brief(list(labels))} may be ids, or the rows' numbers in a pandas "
+            f"frame. {_REMEDY}; or load it with a class that says which"
+        )
 
 
 def _split_rows(document: dict[str, Any], path: FilePath) -> Any:
     names, rows, index = document["columns"], document["data"], document.get("index", [])
     if not (isinstance(names, list) and isinstance(index, list)):
         return None
-    if not all(isinstance(row, list) and len(row) == len(names) for row in rows):
+    if not all(isinstance(row, list) for row in rows):
         return None
-    _check_labels(index, path)
+    for at, row in enumerate(rows):
+        if len(row) != len(names):
+            found = f"row {at} has {plural(len(row), 'cell')}"
+            raise FileFormatError(f"{path}: {found}, for {plural(len(names), 'column')}")
+    _check_labels(index, path, gaps=True)
     keys = list(map(str, names))
     if len(set(keys)) < len(keys):
         raise FileFormatError(f"{path}: its columns {brief(names)} have one name twice")
