@@ -19,6 +19,7 @@ from .._leaves.casting import check_fits
 from .._leaves.dense import NUMBERS, innermost, to_tensor
 from .._leaves.rows import map_rows, renest, unnest
 from .._values import ValueType, json, same_value
+from .._values.marks import unmarked, without_nulls
 from .markers import UNSET
 
 GAP = (
@@ -76,6 +77,7 @@ def from_cell(declared: ValueType, cell: Any) -> Any:
     """A value as its declared type, also from JSON text or a struct, as tables hold it."""
     if type(cell) in declared.builtins:
         return cell
+    cell = unmarked(cell, declared)
     try:
         return declared.convert(cell)
     except ValidationError:
@@ -85,13 +87,6 @@ def from_cell(declared: ValueType, cell: Any) -> Any:
             if cell[:1] in ("[", "{"):
                 return declared.convert(declared.restore(json.load_unique(cell)))
         raise
-
-
-def without_nulls(value: Any) -> Any:
-    """A value without the keys that are None, as a struct has those for keys that a row lacks."""
-    if type(value) is dict:
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if type(value) is list else value
 
 
 def _mapping(row: Any) -> Mapping[str, Any]:

@@ -13,22 +13,16 @@ from typing import Annotated, Any, Final, Literal, get_args, get_origin
 import numpy as np
 import pyarrow as pa
 
-from ..._base.errors import ValidationError, mismatch
+from ..._base.errors import ValidationError, brief, mismatch
 from ..._base.keys import MAX_DEPTH
 from ..._leaves.rows import map_rows
-from ..._schema.parsing import without_nulls
-from ..._values import ANY, ValueType, json, same_value
+from ..._values import ANY, ValueType, json, same_value, value_type
 from ..._values.equality import fields_of
+from ..._values.marks import JSON_MARK, SPARSE_MARK, mark_of, without_nulls
 from ..._values.structures import form_of, members_of
 from ..._values.types import UNIONS
+from .notes import PLAIN, SPARSE, TAGGED, outermost
 from .values import to_values
-
-SPARSE: Final = "sparse"
-"""Structs in which a null stands for a key that is not there."""
-TAGGED: Final = "tagged-json"
-"""Text, in the JSON of a record file."""
-PLAIN: Final = "json"
-"""Text, in JSON without tags. It is only read."""
 
 _BUILTINS = {
     str: pa.string(),
@@ -44,6 +38,8 @@ _USUAL = _FIXED | {
     dt.timedelta: pa.duration("us"),
     Decimal: pa.decimal128(1),
 }
+SIMPLE: Final = (*_USUAL, uuid.UUID, pathlib.Path)
+"""The classes whose values have no parts."""
 _MOST_MEMBERS = 256
 """Dicts that differ in their keys, and have more than this between them, are a map."""
 _REFUSALS = (pa.ArrowException, ArithmeticError, NameError, TypeError, ValueError)
@@ -70,6 +66,8 @@ def to_array(
     try:
         array = builder.build(values, declared.hint)
         encoding = SPARSE * builder.has_absent_keys
+        if not is_markable(array.type, encoding):
+            raise TypeError
         if not (builder.has_converted or encoding):
             return array, ""
         back = list(map(declared.convert, from_array(array, encoding, declared)))
@@ -78,6 +76,14 @@ def to_array(
     except _REFUSALS:
         pass
     return to_text(values, declared), TAGGED
+
+
+def is_markable(kind: pa.DataType | None, encoding: str) -> bool:
+    """Whether a type has no mark of its own, and has room for the one that it may need."""
+    outer = outermost(kind)
+    if not isinstance(outer, pa.StructType):
+        return not encoding
+    return {JSON_MARK, SPARSE_MARK}.isdisjoint(outer.names)
 
 
 def _as_type(values: list[Any], kind: pa.DataType) -> pa.Array | None:
@@ -90,7 +96,13 @@ def _as_type(values: list[Any], kind: pa.DataType) -> pa.Array | None:
 
 def to_text(values: list[Any], declared: ValueType) -> pa.Array:
     """The values as `TAGGED`. None stays a null."""
-    stored = map_rows(declared.store, values, (len(values),))
+
+    def store(value: Any) -> Any:
+        if mark := mark_of(value):
+            raise mismatch(f"a dict without the key {mark!r}", brief(value), "Rename the key")
+        return declared.store(value)
+
+    stored = map_rows(store, values, (len(values),))
     return pa.array([None if data is None else json.dumps(data) for data in stored], pa.string())
 
 
@@ -101,6 +113,9 @@ def from_array(array: pa.Array, encoding: str, declared: ValueType) -> list[Any]
         return list(map(without_nulls, cells)) if encoding == SPARSE else cells
 
     def parse(text: Any) -> Any:
+        if type(text) is list:  # the batch has more dimensions
+            return list(map(parse, text))
+        text = text.get(JSON_MARK, text) if type(text) is dict else text
         try:
             data = json.load_unique(text) if isinstance(text, str) else text
             return declared.restore(data) if encoding == TAGGED else data
@@ -127,6 +142,10 @@ class _ArrayBuilder:
             values = list(map(self._simplify, values))
             classes = set(map(type, values)) - {type(None)}
         classes = classes or {_class_of(hint)}
+        if not classes.isdisjoint((np.datetime64, np.timedelta64)):
+            times = (value for value in values if isinstance(value, np.generic))
+            if any(value.dtype not in ("M8[ns]", "m8[ns]") for value in times):
+                raise TypeError  # Arrow would not keep the unit, and a month has no one length
         if all(issubclass(cls, (dt.datetime, np.datetime64)) for cls in classes):
             return _times(values, is_moment=True)
         if all(issubclass(cls, (dt.timedelta, np.timedelta64)) for cls in classes):
@@ -165,10 +184,14 @@ class _ArrayBuilder:
         return pa.ListArray.from_arrays(_offsets(values), inner, mask=_nulls(values))
 
     def _build_dicts(self, values: list[Any], hint: Any, depth: int) -> pa.Array:
-        hints = {member.name: member.hint for member in members_of(hint)} if form_of(hint) else {}
+        declared = members_of(hint) if form_of(hint) else ()
+        hints = {member.name: member.hint for member in declared}
         key_hint, item_hint = get_args(hint) if len(get_args(hint)) == 2 else (Any, Any)
         given = [value for value in values if value is not None]
-        keys = dict.fromkeys([*hints, *(key for value in given for key in value)])
+        used = dict.fromkeys(key for value in given for key in value)
+        # A null under a key that no row has would read as a None, if the key may be that.
+        unsure = {member.name for member in declared if is_unsure(hint, member)} - used.keys()
+        keys = dict.fromkeys(key for key in (*hints, *used) if key not in unsure)
         is_uniform = all(len(value) == len(keys) for value in given)
         if not keys and not given:
             return pa.nulls(len(values))
@@ -188,6 +211,12 @@ class _ArrayBuilder:
         if names.null_count:
             raise TypeError
         return pa.MapArray.from_arrays(_offsets(values), names, items, mask=_nulls(values))
+
+
+def is_unsure(owner: Any, member: Any) -> bool:
+    """Whether a key of a structure may be left out, and may be None too."""
+    is_optional = form_of(owner) == "typeddict" and member.omissible
+    return bool(is_optional and value_type(member.hint).accepts(None))
 
 
 def _bare(hint: Any) -> Any:
@@ -243,10 +272,9 @@ def _nanoseconds(value: Any) -> int:
     if not isinstance(value, np.generic):
         kind = pa.timestamp("ns") if isinstance(value, dt.datetime) else pa.duration("ns")
         return int(pa.scalar(value, kind).value)
-    exact = value.astype(f"{value.dtype.char}8[ns]")
-    if exact.astype(value.dtype) != value:
+    if np.isnat(value):
         raise TypeError
-    return int(exact.astype(np.int64))
+    return int(value.astype(np.int64))
 
 
 def restored(array: pa.Array, encoding: str, declared: ValueType) -> list[Any]:

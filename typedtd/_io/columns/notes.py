@@ -14,15 +14,24 @@ from ..._base.errors import brief
 from ..._record import Record
 from ..._schema.info import describe_schema
 from ..._values import json
+from ..._values.marks import JSON_MARK, SPARSE_MARK
 from ..damage import Damage
 from ..origins import is_inferred
 from ..table import Hint
+from .numbers import is_list
 
 VERSION: Final = 1
 DISGUISED: Final = frozenset(
     {"tuple", "set", "frozenset", "pathlib.Path", "uuid.UUID", "torch.Size"}
 )
 """The builtin types whose values are stored as lists or strings."""
+
+SPARSE: Final = "sparse"
+"""Structs in which a null stands for a key that is not there."""
+TAGGED: Final = "tagged-json"
+"""Text, in the JSON of a record file."""
+PLAIN: Final = "json"
+"""Text, in JSON without tags. It is only read."""
 
 _NOTE: Final = b"typedtd"
 _ENCODING: Final = b"typedtd.encoding"
@@ -74,8 +83,16 @@ def hint_of(field: pa.Field) -> Hint:
 
 
 def encoding_of(field: pa.Field) -> str:
-    """The encoding that `field_metadata` wrote."""
+    """The encoding that the type's mark shows, or that `field_metadata` wrote."""
+    names = getattr(outermost(field.type), "names", [])
+    if names == [JSON_MARK] or SPARSE_MARK in names:
+        return TAGGED if JSON_MARK in names else SPARSE
     return str((field.metadata or {}).get(_ENCODING, b"").decode(errors="replace"))
+
+
+def outermost(kind: pa.DataType) -> Any:
+    """The first type within any lists, which is where a mark goes."""
+    return outermost(kind.value_type) if is_list(kind) else kind
 
 
 def names_in(data: Any) -> Iterator[str | None]:

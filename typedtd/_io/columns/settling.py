@@ -15,8 +15,10 @@ from ..._values import ANY
 from ..origins import remembered_types
 from ..table import slices_of
 from . import notes
-from .native import SPARSE, TAGGED, restored, to_text
-from .numbers import is_list
+from .marking import marked
+from .native import is_markable, restored, to_text
+from .notes import SPARSE, TAGGED
+from .numbers import in_lists, is_list
 from .values import recast
 from .writing import Written, written
 
@@ -39,34 +41,44 @@ def batches_of(records: Iterable[Record], folder: Any) -> Iterator[pa.RecordBatc
         for part in slices_of([record], _SLICE_BYTES)
     )
     start = list(itertools.islice(parts, 2))
-    first = _batch(*start[0])
-    schema, is_open = first.schema, len(start) > 1 and any(c.is_open for c in start[0][1])
-    columns = (columns for _, columns in itertools.chain(start, parts))
-    if not is_open:
-        for part in columns:
-            arrays = {column.field.name: column.array for column in part}
-            yield pa.record_batch([arrays[name] for name in schema.names], schema=schema)
-        return
+    record, first = start[0]
+    names = [column.field.name for column in first]
+    columns: Iterable[list[Written]] = (columns for _, columns in itertools.chain(start, parts))
+    if len(start) > 1 and any(column.is_open for column in first):
+        columns = _settled(columns, names, folder)
+    schema = None
+    for part in columns:
+        named = {column.field.name: column for column in part}
+        batch = _batch(record, [named[name] for name in names])
+        schema = schema or batch.schema
+        yield pa.record_batch(batch.columns, schema=schema)
+
+
+def _settled(
+    columns: Iterable[list[Written]], names: list[str], folder: Any
+) -> Iterator[list[Written]]:
     with tempfile.TemporaryFile(dir=folder) as spool:
-        types, sizes = {name: _ColumnType() for name in schema.names}, []
+        types, sizes = {name: _ColumnType() for name in names}, []
         for part in columns:
             for column in part:
                 types[column.field.name].widen(column)
             sizes.append(spool.write(_serialized(part)))
-        schema = pa.schema([each.field() for each in types.values()], schema.metadata)
         spool.seek(0)
         for size in sizes:
             batch = pa.ipc.open_stream(spool.read(size)).read_next_batch()
-            arrays = {n: each.adapt(batch.field(n), batch[n]) for n, each in types.items()}
-            yield pa.record_batch(list(arrays.values()), schema=schema)
+            yield [
+                Written(each.field(), each.adapt(batch.field(name), batch[name]), each.declared)
+                for name, each in types.items()
+            ]
 
 
 def _batch(record: Record, columns: list[Written]) -> pa.RecordBatch:
     if record._batch[0] and not columns:
         raise mismatch("a field, as a table without columns has no rows", "none")
-    fields = [column.field for column in columns]
+    arrays = [marked(c.array, notes.encoding_of(c.field), c.declared) for c in columns]
+    fields = [c.field.with_type(array.type) for c, array in zip(columns, arrays, strict=True)]
     schema = pa.schema(fields, notes.file_metadata(record, [field.name for field in fields]))
-    return pa.record_batch([column.array for column in columns], schema=schema)
+    return pa.record_batch(arrays, schema=schema)
 
 
 def _serialized(columns: list[Written]) -> Any:
@@ -83,14 +95,15 @@ class _ColumnType:
         self._field: Any = None
         self._kind: pa.DataType | None = pa.null()
         """None once only JSON text will do."""
-        self._declared = ANY
+        self.declared = ANY
+        self._sizes: tuple[int, ...] = ()
         self._lacks_keys = self._has_null_members = False
         self._categories: pa.Array | None = None
         """No rows, and the dictionaries of all parts: an Arrow file has one for each column."""
 
     def widen(self, column: Written) -> None:
         """Take in one more part."""
-        field, array, self._declared, _ = column
+        field, array, self.declared, _, self._sizes = column
         encoding, known = notes.encoding_of(field), self._field or field
         self._field = known.with_nullable(known.nullable or field.nullable)
         if array.null_count == len(array):  # its type is a guess
@@ -99,7 +112,7 @@ class _ColumnType:
         self._has_null_members |= encoding != SPARSE and _has_null_members(array)
         if self._kind is not None:
             self._kind = None if encoding == TAGGED else self._merge(self._kind, array.type)
-        if self._lacks_keys and self._has_null_members:
+        if self._lacks_keys and (self._has_null_members or not is_markable(self._kind, SPARSE)):
             self._kind = None
         if array.type == self._kind and pa.types.is_dictionary(array.type):
             self._categories = self._unify(array)[:0]
@@ -108,7 +121,8 @@ class _ColumnType:
         """The column in the file."""
         encoding = TAGGED if self._kind is None else SPARSE * self._lacks_keys
         metadata = notes.field_metadata(notes.hint_of(self._field), encoding)
-        kind = pa.string() if self._kind is None else self._kind
+        text = in_lists(pa.array([], pa.string()), (0, *self._sizes)).type
+        kind = text if self._kind is None else self._kind
         kind = self._field.type if kind == pa.null() else kind
         return pa.field(self._field.name, kind, self._field.nullable, metadata)
 
@@ -121,7 +135,10 @@ class _ColumnType:
         encoding = notes.encoding_of(field)
         if encoding == TAGGED:
             return array
-        return to_text(restored(array, encoding, self._declared), self._declared)
+        shape = (len(array), *self._sizes)
+        for _ in self._sizes:
+            array = array.flatten()
+        return in_lists(to_text(restored(array, encoding, self.declared), self.declared), shape)
 
     def _unify(self, array: pa.Array) -> pa.Array:
         if self._categories is None or self._categories.type != array.type:

@@ -38,6 +38,8 @@ class Written(NamedTuple):
     declared: ValueType = ANY
     is_open: bool = False
     """Whether other rows may need another type."""
+    sizes: tuple[int, ...] = ()
+    """Those of the batch beyond the first, which are the outer lists of per-row values."""
 
 
 def array_of(node: Node, count: int, like: pa.DataType | None = None) -> tuple[pa.Array, str]:
@@ -78,9 +80,9 @@ def written(record: Branch, like: pa.Schema | None = None) -> list[Written]:
             array, nullable = alike, model.nullable or alike.null_count > 0
             field = pa.field(name, alike.type, nullable, metadata)
         if not isinstance(node, ObjectsNode):
-            return Written(field, array)
+            return Written(field, array, getattr(node, "declared", ANY))
         is_fixed = array.type == fixed_type(node.declared) and field.nullable
-        return Written(field, array, node.declared, not is_fixed)
+        return Written(field, array, node.declared, not is_fixed, node.batch[1:])
 
     columns = gather(leaves.items(), write, type(record).__name__)
     for model in like or ():
