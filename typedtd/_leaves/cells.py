@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .._base.torch import has_storage
-from .._values.encoded import Encoded, Positions
+from .._values.encoded import Decoded, Encoded, Positions, in_form_of
 
 Values: TypeAlias = list[Any] | Encoded
 """One for each row, counting through the batch."""
@@ -26,7 +26,7 @@ class Page:
     def decode(self) -> list[Any]:
         """The values as the list that they are from here on."""
         if isinstance(self.items, Encoded):
-            self.items = self.items.decode()
+            self.items = in_form_of([self.items], self.items.decode())
         return self.items
 
     def read(self, places: Tensor) -> list[Any]:
@@ -47,7 +47,8 @@ class Page:
         """The same, encoded if the page is: in memory of their own, unless it may `lend` all."""
         items = self.items
         if not isinstance(items, Encoded):
-            return [items[at] for at in places.reshape(-1).tolist()]
+            values = [items[at] for at in places.reshape(-1).tolist()]
+            return Decoded(values, items.form) if type(items) is Decoded else values
         rows = _numbers(places)
         is_lent = lend and len(rows) == len(items) and (rows == np.arange(len(rows))).all()
         return items if is_lent else items.take(rows)
@@ -82,7 +83,8 @@ class Cells:
     def write(self, places: list[int], values: list[Any]) -> None:
         """Put a value at each place."""
         if self.lent:
-            self.page, self.lent = Page(list(self.page.items)), False
+            lent = self.page.items
+            self.page, self.lent = Page(in_form_of([lent], list(lent))), False
         items = self.page.decode()
         for at, value in zip(places, values, strict=True):
             items[at] = value
@@ -95,7 +97,7 @@ def end_to_end(parts: Sequence[Values]) -> Values:
         joined = first.join(others)
         if joined is not None:
             return joined
-    return [item for part in parts for item in part]
+    return in_form_of(parts, [item for part in parts for item in part])
 
 
 def _numbers(places: Tensor) -> Positions:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._base.errors import ValidationError, brief, dotted, mismatch
 from .._base.torch import is_compiling, shares_memory
 from .._values import ANY, ValueType, copied_each, same_value
-from .._values.encoded import Encoded
+from .._values.encoded import Decoded, Encoded
 from .._values.strings import Strings
 from .base import STRINGS_PICKLE_VERSION, Entry, Leaf, restore
 from .cells import Cells, Values, end_to_end
@@ -360,12 +360,16 @@ def _bare(value: Any) -> Any:
 
 
 def _copied(values: Values) -> Values:
+    if type(values) is Decoded:
+        return Decoded(copied_each(values), values.form)
     return values if isinstance(values, Encoded) else copied_each(values)
 
 
 def renest(values: Values, batch: Shape) -> Any:
     """The inverse of `unnest`."""
     items = values.decode() if isinstance(values, Encoded) else values
+    if type(items) is Decoded:
+        items = list(items)
     for dim in range(len(batch) - 1, 0, -1):
         size = batch[dim]
         items = [items[at * size : (at + 1) * size] for at in range(math.prod(batch[:dim]))]

@@ -19,7 +19,7 @@ from .._leaves.casting import check_fits
 from .._leaves.dense import NUMBERS, innermost, to_tensor
 from .._leaves.rows import map_rows, renest, unnest
 from .._values import ValueType, json, same_value
-from .._values.marks import unmarked, without_nulls
+from .._values.marks import unmarked, without_refused_nulls
 from .markers import UNSET
 
 GAP = (
@@ -83,7 +83,7 @@ def from_cell(declared: ValueType, cell: Any) -> Any:
     except ValidationError:
         with contextlib.suppress(ValueError, RecursionError):
             if not isinstance(cell, str):
-                return declared.convert(without_nulls(cell))
+                return declared.convert(without_refused_nulls(cell, declared))
             if cell[:1] in ("[", "{"):
                 return declared.convert(declared.restore(json.load_unique(cell)))
         raise

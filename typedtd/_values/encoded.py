@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -43,6 +43,10 @@ class Encoded:
         """Whether the form alone shows that every value is of a type."""
         raise NotImplementedError
 
+    def emptied(self) -> Encoded:
+        """No rows, in this form."""
+        return self.take(np.zeros(0, np.int64))
+
     def pick(self, positions: Positions) -> list[Any]:
         """The values of these rows."""
         return self.take(positions).decode()
@@ -52,3 +56,24 @@ class Encoded:
 
     def __getitem__(self, row: int) -> Any:
         return self.pick(np.array([range(len(self))[row]], np.int64))[0]
+
+
+class Decoded(list[Any]):
+    """Values that were encoded, and may have been edited since. Writers try that form first."""
+
+    __slots__ = ("form",)
+
+    def __init__(self, values: Iterable[Any], form: Encoded) -> None:
+        super().__init__(values)
+        self.form = form
+        """It has no rows."""
+
+
+def in_form_of(sources: Iterable[Any], values: list[Any]) -> list[Any]:
+    """Values that were taken from others, with the form of the first of those that has one."""
+    for source in sources:
+        if isinstance(source, Decoded):
+            return Decoded(values, source.form)
+        if isinstance(source, Encoded):
+            return Decoded(values, source.emptied())
+    return values

@@ -5,11 +5,14 @@ They are part of the values because `datasets`, polars and pandas drop a column'
 
 from __future__ import annotations
 
-from typing import Any, Final
+import contextlib
+import functools
+from typing import Annotated, Any, Final, NamedTuple, get_args, get_origin
 
 from .._base.errors import brief, mismatch
 from . import json
-from .types import ValueType
+from .structures import form_of, members_of
+from .types import UNIONS, ValueType, value_type
 
 JSON_MARK: Final = "$typedtd.json"
 """The only member of a struct: the value, in the JSON of a record file."""
@@ -22,6 +25,46 @@ def without_nulls(value: Any) -> Any:
     if type(value) is dict:
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if type(value) is list else value
+
+
+def without_refused_nulls(value: Any, declared: ValueType) -> Any:
+    """The same, but a None stays under a key that is declared to take it."""
+    if type(value) not in (list, dict):
+        return value
+    named, other = _parts(declared)
+    if type(value) is list:
+        return [without_refused_nulls(item, other.type) for item in value]
+    return {
+        key: without_refused_nulls(item, named.get(key, other).type)
+        for key, item in value.items()
+        if item is not None or named.get(key, other).takes_none
+    }
+
+
+class _Slot(NamedTuple):
+    type: ValueType
+    takes_none: bool
+
+
+def _find_parts(declared: ValueType) -> tuple[dict[str, _Slot], _Slot]:
+    """What a type's named keys hold, and what its other keys or its items do."""
+
+    def slot(hint: Any) -> _Slot:
+        return _Slot(value_type(hint), value_type(hint).accepts(None))
+
+    hint, unknown = declared.hint, _Slot(value_type(dict), False)
+    origin, args = get_origin(hint), [arg for arg in get_args(hint) if arg is not type(None)]
+    if origin is Annotated or (origin in UNIONS and len(args) == 1):
+        return _parts(value_type(args[0]))
+    with contextlib.suppress(NameError):
+        if form_of(hint):
+            return {member.name: slot(member.hint) for member in members_of(hint)}, unknown
+    if origin in (list, dict) and args:
+        return {}, slot(args[-1])
+    return {}, slot(Any) if hint is Any else unknown
+
+
+_parts = functools.lru_cache(1024)(_find_parts)
 
 
 def mark_of(cell: Any) -> str | None:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ..._values import ValueType, value_type
 from ..._values.marks import JSON_MARK, SPARSE_MARK
 from ..._values.structures import form_of, members_of
+from ..._values.types import UNIONS
 from .native import SIMPLE, is_unsure
 from .notes import SPARSE, TAGGED
 from .numbers import is_list
@@ -45,6 +46,8 @@ def _is_ambiguous(hint: Any, around: tuple[Any, ...] = ()) -> bool:
         return False
     if origin is Annotated:
         return _is_ambiguous(args[0], around)
+    if origin in UNIONS and sum(arg not in (type(None), *SIMPLE) for arg in args) > 1:
+        return True  # with its nulls, one member's dict may pass for another's
     if form_of(hint):
         return any(
             _is_ambiguous(member.hint, (*around, hint)) or is_unsure(hint, member)

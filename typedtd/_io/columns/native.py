@@ -12,6 +12,7 @@ from typing import Annotated, Any, Final, Literal, get_args, get_origin
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..._base.errors import ValidationError, brief, mismatch
 from ..._base.keys import MAX_DEPTH
@@ -22,7 +23,7 @@ from ..._values.marks import JSON_MARK, SPARSE_MARK, mark_of, without_nulls
 from ..._values.structures import form_of, members_of
 from ..._values.types import UNIONS
 from .notes import PLAIN, SPARSE, TAGGED, outermost
-from .values import to_values
+from .values import recast, to_values
 
 _BUILTINS = {
     str: pa.string(),
@@ -60,7 +61,7 @@ def to_array(
         except _REFUSALS:
             expected = f"values that Arrow's {kind} can hold"
             raise mismatch(expected, "one that it cannot", "Use a safetensors file") from None
-    if like is not None and (array := _as_type(values, like)) is not None:
+    if like is not None and (array := as_form(values, pa.nulls(0, like))) is not None:
         return array, ""
     builder = _ArrayBuilder()
     try:
@@ -86,12 +87,30 @@ def is_markable(kind: pa.DataType | None, encoding: str) -> bool:
     return {JSON_MARK, SPARSE_MARK}.isdisjoint(outer.names)
 
 
-def _as_type(values: list[Any], kind: pa.DataType) -> pa.Array | None:
+def as_form(values: list[Any], form: pa.Array) -> pa.Array | None:
+    """The values in the type of a column, and with its categories, if they fit that exactly."""
+    kind = form.type
     try:
-        array = pa.array(values, kind)
+        is_coded = pa.types.is_dictionary(kind)
+        array = pa.array(values, _storage_type(kind.value_type if is_coded else kind))
+        if is_coded:
+            added = () if kind.ordered else (array.drop_null(),)
+            categories = pa.concat_arrays([form.dictionary, *added]).unique()
+            codes = pc.index_in(array, categories).cast(kind.index_type)
+            array = pa.DictionaryArray.from_arrays(codes, categories, ordered=kind.ordered)
+        array = recast(array, kind)
         return array if same_value(to_values(array), values, exact=True) else None
     except _REFUSALS:
         return None
+
+
+def _storage_type(kind: pa.DataType) -> pa.DataType:
+    """What pyarrow can make of Python values, and then turn into the type."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.storage_type
+    if pa.types.is_struct(kind):
+        return pa.struct([member.with_type(_storage_type(member.type)) for member in kind])
+    return pa.list_(_storage_type(kind.value_type)) if pa.types.is_list(kind) else kind
 
 
 def to_text(values: list[Any], declared: ValueType) -> pa.Array:

@@ -51,6 +51,18 @@ def file_metadata(record: Record, names: list[str]) -> dict[bytes, str]:
     return {_NOTE: json.compact(note)}
 
 
+def inherited(source: pa.Schema, schema: pa.Schema) -> dict[bytes, bytes]:
+    """The note of the file that plain rows came from, unless they have a class's own."""
+    has_own = bool(file_note(schema).get("versions"))
+    note = (source.metadata or {}).get(_NOTE)
+    return {} if has_own or note is None else {_NOTE: note}
+
+
+def others_in(metadata: dict[bytes, bytes] | None) -> dict[bytes, bytes]:
+    """What other programs have written."""
+    return {key: text for key, text in (metadata or {}).items() if key not in (_NOTE, _ENCODING)}
+
+
 def file_note(schema: pa.Schema) -> dict[str, Any]:
     """What `file_metadata` wrote; nothing for another program's file."""
     note = _parsed(schema.metadata, _FILE_FORMS)

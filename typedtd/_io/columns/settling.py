@@ -15,8 +15,9 @@ from ..._values import ANY
 from ..origins import remembered_types
 from ..table import slices_of
 from . import notes
+from .inheriting import with_metadata_of
 from .marking import marked
-from .native import is_markable, restored, to_text
+from .native import fixed_type, is_markable, restored, to_text
 from .notes import SPARSE, TAGGED
 from .numbers import in_lists, is_list
 from .values import recast
@@ -27,7 +28,8 @@ _SLICE_BYTES = 1 << 24
 
 def to_table(record: Record) -> pa.Table:
     """A record of one batch dimension, which shares its memory where it can."""
-    return pa.Table.from_batches([_batch(record, written(record, remembered_types(record)))])
+    like = remembered_types(record)
+    return pa.Table.from_batches([_batch(record, written(record, like), like)])
 
 
 def batches_of(records: Iterable[Record], folder: Any) -> Iterator[pa.RecordBatch]:
@@ -36,7 +38,7 @@ def batches_of(records: Iterable[Record], folder: Any) -> Iterator[pa.RecordBatc
     If later rows may change a type, all wait in a temporary file in `folder` until that is known.
     """
     parts = (
-        (part, written(part, remembered_types(record)))
+        (record, written(part, remembered_types(record)))
         for record in records
         for part in slices_of([record], _SLICE_BYTES)
     )
@@ -49,7 +51,7 @@ def batches_of(records: Iterable[Record], folder: Any) -> Iterator[pa.RecordBatc
     schema = None
     for part in columns:
         named = {column.field.name: column for column in part}
-        batch = _batch(record, [named[name] for name in names])
+        batch = _batch(record, [named[name] for name in names], remembered_types(record))
         schema = schema or batch.schema
         yield pa.record_batch(batch.columns, schema=schema)
 
@@ -72,12 +74,13 @@ def _settled(
             ]
 
 
-def _batch(record: Record, columns: list[Written]) -> pa.RecordBatch:
-    if record._batch[0] and not columns:
+def _batch(record: Record, columns: list[Written], like: pa.Schema | None) -> pa.RecordBatch:
+    if 0 not in record._batch and not columns:
         raise mismatch("a field, as a table without columns has no rows", "none")
     arrays = [marked(c.array, notes.encoding_of(c.field), c.declared) for c in columns]
     fields = [c.field.with_type(array.type) for c, array in zip(columns, arrays, strict=True)]
     schema = pa.schema(fields, notes.file_metadata(record, [field.name for field in fields]))
+    schema = schema if like is None else with_metadata_of(like, schema)
     return pa.record_batch(arrays, schema=schema)
 
 
@@ -112,6 +115,8 @@ class _ColumnType:
         self._has_null_members |= encoding != SPARSE and _has_null_members(array)
         if self._kind is not None:
             self._kind = None if encoding == TAGGED else self._merge(self._kind, array.type)
+        if self._kind is None and not self._sizes:
+            self._kind = fixed_type(self.declared)
         if self._lacks_keys and (self._has_null_members or not is_markable(self._kind, SPARSE)):
             self._kind = None
         if array.type == self._kind and pa.types.is_dictionary(array.type):
@@ -168,7 +173,13 @@ class _ColumnType:
             return None
 
 
-_WIDENING = (pa.types.is_decimal, pa.types.is_timestamp, pa.types.is_duration)
+_WIDENING = (
+    pa.types.is_signed_integer,
+    pa.types.is_floating,
+    pa.types.is_decimal,
+    pa.types.is_timestamp,
+    pa.types.is_duration,
+)
 
 
 def _has_null_members(array: pa.Array) -> bool:

@@ -180,6 +180,13 @@ class ArrowValues(Encoded):
         """These rows, in memory of their own."""
         return ArrowValues(self.array.take(positions))
 
+    def emptied(self) -> ArrowValues:
+        """No rows of this type, with its categories if it has any."""
+        kind = self.array.type
+        if pa.types.is_dictionary(kind):
+            return self.take(np.zeros(0, np.int64))
+        return ArrowValues(pa.nulls(0, kind))
+
     def join(self, others: Sequence[ArrowValues]) -> ArrowValues | None:
         """These rows and then the others', if all have one type and fit in one array."""
         try:

@@ -22,10 +22,11 @@ from ..._leaves import (
 )
 from ..._leaves.rows import renest
 from ..._values import ANY, ValueType
+from ..._values.encoded import Decoded
 from ..._values.typedata import type_data
 from ..table import by_name, leaves_of
 from . import notes
-from .native import fixed_type, to_array
+from .native import as_form, fixed_type, to_array
 from .numbers import dense_array, dtype_of, in_lists, innermost_type, ragged_array, tensor_array
 from .values import recast, undecoded, without_views
 
@@ -51,6 +52,8 @@ def array_of(node: Node, count: int, like: pa.DataType | None = None) -> tuple[p
         return ragged_array(node), ""
     if isinstance(node, ObjectsNode):
         array, encoding = undecoded(node.values), ""
+        if (form := _form_of(node)) is not None:
+            array = as_form(list(node.values), form)
         if array is None:
             array, encoding = to_array(
                 renest(node.values, (len(node.values),)), node.declared, like
@@ -63,6 +66,12 @@ def array_of(node: Node, count: int, like: pa.DataType | None = None) -> tuple[p
     else:
         return dense_array(node.tensor), ""
     return array.take(np.zeros(count, np.int64)), encoding
+
+
+def _form_of(node: ObjectsNode) -> pa.Array | None:
+    """No rows of the type that the values had before they were read, unless it is the usual one."""
+    form = undecoded(node.values.form) if isinstance(node.values, Decoded) else None
+    return None if form is None or form.type == fixed_type(node.declared) else form
 
 
 def written(record: Branch, like: pa.Schema | None = None) -> list[Written]:
@@ -82,6 +91,7 @@ def written(record: Branch, like: pa.Schema | None = None) -> list[Written]:
         if not isinstance(node, ObjectsNode):
             return Written(field, array, getattr(node, "declared", ANY))
         is_fixed = array.type == fixed_type(node.declared) and field.nullable
+        is_fixed = is_fixed and _form_of(node) is None
         return Written(field, array, node.declared, not is_fixed, node.batch[1:])
 
     columns = gather(leaves.items(), write, type(record).__name__)
