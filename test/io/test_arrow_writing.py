@@ -292,3 +292,11 @@ def test_metadata_goes_when_its_column_changes():
     schema = record.set("b", record["b"] / 2).to_arrow().schema
     assert b"by" not in schema.metadata
     assert [field.metadata for field in schema] == [{b"unit": b"m"}, None]
+
+
+def test_the_categories_of_polars_are_saved_as_parquet():
+    polars = pytest.importorskip("polars")
+    frame = polars.DataFrame({"c": polars.Series(["a", "b"], dtype=polars.Enum(["b", "a"]))})
+    frame.write_ipc("a.arrow")
+    typedtd.load("a.arrow").save("a.parquet")
+    assert polars.read_parquet("a.parquet")["c"].to_list() == ["a", "b"]

@@ -148,6 +148,7 @@ def _retyped(array: pa.Array, kind: pa.DataType, node: Node) -> pa.Array | None:
     if isinstance(node, (ObjectsNode, SharedValueNode)):
         is_text = {array.type, kind} <= {pa.string(), pa.large_string()}
         is_alike = is_text or array.type in (kind, without_views(kind))
+        is_alike = is_alike and not _has_coded_views(kind)
     else:
         is_alike = innermost_type(array.type) == innermost_type(kind) and not (
             isinstance(node, RaggedNode) and str(kind).startswith("fixed")
@@ -158,6 +159,13 @@ def _retyped(array: pa.Array, kind: pa.DataType, node: Node) -> pa.Array | None:
         return recast(array, kind) if is_alike else None
     except pa.ArrowException:
         return None
+
+
+def _has_coded_views(kind: pa.DataType) -> bool:
+    """Whether a type has categories as polars gives them, which pyarrow cannot write as Parquet."""
+    if pa.types.is_dictionary(kind):
+        return bool(without_views(kind) != kind)
+    return any(_has_coded_views(kind.field(at).type) for at in range(kind.num_fields))
 
 
 def _with_struct(
