@@ -18,6 +18,7 @@ from torch import Tensor
 
 import typedtd
 from typedtd import Finite, Floating, OneHot, TypedTensorDict, Unbatched, ValidationError, schema_of
+from typedtd._base.reserved import RESERVED
 from typedtd._contract import build_class
 from typedtd.rl._spaces import from_space, step_class, to_space
 
@@ -254,7 +255,9 @@ def test_a_key_is_never_mistaken_for_an_attribute_of_records():
     cls = from_space({key: Discrete(2) for key in keys})
     record = pickle.loads(pickle.dumps(typedtd.cat([cls.zeros([2]), cls.rand([1])])))[1:]
     assert "depth" in repr(record) and record.depth_ is record["depth"]
-    for key in keys:
+    for key in set(keys) - RESERVED:  # a field hides a method that came after the first release
+        assert getattr(record, key) is record[key]
+    for key in set(keys) & RESERVED:
         with refused(f"Write .{key}_", error=AttributeError):
             getattr(record, key)
 

@@ -61,6 +61,8 @@ class Placing:
     class Exact(tuple[str, ...]):
         """A name whose dots are part of its keys."""
 
+        __slots__ = ()
+
     def __init__(self, spellings: Spellings, names: Iterable[Path]) -> None:
         self._spellings = spellings
         self._names = {".".join(name) for name in names}
