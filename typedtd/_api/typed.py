@@ -24,6 +24,7 @@ from .._record import (
     traits_of,
 )
 from .._schema import Schema, Scope, ValidationOptions, to_columns
+from .._schema.batching import batch_of_lists, check_metadata
 from .._schema.model import path_of
 from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
@@ -260,13 +261,21 @@ class _Typed(TensorCollection):
             names: A name, or None, for each batch dimension.
             values: More fields, such as the metadata that rows do not repeat.
         """
-        return cls._parse_loose(data, batch_size, device, names, values)
+        return cls._parse_loose(data, batch_size, device, names, values, may_be_batch=True)
 
     @classmethod
     def _parse_loose(
-        cls, data: Any, batch_size: Any, device: Any, names: Any, values: dict[str, Any]
+        cls,
+        data: Any,
+        batch_size: Any,
+        device: Any,
+        names: Any,
+        values: dict[str, Any],
+        may_be_batch: bool = False,
     ) -> Self:
+        """`may_be_batch`: a dict may be a dataset's batch, which repeats metadata in each row."""
         given: dict[str, Any]
+        schema = cls._schema
         if type(data) is dict:
             pass
         elif type(data).__name__ == "DataFrame" and type(data).__module__.startswith("pandas"):
@@ -285,7 +294,13 @@ class _Typed(TensorCollection):
         if not given.keys() <= cls._schema.fields.keys():
             given = nest([(path_of(cls._schema, key), value) for key, value in given.items()])
         values = nest([*given.items(), *values.items()])
-        return cls._build_checked(values, batch_size, device, names, _PARSING)._validate_deeply()
+        is_open = batch_size is None and not schema.lenient and schema.ranked.isdisjoint(values)
+        if is_open and schema.implied_batch(values) is None:
+            batch_size = batch_of_lists(schema, values)
+        record = cls._build_checked(values, batch_size, device, names, _PARSING)
+        if may_be_batch:
+            check_metadata(schema, given, record._batch)
+        return record._validate_deeply()
 
     @classmethod
     def _parse_table(

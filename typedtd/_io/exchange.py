@@ -14,6 +14,7 @@ from .._schema.parsing import Column
 from .batches import Batches
 from .chunks import Chunk
 from .columns.settling import to_table
+from .columns.values import joined
 from .damage import blaming
 from .origins import passed_on
 from .source import ChunkedFile
@@ -73,8 +74,7 @@ def _loose(tree: Branch) -> dict[str, Any]:
 
 def _batches(data: Any) -> Batches:
     if hasattr(data, "with_format") and hasattr(data, "info") and hasattr(data, "__len__"):
-        # Its `data` has neither its selection nor its order.
-        data = data.with_format("arrow", columns=data.format["columns"])[:]
+        data = _table_of(data)
     if not hasattr(data, "__arrow_c_stream__"):
         raise TypeError(f"expected an Arrow table, or what gives one, not {describe(data)}")
     if isinstance(data, pa.RecordBatch):
@@ -83,5 +83,19 @@ def _batches(data: Any) -> Batches:
         table = data if isinstance(data, pa.Table) else pa.table(data)
     except pa.ArrowInvalid as error:
         raise mismatch("a table", describe(data), f"Why: {error}") from None
-    parts = table.combine_chunks().to_batches()
+    parts = joined(table.to_batches(), _combined) if len(table) else []
     return Batches(table.schema, lambda: parts, table.__len__, _NAME)
+
+
+def _combined(batches: list[pa.RecordBatch]) -> Any:
+    return pa.Table.from_batches(batches).combine_chunks().to_batches()
+
+
+def _table_of(dataset: Any) -> Any:
+    """The rows of a Hugging Face dataset, whose `data` has neither its selection nor its order."""
+    form = dataset.format
+    if form["type"] == "custom":
+        hint = "Call parse(dataset[:]) to apply it, or pass dataset.with_format(None) to skip it"
+        raise mismatch("a dataset's own columns", "a dataset with a transform", hint)
+    columns = None if form["output_all_columns"] else form["columns"]
+    return dataset.with_format("arrow", columns=columns)[:]

@@ -30,6 +30,7 @@ from .._leaves import (
 )
 from .._leaves.rows import check_rows, map_rows, unnest
 from .._values import ValueType, copied, copied_each
+from .._values.nanoseconds import listed
 from .markers import Options
 from .parsing import Column, from_cell, measure, to_columns
 from .spec import Scope, Spec, Verdicts
@@ -83,7 +84,7 @@ class MetaSpec(Spec):
         try:
             return from_cell(self.type, bare_value(value))
         except ValidationError:
-            cells = value.tolist() if isinstance(value, (Tensor, np.ndarray)) else value
+            cells = listed(value) if isinstance(value, (Tensor, np.ndarray)) else value
             if not (isinstance(cells, list) and cells and scope.batch == (len(cells),)):
                 raise
             with contextlib.suppress(ValidationError):  # a column, in which each row repeats it
@@ -136,7 +137,7 @@ class RowsSpec(Spec):
         if isinstance(value, Rows) and value.shape == scope.batch and value._is_surely(self.type):
             return value._checked(self.type)
         if scope.batch and hasattr(value, "tolist"):
-            value = value.tolist()
+            value = listed(value)
         elif isinstance(value, Leaf):
             return value
         values = map_rows(partial(from_cell, self.type), unnest(value, scope.batch), scope.batch)

@@ -1,4 +1,4 @@
-"""Times that have nanoseconds as ISO 8601 text, and back. pydantic would cut them off."""
+"""Times that have nanoseconds, which pydantic would cut off, or read as so many seconds."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from .._base.libraries import library
 _FRACTION = r"\.\d{6}(?!0*\b|0*[ZS])\d{1,3}"
 _MOMENT = re.compile(rf"\d{{4}}-\d\d-\d\d[T ]\d\d:\d\d:\d\d{_FRACTION}(Z|[+-]\d\d:?\d\d)?")
 _SPAN = re.compile(rf"(-?)PT(\d+)({_FRACTION})S")
+_CLOCK = re.compile(rf"\d\d:\d\d:\d\d{_FRACTION}")
+NUMPY_TIMES = (np.datetime64, np.timedelta64)
 
 
 def spelled(value: Any, classes: tuple[type, ...]) -> str | None:
@@ -45,3 +47,48 @@ def parsed(text: str, classes: tuple[type, ...]) -> Any:
     except (ImportError, OverflowError, ValueError) as error:
         raise mismatch("a time that keeps its nanoseconds", brief(text), f"Why: {error}") from None
     return None
+
+
+def exactly(value: Any, kind: str) -> Any:
+    """What a kind of pydantic's scalars may be given for a value. ValueError if it would change."""
+    if type(value) is str:
+        if kind == "time" and _CLOCK.match(value):
+            raise ValueError("a time has no nanoseconds")
+        classes = {"datetime": (dt.datetime,), "timedelta": (dt.timedelta,)}.get(kind)
+        exact = parsed(value, classes) if classes else None
+        return value if exact is None else exact
+    if isinstance(value, NUMPY_TIMES):
+        is_moment = isinstance(value, np.datetime64)
+        if kind not in (("datetime", "date") if is_moment else ("timedelta",)):
+            raise ValueError(f"no {kind} holds it exactly; declare numpy.{type(value).__name__}")
+        value = _from_numpy(value)
+    if kind == "date" and getattr(value, "nanosecond", 0):
+        raise ValueError("a date has no nanoseconds")
+    return value
+
+
+def _from_numpy(value: Any) -> Any:
+    """Python's time, or pandas' subclass for nanoseconds."""
+    code, unit = value.dtype.char, np.datetime_data(value.dtype)[0]
+    if unit in ("ns", "ps", "fs", "as"):
+        coarse, fine = value.astype(f"{code}8[us]"), value.astype(f"{code}8[ns]")
+        if coarse == value:
+            return coarse.item()
+        if fine == value:
+            try:
+                pandas = library("pandas")
+            except ImportError as error:
+                raise ValueError(f"its nanoseconds need pandas: {error}") from None
+            return pandas.Timestamp(fine) if code == "M" else pandas.Timedelta(fine)
+    elif isinstance(item := value.item(), (dt.date, dt.timedelta)):
+        return item
+    raise ValueError(f"Python has no such time; declare numpy.{type(value).__name__}")
+
+
+def listed(array: Any) -> Any:
+    """`tolist`, but with NumPy's own times where that would give their counts of ticks."""
+    if not isinstance(array, (np.ndarray, np.generic)) or array.dtype.kind not in "mM":
+        return array.tolist()
+    if array.ndim:
+        return list(map(listed, array))
+    return array[()] if type(item := array.item()) is int else item

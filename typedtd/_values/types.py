@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator
+from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from .._base.errors import Fault, SchemaError, ValidationError, brief, mismatch
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 
 UNIONS: tuple[object, ...] = (Union, types.UnionType)
 _BUILTINS = (str, int, float, bool, bytes, type(None))
+_NUMBERS = ("int", "float", "bool", "complex", "fraction", "enum")
+_TIMES = ("date", "time", "datetime", "timedelta")
+_GUARD = re.compile(r"function-before\[guard\(\), (.*?)\]")
+"""How pydantic names a member of a union that `_guarding_times` has wrapped."""
 
 
 class ValueType:
@@ -55,7 +61,9 @@ class ValueType:
 
     def convert(self, value: Any) -> Any:
         """The value as this type; the same object when it already is."""
-        if self.accepts(value) and not self._may_stand_for_model(value):
+        if type(value) in self.builtins or self.hint is Any:
+            return value
+        if self._is_converted(value) and not self._may_stand_for_model(value):
             return value
         if type(value) is str and (exact := nanoseconds.parsed(value, self._outer)) is not None:
             return exact
@@ -97,7 +105,7 @@ class ValueType:
         # (an object as a dataclass, a string as an enum) and still refuses "3" for an int.
         try:
             text = json.dumps([decode(data, {})])
-            return self._converter.validate_json(text, strict=True, by_name=True)[0]
+            return self._restorer.validate_json(text, strict=True, by_name=True)[0]
         except (TypeError, ValueError):
             return value
 
@@ -116,9 +124,14 @@ class ValueType:
             pass
         raise mismatch("a value that plain JSON can hold", brief(value), "Use a safetensors file")
 
+    def _is_converted(self, value: Any) -> bool:
+        if is_compiling():
+            return self.accepts(value)
+        return self._keeper.isinstance_python((value,), strict=True, by_name=True)
+
     def _may_stand_for_model(self, value: Any) -> bool:
         """pydantic's strictest check takes a dict for a model, which `convert` has to build."""
-        if self.hint is Any or not isinstance(value, (dict, list, tuple)):
+        if not isinstance(value, (dict, list, tuple)):
             return False
         return any(hasattr(cls, "__pydantic_fields__") for cls in self.classes.values())
 
@@ -143,7 +156,7 @@ class ValueType:
         raise ValidationError([self._make_fault(detail) for detail in details])
 
     def _make_fault(self, detail: Any) -> Fault:
-        path = tuple(map(str, detail["loc"][1:]))
+        path = tuple(_GUARD.sub(r"\1", str(key)) for key in detail["loc"][1:])
         found = "nothing" if detail["type"].startswith("missing") else _typed_brief(detail["input"])
         message = detail["msg"]
         if not path:
@@ -171,14 +184,23 @@ class ValueType:
         return self._make_validator(_revalidating)
 
     @functools.cached_property
+    def _keeper(self) -> SchemaValidator:
+        return self._make_validator(_revalidating, _only_floats)
+
+    @functools.cached_property
     def _converter(self) -> SchemaValidator:
+        return self._make_validator(_keeping_every_key, _guarding_times)
+
+    @functools.cached_property
+    def _restorer(self) -> SchemaValidator:
         return self._make_validator(_keeping_every_key)
 
-    def _make_validator(self, edit: Callable[[dict[str, Any]], None]) -> SchemaValidator:
+    def _make_validator(self, *edits: Callable[[dict[str, Any]], None]) -> SchemaValidator:
         from pydantic_core import SchemaValidator
 
+        schema = functools.reduce(_edited, edits, self._adapter.core_schema)
         # A model's own, prebuilt validator would ignore the edits.
-        return SchemaValidator(_edited(self._adapter.core_schema, edit), _use_prebuilt=False)
+        return SchemaValidator(schema, _use_prebuilt=False)
 
     @functools.cached_property
     def classes(self) -> dict[str, type]:
@@ -223,6 +245,39 @@ def _keeping_every_key(node: dict[str, Any]) -> None:
         if "allow" not in (config.get("extra_fields_behavior"), node.get("extra_behavior")):
             config["extra_fields_behavior"] = "forbid"
             node.pop("extra_behavior", None)
+
+
+def _only_floats(node: dict[str, Any]) -> None:
+    """Even when strict, pydantic takes a Decimal or one of NumPy's times for a float."""
+
+    def other(value: Any) -> Any:
+        if isinstance(value, (Decimal, *nanoseconds.NUMPY_TIMES)):
+            raise ValueError("not a float")
+        return value
+
+    if node.get("type") == "float":
+        usual = {"type": "is-instance", "cls": (float, int)}
+        rest = {"type": "function-plain", "function": {"type": "no-info", "function": other}}
+        either = {"type": "union", "choices": [usual, rest], "mode": "left_to_right"}
+        inner = _emptied(node)
+        node.update(type="chain", steps=[either, inner])
+
+
+def _guarding_times(node: dict[str, Any]) -> None:
+    """pydantic takes NumPy's times for numbers, and numbers for seconds."""
+    kind: Any = node.get("type")
+
+    def guard(value: Any) -> Any:
+        return nanoseconds.exactly(value, kind)
+
+    if kind in _NUMBERS or kind in _TIMES:
+        inner, function = _emptied(node), {"type": "no-info", "function": guard}
+        node.update(type="function-before", function=function, schema=inner)
+
+
+def _emptied(node: dict[str, Any]) -> dict[str, Any]:
+    """Move out all of a node but the name that others know it by."""
+    return {key: node.pop(key) for key in list(node) if key != "ref"}
 
 
 def _classes_in(node: Any) -> Iterator[type]:

@@ -154,7 +154,10 @@ def _times(array: pa.Array) -> list[Any]:
     exact = ticks.view(f"{'M' if is_moment else 'm'}8[{kind.unit}]")
     is_pandas = _is_for_pandas(kind)
     for at in np.flatnonzero(beyond).tolist():
-        values[at] = array[at].as_py() if is_pandas else exact[at]
+        values[at] = exact[at]
+        if is_pandas or (is_moment and kind.tz and kind.unit != "ns"):  # NumPy's has no zone
+            with contextlib.suppress(OverflowError):
+                values[at] = array[at].as_py()
     return values
 
 
@@ -265,14 +268,46 @@ def without_views(kind: pa.DataType) -> pa.DataType:
         return pa.large_string() if kind == pa.string_view() else pa.large_binary()
     if pa.types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+    return _with_parts(kind, without_views)
+
+
+def _with_parts(kind: pa.DataType, change: Callable[[Any], Any]) -> pa.DataType:
     if pa.types.is_struct(kind):
-        return pa.struct([member.with_type(without_views(member.type)) for member in kind])
+        return pa.struct([member.with_type(change(member.type)) for member in kind])
     if pa.types.is_map(kind):
         members = (kind.key_field, kind.item_field)
-        return pa.map_(*[m.with_type(without_views(m.type)) for m in members], kind.keys_sorted)
-    if is_list(kind) and (inner := without_views(kind.value_type)) != kind.value_type:
+        return pa.map_(*[m.with_type(change(m.type)) for m in members], kind.keys_sorted)
+    if is_list(kind) and (inner := change(kind.value_type)) != kind.value_type:
         return pa.large_list(inner)
     return kind
+
+
+def with_wide_codes(kind: pa.DataType) -> pa.DataType:
+    """A type whose dictionaries have room for the categories of many chunks."""
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    return _with_parts(kind, with_wide_codes)
+
+
+def with_storable_categories(kind: pa.DataType) -> pa.DataType:
+    """Parquet has no dictionary of views, which is polars' Categorical."""
+    if pa.types.is_dictionary(kind):
+        return without_views(kind)
+    return _with_parts(kind, with_storable_categories)
+
+
+def joined(batches: list[pa.RecordBatch], join: Callable[[Any], Any]) -> Any:
+    """`join` of some batches, also if their codes are too narrow for all their categories."""
+    try:
+        return join(batches)
+    except pa.ArrowInvalid:
+        schema = with_types(batches[0].schema, with_wide_codes)
+        return join([batch.cast(schema) for batch in batches])
+
+
+def with_types(schema: pa.Schema, change: Callable[[Any], Any]) -> pa.Schema:
+    """A schema with each column's type changed."""
+    return pa.schema([field.with_type(change(field.type)) for field in schema], schema.metadata)
 
 
 def undecoded(values: Any) -> pa.Array | None:

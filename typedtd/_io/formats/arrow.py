@@ -10,13 +10,14 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..._base.errors import FileFormatError, mismatch
+from ..._base.errors import FileFormatError, ValidationError, gather, mismatch
 from ..._record import Record
 from ..atomic import replacing
 from ..batches import Batches
 from ..chunks import Chunk
 from ..columns.settling import batches_of
-from ..damage import blaming
+from ..columns.values import joined
+from ..damage import Damage, blaming
 from ..format import USUAL, Data, Format, ReadOptions, WriteOptions
 from ..paths import FilePath
 from ..source import ChunkedFile
@@ -67,7 +68,24 @@ class Arrow(Format):
                     writer = writer or stack.enter_context(self._create(file, batch.schema))
                     writer.write_batch(batch)
                 except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-                    raise mismatch(f"columns that {self.name} can hold", str(error)) from None
+                    raise self._blame_columns(batch, error) from None
+
+    def _blame_columns(self, batch: pa.RecordBatch, error: Exception) -> ValidationError:
+        """pyarrow's error names no column, so each is tried alone."""
+
+        def attempt(name: str, column: pa.RecordBatch) -> None:
+            try:
+                with self._create(pa.MockOutputStream(), column.schema) as writer:
+                    writer.write_batch(column)
+            except pa.ArrowException as why:
+                expected, found = f"a column that {self.name} can hold", column.field(0).type
+                raise mismatch(expected, str(found), f"Why: {why}") from None
+
+        try:
+            gather([(n, batch.select([n])) for n in batch.schema.names], attempt, "the table")
+        except ValidationError as faults:
+            return faults
+        return mismatch(f"columns that {self.name} can hold", str(error))
 
     def _find_batches(self, path: FilePath, options: ReadOptions) -> Batches:
         def read() -> Iterator[pa.RecordBatch]:
@@ -97,12 +115,12 @@ class Arrow(Format):
             for start in range(0, batch.num_rows, step):
                 part = batch.slice(start, step)
                 if waiting and held + part.nbytes > size:
-                    yield pa.concat_batches(waiting)
+                    yield joined(waiting, pa.concat_batches)
                     waiting, held = [], 0
                 waiting.append(part)
                 held += part.nbytes
         if waiting:
-            yield pa.concat_batches(waiting)
+            yield joined(waiting, pa.concat_batches)
 
     def _create(self, file: BinaryIO, schema: pa.Schema) -> Any:
         return pa.ipc.new_file(file, schema)
@@ -122,9 +140,17 @@ class Parquet(Arrow):
             file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=options.verify
         )
         least = _row_size(reader, is_sampled=not options.whole or reader.metadata.num_rows > _MANY)
-        for groups, step in _runs(reader.metadata, size, least):
+        footer, read, counted = reader.metadata, 0, 0
+        for groups, step in _runs(footer, size, least):
             rows = step if options.whole else min(step, CHUNK_ROWS)
-            yield from map(_checked, reader.iter_batches(rows, row_groups=groups))
+            for batch in reader.iter_batches(rows, row_groups=groups):
+                read += batch.num_rows
+                yield _checked(batch)
+            counted += sum(footer.row_group(at).num_rows for at in groups)
+        # pyarrow skips a page whose header it does not know. Some writers leave the total 0.
+        for count in (counted, footer.num_rows or counted):
+            if read != count:
+                raise Damage(f"it is damaged: its footer counts {count:,} rows, not {read:,}")
 
     def _create(self, file: BinaryIO, schema: pa.Schema) -> Any:
         return pq.ParquetWriter(file, schema, write_page_checksum=True)
