@@ -105,6 +105,8 @@ def test_parse_takes_numpys_times_exactly():
     ]:
         with refused("x"):
             parsed(hint, value)
+    with refused("expected numbers"):
+        having(x=Annotated[Tensor, torch.int64, ""]).parse({"x": [torch.tensor(1), spans[0]]})
 
 
 def test_decimals_become_the_floats_that_are_declared():

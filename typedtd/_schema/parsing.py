@@ -20,6 +20,7 @@ from .._leaves.dense import NUMBERS, innermost, to_tensor
 from .._leaves.rows import map_rows, renest, unnest
 from .._values import ValueType, json, same_value
 from .._values.marks import unmarked, without_refused_nulls
+from .._values.nanoseconds import listed
 from .markers import UNSET
 
 GAP = (
@@ -176,7 +177,7 @@ def _as_numbers(value: Any) -> Any:
         return [_as_numbers(item) for item in value]
     if isinstance(value, str):
         return _NOT_IN_JSON.get(value.lower(), value)
-    return value.tolist() if isinstance(value, _ARRAYS) else value
+    return listed(value) if isinstance(value, _ARRAYS) else value
 
 
 def _may_have_rounded(array: Any) -> bool:

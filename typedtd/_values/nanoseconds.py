@@ -62,7 +62,7 @@ def exactly(value: Any, kind: str) -> Any:
         if kind not in (("datetime", "date") if is_moment else ("timedelta",)):
             raise ValueError(f"no {kind} holds it exactly; declare numpy.{type(value).__name__}")
         value = _from_numpy(value)
-    if kind == "date" and getattr(value, "nanosecond", 0):
+    if kind == "date" and getattr(value, "nanosecond", None):
         raise ValueError("a date has no nanoseconds")
     return value
 
@@ -89,6 +89,7 @@ def listed(array: Any) -> Any:
     """`tolist`, but with NumPy's own times where that would give their counts of ticks."""
     if not isinstance(array, (np.ndarray, np.generic)) or array.dtype.kind not in "mM":
         return array.tolist()
-    if array.ndim:
-        return list(map(listed, array))
-    return array[()] if type(item := array.item()) is int else item
+    times = np.asarray(array)
+    if times.ndim:
+        return list(map(listed, times))
+    return times[()] if type(item := times.item()) is int else item

@@ -50,6 +50,10 @@ class ValueType:
     def __hash__(self) -> int:
         return hash(self.name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the validators that hold closures, which are built again on need."""
+        return {k: v for k, v in vars(self).items() if k not in ("_keeper", "_converter")}
+
     def check(self, value: Any) -> None:
         """Raise unless the value is of this type as it stands."""
         if type(value) in self.builtins or self.hint is Any:
