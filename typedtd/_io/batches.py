@@ -23,7 +23,7 @@ from .columns import notes
 from .columns.frames import FrameNotes
 from .columns.native import from_array
 from .columns.reading import row_chunks
-from .columns.values import is_repeated, with_storable_categories, with_types
+from .columns.values import is_repeated
 from .damage import Damage
 from .inference import infer_schema, inferred_class
 from .origins import remember_types
@@ -104,11 +104,8 @@ class Batches:
                     lambda above, key: above._data[key], path[:-1], record
                 )
                 owner._data[path[-1]] = from_node(entry._to_node()._replace(kind=kind))
-        self._remember(record)
+        remember_types(record, self._schema)
         return record
-
-    def _remember(self, holder: object) -> None:
-        remember_types(holder, with_types(self._schema, with_storable_categories))
 
     def _infer(self) -> Data:
         return infer_schema([(self._name, self.chunks(None))])
@@ -117,7 +114,7 @@ class Batches:
         return self._open_as(inferred_class(self._infer()))
 
     def _open_as(self, cls: Any) -> ChunkedFile:
-        self._remember(cls)
+        remember_types(cls, self._schema)
         spellings = Spellings(cls._schema)
         return ChunkedFile(row_chunks(self._tables(spellings), spellings), cls, None, True)
 

@@ -282,18 +282,11 @@ def _with_parts(kind: pa.DataType, change: Callable[[Any], Any]) -> pa.DataType:
     return kind
 
 
-def with_wide_codes(kind: pa.DataType) -> pa.DataType:
+def _with_wide_codes(kind: pa.DataType) -> pa.DataType:
     """A type whose dictionaries have room for the categories of many chunks."""
     if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
         return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
-    return _with_parts(kind, with_wide_codes)
-
-
-def with_storable_categories(kind: pa.DataType) -> pa.DataType:
-    """Parquet has no dictionary of views, which is polars' Categorical."""
-    if pa.types.is_dictionary(kind):
-        return without_views(kind)
-    return _with_parts(kind, with_storable_categories)
+    return _with_parts(kind, _with_wide_codes)
 
 
 def joined(batches: list[pa.RecordBatch], join: Callable[[Any], Any]) -> Any:
@@ -301,13 +294,8 @@ def joined(batches: list[pa.RecordBatch], join: Callable[[Any], Any]) -> Any:
     try:
         return join(batches)
     except pa.ArrowInvalid:
-        schema = with_types(batches[0].schema, with_wide_codes)
+        schema = pa.schema([f.with_type(_with_wide_codes(f.type)) for f in batches[0].schema])
         return join([batch.cast(schema) for batch in batches])
-
-
-def with_types(schema: pa.Schema, change: Callable[[Any], Any]) -> pa.Schema:
-    """A schema with each column's type changed."""
-    return pa.schema([field.with_type(change(field.type)) for field in schema], schema.metadata)
 
 
 def undecoded(values: Any) -> pa.Array | None:
