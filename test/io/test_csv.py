@@ -1,6 +1,7 @@
 """CSV and TSV: which reading is taken, what cells mean, and that what is saved comes back."""
 
 import csv
+import gzip
 import io
 import math
 import random
@@ -77,6 +78,15 @@ def columns(record):
         ("n\n9007199254740993\nNA\n0.5\n", {"n": [2**53 + 1, math.nan, 0.5]}),
         ("n\n0x1F\n0x20\n", {"n": ["0x1F", "0x20"]}),
         ("n\n007\n12\n", {"n": ["007", "12"]}),
+        ("n\n+1\n2\n", {"n": [1, 2]}),
+        ("n\n+4915112345678\n+1\n", {"n": ["+4915112345678", "+1"]}),
+        ("text,\nhi,pos\nbye,neg\n", {"text": ["hi", "bye"], "column 2": ["pos", "neg"]}),
+        ("text,\na;b,x\nc;d,y\n", {"text": ["a;b", "c;d"], "column 2": ["x", "y"]}),
+        (
+            "a,b,,\nc,d,e,f\ng,h,i,j\n",
+            {"a": ["c", "g"], "b": ["d", "h"], "column 3": ["e", "i"], "column 4": ["f", "j"]},
+        ),
+        ("Trees,\n,\nname,kind\noak,tall\n", {"name": ["oak"], "kind": ["tall"]}),
         ("a,n\nx,1\ny,2\ntotal,7\n", {"a": ["x", "y", "total"], "n": [1, 2, 7]}),
         ('v\n"[[1, 2], [3, 4]]"\n"[[5,6],[7,8]]"', {"v": [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]}),
     ],
@@ -107,6 +117,14 @@ def test_without_a_class(text, expected):
         ("n\n1\n?\n?\n#DIV/0!\n", "line 3 has '?' among the numbers"),
         ('a,b\n1,"x\ny"\n2,"x"y\n', "line 4 has text after the end of a quoted cell"),
         ('a,b\n1,x\n2,"x""\n3,y\n', "line 3 has a quoted cell that never ends"),
+        ("who,text\nann,a,b,c\nbob,d,e,f\n", "line 2 has 4 cells"),
+        ("text,,\na,b,c\nd,e,f\n", "line 1 may be a title, or a header"),
+        ("x\n1,0\n2,1\n5,1\n", "line 2 has '1,0', which may be one number or two cells"),
+        ("x\n1,17\n2,5\n3,8\n", "may be one number or two cells"),
+        ("a,n\nx,1\ny,2\nTotal,3\nAverage,1.5\n", "line 4 has 'Total'"),
+        ("a,n\nx,1\ny,NA\nz,2\nmean,1.5\n", "if it is data move it above them"),
+        ("a,n\nx,0.71\ny,0.74\nAverage,0.73\n", "line 4 has 'Average'"),
+        ("a,n\nx,1\nSubtotal,1\ny,2\nSubtotal,2\nTotal:,3\n", "line 6 has 'Total:'"),
         ("sep=§\na§b\n", "names the delimiter"),
     ],
 )
@@ -152,8 +170,9 @@ def test_cells_are_those_of_pythons_reader():
     cells = ["a", 'b"', "é ", '""', '"x,\r\n""y"', '"\r"', '"\n,"', ""]
     rows = [f"{rng.choice(cells)},{rng.choice(cells)}{',' * rng.randrange(2)}" for _ in range(90)]
     text = "text,more\n" + "".join(row + rng.choice(["\n", "\r\n", "\r", "\n\n"]) for row in rows)
+    parsed = filter(None, csv.reader(io.StringIO(text, newline="")))
     expected = [
-        row[:2] for row in csv.reader(io.StringIO(text, newline="")) if "".join(row).strip()
+        row[:2] for row, line in zip(parsed, ["header", *rows], strict=True) if line.strip(",")
     ]
     record = Pair.load(written(text))
     assert list(map(list, zip(record.text, record.more, strict=True))) == expected[1:]
@@ -179,6 +198,116 @@ def test_the_apostrophes_of_other_writers_are_text(options):
 def test_apostrophes_that_may_be_marks_are_refused():
     with refused("line 2", "apostrophe may be", "'@ann'"):
         Note.load(written("text\r\n'90\r\n@ann\r\n"))
+
+
+@pytest.mark.usefixtures("_any_blocks")
+@pytest.mark.parametrize("row", ["=1,1", "85,1", "a,1.50", "a,NA", "a,+1"])
+def test_what_we_would_not_write_counts_wherever_it_is(row):
+    with refused("line 2", "apostrophe may be"):
+        Tree.load(written(f"name,height\r\n'90,1\r\nb,2\r\n{row}\r\n"))
+
+
+@pytest.mark.usefixtures("_any_blocks")
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("name,height\r\n'90,1\r\n@a,nan\r\n", ["'90", "@a"]),
+        ('"name";"height"\r\n"\'90";1\r\n', ["'90"]),
+        ('name,height\n"\'=1,2",1\nb,1\n"\'90",1\n', ["=1,2", "b", "90"]),
+        ("name,height\na;\u02bc=1,1\n", ["a;\u02bc=1"]),
+        ("name,height\r\na;\u02bc=1,1\r\n", ["a;\u02bc=1"]),
+        ('name,height\n"a;\u02bc=1",1\n', ["a;=1"]),
+        ("name,height\r\n'\u22121,1e-07\r\n'90,NaN\r\n", ["'\u22121", "90"]),
+    ],
+)
+def test_the_whole_file_tells_what_is_a_mark(text, names):
+    assert Tree.load(written(text)).name == names
+
+
+@pytest.mark.parametrize("text", ["NaN", "-Infinity", "\u22121", "\u22121,5", "'\u22121", "a\n=1"])
+def test_our_text_comes_back_without_its_class(text):
+    TensorDict({text: Rows([text])}, [1]).save("a.csv")
+    assert columns(typedtd.load("a.csv")) == {text: [text]}
+
+
+@pytest.mark.parametrize(
+    ("cls", "text"),
+    [
+        (Note, "sentence\nhello\nText\nworld\n"),
+        (Count, "m\n1\nn\n2\n"),
+        (Tree, "name,score\noak,1\nname,height\nash,3\n"),
+        (Tree, "oak,1\nName?,Height.\nash,3\n"),
+        (Tree, "Trees\nname;score\noak;1\nname;height\nash;3\n"),
+        (Tree, "name,score\noak,1\nelm,x;name;height\n"),
+    ],
+)
+def test_rows_of_the_table_are_no_title(cls, text):
+    with refused("has the names of fields, but line", error=FileFormatError):
+        cls.load(written(text))
+
+
+@pytest.mark.parametrize("title", ["Trees,", "Trees, 2024", "# a,b", "Trees\nof ours\n,"])
+def test_a_title_is_skipped_with_a_class(title):
+    assert Tree.load(written(f"{title}\nname,height\noak,1\n")).name == ["oak"]
+    assert Count.load(written("Counts\nn\n1\n")).n.tolist() == [1]
+
+
+@pytest.mark.usefixtures("_any_blocks")
+@pytest.mark.parametrize(
+    "text", ["name;height\n3.1;1.234\n2.0;9\n", 'name,height\n"38,40","1,234"\n"4,2",9\n']
+)
+def test_text_does_not_settle_the_decimal_mark(text):
+    with refused("may mark decimals or thousands"):
+        Tree.load(written(text))
+
+
+@pytest.mark.parametrize(
+    "cell", ["1.23457E+15", "1.23456789012346E+018", "1.2345678901234568e+18", f"{2**53}.5"]
+)
+def test_integers_have_all_their_digits(cell):
+    class Id(TypedTensorDict):
+        n: NonTensor[int | None]
+
+    for cls in (Count, Id):
+        with refused("an integer with all its digits"):
+            cls.load(written(f"n\n{cell}\n"))
+        exact = cls.load(written("n\n9.007199254740993e15\n1.5e12\n3.0\n")).n.tolist()
+        assert exact == [2**53 + 1, 15 * 10**11, 3]
+
+
+@pytest.mark.usefixtures("_any_blocks")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["a,1", "b,1", "mean,1"],
+        ["a,0.0", "b,0.0", "sum,0.1"],
+        ["a,1", "b,2", "Total Recall,3"],
+        ["max,0.71", "cls,0.74", "mean,0.73"],
+        ["a,0.5", "b,2", "mean,1"],
+        ["Total,3", "a,1", "b,2"],
+    ],
+)
+def test_rows_that_are_no_totals(rows):
+    assert len(Tree.load(written("\n".join(["name,height", *rows])))) == 3
+
+
+@pytest.mark.usefixtures("_any_blocks")
+def test_quoted_blanks_are_data():
+    class Pair(Note):
+        more: NonTensor[str]
+
+    assert Pair.load(written('text,more\na,b\n"",""\n,\n""\n')).text == ["a", ""]
+    assert Note.load(written('text\na\n" "\n \n')).text == ["a", " "]
+
+
+def test_errors_name_their_causes():
+    Path("a.csv").write_bytes(gzip.compress(b"n\n1\n"))
+    with refused("compressed with gzip", error=FileFormatError):
+        typedtd.load("a.csv")
+    with refused("looks like an index", "index=False"):
+        Count.load(written(",n\n0,5\n"))
+    with refused("'1,234.5'", "'bad'", "line 3"):
+        Tree.load(written('name,height\na,bad\nb,\nc,"1,234.5"\n'))
 
 
 def test_marks_survive_a_change_of_line_ends():

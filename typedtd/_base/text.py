@@ -18,6 +18,14 @@ from .errors import FileFormatError
 _BLOCK = 1 << 16
 _WIDE = "It may be UTF-32, or UTF-16 without a byte-order mark. Save it as UTF-8"
 _LEGACY = "It may be in a legacy code page, such as Windows-1252. Save it as UTF-8"
+_NOT_TEXT = {
+    b"\x1f\x8b": "It is compressed with gzip. Unpack it, or end its name in .gz",
+    b"\x28\xb5\x2f\xfd": "It is compressed with zstd. Unpack it, or end its name in .zst",
+    b"\xfd7zXZ": "It is compressed with xz. Unpack it",
+    b"BZh91AY": "It is compressed with bzip2. Unpack it",
+    b"PK\x03\x04": "It is a ZIP archive, or a workbook. Unpack it, or save it as text",
+    b"PAR1\x15": "It is a Parquet file. Name it .parquet",
+}
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -33,7 +41,12 @@ def encoding_of(start: bytes) -> str:
 def check_start(utf8: bytes, path: object) -> None:
     """Refuse a zero byte in the first line: it is valid UTF-8, so no decoder complains."""
     if re.match(rb"[^\r\n\0]*\0", utf8):
-        raise FileFormatError(f"{path}: line 1 has a zero byte. {_WIDE}")
+        raise FileFormatError(f"{path}: line 1 has a zero byte. {_kind_of(utf8) or _WIDE}")
+
+
+def _kind_of(start: bytes) -> str | None:
+    """What a file that is not text is, by its first bytes."""
+    return next((kind for magic, kind in _NOT_TEXT.items() if start.startswith(magic)), None)
 
 
 def decoded(opener: Callable[[], AbstractContextManager[BinaryIO]], path: object) -> Generator[str]:
@@ -50,7 +63,8 @@ def decoded(opener: Callable[[], AbstractContextManager[BinaryIO]], path: object
             numbered = enumerate(_lines(file, "replace"), 1)
             line = next((at for at, text in numbered if "\ufffd" in text), 1)
         name, byte = error.encoding.upper(), error.object[error.start]
-        hint = _WIDE if b"\0" in error.object else _LEGACY
+        with opener() as file:
+            hint = _kind_of(file.read(8)) or (_WIDE if b"\0" in error.object else _LEGACY)
         raise FileFormatError(
             f"{path}: line {line} is not {name} (it has the byte {byte:#04x}). "
             + (hint if name == "UTF-8" else "Save it as UTF-8")

@@ -100,6 +100,11 @@ class Block:
     def _is_unquoted(self, places: NDArray[Any]) -> Mask:
         return np.asarray(self._quotes.searchsorted(places) % 2 == 0)
 
+    def has_unquoted(self, pattern: re.Pattern[bytes]) -> bool:
+        """Whether a pattern is found outside quotes."""
+        places = np.fromiter((found.start() for found in pattern.finditer(self.text)), np.int64)
+        return bool(self._is_unquoted(places).any())
+
     def _mark_line_ends(self) -> Mask:
         ends: Mask = self._bytes == _LF
         if b"\r" in self.text:
@@ -142,8 +147,8 @@ class Block:
             start = opening[self._bytes[opening - 1] != _QUOTE][-1]
             raise self._blame(start, "has a quoted cell that never ends")
 
-    def grid(self, *, has_one_column: bool = False) -> Grid:
-        """The rows that are not blank. In a file of one column, `""` is a row."""
+    def grid(self, width: int | None = None) -> Grid:
+        """The rows that are not blank. In a table of a known width, `"",""` is a row."""
         line_ends = np.flatnonzero(self._mark_line_ends())
         last_lines = np.flatnonzero(self._is_unquoted(line_ends))
         row_ends = line_ends[last_lines]
@@ -157,8 +162,9 @@ class Block:
         filled = np.append(0, np.flatnonzero(~is_blank(cells)) + 1)
         used = (filled[filled.searchsorted(stops, "right") - 1] - starts).clip(0)
         kept = used > 0
-        if has_one_column:
-            kept |= (stops - starts == 1) & (self._bytes[np.append(0, row_ends + 1)[:-1]] == _QUOTE)
+        if width:
+            has_quotes = np.diff(self._quotes.searchsorted(row_ends), prepend=0) > 0
+            kept |= has_quotes & (stops - starts >= width)
         first_lines = np.append(0, last_lines + 1)[:-1]
         is_garbled = np.isin(np.arange(len(row_ends)), row_ends.searchsorted(self._find_strays()))
         return Grid(
@@ -174,7 +180,7 @@ class Block:
                 return columns
         except pa.ArrowInvalid:  # for a row of another width
             pass
-        grid = self.grid(has_one_column=len(names) == 1)
+        grid = self.grid(len(names))
         if (misfits := grid.misfits(names)).any():
             at = misfits.argmax()
             raise Damage(
@@ -193,7 +199,7 @@ class RowLines(Sequence[int]):
 
     @functools.cached_property
     def _lines(self) -> list[int]:
-        grid = self._block.grid(has_one_column=self._width == 1)
+        grid = self._block.grid(self._width)
         return [*(grid.last_lines + self._block.lines_above()).tolist()]
 
     def __len__(self) -> int:

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import torch
 
 from ...._base.dtypes import Floating, Integer
-from ...._base.errors import brief, mismatch
+from ...._base.errors import Fault, ValidationError, brief, mismatch
 from ...._leaves.ops import bad_rows
 from ...._leaves.rows import map_rows
 from ...._schema import UNSET, MetaSpec, RowsSpec
@@ -26,23 +26,16 @@ from ...._typed.loose import TAG
 from ...._values import ANY, ValueType
 from ...table import Cells
 from ..json import loosely
+from .authorship import Verdict
 from .kernels import Mask, bytes_of, edited, is_blank, mask_of, matches, may_hold
-from .marks import (
-    INNER_MARK,
-    NAN_WORDS,
-    WORDS,
-    Authorship,
-    at_risk,
-    seems_marked,
-    unmarked,
-    without_inner_marks,
-)
+from .marks import INNER_MARK, MINUS, NAN_WORDS, WORDS, seems_marked, unmarked, without_inner_marks
 
 NUMBER = r"[+\-−]?(\p{Nd}+([.,]\p{Nd}*)?|[.,]\p{Nd}+)([eE][+\-−]?\d+)?"  # noqa: RUF001
-CODE = r"0\d+"
-"""An identifier, which would not survive as a number."""
+CODE = r"0\d+|\+[1-9]\d{7,14}"
+"""An identifier or a telephone number, which would not survive as a number."""
 
-_SHORTENED = r"[+-]?\d[.,]\d{1,5}E\+1[1-9]"  # as a spreadsheet shows a long integer
+_LONG = r"[+-]?(\d+([.,]\d*)?[eE]\+?0*[1-9]\d|\d{16,20}[.,]\d*[1-9]\d*)"
+"""A number that may be an integer, and that a float may not hold."""
 _THOUSANDS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _GROUPED = r"[+-]?\d{1,3}([,.'\s\p{Z}]\d{3})+([.,]\d+)?"
 _UNGROUP = "Save the file without thousands separators"
@@ -69,15 +62,18 @@ class CellReader:
     """Reads the cells of one file, learning its decimal mark from those that leave no doubt."""
 
     def __init__(
-        self, delimiter: str, authorship: Authorship, all_columns: Callable[[], Iterable[pa.Array]]
+        self,
+        delimiter: str,
+        verdict: Callable[[], Verdict],
+        all_columns: Callable[[], Iterable[pa.Array]],
     ) -> None:
-        """`all_columns` reads the file anew, for when the rows so far leave the mark in doubt."""
-        self._delimiter, self._authorship, self._all_columns = delimiter, authorship, all_columns
+        """`all_columns` reads the file's numbers anew, for when those so far leave a doubt."""
+        self._delimiter, self._verdict, self._all_columns = delimiter, verdict, all_columns
         self._marks: set[str] = set()
         self._has_looked_ahead = False
 
     def learn(self, cells: pa.Array) -> None:
-        """Look at a column before any is decoded."""
+        """Look at a column of numbers before any is decoded."""
         unknown = [mark for mark in ".," if mark not in self._marks and may_hold(cells, mark)]
         if unknown and _is_numeric(cells):
             self._marks |= {mark for mark in unknown if _shows_mark(cells, mark)}
@@ -93,7 +89,8 @@ class CellReader:
             values = None if matches(cells, CODE).any() else self.read_numbers(cells, None)
             if isinstance(values, pa.Array) or (values and str not in map(type, values)):
                 return values
-        return self._read_text(source, cells, None)
+        # With its marks, as inference would take the text `NaN` for JSON's spelling of a number.
+        return _with_nulls(cells, cells)
 
     def read_numbers(self, cells: pa.Array, dtype: Any) -> Cells:
         """Numbers, booleans or JSON; else the text itself, for its field to take or refuse."""
@@ -102,7 +99,11 @@ class CellReader:
             return values
         if (values := _cast_lists(cells, kinds)) is not None:
             return values
-        plain, is_number = self._spell_plainly(cells, is_whole=kinds in [(_INT,), (_UINT,)])
+        try:
+            plain, is_number = self._spell_plainly(cells, is_whole=kinds in [(_INT,), (_UINT,)])
+        except ValidationError as error:  # and so the field will not see its other cells
+            others = _faults_of_words(cells) if dtype else []
+            raise ValidationError([*error.errors, *others]) from None
         values = _cast(plain, kinds)
         return _python_values(cells, plain, is_number, ANY) if values is None else values
 
@@ -111,16 +112,21 @@ class CellReader:
         return _cast(cells, kinds) if is_clear else None
 
     def _read_text(self, source: bytes, cells: pa.Array, blank: str | None) -> pa.Array:
-        text, marked = cells, seems_marked(cells)
-        if marked.any() and self._authorship.look_at(source):
-            if not self._authorship.is_certain:
-                _check_all_marked(cells, marked)
+        text = cells
+        if seems_marked(cells).any() and (verdict := self._verdict()).has_marks:
+            marked = seems_marked(cells, early=verdict.is_early)
+            if verdict.doubt:
+                hint = (
+                    "Its apostrophe may be typedtd's mark for text, or part of the text, as "
+                    f"typedtd would not have written {brief(verdict.doubt)}. "
+                    "Remove the apostrophes, or to keep them save the file with LF line ends"
+                )
+                _refuse(_faults(cells, marked, "text with one meaning", hint))
             text = unmarked(cells, marked)
         if INNER_MARK.encode()[0] in source:
-            text = without_inner_marks(text, self._delimiter)
-        if blank is None and (is_empty := mask_of(pc.equal(cells, ""))).any():
-            return pc.if_else(is_empty, None, text)
-        return text
+            plain = without_inner_marks(text, self._delimiter)
+            text = text if plain.equals(text) or self._verdict().is_early else plain
+        return _with_nulls(cells, text) if blank is None else text
 
     def _read_objects(self, source: bytes, cells: pa.Array, declared: ValueType) -> Cells:
         is_nullable = declared.accepts(None)
@@ -131,7 +137,7 @@ class CellReader:
             given = pc.if_else(pc.equal(cells, ""), None, cells)
             if (numbers := self._cast_directly(given, _CASTS[declared.hint])) is not None:
                 return numbers
-        plain, is_number = self._spell_plainly(cells, is_whole=False)
+        plain, is_number = self._spell_plainly(cells, is_whole=declared.hint in (int, int | None))
         values = _python_values(cells, plain, is_number, declared)
         if declared.hint in (Decimal, Decimal | None):
             values = np.where(
@@ -156,19 +162,26 @@ class CellReader:
         """The cells with numbers as Arrow spells them, and null for a blank; and those numbers."""
         text = pc.utf8_trim_whitespace(cells)
         is_number = matches(text, NUMBER)
-        if may_hold(text, "\N{MINUS SIGN}"):
-            text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
-        if self._marks != {"."} or may_hold(text, ","):
-            self._check_marks(text)
+        if may_hold(text, MINUS):
+            text = pc.replace_substring(text, MINUS, "-")
+        faults = self._check_marks(text) if self._marks != {"."} or may_hold(text, ",") else []
         if not is_number.all():
-            _refuse(text, matches(text, _GROUPED) & ~is_number, "a plain number", _UNGROUP)
+            faults += _faults(
+                text, matches(text, _GROUPED) & ~is_number, "a plain number", _UNGROUP
+            )
             text = edited(
                 text, matches(text, f"(?i:{NAN_WORDS})"), lambda some: pa.repeat("nan", len(some))
             )
             is_number |= matches(text, "(?i:nan|[+-]?inf(inity)?)")
-        if is_whole and may_hold(text, "E"):
-            hint = "A spreadsheet has rounded it. Format the column as a number, and save again"
-            _refuse(text, matches(text, _SHORTENED), "an integer with all its digits", hint)
+        if is_whole and (is_long := matches(text, _LONG)).any():
+            spelled = [_all_digits(cell) for cell in text.filter(is_long).to_pylist()]
+            exact = pc.replace_with_mask(text, is_long, pa.array(spelled, text.type))
+            hint = "A spreadsheet has rounded it, or it was a float. Save it again with all digits"
+            faults += _faults(
+                text, mask_of(exact.is_null()), "an integer with all its digits", hint
+            )
+            text = exact
+        _refuse(faults)
 
         def plainly(numbers: pa.Array) -> pa.Array:
             numbers = pc.utf8_ltrim(pc.replace_substring(numbers, ",", "."), "+")
@@ -178,7 +191,7 @@ class CellReader:
 
         return pc.if_else(is_blank(text), None, edited(text, is_number, plainly)), is_number
 
-    def _check_marks(self, text: pa.Array) -> None:
+    def _check_marks(self, text: pa.Array) -> list[Fault]:
         unclear = matches(text, _THOUSANDS)
         if unclear.any() and not (self._marks or self._has_looked_ahead):
             self._has_looked_ahead = True
@@ -187,11 +200,38 @@ class CellReader:
                 if self._marks:
                     break
         usual = set() if self._delimiter == ";" else {"."}
+        faults = []
         for mark in ",." if unclear.any() else "":
             if (self._marks or usual) != {mark}:
                 hint = f"Its {mark!r} may mark decimals or thousands. {_UNGROUP}"
                 has_mark = mask_of(pc.match_substring(text, mark))
-                _refuse(text, unclear & has_mark, "a number with one meaning", hint)
+                faults += _faults(text, unclear & has_mark, "a number with one meaning", hint)
+        return faults
+
+
+def reads_numbers(spec: Any) -> bool:
+    """Whether a field takes a cell such as `1.0` for a number."""
+    if not isinstance(spec, (MetaSpec, RowsSpec)):
+        return True
+    return any(map(spec.type.accepts, (1, 1.0, Decimal(1))))
+
+
+def reads_only_text(spec: Any) -> bool:
+    """Whether a field takes every cell for text."""
+    return isinstance(spec, (MetaSpec, RowsSpec)) and spec.type.hint in (str, str | None)
+
+
+def _with_nulls(cells: pa.Array, text: pa.Array) -> pa.Array:
+    is_empty = mask_of(pc.equal(cells, ""))
+    return pc.if_else(is_empty, None, text) if is_empty.any() else text
+
+
+def _all_digits(cell: str) -> str | None:
+    """A long integer in full. None if it has a fraction, or was cut to fit a cell or a float."""
+    number = Decimal(cell.replace(",", "."))
+    _, digits, zeros = number.as_tuple()
+    is_cut = int(zeros) > 0 and number.adjusted() > 10 and len(digits) > (1 if "E+" in cell else 5)
+    return None if is_cut or number != number.to_integral_value() else f"{number:.0f}"
 
 
 def _shows_mark(cells: pa.Array, mark: str) -> bool:
@@ -208,22 +248,23 @@ def _is_numeric(cells: pa.Array) -> bool:
     return bool(2 * matches(sample, rf"\s*{NUMBER}\s*").sum() > len(sample))
 
 
-def _refuse(cells: pa.Array, wrong: Mask, expected: str, hint: str) -> None:
-    if wrong.any():
-        found = brief(cells[int(wrong.argmax())].as_py())
-        raise bad_rows(torch.from_numpy(wrong), expected, found, hint)
+def _faults(cells: pa.Array, wrong: Mask, expected: str, hint: str = "") -> list[Fault]:
+    if not wrong.any():
+        return []
+    found = brief(cells[int(wrong.argmax())].as_py())
+    return list(bad_rows(torch.from_numpy(wrong), expected, found, hint).errors)
 
 
-def _check_all_marked(cells: pa.Array, marked: Mask) -> None:
-    """Refuse apostrophes beside text that we would have marked, and that is not marked."""
-    bare = at_risk(cells) & ~marked & ~matches(cells, rf"(?s)|{NUMBER}|{WORDS}|[\[{{].*")
-    if bare.any():
-        hint = (
-            "Its apostrophe may be typedtd's mark for text, or part of the text, as "
-            f"{brief(cells[int(bare.argmax())].as_py())} has none. "
-            "To keep apostrophes, save the file with LF line ends"
-        )
-        _refuse(cells, marked, "text with one meaning", hint)
+def _faults_of_words(cells: pa.Array) -> list[Fault]:
+    """Of the cells that are no number in any spelling."""
+    text = pc.utf8_trim_whitespace(cells)
+    is_word = ~matches(text, rf"(?s)|{NUMBER}|{_GROUPED}|{WORDS}|\[.*")
+    return _faults(text, is_word, "a number") + _faults(text, is_blank(text), "a value")
+
+
+def _refuse(faults: list[Fault]) -> None:
+    if faults:
+        raise ValidationError(faults)
 
 
 def _cast(cells: pa.Array, kinds: tuple[pa.DataType, ...]) -> pa.Array | None:
@@ -242,6 +283,8 @@ def _is_faithful(cells: pa.Array, values: pa.Array, *, is_declared: bool) -> boo
         return bool(bytes_of(cells).max(initial=0) <= ord("9"))
     if values.type == _BOOL:  # and 1 as true
         return is_declared or bool(bytes_of(cells).min(initial=255) > ord("9"))
+    if not is_declared and may_hold(cells, "+") and matches(cells, r"[+-]?\d+").all():
+        return False  # and +1 only as a float
     sizes = np.abs(values.to_numpy(zero_copy_only=False))
     large = sizes == math.inf if is_declared else sizes >= _EXACT
     if not large.any():

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import pyarrow as pa
 import torch
 
-from ...._base.errors import FileFormatError
+from ...._base.errors import Fault, FileFormatError, ValidationError
 from ...._base.keys import Path
 from ...._record import Record
 from ...damage import blaming
@@ -20,9 +20,10 @@ from ...paths import FilePath
 from ...spellings import Spellings
 from ...table import CHUNK_BYTES, Table
 from ..text import TextFormat
+from .authorship import Verdict
 from .blocks import Block, RowLines, blocks_of
-from .cells import CellReader
-from .header import Header, find_header, label
+from .cells import CellReader, reads_numbers, reads_only_text
+from .header import Header, field_of, find_header, label
 from .kernels import is_blank
 from .strays import Tally, check_totals, label_of_totals
 from .writing import write_rows
@@ -39,8 +40,8 @@ class Csv(TextFormat):
         """The rows under the header."""
         with blaming(path):
             size = CHUNK_BYTES * (2 if options.whole else 1)  # larger ones outgrow the caches
-            file = _CsvFile(path, find_header(path, self.delimiter, spellings), size)
-            yield from file.read(has_class=spellings.schema is not None)
+            header = find_header(path, self.delimiter, spellings)
+            yield from _CsvFile(path, header, spellings, size).read()
 
     def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
         """A list or a dict goes in one cell, as JSON."""
@@ -56,18 +57,26 @@ class Tsv(Csv):
 class _CsvFile:
     """The rows under a header."""
 
-    def __init__(self, path: FilePath, header: Header, size: int) -> None:
-        self._path, self._header, self._size = path, header, size
-        self._cells = CellReader(header.delimiter, header.authorship, self._look_ahead)
+    def __init__(self, path: FilePath, header: Header, spellings: Spellings, size: int) -> None:
+        self._path, self._header, self._size, self._schema = path, header, size, spellings.schema
+        labels = [label(name, at) for at, name in enumerate(header.names)]
+        targets = {name: field_of(name, spellings) for name in labels}
+        self._specs = {name: target.field.spec for name, target in targets.items() if target}
+        self._numeric = {name for name, spec in self._specs.items() if reads_numbers(spec)}
+        if self._schema is None:
+            self._numeric = set(labels)
+        self._cells = CellReader(header.delimiter, functools.cache(self._judge), self._look_ahead)
 
-    def read(self, *, has_class: bool) -> Iterator[Table]:
+    def read(self) -> Iterator[Table]:
         """Tables to decode, and then an error for what only the whole file shows."""
         tallies: dict[str, Tally] = defaultdict(Tally)
         last = None
         for block, table in self._split():
+            self._check_index(table)
             for (name,), column in table.columns.items():
-                self._cells.learn(column)
-                if not has_class:
+                if name in self._numeric:
+                    self._cells.learn(column)
+                if self._schema is None:
                     tallies[name].add(column, table.lines)
             table.decode = functools.partial(self._cells.decode, block.text)
             last = (block, table) if table.count else last
@@ -77,19 +86,37 @@ class _CsvFile:
         for name, tally in tallies.items():
             tally.check(name)
 
+    def _check_index(self, table: Table) -> None:
+        name = label("", 0)
+        is_unknown = not (self._header.names[0] or name in self._specs) and (name,) in table.columns
+        if is_unknown and self._schema is not None:
+            hint = (
+                "It looks like an index. Leave it out, with index=False in pandas or "
+                "row.names=FALSE in R"
+            )
+            raise ValidationError([Fault((name,), "a field", "a column without a name", hint)])
+
     def _check_last_row(self, block: Block, table: Table) -> None:
-        total = label_of_totals(table)
+        if not (found := label_of_totals(table)):
+            return
+        column, total = found
         # We quote such a label, to show that it is data.
-        if total and not (
-            self._header.authorship.is_possible and f'"{total}"'.encode() in block.text
-        ):
+        if not (self._header.authorship.is_possible and f'"{total}"'.encode() in block.text):
             read = functools.partial(self._cells.read_numbers, dtype=torch.float64)
-            check_totals(table, total, (table for _, table in self._split()), read)
+            check_totals(column, (table for _, table in self._split()), read)
+
+    def _judge(self) -> Verdict:
+        return self._header.authorship.judge(
+            self._reread(), lambda name: reads_only_text(self._specs.get(name))
+        )
 
     def _look_ahead(self) -> Iterator[pa.Array]:
+        for _, table in self._reread():
+            yield from (cells for (name,), cells in table.columns.items() if name in self._numeric)
+
+    def _reread(self) -> Iterator[tuple[Block, Table]]:
         with contextlib.suppress(FileFormatError), blaming(self._path):  # reading will come to it
-            for _, table in self._split():
-                yield from table.columns.values()
+            yield from self._split()
 
     def _split(self) -> Iterator[tuple[Block, Table]]:
         """Each block with the text of its cells. Only a file without rows has an empty one."""

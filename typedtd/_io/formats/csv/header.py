@@ -23,10 +23,11 @@ from ...damage import Damage
 from ...paths import FilePath
 from ...spellings import Spellings, Target
 from ..text import utf8_blocks
+from .authorship import Authorship
 from .blocks import Block, Grid
 from .cells import NUMBER
 from .kernels import edited, is_blank, matches
-from .marks import DELIMITERS, WORDS, Authorship, seems_marked, unmarked, without_inner_marks
+from .marks import DELIMITERS, WORDS, seems_marked, unmarked, without_inner_marks
 
 _SAMPLE = 50
 """How many lines at the top of a file are looked at, besides blank ones."""
@@ -72,6 +73,8 @@ def find_header(path: FilePath, delimiter: str, spellings: Spellings) -> Header:
         if reading.is_data:
             found = "numbers" if matches(reading.cells, NUMBER).any() else "values"
             raise Damage(f"line {reading.line} has {found}, not the names of columns. Add a header")
+    if tops[0].delimiter == "," != reading.delimiter and reading.width == 1:
+        _check_one_column(reading)
     return reading.header()
 
 
@@ -101,6 +104,10 @@ class _Reading:
         rows = range(self.at + 1, len(self._grid.starts))
         return [_Reading(self._lines, self.delimiter, self._grid, at) for at in rows]
 
+    def earlier(self) -> list[_Reading]:
+        """Those that take an earlier row for the header."""
+        return [_Reading(self._lines, self.delimiter, self._grid, at) for at in range(self.at)]
+
     @functools.cached_property
     def names(self) -> list[str]:
         return [name.strip() for name in self.cells.to_pylist()]
@@ -113,9 +120,24 @@ class _Reading:
             return 0
         return 1 - float(misfits.mean()) if len(misfits) else 1
 
+    @property
+    def filled(self) -> int:
+        """How many cells are not blank."""
+        return sum(map(bool, self.names))
+
+    @property
+    def is_set_apart(self) -> bool:
+        """Whether more blank lines are above the row than under it."""
+        gaps = self._grid.first_lines[1:] - self._grid.last_lines[:-1]
+        return 0 < self.at < len(gaps) and bool(gaps[self.at - 1] > gaps[self.at])
+
+    def is_remark_on(self, table: _Reading) -> bool:
+        """Whether the row is a comment, or a sentence that its commas have split."""
+        return self.names[0].startswith("#") or (self.is_spaced and not table.is_spaced)
+
     def is_title(self, width: int) -> bool:
         """Whether the row fills no more than half of a table. An index needs no name."""
-        return 2 * (sum(map(bool, self.names)) + (not self.names[0])) <= width
+        return 2 * (self.filled + (not self.names[0])) <= width
 
     @functools.cached_property
     def _kinds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -127,6 +149,11 @@ class _Reading:
         table = kinds[starts[:, None] + np.arange(self.width)]
         counts = [(table == kind).sum(0) for kind in range(len(_KINDS) + 1)]
         return kinds[self._grid.starts[self.at] :][: self.width], np.argmax(counts, 0)
+
+    @property
+    def has_values(self) -> bool:
+        """Whether some cell is a number or the like."""
+        return bool((self._kinds[0] > 0).any())
 
     @property
     def heads_values(self) -> bool:
@@ -169,10 +196,13 @@ class _Reading:
         """The header that this reading has."""
         text, spaced = self._text, self.is_spaced
         Block(text, self.delimiter, self.line - 1, spaced).check_quotes()
-        authorship, cells = Authorship(text), self.cells if spaced else self._spaced_cells
-        marked = seems_marked(cells, names=True) & authorship.look_at(text)
+        cells = self.cells if spaced else self._spaced_cells
+        authorship = Authorship(text, self.delimiter)
+        is_present = authorship.is_signed(text) or (authorship.is_likely and b'"' in text)
+        marked = seems_marked(cells, names=True, early=not is_present)
+        marked &= is_present or authorship.is_likely
         cells = unmarked(edited(cells, ~marked, pc.utf8_trim_whitespace), marked)
-        names = without_inner_marks(cells, self.delimiter).to_pylist()
+        names = (without_inner_marks(cells, self.delimiter) if is_present else cells).to_pylist()
         for name, count in Counter(map(label, names, itertools.count())).items():
             if count > 1:
                 raise Damage(f"line {self.line} has the column {brief(name)} {count} times")
@@ -192,21 +222,57 @@ def _by_names(tops: list[_Reading], spellings: Spellings) -> _Reading | None:
     divided = {reading.line for reading in readings if reading.width > 1}
     readings = [each for each in readings if each.width > 1 or each.line not in divided]
     known = [
-        sum(bool(_field_of(name, spellings)) for name in each.names if name) for each in readings
+        sum(bool(field_of(name, spellings)) for name in each.names if name) for each in readings
     ]
     if not (most := max(known)):
         return None
     best = [each for each, count in zip(readings, known, strict=True) if count == most]
-    return min(best, key=lambda each: (each.line, -each.fit))
+    header = min(best, key=lambda each: (each.line, -each.fit))
+    if row := _row_above(header, tops[0]):
+        raise Damage(
+            f"line {header.line} has the names of fields, but line {row.line} above it looks like "
+            f"a part of the table: {brief(row.names)}. Correct the header if that is it, or else "
+            f"remove what is above line {header.line}"
+        )
+    return header
 
 
-def _field_of(name: str, spellings: Spellings) -> Target | None:
+def _row_above(header: _Reading, plain: _Reading) -> _Reading | None:
+    """The first row above a header that cannot be passed over as a title."""
+    rows = [row for row in header.earlier() if not row.is_remark_on(header)]
+    if header.width == 1:  # where only words over a column of numbers cannot be its rows
+        return next((row for row in rows if row.has_values or not header.heads_values), None)
+    is_table = header.fit == 1 and len(header.below.starts) > 0
+    if rows and not is_table and plain.fit == 1 and plain.filled > 1:
+        return plain
+    fewest = min(row.filled for row in (header, *header.later()))
+    full = (row for row in rows if row.width >= header.filled and row.filled >= fewest)
+    return next((row for row in full if not row.is_title(header.filled)), None)
+
+
+def _check_one_column(reading: _Reading) -> None:
+    """Refuse decimal commas that may as well follow the numbers of rows, or precede labels."""
+    cells = reading.below.column(0)
+    if not matches(cells, r"-?\d+,(0|[1-9]\d*)").all():
+        return
+    pairs = [cell.split(",") for cell in cells.to_pylist()]
+    counts = [[str(at + start) for at in range(max(len(pairs), 3))] for start in (0, 1)]
+    if [left for left, _ in pairs] in counts or {right for _, right in pairs} == {"0", "1"}:
+        raise Damage(
+            f"line {reading.below.last_lines[0]} has {brief(cells[0].as_py())}, which may be one "
+            "number or two cells, and the header has one name. Add the name that it lacks, or "
+            "for decimal commas a first line sep=;"
+        )
+
+
+def field_of(name: str, spellings: Spellings) -> Target | None:
+    """The field that a column is, or is an element of."""
     return spellings.find([name]) or (spellings.element([name]) or [None])[0]
 
 
 def _names_all(plain: _Reading, spellings: Spellings) -> bool:
     """Whether the plain reading has the required fields and no others, in rows that fit."""
-    targets = [_field_of(name, spellings) for name in plain.names]
+    targets = [field_of(name, spellings) for name in plain.names]
     found = [target for target in targets if target]
     fields = spellings.schema.fields if spellings.schema else {}
     required = {key for key, field in fields.items() if field.required}
@@ -230,8 +296,8 @@ def _by_shape(tops: list[_Reading]) -> _Reading:
         return _only(wider or [plain] * (plain.fit == 1) + rivals or [plain])
     # A name may have a semicolon, which shows nothing unless some row has one too.
     shown = [each for each in shown if each.fit == 1 or (each.below.widths > 1).any()]
-    is_column = plain.width == 1 and plain.fit == 1
-    tables = [table for top in (shown if is_column else tops) if (table := _table_under(top))]
+    starts = [plain, *shown] if plain.fit == 1 else tops
+    tables = [table for top in starts if (table := _table_under(top))]
     if tables:
         first = min((table.line, -table.fit) for table in tables)
         return _only([table for table in tables if (table.line, -table.fit) == first])
@@ -258,18 +324,29 @@ def _table_under(top: _Reading) -> _Reading | None:
     above: list[_Reading] = []
     for reading in (top, *top.later()):
         if reading.width > 1 and reading.fit > 0.5 and not reading.is_title(reading.width):
-            if not above or reading.heads_values:
-                return reading
-            # One column of sentences with commas looks the same as a title over two columns.
-            is_prose = top.width == 1 and reading.line == top.line + 1 and reading.is_spaced
-            has_titles = all(row.is_title(reading.width) for row in above) and not is_prose
-            return (
-                reading
-                if has_titles and len(reading.below.starts) and not reading.is_data
-                else None
-            )
+            is_sure = not above or reading.heads_values
+            return reading if is_sure or _are_titles(above, reading) else None
         above.append(reading)
     return None
+
+
+def _are_titles(rows: list[_Reading], table: _Reading) -> bool:
+    """Whether rows are titles, over a table whose header nothing tells from its text."""
+    top = rows[0]
+    # One column of sentences with commas looks the same as a title over two columns.
+    is_prose = top.width == 1 and table.line == top.line + 1 and table.is_spaced
+    if is_prose or table.is_data or not len(table.below.starts):
+        return False
+    if not all(row.is_title(table.width) for row in rows):
+        return False
+    if table.is_set_apart:
+        return True
+    if top.fit == 1 and top.filled == 1 and top.width > 2:
+        raise Damage(
+            f"line {top.line} may be a title, or a header that names only one column. "
+            "Load the file with a class, remove the title, or name the other columns"
+        )
+    return top.fit < 1 and all(row.filled == 1 or row.is_remark_on(table) for row in rows)
 
 
 def _only(readings: list[_Reading]) -> _Reading:

@@ -7,18 +7,17 @@ which looks like an apostrophe, and which no text has in such a place by chance.
 
 from __future__ import annotations
 
-import re
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .kernels import SPACE, Mask, edited, mask_of, matches
+from .kernels import SPACE, Mask, edited, mask_of, matches, may_hold
 
 DELIMITERS = ",;\t|"
 NAN_WORDS = r"-?nan|#?n/a|na|<na>|null"
 WORDS = rf"(?i:{NAN_WORDS}|[+-]?inf(inity)?|true|false)"
 
 INNER_MARK = "\N{MODIFIER LETTER APOSTROPHE}"
+MINUS = "\N{MINUS SIGN}"
 _FORMULA = r"[=+\-@]"
 _S, _D = SPACE, r"\p{Nd}"
 _GAP = r"[\t\v-\r\x1c-\x1f\x85\p{Z}./-]*"  # on one line
@@ -34,13 +33,17 @@ _RISKS = [
 ]
 _AT_RISK = f"(?is)'*({'|'.join(_RISKS)})"
 """Saved files depend on this. With any change, some of their cells would read differently."""
+_SIGN = f"[+{MINUS}-]?"
+_MINUS = rf"'*[{_S}]*{_SIGN}({_D}+([.,]{_D}*)?|[.,]{_D}+)([eE]{_SIGN}\d+)?[{_S}]*"
+"""A number. One with U+2212 has no mark in early files."""
 _ODD_NAME = rf"(?s)'*([{_S}\x{{feff}}].*|.*[{_S}]|sep=.)"
 """What would not come back from a header as it is."""
 
 
-def at_risk(cells: pa.Array, *, names: bool = False) -> Mask:
-    """Which cells need an apostrophe."""
-    return matches(cells, _AT_RISK) | (names and matches(cells, _ODD_NAME))
+def at_risk(cells: pa.Array, *, names: bool = False, early: bool = False) -> Mask:
+    """Which cells need an apostrophe; if `early`, in a file of the early form."""
+    mask = matches(cells, _AT_RISK) | (names and matches(cells, _ODD_NAME))
+    return mask | (not early and may_hold(cells, MINUS) and matches(cells, _MINUS))
 
 
 def with_inner_marks(cells: pa.Array, delimiter: str) -> pa.Array:
@@ -62,11 +65,11 @@ def _before_formula(delimiter: str) -> str:
     return rf"""[{DELIMITERS.replace(delimiter, "")}\r\n][{_S}"]*"""
 
 
-def seems_marked(cells: pa.Array, *, names: bool = False) -> Mask:
+def seems_marked(cells: pa.Array, *, names: bool = False, early: bool = False) -> Mask:
     """Which cells start with an apostrophe that we would have put there."""
     mask = mask_of(pc.starts_with(cells, "'"))
     if mask.any():
-        mask[mask] = at_risk(_behind_mark(cells.filter(mask)), names=names)
+        mask[mask] = at_risk(_behind_mark(cells.filter(mask)), names=names, early=early)
     return mask
 
 
@@ -77,26 +80,3 @@ def unmarked(cells: pa.Array, mask: Mask) -> pa.Array:
 
 def _behind_mark(cells: pa.Array) -> pa.Array:
     return pc.utf8_slice_codeunits(cells, 1)
-
-
-class Authorship:
-    """Whether a file's apostrophes are our marks, or are part of its text.
-
-    We end lines with CRLF, and quote a marked cell but no plain name. Early files have only the
-    first of these signs, and git may take it away.
-    """
-
-    _FREELY_QUOTED = rb"""(?:[^",;\t|\r\n]*)"(?![^\r\n,\t])"""
-    _SIGN = re.compile(rb""""'(?<![^\r\n,\t]"')""" + _FREELY_QUOTED)
-    _FOREIGN = re.compile(rb"""^[,\t]|(?<![^,\t])"(?!')""" + _FREELY_QUOTED)
-
-    def __init__(self, header: bytes) -> None:
-        """From the text of the header's row."""
-        self.is_possible = not self._FOREIGN.search(header)
-        self.is_certain = False
-        self._has_crlf = header.endswith(b"\r\n")
-
-    def look_at(self, text: bytes) -> bool:
-        """Whether the file is ours, given some of its text that has apostrophes."""
-        self.is_certain = self.is_certain or (self.is_possible and bool(self._SIGN.search(text)))
-        return self.is_certain or (self.is_possible and self._has_crlf)
