@@ -231,3 +231,20 @@ def test_metadata_that_may_be_a_column_is_refused(hint, value):
     assert cls.parse(table).note == value
     assert cls.parse({"x": [1, 2], "note": MetaData([value] * 2)}).note == [value] * 2
     assert cls.parse({"x": [1, 2]}, note=[value] * 2).note == [value] * 2
+
+
+@pytest.mark.parametrize("key", ["", " a"])
+def test_a_member_with_an_awkward_name_stays_in_its_struct(tmp_path, key):
+    typedtd.TensorDict({("x", key): torch.ones(2)}, [2]).save(tmp_path / "a.parquet")
+    assert list(typedtd.load(tmp_path / "a.parquet").keys(True, True)) == [("x", key)]
+
+
+def test_a_number_is_a_time_only_if_its_unit_is_plain():
+    class Seen(TypedTensorDict):
+        on: NonTensor[dt.datetime]
+
+    moment = dt.datetime(2023, 11, 14, 22, 13, 20, tzinfo=dt.timezone.utc)
+    assert Seen.parse([{"on": 1_700_000_000}, {"on": 1_700_000_000_000}]).on == [moment, moment]
+    for unclear in (20240102, "20240102", 5_097_600_000):
+        with refused("may be seconds"):
+            Seen.parse([{"on": unclear}])

@@ -1,4 +1,4 @@
-"""Times that have nanoseconds, which pydantic would cut off, or read as so many seconds."""
+"""Times that pydantic would change: it cuts off nanoseconds, and guesses a number's unit."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _FRACTION = r"\.\d{6}(?!0*\b|0*[ZS])\d{1,3}"
 _MOMENT = re.compile(rf"\d{{4}}-\d\d-\d\d[T ]\d\d:\d\d:\d\d{_FRACTION}(Z|[+-]\d\d:?\d\d)?")
 _SPAN = re.compile(rf"(-?)PT(\d+)({_FRACTION})S")
 _CLOCK = re.compile(rf"\d\d:\d\d:\d\d{_FRACTION}")
+_COUNT = re.compile(r"[+-]?\d+(\.\d*)?")
 NUMPY_TIMES = (np.datetime64, np.timedelta64)
 
 
@@ -51,6 +52,8 @@ def parsed(text: str, classes: tuple[type, ...]) -> Any:
 
 def exactly(value: Any, kind: str) -> Any:
     """What a kind of pydantic's scalars may be given for a value. ValueError if it would change."""
+    if kind in ("datetime", "date"):
+        _check_count(value)
     if type(value) is str:
         if kind == "time" and _CLOCK.match(value):
             raise ValueError("a time has no nanoseconds")
@@ -65,6 +68,14 @@ def exactly(value: Any, kind: str) -> Any:
     if kind == "date" and getattr(value, "nanosecond", None):
         raise ValueError("a date has no nanoseconds")
     return value
+
+
+def _check_count(value: Any) -> None:
+    """pydantic takes a number for seconds since 1970, or from 2e10 on for milliseconds."""
+    if type(value) in (int, float) or (type(value) is str and _COUNT.fullmatch(value)):
+        count = abs(float(value)) if len(str(value)) < 20 else 0
+        if 0 < count < 1e8 or 4.2e9 < count <= 2e10:  # as seconds, not from 1973 to 2103
+            raise ValueError("it may be seconds, milliseconds or a date's digits; write ISO text")
 
 
 def _from_numpy(value: Any) -> Any:

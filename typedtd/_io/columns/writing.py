@@ -103,7 +103,7 @@ def written(record: Branch, like: pa.Schema | None = None) -> list[Written]:
 def _hint(record: Any, path: Path, node: Node, array: pa.Array) -> dict[str, Any]:
     """What the column's type does not tell."""
     hint: dict[str, Any] = {} if node.kind == "tensor" else {"kind": node.kind}
-    if any("." in key for key in path):
+    if any("." in key or not key or key != key.strip() for key in path):
         hint["keys"] = path
     batches = []
     for key in path[:-1]:
