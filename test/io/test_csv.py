@@ -418,3 +418,15 @@ def test_many_columns_and_many_apostrophes():
     wide["text"] = Rows(["'" * 100_000 + "x"])
     wide.save("a.csv")
     assert columns(typedtd.load("a.csv")) == columns(wide)
+
+
+def test_a_row_called_total_that_version_0_1_wrote_is_data(tmp_path):
+    class Counted(TypedTensorDict):
+        name: NonTensor[str]
+        n: Annotated[Tensor, torch.int64, ""]
+
+    (tmp_path / "a.csv").write_bytes(b"name,n\r\na,1\r\nb,2\r\ntotal,3\r\n")
+    assert Counted.load(tmp_path / "a.csv").n.tolist() == [1, 2, 3]
+    (tmp_path / "a.csv").write_bytes(b"name,n\na,1\nb,2\ntotal,3\n")
+    with pytest.raises(typedtd.FileFormatError, match="sums up"):
+        Counted.load(tmp_path / "a.csv")

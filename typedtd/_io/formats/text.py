@@ -46,7 +46,7 @@ def utf8_blocks(path: FilePath, size: int = 1 << 20) -> Generator[bytes]:
             utf8 = pa.transcoding_input_stream(file, encoding, "utf-8")
             for at, block in enumerate(_whole_lines(iter(functools.partial(utf8.read, size), b""))):
                 if not block.isascii():
-                    pa.array([block], pa.large_binary()).cast(pa.large_string())
+                    _check_utf8(block)
                 if at == 0:
                     text.check_start(block, path)
                 if lines := block if at else block.removeprefix(codecs.BOM_UTF8):
@@ -55,6 +55,11 @@ def utf8_blocks(path: FilePath, size: int = 1 << 20) -> Generator[bytes]:
         for _ in text_lines(path):  # which says where, and why
             pass
         raise
+
+
+def _check_utf8(block: bytes) -> None:
+    buffers = [None, pa.array([0, len(block)], pa.int64()).buffers()[1], pa.py_buffer(block)]
+    pa.Array.from_buffers(pa.large_string(), 1, buffers).validate(full=True)
 
 
 def text_lines(path: FilePath) -> Generator[str]:
@@ -93,7 +98,10 @@ def _check_seal(file: BinaryIO) -> None:
 @contextlib.contextmanager
 def _opened(path: FilePath) -> Iterator[Any]:
     codec = codec_of(path)
-    with open(path, "rb") as file, pa.input_stream(file, compression=codec) as stream:  # noqa: PTH123
+    with (
+        open(path, "rb") as file,  # noqa: PTH123 (its errors are Python's usual ones)
+        pa.input_stream(pa.OSFile(os.fsencode(path)), compression=codec) as stream,
+    ):
         try:
             yield stream
             if codec == "zstd" and not stream.read(1):  # all has been read
@@ -111,7 +119,8 @@ def _whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
     for piece in pieces:
         # A CR at the very end may be half of a CRLF.
         if end := piece.rfind(b"\n") + 1 or piece.rfind(b"\r", 0, -1) + 1:
-            yield b"".join([*waiting, memoryview(piece)[:end]])
+            is_whole = end == len(piece) and not any(waiting)
+            yield piece if is_whole else b"".join([*waiting, memoryview(piece)[:end]])
             waiting.clear()
         waiting.append(piece[end:])
     yield b"".join(waiting)

@@ -26,6 +26,7 @@ from .kernels import Mask, is_blank
 
 MAX_ROW_BYTES = 1 << 28
 
+_CACHED = 1 << 18  # bytes to search at a time, so that the mask stays in the CPU's cache
 _LF, _CR, _QUOTE = b'\n\r"'
 _QUOTED = rb'"[^"]*(?:""[^"]*)*("?)'
 
@@ -83,7 +84,9 @@ class Block:
         """Where quoting starts and stops, in turn."""
         if b'"' not in self.text:
             return np.empty(0, np.int64)
-        quotes = np.flatnonzero(self._bytes == _QUOTE)
+        parts = range(0, len(self._bytes), _CACHED)
+        found = [np.flatnonzero(self._bytes[at : at + _CACHED] == _QUOTE) + at for at in parts]
+        quotes = np.concatenate(found)
         if self._is_edge(
             quotes[::2] - 1
         ).all():  # the last byte stands for the one before the first

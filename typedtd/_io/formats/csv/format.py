@@ -100,6 +100,9 @@ class _CsvFile:
         if not (found := label_of_totals(table)):
             return
         column, total = found
+        verdict = self._judge() if self._schema is not None else Verdict(False)
+        if verdict.has_marks and not verdict.doubt:  # we may have written it, so it is data
+            return
         # We quote such a label, to show that it is data.
         if not (self._header.authorship.is_possible and f'"{total}"'.encode() in block.text):
             read = functools.partial(self._cells.read_numbers, dtype=torch.float64)

@@ -61,12 +61,15 @@ def find_header(path: FilePath, delimiter: str, spellings: Spellings) -> Header:
         raise Damage(f"line 1 names the delimiter {declared[1]!r}. Save it with commas or tabs")
     delimiters = declared[1] if declared else delimiter + DELIMITERS.replace(delimiter, "")
     text = b"".join([b"\n", *lines[1:]] if declared else lines)
-    blocks = [Block(text, each, spaced=True) for each in delimiters]
-    grids = {block.delimiter: grid for block in blocks if len((grid := block.grid()).starts)}
-    if delimiters[0] not in grids:
-        blocks[0].check_quotes()
+    block = Block(text, delimiters[0], spaced=True)
+    if not len((grid := block.grid()).starts):
+        block.check_quotes()
         raise Damage("it is empty, without even a header")
-    tops = [_Reading(lines, each, grid, 0) for each, grid in grids.items()]
+    tops = [_Reading(lines, delimiters[0], grid, 0)]
+    if spellings.schema is not None and _names_all(tops[0], spellings):
+        return tops[0].header()
+    grids = {each: Block(text, each, spaced=True).grid() for each in delimiters[1:]}
+    tops += [_Reading(lines, each, grid, 0) for each, grid in grids.items() if len(grid.starts)]
     reading = _by_names(tops, spellings)
     if reading is None:
         reading = _by_shape(tops)
@@ -215,8 +218,6 @@ def _by_names(tops: list[_Reading], spellings: Spellings) -> _Reading | None:
     """The reading whose header names the most fields; None if none names any."""
     if spellings.schema is None:
         return None
-    if _names_all(tops[0], spellings):
-        return tops[0]
     readings = [reading for top in tops for reading in (top, *top.later())]
     # With the wrong delimiter any line is one cell, and `,a` would pass for the name `a`.
     divided = {reading.line for reading in readings if reading.width > 1}
