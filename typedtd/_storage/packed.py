@@ -124,6 +124,12 @@ class Block:
         """Whether autograd follows a field, which an operation on the buffer would not."""
         return any(map(requires_grad, itertools.chain.from_iterable(self.made.values())))
 
+    def around(self, buffer: Tensor, rest: dict[Path, Entry], traits: Traits | None) -> Any:
+        """A record of other rows in the same layout."""
+        if buffer.stride(-1) != 1:
+            buffer = buffer.clone(memory_format=torch.contiguous_format)
+        return Block(self.layout, buffer, rest or {}, traits).record()
+
     def unpacked(self, traits: Traits | None) -> Any:
         """An ordinary record of contiguous copies of the fields."""
         groups = [_unbind_copy(self._stacked(group)) for group in self.layout.groups]
@@ -284,14 +290,15 @@ class Packed(Storage):
             return None
         buffer = fn(block.buffer)
         stays = buffer is block.buffer
-        if buffer.stride(-1) != 1:
-            buffer = buffer.clone(memory_format=torch.contiguous_format)
         rest = block.rest and {path: other(entry, stays) for path, entry in block.rest.items()}
-        return Block(block.layout, buffer, rest or {}, traits).record()
+        return block.around(buffer, rest, traits)
 
     def rebatch(self, record: Any, op: Rebatch) -> Any:
+        if (block := self.block) is None:
+            return None
+        rest = block.rest and {path: as_leaf(e)._rebatch(op) for path, e in block.rest.items()}
         traits = record._traits and record._derived_traits(op.rename)
-        return self.transfer(op.fn, lambda entry, _: as_leaf(entry)._rebatch(op), traits)
+        return block.around(op.fn(block.buffer), rest, traits)
 
     def pieces(self, record: Any, cut: Cut) -> Sequence[Any] | None:
         if (block := self.block) is None:

@@ -12,10 +12,10 @@ from .._base.errors import brief, mismatch
 from .._base.libraries import library
 
 _FRACTION = r"\.\d{6}(?!0*\b|0*[ZS])\d{1,3}"
-_MOMENT = re.compile(rf"\d{{4}}-\d\d-\d\d[T ]\d\d:\d\d:\d\d{_FRACTION}(Z|[+-]\d\d:?\d\d)?")
-_SPAN = re.compile(rf"(-?)PT(\d+)({_FRACTION})S")
-_CLOCK = re.compile(rf"\d\d:\d\d:\d\d{_FRACTION}")
-_COUNT = re.compile(r"[+-]?\d+(\.\d*)?")
+_MOMENT = rf"\d{{4}}-\d\d-\d\d[T ]\d\d:\d\d:\d\d{_FRACTION}(Z|[+-]\d\d:?\d\d)?"
+_SPAN = rf"(-?)PT(\d+)({_FRACTION})S"
+_CLOCK = rf"\d\d:\d\d:\d\d{_FRACTION}"
+_COUNT = r"[+-]?\d+(\.\d*)?"
 NUMPY_TIMES = (np.datetime64, np.timedelta64)
 
 
@@ -36,12 +36,12 @@ def spelled(value: Any, classes: tuple[type, ...]) -> str | None:
 def parsed(text: str, classes: tuple[type, ...]) -> Any:
     """The time, as one of these classes, if a text has nanoseconds; else None."""
     try:
-        if span := _SPAN.fullmatch(text):
+        if span := re.fullmatch(_SPAN, text):
             exact = np.timedelta64(int(f"{span[1]}{span[2]}{span[3][1:]:0<9}"), "ns")
             if np.timedelta64 in classes:
                 return exact
             return library("pandas").Timedelta(exact) if dt.timedelta in classes else None
-        if moment := _MOMENT.fullmatch(text):
+        if moment := re.fullmatch(_MOMENT, text):
             if np.datetime64 in classes and not moment[1] and "1678" <= text < "2262":
                 return np.datetime64(text, "ns")
             return library("pandas").Timestamp(text) if dt.datetime in classes else None
@@ -55,7 +55,7 @@ def exactly(value: Any, kind: str) -> Any:
     if kind in ("datetime", "date"):
         _check_count(value)
     if type(value) is str:
-        if kind == "time" and _CLOCK.match(value):
+        if kind == "time" and re.match(_CLOCK, value):
             raise ValueError("a time has no nanoseconds")
         classes = {"datetime": (dt.datetime,), "timedelta": (dt.timedelta,)}.get(kind)
         exact = parsed(value, classes) if classes else None
@@ -72,7 +72,7 @@ def exactly(value: Any, kind: str) -> Any:
 
 def _check_count(value: Any) -> None:
     """pydantic takes a number for seconds since 1970, or from 2e10 on for milliseconds."""
-    if type(value) in (int, float) or (type(value) is str and _COUNT.fullmatch(value)):
+    if type(value) in (int, float) or (type(value) is str and re.fullmatch(_COUNT, value)):
         count = abs(float(value)) if len(str(value)) < 20 else 0
         if 0 < count < 1e8 or 4.2e9 < count <= 2e10:  # as seconds, not from 1973 to 2103
             raise ValueError("it may be seconds, milliseconds or a date's digits; write ISO text")

@@ -5,13 +5,16 @@ from __future__ import annotations
 import codecs
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .encoded import Encoded, Positions
 from .types import ANY, ValueType
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 
 _BLOCK = 1 << 10
 """How many rows are copied at once."""
