@@ -22,7 +22,6 @@ from .._base.errors import Fault, FileFormatError, ValidationError
 from .._base.torch import has_storage, no_torch_function
 from .._base.torch.patches import send_storages_with
 from .._leaves import Branch, as_leaf
-from .atomic import replacing, reserve
 from .paths import FilePath as FilePath
 from .paths import local
 
@@ -223,6 +222,8 @@ class MemoryMappedTensor(Tensor):
         filename: FilePath | None,
         existsok: bool,
     ) -> MemoryMappedTensor:
+        from .atomic import replacing, reserve
+
         if filename is not None:
             check_free(filename, existsok)
         path = temporary_path() if filename is None else filename

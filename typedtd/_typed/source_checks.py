@@ -23,7 +23,7 @@ from .instances import instance_of, structure_in
 
 _LEAVE_OUT = "pass validators=False to derive()"
 _WITHOUT = f"To do without its checks, {_LEAVE_OUT}"
-_NOT_A_SCALAR = re.compile(
+_NOT_A_SCALAR = (
     "Boolean value of Tensor|cannot be converted to Scalar|only one element tensors"
     "|tensors of a single element|truth value of an? (empty )?array"
 )
@@ -165,7 +165,7 @@ def _faults(record: Any, cls: Any, build: Callable[[dict[str, Any]], Any]) -> li
     try:
         _check(record, cls, build)
     except (RuntimeError, TypeError, ValueError) as error:
-        if _NOT_A_SCALAR.search(str(error)):
+        if re.search(_NOT_A_SCALAR, str(error)):
             return None
         if not isinstance(error, ValidationError):
             raise
@@ -188,7 +188,7 @@ def _check(record: Any, cls: Any, build: Callable[[dict[str, Any]], Any]) -> Non
                 nested = structure_in(member.hint)
                 values[name] = instance_of(entry, nested) if nested else entry
             except (ValueError, AssertionError) as error:
-                if _NOT_A_SCALAR.search(str(error)):
+                if re.search(_NOT_A_SCALAR, str(error)):
                     raise
                 return  # its own check says why
         else:

@@ -25,7 +25,7 @@ UNIONS: tuple[object, ...] = (Union, types.UnionType)
 _BUILTINS = (str, int, float, bool, bytes, type(None))
 _NUMBERS = ("int", "float", "bool", "complex", "fraction", "enum")
 _TIMES = ("date", "time", "datetime", "timedelta")
-_GUARD = re.compile(r"function-before\[guard\(\), (.*?)\]")
+_GUARD = r"function-before\[guard\(\), (.*?)\]"
 """How pydantic names a member of a union that `_guarding_times` has wrapped."""
 
 
@@ -160,7 +160,7 @@ class ValueType:
         raise ValidationError([self._make_fault(detail) for detail in details])
 
     def _make_fault(self, detail: Any) -> Fault:
-        path = tuple(_GUARD.sub(r"\1", str(key)) for key in detail["loc"][1:])
+        path = tuple(re.sub(_GUARD, r"\1", str(key)) for key in detail["loc"][1:])
         found = "nothing" if detail["type"].startswith("missing") else _typed_brief(detail["input"])
         message = detail["msg"]
         if not path:
