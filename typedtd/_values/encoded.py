@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .types import ValueType
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-
-Positions: TypeAlias = "NDArray[np.int64]"
+Positions: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 """Row numbers in one dimension. They may repeat, and none is negative."""
 
 
