@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import functools
 import io
+import itertools
 import os
 import struct
 import zlib
@@ -37,14 +38,20 @@ class TextFormat(TableFormat):
             self.write_rows(file, slices_of(records))
 
 
-def utf8_blocks(path: FilePath, size: int = 1 << 20) -> Generator[bytes]:
-    """A file as valid UTF-8 without a mark, in blocks of whole lines and of about `size` bytes."""
+def utf8_blocks(path: FilePath, size: int = 1 << 20, first: int = 0) -> Generator[bytes]:
+    """A file as valid UTF-8 without a mark, in blocks of whole lines and of about `size` bytes.
+
+    `first` is another size for the first block, which spares cutting a header off a large one.
+    """
+    sizes = itertools.chain([first or size], itertools.repeat(size))
     try:
         with _opened(path) as file:
             encoding = text.encoding_of(file.read(4))
         with _opened(path) as file:
             utf8 = pa.transcoding_input_stream(file, encoding, "utf-8")
-            for at, block in enumerate(_whole_lines(iter(functools.partial(utf8.read, size), b""))):
+            for at, block in enumerate(
+                _whole_lines(itertools.takewhile(len, map(utf8.read, sizes)))
+            ):
                 if not block.isascii():
                     _check_utf8(block)
                 if at == 0:

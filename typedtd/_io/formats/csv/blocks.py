@@ -213,12 +213,14 @@ class RowLines(Sequence[int]):
 
 
 def blocks_of(
-    path: FilePath, size: int, delimiter: str, above: int, spaced: bool
+    path: FilePath, size: int, delimiter: str, top: Sequence[bytes], spaced: bool
 ) -> Iterator[Block]:
-    """The rows under the first `above` lines of a file, in at least one block."""
+    """The rows under the `top` lines of a file, in at least one block."""
+    above = len(top)
 
     def cut() -> Iterator[Block]:
-        return _cut(_without_lines(utf8_blocks(path, size), above), size, delimiter, spaced)
+        pieces = utf8_blocks(path, size, first=sum(map(len, top)))
+        return _cut(_without_lines(pieces, above), size, delimiter, spaced)
 
     # Only errors need lines. A second reading counts them, and goes no further than it must.
     starts, counted = [above], cut()

@@ -123,9 +123,9 @@ class _CsvFile:
 
     def _split(self) -> Iterator[tuple[Block, Table]]:
         """Each block with the text of its cells. Only a file without rows has an empty one."""
-        names, delimiter, line, is_spaced, _ = self._header
+        names, delimiter, top, is_spaced, _ = self._header
         has_rows = False
-        for block in blocks_of(self._path, self._size, delimiter, line, is_spaced):
+        for block in blocks_of(self._path, self._size, delimiter, top, is_spaced):
             found = block.columns(names)
             columns: dict[Path, pa.Array] = {
                 (label(name, at),): cells

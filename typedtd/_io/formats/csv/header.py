@@ -41,8 +41,8 @@ class Header(NamedTuple):
     names: list[str]
     """Empty for a column that has none."""
     delimiter: str
-    line: int
-    """The line on which it ends."""
+    top: list[bytes]
+    """The file's lines, down to the one on which it ends."""
     is_spaced: bool
     """Whether a space follows each delimiter, as in `a, b, c`."""
     authorship: Authorship
@@ -187,7 +187,7 @@ class _Reading:
     @functools.cached_property
     def _spaced_cells(self) -> pa.Array:
         """The cells with the spaces before them."""
-        return Block(self._text, self.delimiter).grid().cells
+        return Block(self._text, self.delimiter).grid().cells if b" " in self._text else self.cells
 
     @property
     def is_spaced(self) -> bool:
@@ -209,9 +209,8 @@ class _Reading:
         for name, count in Counter(map(label, names, itertools.count())).items():
             if count > 1:
                 raise Damage(f"line {self.line} has the column {brief(name)} {count} times")
-        return Header(
-            names, self.delimiter, int(self._grid.last_lines[self.at]), spaced, authorship
-        )
+        top = self._lines[: self._grid.last_lines[self.at]]
+        return Header(names, self.delimiter, top, spaced, authorship)
 
 
 def _by_names(tops: list[_Reading], spellings: Spellings) -> _Reading | None:

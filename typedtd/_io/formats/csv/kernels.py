@@ -30,7 +30,10 @@ def matches(cells: pa.Array, pattern: str) -> Mask:
 
 def is_blank(cells: pa.Array) -> Mask:
     """Which cells have nothing but spaces."""
-    return mask_of(pc.utf8_is_space(cells)) | mask_of(pc.equal(pc.binary_length(cells), 0))
+    empty = mask_of(pc.equal(pc.binary_length(cells), 0))
+    # As signed bytes, those beyond ASCII are below the space too.
+    may_have_spaces = bytes_of(cells).view(np.int8).min(initial=127) <= ord(" ")
+    return empty | mask_of(pc.utf8_is_space(cells)) if may_have_spaces else empty
 
 
 def bytes_of(cells: pa.Array) -> NDArray[np.uint8]:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from ...._base.errors import FileFormatError, brief, plural
@@ -120,8 +121,8 @@ def _end_to_end(tables: list[Table]) -> Table:
         name: pa.concat_arrays([table.columns.pop(name) for table in tables])
         for name in list(tables[0].columns)
     }
-    lines = list(itertools.chain.from_iterable(table.lines for table in tables))
-    return Table(columns, len(lines), lines)
+    lines = np.concatenate([np.asarray(table.lines) for table in tables])
+    return Table(columns, len(lines), lines.data)
 
 
 class _RowReader:
@@ -136,7 +137,7 @@ class _RowReader:
 
     def parse(self, block: RowBlock) -> Table:
         """The table of a block."""
-        lines = block.lines.tolist() if self._has_lines else ()
+        lines = block.lines.data if self._has_lines else ()  # makes an int only when asked
         if (columns := self._arrow.columns(block)) is not None:
             self._count += len(block.lines)
             self._values += len(block.lines) * len(columns)
