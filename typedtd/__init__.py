@@ -14,18 +14,14 @@ if TYPE_CHECKING:
     from ._api.deriving import derive
     from ._api.display import get_printoptions, set_printoptions
     from ._api.features import PackLayout
+    from ._api.file_functions import load, load_memmap, memmap, save
     from ._api.functions import (
         collate,
         default_is_leaf,
         dense_stack_tds,
         from_any,
-        from_arrow,
         from_dict,
-        from_h5,
-        from_module,
-        from_modules,
         from_namedtuple,
-        from_pandas,
         from_pytree,
         from_struct_array,
         from_tuple,
@@ -33,20 +29,17 @@ if TYPE_CHECKING:
         group_by,
         is_leaf_nontensor,
         is_tensor_collection,
-        load,
-        load_memmap,
         make_tensordict,
-        memmap,
         merge_tensordicts,
         pad,
         pad_sequence,
-        save,
         schema_of,
-        to_arrow,
         unpad_sequence,
     )
+    from ._api.module_functions import from_module, from_modules
     from ._api.pipe import TensorDictPipe
     from ._api.store_class import TensorDictStore
+    from ._api.table_functions import from_arrow, from_h5, from_pandas, to_arrow
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
     from ._api.typed import TypedTensorDict
     from ._base.dtypes import Complex, Floating, Integer
@@ -197,13 +190,21 @@ _PUBLIC = {
     "_api.display": "get_printoptions set_printoptions",
     "_api.features": "PackLayout",
     "_api.functions": """
-        collate default_is_leaf dense_stack_tds from_any from_arrow from_dict from_h5 from_module
-        from_modules from_namedtuple from_pandas from_pytree from_struct_array from_tuple fromkeys
-        group_by is_leaf_nontensor is_tensor_collection load load_memmap make_tensordict memmap
-        merge_tensordicts pad pad_sequence save schema_of to_arrow unpad_sequence
+        collate default_is_leaf dense_stack_tds from_any from_dict from_namedtuple from_pytree
+        from_struct_array from_tuple fromkeys group_by is_leaf_nontensor is_tensor_collection
+        make_tensordict merge_tensordicts pad pad_sequence schema_of unpad_sequence
     """,
+    "_api.file_functions": """
+        append_memmap from_consolidated from_safetensors load load_memmap memmap save to_safetensors
+    """,
+    "_api.archives": "is_memmap_archive pack_memmap refresh_archive_checksums unpack_memmap",
+    "_api.table_functions": """
+        from_arrow from_csv from_h5 from_json from_pandas from_parquet from_zarr to_arrow
+    """,
+    "_api.module_functions": "from_module from_modules",
+    "_api.persistent": "PersistentTensorDict",
     "_api.pipe": "TensorDictPipe",
-    "_api.store_class": "TensorDictStore",
+    "_api.store_class": "LazyStackedTensorDictStore TensorDictStore",
     "_api.tensorclass": "TensorClass from_dataclass is_tensorclass tensorclass",
     "_api.typed": "TypedTensorDict",
     "_base.dtypes": "Complex Floating Integer",
@@ -213,7 +214,10 @@ _PUBLIC = {
     "_base.keys": "KEY_SEPARATOR NestedKey unravel_key unravel_key_list unravel_key_to_tuple",
     "_distributed.checkpoints": "Checkpointed",
     "_io.maps": "MemoryMappedTensor",
-    "_leaves": "MetaData NonTensor NonTensorData NonTensorStack Rows UnbatchedTensor is_non_tensor",
+    "_leaves": """
+        MetaData NonTensor NonTensorData NonTensorDataBase NonTensorStack Rows UnbatchedTensor
+        is_non_tensor
+    """,
     "_record": "cat stack",
     "_record.joins": "lazy_stack maybe_dense_stack",
     "_schema": "Finite OneHot Unbatched field fill migration validator",
@@ -266,7 +270,7 @@ _HOMES = exports.parse(_PUBLIC) | exports.parse(_PICKLED)
 
 def _publish(name: str, home: object) -> None:
     module, _, short = f"typedtd.{name}".rpartition(".")
-    exports.publish(getattr(home, _HOMES[name][1]), module, short)
+    exports.publish(getattr(home, _HOMES[name][1], None), module, short)
 
 
 def _start() -> None:

@@ -17,7 +17,7 @@ from support import Inner, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 
 from typedtd import FileFormatError, MetaData, NonTensor, Rows, TensorDict, TypedTensorDict, fill
-from typedtd._api.functions import from_h5
+from typedtd._api.table_functions import from_h5
 from typedtd._base.dtypes import BY_NAME
 from typedtd._io.formats.hdf5.writer import Spilling
 

@@ -12,7 +12,7 @@ from support import Inner, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 
 from typedtd import MetaData, NonTensor, NonTensorStack, TensorDict, TypedTensorDict
-from typedtd._api.functions import from_pandas
+from typedtd._api.table_functions import from_pandas
 
 
 @pytest.mark.parametrize("rows", [1, 5])

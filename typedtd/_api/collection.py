@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import builtins
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from types import EllipsisType
 from typing import (
@@ -30,6 +30,7 @@ from .._base.torch.patches import collate_with
 from .._distributed import multiprocess
 from .._leaves import (
     as_leaf,
+    is_mapping,
     run,
 )
 from .._record import (
@@ -67,6 +68,7 @@ from .pickling import PickleMethods
 from .properties import PropertyMethods
 from .shapes import ReorderMethods, ShapeMethods
 from .stores import StoreMethods
+from .tables import TableMethods
 from .traits import LockMethods, NameMethods
 from .workers import WorkerMethods
 
@@ -210,7 +212,7 @@ class RestructuringMethods(Record):
         """
         return unpadded(self._fetch_local(), mask_key, keys, into)
 
-    def to_tensordict(self) -> TensorDict:
+    def to_tensordict(self, *, retain_none: bool = False) -> TensorDict:
         """A copy of every tensor, in plain records."""
         return self._densify_deeply(torch.strided)._map(torch.clone)._copy(plain=True)  # type: ignore[no-any-return]
 
@@ -413,7 +415,7 @@ class ComparisonMethods(Record):
         return self._widen_batch(operands)._combine(fn, operands, options, True)  # type: ignore[no-any-return]
 
     def _compare_with(self, fn: Function, other: object) -> TensorDict:
-        if isinstance(other, Mapping):
+        if is_mapping(other):
             other = self._infer(other, self._batch)
         if not isinstance(other, (Record, Tensor, int, float, complex)):
             return NotImplemented  # type: ignore[no-any-return]
@@ -992,6 +994,7 @@ class TensorCollection(
     RestructuringMethods,
     ShapeMethods,
     StoreMethods,
+    TableMethods,
     WorkerMethods,
 ):
     """Any record: named tensors, and other values, that share leading batch dimensions."""
@@ -1087,6 +1090,7 @@ class TensorDict(TensorCollection):
             self._lock()
 
 
+MutableMapping.register(TensorCollection)
 collate_with(TensorCollection, lambda batch: batch if isinstance(batch, Record) else stack(batch))
 
 

@@ -16,7 +16,7 @@ from typing_extensions import Self, Unpack
 from .._base.errors import Fault, Suggester, ValidationError, gather, mismatch
 from .._base.keys import NestedKey, Path, nest
 from .._base.torch import storage_of, tree_flatten_with_path, tree_unflatten
-from .._leaves import Entry, Leaf, MetaData, Rows, Shape, as_leaf, describe
+from .._leaves import Entry, Leaf, MetaData, Rows, Shape, as_leaf, describe, is_mapping
 from .._leaves.dense import to_tensor
 from .._record import BatchSize, Device, Record, entries_of, shared_start, stack
 from .._record.state import holds_values
@@ -135,7 +135,7 @@ def _name(step: Any) -> str:
 
 def _items(value: Any) -> Mapping[Any, Any] | None:
     """The fields of anything that has some."""
-    if isinstance(value, Mapping):
+    if is_mapping(value):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -353,8 +353,6 @@ def _flat_state(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     }
     for name, value in state.items():
         flat |= (
-            _flat_state(value, f"{prefix}{name}.")
-            if isinstance(value, Mapping)
-            else {prefix + name: value}
+            _flat_state(value, f"{prefix}{name}.") if is_mapping(value) else {prefix + name: value}
         )
     return flat

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import Unpack
 
 from .._base.errors import mismatch
 from .._base.keys import NestedKey, nest, to_path
-from .._io.paths import FilePath
 from .._leaves import Ragged, describe
 from .._record import (
     BatchSize,
@@ -21,56 +20,12 @@ from .._record import (
     stack,
 )
 from .._schema.info import SchemaInfo, describe_schema
-from .._storage.packed import Layout
-from .collection import TensorCollection, TensorDict, TensorDictParams
+from .collection import TensorCollection, TensorDict
 from .conversion import Framing
 from .padding import Padder, unpadded_row
 from .typed import TypedTensorDict
 
-if TYPE_CHECKING:
-    from .collection import TensorCollection, TensorDict
-
-
 _Record = TypeVar("_Record", bound=TensorCollection)
-
-
-def load(
-    path: FilePath,
-    *,
-    device: Device | None = None,
-    mmap: bool = False,
-    verify: bool = True,
-    allow_pickle: bool = False,
-) -> TensorDict:
-    """Read a record file, or any data file, without a class. See `TensorDict.load`."""
-    return TensorDict.load(path, device=device, mmap=mmap, verify=verify, allow_pickle=allow_pickle)
-
-
-def load_memmap(prefix: FilePath, *, verify: bool = True, allow_pickle: bool = False) -> TensorDict:
-    """The same as `TensorDict.load_memmap`."""
-    return TensorDict.load_memmap(prefix, verify=verify, allow_pickle=allow_pickle)
-
-
-def save(
-    data: _Record,
-    path: FilePath,
-    *,
-    layout: Layout = "fields",
-    format: Literal["typedtd", "tensordict"] = "typedtd",
-) -> _Record:
-    """The same as `data.save`."""
-    return TensorCollection.save(data, path, layout=layout, format=format)
-
-
-def memmap(
-    data: _Record,
-    prefix: FilePath | None = None,
-    *,
-    layout: Layout = "fields",
-    existsok: bool = True,
-) -> _Record:
-    """The same as `data.memmap`."""
-    return TensorCollection.memmap(data, prefix, layout=layout, existsok=existsok)
 
 
 def from_dict(d: Mapping[Any, Any], **options: Unpack[Framing]) -> TensorDict:
@@ -211,52 +166,6 @@ def collate(
     return record._update(nest(changes.items()), False, True)
 
 
-def from_h5(
-    h5_file: FilePath,
-    *,
-    mode: Literal["r"] = "r",
-    group: str = "/",
-    batch_size: BatchSize | None = None,
-    auto_batch_size: bool = False,
-    batch_dims: int | None = None,
-    device: Device | None = None,
-) -> TensorDict:
-    """Read any HDF5 file into memory. See `TensorDict.from_h5`."""
-    return TensorDict.from_h5(
-        h5_file,
-        mode=mode,
-        group=group,
-        batch_size=batch_size,
-        auto_batch_size=auto_batch_size,
-        batch_dims=batch_dims,
-        device=device,
-    )
-
-
-def from_pandas(
-    dataframe: Any,
-    *,
-    separator: str | None = None,
-    dtype: torch.dtype | None = None,
-    device: Device | None = None,
-    batch_size: BatchSize | None = None,
-) -> TensorDict:
-    """A copy of a `pandas.DataFrame`. See `TensorDict.from_pandas`."""
-    return TensorDict.from_pandas(
-        dataframe, separator=separator, dtype=dtype, device=device, batch_size=batch_size
-    )
-
-
-def from_arrow(table: Any, *, copy: bool | None = None, device: Device | None = None) -> TensorDict:
-    """An Arrow table as a plain record, which may share its memory. See `TensorDict.from_arrow`."""
-    return TensorDict.from_arrow(table, copy=copy, device=device)
-
-
-def to_arrow(td: TensorCollection) -> Any:
-    """A `pyarrow.Table`, which may share the record's memory. See `TensorDict.to_arrow`."""
-    return TensorCollection.to_arrow(td)
-
-
 def pad_sequence(
     list_of_tensordicts: Iterable[TensorCollection],
     pad_dim: int = 0,
@@ -296,44 +205,6 @@ def unpad_sequence(
         masks, rest = padded._find(path), padded._exclude_paths([path], False)
     rows = zip(rest._copy(plain=True)._unbind_batch(0), masks._unbind_batch(0), strict=True)
     return [unpadded_row(row, marks, pad_dim) for row, marks in rows]
-
-
-@overload
-def from_module(
-    module: nn.Module,
-    as_module: Literal[True],
-    lock: bool = True,
-    use_state_dict: bool = False,
-    filter_empty: bool = True,
-) -> TensorDictParams: ...
-@overload
-def from_module(
-    module: nn.Module,
-    as_module: bool = False,
-    lock: bool = True,
-    use_state_dict: bool = False,
-    filter_empty: bool = True,
-) -> TensorDict: ...
-def from_module(
-    module: nn.Module,
-    as_module: bool = False,
-    lock: bool = True,
-    use_state_dict: bool = False,
-    filter_empty: bool = True,
-) -> TensorDict:
-    """`TensorDict.from_module`, but locked by default."""
-    return TensorDict.from_module(module, as_module, lock, use_state_dict, filter_empty)
-
-
-@overload
-def from_modules(
-    *modules: nn.Module, as_module: Literal[True], **options: bool
-) -> TensorDictParams: ...
-@overload
-def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict: ...
-def from_modules(*modules: nn.Module, as_module: bool = False, **options: bool) -> TensorDict:
-    """`TensorDict.from_modules`."""
-    return TensorDict.from_modules(*modules, as_module=as_module, **options)
 
 
 def schema_of(record: type[TypedTensorDict] | TypedTensorDict) -> SchemaInfo:

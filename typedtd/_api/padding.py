@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from .._base.errors import Fault, ValidationError, gather, mismatch, under
 from .._base.keys import NestedKey, Path, nest, to_path
-from .._leaves import Index, Leaf, Ragged, describe
+from .._leaves import Index, Leaf, Ragged, describe, is_mapping
 from .._leaves.partition import Partition
 from .._record import Record, cat
 from .._record.base import as_requested
@@ -154,14 +154,14 @@ def padded(
     source: Any, padding: Fills, mask_key: MaskKey | None, length: int | None, into: Any
 ) -> Any:
     """`to_padded_tensor`."""
-    fills = padding.items() if isinstance(padding, Mapping) else [((), padding)]
+    fills = padding.items() if is_mapping(padding) else [((), padding)]
     by_path = {key and source._stored_path(to_path(key)): value for key, value in fills}
     record, partitions = source._pad_rows(by_path, length)
     for path in filter(None, by_path):
         _partition_of(partitions, path)
-    wanted = mask_key if isinstance(mask_key, Mapping) else {}
+    wanted = mask_key if is_mapping(mask_key) else {}
     masks = {key: _partition_of(partitions, field).mask(length) for field, key in wanted.items()}
-    if mask_key is not None and not isinstance(mask_key, Mapping):
+    if mask_key is not None and not is_mapping(mask_key):
         masks[mask_key] = _only_partition(partitions).mask(length)
     for key in masks:
         if record._has(to_path(key)):

@@ -50,7 +50,7 @@ class Fault:
         return f"{dotted(self.path)}: {text}" if self.path else text
 
 
-class ValidationError(TypeError, ValueError):
+class ValidationError(TypeError, ValueError, RuntimeError):
     """Data does not fit its schema or its batch. `errors` holds every fault."""
 
     def __init__(self, errors: Sequence[Fault], subject: str = "") -> None:

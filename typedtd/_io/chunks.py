@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.errors import FIRST_ROWS, Fault, brief, mismatch
 from .._base.keys import MAX_DEPTH, Path
-from .._leaves import Branch, Shape, Tree
+from .._leaves import Branch, Shape, Tree, is_mapping
 from .._record import shared_start, to_batch, to_names
 from .._schema import MetaSpec, RowsSpec, ValidationOptions
 from .._schema.parsing import measure
@@ -168,7 +168,7 @@ def _frame(content: Mapping[Any, Any], spellings: Spellings) -> dict[str, Any]:
 
 
 def _starts_with(value: Any, batch: tuple[Any, ...]) -> bool:
-    if isinstance(value, Mapping):
+    if is_mapping(value):
         return any(_starts_with(item, batch) for item in value.values())
     shape = measure(value) or ((len(value),) if isinstance(value, list) else ())
     return shape[: len(batch)] == batch
@@ -185,7 +185,7 @@ def _shared_length(values: dict[Path, Any], spellings: Spellings) -> tuple[int, 
 
 
 def _as_dict(value: Any) -> Any:
-    return {str(k): _as_dict(v) for k, v in value.items()} if isinstance(value, Mapping) else value
+    return {str(k): _as_dict(v) for k, v in value.items()} if is_mapping(value) else value
 
 
 def located(chunk: Chunk, start: int, faults: Sequence[Fault]) -> list[Fault]:

@@ -1,6 +1,6 @@
 """What a record holds. Each kind of leaf knows how to follow each primitive operation."""
 
-from .base import Branch, Entry, Leaf, Tree, form_of, from_node, restore
+from .base import Branch, Entry, Leaf, Tree, form_of, from_node, is_mapping, restore
 from .coerce import check_batch, infer_entry
 from .dense import Dense, as_leaf, describe
 from .index import Index
@@ -48,6 +48,7 @@ __all__ = [
     "form_of",
     "from_node",
     "infer_entry",
+    "is_mapping",
     "is_non_tensor",
     "restore",
     "run",

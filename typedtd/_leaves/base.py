@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, SupportsIndex, TypeAlias
+from typing import Any, ClassVar, SupportsIndex, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -330,6 +330,11 @@ class Branch(Leaf):
 
     def _describe(self) -> str:
         return f"{type(self).__name__} of batch size {list(self._batch)}"
+
+
+def is_mapping(value: object) -> TypeGuard[Mapping[Any, Any]]:
+    """Whether a value is a mapping other than a record, which counts as one for other libraries."""
+    return type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, Branch))
 
 
 class Tree(Branch):

@@ -19,6 +19,7 @@ from .._leaves import (
     as_leaf,
     describe,
     infer_entry,
+    is_mapping,
 )
 from .._leaves.dense import innermost
 from .._leaves.ops import common_start
@@ -58,7 +59,7 @@ class RecordBase(MapPrimitives):
             )
         if batch and type(value) is list and isinstance(innermost(value), RecordBase):
             value = cls._stack_listed(value)
-        if isinstance(value, (Mapping, Tree)):
+        if is_mapping(value) or isinstance(value, Tree):
             own = value._batch if isinstance(value, Tree) and value.batched else batch
             value = RecordBase._classes.plain._adopt(value, own, STRICT)
         elif isinstance(value, RecordBase):
@@ -236,7 +237,7 @@ def shared_start(values: Mapping[str, Any]) -> Shape | None:
     """The leading sizes that all numbers, arrays and tensors in nested mappings share."""
     shared = None
     for value in values.values():
-        if isinstance(value, Mapping):
+        if is_mapping(value):
             shape = shared_start(value)
         elif is_jagged(value):
             shape = (value.shape[0],)

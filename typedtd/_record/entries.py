@@ -19,6 +19,7 @@ from .._leaves import (
     Shape,
     Step,
     describe,
+    is_mapping,
     run,
 )
 from .._schema import UNSET
@@ -231,7 +232,7 @@ class EntryPrimitives(WritePrimitives):
         merged = dict(changes)
         for name, value in changes.items():
             key = self._key(name)
-            merges = isinstance(value, Mapping) or (
+            merges = is_mapping(value) or (
                 isinstance(value, RecordBase) and (typed_too or value._schema is None)
             )
             if merges and key in self._data and self._is_record(key):

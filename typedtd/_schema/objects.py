@@ -27,6 +27,7 @@ from .._leaves import (
     Tree,
     as_leaf,
     describe,
+    is_mapping,
 )
 from .._leaves.rows import check_rows, map_rows, unnest
 from .._values import ValueType, copied, copied_each
@@ -208,7 +209,7 @@ class RecordSpec(Spec):
     def _infer_batch(self, value: Any) -> Shape | None:
         if isinstance(value, Branch) and getattr(value, "batched", True) is not False:
             return value._batch
-        if self.cls._schema is None or not isinstance(value, (Mapping, Tree)):
+        if self.cls._schema is None or not (is_mapping(value) or isinstance(value, Tree)):
             return None
         values = value._data if isinstance(value, Tree) else nest(value.items())
         return self.cls._schema.implied_batch(values)  # type: ignore[no-any-return]

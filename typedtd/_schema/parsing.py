@@ -14,7 +14,7 @@ from torch import Tensor
 from .._base.dtypes import Family, dtype_name, holds
 from .._base.errors import ValidationError, brief, mismatch
 from .._base.keys import nest
-from .._leaves import Shape, describe
+from .._leaves import Shape, describe, is_mapping
 from .._leaves.casting import check_fits
 from .._leaves.dense import NUMBERS, innermost, to_tensor
 from .._leaves.rows import map_rows, renest, unnest
@@ -91,7 +91,7 @@ def from_cell(declared: ValueType, cell: Any) -> Any:
 
 
 def _mapping(row: Any) -> Mapping[str, Any]:
-    if type(row) is not dict and not isinstance(row, Mapping):
+    if type(row) is not dict and not is_mapping(row):
         raise mismatch("a dict for each row", describe(row))
     return row if all(type(key) is str for key in row) else nest(row.items())
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Annotated, Any, get_args, get_origin
 
 from .._base.errors import Fault, ValidationError
-from .._leaves import Branch, as_leaf, describe
+from .._leaves import Branch, as_leaf, describe, is_mapping
 from .._schema import RecordSpec, Schema
 from .._values.equality import fields_of
 from .._values.structures import NO_DEFAULT, form_of, members_of
@@ -16,7 +15,7 @@ from .._values.types import UNIONS
 
 def values_of(instance: Any, schema: Schema) -> dict[str, Any]:
     """An instance's fields, with those that stand for nested records as dicts."""
-    fields = instance if isinstance(instance, Mapping) else fields_of(instance)
+    fields = instance if is_mapping(instance) else fields_of(instance)
     if fields is None:
         raise TypeError(
             f"expected a dataclass, TypedDict, NamedTuple or model, not {describe(instance)}"
@@ -24,7 +23,7 @@ def values_of(instance: Any, schema: Schema) -> dict[str, Any]:
     values = schema.stored(fields)
     for key, value in values.items():
         spec = schema.fields[key].spec if key in schema.fields else None
-        is_instance = form_of(type(value)) or isinstance(value, Mapping)
+        is_instance = form_of(type(value)) or is_mapping(value)
         if isinstance(spec, RecordSpec) and spec.cls._schema and is_instance:
             values[key] = values_of(value, spec.cls._schema)
     return values

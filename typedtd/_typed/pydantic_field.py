@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._base.errors import ValidationError, brief, mismatch
+from .._leaves import is_mapping
 from .loose import loosened
 
 
@@ -20,7 +21,7 @@ def core_schema(cls: Any, handler: Any) -> Any:
         try:
             if isinstance(value, cls):
                 return value._validate_deeply()
-            if isinstance(value, Mapping):
+            if is_mapping(value):
                 return _parsed_fields(cls, value, frame)
             if isinstance(value, (list, tuple)):
                 return cls._parse_loose(value, None, None, None, {})

@@ -1,7 +1,7 @@
 """Modules that read and write records."""
 
 from .._api.collection import TensorDictParams
-from .._api.functions import from_module, from_modules
+from .._api.module_functions import from_module, from_modules
 from .._base.exports import publish_all as _publish_all
 from ._base import TensorDictModuleBase, TensorDictModuleWrapper, dispatch
 from ._cudagraphs import CudaGraphModule

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._base.errors import Fault, ValidationError, brief, gather, mismatch
 from .._base.libraries import library
-from .._leaves import describe
+from .._leaves import describe, is_mapping
 from .._leaves.dense import to_tensor
 from .._record import Record
 
@@ -116,7 +116,7 @@ class Environments:
         if not isinstance(action, Record):
             raise mismatch(f"a nested record for the action space {space}", describe(action))
         record: Any = action
-        if isinstance(parts, Mapping):
+        if is_mapping(parts):
             return {
                 key: self._convert_action(part, record._find((key,))) for key, part in parts.items()
             }
@@ -169,8 +169,8 @@ def _finals_of(infos: list[Any]) -> dict[str, Any]:
 
 def _batched(space: Any, value: Any) -> Any:
     parts: Any = getattr(space, "spaces", ())
-    if isinstance(value, Mapping):
-        parts = parts if isinstance(parts, Mapping) else {}
+    if is_mapping(value):
+        parts = parts if is_mapping(parts) else {}
         return {key: _batched(parts.get(key), item) for key, item in value.items()}
     if isinstance(value, (tuple, list)) and parts and len(value) == len(parts):
         return tuple(map(_batched, parts, value))
@@ -187,7 +187,7 @@ def _tensors(value: Any) -> Any:
     """Copies, as an environment may write its next observation into the same array."""
     if isinstance(value, tuple):
         value = {str(at): item for at, item in enumerate(value)}
-    if isinstance(value, Mapping):
+    if is_mapping(value):
         return _taken(dict(value))
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         return (value if isinstance(value, Tensor) else to_tensor(value)).clone()
@@ -197,17 +197,17 @@ def _tensors(value: Any) -> Any:
 
 def _first(value: Any) -> Any:
     if isinstance(value, (Mapping, tuple)):
-        return _first(next(iter(value.values() if isinstance(value, Mapping) else value), None))
+        return _first(next(iter(value.values() if is_mapping(value) else value), None))
     return value
 
 
 def _rows(value: Any, index: Any) -> Any:
-    if isinstance(value, Mapping):
+    if is_mapping(value):
         return {key: _rows(item, index) for key, item in value.items()}
     return tuple([_rows(item, index) for item in value]) if type(value) is tuple else value[index]
 
 
 def _with_rows(value: Any, mask: Tensor, rows: Any) -> Any:
-    if isinstance(value, Mapping):
+    if is_mapping(value):
         return {key: _with_rows(item, mask, rows[key]) for key, item in value.items()}
     return value.index_put((mask,), rows.to(value))

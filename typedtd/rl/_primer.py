@@ -13,7 +13,7 @@ from .._api.collection import TensorCollection
 from .._api.typed import TypedTensorDict
 from .._base.errors import Fault, ValidationError, brief, gather, mismatch
 from .._base.keys import Path, nest
-from .._leaves import Index, Shape, describe, run
+from .._leaves import Index, Shape, describe, is_mapping, run
 from .._record import BINDING, Record
 from .._schema import RecordSpec, Schema, TensorSpec, fill
 from .._schema.markers import Fill
@@ -130,7 +130,7 @@ def _by_key(schema: Schema, default: Any) -> dict[str, Any]:
     specs = {key: field.spec for key, field in schema.fields.items()}
     nested = {k: s.cls._schema for k, s in specs.items() if isinstance(s, RecordSpec)}
     keys = [key for key, spec in specs.items() if isinstance(spec, TensorSpec) or nested.get(key)]
-    if isinstance(default, Mapping):
+    if is_mapping(default):
         given = schema.stored(nest(default.items()))
         given |= {key: None for key in keys if schema.fields[key].required and key not in given}
     else:  # an optional record may be of its parent's class

@@ -20,7 +20,7 @@ from .._base.processes import Lineage, fork_safe_lock
 from .._base.statements import WriteKind, write_to_index
 from .._io.formats.recordfile.reader import RecordFile
 from .._io.paths import FilePath, local
-from .._leaves import Index, Leaf, MetaData, Shape, UnbatchedTensor, as_leaf, describe
+from .._leaves import Index, Leaf, MetaData, Shape, UnbatchedTensor, as_leaf, describe, is_mapping
 from .._record import Device, Record, to_device
 from .._record.base import as_requested
 from .._record.fast import gather_quickly
@@ -175,7 +175,7 @@ class ReplayBuffer(Generic[_Step]):
         return self._sampler._ledger if isinstance(self._sampler, PrioritizedSampler) else None
 
     def _take(self, value: Any, batch: Shape | None) -> Any:
-        if isinstance(value, Mapping) and batch is not None:
+        if is_mapping(value) and batch is not None:
             return self._class._adopt(value, batch, STRICT)
         if not isinstance(value, Record):
             raise TypeError(f"expected a {self._class.__name__}, not {describe(value)}")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._base.errors import gather, mismatch
 from ..._base.keys import Patch, Path
-from ..._leaves import Index, Leaf, Rebatch, Shape, Step, as_leaf, describe
+from ..._leaves import Index, Leaf, Rebatch, Shape, Step, as_leaf, describe, is_mapping
 from ..._leaves.ops import expansion, positions, selection
 from ..._record import REMOVE, Changes, Mode, Record, entries_of
 from ..._record.applying import Call
@@ -130,7 +130,7 @@ class LazyWrites(LazyMoves):
             if not isinstance(value, (Mapping, Record, Apart)) or isinstance(value, Patch):
                 continue
             if any([key in member._data and member._is_record(key) for member in self._members]):
-                given = Patch(entries_of(value)) if isinstance(value, Mapping) else value
+                given = Patch(entries_of(value)) if is_mapping(value) else value
                 pairs = zip(self._members, self._divide_value(key, given), strict=True)
                 merged[name] = ByMember(
                     [m._make_patches({key: v}, typed_too)[key] for m, v in pairs]
@@ -181,7 +181,7 @@ class LazyWrites(LazyMoves):
             rest = rows._batch[len(batch) :] if -1 in self._batch else model._batch[rank:]
             fits = rows._batch == batch + rest
             return rows if fits else rows._rebatch(expansion(rows._batch, batch + rest))
-        if not isinstance(rows, Mapping):
+        if not is_mapping(rows):
             return rows
         fields = model._schema.fields if model._schema else {}
 

@@ -1,0 +1,60 @@
+"""Records to and from tables and HDF5, as functions."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import torch
+
+from .._io.paths import FilePath
+from .._record import (
+    BatchSize,
+    Device,
+)
+from .collection import TensorCollection, TensorDict
+
+
+def from_h5(
+    h5_file: FilePath,
+    *,
+    mode: Literal["r"] = "r",
+    group: str = "/",
+    batch_size: BatchSize | None = None,
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    device: Device | None = None,
+) -> TensorDict:
+    """Read any HDF5 file into memory. See `TensorDict.from_h5`."""
+    return TensorDict.from_h5(
+        h5_file,
+        mode=mode,
+        group=group,
+        batch_size=batch_size,
+        auto_batch_size=auto_batch_size,
+        batch_dims=batch_dims,
+        device=device,
+    )
+
+
+def from_pandas(
+    dataframe: Any,
+    *,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
+    batch_size: BatchSize | None = None,
+) -> TensorDict:
+    """A copy of a `pandas.DataFrame`. See `TensorDict.from_pandas`."""
+    return TensorDict.from_pandas(
+        dataframe, separator=separator, dtype=dtype, device=device, batch_size=batch_size
+    )
+
+
+def from_arrow(table: Any, *, copy: bool | None = None, device: Device | None = None) -> TensorDict:
+    """An Arrow table as a plain record, which may share its memory. See `TensorDict.from_arrow`."""
+    return TensorDict.from_arrow(table, copy=copy, device=device)
+
+
+def to_arrow(td: TensorCollection) -> Any:
+    """A `pyarrow.Table`, which may share the record's memory. See `TensorDict.to_arrow`."""
+    return TensorCollection.to_arrow(td)
