@@ -59,6 +59,16 @@ if TYPE_CHECKING:
         unravel_key_list,
         unravel_key_to_tuple,
     )
+    from ._base.switches import (
+        capture_non_tensor_stack,
+        get_defaults_to_none,
+        lazy_legacy,
+        list_to_stack,
+        set_capture_non_tensor_stack,
+        set_get_defaults_to_none,
+        set_lazy_legacy,
+        set_list_to_stack,
+    )
     from ._distributed.checkpoints import Checkpointed
     from ._io.maps import MemoryMappedTensor
     from ._leaves import (
@@ -123,6 +133,7 @@ __all__ = [
     "as_tensordict_module",
     "assert_allclose_td",
     "assert_close",
+    "capture_non_tensor_stack",
     "cat",
     "collate",
     "default_is_leaf",
@@ -143,6 +154,7 @@ __all__ = [
     "from_struct_array",
     "from_tuple",
     "fromkeys",
+    "get_defaults_to_none",
     "get_printoptions",
     "group_by",
     "is_bool",
@@ -153,7 +165,9 @@ __all__ = [
     "is_non_tensor",
     "is_tensor_collection",
     "is_tensorclass",
+    "lazy_legacy",
     "lazy_stack",
+    "list_to_stack",
     "load",
     "load_memmap",
     "make_tensordict",
@@ -165,6 +179,10 @@ __all__ = [
     "pad_sequence",
     "save",
     "schema_of",
+    "set_capture_non_tensor_stack",
+    "set_get_defaults_to_none",
+    "set_lazy_legacy",
+    "set_list_to_stack",
     "set_printoptions",
     "stack",
     "tensorclass",
@@ -176,7 +194,7 @@ __all__ = [
     "validator",
 ]
 
-_PACKAGES = ("interop", "nn", "rl", "testing", "typing")
+_PACKAGES = ("interop", "nn", "rl", "testing", "typing", "utils")
 
 # Each module, and the names that come from it: `name`, or `name=its name there`. A name is
 # imported on first use, so that the command's help and the mypy plugin do not wait for torch.
@@ -212,6 +230,10 @@ _PUBLIC = {
         Fault FileFormatError LockedError MessageError SchemaError StoreError ValidationError
     """,
     "_base.keys": "KEY_SEPARATOR NestedKey unravel_key unravel_key_list unravel_key_to_tuple",
+    "_base.switches": """
+        capture_non_tensor_stack get_defaults_to_none lazy_legacy list_to_stack
+        set_capture_non_tensor_stack set_get_defaults_to_none set_lazy_legacy set_list_to_stack
+    """,
     "_distributed.checkpoints": "Checkpointed",
     "_io.maps": "MemoryMappedTensor",
     "_leaves": """

@@ -1062,6 +1062,7 @@ class TensorDict(TensorCollection):
         batch_size: By default `[]`, or that of the record given. -1 marks a ragged dimension.
         device: Where every tensor is moved, now and later.
         names: A name, or None, for each batch dimension.
+        non_blocking: Has no effect: the move to `device` waits for its copies. See `to`.
         lock: Call `lock_()`.
         entries: More entries.
     """
@@ -1074,7 +1075,7 @@ class TensorDict(TensorCollection):
         batch_size: BatchSize | None = None,
         device: Device | None = None,
         names: Sequence[str | None] | None = None,
-        *,
+        non_blocking: bool | None = None,
         lock: bool = False,
         **entries: Any,
     ) -> None:
@@ -1088,6 +1089,21 @@ class TensorDict(TensorCollection):
         self._construct(entries, batch_size, device, names)
         if lock:
             self._lock()
+
+    @classmethod
+    def _new_unsafe(
+        cls,
+        source: Mapping[Any, Any] | None = None,
+        batch_size: BatchSize | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        non_blocking: bool | None = None,
+        lock: bool = False,
+        nested: bool = True,
+        **entries: Any,
+    ) -> TensorDict:
+        """The private constructor that tensordict's clients call for speed. Ours checks as well."""
+        return TensorDict(source, batch_size, device, names, non_blocking, lock, **entries)
 
 
 MutableMapping.register(TensorCollection)

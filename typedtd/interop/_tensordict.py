@@ -10,6 +10,7 @@ from .._base.errors import brief
 from .._base.libraries import library
 from .._leaves import describe
 from .._storage.foreign import detached, exported, is_foreign, viewed
+from ._alias import is_aliased
 
 _R = TypeVar("_R", bound=TypedTensorDict)
 
@@ -22,6 +23,8 @@ def to_tensordict(record: TensorCollection) -> Any:
     """
     if not isinstance(record, TensorCollection):
         raise TypeError(f"expected a typedtd record, not {describe(record)}")
+    if is_aliased():
+        return record._copy(plain=True)
     library("tensordict")
     return exported(record)
 
