@@ -141,13 +141,6 @@ class StoreReader(Fetching):
     def relabelled(self, traits: Traits | None) -> None:
         self.names, self.device = (traits.names, traits.device) if traits else (None, None)
 
-    def reference(self) -> dict[str, Any]:
-        handle = self.handle
-        clock, last = handle.server.seen
-        seen = {"id": handle.state[1]["id"], "clock": clock, "last": last, "place": self.place}
-        classes = {"classes": handle.classes, "default": handle.default._schema and handle.default}
-        return {"address": tuple(handle.server.address), **seen, **classes}
-
     def outline(self, key: str) -> Entry:
         note, batch = self.notes[key], list(self.batch)
         if note["kind"] == "record":

@@ -34,6 +34,13 @@ class Stored(Revising, StoreReader):
     _plan: tuple[bytes, RowPlan | None] = (b"", None)
     """For `put_rows`, with the token of the header that it was made for."""
 
+    def reference(self) -> dict[str, Any]:
+        handle = self.handle
+        clock, last = handle.server.seen
+        seen = {"id": handle.state[1]["id"], "clock": clock, "last": last, "place": self.place}
+        classes = {"classes": handle.classes, "default": handle.default._schema and handle.default}
+        return {"attach": attach_again, "address": tuple(handle.server.address), **seen, **classes}
+
     def contended(self) -> list[Contended]:
         return [self]
 
@@ -109,7 +116,7 @@ def attach(cls: type[R], address: Address, device: torch.device | None) -> R:
 
 
 def attach_again(reference: dict[str, Any], device: torch.device | None) -> Any:
-    """The inverse of `StoreReader.reference`."""
+    """The inverse of `Stored.reference`."""
     default = reference["default"] or Record._classes.plain
     handle = Handle(Address(*reference["address"]), reference["classes"], default)
     handle.state = b"", {"id": reference["id"]}
