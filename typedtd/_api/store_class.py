@@ -1,4 +1,4 @@
-"""tensordict's name for a record on a store."""
+"""tensordict's names for records on a store."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing_extensions import Self
 
 from .._leaves import describe
 from .._record import BatchSize
-from .._store.handle import Handle
-from .._store.storage import Stored
 from .collection import TensorCollection, TensorDict
 
 
-def _handle_of(record: object) -> Handle | None:
+def _handle_of(record: object) -> Any:
     """That of the store which a record, or its first member, is on."""
+    from .._store.storage import Stored
+
     if not isinstance(record, TensorCollection):
         return None
     if record._members:
@@ -53,3 +53,9 @@ class TensorDictStore(TensorDict, metaclass=_OnStore):
             raise TypeError(f"expected a record on a store, not {describe(record)}")
         handle.refresh()  # so as not to remove another that has taken its name
         handle.server.delete()
+
+
+class LazyStackedTensorDictStore(TensorDictStore):
+    """A lazy stack on a store."""
+
+    __slots__ = ()
