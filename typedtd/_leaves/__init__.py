@@ -12,6 +12,7 @@ from .ragged import Ragged
 from .rows import Rows
 from .steps import Step, run
 from .unbatched import UnbatchedLeaf, UnbatchedTensor
+from .wrappers import wrap
 
 __all__ = [
     "Branch",
@@ -52,4 +53,5 @@ __all__ = [
     "is_non_tensor",
     "restore",
     "run",
+    "wrap",
 ]
