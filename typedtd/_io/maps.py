@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import math
 import mmap
+import operator
 import os
 import sys
 import tempfile
@@ -13,12 +15,12 @@ import weakref
 from collections.abc import Iterable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._base.errors import Fault, FileFormatError, ValidationError
+from .._base.errors import Fault, FileFormatError, ValidationError, brief, mismatch
 from .._base.torch import has_storage, no_torch_function
 from .._base.torch.patches import send_storages_with
 from .._leaves import Branch, as_leaf
@@ -27,6 +29,16 @@ from .paths import local
 
 Identity: TypeAlias = tuple[int, int]
 """A file's device and number, which no change of its name or contents affects."""
+
+Mode: TypeAlias = Literal["r", "r+"]
+"""Whether writes to a map stay in this process, or reach the file."""
+
+Sizes: TypeAlias = Sequence[int] | Tensor
+"""A shape; or for a nested tensor, a matrix that has each component's shape as a row."""
+
+
+class Occupied(FileExistsError, RuntimeError):  # noqa: N818
+    """Something is in the way of a new file, and is left alone."""
 
 
 def identity_of(file: FilePath | int) -> Identity | None:
@@ -40,7 +52,12 @@ def identity_of(file: FilePath | int) -> Identity | None:
 
 def open_same(path: str, identity: Identity | None) -> io.FileIO:
     """Open a file for writing, unless its name has gone to another."""
-    file = io.FileIO(path, "r+")
+    try:
+        file = io.FileIO(path, "r+")
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EROFS):
+            error.strerror = f'{error.strerror}, so writes would be lost; pass mode="r" to read it'
+        raise
     if identity not in (None, identity_of(file.fileno())):
         file.close()
         raise FileFormatError(f"{path}: it has been replaced since it was mapped")
@@ -50,12 +67,18 @@ def open_same(path: str, identity: Identity | None) -> io.FileIO:
 class BareMap:
     """A whole file, mapped so that writes reach it. It lives as long as a tensor in it does."""
 
+    is_temporary = False
+    """Whether the file goes when this process has done with it."""
+    is_bare = True
+    """Whether the file has nothing but one tensor's elements."""
+
     def __init__(self, path: FilePath, identity: Identity | None = None) -> None:
         self.path = os.path.abspath(path)  # noqa: PTH100
         file = open_same(self.path, identity)
         found = os.fstat(file.fileno())
         self.identity, self._size = (found.st_dev, found.st_ino), found.st_size
         self._adopt_file(file)
+        _maps.add(self)
 
     def _adopt_file(self, file: io.FileIO) -> None:
         file.close()  # there may be thousands, so it keeps no descriptor
@@ -69,11 +92,17 @@ class BareMap:
         storage._typedtd_map = self
         return storage  # type: ignore[no-any-return]
 
+    def is_all(self, tensor: Tensor) -> bool:
+        """Whether a tensor in this map is the whole file, in order."""
+        is_in_order = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        return is_in_order and not tensor.storage_offset() and tensor.nbytes == self._size
+
     def lend(self, array: object) -> None:
         """Hear of a NumPy array in the map, whose writes torch does not count."""
 
     def delete_when_unused(self) -> None:
         """Remove the file when this process has done with it."""
+        self.is_temporary = True
         weakref.finalize(self, _delete, self.path, os.getpid())
 
     def sent(self) -> tuple[Any, ...]:
@@ -86,14 +115,40 @@ class BareMap:
         return cls(path, identity)
 
 
+_maps: weakref.WeakSet[BareMap] = weakref.WeakSet()
+
+
+def live_maps() -> list[BareMap]:
+    """All of this process's."""
+    return list(_maps)
+
+
+def check_mode(mode: object) -> None:
+    """Refuse what is no `Mode`, nor None."""
+    if mode not in (None, "r", "r+"):
+        raise ValueError(f'mode must be "r", "r+" or None, not {brief(mode)}')
+
+
+def check_copyable(tensors: Iterable[Tensor], target: FilePath) -> None:
+    """Refuse a second file for tensors that have one of their own, away from `target`."""
+    place = os.path.realpath(target)
+    for mapped in filter(None, map(map_under, tensors)):
+        is_there = Path(os.path.realpath(mapped.path)).is_relative_to(place)
+        if mapped.is_bare and not (mapped.is_temporary or is_there):
+            raise RuntimeError(
+                f"{target}: a tensor is mapped from {mapped.path} already. "
+                "Pass copy_existing=True to copy it"
+            )
+
+
 def check_free(path: FilePath, existsok: bool) -> None:
     """Refuse to make a mapped file where another is, unless allowed; or ever through a link."""
     if Path(local(path)).is_symlink():
-        raise FileExistsError(
+        raise Occupied(
             f"{path} is a symbolic link, and is left alone. Name its target, or remove it"
         )
     if not existsok and Path(path).exists():
-        raise FileExistsError(f"{path} exists; pass existsok=True to replace it")
+        raise Occupied(f"{path} exists; pass existsok=True to replace it")
 
 
 def _delete(path: str, owner: int) -> None:
@@ -162,7 +217,8 @@ class MemoryMappedTensor(Tensor):
     """A tensor whose bytes are a file's. It and its views cross processes by reference.
 
     The constructors make a file of bare elements; without a `filename`, a temporary one. Results of
-    operations are ordinary tensors.
+    operations are ordinary tensors. A matrix of shapes in place of a shape gives a jagged tensor
+    whose values are mapped.
     """
 
     __torch_function__: ClassVar[Any] = no_torch_function
@@ -170,10 +226,9 @@ class MemoryMappedTensor(Tensor):
     @property
     def filename(self) -> str:
         """The file's path."""
-        mapped = map_of(self.untyped_storage())
-        if mapped is None:
-            raise AttributeError("this tensor is no longer in a file")
-        return mapped.path
+        if (path := _file_of(self.untyped_storage())) is None:
+            raise AttributeError("this tensor is not in a file")
+        return path
 
     @property
     def data(self) -> Tensor:
@@ -193,67 +248,299 @@ class MemoryMappedTensor(Tensor):
 
     @classmethod
     def from_filename(
-        cls, filename: FilePath, dtype: torch.dtype, shape: Sequence[int]
+        cls,
+        filename: FilePath,
+        dtype: torch.dtype,
+        shape: Sizes,
+        index: Any = None,
+        mode: Mode | None = None,
     ) -> MemoryMappedTensor:
-        """Map the elements at the start of a file."""
-        nbytes, size = math.prod(shape) * dtype.itemsize, Path(local(filename)).stat().st_size
+        """Map the elements at the start of a file.
+
+        Args:
+            filename: The file.
+            dtype: Of its elements.
+            shape: Of the whole tensor.
+            index: Picks a view of it.
+            mode: With "r" the file may be read-only, and writes stay in this process.
+        """
+        check_mode(mode)
+        nbytes, size = _count(shape) * dtype.itemsize, Path(local(filename)).stat().st_size
         if size < max(nbytes, 1):
             raise FileFormatError(f"{filename}: it has {size:,} bytes, and {nbytes:,} are needed")
-        return mapped_tensor(BareMap(filename).storage(), dtype, 0, tuple(shape))
+        if mode != "r":
+            return _shaped(BareMap(filename).storage(), dtype, shape, index)
+        with io.FileIO(filename) as file:
+            storage: Any = private_storage(file, size)
+        storage._typedtd_source = os.path.abspath(filename)  # noqa: PTH100
+        return _shaped(storage, dtype, shape, index)
+
+    @classmethod
+    def from_storage(
+        cls,
+        storage: torch.UntypedStorage | torch.TypedStorage,
+        *,
+        shape: Sizes | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        index: Any = None,
+        filename: FilePath | None = None,
+    ) -> MemoryMappedTensor:
+        """A view of a storage: by default all of it, as `int64` unless it has a dtype.
+
+        A `filename` must be that of the file which the storage maps.
+        """
+        _check_device(device or storage.device)
+        if isinstance(storage, torch.TypedStorage):
+            dtype, storage = dtype or storage.dtype, storage.untyped()  # type: ignore[no-untyped-call]
+        dtype = dtype or torch.int64
+        if map_of(storage) is None and storage.filename:  # torch has mapped it
+            storage._typedtd_map = BareMap(storage.filename)  # type: ignore[attr-defined]
+        own = _file_of(storage)
+        if filename is not None and (own is None or identity_of(own) != identity_of(filename)):
+            raise mismatch(f"a storage that maps {filename}", f"one of {own or 'no file'}")
+        shape = (storage.nbytes() // dtype.itemsize,) if shape is None else shape
+        if (nbytes := _count(shape) * dtype.itemsize) > storage.nbytes():
+            raise mismatch(f"a storage of {nbytes:,} bytes", f"{storage.nbytes():,}")
+        return _shaped(storage, dtype, shape, index)
+
+    @classmethod
+    def from_tensor(
+        cls,
+        input: Tensor,
+        *,
+        filename: FilePath | None = None,
+        existsok: bool = False,
+        copy_existing: bool = True,
+        copy_data: bool = True,
+        shape: Sizes | None = None,
+    ) -> MemoryMappedTensor:
+        """A new file with a copy of a tensor. The old file survives any failure.
+
+        A tensor that is all of that file already is given back as it is.
+
+        Args:
+            input: The tensor.
+            filename: The file. By default it is a temporary one.
+            existsok: Replace a file that is there.
+            copy_existing: False refuses a tensor that is mapped from another file.
+            copy_data: False gives zeros.
+            shape: Another shape for the same elements, or any shape without `copy_data`.
+        """
+        from .raw import blocks  # keeps `import typedtd` quick
+
+        if filename is not None and (mapped := map_under(input)):
+            if mapped.identity == identity_of(filename):
+                if shape is None and isinstance(input, cls) and mapped.is_all(input):
+                    return input
+                raise Occupied(f"{filename}: this tensor is a view of it. Choose another file")
+            if not copy_existing:
+                check_copyable([input], filename)
+        sizes = sizes_of(input) if shape is None else shape
+        if not copy_data:
+            return _created(sizes, input.dtype, (), filename, existsok)
+        parts = input.detach().unbind() if input.is_nested else [input.detach()]
+        if (count := sum([part.numel() for part in parts])) != _count(sizes):
+            raise mismatch(f"a shape of {count:,} elements", brief(sizes))
+        data = (block for part in parts for block in blocks(part))
+        return _created(sizes, input.dtype, data, filename, existsok)
 
     @classmethod
     def zeros(
         cls,
-        *shape: int | Sequence[int],
+        *size: int | Sizes,
+        shape: Sizes | None = None,
         dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
         filename: FilePath | None = None,
         existsok: bool = False,
     ) -> MemoryMappedTensor:
         """A new file of zeros. One that is there is replaced only with `existsok`."""
-        sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        return cls._create(sizes, dtype or torch.get_default_dtype(), (), filename, existsok)
+        return _filled(_sizes(size, shape), None, dtype, device, filename, existsok)
 
     @classmethod
-    def _create(
+    def empty(
         cls,
-        sizes: Sequence[int],
-        dtype: torch.dtype,
-        data: Iterable[memoryview],
-        filename: FilePath | None,
-        existsok: bool,
+        *size: int | Sizes,
+        shape: Sizes | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        filename: FilePath | None = None,
+        existsok: bool = False,
     ) -> MemoryMappedTensor:
-        from .atomic import replacing, reserve
-
-        if filename is not None:
-            check_free(filename, existsok)
-        path = temporary_path() if filename is None else filename
-        with replacing(path) as file:
-            file.writelines(data)
-            reserve(file, max(math.prod(sizes) * dtype.itemsize, 1))
-        tensor = cls.from_filename(path, dtype, sizes)
-        if filename is None and (mapped := map_of(tensor.untyped_storage())):
-            mapped.delete_when_unused()
-        return tensor
-
-    @classmethod
-    def empty(cls, *shape: int | Sequence[int], **options: Any) -> MemoryMappedTensor:
         """The same as `zeros`, as a new file reads as zeros."""
-        return cls.zeros(*shape, **options)
+        return _filled(_sizes(size, shape), None, dtype, device, filename, existsok)
 
     @classmethod
-    def from_tensor(
+    def ones(
+        cls,
+        *size: int | Sizes,
+        shape: Sizes | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        filename: FilePath | None = None,
+        existsok: bool = False,
+    ) -> MemoryMappedTensor:
+        """Like `zeros`, with ones."""
+        return _filled(_sizes(size, shape), 1, dtype, device, filename, existsok)
+
+    @classmethod
+    def full(
+        cls,
+        *size: int | Sizes,
+        fill_value: complex,
+        shape: Sizes | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        filename: FilePath | None = None,
+        existsok: bool = False,
+    ) -> MemoryMappedTensor:
+        """Like `zeros`, with any one value."""
+        return _filled(_sizes(size, shape), fill_value, dtype, device, filename, existsok)
+
+    @classmethod
+    def zeros_like(
         cls, input: Tensor, *, filename: FilePath | None = None, existsok: bool = False
     ) -> MemoryMappedTensor:
-        """A new file with a copy of a tensor. The old file survives any failure."""
-        from .raw import blocks  # keeps `import typedtd` quick
+        """`zeros`, with the shape and dtype of a tensor."""
+        return _filled(sizes_of(input), None, input.dtype, None, filename, existsok)
 
-        return cls._create(input.shape, input.dtype, blocks(input.detach()), filename, existsok)
+    @classmethod
+    def empty_like(
+        cls, input: Tensor, *, filename: FilePath | None = None, existsok: bool = False
+    ) -> MemoryMappedTensor:
+        """`empty`, with the shape and dtype of a tensor."""
+        return _filled(sizes_of(input), None, input.dtype, None, filename, existsok)
+
+    @classmethod
+    def ones_like(
+        cls, input: Tensor, *, filename: FilePath | None = None, existsok: bool = False
+    ) -> MemoryMappedTensor:
+        """`ones`, with the shape and dtype of a tensor."""
+        return _filled(sizes_of(input), 1, input.dtype, None, filename, existsok)
+
+    @classmethod
+    def full_like(
+        cls,
+        input: Tensor,
+        fill_value: complex,
+        *,
+        filename: FilePath | None = None,
+        existsok: bool = False,
+    ) -> MemoryMappedTensor:
+        """`full`, with the shape and dtype of a tensor."""
+        return _filled(sizes_of(input), fill_value, input.dtype, None, filename, existsok)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
+
+
+def _file_of(storage: torch.UntypedStorage) -> str | None:
+    mapped = map_of(storage)
+    return mapped.path if mapped else getattr(storage, "_typedtd_source", None)
+
+
+def _check_device(device: torch.device | str | None) -> None:
+    if device is not None and torch.device(device).type != "cpu":
+        raise mismatch("the CPU, where files are mapped", str(device))
+
+
+def _sizes(given: tuple[Any, ...], named: Sizes | None) -> Sizes:
+    if bool(given) == (named is not None):
+        raise TypeError("give the shape once: as sizes, as one sequence, or as shape=")
+    if named is not None:
+        return named
+    is_whole = isinstance(given[0], Sequence) or getattr(given[0], "ndim", 0)
+    return given[0] if len(given) == 1 and is_whole else given
+
+
+def sizes_of(tensor: Tensor) -> Sizes:
+    """What the constructors take for a tensor's shape."""
+    if not tensor.is_nested:
+        return tensor.shape
+    return torch.tensor([part.shape for part in tensor.unbind()], device="cpu")
+
+
+def is_nested(sizes: Sizes) -> bool:
+    """Whether they are those of a nested tensor."""
+    return isinstance(sizes, Tensor) and sizes.ndim == 2
+
+
+def _count(sizes: Sizes) -> int:
+    rows: Any = sizes.tolist() if isinstance(sizes, Tensor) else sizes
+    shapes = rows if is_nested(sizes) else [rows]
+    if any([size < 0 for shape in shapes for size in shape]):
+        raise mismatch("sizes that are not negative", brief(rows))
+    return sum([math.prod(map(operator.index, shape)) for shape in shapes])
+
+
+def ragged_axis(shapes: Tensor) -> int:
+    """The dimension in which components differ, if a jagged tensor can view them end to end."""
+    axis, *others = (shapes != shapes[0]).any(0).nonzero().flatten().tolist() or [0]
+    if others or (shapes[:, :axis] != 1).any():
+        expected = "shapes that differ only in their first dimension of a size other than 1"
+        raise mismatch(expected, brief(shapes.tolist()), "Transpose the components")
+    return int(axis)
+
+
+def _shaped(storage: torch.UntypedStorage, dtype: torch.dtype, sizes: Any, index: Any) -> Any:
+    if is_nested(sizes):
+        axis, shape = ragged_axis(sizes), sizes[0].tolist()
+        offsets = torch.nn.functional.pad(sizes[:, axis].cumsum(0), (1, 0))
+        shape[axis] = int(offsets[-1])
+        values = mapped_tensor(storage, dtype, 0, tuple(shape))
+        whole: Tensor = torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=axis + 1)
+    else:
+        whole = mapped_tensor(storage, dtype, 0, tuple(map(int, sizes)))
+    if index is None:
+        return whole
+    part = whole[index]
+    if part.numel() and part.untyped_storage().data_ptr() != storage.data_ptr():
+        raise mismatch("an index that gives a view", brief(index), "Index the result, for a copy")
+    return part.as_subclass(MemoryMappedTensor)
+
+
+def _filled(
+    sizes: Sizes,
+    value: complex | None,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+    filename: FilePath | None,
+    existsok: bool,
+) -> MemoryMappedTensor:
+    from .raw import blocks
+
+    _check_device(device)
+    one = torch.empty((), dtype=dtype, device="cpu")
+    data = () if value is None else blocks(one.fill_(value).expand(_count(sizes)))
+    return _created(sizes, one.dtype, data, filename, existsok)
+
+
+def _created(
+    sizes: Any,
+    dtype: torch.dtype,
+    data: Iterable[memoryview],
+    filename: FilePath | None,
+    existsok: bool,
+) -> MemoryMappedTensor:
+    from .atomic import replacing, reserve
+
+    nbytes = _count(sizes) * dtype.itemsize
+    if is_nested(sizes):
+        ragged_axis(sizes)  # before the old file has gone
+    if filename is not None:
+        check_free(filename, existsok)
+    path = temporary_path() if filename is None else filename
+    with replacing(path) as file:
+        file.writelines(data)
+        reserve(file, max(nbytes, 1))
+    mapped = BareMap(path)
+    if filename is None:
+        mapped.delete_when_unused()
+    return _shaped(mapped.storage(), dtype, sizes, None)  # type: ignore[no-any-return]
 
 
 def mapped_tensor(

@@ -48,6 +48,7 @@ class NotClosed(FileFormatError):  # noqa: N818
 class Map(BareMap):
     """A map of a record file. It closes the file when it is dropped, if nothing did before."""
 
+    is_bare = False
     seal: Seal | None = None
     """None if the file's checksums are left as they are."""
 
