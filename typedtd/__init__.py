@@ -44,8 +44,10 @@ if TYPE_CHECKING:
     from ._api.typed import TypedTensorDict
     from ._base.dtypes import Complex, Floating, Integer
     from ._base.errors import (
+        DimensionError,
         Fault,
         FileFormatError,
+        KeyMismatchError,
         LockedError,
         MessageError,
         SchemaError,
@@ -96,12 +98,14 @@ __all__ = [
     "KEY_SEPARATOR",
     "Checkpointed",
     "Complex",
+    "DimensionError",
     "Fault",
     "FieldInfo",
     "FileFormatError",
     "Finite",
     "Floating",
     "Integer",
+    "KeyMismatchError",
     "LazyStackedTensorDict",
     "LockedError",
     "MemoryMappedTensor",
@@ -227,7 +231,8 @@ _PUBLIC = {
     "_api.typed": "TypedTensorDict",
     "_base.dtypes": "Complex Floating Integer",
     "_base.errors": """
-        Fault FileFormatError LockedError MessageError SchemaError StoreError ValidationError
+        DimensionError Fault FileFormatError KeyMismatchError LockedError MessageError SchemaError
+        StoreError ValidationError
     """,
     "_base.keys": "KEY_SEPARATOR NestedKey unravel_key unravel_key_list unravel_key_to_tuple",
     "_base.switches": """
@@ -255,6 +260,7 @@ _PICKLED = {
     "_api.pieces": "typing.Shards=Shards",
     "_api.tensorclass": "_ClassMeta",
     "_base.dtypes": "typing.Family=Family",
+    "_base.errors": "_KeyFault=KeyFault",
     "_base.processes": "_Lineage=Lineage",
     "_distributed.nests": "_floating=floating",
     "_distributed.pipe": "typing.Pipe=Pipe",

@@ -10,6 +10,7 @@ import torch
 from ._api.collection import TensorCollection
 from ._api.typed import TypedTensorDict
 from ._base.errors import dotted, plural
+from ._base.keys import NestedKey, to_path
 from ._base.libraries import library
 from ._leaves import Branch, Entry, as_leaf, describe
 
@@ -29,17 +30,19 @@ def assert_close(
     rtol: float | None = None,
     atol: float | None = None,
     equal_nan: bool = True,
-    *,
     intersection: bool = False,
     msg: str = "",
+    prefix: NestedKey = (),
+    *,
     check_device: bool = True,
     check_dtype: bool = True,
-) -> None:
+) -> bool:
     """Assert that two records have one batch size, the same keys, and close values.
 
     Tensors are compared by `torch.testing.assert_close`, whose options these are, and other values
     exactly. The records' classes need not match. The failure lists the path of every difference,
-    after `msg`. With `intersection`, keys that only one record has are ignored.
+    after `msg`, and under the key `prefix`. With `intersection`, keys that only one record has are
+    ignored. It returns True.
     """
     __tracebackhide__ = True
     for record in (actual, expected):
@@ -49,12 +52,18 @@ def assert_close(
         raise ValueError("give both rtol and atol, or neither")
     options = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}
     options |= {"check_device": check_device, "check_dtype": check_dtype}
-    found = _differences(actual, expected, (), options)
+    found = _differences(actual, expected, to_path(prefix) if prefix else (), options)
     if found := [item for item in found if not (intersection and item[1] in _ONE_SIDED)]:
         lines = [f"{dotted(path) or 'the record'}: {text}" for path, text in found]
-        raise AssertionError(
-            "\n  ".join([f"{msg} {plural(len(found), 'difference')}".lstrip(), *lines])
-        )
+        error = _KeysDifferError if any(text in _ONE_SIDED for _, text in found) else AssertionError
+        raise error("\n  ".join([f"{msg} {plural(len(found), 'difference')}".lstrip(), *lines]))
+    return True
+
+
+class _KeysDifferError(AssertionError, KeyError):
+    """tensordict raises a `KeyError` for this."""
+
+    __str__ = AssertionError.__str__
 
 
 def _differences(actual: Entry, expected: Entry, path: tuple[str, ...], options: Any) -> list[Any]:

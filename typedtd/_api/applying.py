@@ -16,6 +16,7 @@ from .._leaves import run
 from .._leaves.base import holds_row_objects
 from .._record import BatchSize, Device, Record, to_batch
 from .._record.applying import Call
+from .._record.entries import IsLeaf
 from .._record.row_moves import keeping_rows
 from .._schema import UNSET
 
@@ -35,7 +36,9 @@ class ApplyMethods(Record):
         inplace: bool = False,
         default: Any = UNSET,
         filter_empty: bool | None = None,
+        propagate_lock: bool = False,
         call_on_nested: bool = False,
+        is_leaf: IsLeaf = None,
         out: Record | None = None,
     ) -> Self:
         """A record of `fn(tensor, *the others' tensors)` for every tensor, checked again.
@@ -49,12 +52,15 @@ class ApplyMethods(Record):
             inplace: Copy the results into this record instead.
             default: What `fn` gets for a key that one of `others` lacks.
             filter_empty: Whether to leave out nested records in which nothing is left. By default
-                only those that were not empty before.
+                only those that were not empty before. With True, a plain record in which nothing
+                is left gives None.
+            propagate_lock: Lock the result if this record is locked.
             call_on_nested: Give `fn` nested records, and not their tensors.
+            is_leaf: Picks by their class the values that `fn` gets, in place of the tensors.
             out: A record to update with the results, and return.
         """
-        call = Call(fn, None, default, call_on_nested, filter_empty)
-        return self._call(call, others, batch_size, device, names, inplace, out)
+        call = Call(fn, None, default, call_on_nested, filter_empty, is_leaf)
+        return self._call(call, others, batch_size, device, names, inplace, out, propagate_lock)
 
     def named_apply(
         self,
@@ -67,17 +73,19 @@ class ApplyMethods(Record):
         inplace: bool = False,
         default: Any = UNSET,
         filter_empty: bool | None = None,
+        propagate_lock: bool = False,
         call_on_nested: bool = False,
+        is_leaf: IsLeaf = None,
         out: Record | None = None,
     ) -> Self:
         """Like `apply`, but `fn` first gets the entry's name, or with `nested_keys` its key."""
         key = from_path if nested_keys else lambda path: path[-1]
-        call = Call(fn, key, default, call_on_nested, filter_empty)
-        return self._call(call, others, batch_size, device, names, inplace, out)
+        call = Call(fn, key, default, call_on_nested, filter_empty, is_leaf)
+        return self._call(call, others, batch_size, device, names, inplace, out, propagate_lock)
 
-    def apply_(self, fn: Callable[..., Any], *others: Record, default: Any = UNSET) -> Self:
-        """Copy the results of `apply` into this record."""
-        return self._call(Call(fn, None, default), others, None, ..., ..., True, None)
+    def apply_(self, fn: Callable[..., Any], *others: Record, **options: Any) -> Self:
+        """Copy the results of `apply`, whose options these are, into this record."""
+        return ApplyMethods.apply(self, fn, *others, inplace=True, **options)
 
     def _call(
         self,
@@ -88,6 +96,7 @@ class ApplyMethods(Record):
         names: Any,
         inplace: bool,
         out: Any,
+        propagate_lock: bool,
     ) -> Self:
         if _holds_objects(self) and not is_compiling():
             call = call._replace(fn=keeping_rows(call.fn, self._batch))
@@ -103,7 +112,12 @@ class ApplyMethods(Record):
                 record._device if device is ... else device,
                 record._names if names is ... else names,
             )
-        return record if out is None else out._update(dict(record._data), False, True)
+        if out is not None:
+            return out._update(dict(record._data), False, True)  # type: ignore[no-any-return]
+        if propagate_lock and self._locked:
+            record._lock()
+        is_nothing = call.filter_empty and record._schema is None and not record._data
+        return None if is_nothing else record  # type: ignore[return-value]
 
 
 def _holds_objects(record: Record) -> bool:

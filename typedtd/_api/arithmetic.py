@@ -50,7 +50,7 @@ class ArithmeticMethods(Record):
         """`self - alpha * other`."""
         return self._calculate_with_default(torch.sub, other, default, **_scaled(alpha))
 
-    def sub_(self, other: _Operand, *, alpha: complex | None = None) -> Self:
+    def sub_(self, other: _Operand, alpha: complex | None = None) -> Self:
         """`self -= alpha * other`."""
         return self._calculate_in_place(torch.sub, other, **_scaled(alpha))
 
@@ -100,7 +100,7 @@ class ArithmeticMethods(Record):
         """`minimum`, in place."""
         return self._calculate_in_place(torch.clamp_max, other)
 
-    def clamp_min(self, other: _Operand, *, default: _Default = None) -> Self:
+    def clamp_min(self, other: _Operand, default: _Default = None) -> Self:
         """The same as `maximum`."""
         return self._calculate_with_default(torch.clamp_min, other, default)
 
@@ -130,12 +130,15 @@ class ArithmeticMethods(Record):
             lambda t, o: t.logical_and(torch.as_tensor(o, device=t.device)), other, default
         )
 
-    def clamp(self, min: _Operand | None = None, max: _Operand | None = None) -> Self:
+    def clamp(
+        self, min: _Operand | None = None, max: _Operand | None = None, *, out: Record | None = None
+    ) -> Self:
         """Each element, brought within the bounds that are given."""
         if min is None and max is None:
             raise ValueError("clamp needs min, max or both")
         record = self if min is None else self._calculate_anew(torch.clamp_min, min)
-        return record if max is None else record._calculate_anew(torch.clamp_max, max)
+        record = record if max is None else record._calculate_anew(torch.clamp_max, max)
+        return self._deliver(record, out=out)
 
     def lerp(self, end: _Operand, weight: _Operand) -> Self:
         """`self + weight * (end - self)`."""
@@ -155,7 +158,7 @@ class ArithmeticMethods(Record):
         operands = self._as_tensor(other1), self._as_tensor(other2)
         return self._calculate_in_place(torch.addcmul, *operands, value=value)
 
-    def addcdiv(self, other1: _Operand, other2: _Operand, *, value: complex = 1) -> Self:
+    def addcdiv(self, other1: _Operand, other2: _Operand, value: complex = 1) -> Self:
         """`self + value * other1 / other2`."""
         operands = self._as_tensor(other1), self._as_tensor(other2)
         return self._calculate_anew(torch.addcdiv, *operands, value=value)

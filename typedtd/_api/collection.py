@@ -40,15 +40,18 @@ from .._record import (
     Record,
     entries_of,
     pytree,
-    shared_start,
     stack,
     to_batch,
 )
+from .._record.entries import IsLeaf
+from .._record.framing import fit_batch
 from .._record.pointwise import Function
 from .._record.reducing import Dim, KeyTransform
 from .._record.state import holds_values
+from .._schema import UNSET
 from .applying import ApplyMethods
 from .arithmetic import ArithmeticMethods, ElementaryMethods
+from .blocks import BlockMethods
 from .casts import CastMethods
 from .conversion import ExportMethods, ImportMethods
 from .copying import CopyMethods, CreationMethods, filled_from
@@ -67,6 +70,7 @@ from .params import ModuleRecord
 from .pickling import PickleMethods
 from .properties import PropertyMethods
 from .shapes import ReorderMethods, ShapeMethods
+from .splitting import KeySet, split_by_keys
 from .stores import StoreMethods
 from .tables import TableMethods
 from .traits import LockMethods, NameMethods
@@ -122,15 +126,30 @@ class RestructuringMethods(Record):
                 self._owner(path)
         return self._exclude_paths(paths, inplace)  # type: ignore[no-any-return]
 
-    def flatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
-        """A plain record without nested ones, whose keys are the joined paths."""
-        record = self._flatten_keys(separator)
-        return self._receive(record, True) if inplace else record  # type: ignore[return-value]
+    def flatten_keys(
+        self, separator: str = ".", inplace: bool = False, is_leaf: IsLeaf = None
+    ) -> TensorDict:
+        """A plain record whose keys are the joined paths. It works in a `with` statement.
+
+        Nested records stay whole only if `is_leaf` takes their class.
+        """
+        if is_leaf is None:
+            record = self._flatten_keys(separator)
+        else:
+            listed = self._list_entries(
+                True, True, lambda cls: not issubclass(cls, Record) or is_leaf(cls), False, False
+            )
+            record = self._plain_of([(separator.join(to_path(k)), v) for k, v in listed.items()])
+        if inplace:
+            return self._receive(record, True)  # type: ignore[return-value]
+        return self._invertible(record, partial(_unflattened, separator))  # type: ignore[no-any-return]
 
     def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> TensorDict:
-        """A plain record in which keys that hold the separator are nested keys."""
+        """A plain record in which keys that hold the separator are nested keys. See above."""
         record = self._unflatten_keys(separator)
-        return self._receive(record, True) if inplace else record  # type: ignore[return-value]
+        if inplace:
+            return self._receive(record, True)  # type: ignore[return-value]
+        return self._invertible(record, partial(_flattened, separator))  # type: ignore[no-any-return]
 
     def rename_keys(self, mapping: Mapping[Any, NestedKey], *, strict: bool = True) -> TensorDict:
         """A plain record with entries under other keys. `strict` wants each old one there."""
@@ -141,16 +160,49 @@ class RestructuringMethods(Record):
         return record
 
     def split_keys(
-        self, *key_sets: Sequence[NestedKey], inplace: bool = False, strict: bool = True
+        self,
+        *key_sets: KeySet,
+        inplace: bool = False,
+        default: Any = UNSET,
+        strict: bool = True,
+        reproduce_struct: bool = False,
     ) -> tuple[TensorDict, ...]:
-        """A plain record for each set of keys, and last the rest; with `inplace`, this record."""
-        parts = [RestructuringMethods.select(self, *keys, strict=strict) for keys in key_sets]
-        paths = [path for keys in key_sets for path in map(to_path, keys) if self._has(path)]
-        return (*parts, self._exclude_paths(self._add_emptied(paths), inplace))
+        """A plain record for each set of keys, and last the rest.
 
-    def separates(self, *keys: NestedKey, strict: bool = True) -> TensorDict:
-        """Remove these keys, and return them as a plain record."""
-        return RestructuringMethods.split_keys(self, keys, inplace=True, strict=strict)[0]
+        Args:
+            key_sets: Each is some keys, or a mapping of keys to their new names, or a function of
+                `(path, tensor)` that picks among the tensors that no set before it took.
+            inplace: The rest is this record, which loses the others.
+            default: Without `strict`, the value for a key that is not there, unless it is None.
+            strict: Raise `KeyError` for such a key.
+            reproduce_struct: Give every result all the nested records, even if they are empty.
+        """
+        default = UNSET if default is None else default
+        parts, taken = split_by_keys(self, key_sets, default, strict)
+        for part in parts if reproduce_struct else ():
+            bare = RestructuringMethods.empty(self, True)
+            part._become(bare._update(dict(part._data), False, True))
+        gone = taken if reproduce_struct else self._add_emptied(taken)
+        return (*parts, self._exclude_paths(gone, inplace))
+
+    def separates(
+        self,
+        *keys: NestedKey,
+        default: Any = UNSET,
+        strict: bool = True,
+        filter_empty: bool = True,
+    ) -> TensorDict:
+        """Remove these keys, and return them as a plain record.
+
+        Args:
+            keys: The keys.
+            default: The result's value for a key that is not there.
+            strict: Without a default, raise `KeyError` for such a key. Otherwise it is left out.
+            filter_empty: Also remove the nested records that are left with nothing.
+        """
+        [part], taken = split_by_keys(self, [keys], default, strict and default is UNSET)
+        self._exclude_paths(self._add_emptied(taken) if filter_empty else taken, True)
+        return part  # type: ignore[no-any-return]
 
     def union(self, *others: TensorCollection) -> TensorDict:
         """A plain record of the entries of all. Those under one key must be equal."""
@@ -223,12 +275,13 @@ class RestructuringMethods(Record):
         dtype: torch.dtype | None = None,
         device: Device | None = None,
         requires_grad: bool = False,
+        pin_memory: bool | None = None,
     ) -> TensorDict:
         """A plain record with a copy of `data` in place of each tensor, in that tensor's dtype.
 
         Given a record, it copies that one, with the dtypes of this one's tensors at the same keys.
         """
-        return filled_from(self, data, dtype, device, requires_grad)  # type: ignore[no-any-return]
+        return filled_from(self, data, dtype, device, requires_grad, bool(pin_memory))  # type: ignore[no-any-return]
 
     def empty(
         self,
@@ -403,6 +456,21 @@ class RestructuringMethods(Record):
         )
         record._drop(lambda entry: as_leaf(entry)._payload() is gap)
         return record
+
+
+def _unflattened(separator: str, flat: Record, origin: Record) -> Any:
+    """A key of the origin's stays what it was, even if it holds the separator."""
+    known = {separator.join(path): path for path, _ in origin._walk()}
+    pairs = [(known.get(key) or tuple(key.split(separator)), e) for key, e in flat._data.items()]
+    return flat._plain_of(pairs)
+
+
+def _flattened(separator: str, nested: Record, origin: Record) -> Any:
+    """What was nested in the origin stays so."""
+    leaves = [(path, entry) for path, entry in nested._walk() if not isinstance(entry, Record)]
+    known = {separator.join(path): path for path, _ in origin._walk()}
+    joined = [(separator.join(path), entry) for path, entry in leaves]
+    return nested._plain_of([(known.get(key, key), entry) for key, entry in joined])
 
 
 class ComparisonMethods(Record):
@@ -904,16 +972,22 @@ class ReductionMethods(Record):
         return self._run_reduction(torch.any, dim)
 
     def norm(
-        self, *, dtype: torch.dtype | None = None, key_transform: KeyTransform = None
+        self,
+        *,
+        out: Record | None = None,
+        dtype: torch.dtype | None = None,
+        key_transform: KeyTransform = None,
     ) -> TensorDict:
         """The Euclidean norm of each tensor."""
         norm = partial(torch.linalg.vector_norm, dtype=dtype)
-        return self._run_reduction(norm, None, key_transform=key_transform)  # type: ignore[no-any-return]
+        return self._deliver(self._run_reduction(norm, None, key_transform=key_transform), out=out)  # type: ignore[no-any-return]
 
-    def logsumexp(self, dim: Dim = None, keepdim: bool = False) -> TensorDict:
+    def logsumexp(
+        self, dim: Dim = None, keepdim: bool = False, *, out: Record | None = None
+    ) -> TensorDict:
         """The log of the sum of exponentials, by default over the batch dimensions."""
         dim = range(len(self._batch)) if dim is None else dim
-        return self._run_reduction(_logsumexp, dim, keepdim)  # type: ignore[no-any-return]
+        return self._deliver(self._run_reduction(_logsumexp, dim, keepdim), out=out)  # type: ignore[no-any-return]
 
     def softmax(self, dim: int, dtype: torch.dtype | None = None) -> Self:
         """The softmax of each tensor along a batch dimension."""
@@ -930,7 +1004,8 @@ class ReductionMethods(Record):
         values = self._run_reduction(lambda *args: fn(*args).values, dim, keepdim, reduce)
         if not return_indices:
             return values
-        return Extremes(values, self._run_reduction(lambda *args: fn(*args).indices, dim, keepdim))
+        indices = self._run_reduction(lambda *args: fn(*args).indices, dim, keepdim)
+        return _RESULTS[fn]((values, indices))
 
     def _accumulate_extremes(self, fn: Any, dim: int, reduce: Any, return_indices: bool) -> Any:
         dim = self._dim(dim)
@@ -940,7 +1015,13 @@ class ReductionMethods(Record):
         values = self._map_along(lambda tensor: fn(tensor, dim).values, True)
         if not return_indices:
             return values
-        return Extremes(values, self._map_along(lambda tensor: fn(tensor, dim).indices, True))
+        return _RESULTS[fn]((values, self._map_along(lambda tensor: fn(tensor, dim).indices, True)))
+
+
+_RESULTS = {
+    getattr(torch, name): getattr(torch.return_types, name)
+    for name in ("max", "min", "cummax", "cummin")
+}
 
 
 def _with_dtype(dtype: torch.dtype | None, fn: Any) -> Any:
@@ -956,7 +1037,10 @@ def _logsumexp(tensor: Tensor, dim: int | None = None, keepdim: bool = False) ->
 
 
 class Extremes(NamedTuple):
-    """The values that `max`, `min`, `cummax` or `cummin` found, and where they lie."""
+    """For annotations: what `max`, `min`, `cummax` or `cummin` found, and where.
+
+    At run time the pair is of the class that torch gives, such as `torch.return_types.max`.
+    """
 
     values: TensorDict
     """The extreme values."""
@@ -967,6 +1051,7 @@ class Extremes(NamedTuple):
 class TensorCollection(
     ApplyMethods,
     ArithmeticMethods,
+    BlockMethods,
     CastMethods,
     ComparisonMethods,
     CopyMethods,
@@ -1020,14 +1105,16 @@ class TensorCollection(
             self._check_resizable(batch)
             self._become(self._resize_batch(batch))
 
-    def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
-        """Give a plain record, and its nested ones, the longest batch size that fits."""
-        for child in self._children():
-            if child._schema is None:
-                TensorCollection.auto_batch_size_(child, batch_dims)
-        if (batch := (shared_start(self._data) or ())[:batch_dims]) != self._batch:
-            self._check_resizable(batch)
-            self._become(self._resize_batch(batch))
+    def auto_batch_size_(
+        self, batch_dims: int | None = None, keep_compliant_size: bool = False
+    ) -> Self:
+        """Give a plain record, and its nested ones, the longest batch size that fits.
+
+        Args:
+            batch_dims: The most dimensions to take.
+            keep_compliant_size: Leave alone a nested record that has at least that many.
+        """
+        fit_batch(self, batch_dims, keep_compliant_size)
         return self
 
     def validate(self) -> Self:

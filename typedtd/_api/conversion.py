@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -16,10 +17,12 @@ from typing_extensions import Self, Unpack
 from .._base.errors import Fault, Suggester, ValidationError, gather, mismatch
 from .._base.keys import NestedKey, Path, nest
 from .._base.torch import storage_of, tree_flatten_with_path, tree_unflatten
-from .._leaves import Entry, Leaf, MetaData, Rows, Shape, as_leaf, describe, is_mapping
+from .._leaves import Entry, Leaf, MetaData, Rows, Shape, as_leaf, describe, infer_entry, is_mapping
 from .._leaves.dense import to_tensor
-from .._record import BatchSize, Device, Record, entries_of, shared_start, stack
-from .._record.state import holds_values
+from .._record import BatchSize, Device, Record, entries_of, shared_start, stack, to_batch
+from .._record.framing import fit_children
+from .._record.joins import lazy_stack, maybe_dense_stack
+from .._record.state import holds_values, read
 
 
 class Framing(TypedDict, total=False):
@@ -50,16 +53,22 @@ class ImportMethods(Record):
     ) -> Self:
         """A record from nested mappings, whose keys may be nested keys.
 
-        With `auto_batch_size`, the batch size is the longest start that all shapes share, of at
-        most `batch_dims` dimensions.
+        With `auto_batch_size` and no `batch_size`, it is the longest start that all shapes share,
+        of at most `batch_dims` dimensions. Each nested mapping then gets its own longest.
         """
+        if batch_size is not None and batch_dims is not None:
+            raise ValueError("give batch_size or batch_dims, not both")
         values = entries_of(input_dict)
-        if batch_size is None and (auto_batch_size or batch_dims is not None):
+        is_framed = batch_size is None and (auto_batch_size or batch_dims is not None)
+        if is_framed:
             batch_size = (shared_start(values) or ())[:batch_dims]
         elif batch_size is None and isinstance(input_dict, Record):
             batch_size = input_dict._batch
         record = object.__new__(cls)
         record._construct(values, batch_size, device, names)
+        if is_framed and record._schema is None and record._children():
+            record = record._copy()  # so that no nested record of the caller's changes
+            fit_children(record, batch_dims, False)
         return record
 
     @classmethod
@@ -67,8 +76,13 @@ class ImportMethods(Record):
         return ImportMethods.from_dict.__func__(cls, values, **options)  # type: ignore[attr-defined, no-any-return]
 
     def from_dict_instance(self, input_dict: Mapping[Any, Any], **options: Unpack[Framing]) -> Self:
-        """`from_dict` of this record's class."""
-        return self._kin._from(input_dict, options)  # type: ignore[no-any-return]
+        """`from_dict` of this record's class, and of its nested records' classes."""
+        values = entries_of(input_dict)
+        for key, child in self._data.items() if self._schema is None else ():
+            if isinstance(child, ImportMethods) and is_mapping(values.get(key)):
+                own: Framing = {**options, "names": None}
+                values[key] = ImportMethods.from_dict_instance(child, values[key], **own)
+        return self._kin._from(values, options)  # type: ignore[no-any-return]
 
     @classmethod
     def fromkeys(cls, keys: Iterable[NestedKey], value: Any = 0) -> Self:
@@ -76,15 +90,35 @@ class ImportMethods(Record):
         return cls._from(dict.fromkeys(keys, value), {})
 
     @classmethod
-    def from_list(cls, input: Iterable[Any], *, device: Device | None = None) -> Self:
-        """The stack of rows that are given as mappings or records, perhaps in nested lists."""
+    def from_list(
+        cls, input: Iterable[Any], *, lazy: bool | None = None, **options: Unpack[Framing]
+    ) -> Self:
+        """The stack of rows that are given as mappings or records, perhaps in nested lists.
+
+        The keywords of `from_dict` describe the result, with the list's dimension first. The stack
+        is lazy with `lazy`, and by default where the rows differ in their keys or shapes.
+        """
+        items, inner, names = list(input), options.copy(), options.get("names")
+        inner["names"] = None
+        if (batch_size := options.get("batch_size")) is not None:
+            if to_batch(batch_size)[:1] != (len(items),):
+                raise mismatch(f"a batch size that starts with {len(items)}", str(batch_size))
+            inner["batch_size"] = to_batch(batch_size)[1:]
+        if (batch_dims := options.get("batch_dims")) is not None:
+            inner["batch_dims"] = max(batch_dims - 1, 0)
         rows: list[Any] = [
-            ImportMethods.from_list.__func__(cls, row, device=device)  # type: ignore[attr-defined]
+            ImportMethods.from_list.__func__(cls, row, lazy=lazy, **inner)  # type: ignore[attr-defined]
             if isinstance(row, list)
-            else cls._from(row, {"device": device})
-            for row in input
+            else getattr(cls, "_dense_class", cls)._from(row, inner)
+            for row in items
         ]
-        return stack(rows)  # type: ignore[no-any-return]
+        if lazy is None and cls._schema is None and not cls._is_lazy:
+            record = maybe_dense_stack(rows)
+        else:
+            record = (lazy_stack if lazy or (lazy is None and cls._is_lazy) else stack)(rows)
+        if names is not None:
+            record._rename(names)
+        return record  # type: ignore[no-any-return]
 
     @classmethod
     def from_dataclass(cls, dataclass: Any, **options: Unpack[Framing]) -> Self:
@@ -111,11 +145,21 @@ class ImportMethods(Record):
 
     @classmethod
     def from_any(cls, obj: Any, **options: Unpack[Framing]) -> Any:
-        """A record of any of those things, or of a list of rows. Anything else comes back."""
+        """A record of any of those things, a `DataFrame`, an open HDF5 file, or a list of rows.
+
+        Any other list becomes a tensor, or else `Rows`. Anything else comes back.
+        """
         if isinstance(obj, np.ndarray) and obj.dtype.names:
             options = {"batch_size": obj.shape, **options}
+        if _is_instance(obj, "pandas", "DataFrame"):
+            return Record._classes.collection.from_pandas.__func__(cls, obj, **options)
         if isinstance(obj, list) and obj and all([_items(row) is not None for row in obj]):
             return stack([cls._from(_opened(row, cls, ""), options) for row in obj])
+        if isinstance(obj, list):
+            try:
+                return read(infer_entry(obj, (len(obj),)))
+            except ValidationError:
+                return Rows(obj)
         return obj if _items(obj) is None else cls._from(_opened(obj, cls, ""), options)
 
     @classmethod
@@ -131,6 +175,11 @@ class ImportMethods(Record):
 
 def _name(step: Any) -> str:
     return str(next(getattr(step, part) for part in ("key", "idx", "name") if hasattr(step, part)))
+
+
+def _is_instance(value: Any, library: str, name: str) -> bool:
+    """Without importing the library."""
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
 
 
 def _items(value: Any) -> Mapping[Any, Any] | None:
@@ -155,6 +204,7 @@ def _opened(value: Any, cls: Any, expected: str) -> dict[Any, Any]:
     for name, item in items.items():
         field = cls._schema and cls._schema.fields.get(cls._schema.aliases.get(name, name))
         inner = getattr(field.spec, "cls", None) if field else Record._classes.plain
+        item = item[()] if _is_instance(item, "h5py", "Dataset") else item
         if inner is not None and _items(item) is not None:
             item = _opened(item, inner, expected)
         elif isinstance(item, np.ndarray) and item.dtype.kind in "OSU":
@@ -222,6 +272,8 @@ class ExportMethods(Record):
     ) -> Any:
         """Each row's `to_dict`, or without `convert_nodes` each row, in nested lists."""
         options: dict[str, Any] = {"convert_tensors": convert_tensors, "tolist_first": tolist_first}
+        if convert_tensors and not convert_nodes:
+            raise TypeError("convert_tensors needs convert_nodes=True, as a record holds tensors")
         if self._batch:
             rows = self._unbind_batch(0)
             return [

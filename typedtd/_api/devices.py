@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from .._base.errors import brief
 from .._base.torch import is_compiling
 from .._leaves import as_leaf
 from .._leaves.ops import Transfer
-from .._record import Device, Record, to_device
+from .._record import BatchSize, Device, Record, new, to_batch, to_device
 from .._record.casting import CastFilter
 from .._storage.views import Arriving
 
@@ -49,35 +48,50 @@ class DeviceMethods(Record):
 
     def to(
         self,
-        *args: Device | torch.dtype | Tensor,
+        *args: Device | torch.dtype | Tensor | Record | bool | None,
         device: Device | None = None,
         dtype: torch.dtype | None = None,
-        non_blocking: bool = False,
+        other: Record | Tensor | None = None,
+        batch_size: BatchSize | None = None,
+        memory_format: torch.memory_format | None = None,
+        non_blocking: bool | None = False,
         non_blocking_pin: bool = False,
+        num_threads: int | None = None,
         cast_filter: CastFilter = None,
+        inplace: bool = False,
     ) -> Self:
-        """The record on a device, in a dtype, or both; a tensor stands for its own.
+        """The record on a device, in a dtype, or both.
 
         A plain record casts every tensor. A typed one casts the floating fields that admit the
         dtype and leaves the rest, and raises if it has floating fields and none admits it.
         In a `with` statement, the result is moved back into this record at the end.
 
         Args:
-            args: The device, the dtype, or a tensor.
+            args: The device, the dtype, or `other`; and then `non_blocking`.
             device: The device.
             dtype: The dtype.
+            other: A tensor or a record, for its device and dtype, where it has one of each.
+            batch_size: That of a plain result. Given alone, it is set on this record.
+            memory_format: That of the tensors of four or five dimensions.
             non_blocking: Do not wait for the copies. A result on the CPU waits when first read.
             non_blocking_pin: The same, through pinned memory.
+            num_threads: Has no effect.
             cast_filter: Picks, by `(path, tensor)`, the tensors to cast.
+            inplace: Bind this record's keys to the results.
         """
-        for arg in args:
+        for arg in args if other is None else (*args, other):
             if isinstance(arg, torch.dtype):
                 dtype = arg
+            elif isinstance(arg, bool):
+                non_blocking = arg
+            elif isinstance(arg, (torch.device, str, int)):
+                device = arg
             elif isinstance(arg, Tensor):
                 device, dtype = arg.device, arg.dtype
-            elif isinstance(arg, (torch.device, str, int)) and not isinstance(arg, bool):
-                device = arg
-            else:
+            elif isinstance(arg, Record):
+                dtypes = {tensor.dtype for tensor in arg._tensors()}
+                device, dtype = arg._device, dtypes.pop() if len(dtypes) == 1 else None
+            elif arg is not None:
                 raise TypeError(f"to() takes a device, a dtype or a tensor, not {brief(arg)}")
         record = self
         if device is not None:
@@ -86,17 +100,27 @@ class DeviceMethods(Record):
             record = record._move_eventually(device, non_blocking or non_blocking_pin)
         if dtype is not None:
             record = record._cast_to(dtype, cast_filter)
-        if not is_compiling():
-            record._undo_with(partial(_move_back, weakref.ref(self)))
-        return record
+        if memory_format is not None:
+            record = record._map(partial(_formatted, memory_format))._separate_from(record)
+        if batch_size is not None and (batch := to_batch(batch_size)) != record._batch:
+            record._check_resizable(batch)
+            record._become(record._resize_batch(batch))
+        if inplace and record is not self:
+            self._take_over(record)
+            self._label(record._device)
+            record = self
+        return self._invertible(record, _moved_back)
 
-    def cpu(self, *, non_blocking: bool = False) -> Self:
-        """The record on the CPU."""
-        return self._move_eventually("cpu", non_blocking)
+    def cpu(self, *, non_blocking: bool | None = False, **options: Any) -> Self:
+        """The record on the CPU. The options are those of `to`."""
+        return DeviceMethods.to(self, device="cpu", non_blocking=non_blocking, **options)
 
-    def cuda(self, device: int | None = None, *, non_blocking: bool = False) -> Self:
-        """The record on a CUDA device."""
-        return self._move_eventually("cuda" if device is None else f"cuda:{device}", non_blocking)
+    def cuda(
+        self, device: int | None = None, *, non_blocking: bool | None = False, **options: Any
+    ) -> Self:
+        """The record on a CUDA device. The options are those of `to`."""
+        place = "cuda" if device is None else f"cuda:{device}"
+        return DeviceMethods.to(self, device=place, non_blocking=non_blocking, **options)
 
     def _move_eventually(self, device: Device, non_blocking: bool) -> Self:
         if not non_blocking:
@@ -109,12 +133,12 @@ class DeviceMethods(Record):
             Arriving.hold(record, _events_after({tensor.device for tensor in self._tensors()}))
         return record
 
-    def pin_memory(self) -> Self:
-        """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
-        return self._transfer_bytes(Transfer(Tensor.pin_memory))
+    def pin_memory(self, num_threads: int | None = None, inplace: bool = False) -> Self:
+        """A copy in page-locked memory, as `DataLoader` asks for. `num_threads` has no effect."""
+        return self._deliver(self._transfer_bytes(Transfer(Tensor.pin_memory)), inplace)
 
-    def pin_memory_(self) -> Self:
-        """Bind every key to a copy in page-locked memory."""
+    def pin_memory_(self, num_threads: int | None = 0) -> Self:
+        """Bind every key to a copy in page-locked memory. `num_threads` has no effect."""
         return self._update(dict(self._map(Transfer(Tensor.pin_memory))._data), False, True)
 
     def record_stream(self, stream: torch.Stream) -> Self:
@@ -139,30 +163,22 @@ def _pinned(tensor: Tensor) -> Tensor:
     return tensor.pin_memory() if tensor.is_cpu else tensor
 
 
-def _move_back(origin: weakref.ref[Any], moved: Any) -> None:
-    record = origin()
-    if record is not None and record is not moved:
-        changes = _like(moved, record)
-        for key in [key for key in record._data if key not in changes]:
-            del record[key]
-        with torch.no_grad() if record._locked else torch.enable_grad():
-            record._update(changes, record._locked, True)
+def _formatted(memory_format: torch.memory_format, tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=memory_format) if tensor.ndim in (4, 5) else tensor  # type: ignore[call-overload]
 
 
-def _like(moved: Record, model: Record) -> dict[str, Any]:
+def _moved_back(moved: Record, model: Record) -> Record:
     """A record's entries on the devices, and in the dtypes, of the model's under the same keys."""
-    changes: dict[str, Any] = {}
-    for key, entry in moved._data.items():
+    data = dict(moved._data)
+    for key, entry in data.items():
         before = model._data.get(key)
         if isinstance(entry, Record) and isinstance(before, Record):
-            changes[key] = _like(entry, before)
+            data[key] = _moved_back(entry, before)
         elif before is not None and (payload := as_leaf(before)._payload()) is not None:
-            changes[key] = as_leaf(entry)._map(
+            data[key] = as_leaf(entry)._map(
                 partial(Tensor.to, device=payload.device, dtype=payload.dtype)
             )
-        else:
-            changes[key] = entry
-    return changes
+    return new(Record._classes.plain, data, moved._batch)  # type: ignore[no-any-return]
 
 
 def _events_after(devices: set[torch.device]) -> list[torch.Event]:

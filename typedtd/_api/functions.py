@@ -19,6 +19,7 @@ from .._record import (
     Record,
     stack,
 )
+from .._record.state import holds_values
 from .._schema.info import SchemaInfo, describe_schema
 from .collection import TensorCollection, TensorDict
 from .conversion import Framing
@@ -77,9 +78,15 @@ def fromkeys(keys: Iterable[NestedKey], value: Any = 0) -> TensorDict:
     return TensorDict.fromkeys(keys, value)
 
 
-def pad(tensordict: _Record, pad_size: Sequence[int], value: float = 0.0) -> _Record:
+def pad(
+    tensordict: _Record,
+    pad_size: Sequence[int],
+    value: float = 0.0,
+    inplace: bool = False,
+    safe: bool = True,
+) -> _Record:
     """The same as `tensordict.pad`."""
-    return TensorCollection.pad(tensordict, pad_size, value)
+    return TensorCollection.pad(tensordict, pad_size, value, inplace, safe)
 
 
 def dense_stack_tds(td_list: Iterable[_Record], dim: int = 0) -> _Record:
@@ -103,25 +110,27 @@ def is_leaf_nontensor(cls: type[Any]) -> bool:
 
 
 def merge_tensordicts(
-    *tensordicts: TensorCollection, callback_exist: Callable[..., Any] | None = None
+    *tensordicts: TensorCollection,
+    callback_exist: Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None = None,
 ) -> TensorDict:
     """A plain record of the entries of all.
 
-    Where several have a key, the first one's value is taken, or `callback_exist` of each one's,
-    with None for those that lack it. See also `union`, which refuses values that differ.
+    Where several have a key, the first one's value is taken. For a tensor that all of them have, it
+    is `callback_exist` of their values, which may be a mapping of such functions by key. See also
+    `union`, which refuses values that differ.
     """
     if len(tensordicts) < 2:
-        raise ValueError("there must be at least two records to merge")
+        raise mismatch("at least two records to merge", str(len(tensordicts)))
+    by_key = callback_exist if isinstance(callback_exist, Mapping) else {}
+    callbacks = {to_path(key): callback for key, callback in by_key.items()}
     flat = [
         {p: e for p, e in r._make_dense()._walk() if not isinstance(e, Record)} for r in tensordicts
     ]
     merged: TensorDict = tensordicts[0]._make_dense()._copy(plain=True)
     for path in dict.fromkeys(path for entries in flat for path in entries):
-        holders = [
-            r if path in entries else None for r, entries in zip(tensordicts, flat, strict=True)
-        ]
-        if callback_exist and sum([holder is not None for holder in holders]) > 1:
-            merged[path] = callback_exist(*[None if r is None else r[path] for r in holders])
+        callback = callback_exist if callable(callback_exist) else callbacks.get(path)
+        if callback and all([path in entries and holds_values(entries[path]) for entries in flat]):
+            merged[path] = callback(*[record[path] for record in tensordicts])
         elif path not in flat[0]:
             merged[path] = next(entries[path] for entries in flat if path in entries)
     return merged
@@ -170,8 +179,9 @@ def pad_sequence(
     list_of_tensordicts: Iterable[TensorCollection],
     pad_dim: int = 0,
     padding_value: float = 0.0,
-    *,
+    out: TensorCollection | None = None,
     return_mask: bool | NestedKey = False,
+    *,
     padding_side: Literal["left", "right"] = "right",
 ) -> TensorDict:
     """Stack records as a plain one, padding each tensor's dimension `pad_dim` to the longest.
@@ -188,7 +198,7 @@ def pad_sequence(
     result: TensorDict = stack(padded)
     if return_mask:
         result[("masks" if return_mask is True else return_mask)] = stack(masks)
-    return result
+    return result._deliver(result, out=out)
 
 
 def unpad_sequence(

@@ -122,24 +122,35 @@ class IndexMethods(Record):
             return live_view(self, Index.parse(index, self._batch))._value_at(path, False)
         return self._keep_keys([path], True, True)[index]._value_at(self._stored_path(path), False)
 
-    def set_at_(self, key: NestedKey, value: Any, index: RowIndex) -> Self:
-        """Copy a value into some rows of an entry."""
+    def set_at_(
+        self, key: NestedKey, value: Any, index: RowIndex, *, non_blocking: bool = False
+    ) -> Self:
+        """Copy a value into some rows of an entry. `non_blocking` has no effect."""
         return self._write_at(nest([(key, value)]), index)
 
     def update_at_(
         self,
         input_dict_or_td: Mapping[Any, Any] | Record,
         idx: RowIndex,
+        clone: bool = False,
         *,
+        non_blocking: bool = False,
         keys_to_update: Sequence[NestedKey] | None = None,
     ) -> Self:
-        """Copy values into some rows of existing entries."""
+        """Copy values into some rows of existing entries, as `update_` does into all rows."""
         return self._write_at(
             self._filter_changes(entries_of(input_dict_or_td), keys_to_update), idx
         )
 
-    def copy_at_(self, tensordict: Record, idx: RowIndex) -> Self:
-        """The same as `update_at_`."""
+    def copy_at_(
+        self,
+        tensordict: Record,
+        idx: RowIndex,
+        non_blocking: bool = False,
+        *,
+        fast: bool | None = True,
+    ) -> Self:
+        """The same as `update_at_`. `non_blocking` and `fast` have no effect."""
         return self._write_at(tensordict, idx)
 
     def _write_at(self, values: Any, index: Any) -> Self:
@@ -179,9 +190,10 @@ class MaskMethods(Record):
 
     __slots__ = ()
 
-    def masked_select(self, mask: Tensor) -> Self:
-        """A copy of the rows that a boolean mask marks."""
-        return self._rebatch(Index.parse(_checked(mask), self._batch).rebatch())
+    def masked_select(self, mask: Tensor, *, inplace: bool = False) -> Self:
+        """A copy of the rows that a boolean mask marks; with `inplace`, this record keeps those."""
+        rows = self._rebatch(Index.parse(_checked(mask), self._batch).rebatch())
+        return self._deliver(rows, inplace)
 
     def masked_fill(self, mask: Tensor, value: complex) -> Self:
         """A copy in which every tensor has `value` where the mask is true."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._base.keys import NestedKey, Patch, nest, to_path
-from .._leaves import Leaf, NonTensorData, as_leaf, is_non_tensor, run
+from .._base.errors import brief, mismatch
+from .._base.keys import NestedKey, Patch, is_key, nest, to_path, unravel_key
+from .._leaves import Leaf, NonTensorData, as_leaf, describe, is_mapping, is_non_tensor, run
 from .._record import Changes, Record, entries_of
 from .._record.entries import IsLeaf
 from .._record.fast import peek, set_quickly, update_quickly
@@ -20,12 +21,43 @@ from .._schema import UNSET
 _Source: TypeAlias = Mapping[Any, Any] | Record
 
 
+class Keys(KeysView[Any]):
+    """A record's keys, among which any spelling of a nested key is found."""
+
+    __slots__ = ("_is_nested",)
+    _mapping: Mapping[Any, Any]
+
+    def __init__(self, entries: Mapping[Any, Any], is_nested: bool) -> None:
+        self._mapping, self._is_nested = entries, is_nested
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._mapping)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(list(self._mapping))
+
+    def __contains__(self, key: object) -> bool:
+        if type(key) is not str:
+            key = unravel_key(key)  # type: ignore[arg-type]
+            if type(key) is tuple and not self._is_nested:
+                raise TypeError(f"{key!r} is a nested key; look in keys(include_nested=True)")
+        return key in self._mapping
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Set) and set(self._mapping) == set(other)
+
+    def __repr__(self) -> str:
+        return f"Keys({list(self._mapping)})"
+
+
 class KeyMethods(Record):
     """A key is a string, or a tuple of them for a nested record."""
 
     __slots__ = ()
 
     def __contains__(self, key: object) -> bool:
+        if type(key) is not str and not is_key(key):
+            raise mismatch("a key", brief(key), "`in` looks among a record's keys, not its rows")
         return self._has(to_path(key))
 
     def get(self, key: NestedKey, default: Any = UNSET) -> Any:
@@ -70,8 +102,9 @@ class KeyMethods(Record):
         `leaves_only` keeps those of tensors, or of the values whose class `is_leaf` takes.
         """
         if not (include_nested or leaves_only or sort):
-            return self._data.keys()
-        return self._list_entries(include_nested, leaves_only, is_leaf, sort, False).keys()
+            return Keys(self._data, False)
+        listed = self._list_entries(include_nested, leaves_only, is_leaf, sort, False)
+        return Keys(listed, include_nested)
 
     @property
     def sorted_keys(self) -> list[str]:
@@ -100,20 +133,27 @@ class KeyMethods(Record):
         """The pairs of `keys()` and `values()`."""
         return iter(self._list_entries(include_nested, leaves_only, is_leaf, sort, True).items())
 
-    def set(self, key: NestedKey, item: Any, inplace: bool = False) -> Self:
-        """Bind a key to a value. With `inplace`, copy into the entry if there is one."""
-        if not inplace and set_quickly(self, key, item):
-            return self
+    def set(
+        self, key: NestedKey, item: Any, inplace: bool = False, *, non_blocking: bool = False
+    ) -> Self:
+        """Bind a key to a value. With `inplace`, copy into the entry if there is one.
+
+        `non_blocking` has no effect on this or any other write: a copy between devices waits.
+        """
+        if not inplace:
+            if set_quickly(self, key, item):
+                return self
+            self._check_unlocked(to_path(key)[:1])
         return self._update(nest([(key, item)]), inplace, merging=False)
 
-    def setdefault(self, key: NestedKey, default: Any) -> Any:
-        """The value at a key, which is first bound to `default` if it is not there."""
+    def setdefault(self, key: NestedKey, default: Any, inplace: bool = False) -> Any:
+        """The value at a key, which is first `set` to `default` if it is not there."""
         if not self._has(path := to_path(key)):
-            self._update(nest([(key, default)]), False, False)
+            self._update(nest([(key, default)]), inplace, False)
         return self._value_at(path, True)
 
-    def set_(self, key: NestedKey, item: Any) -> Self:
-        """Copy a value into an existing entry."""
+    def set_(self, key: NestedKey, item: Any, *, non_blocking: bool = False) -> Self:
+        """Copy a value into an existing entry. `non_blocking` has no effect."""
         return self._write(nest([(key, item)]))
 
     def fill_(self, key: NestedKey, value: complex) -> Self:
@@ -132,7 +172,9 @@ class KeyMethods(Record):
         *,
         keys_to_update: Sequence[NestedKey] | None = None,
         non_blocking: bool = False,
+        is_leaf: IsLeaf = None,
         update_batch_size: bool = False,
+        ignore_lock: bool = False,
         **values: Any,
     ) -> Self:
         """Bind every key of a mapping or a record, and of the keywords. Nested records merge.
@@ -142,33 +184,45 @@ class KeyMethods(Record):
             clone: Bind copies of them.
             inplace: Copy into the entries that are there, and bind only the others.
             keys_to_update: Take only these keys.
-            non_blocking: Taken for tensordict's sake; a move to the record's device still blocks.
-            update_batch_size: Let a plain record take the batch size of the one that is given.
+            non_blocking: Has no effect.
+            is_leaf: Picks by their class the nested records that are bound whole, and not merged.
+            update_batch_size: Let plain records, nested ones too, take the batch sizes of those
+                that are given.
+            ignore_lock: As in tensordict, it does not lift a lock.
             values: More new values.
         """
         source = input_dict_or_td
-        usual = not (clone or inplace or values) and keys_to_update is None
+        usual = not (clone or inplace or values or is_leaf) and keys_to_update is None
         if usual and update_quickly(self, source):
             return self
-        if update_batch_size and isinstance(source, Record) and source._batch != self._batch:
-            self._check_resizable(source._batch)
-            kept = {key: entry for key, entry in self._data.items() if key not in source._data}
-            resized = Record._classes.plain(kept, source._batch, self._device, source._names)
-            return self._become(
-                KeyMethods.update(resized, source, clone, keys_to_update=keys_to_update, **values)
-            )
-        changes = self._filter_changes(_given(input_dict_or_td, values), keys_to_update)
-        return self._update(_cloned(changes) if clone else changes, inplace, merging=True)
+        changes = self._filter_changes(_given(source, values), keys_to_update)
+        changes = _cloned(changes) if clone else changes
+        if isinstance(source, Record):
+            if update_batch_size and _differ_in_batch(self, source):
+                if inplace or keys_to_update is not None:
+                    given = "inplace=True" if inplace else "keys_to_update"
+                    raise mismatch("an update of whole entries to another batch size", given)
+                return self._update_resizing(source, changes)
+            if any([a != b and a >= 0 <= b for a, b in zip(self._batch, source._batch)]):  # noqa: B905
+                hint = "Pass update_batch_size=True to take that one"
+                raise mismatch(f"the batch size {list(self._batch)}", describe(source), hint)
+        if is_leaf is not None:
+            return self._update(_merging(self, changes, is_leaf), inplace, merging=False)
+        return self._update(changes, inplace, merging=True)
 
     def update_(
         self,
         input_dict_or_td: _Source | None = None,
+        clone: bool = False,
         *,
         keys_to_update: Sequence[NestedKey] | None = None,
         non_blocking: bool = False,
         **values: Any,
     ) -> Self:
-        """Copy values into existing entries. It works on a locked record."""
+        """Copy values into existing entries. It works on a locked record.
+
+        `clone` has no effect, as the values are copied anyway, and nor has `non_blocking`.
+        """
         return self._write(self._filter_changes(_given(input_dict_or_td, values), keys_to_update))
 
     def copy_(self, tensordict: _Source, non_blocking: bool = False) -> Self:
@@ -209,6 +263,28 @@ class KeyMethods(Record):
 
 def _given(source: Any, values: Changes) -> Changes:
     return {**({} if source is None else entries_of(source)), **values}
+
+
+def _differ_in_batch(record: Record, source: Record) -> bool:
+    """Here, or in nested records under one key."""
+    return record._batch != source._batch or any(
+        [
+            _differ_in_batch(record._data[key], theirs)
+            for key, theirs in source._data.items()
+            if isinstance(theirs, Record) and key in record._data and record._is_record(key)
+        ]
+    )
+
+
+def _merging(record: Record, changes: Changes, is_leaf: Callable[[type[Any]], bool]) -> Changes:
+    """With patches in place of the nested records that are not leaves."""
+    merged = dict(changes)
+    for name, value in changes.items():
+        key = record._key(name)
+        merges = is_mapping(value) or (isinstance(value, Record) and not is_leaf(type(value)))
+        if merges and key in record._data and record._is_record(key):
+            merged[name] = Patch(_merging(record._data[key], entries_of(value), is_leaf))
+    return merged
 
 
 def _cloned(value: Any) -> Any:
@@ -280,18 +356,20 @@ class RekeyingMethods(KeyMethods):
         dim: int = 0,
         *,
         sorted: bool | Sequence[NestedKey] | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """The concatenation of all tensors: as they come, by key if `sorted`, or of those keys."""
-        return torch.cat(self._order_tensors(sorted), dim)
+        return torch.cat(self._order_tensors(sorted), dim, out=out)
 
     def stack_from_tensordict(
         self,
         dim: int = 0,
         *,
         sorted: bool | Sequence[NestedKey] | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Like `cat_from_tensordict`, along a new dimension."""
-        return torch.stack(self._order_tensors(sorted), dim)
+        return torch.stack(self._order_tensors(sorted), dim, out=out)
 
     def _order_tensors(self, order: Any) -> list[Tensor]:
         if not isinstance(order, Sequence):

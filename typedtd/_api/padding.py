@@ -12,6 +12,7 @@ from typing_extensions import Self
 from .._base.errors import Fault, ValidationError, gather, mismatch, under
 from .._base.keys import NestedKey, Path, nest, to_path
 from .._leaves import Index, Leaf, Ragged, describe, is_mapping
+from .._leaves.ops import narrowing
 from .._leaves.partition import Partition
 from .._record import Record, cat
 from .._record.base import as_requested
@@ -27,22 +28,32 @@ class PadMethods(Record):
 
     __slots__ = ()
 
-    def pad(self, pad_size: Sequence[int], value: float = 0.0) -> Self:
-        """A copy with so many rows added before and after, in each dimension from the first."""
-        if (
-            len(pad_size) % 2
-            or len(pad_size) > 2 * len(self._batch)
-            or min(pad_size, default=0) < 0
-        ):
+    def pad(
+        self, pad_size: Sequence[int], value: float = 0.0, inplace: bool = False, safe: bool = True
+    ) -> Self:
+        """A copy with so many rows added before and after, in each dimension from the first.
+
+        Args:
+            pad_size: Two counts for each dimension. A negative one takes rows away.
+            value: What the new rows hold.
+            inplace: Give this plain record the result's batch size and entries.
+            safe: Has no effect, as nothing changes unless all is well.
+        """
+        if len(pad_size) % 2 or len(pad_size) > 2 * len(self._batch):
             expected = f"two counts for each of at most {len(self._batch)} dimensions"
             raise mismatch(expected, str(list(pad_size)))
         record = self
         for dim in range(len(pad_size) // 2):
-            before, after = (
-                record._make_filler(dim, n, value) for n in pad_size[2 * dim : 2 * dim + 2]
-            )
+            counts = pad_size[2 * dim : 2 * dim + 2]
+            if min(counts) < 0:
+                left = record._batch[dim] + sum([min(count, 0) for count in counts])
+                if left < 0:
+                    expected = f"counts that take at most {record._batch[dim]} rows away"
+                    raise mismatch(expected, str(list(counts)))
+                record = record._rebatch(narrowing(dim, max(-counts[0], 0), left))
+            before, after = (record._make_filler(dim, max(count, 0), value) for count in counts)
             record = cat([before, record, after], dim)
-        return record
+        return self._deliver(record, inplace)
 
 
 def _ragged_specs(schema: Any, enclosing: tuple[Any, ...] = ()) -> dict[Path, RaggedSpec]:

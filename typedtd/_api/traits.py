@@ -10,7 +10,6 @@ from typing_extensions import Self
 
 from .._base.errors import LockedError, mismatch, suggest
 from .._record import Record
-from .._record.locking import Bracket
 
 
 class NameMethods(Record):
@@ -74,6 +73,10 @@ class LockMethods(Record):
         """Whether entries cannot be added, removed or rebound."""
         return self._locked
 
+    @is_locked.setter
+    def is_locked(self, locked: bool) -> None:
+        (LockMethods.lock_ if locked else LockMethods.unlock_)(self)
+
     def lock_(self) -> Self:
         """Refuse to add, remove or rebind entries, nested ones too. In-place writes still work."""
         return self._switch(True)
@@ -94,17 +97,3 @@ class LockMethods(Record):
         else:
             self._unlock()
         return self
-
-    def __enter__(self) -> Self:
-        undos = self._traits.undos if self._traits else ()
-        if not undos:
-            raise TypeError("`with` works on what lock_(), unlock_(), to() and to_module() return")
-        if isinstance(undos[-1], Bracket):
-            undos[-1].begin()
-        self._change_traits(undos=(*undos, undos[-1]))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        undos = self._traits.undos[:-1] if self._traits else ()
-        self._change_traits(undos=undos)
-        undos[-1](self)

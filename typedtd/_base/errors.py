@@ -50,11 +50,16 @@ class Fault:
         return f"{dotted(self.path)}: {text}" if self.path else text
 
 
+@dataclass(frozen=True)
+class KeyFault(Fault):
+    """A key that one record has, and another lacks."""
+
+
 class ValidationError(TypeError, ValueError, RuntimeError):
     """Data does not fit its schema or its batch. `errors` holds every fault."""
 
     def __init__(self, errors: Sequence[Fault], subject: str = "") -> None:
-        # Dynamo cannot trace super().__init__ with two bases.
+        # Dynamo cannot trace super().__init__ with several bases.
         self.args: tuple[Any, ...] = (errors, subject)
         self.errors: list[Fault] = list(errors)
         self.subject: str = subject
@@ -62,6 +67,14 @@ class ValidationError(TypeError, ValueError, RuntimeError):
     def __str__(self) -> str:
         title = plural(len(self.errors), "problem") + (self.subject and f" in {self.subject}")
         return "\n  ".join([title, *map(str, self.errors)])
+
+
+class KeyMismatchError(ValidationError, KeyError):
+    """The `ValidationError` for records that must have the same keys, and do not."""
+
+
+class DimensionError(IndexError, ValueError, RuntimeError):
+    """An argument does not name batch dimensions as it must. torch raises any of the three."""
 
 
 class SchemaError(TypeError):
@@ -89,6 +102,12 @@ def mismatch(expected: str, found: str, hint: str = "") -> ValidationError:
     return ValidationError([Fault((), expected, found, hint)])
 
 
+def refusal(faults: Sequence[Fault], subject: str = "") -> ValidationError:
+    """The error for some faults, which is a `KeyError` too if any is a `KeyFault`."""
+    has_keys = any([type(fault) is KeyFault for fault in faults])
+    return (KeyMismatchError if has_keys else ValidationError)(faults, subject)
+
+
 def under(key: str, faults: Iterable[Fault]) -> list[Fault]:
     """The faults as seen from the record that holds `key`."""
     return [fault._move_under((key,)) for fault in faults]
@@ -113,7 +132,7 @@ def gather(
         except ValidationError as error:
             found += under(key, error.errors)
     if found:
-        raise ValidationError(found, subject)
+        raise refusal(found, subject)
     return results
 
 

@@ -4,7 +4,8 @@ It knows no file, server or public class.
 """
 
 from .arguments import BatchSize, Device, to_batch, to_device, to_names
-from .base import as_tree, batch_of, shared_start
+from .base import as_tree, batch_of
+from .framing import shared_start
 from .joins import cat, stack
 from .record import R, Record
 from .state import entries_of, new, traits_of

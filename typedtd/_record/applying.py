@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from typing_extensions import Self
 
-from .._base.errors import Fault, ValidationError, mismatch, under
+from .._base.errors import KeyFault, ValidationError, mismatch, refusal, under
 from .._base.keys import Path
 from .._leaves import Entry, Index, Leaf, Shape, as_leaf, describe
 from .._schema import UNSET
 from .base import RecordBase
+from .entries import EntryPrimitives, IsLeaf
 from .state import holds_values, new
-from .writes import BINDING, WritePrimitives
+from .writes import BINDING
 
 
 class Call(NamedTuple):
@@ -27,9 +28,11 @@ class Call(NamedTuple):
     default: Any = UNSET
     on_nested: bool = False
     filter_empty: bool | None = None
+    is_leaf: IsLeaf = None
+    """Picks the entries that it takes, by their class."""
 
 
-class ApplyPrimitives(WritePrimitives):
+class ApplyPrimitives(EntryPrimitives):
     """The results are checked, as the function may give anything."""
 
     __slots__ = ()
@@ -52,7 +55,7 @@ class ApplyPrimitives(WritePrimitives):
                 raise mismatch(self._describe(), describe(other))
             if call.default is UNSET and other._data.keys() != self._data.keys():
                 self._check_present_in(other)
-        if self._schema is not None or others or call.key:
+        if self._schema is not None or others or call.key or call.is_leaf:
             results = self._compute(partial(self._make_result, call, others, path, batch), batch)
             return {key: entry for key, entry in results.items() if entry is not None}
         results, fn = {}, call.fn
@@ -73,8 +76,8 @@ class ApplyPrimitives(WritePrimitives):
         lacking = [k for k, e in self._data.items() if k not in other._data and holds_values(e)]
         if lacking:
             expected, found = "the key in both operands", "it only in the first"
-            faults = [Fault((key,), expected, found, "Give a default") for key in lacking]
-            raise ValidationError(faults, type(self).__name__)
+            faults = [KeyFault((key,), expected, found, "Give a default") for key in lacking]
+            raise refusal(faults, type(self).__name__)
 
     def _make_result(
         self,
@@ -85,10 +88,14 @@ class ApplyPrimitives(WritePrimitives):
         key: str,
         entry: Entry,
     ) -> Entry:
-        if type(entry) is Tensor and not (others or call.key):
+        if type(entry) is Tensor and not (others or call.key or call.is_leaf):
             return call.fn(entry)
-        here = (*path, key)
-        if isinstance(entry, ApplyPrimitives) and not call.on_nested:
+        here, is_record = (*path, key), isinstance(entry, ApplyPrimitives)
+        if call.is_leaf is None:
+            is_taken = call.on_nested if is_record else holds_values(entry)
+        else:
+            is_taken = call.is_leaf(type(self._value(key, entry, True)))
+        if is_record and not (is_taken or call.on_nested):
             theirs = others and [
                 other._data.get(key, RecordBase._classes.plain()) for other in others
             ]
@@ -99,8 +106,11 @@ class ApplyPrimitives(WritePrimitives):
             return None if dropping and not child._data else child
         if batch is None and as_leaf(entry)._is_shared:
             return None
+        if not (is_taken or is_record):
+            return None if batch is None else as_leaf(entry)._map(Tensor.clone)
         if not holds_values(entry):
-            return None if batch is None else entry._map(Tensor.clone)
+            values = [record._get((key,), call.default) for record in (self, *others)]
+            return call.fn(*([call.key(here)] if call.key else []), *values)
         return _called(call, here, as_leaf(entry), [o._data.get(key, UNSET) for o in others])
 
     def _apply_call(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:

@@ -13,7 +13,6 @@ from .._base.errors import ValidationError, gather, mismatch
 from .._base.keys import nest
 from .._leaves import (
     Entry,
-    Leaf,
     Shape,
     Tree,
     as_leaf,
@@ -22,10 +21,7 @@ from .._leaves import (
     is_mapping,
 )
 from .._leaves.dense import innermost
-from .._leaves.ops import common_start
-from .._leaves.ragged import is_jagged
 from .._schema import Scope, ValidationOptions, audit
-from .._schema.parsing import measure
 from .._schema.spec import STRICT
 from .arguments import Device, to_batch, to_device, to_names
 from .mapping import MapPrimitives
@@ -231,21 +227,6 @@ def batch_of(cls: type[RecordBase], tree: Tree) -> Shape:
     if tree.batched or cls._schema is None or cls._schema.implied_batch(tree._data) is None:
         return tree._batch
     return cls._schema.infer_batch(tree._data)
-
-
-def shared_start(values: Mapping[str, Any]) -> Shape | None:
-    """The leading sizes that all numbers, arrays and tensors in nested mappings share."""
-    shared = None
-    for value in values.values():
-        if is_mapping(value):
-            shape = shared_start(value)
-        elif is_jagged(value):
-            shape = (value.shape[0],)
-        else:
-            shape = value._extent() if isinstance(value, Leaf) else measure(value)
-        if shape is not None:
-            shared = shape if shared is None else common_start(shared, shape)
-    return shared
 
 
 def as_requested(record: Any, into: Any) -> Any:

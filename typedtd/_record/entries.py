@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 from typing_extensions import Self
 
-from .._base.errors import ValidationError, dotted, mismatch, under
+from .._base.errors import KeyFault, ValidationError, dotted, mismatch, refusal, under
 from .._base.keys import NestedKey, Patch, Path, nest, to_path
 from .._base.statements import WriteKind, write_to_read
 from .._leaves import (
@@ -28,6 +28,8 @@ from .base import RecordBase
 from .state import entries_of, holds_values
 from .storage import REMOVE, Changes
 from .writes import BINDING, WritePrimitives
+
+_R = TypeVar("_R", bound=RecordBase)
 
 IsLeaf: TypeAlias = Callable[[type[Any]], bool] | None
 
@@ -50,7 +52,8 @@ class EntryPrimitives(WritePrimitives):
             if at < len(path):
                 record = record._data[key]
                 if not isinstance(record, EntryPrimitives):
-                    raise KeyError(f"{dotted(path)} is not there: {key!r} is {describe(record)}")
+                    expected = f"a nested record that holds {dotted(path[at:])}"
+                    raise refusal([KeyFault(path[:at], expected, describe(record))])
         return record, key
 
     def _find(self, path: Path) -> Entry:
@@ -182,6 +185,41 @@ class EntryPrimitives(WritePrimitives):
         run(self._bind({**dict.fromkeys(self._data, REMOVE), **result._data}))
         return self
 
+    def _deliver(self, result: _R, inplace: bool = False, out: Any = None) -> _R:
+        """An operation's result, or with `inplace` this record or `out`, which has taken it."""
+        if not inplace:
+            return result if out is None else out._receive(result, False)
+        if out is not None:
+            raise ValueError("give `out` or inplace=True, not both")
+        if result is not self:
+            self._take_over(result)
+        return self  # type: ignore[return-value]
+
+    def _take_over(self, result: RecordBase) -> None:
+        if result._batch != self._batch and self._members:
+            raise NotImplementedError(
+                "the members of a lazy stack or a ragged batch cannot be rearranged in place; "
+                "keep the result instead"
+            )
+        if not (self._members or type(self._data) is dict or self._storage.is_direct):
+            hint = "Leave out inplace=True, and keep the result"
+            raise mismatch("a record that holds its own tensors", f"a {self._storage.note}", hint)
+        if result._batch == self._batch:
+            self._update(dict(result._data), False, True)
+        else:
+            run(self._stage_resizing(result))
+
+    def _stage_resizing(self, result: RecordBase) -> list[Step]:
+        """Stage `_become`. The ordinary plain records in this one stay the objects they are."""
+        self._check_resizable(result._batch)
+        steps, plain = [], RecordBase._classes.plain
+        for key, theirs in result._data.items():
+            ours = self._data.get(key)
+            if type(ours) is plain and type(theirs) is plain and type(ours._data) is dict:
+                steps += ours._stage_resizing(theirs)
+                result._data[key] = ours
+        return [*steps, partial(self._become, result)]
+
     def _copy_replacing(self, changes: Changes) -> Self:
         record: Self = self._copy()
         changes = self._schema.stored(changes) if self._schema else changes
@@ -217,6 +255,23 @@ class EntryPrimitives(WritePrimitives):
         else:
             run(stage())
         return self
+
+    def _update_resizing(self, source: RecordBase, changes: Changes) -> Self:
+        """`update`, where this record and nested ones take the batch sizes of a source's."""
+        self._check_resizable(source._batch)
+        run(self._stage_resizing(self._merge_resized(source, changes)))
+        return self
+
+    def _merge_resized(self, source: RecordBase, changes: Changes) -> RecordBase:
+        values, plain = {**self._data, **changes}, RecordBase._classes.plain
+        for key, theirs in changes.items():
+            ours = self._data.get(key)
+            if isinstance(ours, EntryPrimitives) and isinstance(theirs, RecordBase):
+                if type(ours) is plain and not theirs._members:
+                    values[key] = ours._merge_resized(theirs, dict(theirs._data))
+                elif ours._batch == theirs._batch:
+                    values[key] = ours._copy()._update(dict(theirs._data), False, True)
+        return plain(values, source._batch, self._device, source._names)  # type: ignore[no-any-return]
 
     def _stage_update(self, changes: Changes, inplace: bool, merging: bool) -> list[Step]:
         steps = []

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
+from .._base.torch import is_compiling
 from .base import RecordBase
+from .state import _set
+
+Inverse: TypeAlias = Callable[[Any, Any], Any]
+"""Undoes an operation: it takes a record like the result, and the record that gave that."""
+
+_R = TypeVar("_R")
 
 
 class Bracket:
@@ -26,6 +33,13 @@ class LockPrimitives(RecordBase):
         """Say what the end of a `with` block on the operation that has just run does."""
         undos = self._traits.undos if self._traits else ()
         self._change_traits(undos=(*undos[:-1], undo))
+        _set(self, "_origin", None)
+
+    def _invertible(self, result: _R, inverse: Inverse) -> _R:
+        """The result of an operation, on which a `with` block writes back to this record."""
+        if not is_compiling():
+            _set(result, "_origin", (weakref.ref(self), inverse))
+        return result
 
     def _holders(self, but: RecordBase | None) -> tuple[weakref.ref[RecordBase], ...]:
         holders = self._traits.holders if self._traits else ()

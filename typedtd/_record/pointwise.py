@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._base.errors import Fault, ValidationError, gather, mismatch
+from .._base.errors import KeyFault, gather, mismatch, refusal
 from .._base.torch import can_fuse, foreach, is_compiling
 from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion
 from .._leaves.casting import check_cast
@@ -89,7 +89,9 @@ class PointwisePrimitives(WritePrimitives, RebatchPrimitives):
             else:
                 continue
             batch = record._batch
-            if shape != batch and not broadcasts(shape, batch):
+            if shape != batch and _is_unbatched_twin(record, other):
+                record = record._resize_batch(shape)
+            elif shape != batch and not broadcasts(shape, batch):
                 pairs = zip((1,) * len(shape) + batch, (1,) * len(batch) + shape, strict=True)
                 sizes = [theirs if ours == 1 else ours for ours, theirs in pairs]
                 common = tuple(sizes[min(len(batch), len(shape)) :])
@@ -101,9 +103,11 @@ class PointwisePrimitives(WritePrimitives, RebatchPrimitives):
         """An operand with this record's batch size."""
         batch = self._batch
         if isinstance(other, RecordBase):
-            return (
-                other if other._batch == batch else other._rebatch(expansion(other._batch, batch))
-            )
+            if other._batch == batch:
+                return other
+            if _is_unbatched_twin(other, self):
+                return other._resize_batch(batch)
+            return other._rebatch(expansion(other._batch, batch))
         if isinstance(other, Tensor) and other.ndim and batch:
             if not broadcasts(tuple(other.shape), batch):
                 raise mismatch(f"an operand that broadcasts to {list(batch)}", describe(other))
@@ -118,13 +122,13 @@ class PointwisePrimitives(WritePrimitives, RebatchPrimitives):
 
     def _check_keys(self, other: RecordBase) -> None:
         faults = [
-            Fault((key,), "the key in both operands", f"it only in the {side}")
+            KeyFault((key,), "the key in both operands", f"it only in the {side}")
             for side, one, two in (("first", self, other), ("second", other, self))
             for key, entry in one._data.items()
             if key not in two._data and holds_values(entry)
         ]
         if faults:
-            raise ValidationError(faults, type(self).__name__)
+            raise refusal(faults, type(self).__name__)
 
     def _line_up_part(self, other: Any, key: str, leaf: Leaf) -> Any:
         """What of an aligned operand goes with one leaf's payload, or with one nested record."""
@@ -231,10 +235,8 @@ class PointwisePrimitives(WritePrimitives, RebatchPrimitives):
             if isinstance(leaf, PointwisePrimitives):
                 return leaf._combine(fn, parts, options, plain)
             return leaf._with_payload(fn(leaf._payload(), *parts, **options))
-        if fn in (operator.eq, operator.ne):
-            [other] = operands
-            theirs = other._data.get(key) if isinstance(other, RecordBase) else other
-            equal = leaf._equals(theirs, self._batch)
+        if fn in (operator.eq, operator.ne) and isinstance(operands[0], RecordBase):
+            equal = leaf._equals(operands[0]._data.get(key), self._batch)
             return (equal if fn is operator.eq else ~equal).to(self._device)
         return leaf._map(Tensor.clone)
 
@@ -286,6 +288,14 @@ class PointwisePrimitives(WritePrimitives, RebatchPrimitives):
         if computed:
             steps += self._put_rows(Index.whole(self._batch), computed, mode)
         return steps
+
+
+def _is_unbatched_twin(record: RecordBase, other: Any) -> bool:
+    """Whether a plain record has no batch size, and yet tensors of just another's shapes."""
+    if record._batch or record._schema is not None or not isinstance(other, RecordBase):
+        return False
+    pairs = list(zip(record._tensors(), record._pair_tensors(other), strict=True))
+    return bool(pairs) and all([b is not None and a.shape == b.shape for a, b in pairs])
 
 
 class _Rehearsal:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._base.errors import mismatch
+from .._base.errors import DimensionError, mismatch
 from .._base.keys import nest
 from .._leaves import (
     Branch,
@@ -73,10 +73,12 @@ def traits_of(names: Names | None, device: torch.device | None) -> Traits | None
 class State(Branch):
     """What a record holds, without any operation."""
 
-    __slots__ = ("__weakref__", "_traits")
+    __slots__ = ("__weakref__", "_origin", "_traits")
 
     _data: MutableMapping[str, Entry]
     _traits: Traits | None
+    _origin: Any
+    """Unset, unless a `with` block on this record would write back to another."""
 
     _schema: ClassVar[Schema | None] = None
     _classes: ClassVar[Classes] = Classes()
@@ -157,7 +159,8 @@ class State(Branch):
         """A batch dimension, counted from the left. `added` is 1 for one that is to be inserted."""
         rank = len(self._batch) + added
         if not -rank <= dim < rank:
-            raise IndexError(f"dimension {dim} is out of range for batch size {list(self._batch)}")
+            batch = list(self._batch)
+            raise DimensionError(f"dimension {dim} is out of range for batch size {batch}")
         return dim % rank
 
     def _fetch_local(self) -> Self:
