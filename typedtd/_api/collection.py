@@ -1177,6 +1177,11 @@ class TensorDict(TensorCollection):
         if lock:
             self._lock()
 
+    def close(self) -> None:
+        """Let go of the file or the server that the record is on. One in memory has none."""
+        if type(self._data) is not dict:
+            self._storage.close()
+
     @classmethod
     def _new_unsafe(
         cls,

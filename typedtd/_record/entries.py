@@ -21,6 +21,7 @@ from .._leaves import (
     describe,
     is_mapping,
     run,
+    wrap,
 )
 from .._schema import UNSET
 from .._values.copying import copied, is_editable
@@ -81,6 +82,7 @@ class EntryPrimitives(WritePrimitives):
             except ValidationError as error:
                 raise ValidationError(under(key, error.errors), type(self).__name__) from None
             if not entry._numeric:
+                value = wrap(value, self._batch, self._names, self._device) if wrapped else value
                 is_guarded = is_editable(value)
         # `record.x += y` changes x before it is stored back, which may be refused.
         if is_guarded and write_to_read() is WriteKind.AUGMENTATION:

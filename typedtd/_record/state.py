@@ -43,6 +43,12 @@ class Classes:
     """A record with a ragged batch dimension. Its `_from_flat` and `_from_values` make one."""
     params: Any
     """`TensorDictParams`."""
+    persistent: Any
+    """`PersistentTensorDict`."""
+    store: Any
+    """`TensorDictStore`."""
+    lazy_store: Any
+    """`LazyStackedTensorDictStore`."""
 
 
 _set = object.__setattr__  # typed records define __setattr__, which is slower
@@ -51,7 +57,8 @@ _set = object.__setattr__  # typed records define __setattr__, which is slower
 def new(cls: type[_S], data: Mapping[str, Entry], batch: Shape, traits: Traits | None = None) -> _S:
     """A record of entries that are known to fit."""
     if cls._schema is None:
-        record: _S = object.__new__(State._classes.plain if cls._is_module else cls)
+        is_special = cls._is_module or cls._is_handle
+        record: _S = object.__new__(State._classes.plain if is_special else cls)
         record._data = data  # type: ignore[assignment]
         record._batch = batch
         record._traits = traits
@@ -86,6 +93,8 @@ class State(Branch):
     """The class of the entries that a key gives just as they are."""
     _is_module: ClassVar[bool] = False
     """Whether it is also an `nn.Module`, which the records that are made from it are not."""
+    _is_handle: ClassVar[bool] = False
+    """Whether its class says that it is in a file or on a server, where those records are not."""
     _is_lazy: ClassVar[bool] = False
     """Whether it is a lazy stack."""
 
