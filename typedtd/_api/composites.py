@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, KeysView
+from collections.abc import Iterable, KeysView, Sequence
 from typing import Any
 
 import torch
-from typing_extensions import Self
+from torch import Tensor
+from typing_extensions import Self, Unpack
 
 from .._base.errors import mismatch
 from .._base.keys import NestedKey, to_path
+from .._leaves import describe
+from .._record import BatchSize, Device, Record, to_batch, to_device, traits_of
+from .._record.arguments import to_sizes
 from .._record.entries import IsLeaf
+from .._record.forms import Form, get_in_form, in_form
 from .._record.joins import lazy_stack
 from .._schema import UNSET
 from .._storage.jagged import RaggedBatch
 from .._storage.lazy.record import LazyStack
-from .._storage.lazy.storage import ragged_leaf
 from .collection import TensorCollection, TensorDict
 
 
@@ -24,6 +28,17 @@ class LazyStackedTensorDict(LazyStack, TensorCollection):
 
     A write reaches the members. Reading a key stacks a copy of their values.
     Where their batch sizes differ, this one's has -1.
+
+    Args:
+        tensordicts: The members. Without any, the stack is empty until `append` gives it one.
+        stack_dim: Where the new dimension goes.
+        batch_size: The stack's, which is checked. For an empty stack, that of a member.
+        device: Where the members' tensors are, which is checked. None is moved.
+        names: Those of the stack's dimensions. For an empty stack, a member's will do.
+        stack_dim_name: The name of the new dimension.
+        strict_shape: Refuse members whose batch sizes differ.
+        hook_in: Must be None. What goes member by member would pass a hook by.
+        hook_out: Must be None too.
     """
 
     __slots__ = ()
@@ -32,13 +47,52 @@ class LazyStackedTensorDict(LazyStack, TensorCollection):
     _dense_class = TensorDict
 
     def __new__(
-        cls, *tensordicts: TensorCollection, stack_dim: int = 0, stack_dim_name: str | None = None
+        cls,
+        *tensordicts: TensorCollection,
+        stack_dim: int = 0,
+        batch_size: BatchSize | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        stack_dim_name: str | None = None,
+        strict_shape: bool = False,
+        hook_in: None = None,
+        hook_out: None = None,
     ) -> Self:
         """Stack records lazily."""
-        return lazy_stack(tensordicts, stack_dim, stack_dim_name=stack_dim_name)  # type: ignore[return-value]
+        if (hook_in, hook_out) != (None, None):
+            raise NotImplementedError("a lazy stack has no hooks; use apply(), or torch.vmap on it")
+        record: Any
+        if tensordicts:
+            if not isinstance(tensordicts[0], Record):
+                raise mismatch("a record as member 0", describe(tensordicts[0]))
+            record = lazy_stack(tensordicts, stack_dim, device=device, strict_shape=strict_shape)
+            if batch_size is not None and to_sizes((batch_size,)) != record._batch:
+                raise mismatch(f"members that give batch size {batch_size}", describe(record))
+        else:
+            place = None if device is None else to_device(device)
+            inner = () if batch_size is None else to_batch(batch_size)
+            record = cls._without_members(inner, stack_dim, traits_of(None, place))
+            record._data.can_grow = True
+        if names is not None or stack_dim_name is not None:
+            given, dim = list(record._all_names() if names is None else names), record._data.dim
+            if not tensordicts and len(given) == len(record._inner):
+                given.insert(dim, None)
+            if stack_dim_name is not None:
+                given[dim : dim + 1] = [stack_dim_name]
+            record._name_dims(given)
+        return record  # type: ignore[no-any-return]
 
     def __init__(
-        self, *tensordicts: TensorCollection, stack_dim: int = 0, stack_dim_name: str | None = None
+        self,
+        *tensordicts: TensorCollection,
+        stack_dim: int = 0,
+        batch_size: BatchSize | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        stack_dim_name: str | None = None,
+        strict_shape: bool = False,
+        hook_in: None = None,
+        hook_out: None = None,
     ) -> None:
         pass
 
@@ -52,54 +106,78 @@ class LazyStackedTensorDict(LazyStack, TensorCollection):
         """The dimension along which the members lie."""
         return self._data.dim
 
+    @property
+    def hook_in(self) -> None:
+        """None, as it is in tensordict outside `vmap`."""
+
+    @property
+    def hook_out(self) -> None:
+        """None, as it is in tensordict outside `vmap`."""
+
     def insert(self, index: int, tensordict: TensorCollection) -> None:
-        """Add a member before a position."""
-        self._restack([*self._members[:index], tensordict, *self._members[index:]])
+        """Add a member before a position. It needs the batch size and device of the others."""
+        self._add_members(index, [tensordict])
 
     def append(self, tensordict: TensorCollection) -> None:
         """Add a member at the end."""
-        self._restack([*self._members, tensordict])
+        self._add_members(len(self._members), [tensordict])
 
     def extend(self, tensordict: Iterable[TensorCollection]) -> None:
-        """Add members at the end."""
-        self._restack([*self._members, *tensordict])
+        """Add members at the end. One record is taken apart along the stacked dimension."""
+        if isinstance(tensordict, Record):
+            dim = self._data.dim if self._members else self._data.first_dim
+            tensordict = tensordict._unbind_batch(tensordict._dim(dim))  # type: ignore[assignment]
+        self._add_members(len(self._members), list(tensordict))
 
-    def _restack(self, members: list[Any]) -> None:
-        self._check_unlocked(["tensordicts"])
-        if not self._data.can_grow:
-            hint = "Make another with lazy_stack([*stack.tensordicts, ...])"
-            raise mismatch("a stack straight from lazy_stack()", "a nested or derived one", hint)
-        other = self._from_members(members, self._data.dim, self._names)
-        other._data.can_grow = True
-        if type(other) is not type(self):
-            raise mismatch(f"members of the class {self._kin.__name__}", "another class")
-        self._data, self._batch = other._data, other._batch
-        self._change_traits(device=other._device)
+    def _add_members(self, index: int, added: list[Any]) -> None:
+        inner, device = self._inner, self._device
+        for member in added:
+            if not isinstance(member, Record) or member._holds(self):
+                raise mismatch("another record", describe(member))
+            if None not in (device, member._device) and member._device != device:
+                raise mismatch(f"a record on {device}", f"one on {member._device}")
+            sizes = zip(inner, member._batch, strict=False)
+            if self._members and any([ours not in (-1, theirs) for ours, theirs in sizes]):
+                hint = "To mix batch sizes, use lazy_stack([*stack.tensordicts, ...])"
+                raise mismatch(f"batch size {list(inner)}", describe(member), hint)
+        self._restack([*self._members[:index], *added, *self._members[index:]])
 
-    def get(
-        self,
-        key: NestedKey,
-        default: Any = UNSET,
-        *,
-        as_list: bool = False,
-        as_nested_tensor: bool = False,
-        as_padded_tensor: bool = False,
-        padding_value: float = 0.0,
-        layout: torch.layout = torch.jagged,
+    def __contains__(self, key: object) -> bool:
+        """Whether every member has a key, or whether a record is itself a member."""
+        if isinstance(key, Record):
+            return any([key is member for member in self._members])
+        return super().__contains__(key)
+
+    def get(self, key: NestedKey, default: Any = UNSET, **form: Unpack[Form]) -> Any:
+        """The value at a key. For tensors of several shapes, ask for a list, or a tensor's form."""
+        return get_in_form(self, to_path(key), default, form)
+
+    def get_nestedtensor(
+        self, key: NestedKey, default: Any = UNSET, *, layout: torch.layout | None = None
     ) -> Any:
-        """The value at a key. For values of several shapes, ask for a list, or a tensor's form."""
+        """The members' tensors as a nested tensor, which is strided unless `layout` says otherwise.
+
+        A tensor as `default` stands in for a member that lacks the key. Any other is returned.
+        """
+        if self._data.dim:
+            hint = "Use get(key, as_nested_tensor=True), which puts the members first"
+            raise mismatch("a stack along dimension 0", f"one along {self._data.dim}", hint)
         path = to_path(key)
-        if not (as_list or as_nested_tensor or as_padded_tensor) or not self._has(path):
-            return self._get(path, default)
-        values = [member._value_at(path, False) for member in self._members]
-        if as_list:
-            return values
-        if as_nested_tensor and layout is not torch.jagged:
-            return torch.nested.as_nested_tensor(values, layout=layout)
-        leaf = ragged_leaf(values, (len(values),))
-        if as_nested_tensor:
-            return leaf._read()
-        return leaf.padded(padding_value).movedim(0, self._data.dim)
+        if not self._has(path) and not (isinstance(default, Tensor) and self._members):
+            return self._value_at(path, False) if default is UNSET else default
+        values = [member._get(path, default, False) for member in self._members]
+        return in_form(values, 0, {"as_nested_tensor": True, "layout": layout or torch.strided})
+
+    def valid_keys(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: IsLeaf = None,
+        *,
+        sort: bool = False,
+    ) -> KeysView[Any]:
+        """The same as `keys`."""
+        return LazyStackedTensorDict.keys(self, include_nested, leaves_only, is_leaf, sort=sort)
 
     def keys(
         self,

@@ -8,13 +8,14 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from .._base.errors import mismatch, plural
 from .._base.keys import NestedKey, to_path
 from .._leaves import Index, Leaf, describe
 from .._leaves.ops import narrowing, probe
-from .._record import Record, cat, stack
+from .._record import Device, Record, cat, stack
+from .._record.forms import Form
 from .._record.joins import lazy_stack, maybe_dense_stack
 from .._storage.temporaries import guarded
 
@@ -34,29 +35,37 @@ class PieceMethods(Record):
     def to_lazystack(self, dim: int = 0) -> Self:
         """A lazy stack of the views that `unbind` gives."""
         dim = self._dim(dim)
-        if not self._batch[dim]:
-            raise ValueError("a lazy stack needs at least one record")
-        record = Record._classes.lazy._from_members(list(self._unbind_batch(dim)), dim, self._names)
+        if self._batch[dim]:
+            members = list(self._unbind_batch(dim))
+            record = Record._classes.lazy._from_members(members, dim, self._names)
+        elif len(self._data) or self._schema is not None:
+            raise ValueError("a lazy stack needs at least one member to hold this record's keys")
+        else:
+            inner = self._batch[:dim] + self._batch[dim + 1 :]
+            record = Record._classes.lazy._without_members(inner, dim, self._derived_traits())
         record._data.can_grow = True
         return record  # type: ignore[no-any-return]
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of one size, of which the last may be smaller, or of the sizes given."""
         dim = self._dim(dim)
-        length = self._batch[dim]
+        length = self._length(dim)
         if type(split_size) is int and split_size > 0 and type(length) is int and length > 0:
             whole, rest = divmod(length, split_size)
             return guarded(self, self._cut([split_size] * whole + [rest] * (rest > 0), dim))
         if isinstance(split_size, float):
             raise TypeError(f"split takes numbers of rows, not the fraction {split_size}")
+        if type(split_size) is int and (split_size < 0 or (split_size == 0 and length)):
+            raise mismatch("a positive split size", str(split_size))
         size: Any = list(split_size) if isinstance(split_size, Sequence) else int(split_size)
         return guarded(self, self._cut([len(part) for part in probe((length,)).split(size)], dim))  # type: ignore[no-untyped-call]
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """At most `chunks` pieces, of the sizes that `torch.chunk` gives. See also `shard`."""
+        _check_count(chunks)
         dim = self._dim(dim)
         return guarded(
-            self, self._cut([len(part) for part in probe((self._batch[dim],)).chunk(chunks)], dim)
+            self, self._cut([len(part) for part in probe((self._length(dim),)).chunk(chunks)], dim)
         )
 
     def tensor_split(
@@ -64,7 +73,9 @@ class PieceMethods(Record):
     ) -> tuple[Self, ...]:
         """So many pieces of nearly equal size, or the pieces between these positions."""
         dim = self._dim(dim)
-        models = probe((self._batch[dim],)).tensor_split(indices_or_sections)
+        if isinstance(indices_or_sections, int):
+            _check_count(indices_or_sections)
+        models = probe((self._length(dim),)).tensor_split(indices_or_sections)
         if not isinstance(indices_or_sections, int) and getattr(indices_or_sections, "ndim", True):
             edges = [0, *map(int, indices_or_sections)]
             starts = [slice(edge, None).indices(self._batch[dim])[0] for edge in edges]
@@ -145,17 +156,41 @@ class PieceMethods(Record):
         """The same as `typedtd.cat`."""
         return cat(input, dim, out=out)
 
+    @overload
     @classmethod
     def lazy_stack(
-        cls, input: Iterable[_Record], dim: int = 0, *, stack_dim_name: str | None = None
-    ) -> _Record:
+        cls,
+        input: Iterable[_Record],
+        dim: int = 0,
+        *,
+        out: _Record | None = None,
+        device: Device | None = None,
+        stack_dim_name: str | None = None,
+        strict_shape: bool = False,
+    ) -> _Record: ...
+    @overload
+    @classmethod
+    def lazy_stack(cls, input: Iterable[Tensor], dim: int = 0, **form: Unpack[Form]) -> Any: ...
+    @classmethod
+    def lazy_stack(cls, input: Iterable[Any], dim: int = 0, **options: Any) -> Any:
         """The same as `typedtd.lazy_stack`."""
-        return lazy_stack(input, dim, stack_dim_name=stack_dim_name)
+        return lazy_stack(input, dim, **options)
 
     @classmethod
-    def maybe_dense_stack(cls, input: Iterable[_Record], dim: int = 0) -> _Record:
+    def maybe_dense_stack(
+        cls,
+        input: Iterable[_Record],
+        dim: int = 0,
+        out: _Record | None = None,
+        strict: bool = False,
+    ) -> _Record:
         """The same as `typedtd.maybe_dense_stack`."""
-        return maybe_dense_stack(input, dim)
+        return maybe_dense_stack(input, dim, out=out, strict=strict)
+
+
+def _check_count(pieces: int) -> None:
+    if pieces < 1:
+        raise mismatch("at least one piece", str(pieces))
 
 
 def _balanced(costs: list[float], n: int) -> list[Tensor]:

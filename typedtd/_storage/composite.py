@@ -117,7 +117,7 @@ class Composite(Record):
     @property
     def _locked(self) -> bool:
         own = self._traits is not None and self._traits.locked
-        return own or all([member._locked for member in self._members])
+        return own or (bool(self._members) and all([member._locked for member in self._members]))
 
     def _call_each(self, step: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
         """`step` of each member, and of its part of each column."""
@@ -159,7 +159,7 @@ class Composite(Record):
 
     def _place(self, device: Any, names: Any) -> None:
         self._data.members = self._call_each(lambda m: m if device is None else m._place_on(device))
-        self._traits = Traits(None, self._members[0]._device)
+        self._traits = Traits(None, self._members[0]._device if self._members else self._device)
         self._rename(names)
 
     # Operations whose arguments cover every dimension, and so the ragged ones, which must stay
@@ -240,10 +240,9 @@ class Composite(Record):
         )
 
     def _cast(self, dtype: torch.dtype, only: CastFilter, path: Path, in_typed: bool) -> Cast:
-        records, counts, refused = zip(
-            *self._call_each(lambda member: member._cast(dtype, only, path, in_typed)), strict=True
-        )
-        return self._rebuild_around(list(records)), sum(counts), refused[0]
+        casts = self._call_each(lambda member: member._cast(dtype, only, path, in_typed))
+        record = self._rebuild_around([cast[0] for cast in casts])
+        return record, sum([cast[1] for cast in casts]), casts[0][2] if casts else []
 
     def _combine(self, fn: Function, operands: Sequence[Any], options: Options, plain: bool) -> Any:
         def combine(member: Any, *parts: Any) -> Any:

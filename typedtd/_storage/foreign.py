@@ -47,7 +47,9 @@ def _peer() -> Any:
 def is_foreign(value: object) -> bool:
     """Whether a value is one of tensordict's containers, or an instance of a tensorclass."""
     peer = _peer()
-    if peer is None or isinstance(value, (type, peer.NonTensorDataBase, peer.NonTensorStack)):
+    if peer is None or isinstance(value, Record):  # under the alias, ours are the peer's
+        return False
+    if isinstance(value, (type, peer.NonTensorDataBase, peer.NonTensorStack)):
         return False
     return bool(peer.is_tensor_collection(value))
 

@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._base.errors import Fault, ValidationError, under
+from .._base.errors import Fault, ValidationError, dotted, under
+from .._base.keys import Path
 from .._base.statements import WriteKind, refuse_lost_write, write_to_read
 from .._base.torch import shares_memory, version_of
 from .._leaves import Entry, Index, Rebatch, Step, as_leaf
 from .._leaves.base import is_unbatched
-from .._leaves.ops import copying, widened
+from .._leaves.ops import copying, positions, widened
 from .._record import REMOVE, Changes, Here, Mode, R, Record, Storage, Traits, new
 from .._record.state import holds_values
 from .._record.storage import Contended
@@ -255,15 +256,29 @@ class Indexed(Window):
         return as_leaf(entry)._rebatch(self._op)
 
     def bind(self, changes: Changes, mode: Mode, here: Here) -> list[Step]:
-        hint = "A key cannot be removed from only some rows"
-        if removed := [key for key, value in changes.items() if value is REMOVE]:
-            raise ValidationError(
-                [Fault((key,), "a value", "its removal", hint) for key in removed]
-            )
-        index = self._index
+        index, steps = self._index, []
+        if removed := {key: value for key, value in changes.items() if value is REMOVE}:
+            self._check_every_row(removed, "removed from")
+            steps = self._source._bind(removed, mode)
+            changes = {key: value for key, value in changes.items() if key not in removed}
         if changes.keys() == {self._unbatched} and write_to_read() is WriteKind.AUGMENTATION:
             index = Index.whole(index.batch)  # as a local view's is, it is all rows' tensor
-        return self._source._put_rows(index, changes, mode._replace(creating=True))
+        return self._source._put_rows(index, changes, mode._replace(creating=True)) + steps
+
+    def move(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
+        """Rename in the source. The other rows keep their values, under the new key."""
+        source = self._source
+        taken = [new for new in moves.values() if new not in moves and source._has_anywhere(new)]
+        if overwriting and taken:
+            self._check_every_row(map(dotted, taken), "replaced in")
+        return source._stage_moves(moves, overwriting)
+
+    def _check_every_row(self, keys: Iterable[str], done: str) -> None:
+        """Refuse to take entries from the source, if that has rows which this view lacks."""
+        batch = self._index.batch
+        if -1 in batch or len(self._index.take(positions(batch)).unique()) < math.prod(batch):
+            hint = f"A key cannot be {done} only some rows. Do it to the parent, or to a copy()"
+            raise ValidationError([Fault((key,), "a value", "its removal", hint) for key in keys])
 
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         partly = mode._replace(whole_rows=False)

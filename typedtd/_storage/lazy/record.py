@@ -9,10 +9,13 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import Self
 
-from ..._base.errors import mismatch, plural
+from ..._base.errors import ValidationError, mismatch, plural
 from ..._base.keys import Path
 from ..._leaves import Entry, Names, Reduction, Shape, describe
-from ..._record import Record, new, stack, traits_of
+from ..._record import Record, Traits, new, stack, traits_of
+from ..._record.arguments import to_names
+from ..._record.joins import as_key_error
+from ..composite import has_uneven
 from .storage import Stacked, ragged_stack, stacked_shape
 from .writing import LazyWrites
 
@@ -26,11 +29,15 @@ class LazyStack(LazyWrites):
     """The class of its members, or the plain one if they differ."""
 
     def _untie(self) -> Self:
-        return self._rebuild_around(list(self._members)) if self._data.can_grow else self
+        if not self._data.can_grow:
+            return self
+        record = self._rebuild_around(list(self._members))
+        record._data.can_grow = False
+        return record
 
     def _shape_at(self, path: Path) -> Shape:
         shapes = [member._shape_at(path) for member in self._members]
-        if len(set(map(len, shapes))) > 1:
+        if len(set(map(len, shapes))) != 1:
             return super()._shape_at(path)
         return stacked_shape(shapes, self._data.dim)
 
@@ -40,7 +47,13 @@ class LazyStack(LazyWrites):
         return [key for key in self._data if self._data.is_shared(key)]
 
     def _has(self, path: Path) -> bool:
-        return all([member._has(path) for member in self._members])
+        return bool(self._members) and all([member._has(path) for member in self._members])
+
+    def _value(self, key: str, entry: Entry, wrapped: bool) -> Any:
+        try:
+            return super()._value(key, entry, wrapped)
+        except ValidationError as error:
+            raise as_key_error(error) from None
 
     def _list_entries(self, *options: Any, **named: Any) -> dict[Any, Any]:
         shared = {key: self._data[key] for key in self._shared_keys()}
@@ -52,7 +65,9 @@ class LazyStack(LazyWrites):
     @staticmethod
     def _from_members(members: list[Any], dim: int, names: Names | None) -> Any:
         """A lazy stack. `names` are those of its first dimensions, where the members have none."""
-        first = members[0]
+        first = members[0] if members else None
+        if not isinstance(first, Record):
+            raise mismatch("a record as member 0", describe(first))
         for at, member in enumerate(members):
             if not isinstance(member, Record) or len(member._batch) != len(first._batch):
                 expected = f"a record of {plural(len(first._batch), 'dimension')} as in member 0"
@@ -70,12 +85,54 @@ class LazyStack(LazyWrites):
             _lazy_class(first._kin if alike else Record._classes.plain), storage, batch, traits
         )
 
+    @staticmethod
+    def _without_members(inner: Shape, dim: int, traits: Traits | None) -> Any:
+        """An empty stack for members of batch size `inner`. The first one may have another."""
+        at = min(dim, len(inner)) if dim >= 0 else max(dim + len(inner) + 1, 0)
+        storage = Stacked([], at, traits and traits.names)  # type: ignore[arg-type]
+        storage.first_dim = dim
+        return new(Record._classes.lazy, storage, (*inner[:at], 0, *inner[at:]), traits)
+
+    @property
+    def _inner(self) -> Shape:
+        """The batch size without the stacked dimension."""
+        return self._batch[: self._data.dim] + self._batch[self._data.dim + 1 :]
+
     @property
     def _kin(self) -> type[Any]:
         return self._dense_class
 
     def _rebuild_around(self, members: list[Any]) -> Self:
-        return self._from_members(members, self._data.dim, self._names)  # type: ignore[no-any-return]
+        data = self._data
+        if members:
+            record = self._from_members(members, data.dim, self._names)
+        else:
+            record = self._without_members(self._inner, data.first_dim, self._derived_traits())
+        record._data.can_grow = data.can_grow
+        return record  # type: ignore[no-any-return]
+
+    def _restack(self, members: list[Any]) -> None:
+        """Take other members, in place."""
+        self._check_unlocked(["tensordicts"])
+        data = self._data
+        if not data.can_grow or any([holder() is not None for holder in data.holders]):
+            hint = "Make another with lazy_stack([*stack.tensordicts, ...])"
+            raise mismatch("a stack that no record holds", "a nested or derived one", hint)
+        if data.members or not members:
+            other = self._rebuild_around(members)
+        else:
+            names = self._names if len(members[0]._batch) == len(self._inner) else None
+            dim = members[0]._dim(data.first_dim, 1)
+            other = self._from_members(
+                members, dim, names or _name_at(dim, self._all_names()[data.dim])
+            )
+        if type(other) is not type(self) and self._schema is not None:
+            raise mismatch(f"members of the class {self._kin.__name__}", "another class")
+        other._data.can_grow = True
+        if not data.members:
+            self.__class__ = type(other)
+        self._data, self._batch = other._data, other._batch
+        self._change_traits(device=other._device, names=other._names)
 
     def _is_arranged_as(self, other: Any) -> bool:
         return isinstance(other._data, Stacked) and self._data.dim == other._data.dim
@@ -84,10 +141,16 @@ class LazyStack(LazyWrites):
         return sum([member._count() for member in self._members])
 
     def _rename(self, names: Sequence[str | None] | None) -> None:
-        own, dim = self._name_dims(names), self._data.dim
+        dim, checked = self._data.dim, to_names(names, self._batch)
+        if (
+            checked
+            and checked[dim]
+            and checked[dim] in _inner_names(self._members, len(self._inner))
+        ):
+            raise ValueError(f"a nested record has a dimension named {checked[dim]!r} already")
+        own = self._name_dims(names)
         for member in self._members:
             member._rename(own[:dim] + own[dim + 1 :])
-        self._data.names = self._names
 
     # Seeing the entries whole
 
@@ -95,11 +158,16 @@ class LazyStack(LazyWrites):
         return self._densify_deeply(torch.strided)
 
     def _densify_deeply(self, layout: torch.layout) -> Any:
-        members = [member._densify_deeply(layout) for member in self._members]
-        if layout is torch.jagged and self._data.dim == 0:
+        members, dim = [member._densify_deeply(layout) for member in self._members], self._data.dim
+        if not members:
+            return self._stand_in()
+        if layout is torch.jagged and dim == 0:
             record = ragged_stack(members, self._batch)
+        elif layout is torch.jagged and -1 not in self._batch and has_uneven(self):
+            record = ragged_stack(members, (len(members), *self._inner))
+            record = record._permute_batch([*range(1, dim + 1), 0])
         else:
-            record = stack(members, self._data.dim)
+            record = stack(members, dim)
         if self._names:
             record._rename(self._names)
         return record
@@ -120,20 +188,38 @@ class LazyStack(LazyWrites):
     # Pickle and pytrees
 
     def _parts(self) -> dict[str, Any]:
-        locked = bool(self._traits and self._traits.locked)
-        return {
+        parts = {
             "members": self._members,
-            "dim": self._data.dim,
+            "dim": self._data.first_dim,
             "names": self._names,
-            "locked": locked,
+            "locked": bool(self._traits and self._traits.locked),
+            "can_grow": self._data.can_grow,
         }
+        return parts if self._members else {**parts, "inner": self._inner, "device": self._device}
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        record = cls._from_members(parts["members"], parts["dim"], parts["names"])
+        if parts["members"]:
+            record = cls._from_members(parts["members"], parts["dim"], parts["names"])
+        else:
+            traits = traits_of(parts["names"], parts["device"])
+            record = cls._without_members(parts["inner"], parts["dim"], traits)
+        record._data.can_grow = parts.get("can_grow", False)
         if parts["locked"]:
             record._lock()
         return record
+
+
+def _name_at(dim: int, name: str | None) -> Names | None:
+    return None if name is None else (*[None] * dim, name)
+
+
+def _inner_names(records: list[Any], rank: int) -> set[str]:
+    """The names of the dimensions after the first `rank`, in records at any depth."""
+    found = {name for record in records for name in record._all_names()[rank:] if name}
+    for record in records:
+        found |= _inner_names([record._data[k] for k in record._data if record._is_record(k)], rank)
+    return found
 
 
 _classes = threading.Lock()

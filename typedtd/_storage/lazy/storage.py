@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -9,10 +11,11 @@ from torch import Tensor
 
 from ..._base.errors import Fault, ValidationError, gather, plural
 from ..._base.statements import refuse_lost_write
-from ..._leaves import Entry, Join, Names, Ragged, Shape, as_leaf, describe
+from ..._leaves import Entry, Join, Names, Shape, as_leaf, describe
 from ..._leaves.partition import Partition
-from ..._record import Record, cat, new, stack
-from ..._record.joins import join_column
+from ..._record import Record, Traits, cat, new, stack
+from ..._record.forms import ragged_axis, ragged_leaf
+from ..._record.joins import Absence, join_column
 from ..._record.state import holds_values
 from ..._schema import UNSET
 from ..composite import Parts, Uneven
@@ -23,13 +26,20 @@ _REMEDY = "Index a member, or use get(key, as_list=True) or densify(layout=torch
 class Apart(Uneven):
     """The members' entries at a key, which do not stack. Another lazy stack can still take them."""
 
-    __slots__ = ("column", "dim")
+    __slots__ = ("_dim", "_members")
 
-    def __init__(self, key: str, text: str, faults: list[Fault], column: list[Entry], dim: int):
+    def __init__(self, key: str, text: str, faults: list[Fault], source: Stacked) -> None:
         super().__init__(key, text, faults)
-        self.column = column
-        """`UNSET` for a member that lacks the key."""
-        self.dim = dim
+        self._members, self._dim = source.members, source.dim
+
+    def along(self, dim: int) -> list[Entry]:
+        """Its part at each position of a dimension, with `UNSET` where the key is absent."""
+        parts = self._members
+        if dim != self._dim:
+            alone = [member._keep_keys([self._key], True, False) for member in parts]
+            whole = Record._classes.lazy._from_members(alone, self._dim, None)
+            parts = whole._unbind_batch(dim) if dim < len(whole._batch) else ()
+        return [part._data.get(self._key, UNSET) for part in parts]
 
 
 class Stacked(Parts):
@@ -37,13 +47,26 @@ class Stacked(Parts):
 
     note: ClassVar[str] = "lazy stack"
 
+    can_grow = False
+    """False if a record may be holding the stack, as that one's size would not follow."""
+
+    holders: tuple[weakref.ref[Stacked], ...] = ()
+    """The lazy stacks that this one is a member of, which keep it from growing while they live."""
+
     def __init__(self, members: list[Any], dim: int, names: Names | None) -> None:
         super().__init__(members)
         self.dim, self.names = dim, names
-        self.can_grow = False
-        """Only where no record can be holding the stack, as that one's size would not follow."""
+        self.first_dim = dim
+        """For an empty stack, the dimension that was asked for, which it may not have yet."""
         # Kept, so that ragged fields share their offsets.
         self._op = Join(dim, stacking=True, copies=False)
+        for member in members:
+            if member._is_lazy and (inner := member._data).can_grow:
+                alive = [ref for ref in inner.holders if ref() is not None]
+                inner.holders = (*alive, weakref.ref(self))
+
+    def relabelled(self, traits: Traits | None) -> None:
+        self.names = traits.names if traits else None
 
     def is_shared(self, key: str) -> bool:
         """Whether every member has a key. The mapping has all, so that no operation loses one."""
@@ -56,18 +79,16 @@ class Stacked(Parts):
             raise KeyError(key)
         if not all(present):
             text = f"in {sum(present)} of {plural(len(column), 'member')}"
-            faults = [
-                Fault((), "a value in every member", f"none in member {present.index(False)}")
-            ]
-            return Apart(key, text, faults, column, self.dim)
+            found = f"none in member {present.index(False)}"
+            return Apart(key, text, [Absence((), "a value in every member", found)], self)
         if not isinstance(column[0], Record) and holds_values(column[0]):
             refuse_lost_write()
         try:
             return self._joined(key, column)
         except ValidationError as error:
             text = f"{describe(column[0])} in member 0, and not in all"
-            faults = [Fault(f.path, f.expected, f.found, _REMEDY) for f in error.errors]
-            return Apart(key, text, faults, column, self.dim)
+            faults = [replace(fault, hint=_REMEDY) for fault in error.errors]
+            return Apart(key, text, faults, self)
 
     def _joined(self, key: str, column: list[Entry]) -> Entry:
         if all([isinstance(entry, Record) for entry in column]):
@@ -86,14 +107,6 @@ def stacked_shape(shapes: list[Shape], dim: int) -> Shape:
     return (*sizes[:dim], len(shapes), *sizes[dim:])
 
 
-def ragged_leaf(rows: list[Any], batch: Shape) -> Ragged:
-    """Tensors as a ragged leaf, along the first axis in which they differ."""
-    shapes = [tuple(row.shape) for row in rows if isinstance(row, Tensor)]
-    sizes = list(zip(*shapes, strict=False))
-    axis = next((at for at, column in enumerate(sizes) if len(set(column)) > 1), 0)
-    return Ragged._from_rows(rows, batch, lambda rank: axis)
-
-
 def ragged_stack(members: list[Any], batch: Shape) -> Any:
     """Records as one along a new first dimension, with whatever differs in length as ragged."""
     first = members[0]
@@ -106,14 +119,24 @@ def ragged_stack(members: list[Any], batch: Shape) -> Any:
         return stack(members)
 
     def joined(key: str, entry: Entry) -> Entry:
-        column = [member._data.get(key) for member in members]
+        column = [member._data.get(key, UNSET) for member in members]
         if isinstance(entry, Record):
             return ragged_stack(column, entry._batch)
         if not isinstance(entry, Uneven):
             return entry
-        if not all([isinstance(part, Tensor) for part in column]):
+        present = [part for part in column if part is not UNSET]
+        if all([isinstance(part, Record) for part in present]):
+            nothing = new(Record._classes.plain, {}, present[0]._batch)
+            column = [nothing if part is UNSET else part for part in column]
+            return ragged_stack(column, stacked_shape([part._batch for part in column], 0))
+        if not all([isinstance(part, Tensor) for part in present]):
             entry._refuse()
         rank = len(first._batch)
+        if len(present) < len(column):
+            if present[0].ndim == rank:  # a number has no empty form
+                entry._refuse()
+            empty = present[0].narrow(max(rank, ragged_axis(present)), 0, 0)
+            column = [empty if part is UNSET else part for part in column]
         return ragged_leaf([row for part in column for row in part[None].flatten(0, rank)], batch)
 
     data = gather(lazy._data.items(), joined, type(first).__name__)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.errors import gather, mismatch
+from ..._base.errors import ValidationError, gather, mismatch
 from ..._base.keys import Patch, Path
 from ..._leaves import Index, Leaf, Rebatch, Shape, Step, as_leaf, describe, is_mapping
+from ..._leaves.dense import innermost
 from ..._leaves.ops import expansion, positions, selection
 from ..._record import REMOVE, Changes, Mode, Record, entries_of
 from ..._record.applying import Call
@@ -59,15 +60,18 @@ class LazyWrites(LazyMoves):
         if isinstance(value, ByMember):
             return value.parts
         if isinstance(value, Apart):
-            return value.column if (value.dim, len(value.column)) == (dim, count) else ()
+            parts = value.along(dim)
+            return parts if len(parts) == count else ()
         if isinstance(value, Tensor) and value.is_nested and -1 in self._batch:
             value = value.unbind()
-        is_list = isinstance(value, (list, tuple)) and dim == 0 and len(value) == count
-        return value if is_list and all([isinstance(v, (Tensor, Record)) for v in value]) else ()
+        parts = _dealt_list(value, dim, count)
+        return parts if all([isinstance(innermost(p), (Tensor, Record)) for p in parts]) else ()
 
     # Bind
 
     def _deal_changes(self, changes: Changes) -> Sequence[Changes]:
+        if changes and not self._members:
+            raise mismatch("a member to write to", "an empty lazy stack", "Call append() first")
         changes = self._schema.stored(changes) if self._schema else changes
         columns = gather(changes.items(), self._divide_value, type(self).__name__)
         dealt = [
@@ -119,7 +123,12 @@ class LazyWrites(LazyMoves):
         if schema and field:
             entry = schema.take(key, value, Scope(batch))
         else:
-            entry = self._infer(value, batch)
+            try:
+                entry = self._infer(value, batch)
+            except ValidationError:  # lists of numbers may have another length in each member
+                if parts := _dealt_list(value, self._data.dim, count):
+                    return parts
+                raise
         return [_taken(entry, selection(self._data.dim, at), at) for at in range(count)]
 
     def _make_patches(self, changes: Changes, typed_too: bool) -> Changes:
@@ -141,6 +150,9 @@ class LazyWrites(LazyMoves):
 
     def _put_rows(self, index: Index, rows: Any, mode: Mode) -> list[Step]:
         """Each member that is addressed gets one write, of all of its rows."""
+        is_distinct = -1 in self._batch and len(set(map(id, self._members))) == len(self._members)
+        if is_distinct and (view := self._pick_ragged(index.rebatch(), False)) is not None:
+            return view._put_rows(Index.whole(view._batch), rows, mode)  # type: ignore[no-any-return]
         grid = self._grid
         self._check_addressable(index.rebatch())
         places = grid.locate(index.take(grid.numbers()))
@@ -203,6 +215,16 @@ class LazyWrites(LazyMoves):
             )
 
         return gather(entries_of(rows).items(), conformed, type(self).__name__)
+
+
+def _dealt_list(value: Any, dim: int, count: int) -> Sequence[Any]:
+    """Nested lists, taken apart at depth `dim`; nothing unless they have `count` items there."""
+    if not isinstance(value, (list, tuple)):
+        return ()
+    if dim == 0:
+        return value if len(value) == count else ()
+    rows = [_dealt_list(item, dim - 1, count) for item in value]
+    return list(map(list, zip(*rows, strict=True))) if all(map(len, rows)) else ()
 
 
 def _contents(value: Any) -> Any:
