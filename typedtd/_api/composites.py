@@ -21,6 +21,7 @@ from .._schema import UNSET
 from .._storage.jagged import RaggedBatch
 from .._storage.lazy.record import LazyStack
 from .collection import TensorCollection, TensorDict
+from .keys import Keys
 
 
 class LazyStackedTensorDict(LazyStack, TensorCollection):
@@ -129,19 +130,6 @@ class LazyStackedTensorDict(LazyStack, TensorCollection):
             tensordict = tensordict._unbind_batch(tensordict._dim(dim))  # type: ignore[assignment]
         self._add_members(len(self._members), list(tensordict))
 
-    def _add_members(self, index: int, added: list[Any]) -> None:
-        inner, device = self._inner, self._device
-        for member in added:
-            if not isinstance(member, Record) or member._holds(self):
-                raise mismatch("another record", describe(member))
-            if None not in (device, member._device) and member._device != device:
-                raise mismatch(f"a record on {device}", f"one on {member._device}")
-            sizes = zip(inner, member._batch, strict=False)
-            if self._members and any([ours not in (-1, theirs) for ours, theirs in sizes]):
-                hint = "To mix batch sizes, use lazy_stack([*stack.tensordicts, ...])"
-                raise mismatch(f"batch size {list(inner)}", describe(member), hint)
-        self._restack([*self._members[:index], *added, *self._members[index:]])
-
     def __contains__(self, key: object) -> bool:
         """Whether every member has a key, or whether a record is itself a member."""
         if isinstance(key, Record):
@@ -190,7 +178,7 @@ class LazyStackedTensorDict(LazyStack, TensorCollection):
         """The keys that every member has. See `TensorDict.keys`."""
         if include_nested or leaves_only or sort:
             return super().keys(include_nested, leaves_only, is_leaf, sort=sort)
-        return dict.fromkeys(self._shared_keys()).keys()
+        return Keys(dict.fromkeys(self._shared_keys()), False)
 
     @property
     def sorted_keys(self) -> list[str]:

@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from .._base.errors import Fault, ValidationError, dotted, gather, mismatch
+from .._base.errors import (
+    DimensionError,
+    Fault,
+    KeyFault,
+    ValidationError,
+    dotted,
+    gather,
+    mismatch,
+    refusal,
+)
 from .._leaves import Entry, Join, Shape, as_leaf, describe
 from .._leaves.dense import disagreement
 from .._schema import Schema, Scope, TensorSpec
@@ -23,21 +32,6 @@ from .state import new, read, traits_of
 from .storage import Traits
 
 _Record = TypeVar("_Record", bound="JoinPrimitives")
-
-
-class Absence(Fault):
-    """A key that only some of several records have."""
-
-
-class UnsharedKeyError(ValidationError, KeyError):
-    """A `ValidationError` with an `Absence` among its faults."""
-
-
-def as_key_error(error: ValidationError) -> ValidationError:
-    """An error that `except KeyError` catches too, if a key's absence is among its causes."""
-    if any([isinstance(fault, Absence) for fault in error.errors]):
-        return UnsharedKeyError(error.errors, error.subject)
-    return error
 
 
 class JoinPrimitives(RebatchPrimitives):
@@ -65,7 +59,7 @@ class JoinPrimitives(RebatchPrimitives):
         except KeyError:
             columns = {}
         if len(columns) != size or sum(map(len, stores)) != size * len(stores):
-            raise ValidationError(_key_faults(stores), cls.__name__)
+            raise refusal(_key_faults(stores), cls.__name__)
         schema = self._schema
 
         def join(key: str, column: Sequence[Entry]) -> Entry:
@@ -111,7 +105,7 @@ def _key_faults(stores: list[Any]) -> list[Fault]:
         present = [key in store for store in stores]
         if not all(present):
             expected = f"a value in every record, as in record {present.index(True)}"
-            faults.append(Absence((key,), expected, f"none in record {present.index(False)}"))
+            faults.append(KeyFault((key,), expected, f"none in record {present.index(False)}"))
     return faults
 
 
@@ -154,11 +148,8 @@ def _joined(records: Iterable[Any], dim: int, stacking: bool, out: Any) -> Any:
         join = torch.stack if stacking else torch.cat
         return join(parts, dim) if out is None else join(parts, dim, out=out)
     if not stacking and not first._batch:
-        raise IndexError("records of batch size [] have no dimension to cat along; use stack")
-    try:
-        record = first._join(parts, Join(first._dim(dim, stacking), stacking=stacking), ())
-    except ValidationError as error:
-        raise as_key_error(error) from None
+        raise DimensionError("records of batch size [] have no dimension to cat along; use stack")
+    record = first._join(parts, Join(first._dim(dim, stacking), stacking=stacking), ())
     return record if out is None else out._receive(record, False)
 
 

@@ -265,7 +265,7 @@ class Indexed(Window):
             index = Index.whole(index.batch)  # as a local view's is, it is all rows' tensor
         return self._source._put_rows(index, changes, mode._replace(creating=True)) + steps
 
-    def move(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
+    def move(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step] | None:
         """Rename in the source. The other rows keep their values, under the new key."""
         source = self._source
         taken = [new for new in moves.values() if new not in moves and source._has_anywhere(new)]

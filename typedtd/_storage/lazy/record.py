@@ -9,18 +9,17 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import Self
 
-from ..._base.errors import ValidationError, mismatch, plural
+from ..._base.errors import mismatch, plural
 from ..._base.keys import Path
 from ..._leaves import Entry, Names, Reduction, Shape, describe
 from ..._record import Record, Traits, new, stack, traits_of
 from ..._record.arguments import to_names
-from ..._record.joins import as_key_error
 from ..composite import has_uneven
+from .growing import LazyGrowth
 from .storage import Stacked, ragged_stack, stacked_shape
-from .writing import LazyWrites
 
 
-class LazyStack(LazyWrites):
+class LazyStack(LazyGrowth):
     """Records side by side along a new dimension."""
 
     __slots__ = ()
@@ -48,12 +47,6 @@ class LazyStack(LazyWrites):
 
     def _has(self, path: Path) -> bool:
         return bool(self._members) and all([member._has(path) for member in self._members])
-
-    def _value(self, key: str, entry: Entry, wrapped: bool) -> Any:
-        try:
-            return super()._value(key, entry, wrapped)
-        except ValidationError as error:
-            raise as_key_error(error) from None
 
     def _list_entries(self, *options: Any, **named: Any) -> dict[Any, Any]:
         shared = {key: self._data[key] for key in self._shared_keys()}
@@ -94,11 +87,6 @@ class LazyStack(LazyWrites):
         return new(Record._classes.lazy, storage, (*inner[:at], 0, *inner[at:]), traits)
 
     @property
-    def _inner(self) -> Shape:
-        """The batch size without the stacked dimension."""
-        return self._batch[: self._data.dim] + self._batch[self._data.dim + 1 :]
-
-    @property
     def _kin(self) -> type[Any]:
         return self._dense_class
 
@@ -110,29 +98,6 @@ class LazyStack(LazyWrites):
             record = self._without_members(self._inner, data.first_dim, self._derived_traits())
         record._data.can_grow = data.can_grow
         return record  # type: ignore[no-any-return]
-
-    def _restack(self, members: list[Any]) -> None:
-        """Take other members, in place."""
-        self._check_unlocked(["tensordicts"])
-        data = self._data
-        if not data.can_grow or any([holder() is not None for holder in data.holders]):
-            hint = "Make another with lazy_stack([*stack.tensordicts, ...])"
-            raise mismatch("a stack that no record holds", "a nested or derived one", hint)
-        if data.members or not members:
-            other = self._rebuild_around(members)
-        else:
-            names = self._names if len(members[0]._batch) == len(self._inner) else None
-            dim = members[0]._dim(data.first_dim, 1)
-            other = self._from_members(
-                members, dim, names or _name_at(dim, self._all_names()[data.dim])
-            )
-        if type(other) is not type(self) and self._schema is not None:
-            raise mismatch(f"members of the class {self._kin.__name__}", "another class")
-        other._data.can_grow = True
-        if not data.members:
-            self.__class__ = type(other)
-        self._data, self._batch = other._data, other._batch
-        self._change_traits(device=other._device, names=other._names)
 
     def _is_arranged_as(self, other: Any) -> bool:
         return isinstance(other._data, Stacked) and self._data.dim == other._data.dim
@@ -210,10 +175,6 @@ class LazyStack(LazyWrites):
         return record
 
 
-def _name_at(dim: int, name: str | None) -> Names | None:
-    return None if name is None else (*[None] * dim, name)
-
-
 def _inner_names(records: list[Any], rank: int) -> set[str]:
     """The names of the dimensions after the first `rank`, in records at any depth."""
     found = {name for record in records for name in record._all_names()[rank:] if name}
@@ -235,3 +196,16 @@ def _lazy_class(cls: Any) -> Any:
             bases = (Record._classes.lazy, cls)
             cls._lazy_class = type(cls)(cls.__name__, bases, {**body, "_dense_class": cls})
     return cls._lazy_class
+
+
+def lazy_where(model: Any, record: Any) -> Any:
+    """A new plain record of `model`'s nested keys, with lazy stacks where that one has them."""
+    if not model._is_lazy:
+        for key, child in model._data.items():
+            if isinstance(child, Record) and key in record._data:
+                record._data[key] = lazy_where(child, record._data[key])
+        return record
+    dim = min(model._data.dim, len(record._batch) - 1)
+    if dim < 0 or not record._batch[dim]:
+        return record
+    return LazyStack._from_members(list(record._unbind_batch(dim)), dim, record._names)

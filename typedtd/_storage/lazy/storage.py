@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..._base.errors import Fault, ValidationError, gather, plural
+from ..._base.errors import Fault, KeyFault, ValidationError, gather, plural
 from ..._base.statements import refuse_lost_write
 from ..._leaves import Entry, Join, Names, Shape, as_leaf, describe
 from ..._leaves.partition import Partition
 from ..._record import Record, Traits, cat, new, stack
 from ..._record.forms import ragged_axis, ragged_leaf
-from ..._record.joins import Absence, join_column
+from ..._record.joins import join_column
 from ..._record.state import holds_values
 from ..._schema import UNSET
 from ..composite import Parts, Uneven
@@ -34,12 +35,19 @@ class Apart(Uneven):
 
     def along(self, dim: int) -> list[Entry]:
         """Its part at each position of a dimension, with `UNSET` where the key is absent."""
-        parts = self._members
+        parts: Sequence[Any] = self._members
         if dim != self._dim:
-            alone = [member._keep_keys([self._key], True, False) for member in parts]
-            whole = Record._classes.lazy._from_members(alone, self._dim, None)
+            whole = self._alone()
             parts = whole._unbind_batch(dim) if dim < len(whole._batch) else ()
         return [part._data.get(self._key, UNSET) for part in parts]
+
+    def cloned(self) -> Entry:
+        """The same, of copies."""
+        return self._alone()._map(torch.clone)._data[self._key]
+
+    def _alone(self) -> Any:
+        members = [member._keep_keys([self._key], True, False) for member in self._members]
+        return Record._classes.lazy._from_members(members, self._dim, None)
 
 
 class Stacked(Parts):
@@ -80,7 +88,7 @@ class Stacked(Parts):
         if not all(present):
             text = f"in {sum(present)} of {plural(len(column), 'member')}"
             found = f"none in member {present.index(False)}"
-            return Apart(key, text, [Absence((), "a value in every member", found)], self)
+            return Apart(key, text, [KeyFault((), "a value in every member", found)], self)
         if not isinstance(column[0], Record) and holds_values(column[0]):
             refuse_lost_write()
         try:

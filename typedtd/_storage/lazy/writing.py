@@ -20,7 +20,7 @@ from ..._record.applying import Call
 from ..._record.pointwise import Function, Options
 from ..._schema import UNSET, Scope
 from ..._values import same_value
-from ..composite import Composite, Uneven, flattened
+from ..composite import Composite, Uneven, flattened, has_uneven
 from .moving import LazyMoves, Places, index_of
 from .storage import Apart
 
@@ -145,6 +145,18 @@ class LazyWrites(LazyMoves):
                     [m._make_patches({key: v}, typed_too)[key] for m, v in pairs]
                 )
         return merged
+
+    def _merged_into(self, record: Any) -> Any:
+        """An ordinary record's update by this stack, as a stack; None if it can stay as it is."""
+        dim = self._data.dim
+        is_plain = record._schema is None and type(record._data) is dict
+        lead = self._batch[: dim + 1]
+        if not (is_plain and record._batch[: dim + 1] == lead and has_uneven(self)):
+            return None
+        record._check_unlocked(self._data)
+        parts = list(record._unbind_batch(dim))
+        stack = Record._classes.lazy._from_members(parts, dim, record._names)
+        return stack._update(dict(self._data), False, True)
 
     # Put
 
