@@ -85,10 +85,8 @@ class LazyGrowth(LazyWrites):
         """Become the result of `pad` with these counts. The members that are left stay members."""
         self._check_growable()
         start = 2 * self._data.dim
-        before, changes_members = (
-            sum(counts[start : start + 1]),
-            any([*counts[:start], *counts[start + 2 :]]),
-        )
+        before = counts[start] if start < len(counts) else 0
+        changes_members = any([*counts[:start], *counts[start + 2 :]])
         parts, steps = list(result._unbind_batch(self._data.dim)), []
         for at, member in enumerate(self._members, before):
             if 0 <= at < len(parts):

@@ -149,12 +149,11 @@ class LazyWrites(LazyMoves):
     def _merged_into(self, record: Any) -> Any:
         """An ordinary record's update by this stack, as a stack; None if it can stay as it is."""
         dim = self._data.dim
-        is_plain = record._schema is None and type(record._data) is dict
+        is_plain = record._schema is None and type(record._data) is dict and not record._locked
         lead = self._batch[: dim + 1]
         if not (is_plain and record._batch[: dim + 1] == lead and has_uneven(self)):
             return None
-        record._check_unlocked(self._data)
-        parts = list(record._unbind_batch(dim))
+        parts = list(record._copy()._unbind_batch(dim))
         stack = Record._classes.lazy._from_members(parts, dim, record._names)
         return stack._update(dict(self._data), False, True)
 
