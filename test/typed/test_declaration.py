@@ -309,7 +309,7 @@ def test_signature_and_source():
     assert "value.dtype is" in inspect.getsource(Inner.x.fset)
     with refused() as caught:
         Inner(x=None)
-    assert "_self._construct(" in "".join(traceback.format_exception(caught.value))
+    assert "_self._initialize(" in "".join(traceback.format_exception(caught.value))
 
 
 def test_valid_input_takes_only_the_generated_path(monkeypatch):

@@ -11,17 +11,16 @@ from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_origin
 
 from .._base.errors import SchemaError, brief
-from .._base.reserved import RESERVED, attribute_name
+from .._base.reserved import RESERVED, attribute_name, name_problem
 from .._schema import UNSET, Options
 from .._schema.annotations import holds_batched
-from .._typed.builder import RecordMeta
 from .._typed.instances import structure_in, values_of
 from .._typed.source_checks import split_validators, validator_for
 from .._values.structures import NO_DEFAULT, Member, form_of, members_of
 from .._values.types import UNIONS
 from .typed import TypedTensorDict
 
-_derived: dict[tuple[type, bool], Any] = {}
+_derived: dict[tuple[type, type, bool], Any] = {}
 _unfinished: set[type] = set()
 _deriving = threading.RLock()
 
@@ -37,6 +36,11 @@ def derive(cls: type[Any], *, validators: bool = True) -> type[TypedTensorDict]:
     that holds a copy of the whole batch, or on each row if they take a tensor for one number. They
     must leave the values as they are. `validators=False` leaves them out.
     """
+    return derive_from(TypedTensorDict, cls, validators)  # type: ignore[no-any-return]
+
+
+def derive_from(base: Any, cls: type[Any], validators: bool) -> Any:
+    """`derive`, with any base class."""
     if form_of(cls) is None:
         raise SchemaError(
             f"{brief(cls)} is not a dataclass, TypedDict, NamedTuple or pydantic model"
@@ -46,13 +50,13 @@ def derive(cls: type[Any], *, validators: bool = True) -> type[TypedTensorDict]:
             raise SchemaError(
                 f"{cls.__name__} holds itself, and cannot be derived. Declare it by hand"
             )
-        if (cls, validators) not in _derived:
+        if (base, cls, validators) not in _derived:
             _unfinished.add(cls)
             try:
-                _derived[cls, validators] = _make(cls, validators)
+                _derived[base, cls, validators] = _make(base, cls, validators)
             finally:
                 _unfinished.remove(cls)
-        return _derived[cls, validators]  # type: ignore[no-any-return]
+        return _derived[base, cls, validators]
 
 
 def _members(cls: type) -> list[Member]:
@@ -64,9 +68,11 @@ def _members(cls: type) -> list[Member]:
         ) from None
 
 
-def _make(cls: type, validators: bool) -> Any:
+def _make(base: Any, cls: type, validators: bool) -> Any:
     members = _members(cls)
-    again = derive if validators else functools.partial(derive, validators=False)
+    again: Any = derive if validators else functools.partial(derive, validators=False)
+    if base._lenient:
+        again = functools.partial(base._derive, validators=validators)
     batched = [member.name for member in members if _is_batched(member.hint, (cls,))]
     annotations: dict[str, Any] = {}
     body: dict[str, Any] = {
@@ -77,9 +83,12 @@ def _make(cls: type, validators: bool) -> Any:
         **(validator_for(cls, batched) if validators else {}),
     }
     for member in members:
-        name = attribute_name(
-            member.name, {*annotations, *(m.name for m in members if m is not member)}
-        )
+        name = member.name
+        if not base._lenient or name_problem(name, shadow=base._schema.shadow, lenient=True):
+            name = attribute_name(
+                name, {*annotations, *(m.name for m in members if m is not member)}
+            )
+            body |= guard_for(member.name, name)
         hint = split_validators(cls, member.hint)[0] if member.name in batched else member.hint
         hint = _with_records(hint, again)
         annotations[name] = hint | None if member.omissible else hint
@@ -90,8 +99,7 @@ def _make(cls: type, validators: bool) -> Any:
         if factory and (nested := structure_in(member.hint)) and _has_tensors(nested, (cls,)):
             factory = functools.partial(_made_as_record, factory, again(nested))
         body[name] = Options(default, factory, member.name)
-        body |= guard_for(member.name, name)
-    return RecordMeta(cls.__name__, (TypedTensorDict,), {**body, "__annotations__": annotations})
+    return type(base)(cls.__name__, (base,), {**body, "__annotations__": annotations})
 
 
 def _made_as_record(factory: Any, cls: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, ove
 import torch
 from typing_extensions import Self
 
-from .._base.errors import Fault, ValidationError, mismatch, under
+from .._base.errors import Fault, mismatch, under
 from .._base.keys import Patch, nest
-from .._leaves import Shape, Tree, describe, run
+from .._leaves import Entry, Shape, Tree, describe, run
 from .._record import (
     REMOVE,
     BatchSize,
@@ -25,12 +25,13 @@ from .._record import (
 )
 from .._schema import Schema, Scope, ValidationOptions, to_columns
 from .._schema.batching import batch_of_lists, check_metadata
+from .._schema.errors import NoSuchFieldError, ReadOnlyError
 from .._schema.model import path_of
 from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
 from .._storage.packed import Layout, checked_layout, pack
 from .._storage.views import Live
-from .._typed.builder import RecordMeta
+from .._typed.builder import RecordMeta, partial_class
 from .._typed.codegen import present
 from .._typed.instances import instance_of, values_of
 from .._typed.migrations import needs_migration, upgraded
@@ -86,6 +87,7 @@ class _Typed(TensorCollection):
 
     _schema: ClassVar[Schema] = Schema("TypedTensorDict", [])
     _lenient: ClassVar[bool] = False
+    _partial: ClassVar[bool] = False
     _setters: ClassVar[dict[str, Callable[[Any, Any], None]]]
 
     if TYPE_CHECKING:
@@ -97,7 +99,7 @@ class _Typed(TensorCollection):
 
         @TensorCollection.device.setter
         def device(self, device):  # checkers cannot refuse this, as the constructor takes it
-            raise AttributeError("a record's device cannot be assigned; use to(device)")
+            raise ReadOnlyError("a record's device cannot be assigned; use to(device)")
 
         def __setattr__(self, name, value):
             setter = self._setters.get(name)
@@ -106,15 +108,42 @@ class _Typed(TensorCollection):
             elif name not in self._schema.fields and hasattr(type(self), name):
                 object.__setattr__(self, name, value)
             else:
-                raise ValidationError(self._no_attribute(name), type(self).__name__)
+                raise NoSuchFieldError(self._no_attribute(name), type(self).__name__)
 
-    def _no_attribute(self, name: str) -> list[Fault]:
-        if field := self._schema.fields.get(name):
+    @classmethod
+    def _no_attribute(cls, name: str) -> list[Fault]:
+        if field := cls._schema.fields.get(name):
             hint = f"Assign to the attribute {field.name!r}"
             return [Fault((name,), "an attribute's name", "a stored key", hint)]
-        return under(name, self._schema.unknown(name).errors)
+        return under(name, cls._schema.unknown(name).errors)
+
+    def _get_filled(self, key: str) -> Entry:
+        """The entry of a field that `from_tensordict(check=False)` has let be missing."""
+        if key not in self._data:
+            raise AttributeError(f"{type(self).__name__}.{key} has not been assigned yet")
+        return self._data[key]
 
     # Making records
+
+    def _initialize(
+        self, values: dict[str, Any], batch_size: Any, device: Any, names: Any, source: Any = None
+    ) -> None:
+        """The constructor, for whatever its generated code does not take."""
+        schema, values = self._schema, present(values)
+        lock = "lock" not in schema.fields and values.pop("lock", False)
+        if "non_blocking" not in schema.fields:
+            values.pop("non_blocking", None)
+        if source is not None:
+            if not isinstance(source, Mapping):
+                raise TypeError(f"{schema.name}() takes only a mapping as a positional argument")
+            if batch_size is None and isinstance(source, Record):
+                batch_size = source._batch
+            given = entries_of(source)
+            if twice := [name for name in values if name in given]:
+                raise TypeError(f"{schema.name}() got two values for {twice[0]!r}")
+            values = {**given, **values}
+        self._fill(values, batch_size, schema.validation)
+        self._finish(device, names, lock, ())
 
     def _construct(
         self,
@@ -124,15 +153,29 @@ class _Typed(TensorCollection):
         names: Any,
         validation: ValidationOptions | None = None,
     ) -> None:
-        schema, values = self._schema, present(values)
-        batch = schema.infer_batch(values) if batch_size is None else to_batch(batch_size)
-        self._data = self._admit(values, batch, validation or schema.validation)
+        schema = self._schema
+        validation = validation or schema.validation
+        # Only the constructor, `parse` and files must name the fields that are None.
+        if schema.unsaid and not (validation.scanning or validation.draw):
+            values = schema.stored(values)
+            values |= {key: None for key in schema.unsaid if key not in values}
+        self._fill(present(values), batch_size, validation)
+        self._finish(device, names, False, ())
+
+    def _fill(self, values: dict[str, Any], batch_size: Any, validation: ValidationOptions) -> None:
+        batch = self._schema.infer_batch(values) if batch_size is None else to_batch(batch_size)
+        self._data = self._admit(values, batch, validation)
         self._batch = batch
         self._traits = None
+
+    def _finish(self, device: Any, names: Any, lock: Any, arguments: Sequence[Any] | None) -> None:
+        """`arguments` are those of `__post_init__`, which None leaves out."""
         if device is not None or names is not None:
             self._place(device, names)
-        if hook := getattr(self, "__post_init__", None):
-            hook()
+        if arguments is not None and (hook := getattr(self, "__post_init__", None)):
+            hook(*arguments)
+        if lock:
+            self._lock()
 
     @classmethod
     def _admit(
@@ -189,6 +232,7 @@ class _Typed(TensorCollection):
             if isinstance(values.get(key), Tree) and key not in schema.fields:
                 values[key] = cls._infer(values[key], batch)
         unset = [schema.earlier.get(key, key) for key in tree.unset]
+        unset += schema.unsaid if validation.live else ()
         entries = schema.admit(
             values, Scope(batch, validation), undeclared=tree.undeclared, unset=unset
         )
@@ -199,7 +243,13 @@ class _Typed(TensorCollection):
         return new(cls, Live(source, cls), source._batch, source._derived_traits())
 
     @classmethod
-    def from_tensordict(cls, tensordict: TensorCollection | ForeignContainer) -> Self:
+    def _as_partial(cls) -> Any:
+        return partial_class(cls)
+
+    @classmethod
+    def from_tensordict(
+        cls, tensordict: TensorCollection | ForeignContainer, *, check: bool = True
+    ) -> Self:
         """A checked, zero-copy view of another record. A change to either shows in both.
 
         The other may also be one of the tensordict library's containers, or a tensorclass.
@@ -207,7 +257,14 @@ class _Typed(TensorCollection):
         Keys that this class does not declare ride along unchecked. Defaults for fields that the
         record lacks are added to it, and a field that it holds under another of its names is
         renamed to the stored one.
+
+        Without `check`, fields may be missing, to be assigned later. The view is then of a subclass
+        that declares so. The fields that are there are checked all the same.
         """
+        return (cls if check else cls._as_partial())._view_any(tensordict)  # type: ignore[no-any-return]
+
+    @classmethod
+    def _view_any(cls, tensordict: Any) -> Self:
         if isinstance(tensordict, TensorCollection):
             return cls._view_checked(tensordict)
         from .._storage.foreign import is_foreign, viewed
@@ -223,11 +280,8 @@ class _Typed(TensorCollection):
     def _view_checked(cls, tensordict: Any) -> Self:
         if isinstance(tensordict, LazyStackedTensorDict):
             return tensordict._rebuild_around([cls._view_checked(m) for m in tensordict._members])  # type: ignore[return-value]
-        checked = cls._restore_tree(
-            as_tree(tensordict, with_undeclared=True),
-            tensordict._batch,
-            ValidationOptions(live=True),
-        )
+        tree = as_tree(tensordict, with_undeclared=True)
+        checked = cls._restore_tree(tree, tensordict._batch, ValidationOptions(live=True))
         run(tensordict._bind(_additions(tensordict, checked)))
         return cls._view(tensordict)
 
@@ -427,8 +481,8 @@ class TypedTensorDict(_Typed, metaclass=RecordMeta):
     """A record whose class declares its fields, and which always fits them.
 
     Subclass it, and annotate each field. The constructor takes the fields by keyword, with
-    `batch_size`, `device` and `names`. `batch_size` may be left out when a field's declared rank
-    settles it.
+    `batch_size`, `device`, `names` and `lock`, or takes one mapping of them. `batch_size` may be
+    left out when a field's declared rank settles it. `non_blocking` has no effect.
 
     The class options `frozen`, `shadow`, `check_values` and `version` are keywords of the class
     statement, and are inherited.

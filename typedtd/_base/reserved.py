@@ -47,8 +47,22 @@ RESERVED: Final = CONSTRUCTOR_ARGUMENTS | frozenset(
 )
 
 
-def name_problem(name: str, *, shadow: bool) -> str | None:
-    """Why a field cannot have this name, and the fix; None if it can."""
+_FREE_IN_TENSORCLASS: Final = frozenset(
+    """
+    at data dims from_instance from_store layout minibatches open parse rand shard to_instance union
+    unpad untyped validate writer zeros
+    """.split()  # noqa: SIM905
+)
+"""What tensordict's tensorclasses do not reserve."""
+
+
+def name_problem(name: str, *, shadow: bool, lenient: bool = False) -> str | None:
+    """Why a field cannot have this name, and the fix; None if it can.
+
+    `lenient` is for a `TensorClass`, whose caller must look at names with an underscore itself.
+    """
+    if lenient and (shadow or name.startswith("_") or name in _FREE_IN_TENSORCLASS):
+        return None
     fix = (
         f'Write `{name.strip("_") or "field"}_: ... = field(key="{name}")` to store it as "{name}"'
     )

@@ -3,6 +3,7 @@
 from .annotations import parse_field
 from .audit import audit
 from .constraints import Finite, OneHot
+from .conventions import AnyTensorSpec, Conventions
 from .markers import (
     UNSET,
     Fill,
@@ -22,6 +23,8 @@ from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 
 __all__ = [
     "UNSET",
+    "AnyTensorSpec",
+    "Conventions",
     "Field",
     "Fill",
     "Finite",

@@ -25,6 +25,7 @@ from .._values.typedata import flattened
 from .._values.types import UNIONS, type_name
 from .bounds import ORDERED, aligned, from_numbers, shape_of, to_bound
 from .constraints import Constraints, Finite, OneHot
+from .conventions import AnyTensorSpec, Conventions, MixedSpec, conventional_spec
 from .markers import UNSET, Fill, Marker, Options, Unbatched
 from .model import Field
 from .objects import MetaSpec, ObjectSpec, RecordSpec, RowsSpec, bare_value
@@ -32,6 +33,7 @@ from .spec import Spec
 from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 
 TypeVars = Mapping[Any, Any]
+_MUTABLE = (list, dict, set)
 
 
 class _BadDeclaration(Exception):  # noqa: N818
@@ -45,26 +47,49 @@ def parse_field(
     default: Any,
     typevars: TypeVars,
     *,
-    lenient: bool = False,
+    conventions: Conventions | None = None,
 ) -> Field:
     """The field that `name: annotation = default` declares in the class named `owner`.
 
-    `lenient` follows the conventions of a `TensorClass`.
+    `conventions` are those of a `TensorClass`.
     """
     options = default if isinstance(default, Options) else Options(default)
     try:
-        core, extras, optional = _peel(annotation, typevars)
-        spec = _spec(core, extras)
-        if lenient and (get_origin(core) or core) is not MetaData:
-            spec = ObjectSpec(spec.type) if isinstance(spec, MetaSpec) else spec
-            optional = optional or options.default is None
-        field = Field(
-            name, name if options.key is None else options.key, spec, optional, options, annotation
-        )
+        if conventions is None:
+            core, extras, optional = _peel(annotation, typevars)
+            spec, nullable = _spec(core, extras), False
+        else:
+            spec, optional, nullable = _read_leniently(annotation, options, typevars, conventions)
+        key = name if options.key is None else options.key
+        field = Field(name, key, spec, optional, options, annotation, nullable)
         _check_options(field)
     except _BadDeclaration as error:
         raise SchemaError(f"{owner}.{name}: {error}") from None
     return field
+
+
+def _read_leniently(
+    annotation: Any, options: Options, typevars: TypeVars, conventions: Conventions
+) -> tuple[Spec, bool, bool]:
+    """The spec of a `TensorClass`'s field, whether it is optional, and whether it takes None."""
+    try:
+        core, extras, optional = _peel(annotation, typevars)
+    except _BadDeclaration:  # a jaxtyping shape that does not say which dimensions are the batch
+        core, extras, optional = Any, (), False
+    origin = get_origin(core) or core
+    if origin is MetaData:
+        return _spec(core, extras), optional, False
+    optional = optional or options.default is None
+    if extras or origin is NonTensor:
+        spec = _spec(core, extras)
+        return ObjectSpec(spec.type) if isinstance(spec, MetaSpec) else spec, optional, False
+    is_type = isinstance(origin, type) or get_origin(core) or hasattr(core, "__supertype__")
+    spec = conventional_spec(
+        Tensor if core is torch.tensor else core if is_type else Any, conventions
+    )
+    if type(spec) is ObjectSpec:
+        _refuse_lookalikes(spec.type.hint)
+    return spec, optional, True
 
 
 class _Peeled(NamedTuple):
@@ -368,6 +393,8 @@ def _check_options(field: Field) -> None:
         raise _BadDeclaration("its default is another library's field. Use typedtd.field(...)")
     if default is UNSET or (default is None and field.optional):
         return
+    if isinstance(spec, (AnyTensorSpec, MixedSpec)) and not isinstance(default, _MUTABLE):
+        return
     if isinstance(spec, (MetaSpec, RowsSpec)):
         _check_value_default(spec.type, default)
     elif default is None:
@@ -392,7 +419,7 @@ def _check_options(field: Field) -> None:
 def _check_value_default(declared: ValueType, default: Any) -> None:
     if isinstance(default, Fill):
         raise _BadDeclaration(f"fill is for tensors. Write field(default={default.value!r})")
-    if isinstance(default, (list, dict, set)):
+    if isinstance(default, _MUTABLE):
         raise _BadDeclaration(
             "all instances would share its default. Use field(default_factory=...)"
         )

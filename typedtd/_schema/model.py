@@ -28,7 +28,7 @@ from .._leaves import Entry, Shape, as_leaf, infer_entry
 from .._leaves.partition import Partition
 from .._leaves.unmapped import Unmapped
 from .markers import UNSET, Fill, Options
-from .objects import MetaSpec, ObjectSpec, RecordSpec
+from .objects import MetaSpec, ObjectSpec, RecordSpec, bare_value
 from .parsing import Column
 from .spec import STRICT, Scope, Spec, ValidationOptions, screened
 from .tensors import TensorSpec
@@ -44,6 +44,13 @@ class Field:
     optional: bool
     options: Options
     annotation: Any
+    takes_none: bool = False
+    """Whether None unsets it, even if the constructor needs it."""
+
+    @property
+    def nullable(self) -> bool:
+        """Whether a record may be without it."""
+        return self.optional or self.takes_none
 
     @property
     def has_default(self) -> bool:
@@ -59,7 +66,9 @@ class Field:
 
     def is_unset_by(self, value: Any) -> bool:
         """Whether giving this value leaves the field out."""
-        return self.optional and (value is None or (isinstance(value, Column) and value.is_blank()))
+        if isinstance(value, Column):
+            return self.optional and value.is_blank()
+        return self.nullable and bare_value(value) is None
 
 
 class Schema:
@@ -103,6 +112,9 @@ class Schema:
             f.key for f in declared if isinstance(getattr(f.spec, "dtype", None), torch.dtype)
         )
         """The keys of the fields that admit one dtype."""
+        self.nullable = frozenset(field.key for field in declared if field.nullable)
+        self.unsaid = tuple(f.key for f in declared if f.takes_none and f.required)
+        """The keys that the constructor needs, and that `from_dict` and views may be without."""
         self.ranked = frozenset(field.key for field in declared if field.spec.is_ranked)
         flat = all(f.required and f.spec.kind == "tensor" and f.spec.is_ranked for f in declared)
         self.flat_size = len(declared) if flat and declared else None
@@ -119,6 +131,8 @@ class Schema:
         """A class that cloudpickle has stored by value brings its schema."""
         if (old := state.pop("intake", None)) is not None:  # from version 0.1
             state["validation"] = ValidationOptions(converting=True) if old.converting else STRICT
+        state.setdefault("nullable", frozenset(k for k, f in state["fields"].items() if f.optional))
+        state.setdefault("unsaid", ())
         vars(self).update(_speller=None, **{k: v for k, v in state.items() if k != "_speller"})
 
     def extends(self, base: Schema) -> bool:
@@ -126,8 +140,8 @@ class Schema:
         return all(
             [
                 key in self.fields
-                and (self.fields[key].spec, self.fields[key].optional)
-                == (field.spec, field.optional)
+                and (self.fields[key].spec, self.fields[key].nullable)
+                == (field.spec, field.nullable)
                 for key, field in base.fields.items()
             ]
         )
@@ -232,11 +246,13 @@ class Schema:
                 wanted.append(key)
             elif key in values and not field.is_unset_by(values[key]):
                 given[key] = values[key]
-            elif field.optional and (key in values or key in unset or not field.has_default):
+            elif (field.optional and not field.has_default) or (
+                field.nullable and (key in values or key in unset or not defaults)
+            ):
                 continue
             elif defaults and (field.has_default or scope.validation.draw):
                 wanted.append(key)
-            elif not field.optional:
+            else:
                 faults.append(Fault((key,), field.spec.describe(), "nothing"))
         given.update({key: value for key, value in values.items() if key not in self.fields})
 

@@ -143,6 +143,11 @@ class Spec:
 
     is_batched: ClassVar[bool] = True
 
+    @property
+    def holds_objects(self) -> bool:
+        """Whether it takes values that are neither tensors nor records."""
+        return self.kind in ("metadata", "rows")
+
     def describe(self) -> str:
         """What the field takes, in a few words."""
         raise NotImplementedError

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copyreg
+import dataclasses
 import inspect
 import keyword
 import operator
+import re
 import threading
 import unicodedata
 from abc import ABCMeta
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Optional, TypeVar
 
 from torch import Tensor
 from typing_extensions import dataclass_transform
@@ -18,14 +20,32 @@ from typing_extensions import dataclass_transform
 from .._base.errors import SchemaError, brief, plural, suggest
 from .._base.reserved import name_problem
 from .._base.torch import is_compiling, run_while_tracing
-from .._schema import UNSET, Field, Fill, Options, Schema, field, is_validator, parse_field
+from .._record import Record
+from .._schema import (
+    UNSET,
+    Conventions,
+    Field,
+    Fill,
+    Options,
+    Schema,
+    field,
+    is_validator,
+    parse_field,
+)
 from .._schema.annotations import open_parameters, substitute
+from .._schema.errors import FieldNameError, OptionError
 from .._values.types import type_name
-from .codegen import Generated
-from .namespace import Namespace, is_class_variable, own_annotations
+from .codegen import Generated, is_parameter
+from .dataclass_view import as_field, as_options, dataclass_attributes
+from .initializers import Parameters, around_own, initializer, sparing_state
+from .namespace import Namespace, is_class_variable, is_dataclass_word, own_annotations
 
 OPTIONS: dict[str, Any] = {"frozen": False, "shadow": False, "check_values": False, "version": 1}
-CONVENTIONS = dict.fromkeys(["autocast", "nocast", "tensor_only", "kw_only"], False)
+_CASTS = ("autocast", "nocast", "tensor_only")
+CONVENTIONS: dict[str, Any] = {
+    **dict.fromkeys([*_CASTS, "kw_only", "skip_post_init_on_rebuild"], False),
+    "cast_filter": None,
+}
 """The further options of a `TensorClass`."""
 
 _GENERATED = {
@@ -33,6 +53,7 @@ _GENERATED = {
     "__new__": "Put your code in a classmethod that calls the constructor",
     "__setattr__": "Use constraints with check_values=True, a @validator or a property",
 }
+_KEY_SETS = ("__required_keys__", "__optional_keys__", "__expected_keys__")
 _building = threading.RLock()
 
 
@@ -52,6 +73,8 @@ class RecordMeta(ABCMeta):
     _body: dict[str, Any]
     _lenient: bool
     """Whether it is a `TensorClass`."""
+    _partial: bool
+    """Whether it is the subclass whose fields may all be missing."""
     _declared: dict[str, _Declared]
     """The fields of the class's own body."""
     _namespace: Namespace | None
@@ -82,6 +105,8 @@ class RecordMeta(ABCMeta):
             name: _Declared(annotation, body.get(name, UNSET), {})
             for name, annotation in annotations.items()
         }
+        if cls._lenient:
+            _adopt_dataclass(cls)
         if any(isinstance(base, RecordMeta) for base in bases):
             _check_body(cls, body)
         usable = {
@@ -106,7 +131,45 @@ class _Undefined(Exception):  # noqa: N818
     """An annotation names something that is not defined yet."""
 
 
-def _option(cls: RecordMeta, name: str) -> Any:
+def _adopt_dataclass(cls: Any) -> None:
+    """Read a class body as `dataclasses.dataclass` does, after the fields of any such bases."""
+    inherited: dict[str, Any] = {}
+    declared: dict[str, _Declared] = {}
+    for base in reversed(cls.__mro__[1:]):
+        inherited |= vars(base).get("__dataclass_fields__", {})
+    ours = {name for base in cls.__mro__[1:] for name in vars(base).get("_declared", ())}
+    for base in reversed(cls.__mro__[1:]):
+        if not isinstance(base, RecordMeta) and "__dataclass_fields__" in vars(base):
+            own = [each for each in dataclasses.fields(base) if each.name not in ours]
+            declared |= {each.name: _Declared(each.type, each, {}) for each in own}
+    fields, kw_only = {}, option_of(cls, "kw_only")
+    for name, each in (declared | cls._declared).items():
+        if is_dataclass_word(each.annotation, "KW_ONLY"):
+            kw_only = True
+            continue
+        is_argument = is_dataclass_word(each.annotation, "InitVar")
+        annotation = dataclasses.InitVar[Any] if is_argument else each.annotation
+        fields[name] = annotation, as_field(each.default, kw_only)
+    cls._declared = {
+        name: each._replace(default=_default_of(each.default))
+        for name, each in (declared | cls._declared).items()
+        if name in fields and not isinstance(fields[name][0], dataclasses.InitVar)
+    }
+    for name, value in dataclass_attributes(cls.__name__, fields, inherited).items():
+        setattr(cls, name, value)
+    if "__setattr__" in cls._body:
+        cls.__setattr__ = sparing_state(cls._body["__setattr__"])
+
+
+def _default_of(given: Any) -> Any:
+    """A field that the constructor does not take is unset until `__post_init__` assigns it."""
+    options = as_options(given)
+    is_late = isinstance(given, dataclasses.Field) and not given.init and options == Options()
+    return None if is_late else options
+
+
+def option_of(cls: RecordMeta, name: str) -> Any:
+    """A class option, which may be inherited."""
     for owner in cls.__mro__:
         if isinstance(owner, RecordMeta) and name in vars(owner).get("_options", ()):
             return vars(owner)["_options"][name]
@@ -121,7 +184,10 @@ def _check_keywords(
     known: dict[str, Any],
 ) -> None:
     for option, value in options.items():
-        if type(value) is not type(known[option]) or (option == "version" and value < 1):
+        if option == "cast_filter":
+            if not (value is None or callable(value)):
+                raise SchemaError(f"{name}: cast_filter is a function, not {brief(value)}")
+        elif type(value) is not type(known[option]) or (option == "version" and value < 1):
             wanted = "an integer from 1 up" if option == "version" else "True or False"
             raise SchemaError(f"{name}: the option {option} is {wanted}, not {brief(value)}")
     hooked = any(
@@ -132,7 +198,7 @@ def _check_keywords(
     )
     for other in () if hooked else others:
         hint = suggest(other, known) or f"The options are {', '.join(known)}"
-        raise SchemaError(f"{name}: there is no class option {other!r}. {hint}")
+        raise OptionError(f"{name}: there is no class option {other!r}. {hint}")
 
 
 def _check_body(cls: RecordMeta, body: dict[str, Any]) -> None:
@@ -144,6 +210,9 @@ def _check_body(cls: RecordMeta, body: dict[str, Any]) -> None:
     ]
     for method, remedy in _GENERATED.items():
         for owner, members in [(cls, body), *[(mixin, vars(mixin)) for mixin in mixins]]:
+            is_wrapped = cls._lenient and method != "__new__"
+            if is_wrapped and (owner is cls or "__dataclass_fields__" in members):
+                continue
             if method in members:
                 raise SchemaError(
                     f"{owner.__name__} defines {method}, which would skip a record's checks. "
@@ -157,7 +226,9 @@ def _check_body(cls: RecordMeta, body: dict[str, Any]) -> None:
                     "Give it another name"
                 )
     for name, declared in cls._declared.items():
-        problem = name_problem(name, shadow=_option(cls, "shadow"))
+        problem = name_problem(name, shadow=option_of(cls, "shadow"), lenient=cls._lenient)
+        if cls._lenient and name[0] == "_" and _is_private_attribute(name):
+            problem = name_problem(name, shadow=False)
         if (
             not name.isidentifier()
             or keyword.iskeyword(name)
@@ -170,7 +241,7 @@ def _check_body(cls: RecordMeta, body: dict[str, Any]) -> None:
         ) or isinstance(declared.default, property):
             problem = "it is both a field and a method. Rename one"
         if problem:
-            raise SchemaError(f"{cls.__name__}.{name}: {problem}")
+            raise FieldNameError(f"{cls.__name__}.{name}: {problem}")
     inherited = {name for owner in cls.__mro__ for name in vars(owner).get("_declared", ())}
     for name, value in body.items():
         if name not in cls._declared and (name in inherited or isinstance(value, (Options, Fill))):
@@ -189,8 +260,19 @@ def _is_private_method(cls: type, name: str) -> bool:
     return any(inspect.isroutine(found) or isinstance(found, property) for found in ours)
 
 
-def _evaluate(cls: RecordMeta) -> None:
-    """Evaluate a class's own annotations. Whichever can be is checked now, and the rest later."""
+def _is_private_attribute(name: str) -> bool:
+    """Whether any kind of record, or its class, uses this name."""
+    classes = Record._classes
+    return name in RecordMeta.__annotations__ or any(
+        hasattr(cls, name) for cls in (classes.typed, classes.lazy)
+    )
+
+
+def _evaluate(cls: RecordMeta, needed: bool) -> None:
+    """Evaluate a class's own annotations. Whichever can be is checked now, and the rest later.
+
+    A `TensorClass` takes for `Any` one that is wrong, or that is undefined when it is needed.
+    """
     if cls._namespace is None:
         return
     evaluated, undefined = {}, None
@@ -199,44 +281,68 @@ def _evaluate(cls: RecordMeta) -> None:
             evaluated[name] = declared._replace(
                 annotation=cls._namespace.evaluate(declared.annotation)
             )
-        except NameError as error:
-            undefined = undefined or (
-                f"{cls.__name__}.{name}: {error}. Define or import it before {cls.__name__} is "
-                "first used, and not only under TYPE_CHECKING"
-            )
         except Exception as error:
-            raise SchemaError(
-                f"{cls.__name__}.{name}: {brief(declared.annotation)} is not a valid annotation "
-                f'({error}). A tensor is written Annotated[Tensor, dtype, "shape"]'
-            ) from error
+            is_undefined = isinstance(error, NameError)
+            if _is_excused(cls, declared) and (needed or not is_undefined):
+                evaluated[name] = declared._replace(annotation=_anything(declared))
+            elif is_undefined:
+                undefined = undefined or (
+                    f"{cls.__name__}.{name}: {error}. Define or import it before {cls.__name__} "
+                    "is first used, and not only under TYPE_CHECKING"
+                )
+            else:
+                raise SchemaError(
+                    f"{cls.__name__}.{name}: {brief(declared.annotation)} is not a valid "
+                    f'annotation ({error}). A tensor is written Annotated[Tensor, dtype, "shape"]'
+                ) from error
     evaluated = {name: d for name, d in evaluated.items() if not is_class_variable(d.annotation)}
     if undefined:
         for name, declared in evaluated.items():
-            parse_field(cls.__name__, name, *declared, lenient=cls._lenient)
+            parse_field(cls.__name__, name, *declared, conventions=_conventions(cls))
         raise _Undefined(undefined)
     if "_origin" in vars(cls):
         given = dict(zip(cls._origin.__parameters__, cls._arguments, strict=True))
-        for name, declared in _all_declared(cls._origin).items():
+        for name, declared in _all_declared(cls._origin, needed).items():
             inherited = {old: substitute(new, given) for old, new in declared.typevars.items()}
             evaluated[name] = declared._replace(typevars=given | inherited)
     cls._declared, cls._namespace = evaluated, None
 
 
-def _all_declared(cls: RecordMeta) -> dict[str, _Declared]:
+def _is_excused(cls: RecordMeta, declared: _Declared) -> bool:
+    """Whether an annotation may go unchecked: it is a `TensorClass`'s, and asks for no check."""
+    return cls._lenient and not re.search(
+        r"\b(Annotated|MetaData|NonTensor)\[", str(declared.annotation)
+    )
+
+
+def _anything(declared: _Declared) -> Any:
+    is_optional = re.search(r"^Optional\[|\|\s*None$", str(declared.annotation))
+    return Optional[Any] if is_optional else Any  # noqa: UP045 (Any has no `|` in Python 3.10)
+
+
+def _conventions(cls: RecordMeta) -> Conventions | None:
+    if not cls._lenient:
+        return None
+    return Conventions(Record._classes.plain, not option_of(cls, "nocast"))
+
+
+def _all_declared(cls: RecordMeta, needed: bool) -> dict[str, _Declared]:
     """The fields of a class and of its bases, those of the bases first."""
     merged: dict[str, _Declared] = {}
     for owner in reversed(cls.__mro__):
         if isinstance(owner, RecordMeta):
-            _evaluate(owner)
+            _evaluate(owner, needed)
             merged.update(owner._declared)
     return merged
 
 
-def _build(cls: Any) -> None:
+def _build(cls: Any, needed: bool = False) -> None:
     fields = [
-        parse_field(cls.__name__, name, *declared, lenient=cls._lenient)
-        for name, declared in _all_declared(cls).items()
+        parse_field(cls.__name__, name, *declared, conventions=_conventions(cls))
+        for name, declared in _all_declared(cls, needed).items()
     ]
+    if cls._partial:
+        fields = [dataclasses.replace(each, takes_none=True) for each in fields]
     _check_conventions(cls, fields)
     owners = [
         owner
@@ -245,10 +351,10 @@ def _build(cls: Any) -> None:
     ]
     members = [item for owner in reversed(owners) for item in vars(owner).items()]
     validators = tuple(dict.fromkeys(name for name, member in members if is_validator(member)))
-    options = {name: _option(cls, name) for name in OPTIONS}
-    options |= {"autocast": _option(cls, "autocast"), "lenient": cls._lenient}
+    options = {name: option_of(cls, name) for name in OPTIONS}
+    options |= {"autocast": option_of(cls, "autocast"), "lenient": cls._lenient}
     schema = Schema(cls.__name__, fields, validators, _migrations(cls, members), **options)
-    positional = cls._lenient and not _option(cls, "kw_only")
+    positional = cls._lenient and not option_of(cls, "kw_only")
     has_hook, lazy = hasattr(cls, "__post_init__"), hasattr(cls, "_dense_class")
     code = Generated(schema, cls.__qualname__, has_hook=has_hook, positional=positional, lazy=lazy)
     cls._setters = {}
@@ -258,18 +364,45 @@ def _build(cls: Any) -> None:
         cls._setters[declared.name] = accessor.fset
     cls._fits = staticmethod(code.fits)
     cls._bare = None if schema.check_values else Tensor
-    cls._init = code.init
+    cls._init = _constructor(cls, schema, code.init, positional) if cls._lenient else code.init
     # Dynamo guards on the one that it has entered, and a lazy stack is made of records.
     if not (lazy or (is_compiling() and "__init__" in vars(cls))):
-        cls.__init__ = code.init
+        cls.__init__ = cls._init
+    required = frozenset(key for key, each in schema.fields.items() if each.required)
+    cls.__required_keys__, cls.__optional_keys__ = required, frozenset(schema.fields) - required
+    cls.__expected_keys__ = frozenset(schema.fields)
     cls._schema = schema
 
 
+def _constructor(cls: Any, schema: Schema, generated: Any, positional: bool) -> Any:
+    """The `__init__` of a `TensorClass`: the generated one, if that can do all that it asks for."""
+    if "__init__" in cls._body:
+        return around_own(cls._body["__init__"])
+    known, names = cls.__dataclass_fields__, [each.name for each in schema.fields.values()]
+    parameters = Parameters(
+        tuple(name for name, each in known.items() if each.init and not each.kw_only),
+        {
+            name: UNSET if each.default is dataclasses.MISSING else each.default
+            for name, each in known.items()
+            if isinstance(each.type, dataclasses.InitVar)
+        },
+        frozenset(name for name, each in known.items() if not each.init),
+    )
+    assigning = cls.__setattr__ is not Record._classes.typed.__setattr__
+    is_usual = parameters == (tuple(names) if positional else (), {}, frozenset())
+    if is_usual and not assigning and all(map(is_parameter, names)):
+        return generated
+    made: Any = initializer(schema, parameters, assigning)
+    made.__signature__ = generated.__signature__
+    return made
+
+
 def _check_conventions(cls: Any, fields: list[Field]) -> None:
-    if _option(cls, "autocast") and _option(cls, "nocast"):
-        raise SchemaError(f"{cls.__name__} has both autocast and nocast. Keep one")
-    for declared in fields if _option(cls, "tensor_only") else ():
-        if declared.spec.kind in ("metadata", "rows"):
+    casts = [name for name in _CASTS if option_of(cls, name)]
+    if len(casts) > 1:
+        raise SchemaError(f"{cls.__name__} has both {casts[0]} and {casts[1]}. Keep one")
+    for declared in fields if option_of(cls, "tensor_only") else ():
+        if declared.spec.holds_objects:
             raise SchemaError(f"{cls.__name__}.{declared.name}: the class is tensor_only")
 
 
@@ -281,7 +414,7 @@ def _migrations(cls: Any, members: list[tuple[str, Any]]) -> dict[int, Any]:
         old = getattr(function, "_migrates_from", None)
         if old is None:
             continue
-        if old >= _option(cls, "version"):
+        if old >= option_of(cls, "version"):
             raise SchemaError(
                 f"{cls.__name__}.{name} migrates from version {old}. Pass version={old + 1}"
             )
@@ -298,7 +431,7 @@ class _Pending:
 
     def __get__(self, record: object, cls: Any) -> Any:
         _complete(cls)
-        return getattr(cls, self._name) if self._name == "_schema" else None
+        return getattr(cls, self._name) if self._name != "__signature__" else None
 
 
 @run_while_tracing
@@ -306,7 +439,7 @@ def _complete(cls: Any) -> None:
     with _building:
         if isinstance(vars(cls)["_schema"], _Pending):
             try:
-                _build(cls)
+                _build(cls, needed=True)
             except _Undefined as error:
                 raise SchemaError(str(error)) from None
 
@@ -317,7 +450,18 @@ def _defer(cls: Any) -> None:
         cls._init(self, *given, **values)
 
     cls.__init__ = __init__
-    cls._schema, cls.__signature__ = _Pending("_schema"), _Pending("__signature__")
+    for name in ("_schema", "__signature__", *_KEY_SETS):
+        setattr(cls, name, _Pending(name))
+
+
+def partial_class(cls: Any) -> Any:
+    """The subclass whose fields may all be missing, made once."""
+    with _building:
+        if not cls._partial and "_partial_class" not in vars(cls):
+            body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+            body |= {"_partial": True, "_recipe": (cls._as_partial, ())}
+            cls._partial_class = type(cls)(cls.__name__, (cls,), body)
+        return cls if cls._partial else cls._partial_class
 
 
 def _subscripted(cls: Any, arguments: tuple[Any, ...]) -> RecordMeta:

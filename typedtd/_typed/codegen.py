@@ -6,6 +6,7 @@ user's in the source is field names, which are identifiers; all else goes throug
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import itertools
 import linecache
@@ -17,14 +18,15 @@ from torch import Tensor
 
 from .._base.dtypes import Family
 from .._base.errors import ValidationError
+from .._base.reserved import CONSTRUCTOR_ARGUMENTS
 from .._base.shapes import is_name
 from .._record import to_batch
-from .._schema import UNSET, Field, RecordSpec, Schema, Scope, TensorSpec
+from .._schema import UNSET, AnyTensorSpec, Field, RecordSpec, Schema, Scope, TensorSpec
 from .._schema.markers import Marker
 
 _serial = itertools.count(1)
 
-# Every name in the source that is not a field starts with an underscore, which no field does.
+# Every name in the source that is not a field starts with an underscore. See `is_parameter`.
 _GLOBALS: dict[str, Any] = {
     "_Tensor": Tensor,
     "_Scope": Scope,
@@ -42,7 +44,7 @@ _GLOBALS: dict[str, Any] = {
 }
 
 _INIT = """\
-def __init__(_self, /, {parameters}batch_size=None, device=None, names=None, **_others):{taken}
+def __init__(_self, {first}/, {parameters}{framing}, **_others):{taken}
     _data = None
     try:
         if (
@@ -58,13 +60,13 @@ def __init__(_self, /, {parameters}batch_size=None, device=None, names=None, **_
             _batch = {implied}
 {prelude}
         if (
-            not _others{conditions}
+            not _others{alone}{conditions}
         ):
             _data = {{{entries}}}{defaults}
     except _Misfit:
         _data = None
     if _data is None:
-        _self._construct({{{given}**_others}}, batch_size, device, names)
+        _self._initialize({{{given}**_others}}, batch_size, device, names{source})
         return
     _set(_self, "_data", _data)
     _set(_self, "_batch", _batch)
@@ -124,6 +126,11 @@ def _run(source: str, title: str, space: dict[str, Any]) -> dict[str, Any]:
     return space
 
 
+def is_parameter(name: str) -> bool:
+    """Whether generated code can use a field's name as that of a variable."""
+    return not name.startswith("_") and name not in CONSTRUCTOR_ARGUMENTS
+
+
 class Generated:
     """The compiled functions of one class."""
 
@@ -132,7 +139,10 @@ class Generated:
     ) -> None:
         self._schema = schema
         self._positional, self._lazy = positional, lazy
-        self._fields = list(schema.fields.values())
+        self._fields = [
+            field if is_parameter(field.name) else dataclasses.replace(field, name=f"_local_{at}")
+            for at, field in enumerate(schema.fields.values())
+        ]
         self._globals = {**_GLOBALS, "_schema": schema}
         self._tails: dict[tuple[Any, ...], str] = {}
         for at, field in enumerate(self._fields):
@@ -141,7 +151,7 @@ class Generated:
         _run(f"{self._init(has_hook)}\n\n{self._fits()}", qualname, self._globals)
         self.init = self._globals["__init__"]
         self.init.__qualname__ = f"{qualname}.__init__"
-        self.init.__signature__ = _signature(self._fields, positional)
+        self.init.__signature__ = _signature(list(schema.fields.values()), positional)
         self.fits = self._globals["_fits"]
 
     def accessor(self, field: Field) -> property:
@@ -159,13 +169,16 @@ class Generated:
 
     @staticmethod
     def _is_inline(field: Field) -> bool:
-        return type(field.spec) is TensorSpec
+        return type(field.spec) in (TensorSpec, AnyTensorSpec)
 
     def _condition(self, at: int, field: Field) -> str:
         """True if the local that has the field's name holds a valid value."""
         if not self._is_inline(field):
-            taken = self._taken(at, field)
-            return f"{field.name} is not _UNSET and (_entry_{at} := {taken}) is not None"
+            given = f"{field.name} is not _UNSET"
+            given += f" and not _schema.fields[_key_{at}].is_unset_by({field.name})" * (
+                field.nullable and field.spec.kind != "record"
+            )
+            return f"{given} and (_entry_{at} := {self._taken(at, field)}) is not None"
         dtype = field.spec.facts()["dtype"]
         self._globals[f"_dtype_{at}"] = getattr(dtype, "members", dtype)
         tests = self._dtype_tests(field, field.name, f"_dtype_{at}")
@@ -258,6 +271,10 @@ class Generated:
                 taken += f"\n    {field.name} = _others.pop(_field_{at}, _UNSET)"
         return _INIT.format(
             taken=taken,
+            framing="batch_size=None, device=None, names=None",
+            first="" if self._positional else "_source=None, ",
+            alone="" if self._positional else " and _source is None",
+            source="" if self._positional else ", _source",
             parameters=f"{parameters}*, " if self._positional else f"*, {parameters}",
             implied=self._implied_batch(),
             prelude=self._prelude(),
@@ -286,7 +303,7 @@ class Generated:
             test = self._conditions[at]
             if not self._is_inline(field):
                 test = f"{field.name} is not _UNSET and {self._taken(at, field)} is {field.name}"
-            conditions.append(f"({field.name} is _UNSET or {test})" if field.optional else test)
+            conditions.append(f"({field.name} is _UNSET or {test})" if field.nullable else test)
         return _FITS.format(
             reads="".join(
                 f"\n    {f.name} = _data.get(_key_{at}, _UNSET)"
@@ -299,8 +316,12 @@ class Generated:
 
     def _accessors(self, field: Field) -> str:
         read = self._lazy or self._schema.check_values or not self._is_inline(field)
-        lookup = "_self._data.get(_key)" if field.optional else "_self._data[_key]"
+        lookup = "_self._data.get(_key)" if field.nullable else "_self._data[_key]"
+        if field.takes_none and not (field.optional or self._schema.lenient):
+            lookup = "_self._get_filled(_key)"
         value = f"_self._value(_key, {lookup}, False)" if read else lookup
+        if not read and type(field.spec) is AnyTensorSpec:
+            value = f"_e if _type(_e := {lookup}) is _Tensor else _self._value(_key, _e, False)"
         if not self._is_inline(field) or self._schema.frozen or self._schema.check_values:
             return _ACCESSORS.format(value=value, quickly="")
         dims = field.spec.facts()["shape"]
@@ -344,8 +365,11 @@ def _signature(fields: Sequence[Field], positional: bool) -> inspect.Signature:
         if default is parameter.empty and parameters[-1].default is not parameter.empty:
             kind = keyword  # a signature cannot show it by position, after one with a default
         parameters.append(parameter(field.name, kind, default=default, annotation=field.annotation))
+    hidden = {field.name for field in fields}
     parameters += [
-        parameter(name, keyword, default=None) for name in ("batch_size", "device", "names")
+        parameter(name, keyword, default=None)
+        for name in ("batch_size", "device", "names")
+        if name not in hidden
     ]
     return inspect.Signature(parameters, return_annotation=None)
 

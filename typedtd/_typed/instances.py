@@ -23,7 +23,7 @@ def values_of(instance: Any, schema: Schema) -> dict[str, Any]:
     values = schema.stored(fields)
     for key, value in values.items():
         spec = schema.fields[key].spec if key in schema.fields else None
-        is_instance = form_of(type(value)) or is_mapping(value)
+        is_instance = is_mapping(value) or (form_of(type(value)) and not isinstance(value, Branch))
         if isinstance(spec, RecordSpec) and spec.cls._schema and is_instance:
             values[key] = values_of(value, spec.cls._schema)
     return values
@@ -34,7 +34,7 @@ def structure_in(hint: Any) -> Any:
     origin, args = get_origin(hint), [arg for arg in get_args(hint) if arg is not type(None)]
     if origin is Annotated or (origin in UNIONS and len(args) == 1):
         return structure_in(args[0])
-    return hint if form_of(hint) else None
+    return hint if form_of(hint) and not issubclass(hint, Branch) else None
 
 
 def instance_of(record: Branch, cls: Any) -> Any:

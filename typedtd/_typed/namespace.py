@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import sys
 from collections.abc import Mapping
@@ -28,6 +29,14 @@ def is_class_variable(annotation: Any) -> bool:
     if isinstance(text, str):
         return _CLASS_VARIABLE.match(text) is not None
     return annotation is ClassVar or get_origin(annotation) is ClassVar
+
+
+def is_dataclass_word(annotation: Any, word: str) -> bool:
+    """Whether an annotation, or its text, is `InitVar` or `KW_ONLY`, as `word` says."""
+    text, known = getattr(annotation, "__forward_arg__", annotation), getattr(dataclasses, word)
+    if isinstance(text, str):
+        return re.match(rf"\s*['\"]?(\w+\.)?{word}\b", text) is not None
+    return annotation is known or type(annotation) is known
 
 
 class Namespace:
