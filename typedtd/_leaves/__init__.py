@@ -4,15 +4,17 @@ from .base import Branch, Entry, Leaf, Tree, form_of, from_node, is_mapping, res
 from .coerce import check_batch, infer_entry
 from .dense import Dense, as_leaf, describe
 from .index import Index
-from .metadata import MetaData
+from .linked import LinkedList
+from .metadata import MetaData, NonTensorDataBase
 from .nodes import DenseNode, Node, ObjectsNode, RaggedNode, SharedTensorNode, SharedValueNode
-from .nontensor import NonTensor, NonTensorData, NonTensorStack, Repeated, is_non_tensor
+from .nontensor import NonTensor, Repeated, is_non_tensor
+from .objects import are_objects, join_objects
 from .ops import Join, Names, Rebatch, Reduction, Shape, expansion
 from .ragged import Ragged
 from .rows import Rows
 from .steps import Step, run
 from .unbatched import UnbatchedLeaf, UnbatchedTensor
-from .wrappers import wrap
+from .wrappers import NonTensorData, NonTensorStack, wrap
 
 __all__ = [
     "Branch",
@@ -22,11 +24,13 @@ __all__ = [
     "Index",
     "Join",
     "Leaf",
+    "LinkedList",
     "MetaData",
     "Names",
     "Node",
     "NonTensor",
     "NonTensorData",
+    "NonTensorDataBase",
     "NonTensorStack",
     "ObjectsNode",
     "Ragged",
@@ -42,6 +46,7 @@ __all__ = [
     "Tree",
     "UnbatchedLeaf",
     "UnbatchedTensor",
+    "are_objects",
     "as_leaf",
     "check_batch",
     "describe",
@@ -51,6 +56,7 @@ __all__ = [
     "infer_entry",
     "is_mapping",
     "is_non_tensor",
+    "join_objects",
     "restore",
     "run",
     "wrap",

@@ -106,6 +106,10 @@ class Leaf:
         """The leaf as `Rows`, if it stands for an object in each row; else None."""
         return None
 
+    def _as_tensors(self) -> Any:
+        """Its rows in nested lists, if they are tensors that a ragged field can take; else None."""
+        return None
+
     # Moving rows
 
     def _rebatch(self, op: Rebatch) -> Entry:

@@ -10,32 +10,34 @@ from torch import Tensor
 from .._base.errors import ValidationError, mismatch
 from .base import Entry, Leaf
 from .dense import NUMBERS, as_leaf, describe, innermost, to_tensor
-from .nontensor import NonTensorData, Repeated
+from .nontensor import Repeated
+from .objects import Objects
 from .ops import Shape
 from .ragged import Ragged, is_jagged
-from .rows import Rows
+from .rows import Rows, is_array_of_objects
+from .strided import Strided
 from .unbatched import UnbatchedLeaf, UnbatchedTensor, unmarked
 
 
 def infer_entry(value: Any, batch: Shape) -> Entry:
     """Numbers become tensors, other lists one object per row, and other objects every row's."""
     entry: Entry
-    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "OSU":
+    if is_array_of_objects(value):
         value = value.tolist()
     if isinstance(value, UnbatchedTensor):
         entry = UnbatchedLeaf(unmarked(value), marked=True)
     elif isinstance(value, UnbatchedLeaf):
         entry = value.marked_as(True)
-    elif isinstance(value, NonTensorData):
-        entry = Repeated(value._value)
+    elif isinstance(value, Objects):
+        entry = value._as_entry()
     elif isinstance(value, Tensor):
-        if value.is_nested and not is_jagged(value):
-            raise mismatch("a dense or jagged tensor", describe(value), "Use layout=torch.jagged")
-        entry = Ragged.from_jagged(value) if value.is_nested else value
+        entry = value
+        if value.is_nested:
+            entry = Ragged.from_jagged(value) if is_jagged(value) else Strided.of(value)
     elif isinstance(value, Leaf):
         entry = value
-    elif _is_numeric(innermost(value)):
-        entry = to_tensor(value)
+    elif (numbers := _as_numbers(value)) is not None:
+        entry = numbers
     elif batch and isinstance(value, (list, tuple)):
         try:
             entry = Rows._nested(value, batch)
@@ -47,6 +49,25 @@ def infer_entry(value: Any, batch: Shape) -> Entry:
         entry = Repeated(value)
     check_batch(entry, batch)
     return entry
+
+
+def _as_numbers(value: Any) -> Tensor | None:
+    """A value as a tensor, unless it is or holds something other than numbers."""
+    first = innermost(value)
+    if not (_is_numeric(first) or (type(first) is list and not first)):
+        return None
+    try:
+        return to_tensor(value)
+    except ValidationError:
+        if _is_numeric(first) and _holds_only_numbers(value):
+            raise
+        return None
+
+
+def _holds_only_numbers(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all([_holds_only_numbers(item) for item in value])
+    return _is_numeric(value)
 
 
 def _is_numeric(item: Any) -> bool:

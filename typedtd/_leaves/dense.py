@@ -225,6 +225,13 @@ def is_same_view(tensor: Tensor, other: Any) -> bool:
     return forms[0] == forms[1]
 
 
+def is_expanded(tensor: Tensor) -> bool:
+    """Whether several of a tensor's elements are one in memory, as after `expand`."""
+    return not tensor.is_contiguous() and any(
+        stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+
+
 def check_writable(tensor: Tensor) -> None:
     """Raise now what torch would raise halfway through a write to several fields."""
     if is_compiling():  # tracing fails before anything runs
@@ -233,9 +240,7 @@ def check_writable(tensor: Tensor) -> None:
         found, hint = "a leaf that requires grad", "Write under torch.no_grad()"
     elif tensor.is_inference() and not torch.is_inference_mode_enabled():
         found, hint = "one made in inference mode", "Call clone() first"
-    elif not tensor.is_contiguous() and any(
-        stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
-    ):
+    elif is_expanded(tensor):
         found, hint = "an expanded one, whose elements share memory", "Call clone() first"
     else:
         return

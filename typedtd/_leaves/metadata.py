@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import GenericAlias
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from .._base.errors import brief, mismatch
 from .._base.torch import is_compiling
@@ -17,7 +18,8 @@ from .base import Entry, Leaf
 from .dense import describe, disagreement
 from .index import Index
 from .nodes import Node, SharedValueNode
-from .ops import Join, Rebatch, Reduction, Shape
+from .objects import UNFRAMED, Frame, Objects, bare, device_in
+from .ops import Join, Rebatch, Reduction, Shape, probe
 from .rows import Rows
 from .steps import Step
 
@@ -26,19 +28,108 @@ T = TypeVar("T")
 _IMMUTABLE = (str, int, bool, float, type(None))
 
 
-class MetaData(Leaf, Generic[T]):
+class NonTensorDataBase(Objects):
+    """One object that stands in every row: a `NonTensorData` or a `MetaData`.
+
+    It has the batch size, device and names that it was given, or those of the record that it was
+    read from. It takes those of any record that it is put in.
+    """
+
+    __slots__ = ("_framing", "_value")
+
+    _value: Any
+    _framing: Frame
+
+    @property
+    def data(self) -> Any:
+        """The value."""
+        return self._value
+
+    @property
+    def _frame(self) -> Frame:
+        return self._framing
+
+    def _as_value(self) -> Any:
+        return self._value
+
+    def _spread_out(self) -> Rows[Any]:
+        return Rows._repeat(self._value, self._framing.batch)
+
+    def _listed(self) -> Any:
+        return self._spread_out()._listed()
+
+    def _follow(self, op: Rebatch) -> Self:
+        frame = self._framing.after(op, tuple(op.fn(probe(self._framing.batch)).shape))
+        return self._around(self._as_entry()._rebatch(op), frame)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """The same value with the device that is among the arguments, if one is."""
+        device = device_in(args, kwargs)
+        if device is None or device == self._framing.device:
+            return self
+        return self._around(self._as_entry()._own_rows(), self._framing._replace(device=device))
+
+    def to_dict(self, *, retain_none: bool = True) -> Any:
+        """What a record's `to_dict` has for it: the value."""
+        return self._value
+
+    def __len__(self) -> int:
+        return self._framing.batch[0] if self._framing.batch else 0
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Self:
+        return self._follow(Index.parse(index, self._framing.batch).rebatch())
+
+    def __iter__(self) -> Iterator[Self]:
+        if not self._framing.batch:
+            raise TypeError("a single row has no rows to iterate over; its value is .data")
+        return iter(self.unbind(0))
+
+    def __eq__(self, other: object) -> Any:
+        """Against a bare value, a bool. Against a wrapper, a mask of the rows.
+
+        That has no dimensions if both hold one value, and differ in batch size.
+        """
+        if not isinstance(other, Objects):
+            return same_value(self._value, other)
+        if isinstance(other, Rows) and other.shape:
+            return other._equals(self._value, ())
+        batch = self._framing.batch if self.shape == other.shape else ()
+        return torch.full(batch, same_value(self._value, bare(other)), device="cpu")
+
+    def __ne__(self, other: object) -> Any:
+        equal = self == other
+        return ~equal if isinstance(equal, Tensor) else not equal
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+
+class MetaData(NonTensorDataBase, Generic[T]):
     """One value for the whole batch, which batch operations leave alone.
 
     As an annotation, `MetaData[T]` declares a field that takes a `T` or a `MetaData`, and reads as
     `T`. As a value, `MetaData[int](3)` is checked at once, and a plain `TensorDict` can hold it.
     """
 
-    __slots__ = ("_in_view", "_type", "_value")
+    __slots__ = ("_in_view", "_type")
     _kind = "metadata"
     _form = SharedValueNode
 
-    def __init__(self, data: T) -> None:
-        self._value = data
+    _value: T
+
+    def __init__(
+        self,
+        data: T,
+        batch_size: Sequence[int] | int | None = None,
+        device: torch.device | str | int | None = None,
+        names: Sequence[str | None] | None = None,
+    ) -> None:
+        self._value = data._as_value() if isinstance(data, Objects) else data
+        is_bare = batch_size is None and device is None and names is None
+        self._framing = UNFRAMED if is_bare else Frame.given(batch_size, names, device)
         self._type = ANY
         self._in_view = False  # then a write would not reach the record that it came from
 
@@ -55,8 +146,8 @@ class MetaData(Leaf, Generic[T]):
 
     @staticmethod
     def _of(value: Any, declared: ValueType) -> MetaData[Any]:
-        declared.check(value)
         leaf = MetaData(value)
+        declared.check(leaf._value)
         leaf._type = declared
         return leaf
 
@@ -65,14 +156,20 @@ class MetaData(Leaf, Generic[T]):
         """The value."""
         return self._value
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, MetaData) and same_value(self._value, other._value)
-
-    def __hash__(self) -> int:
-        return hash(self._value)
-
     def __repr__(self) -> str:
-        return f"MetaData{'' if self._type is ANY else f'[{self._type}]'}({self._value!r})"
+        batch = f", batch_size={list(self.shape)}" if self.shape else ""
+        return f"MetaData{'' if self._type is ANY else f'[{self._type}]'}({self._value!r}{batch})"
+
+    def _around(self, entry: Entry, frame: Frame) -> Any:
+        leaf = MetaData(entry._value)
+        leaf._type, leaf._framing = entry._type, frame
+        return leaf
+
+    def _as_entry(self) -> Entry:
+        return self if self._framing is UNFRAMED else self._around(self, UNFRAMED)
+
+    def _own_rows(self) -> Entry:
+        return self
 
     def _describe(self) -> str:
         return f"metadata {brief(self._value)}"
@@ -81,7 +178,7 @@ class MetaData(Leaf, Generic[T]):
         return self._value
 
     def _read_undeclared(self, batch: Shape, wrapped: bool) -> Any:
-        return self._holding(self._value) if wrapped else self._value
+        return self._around(self, Frame(batch)) if wrapped else self._value
 
     def _is_alike(self, other: Any) -> bool:
         return type(other) is type(self) and same_value(self._value, other._value)
@@ -167,15 +264,29 @@ class MetaData(Leaf, Generic[T]):
         return leaf
 
     def _parts(self) -> dict[str, Any]:
-        return {"value": self._value}
+        frame = {} if self._framing is UNFRAMED else {"frame": tuple(self._framing)}
+        return {"value": self._value, **frame}
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        return cls(parts["value"])
+        leaf = cls(parts["value"])
+        if "frame" in parts:
+            leaf._framing = Frame(*parts["frame"])
+        return leaf
 
 
 class _TypedMetaData(GenericAlias):
     """`MetaData[T]`: an ordinary alias, except that calling it checks the value."""
 
-    def __call__(self, data: Any) -> MetaData[Any]:
-        return MetaData._of(data, value_type(self.__args__[0]))
+    def __call__(self, data: Any, *args: Any, **kwargs: Any) -> MetaData[Any]:
+        leaf = MetaData(data, *args, **kwargs)
+        leaf._type = value_type(self.__args__[0])
+        leaf._type.check(leaf._value)
+        return leaf
+
+    @property
+    def __bases__(self) -> tuple[type, ...]:
+        return (MetaData,)  # which is what `issubclass` asks for
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, MetaData) and value._type.hint == self.__args__[0]

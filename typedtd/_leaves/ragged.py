@@ -142,6 +142,10 @@ class Ragged(Leaf):
             return value
         if is_jagged(value):
             return cls.from_jagged(value)
+        if isinstance(value, Leaf) and (listed := value._as_tensors()) is not None:
+            value = listed
+        if is_strided_nested(value):
+            value = value.unbind()
         if batch and not isinstance(value, (list, tuple)):
             raise mismatch("a list of tensors or a jagged tensor", describe(value))
         rows = unnest(value, batch)
@@ -167,7 +171,8 @@ class Ragged(Leaf):
 
         rows = map_rows(turned, rows, batch)
         lengths = torch.tensor([row.shape[0] for row in rows], device=first.device)
-        return cls(torch.cat(rows) if batch else rows[0], Partition.of(lengths.view(batch)), at)
+        values = _laid_out(torch.cat(rows), at) if batch else rows[0]
+        return cls(values, Partition.of(lengths.view(batch)), at)
 
     @classmethod
     def from_jagged(cls, jagged: Any) -> Ragged:
@@ -216,7 +221,8 @@ class Ragged(Leaf):
         shape = ", ".join("~" if size is None else str(size) for size in sizes)
         return f"ragged {dtype_name(self._values.dtype)} [{shape}]{where(self._values)}"
 
-    def _read(self) -> Tensor:
+    def check_readable(self) -> None:
+        """Raise if no tensor can stand for the rows, or if the caller's write to it is lost."""
         if len(self.partition.batch) > 1:
             raise ValueError(
                 f"a ragged field of batch size {list(self.partition.batch)} cannot be read, as a "
@@ -224,6 +230,9 @@ class Ragged(Leaf):
             )
         if self.tie is _Tie.LOST and write_to_read() is not None:
             self._check_writable()
+
+    def _read(self) -> Tensor:
+        self.check_readable()
         return self._tensor()
 
     def _export(self) -> Any:
@@ -251,7 +260,7 @@ class Ragged(Leaf):
         return [self.values, self.partition.offsets]
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> Entry:
-        values = fn(self.values)
+        values = _laid_out(self.values, self.axis) if fn is Tensor.contiguous else fn(self.values)
         if isinstance(fn, Transfer) and values is not self._values:
             return Ragged(values, self.partition.transferred(fn), self.axis)
         return self._with_payload(values)
@@ -267,7 +276,7 @@ class Ragged(Leaf):
         partition, elements, is_view = self.partition.follow(op)
         values = self.values[elements]
         if not is_view or 0 in partition.batch:
-            return Ragged(values, partition, self.axis)
+            return Ragged(_laid_out(values, self.axis), partition, self.axis)
         view = self._alias(values, partition)
         view.tie = _Tie.VIEW if isinstance(elements, slice) and self.tie != _Tie.LOST else _Tie.LOST
         if self._source.successor is None:
@@ -296,7 +305,8 @@ class Ragged(Leaf):
                 else chain.choose(op.order(shapes, self.values.device))[:2],
             )
         partition, elements = op.memo[key][1]
-        return Ragged(torch.cat([part.values for part in parts])[elements], partition, self.axis)
+        values = torch.cat([part.values for part in parts])[elements]
+        return Ragged(_laid_out(values, self.axis), partition, self.axis)
 
     def _reduce(self, op: Reduction, batch: Shape) -> Entry:
         if op.dims is None:
@@ -446,7 +456,10 @@ class Ragged(Leaf):
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        return cls(parts["values"], Partition(parts["offsets"], parts["batch"]), parts["axis"])
+        values, axis = parts["values"], parts["axis"]
+        if axis and isinstance(values, Tensor) and not (values.requires_grad or values.is_shared()):
+            values = _laid_out(values, axis)
+        return cls(values, Partition(parts["offsets"], parts["batch"]), axis)
 
 
 class RaggedField(Generic[T]):
@@ -459,6 +472,19 @@ class RaggedField(Generic[T]):
 
     def __set__(self, record: object, value: T | NestedList[Tensor], /) -> None:
         raise NotImplementedError
+
+
+def _laid_out(values: Tensor, axis: int) -> Tensor:
+    """Elements in the order of memory in which they read as a contiguous jagged tensor."""
+    if not axis:
+        return values.contiguous()
+    turned = values.movedim(0, axis)
+    return values if turned.is_contiguous() else turned.contiguous().movedim(axis, 0)
+
+
+def is_strided_nested(value: Any) -> bool:
+    """Whether a value is a nested tensor of torch's older layout."""
+    return isinstance(value, Tensor) and value.is_nested and value.layout is torch.strided
 
 
 def is_jagged(value: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, SupportsIndex, TypeAlias, TypeVar, Union, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,11 +18,13 @@ from .._values.encoded import Decoded, Encoded
 from .._values.strings import Strings
 from .base import STRINGS_PICKLE_VERSION, Entry, Leaf, restore
 from .cells import Cells, Values, end_to_end
-from .dense import describe, disagreement
-from .index import Index
+from .dense import describe, disagreement, is_expanded
+from .index import USE_AT, Index
+from .linked import LinkedList
 from .nodes import Node, ObjectsNode, Unread
+from .objects import Frame, Objects, bare
 from .ops import Join, Rebatch, Reduction, Shape, bad_rows, expansion, positions
-from .steps import Step
+from .steps import Step, run
 
 T = TypeVar("T")
 
@@ -29,11 +32,12 @@ NestedList: TypeAlias = Sequence[Union[T, "NestedList[T]"]]
 """Values in lists nested to any depth."""
 
 
-class Rows(Leaf, Sequence[T]):
-    """What a `NonTensor[T]` field reads as: an immutable sequence with the record's batch size.
+class Rows(Objects, Sequence[T]):
+    """What a `NonTensor[T]` field reads as: a sequence with the record's batch size.
 
     Above batch rank 1 its items are `Rows` themselves. A single row, at batch size `[]`, has
     `item()`, and compares and prints as its value. `rows == value` and `isin` give masks.
+    `rows[index] = value` writes to the record, as it would for one of its tensors.
     """
 
     # A tensor of positions stands in for the objects, so they move exactly as a tensor's rows do:
@@ -77,13 +81,24 @@ class Rows(Leaf, Sequence[T]):
         return self._positions.shape
 
     @property
-    def batch_size(self) -> torch.Size:
-        """The batch size."""
-        return self._positions.shape
+    def _frame(self) -> Frame:
+        return Frame(tuple(self._positions.shape))
 
-    def tolist(self) -> Any:
-        """The values as lists nested as deep as the batch; the bare value for a single row."""
+    def _follow(self, op: Rebatch) -> Any:
+        return self._rebatch(op)
+
+    def _around(self, entry: Entry, frame: Frame) -> Any:
+        return entry
+
+    def _as_value(self) -> Any:
+        return self._listed()
+
+    def _listed(self) -> Any:
         return renest(self._flat(), tuple(self.shape))
+
+    def _own_rows(self) -> Rows[T]:
+        self._settle()
+        return self._copy(self._positions, deep=False)
 
     def item(self) -> T:
         """The value of the only row."""
@@ -106,6 +121,16 @@ class Rows(Leaf, Sequence[T]):
         picked = self._rebatch(Index.parse(index, tuple(self.shape)).rebatch(live=True))
         return picked if picked.shape else picked.item()
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Give one row a value, or several rows a list of values or one for them all."""
+        if self._cells.is_copy:
+            raise mismatch("rows that a record holds", "a copy of another container's", USE_AT)
+        if is_expanded(self._positions):
+            found = "expanded ones, which share their values"
+            raise mismatch("rows that can be written in place", found, "Call clone() first")
+        rows = Index.parse(index, tuple(self.shape))
+        run(self._put(rows, self._take_incoming(rows, value, True)))
+
     def __iter__(self) -> Iterator[T]:
         rows = range(len(self))
         return iter(self._flat() if len(self.shape) == 1 else [self[row] for row in rows])
@@ -114,30 +139,54 @@ class Rows(Leaf, Sequence[T]):
         return bool(self.shape[0] if self.shape else self.item())
 
     def __eq__(self, other: object) -> Any:
-        """Against a list, tuple or `Rows`, a bool. Against one value, a mask of the rows."""
+        """Against a list, tuple or `Rows`, a bool. Against one value, a mask of the rows.
+
+        Against a NumPy array that has an item for each row, an array that compares those.
+        """
         if isinstance(other, Rows) and (other.shape or not self.shape):
             return self.shape == other.shape and same_value(self._flat(), other._flat())
         if not self.shape:
-            return same_value(self.item(), other)
+            return same_value(self.item(), bare(other))
+        if isinstance(other, np.ndarray) and other.shape == self.shape:
+            ours = self._flat()
+            if not any([isinstance(value, np.ndarray) for value in ours]):
+                flags = list(map(same_value, ours, other.reshape(-1).tolist()))
+                return np.array(flags, bool).reshape(other.shape)
         if isinstance(other, (list, tuple)):
-            return same_value(self.tolist(), list(other))
+            return same_value(self._listed(), [*map(bare, other)])
         return self.isin([other])
 
     def __ne__(self, other: object) -> Any:
         equal = self == other
-        return ~equal if isinstance(equal, Tensor) else not equal
+        return ~equal if isinstance(equal, (Tensor, np.ndarray)) else not equal
+
+    def __add__(self, other: Sequence[Any]) -> list[Any]:
+        """A list of these values and then the others, as `+` gives for two lists."""
+        if not (self.shape and isinstance(other, (list, Rows))):
+            return NotImplemented
+        return [*self._listed(), *bare(other)]
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        if not (self.shape and isinstance(other, list)):
+            return NotImplemented
+        return [*other, *self._listed()]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("an array of these values would be a copy")
+        return np.array(self._listed(), dtype)
 
     def __lt__(self, other: Any) -> bool:
-        return bool(self.item() < _bare(other))
+        return bool(self.item() < bare(other))
 
     def __gt__(self, other: Any) -> bool:
-        return bool(self.item() > _bare(other))
+        return bool(self.item() > bare(other))
 
     def isin(self, values: Iterable[object]) -> Tensor:
         """A mask of the rows whose value is one of these."""
         if isinstance(values, (str, bytes)):
             raise TypeError(f"isin takes several values; for {brief(values)} alone, use ==")
-        wanted = [_bare(value) for value in values]
+        wanted = [bare(value) for value in values]
         texts = {value for value in wanted if type(value) is str}
         others = [value for value in wanted if type(value) is not str]
         flags = [
@@ -215,7 +264,7 @@ class Rows(Leaf, Sequence[T]):
         return tuple(self.shape)
 
     def _is_alike(self, other: Any) -> bool:
-        return self is other or (isinstance(other, Rows) and self == other)
+        return self is other or (isinstance(other, Rows) and self == other._as_entry())
 
     def _rebatch(self, op: Rebatch) -> Rows[T]:
         if not is_compiling():
@@ -270,12 +319,12 @@ class Rows(Leaf, Sequence[T]):
             if rows is None:
                 raise self._unlike(describe(value))
         else:
-            rows = (Rows._nested if isinstance(value, (list, tuple)) else Rows._repeat)(
-                value, shape
-            )
+            value = value.tolist() if shape and is_array_of_objects(value) else value
+            spread = Rows._nested if isinstance(value, (list, tuple)) else Rows._repeat
+            rows = spread(value, shape)
         return rows._rebatch(expansion(tuple(rows.shape), shape))._checked(self._type)
 
-    def _put(self, index: Index, incoming: Entry) -> list[Step] | Leaf:
+    def _put(self, index: Index, incoming: Entry) -> list[Step]:
         self._settle()
         places = index.take(self._positions)
         if self._cells.fixed:
@@ -324,6 +373,9 @@ class Rows(Leaf, Sequence[T]):
         return restore, (STRINGS_PICKLE_VERSION, self._kind, parts)
 
 
+LinkedList.register(Rows)
+
+
 class _HollowRows(Rows[Any]):
     """Per-row values that have not been read."""
 
@@ -344,6 +396,7 @@ def unnest(value: Any, batch: Shape) -> list[Any]:
     """The items of lists nested as deep as the batch, in order."""
     level = [value]
     for dim, size in enumerate(batch):
+        level = [part._listed() if isinstance(part, Objects) else part for part in level]
         for part in level:
             if not isinstance(part, (list, tuple)) or len(part) != size:
                 listed = isinstance(part, (list, tuple))
@@ -351,12 +404,18 @@ def unnest(value: Any, batch: Shape) -> list[Any]:
                 expected = f"one value per row, in lists nested as {list(batch)}"
                 raise mismatch(expected, found + (f" at depth {dim}" if dim else ""))
         level = [item for part in level for item in part]
-    return [*map(_bare, level)] if Rows in map(type, level) else level
+    return bare_each(level)
 
 
-def _bare(value: Any) -> Any:
-    """A single row's value, for one that was read from a record."""
-    return value.item() if type(value) is Rows and not value.shape else value
+def bare_each(values: list[Any]) -> list[Any]:
+    """Values without the wrappers that some may have."""
+    kinds = [type(value) for value in values] if is_compiling() else set(map(type, values))
+    return [*map(bare, values)] if any([issubclass(kind, Objects) for kind in kinds]) else values
+
+
+def is_array_of_objects(value: Any) -> bool:
+    """Whether a value is NumPy's, and holds text or objects."""
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "OSUT"
 
 
 def _copied(values: Values) -> Values:

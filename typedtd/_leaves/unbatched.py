@@ -19,9 +19,10 @@ from .._base.torch import (
 )
 from .._values import same_value
 from .base import Entry, Leaf
-from .dense import Dense, as_tensor, conform, describe, disagreement
+from .dense import Dense, as_tensor, conform, describe, disagreement, is_same_view
 from .index import Index
 from .nodes import Node, SharedTensorNode
+from .objects import Frame
 from .ops import Cut, Join, Rebatch, Reduction, Shape
 from .steps import Assignment, Step
 
@@ -33,9 +34,39 @@ class UnbatchedTensor(Tensor):
     an ordinary tensor with dimensions took part.
     """
 
-    def __new__(cls, data: Tensor) -> UnbatchedTensor:
+    _record_batch: Shape = ()
+
+    def __new__(cls, data: Any, batch_size: Sequence[int] | int | None = None) -> UnbatchedTensor:
         """Mark a tensor as unbatched."""
-        return as_tensor(data).as_subclass(cls)
+        marked = as_tensor(data).as_subclass(cls)
+        if batch_size is not None:
+            marked.batch_size = batch_size
+        return marked
+
+    def __init__(self, data: Any, batch_size: Sequence[int] | int | None = None) -> None:
+        """`batch_size` is only a label. The tensor takes that of any record that it is put in."""
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """That of the record that it was read from. It says nothing of its shape."""
+        return torch.Size(self._record_batch)
+
+    @batch_size.setter
+    def batch_size(self, batch_size: Sequence[int] | int) -> None:
+        self._record_batch = Frame.given(batch_size, None, None).batch
+
+    def copy(self) -> UnbatchedTensor:
+        """Another view of the same tensor, as a record's `copy` has."""
+        return UnbatchedTensor(unmarked(self), self._record_batch)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"UnbatchedTensor({unmarked(self)!r})"
+
+    def __str__(self) -> str:
+        return str(unmarked(self))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(unmarked(self), format_spec)
 
     @classmethod
     def __torch_function__(
@@ -52,7 +83,10 @@ class UnbatchedTensor(Tensor):
             given = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
             if func in _OWN_TENSORS or any([t.ndim and not isinstance(t, cls) for t in given]):
                 return result
-            return tree_map_only(Tensor, lambda t: t if isinstance(t, cls) else cls(t), result)
+            batch = next((t._record_batch for t in given if isinstance(t, cls)), ())
+            return tree_map_only(
+                Tensor, lambda t: t if isinstance(t, cls) else cls(t, batch or None), result
+            )
 
 
 _OWN_TENSORS = torch.overrides.get_default_nowrap_functions()  # such as `grad` and `_base`
@@ -69,7 +103,7 @@ class UnbatchedLeaf(Dense):
     `shared` says that its record is a view of only some of the rows that have this tensor.
     """
 
-    __slots__ = ("marked", "shared")
+    __slots__ = ("_shown", "marked", "shared")
     _kind = "unbatched"
     _form = SharedTensorNode
     _has_rows = False
@@ -77,6 +111,7 @@ class UnbatchedLeaf(Dense):
     def __init__(self, tensor: Tensor, marked: bool = False, shared: bool = False) -> None:
         self.tensor = tensor
         self.marked, self.shared = marked, shared
+        self._shown: UnbatchedTensor | None = None
 
     def marked_as(self, marked: bool) -> UnbatchedLeaf:
         """This leaf, for a record that declares it or for one that does not."""
@@ -90,7 +125,15 @@ class UnbatchedLeaf(Dense):
         return UnbatchedTensor(self.tensor) if marked else self.tensor
 
     def _read_undeclared(self, batch: Shape, wrapped: bool) -> Tensor:
-        return self.marked_as(True)._read()
+        tensor, shown = self.tensor, self._shown
+        if is_compiling() or not isinstance(tensor, Tensor):
+            return tensor
+        if tensor.requires_grad:  # then a view belongs to the grad mode in which it is made
+            return UnbatchedTensor(tensor, batch)
+        with without_subclasses():
+            if shown is None or shown._record_batch != batch or not is_same_view(tensor, shown):
+                shown = self._shown = UnbatchedTensor(tensor, batch)
+        return shown
 
     def _extent(self) -> None:
         return None
