@@ -138,6 +138,14 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
         """A record in which these fields are None; a plain one without them, if one cannot be."""
         return _like(self, TensorCollection.exclude(self, *keys, inplace=inplace))  # type: ignore[no-any-return]
 
+    @property
+    def grad(self) -> Self | None:  # type: ignore[override]
+        """The gradients, with None for the fields that have none; None if there are none."""
+        return _like(self, super().grad)  # type: ignore[no-any-return]
+
+    def _compare_tensors(self, *args: Any, **options: Any) -> Any:
+        return _like(self, super()._compare_tensors(*args, **options))
+
     def _run_reduction(self, *args: Any, **options: Any) -> Any:
         return _like(self, super()._run_reduction(*args, **options))
 
