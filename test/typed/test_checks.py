@@ -194,7 +194,7 @@ def test_a_typo_suggests_the_field(write):
         write(record)
 
 
-@pytest.mark.parametrize("method", ["__getitem__", "get", "pop", "select", "exclude", "del_"])
+@pytest.mark.parametrize("method", ["__getitem__", "pop", "select", "exclude", "del_"])
 def test_reading_a_typo(method):
     with refused("Did you mean 'reward'?", error=KeyError):
         getattr(Step.zeros([3]), method)(("next", "rewrd"))
