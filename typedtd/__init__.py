@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from ._api.pipe import TensorDictPipe
     from ._api.store_class import TensorDictStore
     from ._api.table_functions import from_arrow, from_h5, from_pandas, to_arrow
+    from ._api.tensor_attrs import TensorAttrs
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
     from ._api.typed import TypedTensorDict
     from ._base.dtypes import Complex, Floating, Integer
@@ -121,6 +122,7 @@ __all__ = [
     "SchemaError",
     "SchemaInfo",
     "StoreError",
+    "TensorAttrs",
     "TensorClass",
     "TensorClassModuleBase",
     "TensorClassModuleWrapper",
@@ -227,6 +229,7 @@ _PUBLIC = {
     "_api.persistent": "PersistentTensorDict",
     "_api.pipe": "TensorDictPipe",
     "_api.store_class": "LazyStackedTensorDictStore TensorDictStore",
+    "_api.tensor_attrs": "TensorAttrs",
     "_api.tensorclass": "TensorClass from_dataclass is_tensorclass tensorclass",
     "_api.typed": "TypedTensorDict",
     "_base.dtypes": "Complex Floating Integer",
@@ -276,6 +279,11 @@ _PICKLED = {
     "_record.pytree": "_Context _Slot _Arrangement",
     "_record.record": "typing.Record=Record",
     "_schema.constraints": "_Constraints=Constraints",
+    "_schema.conventions": """
+        _AnyRecordSpec=AnyRecordSpec _AnyTensorSpec=AnyTensorSpec _Conventions=Conventions
+        _MixedSpec=MixedSpec _NumberSpec=NumberSpec
+    """,
+    "_schema.errors": "_NoSuchFieldError=NoSuchFieldError",
     "_schema.markers": "_Marker=Marker _Fill=Fill _Unset _Options=Options",
     "_schema.model": "_Field=Field _Schema=Schema",
     "_schema.objects": """

@@ -12,3 +12,10 @@ Record._classes.typed = TypedTensorDict
 Record._classes.lazy = LazyStackedTensorDict
 Record._classes.jagged = Jagged
 Record._classes.params = TensorDictParams
+
+# A TensorClass can be built only now.
+from .tensor_attrs import TensorAttrs  # noqa: E402
+from .tensorclass import from_dataclass  # noqa: E402
+
+Record._classes.attrs = TensorAttrs
+Record._classes.from_dataclass = from_dataclass

@@ -55,6 +55,7 @@ from .blocks import BlockMethods
 from .casts import CastMethods
 from .conversion import ExportMethods, ImportMethods
 from .copying import CopyMethods, CreationMethods, filled_from
+from .descriptions import DescriptionMethods
 from .devices import DeviceMethods
 from .display import DisplayMethods
 from .distributed import DistributedMethods
@@ -264,9 +265,17 @@ class RestructuringMethods(Record):
         """
         return unpadded(self._fetch_local(), mask_key, keys, into)
 
-    def to_tensordict(self, *, retain_none: bool = False) -> TensorDict:
-        """A copy of every tensor, in plain records."""
-        return self._densify_deeply(torch.strided)._map(torch.clone)._copy(plain=True)  # type: ignore[no-any-return]
+    def to_tensordict(self, *, retain_none: bool | None = None) -> TensorDict:
+        """A copy of every tensor, in plain records.
+
+        With `retain_none`, the fields of a `TensorClass` that are None become entries.
+        """
+        dense = self._densify_deeply(torch.strided)
+        plain: TensorDict = dense._map(torch.clone)._copy(plain=True)
+        for path, entry in [((), dense), *dense._walk()] if retain_none else ():
+            if isinstance(entry, ExportMethods) and (nones := entry._list_nones()):
+                (plain._find(path) if path else plain)._update(nones, False, False)
+        return plain
 
     def new_tensor(
         self,
@@ -1056,6 +1065,7 @@ class TensorCollection(
     ComparisonMethods,
     CopyMethods,
     CreationMethods,
+    DescriptionMethods,
     DeviceMethods,
     DisplayMethods,
     DistributedMethods,
@@ -1155,6 +1165,10 @@ class TensorDict(TensorCollection):
     """
 
     __slots__ = ()
+
+    def __class_getitem__(cls, _: Any) -> Any:
+        """`TensorDict[str, Tensor]`, which annotations may say, is `TensorDict`."""
+        return cls
 
     def __init__(
         self,

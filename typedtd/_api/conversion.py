@@ -121,8 +121,22 @@ class ImportMethods(Record):
         return record  # type: ignore[no-any-return]
 
     @classmethod
-    def from_dataclass(cls, dataclass: Any, **options: Unpack[Framing]) -> Self:
-        """A record of a dataclass instance's fields. Nested ones become nested records."""
+    def from_dataclass(
+        cls,
+        dataclass: Any,
+        *,
+        dest_cls: type[Any] | None = None,
+        as_tensorclass: bool = False,
+        **options: Unpack[Framing],
+    ) -> Self:
+        """A record of a dataclass instance's fields. Nested ones become nested records.
+
+        With `as_tensorclass` or `dest_cls`, it is what `typedtd.from_dataclass` gives.
+        """
+        if as_tensorclass or dest_cls is not None:
+            return Record._classes.from_dataclass(dataclass, dest_cls=dest_cls, **options)  # type: ignore[no-any-return]
+        if isinstance(dataclass, Record):  # a `TensorClass` is one
+            return cls._from(dataclass, options)
         return cls._from(_opened(dataclass, cls, "a dataclass instance"), options)
 
     @classmethod
@@ -186,7 +200,7 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
     """The fields of anything that has some."""
     if is_mapping(value):
         return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, Record)):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple):
         return dict(zip(getattr(value, "_fields", map(str, range(len(value)))), value, strict=True))
@@ -234,7 +248,7 @@ class ExportMethods(Record):
         """Nested dicts of the same tensors.
 
         Args:
-            retain_none: Keep the keys whose value is None.
+            retain_none: Keep the keys whose value is None, as a `TensorClass`'s unset fields are.
             convert_tensors: Give tensors as lists, or as NumPy arrays.
             tolist_first: Give a nested record that has batch dimensions as its `tolist()`.
         """
@@ -254,10 +268,19 @@ class ExportMethods(Record):
             return ExportMethods.to_dict(entry, retain_none=retain_none, **options)
 
         values = gather(self._data.items(), exported, type(self).__name__)
-        return {key: value for key, value in values.items() if retain_none or value is not None}
+        if retain_none:
+            return values | self._list_nones()
+        return {key: value for key, value in values.items() if value is not None}
 
     def _export(self) -> dict[str, Any]:
-        return gather(self._data.items(), lambda _, e: as_leaf(e)._export(), type(self).__name__)
+        values = gather(self._data.items(), lambda _, e: as_leaf(e)._export(), type(self).__name__)
+        return values if self._schema is None else values | self._list_nones()
+
+    def _list_nones(self) -> dict[str, None]:
+        """The fields of a `TensorClass` that are None."""
+        if self._schema is None or not self._schema.lenient:
+            return {}
+        return {key: None for key in self._schema.fields if key not in self._data}
 
     def numpy(self) -> dict[str, Any]:
         """Nested dicts of NumPy arrays. A ragged field is a list of them."""

@@ -16,6 +16,7 @@ from .._leaves.ops import Transfer
 from .._record import BatchSize, Device, Record, new, to_batch, to_device
 from .._record.casting import CastFilter
 from .._storage.views import Arriving
+from .descriptions import holds_attrs, moved_as
 
 
 class DeviceMethods(Record):
@@ -71,6 +72,7 @@ class DeviceMethods(Record):
             device: The device.
             dtype: The dtype.
             other: A tensor or a record, for its device and dtype, where it has one of each.
+                What `attrs` gives has them for each tensor.
             batch_size: That of a plain result. Given alone, it is set on this record.
             memory_format: That of the tensors of four or five dimensions.
             non_blocking: Do not wait for the copies. A result on the CPU waits when first read.
@@ -79,6 +81,7 @@ class DeviceMethods(Record):
             cast_filter: Picks, by `(path, tensor)`, the tensors to cast.
             inplace: Bind this record's keys to the results.
         """
+        targets = None
         for arg in args if other is None else (*args, other):
             if isinstance(arg, torch.dtype):
                 dtype = arg
@@ -88,12 +91,18 @@ class DeviceMethods(Record):
                 device = arg
             elif isinstance(arg, Tensor):
                 device, dtype = arg.device, arg.dtype
+            elif isinstance(arg, Record) and holds_attrs(arg):
+                targets = arg
             elif isinstance(arg, Record):
                 dtypes = {tensor.dtype for tensor in arg._tensors()}
                 device, dtype = arg._device, dtypes.pop() if len(dtypes) == 1 else None
             elif arg is not None:
                 raise TypeError(f"to() takes a device, a dtype or a tensor, not {brief(arg)}")
         record = self
+        if targets is not None:
+            if device is not None or dtype is not None:
+                raise TypeError("to() takes what attrs() gives, or a device and a dtype; not both")
+            record = moved_as(self, targets, bool(non_blocking or non_blocking_pin))
         if device is not None:
             if non_blocking_pin and to_device(device).type != "cpu":
                 record = self._transfer_bytes(Transfer(_pinned))

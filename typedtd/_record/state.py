@@ -43,6 +43,10 @@ class Classes:
     """A record with a ragged batch dimension. Its `_from_flat` and `_from_values` make one."""
     params: Any
     """`TensorDictParams`."""
+    attrs: Any
+    """`TensorAttrs`."""
+    from_dataclass: Any
+    """The function of this name, which makes a `TensorClass`."""
     persistent: Any
     """`PersistentTensorDict`."""
     store: Any
