@@ -202,9 +202,8 @@ class ValueType:
     def _make_validator(self, *edits: Callable[[dict[str, Any]], None]) -> SchemaValidator:
         from pydantic_core import SchemaValidator
 
-        schema = functools.reduce(_edited, edits, self._adapter.core_schema)
-        # A model's own, prebuilt validator would ignore the edits.
-        return SchemaValidator(schema, _use_prebuilt=False)
+        edits += (_without_own_validator,)
+        return SchemaValidator(functools.reduce(_edited, edits, self._adapter.core_schema))
 
     @functools.cached_property
     def classes(self) -> dict[str, type]:
@@ -227,6 +226,26 @@ def _edited(node: Any, edit: Callable[[dict[str, Any]], None]) -> Any:
     copy = {k: v if is_default and k == "default" else _edited(v, edit) for k, v in node.items()}
     edit(copy)
     return copy
+
+
+class _StandIn(type):
+    """A class that makes and recognises the instances of another."""
+
+    real: type
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return cls.real(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, cls.real)
+
+
+def _without_own_validator(node: dict[str, Any]) -> None:
+    """pydantic reuses the validator that it finds on a class, which would ignore the edits."""
+    if node.get("type") in ("model", "dataclass") and hasattr(node["cls"], "__pydantic_fields__"):
+        real = node["cls"]
+        body = {"real": real, "__new__": lambda _: real.__new__(real)}
+        node["cls"] = _StandIn(real.__name__, (), body)
 
 
 def _revalidating(node: dict[str, Any]) -> None:
