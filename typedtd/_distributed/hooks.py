@@ -1,10 +1,11 @@
-"""Showing records to the parts of torch that look only into lists, dicts and dataclasses."""
+"""Showing records to the parts of torch and of trainers that miss them, or take them for dicts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from .._base.imports import when_imported
 from .._base.torch.features import Wrapper, show_to_torch
 from .._record import Device, Record, to_device
 from . import OnDemand
@@ -22,6 +23,18 @@ def _move(
     return original(replaced(inputs, Record, moved, fields=False), target_device, *args, **kwargs)
 
 
+def _convert(original: Callable[..., Any], data: Any) -> Any:
+    """torch would look for a mapping's keys by iterating, which gives a record's rows."""
+    return data if isinstance(data, Record) else original(data)
+
+
+def _pin(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    """Older releases ask whether it is a mapping before they look for this method."""
+    if isinstance(data, Record):
+        return Record._classes.collection.pin_memory(data)
+    return original(data, *args, **kwargs)
+
+
 def _late(module: OnDemand, name: str) -> Wrapper:
     return lambda *args, **kwargs: getattr(module, name)(*args, **kwargs)
 
@@ -30,6 +43,8 @@ _training, _checkpoints = OnDemand("training"), OnDemand("checkpoints")
 
 show_to_torch(
     {
+        "convert": _convert,
+        "pin": _pin,
         "open": with_open_records,
         "move": _move,
         "enter": _late(_training, "enter"),
@@ -46,3 +61,19 @@ show_to_torch(
     },
     lambda value: bool(found(value)),
 )
+
+TRAINER_MODULES = (
+    "accelerate.accelerator",
+    "accelerate.state",
+    "accelerate.utils.operations",
+    "lightning.pytorch.utilities.data",
+    "lightning_utilities.core.apply_func",
+    "pytorch_lightning.utilities.data",
+    "transformers.data.data_collator",
+    "transformers.trainer",
+    "transformers.trainer_pt_utils",
+    "transformers.trainer_utils",
+)
+
+for _module in TRAINER_MODULES:
+    when_imported(_module, _late(OnDemand("trainers"), "install"))

@@ -249,13 +249,13 @@ def join(original: Callable[..., Any], outputs: Any, target_device: Any, dim: in
     def joined(at: Place, _: None) -> Any:
         if at not in records[0]:
             return None
-        return _joined([mapped(places[at], move) for places in records], dim)
+        return concatenated([mapped(places[at], move) for places in records], dim)
 
     rest = [replaced(output, Record, lambda *_: None, fields=False) for output in outputs]
     return replaced(original(rest, target_device, dim), NoneType, joined, fields=False)
 
 
-def _joined(parts: list[Any], dim: int) -> Entry:
+def concatenated(parts: list[Any], dim: int) -> Entry:
     """The inverse of `_chunks`. As in torch, scalars become a vector."""
     first = parts[0]
     if isinstance(first, Tensor):
@@ -270,7 +270,7 @@ def _joined(parts: list[Any], dim: int) -> Entry:
     if any([table.keys() != tables[0].keys() for table in tables]):
         raise mismatch("the same keys from every replica", str([list(table) for table in tables]))
     columns = [(key, [table[key] for table in tables]) for key in tables[0]]
-    data = gather(columns, lambda _, column: _joined(column, dim), "gather")
+    data = gather(columns, lambda _, column: concatenated(column, dim), "gather")
     record = _of_entries(first, data)
     try:
         return record._recheck()

@@ -84,6 +84,15 @@ _CAST = {"distributed.utils:_apply_to_tensors": "open"}
 
 FEATURES = [
     Feature(
+        "DataLoader",
+        "utils.data",
+        ("default_convert",),
+        {
+            "utils.data._utils.collate:default_convert": "convert",
+            "utils.data._utils.pin_memory:pin_memory": "pin",
+        },
+    ),
+    Feature(
         "DistributedDataParallel",
         "nn.parallel",
         ("DistributedDataParallel",),
