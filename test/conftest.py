@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from servers import Server
 from support import BUILDERS
+from torch.utils import _pytree as pytree
 from toy_storage import in_vault
 
 from typedtd import nn, rl  # noqa: F401 (so that `either_path` finds all users of fast paths)
@@ -22,6 +23,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+# tensordict needs torch 2.11. With these two names it serves as the reference on older ones too.
+vars(pytree).setdefault("tree_is_leaf", getattr(pytree, "_is_leaf", None))
+vars(pytree).setdefault("is_structseq_instance", lambda value: hasattr(value, "n_sequence_fields"))
 
 
 @pytest.fixture(autouse=True)
