@@ -42,6 +42,24 @@ def _take_default_arguments(builder: Any) -> None:
     builder.SourcelessBuilder.create = staticmethod(create)
 
 
+def _replaced(items: Any, /, **changes: Any) -> Any:
+    names = items._fields
+    return type(items)(*[changes.get(names[at], items[at]) for at in range(len(names))])
+
+
+def _replace_in_named_tuples(variables: Any) -> None:
+    """Dynamo does not enter the standard library's `_replace`."""
+    earlier = variables.NamedTupleVariable.var_getattr
+
+    def look_up(variable: Any, translator: Any, name: str) -> Any:
+        if name == "_replace" and _is_ours(variable.tuple_cls):
+            return variables.UserMethodVariable(_replaced, variable)
+        return earlier(variable, translator, name)
+
+    variables.NamedTupleVariable.var_getattr = look_up
+
+
 if torch.__version__ < "2.11":
     when_imported("torch._dynamo.variables.user_defined", _read_inherited_slots)
+    when_imported("torch._dynamo.variables", _replace_in_named_tuples)
     when_imported("torch._dynamo.variables.builder", _take_default_arguments)
