@@ -102,7 +102,7 @@ class ApplyMethods(Record):
             call = call._replace(fn=keeping_rows(call.fn, self._batch))
         if inplace:
             if self._scans:
-                call = call._replace(fn=partial(_on_a_copy, call.fn, 1 if call.key else 0))
+                call = call._replace(fn=partial(_on_a_copy, call.fn, 0 if call.key is None else 1))
             run(self._apply_in_place(call, others, ()))
             return self
         batch = self._batch if batch_size is None else to_batch(batch_size)

@@ -168,7 +168,7 @@ def padded(
     fills = padding.items() if is_mapping(padding) else [((), padding)]
     by_path = {key and source._stored_path(to_path(key)): value for key, value in fills}
     record, partitions = source._pad_rows(by_path, length)
-    for path in filter(None, by_path):
+    for path in [path for path in by_path if path]:
         _partition_of(partitions, path)
     wanted = mask_key if is_mapping(mask_key) else {}
     masks = {key: _partition_of(partitions, field).mask(length) for field, key in wanted.items()}

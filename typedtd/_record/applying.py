@@ -31,6 +31,10 @@ class Call(NamedTuple):
     is_leaf: IsLeaf = None
     """Picks the entries that it takes, by their class."""
 
+    def is_simple(self) -> bool:
+        """Whether it takes just a tensor. An older Dynamo cannot tell if a function is true."""
+        return self.key is None and self.is_leaf is None
+
 
 class ApplyPrimitives(EntryPrimitives):
     """The results are checked, as the function may give anything."""
@@ -55,7 +59,7 @@ class ApplyPrimitives(EntryPrimitives):
                 raise mismatch(self._describe(), describe(other))
             if call.default is UNSET and other._data.keys() != self._data.keys():
                 self._check_present_in(other)
-        if self._schema is not None or others or call.key or call.is_leaf:
+        if self._schema is not None or others or not call.is_simple():
             results = self._compute(partial(self._make_result, call, others, path, batch), batch)
             return {key: entry for key, entry in results.items() if entry is not None}
         results, fn = {}, call.fn
@@ -88,7 +92,7 @@ class ApplyPrimitives(EntryPrimitives):
         key: str,
         entry: Entry,
     ) -> Entry:
-        if type(entry) is Tensor and not (others or call.key or call.is_leaf):
+        if type(entry) is Tensor and not others and call.is_simple():
             return call.fn(entry)
         here, is_record = (*path, key), isinstance(entry, ApplyPrimitives)
         if call.is_leaf is None:
@@ -110,7 +114,7 @@ class ApplyPrimitives(EntryPrimitives):
             return None if batch is None else as_leaf(entry)._map(Tensor.clone)
         if not holds_values(entry):
             values = [record._get((key,), call.default) for record in (self, *others)]
-            return call.fn(*([call.key(here)] if call.key else []), *values)
+            return call.fn(*([] if call.key is None else [call.key(here)]), *values)
         return _called(call, here, as_leaf(entry), [o._data.get(key, UNSET) for o in others])
 
     def _apply_call(self, call: Call, others: Sequence[Any], path: Path, batch: Shape) -> Self:
@@ -136,7 +140,7 @@ def _called(call: Call, path: Path, leaf: Leaf, theirs: list[Any]) -> Entry:
     def fn(tensor: Any, *present: Any) -> Any:
         rest = list(present)[::-1]
         others = [call.default if lacks else rest.pop() for lacks in lacking]
-        return call.fn(*([call.key(path)] if call.key else []), tensor, *others)
+        return call.fn(*([] if call.key is None else [call.key(path)]), tensor, *others)
 
     given = [entry for entry in theirs if entry is not UNSET]
     return fn(leaf, *given) if isinstance(leaf, RecordBase) else leaf._apply(fn, given)

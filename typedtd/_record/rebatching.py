@@ -181,7 +181,8 @@ def resolved_sizes(sizes: Shape, batch: Shape) -> Shape:
     """Replace -1 here: torch cannot for a field with no elements."""
     rows, known = math.prod(batch), math.prod([size for size in sizes if size != -1])
     resolved = tuple([rows // known if size == -1 and known else size for size in sizes])
-    if math.prod(resolved) != rows or sizes.count(-1) > 1 or any([size < 0 for size in resolved]):
+    unknown = len([size for size in sizes if size == -1])
+    if math.prod(resolved) != rows or unknown > 1 or any([size < 0 for size in resolved]):
         raise RuntimeError(f"cannot reshape batch size {list(batch)} to {brief(list(sizes))}")
     return resolved
 

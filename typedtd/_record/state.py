@@ -136,7 +136,9 @@ class State(Branch):
         if self._traits is None:
             return None
         names = self._traits.names
-        return traits_of(rename(names) if names and rename else names, self._traits.device)
+        if names and rename is not None:
+            names = rename(names)
+        return traits_of(names, self._traits.device)
 
     def _all_names(self) -> Names:
         return self._names or (None,) * len(self._batch)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-_ATOMS = frozenset((str, bytes, int, float, bool, complex, type(None), frozenset, range))
+_ATOMS = dict.fromkeys((str, bytes, int, float, bool, complex, type(None), frozenset, range))
+"""A dict, as the Dynamo of torch 2.7 cannot search a set of classes."""
 
 
 def copied(value: Any) -> Any:
@@ -30,7 +31,7 @@ def is_editable(value: Any) -> bool:
 
 def copied_each(values: list[Any]) -> list[Any]:
     """`copied` of each, so that no two rows share one."""
-    return values if _ATOMS.issuperset(map(type, values)) else [*map(copied, values)]
+    return values if _ATOMS.keys() >= set(map(type, values)) else [*map(copied, values)]
 
 
 def _copied(value: Any) -> Any:
