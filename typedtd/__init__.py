@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from ._api.functions import (
         collate,
         default_is_leaf,
-        dense_stack_tds,
         from_any,
         from_dict,
         from_namedtuple,
@@ -84,7 +83,7 @@ if TYPE_CHECKING:
         is_non_tensor,
     )
     from ._record import cat, stack
-    from ._record.joins import lazy_stack, maybe_dense_stack
+    from ._record.joins import dense_stack_tds, lazy_stack, maybe_dense_stack
     from ._schema import Finite, OneHot, Unbatched, field, fill, migration, validator
     from ._schema.info import FieldInfo, SchemaInfo
     from .nn import TensorClassModuleBase, TensorClassModuleWrapper, as_tensordict_module
@@ -214,7 +213,7 @@ _PUBLIC = {
     "_api.display": "get_printoptions set_printoptions",
     "_api.features": "PackLayout",
     "_api.functions": """
-        collate default_is_leaf dense_stack_tds from_any from_dict from_namedtuple from_pytree
+        collate default_is_leaf from_any from_dict from_namedtuple from_pytree
         from_struct_array from_tuple fromkeys group_by is_leaf_nontensor is_tensor_collection
         make_tensordict merge_tensordicts pad pad_sequence schema_of unpad_sequence
     """,
@@ -249,7 +248,7 @@ _PUBLIC = {
         is_non_tensor
     """,
     "_record": "cat stack",
-    "_record.joins": "lazy_stack maybe_dense_stack",
+    "_record.joins": "dense_stack_tds lazy_stack maybe_dense_stack",
     "_schema": "Finite OneHot Unbatched field fill migration validator",
     "_schema.info": "FieldInfo SchemaInfo",
     "nn": "TensorClassModuleBase TensorClassModuleWrapper as_tensordict_module",

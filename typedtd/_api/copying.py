@@ -15,6 +15,7 @@ from .._leaves import Shape, as_leaf
 from .._record import BatchSize, Device, Record, to_batch, to_device
 from .._record.arguments import to_sizes
 from .._record.padding import filled_with
+from .._storage.lazy.record import lazy_where
 
 
 class CopyMethods(Record):
@@ -117,7 +118,8 @@ class CreationMethods(Record):
 
         source = _without_lazy_entries(self) if empty_lazy else self
         record: Self = source._make_like(to_batch(batch), len(self._batch), like)
-        return record if place is None else record._move_tensors(place)
+        record = record if place is None else record._move_tensors(place)
+        return lazy_where(self, record) if empty_lazy else record
 
 
 def _without_lazy_entries(record: Record) -> Any:

@@ -89,11 +89,6 @@ def pad(
     return TensorCollection.pad(tensordict, pad_size, value, inplace, safe)
 
 
-def dense_stack_tds(td_list: Iterable[_Record], dim: int = 0) -> _Record:
-    """`stack`, with any lazy stacks among the records made dense."""
-    return stack([TensorCollection.densify(record) for record in td_list], dim)
-
-
 def is_tensor_collection(datatype: object) -> bool:
     """Whether something is a record, or a class of them."""
     return issubclass(datatype if isinstance(datatype, type) else type(datatype), Record)

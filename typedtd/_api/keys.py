@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from .._base.errors import brief, mismatch
 from .._base.keys import NestedKey, Patch, is_key, nest, to_path, unravel_key
@@ -15,8 +15,10 @@ from .._leaves import Leaf, NonTensorData, as_leaf, describe, is_mapping, is_non
 from .._record import Changes, Record, entries_of
 from .._record.entries import IsLeaf
 from .._record.fast import peek, set_quickly, update_quickly
+from .._record.forms import Form, get_in_form
 from .._record.state import holds_values
 from .._schema import UNSET
+from .._storage.lazy.storage import Apart
 
 _Source: TypeAlias = Mapping[Any, Any] | Record
 
@@ -60,13 +62,18 @@ class KeyMethods(Record):
             raise mismatch("a key", brief(key), "`in` looks among a record's keys, not its rows")
         return self._has(to_path(key))
 
-    def get(self, key: NestedKey, default: Any = UNSET) -> Any:
+    def get(self, key: NestedKey, default: Any = UNSET, **form: Unpack[Form]) -> Any:
         """The value at a key, or `default`.
 
         Without a default, a key that is not there gives None in a plain record. In a typed one, a
         key that its class does not declare raises `KeyError`. Unlike `[key]`, a plain record gives
         what is not a tensor as `NonTensorData`, `MetaData` or `Rows`.
+
+        `as_list`, `as_padded_tensor` and `as_nested_tensor` say how the tensors of a lazy stack's
+        members are put together. An entry that is stored whole is given as it is.
         """
+        if form:
+            return get_in_form(self, to_path(key), default, form)
         entry = self._data.get(key) if type(key) is str else peek(self, key)
         if type(entry) is Tensor:
             return entry
@@ -290,6 +297,8 @@ def _merging(record: Record, changes: Changes, is_leaf: Callable[[type[Any]], bo
 def _cloned(value: Any) -> Any:
     if type(value) in (dict, Patch):
         return type(value)({key: _cloned(item) for key, item in value.items()})
+    if isinstance(value, Apart):
+        return value.cloned()
     if isinstance(value, (Tensor, Leaf)):
         return as_leaf(value)._map(Tensor.clone)
     return value

@@ -53,6 +53,8 @@ class PadMethods(Record):
                 record = record._rebatch(narrowing(dim, max(-counts[0], 0), left))
             before, after = (record._make_filler(dim, max(count, 0), value) for count in counts)
             record = cat([before, record, after], dim)
+        if inplace and self._is_lazy:
+            return self._take_padded(record, pad_size)  # type: ignore[attr-defined, no-any-return]
         return self._deliver(record, inplace)
 
 

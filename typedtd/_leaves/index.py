@@ -25,6 +25,10 @@ def superseded(given: str) -> ValidationError:
     return mismatch("a field that is up to date", found, "Take this view or shallow copy again")
 
 
+class _NoIndexError(IndexError, TypeError):
+    """torch raises either for an object that is no index."""
+
+
 class Index:
     """An index without its ellipsis, with lists as tensors and masks as the positions they mark."""
 
@@ -175,7 +179,7 @@ def _item(item: Any) -> Any:
             listed = np.copy(item) if isinstance(item, np.ndarray) else item
             tensor = torch.tensor(listed, device="cpu")
         except (TypeError, ValueError, RuntimeError):
-            raise IndexError(f"cannot index a record with {brief(item)}") from None
+            raise _NoIndexError(f"cannot index a record with {brief(item)}") from None
         item = tensor if tensor.numel() or tensor.dtype is torch.bool else tensor.long()
     if isinstance(item, Tensor):
         if item.is_floating_point() or item.is_complex():
@@ -183,7 +187,7 @@ def _item(item: Any) -> Any:
         return item.bool() if item.dtype is torch.uint8 else item
     if hasattr(item, "__index__"):
         return operator.index(item)
-    raise IndexError(f"cannot index a record with {brief(item)}")
+    raise _NoIndexError(f"cannot index a record with {brief(item)}")
 
 
 def _is_mask(item: Any) -> bool:

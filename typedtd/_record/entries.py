@@ -80,7 +80,7 @@ class EntryPrimitives(WritePrimitives):
                     entry._read() if is_declared else entry._read_undeclared(self._batch, wrapped)
                 )
             except ValidationError as error:
-                raise ValidationError(under(key, error.errors), type(self).__name__) from None
+                raise refusal(under(key, error.errors), type(self).__name__) from None
             if not entry._numeric:
                 value = wrap(value, self._batch, self._names, self._device) if wrapped else value
                 is_guarded = is_editable(value)
@@ -293,7 +293,11 @@ class EntryPrimitives(WritePrimitives):
                 isinstance(value, RecordBase) and (typed_too or value._schema is None)
             )
             if merges and key in self._data and self._is_record(key):
-                merged[name] = Patch(self._data[key]._make_patches(entries_of(value), typed_too))
+                ours, is_lazy = self._data[key], isinstance(value, RecordBase) and value._is_lazy
+                if is_lazy and (stack := value._merged_into(ours)) is not None:
+                    merged[name] = stack
+                else:
+                    merged[name] = Patch(ours._make_patches(entries_of(value), typed_too))
         return merged
 
     def _split_by_presence(self, changes: Changes) -> tuple[Changes, Changes]:

@@ -51,6 +51,8 @@ def _is_plain(value: Any) -> bool:
 
 def fit_batch(record: EntryPrimitives, most: int | None, keeping: bool) -> None:
     """Give a record, and those in it, the longest batch size of at most so many dimensions."""
+    if record._members:  # whose batch sizes cannot change under it
+        record._check_resizable(record._batch)
     fit_children(record, most, keeping)
     shapes = [child._batch for child in record._children() if child._batch or _extent(child) == ()]
     own = shared_start({k: e for k, e in record._data.items() if not record._is_record(k)})

@@ -13,7 +13,7 @@ written on them, and so works on it too.
 - Map: `_map`, `_map_aliasing`, `_copy`, `_drop`, `_cast`, `_pad_rows`.
 - Compute: `_align_operand`, `_combine`, `_choose_where`, `_apply_call`, `_reduce`, `_join`.
 - Keys: `_has`, `_list_entries`, `_shape_at`, `_keep_keys`, `_flatten_keys`, `_unflatten_keys`,
-  `_copy_replacing`, `_make_patches`.
+  `_copy_replacing`, `_make_patches`, `_update_resizing`.
 - Stage a write: `_bind`, `_put_rows`, `_stage_moves`, `_combine_in_place`, `_apply_in_place`.
 """
 

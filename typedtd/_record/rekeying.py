@@ -82,6 +82,8 @@ class RekeyPrimitives(EntryPrimitives):
 
     def _stage_moves(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step]:
         """Stage moving entries to other keys, all at once."""
+        if type(self._data) is not dict and (own := self._storage.move(moves, overwriting)):
+            return own
 
         def stage() -> list[Step]:
             pairs = [(path, self._find(old)) for old, path in moves.items()]

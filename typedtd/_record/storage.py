@@ -7,12 +7,13 @@ The ordinary storage is a `dict`, which the record reads and writes directly. An
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+from .._base.keys import Path
 from .._leaves import (
     Branch,
     Entry,
@@ -112,6 +113,10 @@ class Storage(MutableMapping[str, Entry]):
     def put(self, index: Index, values: Changes, mode: Mode, here: Here) -> list[Step]:
         """Stage writing rows in place, ordinarily into the leaves that this storage gives."""
         return here(values)[1]
+
+    def move(self, moves: Mapping[Path, Path], overwriting: bool) -> list[Step] | None:
+        """Stage giving entries other keys. None has them bound anew, and the old keys removed."""
+        return None
 
     def contended(self) -> list[Contended]:
         """If others may change its values: the storages that they come through, its own first."""
