@@ -8,13 +8,28 @@ from ._base import exports, imports, old_pickles
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ._api.archives import (
+        is_memmap_archive,
+        pack_memmap,
+        refresh_archive_checksums,
+        unpack_memmap,
+    )
     from ._api.casts import is_bool, is_floating, is_inexact, is_integer
     from ._api.collection import TensorCollection, TensorDict, TensorDictParams
     from ._api.composites import LazyStackedTensorDict
     from ._api.deriving import derive
     from ._api.display import get_printoptions, set_printoptions
     from ._api.features import PackLayout
-    from ._api.file_functions import load, load_memmap, memmap, save
+    from ._api.file_functions import (
+        append_memmap,
+        from_consolidated,
+        from_safetensors,
+        load,
+        load_memmap,
+        memmap,
+        save,
+        to_safetensors,
+    )
     from ._api.functions import (
         collate,
         default_is_leaf,
@@ -135,6 +150,7 @@ __all__ = [
     "Unbatched",
     "UnbatchedTensor",
     "ValidationError",
+    "append_memmap",
     "as_tensordict_module",
     "assert_allclose_td",
     "assert_close",
@@ -148,6 +164,7 @@ __all__ = [
     "fill",
     "from_any",
     "from_arrow",
+    "from_consolidated",
     "from_dataclass",
     "from_dict",
     "from_h5",
@@ -156,6 +173,7 @@ __all__ = [
     "from_namedtuple",
     "from_pandas",
     "from_pytree",
+    "from_safetensors",
     "from_struct_array",
     "from_tuple",
     "fromkeys",
@@ -167,6 +185,7 @@ __all__ = [
     "is_inexact",
     "is_integer",
     "is_leaf_nontensor",
+    "is_memmap_archive",
     "is_non_tensor",
     "is_tensor_collection",
     "is_tensorclass",
@@ -180,8 +199,10 @@ __all__ = [
     "memmap",
     "merge_tensordicts",
     "migration",
+    "pack_memmap",
     "pad",
     "pad_sequence",
+    "refresh_archive_checksums",
     "save",
     "schema_of",
     "set_capture_non_tensor_stack",
@@ -192,6 +213,8 @@ __all__ = [
     "stack",
     "tensorclass",
     "to_arrow",
+    "to_safetensors",
+    "unpack_memmap",
     "unpad_sequence",
     "unravel_key",
     "unravel_key_list",

@@ -32,7 +32,7 @@ from typedtd import (
 from typedtd._cli import main
 from typedtd._io.formats import format_of
 from typedtd._io.formats.tensordict_dirs import swap
-from typedtd._io.formats.tensordict_dirs.files import DTYPES
+from typedtd._io.formats.tensordict_dirs.names import DTYPES
 from typedtd._io.formats.tensordict_dirs.reader import as_class, read
 from typedtd._io.formats.tensordict_dirs.writer import write
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
+from .._base.keys import NestedKey
+from .._io.maps import Mode
 from .._io.paths import FilePath
-from .._record import (
-    Device,
-)
+from .._record import Device, to_device
 from .._storage.packed import Layout
 from .collection import TensorCollection, TensorDict
 
@@ -15,39 +15,160 @@ _Record = TypeVar("_Record", bound=TensorCollection)
 
 
 def load(
-    path: FilePath,
-    *,
+    path: FilePath | None = None,
     device: Device | None = None,
+    non_blocking: bool = False,
+    *,
     mmap: bool = False,
+    prefix: FilePath | None = None,
+    out: Any = None,
+    robust_key: bool | None = True,
+    subpath: NestedKey | None = None,
+    mode: Mode | None = None,
+    num_threads: int = 0,
     verify: bool = True,
-    allow_pickle: bool = False,
+    allow_pickle: bool | None = False,
 ) -> TensorDict:
     """Read a record file, or any data file, without a class. See `TensorDict.load`."""
-    return TensorDict.load(path, device=device, mmap=mmap, verify=verify, allow_pickle=allow_pickle)
+    return TensorDict.load(
+        path,
+        device,
+        non_blocking,
+        mmap=mmap,
+        prefix=prefix,
+        out=out,
+        robust_key=robust_key,
+        subpath=subpath,
+        mode=mode,
+        num_threads=num_threads,
+        verify=verify,
+        allow_pickle=allow_pickle,
+    )
 
 
-def load_memmap(prefix: FilePath, *, verify: bool = True, allow_pickle: bool = False) -> TensorDict:
+def load_memmap(
+    prefix: FilePath,
+    device: Device | None = None,
+    non_blocking: bool = False,
+    *,
+    out: Any = None,
+    robust_key: bool | None = True,
+    subpath: NestedKey | None = None,
+    mode: Mode | None = None,
+    num_threads: int = 0,
+    verify: bool = True,
+    allow_pickle: bool | None = False,
+) -> TensorDict:
     """The same as `TensorDict.load_memmap`."""
-    return TensorDict.load_memmap(prefix, verify=verify, allow_pickle=allow_pickle)
+    return TensorDict.load_memmap(
+        prefix,
+        device,
+        non_blocking,
+        out=out,
+        robust_key=robust_key,
+        subpath=subpath,
+        mode=mode,
+        num_threads=num_threads,
+        verify=verify,
+        allow_pickle=allow_pickle,
+    )
 
 
 def save(
     data: _Record,
-    path: FilePath,
+    path: FilePath | None = None,
+    copy_existing: bool = True,
     *,
     layout: Layout = "fields",
     format: Literal["typedtd", "tensordict"] = "typedtd",
+    prefix: FilePath | None = None,
+    num_threads: int = 0,
+    return_early: bool = False,
+    share_non_tensor: bool = False,
+    robust_key: bool | None = True,
+    archive: bool | None = None,
+    compression: str | int | None = None,
+    atomic: bool = False,
 ) -> _Record:
     """The same as `data.save`."""
-    return TensorCollection.save(data, path, layout=layout, format=format)
+    return TensorCollection.save(
+        data,
+        path,
+        copy_existing,
+        layout=layout,
+        format=format,
+        prefix=prefix,
+        num_threads=num_threads,
+        return_early=return_early,
+        share_non_tensor=share_non_tensor,
+        robust_key=robust_key,
+        archive=archive,
+        compression=compression,
+        atomic=atomic,
+    )
 
 
 def memmap(
     data: _Record,
     prefix: FilePath | None = None,
+    copy_existing: bool = True,
     *,
     layout: Layout = "fields",
     existsok: bool = True,
+    num_threads: int = 0,
+    return_early: bool = False,
+    share_non_tensor: bool = False,
+    robust_key: bool | None = True,
+    archive: bool | None = None,
+    compression: str | int | None = None,
+    atomic: bool = False,
 ) -> _Record:
     """The same as `data.memmap`."""
-    return TensorCollection.memmap(data, prefix, layout=layout, existsok=existsok)
+    return TensorCollection.memmap(
+        data,
+        prefix,
+        copy_existing,
+        layout=layout,
+        existsok=existsok,
+        num_threads=num_threads,
+        return_early=return_early,
+        share_non_tensor=share_non_tensor,
+        robust_key=robust_key,
+        archive=archive,
+        compression=compression,
+        atomic=atomic,
+    )
+
+
+def append_memmap(
+    prefix: FilePath, rows: TensorCollection, *, allow_pickle: bool | None = False
+) -> None:
+    """Add rows to the save in a directory, along its first batch dimension: all of them, or none.
+
+    They must have its keys, dtypes and other sizes, and the value that it has for all rows. Ragged
+    fields and lazy stacks cannot grow. A map that is open sees the rows after `memmap_refresh_`.
+    """
+    from .._io.doubts import check_trusted
+    from .._io.formats.tensordict_dirs.growing import append_rows
+
+    check_trusted(rows)
+    append_rows(prefix, rows, allow_pickle=allow_pickle is True)
+
+
+def from_consolidated(filename: FilePath) -> TensorDict:
+    """The same as `TensorDict.from_consolidated`."""
+    return TensorDict.from_consolidated(filename)
+
+
+def to_safetensors(data: TensorCollection, path: FilePath) -> None:
+    """Write a record file, which is a safetensors file, also under a name that says no format."""
+    data._save(path, "fields")
+
+
+def from_safetensors(path: FilePath, *, device: Device | None = None) -> TensorDict:
+    """Read any safetensors file, with the structure that typedtd or tensordict has stored in it."""
+    from .._io.formats.tensordict_dirs.consolidated import read_safetensors
+
+    if (record := read_safetensors(path)) is None:
+        return TensorDict.load(path, device)
+    return record if device is None else record._move_tensors(to_device(device))  # type: ignore[return-value]

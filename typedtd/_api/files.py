@@ -6,113 +6,179 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import Self
 
+from .._base.keys import NestedKey
 from .._io import SHARD_BYTES
 from .._io.doubts import check_trusted
+from .._io.maps import Mode, check_copyable
 from .._io.paths import FilePath
-from .._record import Device, Record, to_device
+from .._record import Device
 from .._storage.packed import Layout
+from .destinations import delivered, either, tree_format
+from .loading import Request, loaded
+from .loading import stored_class as stored_class
+from .mapping import MapMethods
 
 if TYPE_CHECKING:
     from .._io.formats.datasets.reading import Dataset
     from .._io.formats.datasets.writing import Writer
 
 
-class FileMethods(Record):
+class FileMethods(MapMethods):
     """A record file is a safetensors file with the record's structure in its header."""
 
     __slots__ = ()
 
     def save(
         self,
-        path: FilePath,
+        path: FilePath | None = None,
+        copy_existing: bool = True,
         *,
         layout: Layout = "fields",
         format: Literal["typedtd", "tensordict"] = "typedtd",
+        prefix: FilePath | None = None,
+        num_threads: int = 0,
+        return_early: bool = False,
+        share_non_tensor: bool = False,
+        robust_key: bool | None = True,
+        archive: bool | None = None,
+        compression: str | int | None = None,
+        atomic: bool = False,
     ) -> Self:
-        """Write the record as one file, without pickling. The old file survives any failure.
+        """Write the record, without pickling. The old save survives any failure.
 
-        A mapped record that is saved to its own file is written to the disk, and stays mapped.
+        A mapped record that is saved to its own place is written to the disk, and stays mapped.
 
         Args:
-            path: The file. A name that ends in .csv, .tsv, .json, .jsonl, .parquet, .arrow, .npz or
-                .h5 gets that format, and text may add .gz or .zst. The name of any other format is
-                refused.
+            path: The file. A name that ends in .csv, .tsv, .json, .jsonl, .parquet, .arrow, .npz,
+                .h5 or .tdz gets that format, and text may add .gz or .zst. The name of any other
+                format is refused. A directory that exists, or a name that ends in a slash, gets
+                tensordict's layout. Without any, this is `memmap()`.
+            copy_existing: False refuses a tensor that is mapped from a file of its own elsewhere.
             layout: With "rows", the file holds packed rows, and loads as such.
-            format: "tensordict" writes a directory that tensordict can load instead.
+            format: "tensordict" writes a directory, and refuses values that tensordict would not
+                get back as they are.
+            prefix: In place of `path`. A new name that says no format then means a directory.
+            num_threads: Has no effect, but on `return_early`.
+            return_early: With several threads, give a `TensorDictFuture` that is done already.
+            share_non_tensor: Has no effect. Python values are the same in all processes that map a
+                record, as it refuses writes to them.
+            robust_key: False names a directory's files by the keys as they are, unescaped.
+            archive: Write a directory's files as one zip file, whatever its name.
+            compression: Of an archive: "deflate", "bzip2", "lzma" or a constant of `zipfile`.
+            atomic: Has no effect, as every save is.
         """
         from .._io import formats
         from .._io.format import WriteOptions
 
-        check_trusted(self)
-        if format == "typedtd":
-            formats.for_saving(path).save(path, self, WriteOptions(layout))
-        elif format == "tensordict" and layout == "fields":
-            formats.named(format).save(path, self, WriteOptions())
-        else:
+        if format != "typedtd" and (format, layout) != ("tensordict", "fields"):
             raise ValueError(
                 f"there is no format {format!r} with the layout {layout!r}. A file's suffix, such "
                 "as .csv, chooses the others"
             )
-        return self
-
-    def _save(self, path: FilePath, layout: Any, blank: bool = False) -> None:
-        """Write a record file, whatever `save` would make of its name."""
-        from .._io import formats
-        from .._io.format import WriteOptions
-
-        formats.check_name(path, formats.OWN)
+        options = WriteOptions(layout, robust_key=robust_key is not False, compression=compression)
+        if (target := either(path, prefix)) is None:
+            return delivered(self._copy_to_map(None, options, archive), num_threads, return_early)
         check_trusted(self)
-        formats.named(formats.OWN).save(path, self, WriteOptions(layout, blank=blank))
+        if not copy_existing:
+            check_copyable(self._tensors(), target)
+        found = tree_format(self, target, options, archive, by_default=path is None)
+        if format == "tensordict":
+            found, options = found or formats.named(format), options._replace(portable=True)
+        (found or formats.for_saving(target)).save(target, self, options)
+        return delivered(self, num_threads, return_early)
+
+    def dumps(
+        self,
+        prefix: FilePath | None = None,
+        copy_existing: bool = True,
+        *,
+        num_threads: int = 0,
+        return_early: bool = False,
+        share_non_tensor: bool = False,
+        robust_key: bool | None = True,
+        archive: bool | None = None,
+        compression: str | int | None = None,
+        atomic: bool = False,
+    ) -> Self:
+        """The same as `save(prefix=...)`."""
+        return FileMethods.save(
+            self,
+            None,
+            copy_existing,
+            prefix=prefix,
+            num_threads=num_threads,
+            return_early=return_early,
+            robust_key=robust_key,
+            archive=archive,
+            compression=compression,
+        )
 
     @classmethod
     def load(
         cls,
-        path: FilePath,
-        *,
+        path: FilePath | None = None,
         device: Device | None = None,
+        non_blocking: bool = False,
+        *,
         mmap: bool = False,
+        prefix: FilePath | None = None,
+        out: Any = None,
+        robust_key: bool | None = True,
+        subpath: NestedKey | None = None,
+        mode: Mode | None = None,
+        num_threads: int = 0,
         verify: bool = True,
-        allow_pickle: bool = False,
+        allow_pickle: bool | None = False,
     ) -> Self:
-        """Read a file that `save` wrote, or any data file or dataset, as a record of this class.
+        """Read what `save` wrote, or any data file or dataset, as a record of this class.
 
         The record is in memory, and has been compared with the checksums that the file has. An
         earlier version of the class is migrated. Other formats are told by their suffix.
 
         Args:
             path: The file, or a directory.
-            device: Where to move the tensors.
-            mmap: Map a safetensors file or a tensordict directory copy-on-write, so that it may be
+            device: Where to move the tensors. For "meta", a directory's data is not read.
+            non_blocking: As in `to`.
+            mmap: Map a safetensors file, a directory or an archive copy-on-write, so that it may be
                 larger than memory. The file must then stay as it is while the record lives.
+            prefix: Another name for `path`.
+            out: A record that takes the entries in place of its own, and is the result.
+            robust_key: False looks for a directory's files by their unescaped keys first.
+            subpath: Load only the nested record at this key, or at keys joined by "/".
+            mode: "r" is `mmap=True`, and "r+" is `load_memmap`.
+            num_threads: Has no effect.
             verify: False opens a file that fails its checksums, or was not closed. With `mmap`, it
                 also skips reading the data.
             allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
         """
-        from .._io import formats
-        from .._io.format import ReadOptions
-        from .._io.formats.recordfile.opening import read_anyway
+        if (source := either(path, prefix)) is None:
+            raise TypeError("load() needs a path")
+        request = Request(device, non_blocking, robust_key, subpath, verify, allow_pickle)
+        return loaded(cls, source, request, "r" if mmap and not mode else mode, out)  # type: ignore[no-any-return]
 
-        found = formats.format_of(path)
-
-        def read(verify: bool) -> Any:
-            record = found.load(path, stored_class(cls), ReadOptions(verify, mmap, allow_pickle))
-            return record if device is None else record._move_tensors(to_device(device))
-
-        stays_mapped = mmap and found.verifies_later and device is None
-        loaded: Self = read(verify) if verify or stays_mapped else read_anyway(read)
-        return loaded
+    def load_(
+        self,
+        prefix: FilePath,
+        robust_key: bool | None = True,
+        *,
+        mode: Mode | None = None,
+        verify: bool = True,
+        allow_pickle: bool | None = False,
+    ) -> Self:
+        """`load`, with this record as `out`."""
+        request = Request(robust_key=robust_key, verify=verify, allow_pickle=allow_pickle)
+        return loaded(type(self), prefix, request, mode, self)  # type: ignore[no-any-return]
 
     @classmethod
-    def _share(cls, path: FilePath, verify: bool, allow_pickle: bool) -> tuple[Self, Any]:
-        """A record whose writes reach a file, and its map."""
+    def from_consolidated(cls, filename: FilePath) -> Self:
+        """Map, copy-on-write, what `consolidate(filename)` wrote, here or in tensordict."""
         from .._io import formats
-        from .._io.format import ReadOptions
+        from .._io.formats.tensordict_dirs.consolidated import read_consolidated
+        from .._io.formats.tensordict_dirs.reader import as_class
 
-        options = ReadOptions(verify, allow_pickle=allow_pickle)
-        # Of a file that cannot be mapped, the reader of record files explains what it is.
-        found, own = formats.format_of(path), formats.named(formats.OWN)
-        shared: Any = found.share(path, cls, options) or own.share(path, cls, options)
-        return shared[0], shared[1]
+        if formats.named(formats.OWN).detect(filename):
+            return loaded(cls, filename, Request(), "r", None)  # type: ignore[no-any-return]
+        return as_class(stored_class(cls), read_consolidated(filename), str(filename))  # type: ignore[no-any-return]
 
     # Datasets, whose rows lie along the first batch dimension
 
@@ -152,8 +218,3 @@ class FileMethods(Record):
         from .._io.formats.datasets.reading import Dataset
 
         return Dataset(cls, path, packed=packed, mmap=mmap, verify=verify)
-
-
-def stored_class(cls: Any) -> Any:
-    """A file holds no lazy stack, so that class stands for its members'."""
-    return getattr(cls, "_dense_class", cls)

@@ -1,29 +1,27 @@
-"""Where a record's bytes are: in one buffer, in shared memory, or in a mapped file."""
+"""Where a record's bytes are: in one buffer, or in shared memory."""
 
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from typing_extensions import Self
 
-from .._base.errors import LockedError, mismatch
+from .._base.errors import mismatch
 from .._base.torch import has_storage, storage_of
 from .._distributed.multiprocess import fix_rows
-from .._io.maps import BareMap, check_free, identity_of, is_shared_storage, map_of, temporary_path
+from .._io.maps import check_free, is_shared_storage
 from .._io.paths import FilePath
 from .._record import Device, to_device
-from .._record.locking import Bracket
-from .._schema import ValidationOptions
 from .._storage.buffers import gathered, zeroed
 from .._storage.packed import Layout, checked_layout, is_plain, pack
+from .destinations import delivered
 from .files import FileMethods
 
 
 class MemoryMethods(FileMethods):
-    """A record in shared memory or in a file is locked, so that every write is one in place."""
+    """A record in one buffer or in shared memory is locked, so that every write is one in place."""
 
     __slots__ = ()
 
@@ -40,23 +38,49 @@ class MemoryMethods(FileMethods):
         device: Device | None = None,
         share_memory: bool = False,
         pin_memory: bool = False,
+        inplace: bool = False,
+        use_buffer: bool = False,
+        non_blocking: bool = False,
+        num_threads: int = 0,
+        return_early: bool = False,
+        metadata: bool = False,
     ) -> Self:
         """A copy whose tensors lie in one buffer. Those that require grad stay outside it.
 
         Args:
-            filename: Put the buffer in this file, as `memmap` does.
+            filename: Put the buffer in this record file, whose map the result is.
             layout: "fields" puts one field after another, and locks the result. "rows" keeps each
                 row's fields together, so that an operation on rows is one torch call.
             device: Where the buffer is.
             share_memory: Put it in shared memory.
             pin_memory: Put it in pinned memory.
+            inplace: Have this record take the result's tensors, and give it.
+            use_buffer: Write the file, and keep the buffer in memory. Writes do not reach the file.
+            non_blocking: Has no effect.
+            num_threads: Has no effect, but on `return_early`.
+            return_early: With several threads, give a `TensorDictFuture` that is done already.
+            metadata: Has no effect, as a record always carries its structure.
         """
-        if filename is not None:
-            if device is not None or share_memory or pin_memory:
-                raise ValueError("a buffer in a file takes no device, share_memory or pin_memory")
-            return self._copy_to_map(filename, layout, True)
-        source = self._densify_deeply(torch.strided) if self._members or self._children() else self
+        if inplace:
+            self._check_movable("consolidate")
         place = None if device is None else to_device(device)
+        if filename is None:
+            record = self._in_one_buffer(layout, place, share_memory, pin_memory)
+        elif place not in (None, torch.device("cpu")) or share_memory or pin_memory:
+            raise ValueError("a buffer in a file takes no device, share_memory or pin_memory")
+        elif use_buffer:
+            self._save(filename, layout)
+            record = self._in_one_buffer(layout, place, False, False)
+        else:
+            check_free(filename, True)
+            record = self._copy_to_file(filename, layout)
+        record = self._move_into(record) if inplace else record
+        return delivered(record, num_threads, return_early)
+
+    def _in_one_buffer(
+        self, layout: Layout, place: torch.device | None, share_memory: bool, pin_memory: bool
+    ) -> Self:
+        source = self._densify_deeply(torch.strided) if self._members or self._children() else self
         if checked_layout(layout) == "rows":
             if pin_memory and place is not None:  # a move afterwards would not be pinned
                 source = source._move_tensors(place)
@@ -68,11 +92,10 @@ class MemoryMethods(FileMethods):
         return record._move_to_shared() if share_memory else record  # type: ignore[no-any-return]
 
     def is_consolidated(self) -> bool:
-        """Whether the tensors lie in one buffer."""
-        return self._is_packed() or len({storage_of(tensor) for tensor in self._tensors()}) == 1
-
-    def _is_packed(self) -> bool:
-        return getattr(self._data, "is_whole", False)
+        """Whether the tensors lie in one buffer, and packing or a lock keeps them there."""
+        if self._is_packed():
+            return True
+        return self._locked and len({storage_of(tensor) for tensor in self._tensors()}) == 1
 
     def share_memory_(self) -> Self:
         """Move every tensor into shared memory, and lock the record."""
@@ -88,131 +111,10 @@ class MemoryMethods(FileMethods):
         self._lock()
         return self
 
-    def _is_direct(self) -> bool:
-        own = bool(self._members) or type(self._data) is dict or self._storage.is_direct
-        return own and all([child._is_direct() for child in self._children()])
-
     def is_shared(self) -> bool:
         """Whether every tensor is in shared memory."""
         tensors = [tensor for tensor in self._tensors() if tensor.numel()]
         return bool(tensors) and all([has_storage(t) and t.is_shared() for t in tensors])  # type: ignore[no-untyped-call]
-
-    # Memory maps
-
-    def memmap(
-        self, prefix: FilePath | None = None, *, layout: Layout = "fields", existsok: bool = True
-    ) -> Self:
-        """Save the record, by default in a temporary file, and give `load_memmap` of that."""
-        return self._copy_to_map(prefix, layout, existsok)
-
-    def memmap_like(
-        self, prefix: FilePath | None = None, *, layout: Layout = "fields", existsok: bool = True
-    ) -> Self:
-        """Like `memmap`, with zeros in every tensor. It writes no more than the header."""
-        zeros = self._map(
-            lambda tensor: torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
-        )
-        return zeros._copy_to_map(prefix, layout, existsok, blank=True)
-
-    def memmap_(
-        self, prefix: FilePath | None = None, *, layout: Layout = "fields", existsok: bool = True
-    ) -> Self:
-        """`memmap`, in place. Nested records that were read before stay as they were."""
-        if self._members or not self._is_direct():
-            raise mismatch("a record that holds its own tensors", "a view", "Call memmap()")
-        if self._holders(but=None):
-            raise LockedError("this record is part of a locked one. Call memmap_() on that")
-        mapped: Any = self._copy_to_map(prefix, layout, existsok)
-        if type(self._data) is not dict:
-            self._storage.abandon()
-        object.__setattr__(self, "_data", mapped._data)
-        self._change_traits(device=mapped._device)
-        self._undo_with(mapped._traits.undos[-1])
-        self._lock()
-        return self
-
-    def _copy_to_map(
-        self, path: FilePath | None, layout: Any, existsok: bool, blank: bool = False
-    ) -> Self:
-        from .._io.formats.recordfile.opening import share_file
-
-        if path is not None:
-            check_free(path, existsok)
-        nested: list[Any] = [entry for _, entry in self._walk() if isinstance(entry, MemoryMethods)]
-        for record in [self, *nested]:
-            if record._schema is not None and record._schema.check_values:
-                record._check(
-                    ValidationOptions()
-                )  # as loading will, but before the old file has gone
-        target = temporary_path() if path is None else path
-        try:
-            before = identity_of(target)
-            self._save(target, layout, blank)
-            is_new = identity_of(target) != before  # or else this record was mapped from it
-            record, mapped = share_file(self._kin, target, verify=not is_new)
-        except BaseException:
-            if path is None:
-                Path(target).unlink()
-            raise
-        if path is None:
-            mapped.delete_when_unused()
-        record._tie_to(mapped)
-        return record  # type: ignore[no-any-return]
-
-    @classmethod
-    def load_memmap(
-        cls, prefix: FilePath, *, verify: bool = True, allow_pickle: bool = False
-    ) -> Self:
-        """Verify a file, or take a tensordict directory, and map it so that writes reach it.
-
-        The file is open, and its checksums lag behind, until the end of a `with` block on the
-        record, or until the record and its tensors are dropped or the process exits.
-
-        Args:
-            prefix: The file, or the directory.
-            verify: False accepts a file that was not closed. It also maps one that fails its
-                checksums, which goes on failing them.
-            allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
-        """
-        record, mapped = cls._share(prefix, verify, allow_pickle)
-        record._tie_to(mapped)
-        return record
-
-    def _tie_to(self, mapped: Any) -> None:
-        fix_rows(self)
-        self._lock()
-        self._undo_with(_Closing(mapped))
-
-    def is_memmap(self) -> bool:
-        """Whether every tensor is in a mapped file."""
-        return bool(maps := self._maps()) and None not in maps
-
-    @property
-    def saved_path(self) -> Path:
-        """The file that the tensors are mapped from."""
-        paths = {mapped and mapped.path for mapped in self._maps()}
-        if len(paths) != 1 or None in paths:
-            raise AttributeError("the record is not mapped from one file; see memmap()")
-        return Path(str(paths.pop()))
-
-    def _maps(self) -> list[BareMap | None]:
-        tensors = [tensor for tensor in self._tensors() if tensor.numel()]
-        return [map_of(t.untyped_storage()) if has_storage(t) else None for t in tensors]
-
-
-class _Closing(Bracket):
-    """A mapped file is open during a `with` block, and closed after it."""
-
-    def __init__(self, mapped: Any) -> None:
-        self._mapped = mapped
-
-    def begin(self) -> None:
-        if self._mapped is not None:
-            self._mapped.begin()
-
-    def __call__(self, record: Any) -> None:
-        if self._mapped is not None:
-            self._mapped.close()
 
 
 def _packed(record: Any, shared: bool, pinned: bool) -> Any:

@@ -35,6 +35,13 @@ class ReadOptions(NamedTuple):
     allow_pickle: bool = False
     whole: bool = False
     """Whether every row will be kept, so that large chunks cost nothing and save a copy."""
+    robust_key: bool = True
+    subpath: tuple[str, ...] = ()
+    """The keys of the one nested record to read, for a format that `has_parts`."""
+    outline: bool = False
+    """Whether such a format gives meta tensors, and reads no data."""
+    classes: Callable[[str, str], Iterable[Any]] | None = None
+    """For such a format: the classes to try for a record, by the stored module and name."""
 
 
 USUAL = ReadOptions()
@@ -48,6 +55,12 @@ class WriteOptions(NamedTuple):
     """What the records make up together, if that is known."""
     blank: bool = False
     """Whether every tensor is all zeros, which need not be written."""
+    robust_key: bool = True
+    compression: str | int | None = None
+    portable: bool = False
+    """Whether to refuse a value that tensordict would not get back as it is."""
+    mappable: bool = False
+    """Whether to refuse a tensor that could not then be mapped for writing."""
 
 
 class Description(NamedTuple):
@@ -68,6 +81,8 @@ class Format(abc.ABC):
     """Whether it has just one batch dimension."""
     verifies_later = False
     """Whether a map that was loaded unverified is verified before it is saved."""
+    has_parts = False
+    """Whether it can read a nested record, or the shapes, without the rest."""
 
     def __init__(self, name: str) -> None:
         self.name = name

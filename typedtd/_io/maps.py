@@ -69,6 +69,8 @@ class BareMap:
 
     is_temporary = False
     """Whether the file goes when this process has done with it."""
+    is_given_up = False
+    """Whether a `with` block on it has ended, so that its file may be replaced."""
     is_bare = True
     """Whether the file has nothing but one tensor's elements."""
 
@@ -77,6 +79,8 @@ class BareMap:
         file = open_same(self.path, identity)
         found = os.fstat(file.fileno())
         self.identity, self._size = (found.st_dev, found.st_ino), found.st_size
+        self.nbytes = self._size
+        """How much of the file is in use."""
         self._adopt_file(file)
         _maps.add(self)
 
@@ -95,7 +99,7 @@ class BareMap:
     def is_all(self, tensor: Tensor) -> bool:
         """Whether a tensor in this map is the whole file, in order."""
         is_in_order = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-        return is_in_order and not tensor.storage_offset() and tensor.nbytes == self._size
+        return is_in_order and not tensor.storage_offset() and tensor.nbytes == self.nbytes
 
     def lend(self, array: object) -> None:
         """Hear of a NumPy array in the map, whose writes torch does not count."""

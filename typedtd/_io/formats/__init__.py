@@ -40,6 +40,7 @@ FORMATS = {
     "hdf5": FormatRow(".hdf5.format:Hdf5", (".h5", ".hdf5", ".hdf", ".he5")),
     "dataset": FormatRow(".datasets.format:DatasetDirectory"),
     "tensordict": FormatRow(".tensordict_dirs.format:TensorDictDirectory"),
+    "tdz": FormatRow(".tensordict_dirs.format:TensorDictArchive", (".tdz",)),
 }
 OWN = "safetensors"
 """The format of a record file, which may have any name that promises no other."""
@@ -101,13 +102,24 @@ def format_of(path: FilePath) -> Format:
         formats = (named(name) for name, row in FORMATS.items() if not row.suffixes)
         return next((each for each in formats if each.detect(path)), None) or named(OWN)
     own = named(OWN)
-    if _row_of(path) == OWN or _promised(path) is None:
+    if (row := _row_of(path)) == OWN or not Path(path).is_file():
         return own
-    if not Path(path).is_file():
+    if row is None and not own.detect(path) and named("tdz").detect(path):
+        return named("tdz")
+    if _promised(path) is None:
         return own
     if found := own if own.detect(path) else by_suffix(path):
         return found
     raise FileFormatError(f"{path}: this format is not read. Those that are: {suffixes()}")
+
+
+def means_directory(path: FilePath, *, by_default: bool) -> bool:
+    """Whether to save in a directory. `by_default` decides for a new name that says no format."""
+    if Path(text := local(path)).is_dir():
+        return _row_of(path) is None  # or else the writer of that format explains
+    if text.endswith(("/", os.sep)):
+        return True
+    return by_default and _promised(path) is None and not Path(text).exists()
 
 
 def check_name(path: FilePath, name: str) -> None:

@@ -56,11 +56,12 @@ _CODES = {
 # Read but not written, as only recent readers know them.
 _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {
     "C64": torch.complex64,
-    "F4": torch.float4_e2m1fn_x2,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
+if hasattr(torch, "float4_e2m1fn_x2"):  # since torch 2.8
+    _DTYPES["F4"] = torch.float4_e2m1fn_x2
 _STRANGERS = {
     b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
     b"\x93NUMPY": "a NumPy array file",
@@ -331,7 +332,7 @@ def _stored(name: str, entry: Any, base: int) -> StoredTensor:
     if dtype is None:
         raise Damage(f"{brief(name)} has the unsupported dtype {brief(entry['dtype'])}")
     shape, span = parse_shape(entry["shape"], "the shape", name), entry["data_offsets"]
-    if dtype is torch.float4_e2m1fn_x2:  # the file counts numbers, and torch pairs of them
+    if dtype is _DTYPES.get("F4"):  # the file counts numbers, and torch pairs of them
         if not shape or shape[-1] % 2:
             raise Damage(f"{brief(name)} is F4 {list(shape)}, and torch needs an even last size")
         shape = (*shape[:-1], shape[-1] // 2)

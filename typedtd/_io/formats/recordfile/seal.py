@@ -128,7 +128,7 @@ class Seal:
         self._at = at + len(_START)
         self._form = len(memory), zlib.crc32(memory[: self._at])
         self._descriptor: io.FileIO | None = None
-        self._witnesses = list(map(_witness, tensors))
+        self._witnesses = list(map(witness_of, tensors))
         self._arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stamp: tuple[int, ...] | None = None
         """The file's, when this map last closed it."""
@@ -304,7 +304,7 @@ class Seal:
             os.fsync(self._file.fileno())
 
 
-def _witness(tensor: Tensor) -> Tensor:
+def witness_of(tensor: Tensor) -> Tensor:
     """A tensor that shares another's version counter, and does not keep its memory alive."""
     witness = tensor.detach()
     witness.data = torch.empty(0, dtype=tensor.dtype, device="cpu")

@@ -1,85 +1,252 @@
-"""The files of one save: the names that tensordict gives them, and opening them safely."""
+"""Opening the files of one save safely, and verifying them."""
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import io
 import math
 import os
 import pickle
-import re
 import stat
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...._base.dtypes import BY_NAME
-from ...._base.errors import brief
+from ...._base.errors import FileFormatError, brief
 from ...._leaves import Shape
+from ...._storage.buffers import Place
 from ...damage import Damage, blaming, parse_json
-from ...maps import BareMap, mapped_tensor, private_storage
-from ...raw import check_room, fill, new_bytes
-
-META = "meta.json"
-CONTENT = "_tensordict"
-"""The directory that holds a tensorclass's fields."""
-PICKLED_FIELDS = "other.pickle"
-PICKLED_ROWS = "pickle.pkl"
-PICKLED_TYPES = "json_types.json"
-DATA = ".memmap"
-SHAPES = ".shape.memmap"
-
-VERSION = 1
-MAX_META = 1 << 30
-"""Bytes. Per-row values lie in a meta.json, so it may be far larger than a header."""
-
-OVERWRITTEN_KEYS = ("shape", "device", "_type")
-"""An entry under one of these is lost, as the node's own member takes its place."""
-NODE_KEYS = (*OVERWRITTEN_KEYS, "_class", "_format_version", "_names")
-
-# Quantized tensors are stored without their scale, and integers of under a byte not at all.
-DTYPES = {
-    f"torch.{name}": dtype
-    for name, dtype in BY_NAME.items()
-    if not re.fullmatch(r"q.*|u?int[1-7]|float8_e5m3fnu", name)
-}
+from ...format import USUAL, ReadOptions
+from ...maps import mapped_tensor, private_storage
+from ...raw import blocks, check_room, fill, new_bytes
+from ..recordfile.seal import NotClosed
+from .journal import holding
+from .ledger import Sum, file_blocks, read_ledger, sum_of, top_of
+from .names import DATA, MAX_META, META, NOTE, spellings
+from .seal import DirectoryMap, Maps, Seal, abandoned_marks, forget_killed, is_open, write_ledger
 
 _SMALL = 1 << 14  # bytes that are copied, as a process has only so many maps
-_UNSAFE = re.compile(r'[\x00-\x20\x7f"%*/:<>?\\|]')
-_WHOLE = {"": "%", ".": "%2E", "..": "%2E%2E"}
 
 
-def escaped(key: str) -> str:
-    """The name of a key's directory, or the stem of its file."""
-    return _WHOLE.get(key) or _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", key)
+class Refusal(FileFormatError, RuntimeError):  # noqa: N818
+    """A save is sound, and cannot be opened in the way that was asked for."""
 
 
-def spellings(key: str, suffix: str) -> list[str]:
-    """The names that a key's data may have. Early saves did not escape theirs."""
-    leaves = re.search(r"[/\\\x00]|^[A-Za-z]:", key) or key + suffix in _WHOLE
-    return [escaped(key) + suffix, *[key + suffix] * (not leaves)]
+class Files(abc.ABC):
+    """The files of a save. None outside it is opened, and none is written to or extended."""
 
+    has_checksums = True
 
-class SaveFiles:
-    """Opens each file once, none outside the save, and never writes to or extends one."""
-
-    def __init__(
-        self, root: Path, *, allow_pickle: bool = False, mmap: bool = False, writable: bool = False
-    ) -> None:
-        self.writable, self._mmap = writable, mmap
+    def __init__(self, root: Path, options: ReadOptions = USUAL, *, writable: bool = False) -> None:
+        self.root, self.options, self.writable = root, options, writable
         self._copied = 0
-        self._allow_pickle = allow_pickle
-        self._root = Path(os.path.realpath(root))
-        self._claimed: set[Path] = set()
+
+    @abc.abstractmethod
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """One reading, whose end verifies what has been read."""
+
+    @abc.abstractmethod
+    def closer(self, directory: Path) -> Any:
+        """What a `with` block on a record of writable maps begins and closes."""
+
+    @abc.abstractmethod
+    def exists(self, path: Path) -> bool:
+        """Whether there is anything of this name."""
+
+    @abc.abstractmethod
+    def names_in(self, directory: Path) -> list[str]:
+        """Those of its files and directories."""
+
+    @abc.abstractmethod
+    def enter(self, directory: Path) -> None:
+        """Check a node's directory."""
+
+    @abc.abstractmethod
+    def _measure(self, path: Path) -> int: ...
+
+    @abc.abstractmethod
+    def _read_bytes(self, path: Path) -> bytes: ...
+
+    @abc.abstractmethod
+    def _read_tensor(
+        self, path: Path, dtype: torch.dtype, shape: Shape, shared: bool
+    ) -> Tensor: ...
+
+    def vouch(self, directory: Path) -> None:  # noqa: B027
+        """Hear that a directory's files are as we wrote them, unless they are damaged."""
 
     def find(self, directory: Path, key: str, suffix: str = "") -> Path:
         """Where a key's data is, or else where it should be."""
-        paths = [directory / name for name in spellings(key, suffix)]
-        return next(filter(os.path.lexists, paths), paths[0])
+        names = spellings(key, suffix)[:: 1 if self.options.robust_key else -1]
+        paths = [directory / name for name in names]
+        return next(filter(self.exists, paths), paths[0])
+
+    def content(self, path: Path) -> bytes:
+        """A file that is not a tensor."""
+        with blaming(path):
+            if (size := self._measure(path)) > MAX_META:
+                raise Damage(f"it has {size:,} bytes, and the limit is {MAX_META:,}")
+            return self._read_bytes(path)
+
+    def json(self, path: Path) -> dict[str, Any]:
+        """A file that holds a JSON object."""
+        with blaming(path):
+            members = parse_json(self.content(path).removeprefix(b"\xef\xbb\xbf"), "it")
+            if not isinstance(members, dict):
+                raise Damage("it is not a JSON object")
+            return members
+
+    def peek(self, path: Path) -> dict[str, Any]:
+        """`json`, of a file that may be read again."""
+        return self.json(path)
+
+    def unpickled(self, path: Path, content: bytes) -> Any:
+        """What a pickle holds, if the user has allowed that."""
+        if not self.options.allow_pickle:
+            raise Refusal(
+                f"{path}: it is a pickle, which can run any code; pass allow_pickle=True if you "
+                "trust it"
+            )
+        try:
+            return pickle.loads(content)  # noqa: S301
+        except Exception as error:
+            raise FileFormatError(f"{path}: it cannot be unpickled: {brief(error)}") from error
+
+    def tensor(
+        self, directory: Path, key: str, suffix: str, dtype: torch.dtype, shape: Shape
+    ) -> Tensor:
+        """The start of a key's file. A tensor without elements has no file."""
+        nbytes, is_data = math.prod(shape) * dtype.itemsize, suffix == DATA
+        if is_data and self.options.outline:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        if not nbytes:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        path = self.find(directory, key, suffix)
+        with blaming(path):
+            if (size := self._measure(path)) < nbytes:
+                raise Damage(f"it is truncated: it has {size:,} of {nbytes:,} bytes")
+            return self._read_tensor(path, dtype, shape, self.writable and is_data)
+
+    def _room(self, nbytes: int) -> Tensor:
+        self._copied += nbytes
+        check_room(self.root, self._copied)
+        return new_bytes(nbytes)
+
+
+class DirectoryFiles(Files):
+    """Each is opened once, which keeps links from multiplying the work."""
+
+    has_checksums = False
+
+    def __init__(
+        self,
+        root: Path,
+        options: ReadOptions = USUAL,
+        *,
+        writable: bool = False,
+        trusted: bool = False,
+    ) -> None:
+        """`trusted` files have just been written, and are neither verified nor accepted."""
+        super().__init__(root, options, writable=writable)
+        self._trusted = trusted
+        self._real = Path(os.path.realpath(root))
+        self._claimed: set[Path] = set()
+        self._vouched: set[Path] = set()
+        self._seen: dict[Path, bytes | Tensor] = {}
+        self._maps: dict[Path, DirectoryMap] = {}
+        self._top_of = cache(top_of)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        alone = self.writable and not self.options.verify
+        with holding(top_of(self._real), alone=alone):
+            yield
+            covered: dict[Path, dict[Path, Path]] = {}
+            for path in self._seen:
+                real = self._real / path.relative_to(self.root)
+                top = self._top_of(real.parent)
+                covered.setdefault(top, {})[real.relative_to(top)] = path
+            for top, paths in covered.items():
+                with holding(top, alone=alone):
+                    self._settle(top, paths)
+            self._seen.clear()
+
+    def _settle(self, top: Path, paths: dict[Path, Path]) -> None:
+        """Verify the files that one ledger covers, or accept them; then open it for writes."""
+        if not (self.options.verify or self.writable) or (sums := read_ledger(top)) is None:
+            return
+        ours = {n: path for n, path in paths.items() if n in sums and path.parent in self._vouched}
+        if self.options.verify:
+            _compare(top, {p: (sums[name], partial(self._sum, p)) for name, p in ours.items()})
+        elif not self._trusted:
+            found = {name: self._accepted(path, sums[name]) for name, path in ours.items()}
+            if sums | found != sums:
+                write_ledger(top, sums | found)
+        if self.writable:
+            is_all_sound = len(ours) == len(sums) and not is_open(top)
+            seal = Seal.on(top)
+            if is_all_sound if self.options.verify else not self._trusted:
+                forget_killed(top)
+            for path in filter(self._maps.__contains__, paths.values()):
+                self._maps[path].seal = seal
+
+    def _sum(self, path: Path) -> Sum:
+        seen = self._seen[path]
+        return sum_of([seen] if isinstance(seen, bytes) else blocks(seen))
+
+    def _accepted(self, path: Path, stated: Sum) -> Sum:
+        """Closing the map will read the tensors."""
+        seen = self._seen[path]
+        return self._sum(path) if isinstance(seen, bytes) else Sum(seen.nbytes, stated.crc)
+
+    def verify_whole(self) -> dict[Path, int]:
+        """The size of every file. Those of the records that we wrote are verified."""
+        paths = sorted(
+            [path for path in self.root.rglob("*") if not path.is_dir() or path.is_symlink()]
+        )
+        sizes = {}
+        for path in paths:
+            with blaming(path):
+                sizes[path] = self._measure(path)
+        ledgers = cache(read_ledger)
+
+        @cache
+        def is_ours(folder: Path) -> bool:
+            meta = self.peek(folder / META) if folder / META in sizes else {}
+            return NOTE in meta or (
+                "shape" not in meta and folder != self.root and is_ours(folder.parent)
+            )
+
+        for path in paths:
+            top = self._top_of(path.parent)
+            stated = (ledgers(top) or {}).get(path.relative_to(top))
+            if stated is not None and is_ours(path.parent):
+                found = partial(sum_of, file_blocks(path, stated.nbytes))
+                _compare(top, {path: (stated, found)})
+        return sizes
+
+    def closer(self, directory: Path) -> Maps:
+        return Maps(self._maps.values(), directory.absolute())
+
+    def vouch(self, directory: Path) -> None:
+        self._vouched.add(directory)
+        self.has_checksums = True
+
+    def peek(self, path: Path) -> dict[str, Any]:
+        return DirectoryFiles(self.root).json(path)
+
+    def exists(self, path: Path) -> bool:
+        return os.path.lexists(path)
+
+    def names_in(self, directory: Path) -> list[str]:
+        return [path.name for path in directory.iterdir()]
 
     def enter(self, directory: Path) -> None:
-        """Check a node's directory. Entering it only once keeps links from multiplying the work."""
         with blaming(directory):
             if not stat.S_ISDIR(self._claim(directory).st_mode):
                 raise Damage("it is not a directory")
@@ -91,7 +258,7 @@ class SaveFiles:
             raise
         except (OSError, ValueError):
             raise Damage("it is missing") from None
-        if not real.is_relative_to(self._root):
+        if not real.is_relative_to(self._real):
             raise Damage("it is a link that leads out of the directory")
         if real in self._claimed:
             raise Damage("it stands for two parts of the record")
@@ -104,56 +271,46 @@ class SaveFiles:
             raise Damage("it is not a regular file")
         return status.st_size
 
-    def content(self, path: Path) -> bytes:
-        """A file that is not a tensor."""
-        with blaming(path):
-            if (size := self._measure(path)) > MAX_META:
-                raise Damage(f"it has {size:,} bytes, and the limit is {MAX_META:,}")
-            return path.read_bytes()
+    def _read_bytes(self, path: Path) -> bytes:
+        self._seen[path] = content = path.read_bytes()
+        return content
 
-    def json(self, path: Path) -> dict[str, Any]:
-        """A file that holds a JSON object."""
-        with blaming(path):
-            members = parse_json(self.content(path).removeprefix(b"\xef\xbb\xbf"), "it")
-            if not isinstance(members, dict):
-                raise Damage("it is not a JSON object")
-            return members
-
-    def unpickled(self, path: Path, content: bytes) -> Any:
-        """What a pickle holds, if the user has allowed that."""
-        with blaming(path):
-            if not self._allow_pickle:
-                raise Damage(
-                    "it is a pickle, which can run any code; pass allow_pickle=True if you trust it"
-                )
-            try:
-                return pickle.loads(content)  # noqa: S301
-            except Exception as error:
-                raise Damage(f"it cannot be unpickled: {brief(error)}") from error
-
-    def tensor(
-        self, directory: Path, key: str, suffix: str, dtype: torch.dtype, shape: Shape
-    ) -> Tensor:
-        """The start of a key's file. A tensor without elements has no file."""
-        nbytes = math.prod(shape) * dtype.itemsize
-        if not nbytes:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        path = self.find(directory, key, suffix)
-        with blaming(path):
-            if (size := self._measure(path)) < nbytes:
-                raise Damage(f"it is truncated: it has {size:,} of {nbytes:,} bytes")
-            if self.writable:
-                return mapped_tensor(BareMap(path).storage(), dtype, 0, shape)
-            storage = self._read_private(path, nbytes)
-        tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
-        return tensor.set_(storage, 0, shape)  # type: ignore[no-any-return]
+    def _read_tensor(self, path: Path, dtype: torch.dtype, shape: Shape, shared: bool) -> Tensor:
+        tensor: Tensor
+        if shared:
+            mapped = self._maps[path] = DirectoryMap(path)
+            mapped.hold(tensor := mapped_tensor(mapped.storage(), dtype, 0, shape))
+        else:
+            storage = self._read_private(path, math.prod(shape) * dtype.itemsize)
+            tensor = Place(dtype, 0, shape, ()).on(storage)
+        self._seen[path] = tensor
+        return tensor
 
     def _read_private(self, path: Path, nbytes: int) -> torch.UntypedStorage:
         with io.FileIO(path) as file:
-            if self._mmap and nbytes > _SMALL:
+            if self.options.mmap and nbytes > _SMALL:
                 return private_storage(file, nbytes)
-            self._copied += nbytes
-            check_room(self._root, self._copied)
-            data = new_bytes(nbytes)
+            data = self._room(nbytes)
             fill(file, data.numpy().data, 0)
             return data.untyped_storage()
+
+
+def _compare(top: Path, sums: dict[Path, tuple[Sum, Callable[[], Sum]]]) -> None:
+    """Compare what files should hold with what they do, but for tensors that are being written."""
+    lags = is_open(top)
+    for path, (stated, find) in sums.items():
+        is_tensor = path.name.endswith(DATA)
+        if (is_tensor and lags) or find() == stated:
+            continue
+        if is_tensor and (lags := is_open(top)):  # it has been mapped meanwhile
+            continue
+        remedy = "load_memmap(path, verify=False) accepts what it holds"
+        if is_tensor and abandoned_marks(top):
+            raise NotClosed(
+                f"{path}: it was mapped for writing, changed and not closed, so rows may be half "
+                f"written. Pass verify=False to open it anyway; {remedy}"
+            )
+        raise FileFormatError(
+            f"{path}: it fails its checksum. It is damaged, or another program has changed it; "
+            f"if that was meant, {remedy}"
+        )

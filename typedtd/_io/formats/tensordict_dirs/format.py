@@ -1,59 +1,99 @@
-"""A tensordict directory as a `Format`."""
+"""A tensordict directory, and an archive of one, as formats."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...._base.errors import FileFormatError
 from ...._record import Record
 from ...chunks import Chunk, record_chunk
+from ...doubts import doubt
 from ...format import Description, Format, ReadOptions, WriteOptions, joined
 from ...maps import check_mapped
 from ...paths import FilePath
-from . import reader, writer
-from .files import META
-from .reader import as_class
+from . import writer, zips
+from .files import DirectoryFiles, Files
+from .names import COMMITTED, META
+from .reader import Reader
+from .saving import blocks_of
 
 
 class TensorDictDirectory(Format):
     """A directory for each record, and a file for each tensor."""
 
+    verifies_later = True
+    has_parts = True
+    _files: type[Files] = DirectoryFiles
+    _title = "tensordict directory"
+
     def detect(self, path: FilePath) -> bool:
         """Whether it has tensordict's description of itself."""
-        return Path(path, META).exists()
+        return Path(path, META).exists() or Path(path, COMMITTED).exists()
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """One chunk, which is mapped, as it may be larger than memory."""
-        yield record_chunk(
-            self.load(path, cls, ReadOptions(mmap=True))._densify_deeply(torch.strided)
-        )
+        record = self.load(path, cls, ReadOptions(options.verify, mmap=True))
+        yield record_chunk(record._densify_deeply(torch.strided))
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """All rows at once."""
-        writer.write(joined(records, options.batch), path)
+        self.save(path, joined(records, options.batch), options)
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """A lazy stack stays one."""
-        plain = reader.read(path, mmap=options.mmap, allow_pickle=options.allow_pickle)
-        record: Record = as_class(cls, plain, os.fspath(path))
+        reader = Reader(self._files(Path(path), options))
+        record = reader.read(cls)
+        if options.mmap and not options.verify and reader.files.has_checksums:
+            place = os.path.abspath(path)  # noqa: PTH100
+            doubt(record._tensors(), partial(self._verify, place, options))
         return record
 
-    def share(self, path: FilePath, cls: Any, options: ReadOptions) -> tuple[Record, None]:
-        """It has no checksums, so nothing needs closing."""
-        plain = reader.read(path, writable=True, allow_pickle=options.allow_pickle)
-        record = as_class(cls, plain, os.fspath(path))
+    def _verify(self, path: FilePath, options: ReadOptions) -> None:
+        try:
+            self.load(path, Record._classes.plain, options._replace(verify=True))
+        except FileNotFoundError:
+            raise FileFormatError(f"{path}: it has gone, and was never verified") from None
+
+    def share(self, path: FilePath, cls: Any, options: ReadOptions) -> tuple[Record, Any]:
+        """Without `verify`, what it holds is accepted."""
+        # A tensor that is made in inference mode does not count its writes.
+        with torch.inference_mode(False):
+            reader = Reader(self._files(Path(path), options, writable=True))
+            record = reader.read(cls)
         check_mapped(record, path)
-        return record, None
+        return record, reader.files.closer(reader.start)
 
     def save(self, path: FilePath, record: Record, options: WriteOptions) -> None:
         """A lazy stack is written as one."""
-        writer.write(record, path)
+        if options.layout != "fields":
+            raise ValueError(f"a {self._title} has no packed rows; name a file .safetensors")
+        self._write(path, record, options)
+
+    def _write(self, path: FilePath, record: Record, options: WriteOptions) -> None:
+        writer.write(record, path, options)
 
     def describe(self, path: FilePath) -> Iterator[Description]:
         """From its maps, without reading them."""
-        record = self.load(path, Record._classes.plain, ReadOptions(mmap=True))
-        yield Description(path, {"format": "tensordict directory"}, record)
+        record = self.load(path, Record._classes.plain, ReadOptions(verify=False, mmap=True))
+        yield Description(path, {"format": self._title}, record)
+
+
+class TensorDictArchive(TensorDictDirectory):
+    """The same files in one zip file, whose checksums are the zip format's."""
+
+    _files = zips.ArchiveFiles
+    _title = "tensordict archive"
+
+    def detect(self, path: FilePath) -> bool:
+        """Whether it is a zip file with such a description."""
+        return zips.is_archive(path)
+
+    def _write(self, path: FilePath, record: Record, options: WriteOptions) -> None:
+        members = {name: blocks_of(part) for name, part in writer.files_of(record, options).items()}
+        zips.write_archive(path, members, options.compression)

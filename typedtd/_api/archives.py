@@ -1,0 +1,74 @@
+"""Archives: a saved directory as one zip file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from .._base.errors import FileFormatError
+from .._io.format import ReadOptions
+from .._io.formats.tensordict_dirs import zips
+from .._io.formats.tensordict_dirs.files import DirectoryFiles
+from .._io.formats.tensordict_dirs.ledger import file_blocks
+from .._io.formats.tensordict_dirs.names import LEDGER, META, SERVICE
+from .._io.formats.tensordict_dirs.saving import put_save
+from .._io.paths import FilePath, local
+
+
+def is_memmap_archive(path: FilePath) -> bool:
+    """Whether a path is that of a zip file which holds a saved directory."""
+    return zips.is_archive(path)
+
+
+def pack_memmap(
+    prefix: FilePath,
+    archive_path: FilePath,
+    *,
+    compression: str | int | None = None,
+    compresslevel: int | None = None,
+) -> Path:
+    """Verify a saved directory, and write all its files as an archive. Gives the archive's path.
+
+    Args:
+        prefix: The directory.
+        archive_path: The archive, which must lie outside it. The old one survives any failure.
+        compression: "deflate", "bzip2", "lzma" or a constant of `zipfile`. By default tensors are
+            stored as they are, so that they can be mapped.
+        compresslevel: As in `zipfile`.
+    """
+    top = Path(os.path.realpath(local(prefix)))
+    if not (top / META).is_file():
+        raise FileFormatError(f"{prefix}: it is no saved directory, as it has no {META}")
+    if Path(os.path.realpath(local(archive_path))).is_relative_to(top):
+        raise ValueError(f"{archive_path}: an archive cannot lie in the directory that it holds")
+    files = DirectoryFiles(top, ReadOptions(mmap=True))
+    with files.reading():
+        sizes = files.verify_whole()
+        members = {
+            path.relative_to(top): file_blocks(path, size)
+            for path, size in sizes.items()
+            if path.name != LEDGER and not path.name.startswith(SERVICE)
+        }
+        zips.write_archive(archive_path, members, compression, compresslevel)
+    return Path(archive_path)
+
+
+def unpack_memmap(archive_path: FilePath, prefix: FilePath) -> Path:
+    """Verify an archive, and write its files into a directory, as `save` does. Gives that path."""
+    with contextlib.closing(zips.Zip(archive_path)) as archive:
+        members = {name: info for name, info in archive.members.items() if name.name != LEDGER}
+        for name in members:
+            if any([part.startswith(SERVICE) for part in name.parts]):
+                raise FileFormatError(f"{archive_path}: no save has a file called {name}")
+        put_save({name: archive.blocks(info) for name, info in members.items()}, prefix)
+    return Path(prefix)
+
+
+def refresh_archive_checksums(archive_path: FilePath) -> Path:
+    """Give an archive's tensors checksums for what they hold now, in place. Gives its path.
+
+    A map does this when it closes. Call it to accept what a killed process, or tensordict, wrote.
+    """
+    zips.renew_checksums(archive_path)
+    return Path(archive_path)
