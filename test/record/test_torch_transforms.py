@@ -392,3 +392,56 @@ def test_vmap_never_transposes_rows_that_it_only_carries():
     ]
     with pytest.raises(ValueError, match="flatten"):
         vmap(lambda row: row, in_dims=1)(Lookup.rand([2, 2], note=""))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_names_pass_through_vmap(is_compiled):
+    inner = TensorDict(y=torch.ones(2, 3, 4), batch_size=[2, 3, 4], names=[None, None, "c"])
+    record = TensorDict(x=torch.ones(2, 3), inner=inner, batch_size=[2, 3], names=["a", "b"])
+
+    def step(rows):
+        assert rows[0].names == ["a"]
+        return rows[0]
+
+    def function(record):
+        return vmap(step, ([1],), (0,))([record])
+
+    result = (compiled(function)[0] if is_compiled else function)(record)
+    assert (result.batch_size, result["inner"].names) == ((3, 2), [None, "a", "c"])
+    assert result.names == [None, "a"]
+
+
+def test_a_record_is_locked_inside_vmap_too():
+    record = TensorDict(x=torch.ones(2), batch_size=[2]).lock_()
+    with refused("locked", error=typedtd.LockedError):
+        vmap(lambda row: row.set("y", row["x"]))(record)
+    assert not vmap(lambda row: row)(record).is_locked
+
+
+@pytest.mark.parametrize("out_dim", [0, 1])
+@pytest.mark.parametrize("in_dim", [0, 1])
+def test_a_lazy_stack_comes_out_of_vmap_as_one(in_dim, out_dim):
+    dense = TensorDict(x=torch.rand(2, 3), batch_size=[2, 3])
+    step = vmap(lambda row: (row.set("y", -row["x"]), row["x"]), in_dim, out_dim)
+    result = step(typedtd.lazy_stack(list(dense)))[0]
+    assert result.stack_dim == (in_dim != out_dim) and (result == step(dense)[0]).all()
+
+
+@pytest.mark.parametrize("transform", [jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("batch", [(), (2,), (2, 2), (3, 2)])
+def test_a_jacobian_has_the_batch_size_of_the_outputs(transform, batch):
+    record = TensorDict(a=torch.rand(*batch, 2), n={"b": torch.rand(*batch, 3)}, batch_size=batch)
+    jacobian = transform(lambda r: r * r)(record).validate()
+    expected = transform(lambda d: pytree.tree_map(torch.square, d))(record.to_dict())
+    torch.testing.assert_close(jacobian.to_dict(), expected)
+    assert jacobian.batch_size == jacobian["a"].batch_size == batch
+    assert torch.func.hessian(lambda r: (r["a"] ** 3).sum())(record).batch_size == batch
+
+
+def test_compiled_jacobians_agree():
+    record = TensorDict(a=torch.rand(2, 3), batch_size=[2])
+
+    def function(record):
+        return jacrev(lambda r: r["a"] * 2)(record)
+
+    assert compiled(function)[0](record).batch_size == function(record).batch_size == (2,)

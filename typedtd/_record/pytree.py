@@ -17,7 +17,12 @@ from torch import Tensor
 
 from .._base.errors import ValidationError
 from .._base.torch import MappingKey, is_compiling, is_mapped, register_pytree_node, storage_of
-from .._base.torch.patches import crossing_vmap
+from .._base.torch.patches import (
+    crossing_vmap,
+    follow_vmap_with,
+    is_differentiating,
+    mark_differentiation_of,
+)
 from .._leaves import Entry, Leaf, Names, Rebatch, Shape, restore
 from .._leaves.base import holds_row_objects
 from .._leaves.ops import common_start, widened
@@ -27,6 +32,7 @@ from .._values.codec import decode, encode
 from .base import RecordBase
 from .row_moves import appoint_witness, moved_rows
 from .state import new, traits_of
+from .transforms import Crossing
 
 _UNSCANNED = ValidationOptions(scanning=False)
 
@@ -40,6 +46,7 @@ class _Slot(NamedTuple):
     is_child: bool
     after: int | None = None
     """A child's dimensions after the batch, if it tells the batch size."""
+    is_tensor: bool = False
 
 
 class _Context(NamedTuple):
@@ -53,6 +60,8 @@ class _Context(NamedTuple):
     """The id of the tensor that shows where per-row and ragged fields' rows go, if there is one."""
     memory: int = 0
     """Its storage."""
+    origin: Shape | None = None
+    """The batch size, only if the tensors that come back may be Jacobians."""
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -113,7 +122,8 @@ def _flatten(record: RecordBase) -> tuple[list[Any], Any]:
         if isinstance(entry, RecordBase) or not isinstance(entry, Leaf):
             shape = _shape_of(entry)
             children.append(entry)
-            slots.append(_Slot(key, None, True, None if shape is None else len(shape) - rank))
+            after = None if shape is None else len(shape) - rank
+            slots.append(_Slot(key, None, True, after, isinstance(entry, Tensor)))
         elif mapping or entry._payload() is None:  # vmap would map a payload as if it had rows
             if mapping:
                 _check_unmapped(key, entry)
@@ -126,7 +136,8 @@ def _flatten(record: RecordBase) -> tuple[list[Any], Any]:
     witness = appoint_witness(_dense_tensors(data), rank) if is_watched else None
     marks = (0, 0) if witness is None else (id(witness), storage_of(witness))
     batch = None if told else record._batch
-    return children, _Context(slots, rank, batch, record._names, record._device, *marks)
+    origin = record._batch if told and not mapping and is_differentiating() else None
+    return children, _Context(slots, rank, batch, record._names, record._device, *marks, origin)
 
 
 def _own_rows(entry: Entry) -> Entry:
@@ -174,12 +185,15 @@ def _unflatten(cls: type[RecordBase], children: Iterable[Any], context: Any) -> 
         return context.model._rebuild_around(list(children))  # type: ignore[no-any-return]
     cls, remaining = getattr(cls, "_dense_class", cls), list(children)[::-1]
     data, batch = {}, context.batch
-    for key, leaf, is_child, after in context.slots:
+    for key, leaf, is_child, after, _ in context.slots:
         child = remaining.pop() if is_child else leaf
         data[key] = leaf._with_payload(child) if is_child and leaf is not None else child
         if after is not None and (shape := _shape_of(child)) is not None:
             own = shape[: max(len(shape) - after, 0)]
             batch = own if batch is None else common_start(batch, own)
+    if context.origin is not None and (kept := _jacobian_batch(cls, data, context)) is not None:
+        batch = kept
+        data = {key: _widened_to(entry, batch) for key, entry in data.items()}
     is_told, batch = batch is not None, batch or ()
     moved: Tensor | bool = False
     if context.witness and not is_compiling():
@@ -187,7 +201,7 @@ def _unflatten(cls: type[RecordBase], children: Iterable[Any], context: Any) -> 
         moved = moved_rows(context.witness, results, context.rank, batch)
         if moved is False and results and context.memory not in map(storage_of, results):
             data |= {k: _own_rows(e) for k, e in data.items()}
-    for key, _, _, after in context.slots:
+    for key, _, _, after, _ in context.slots:
         if after is None:
             data[key] = _following(data[key], context.rank, batch, moved if is_told else None)
     device = context.device
@@ -202,6 +216,40 @@ def _unflatten(cls: type[RecordBase], children: Iterable[Any], context: Any) -> 
         if _keeps_class(record)
         else new(RecordBase._classes.plain, data, batch, record._traits)
     )
+
+
+def _jacobian_batch(cls: type[RecordBase], data: dict[str, Any], context: _Context) -> Shape | None:
+    """The batch size that a record had, if that is to be the one of its Jacobians too.
+
+    Their shapes are an output's and then an input's. In a record of inputs, a typed class and
+    per-row values both need all but the input's last dimensions for a batch, so they keep that.
+    """
+    origin = context.origin or ()
+    told = [slot for slot in context.slots if slot.after is not None]
+    # A record of outputs gets records, or tuples, in the place of its tensors.
+    is_outer = any([s.is_tensor and not isinstance(data[s.key], Tensor) for s in told])
+    if not is_outer and (cls._schema is not None or context.witness):
+        return None
+    shapes = [tuple(t.shape) for s in told for t in _tensors_in(data[s.key])]
+    # `jacfwd` has its outputs with one more dimension, for the directions.
+    for batch in (origin, origin[1:]) if is_outer else (origin,):
+        if all([shape[: len(batch)] == batch for shape in shapes]):
+            return batch
+    return None
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, RecordBase):
+        value = list(value._members or value._data.values())
+    if isinstance(value, (tuple, list)):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _widened_to(entry: Entry, batch: Shape) -> Entry:
+    """A nested record has at least its parent's batch dimensions."""
+    is_short = isinstance(entry, RecordBase) and len(entry._batch) < len(batch)
+    return entry._resize_batch(batch) if is_short and _shape_of(entry) is not None else entry
 
 
 def _keeps_class(record: RecordBase) -> bool:
@@ -264,7 +312,7 @@ def _dump(context: _Context) -> Any:
     """The context as JSON data, for `torch.export.save`."""
     slots = [
         [key, None if leaf is None else (leaf._kind, leaf._parts()), is_child, after]
-        for key, leaf, is_child, after in context.slots
+        for key, leaf, is_child, after, _ in context.slots
     ]
     return encode([1, slots, context.rank, context.batch, context.names, context.device])
 
@@ -291,3 +339,7 @@ def register(cls: type[RecordBase]) -> None:
         from_dumpable_context=partial(_undump, cls),
         flatten_with_keys_fn=_flatten_with_keys,
     )
+
+
+follow_vmap_with(Crossing)
+mark_differentiation_of(RecordBase)

@@ -80,25 +80,59 @@ def around_tree_map(wrapper: Callable[[Any, Iterable[Any]], Any]) -> None:
     spec.unflatten = unflatten
 
 
-class _VmapState(threading.local):
+class _Transforming(threading.local):
+    """Which of torch's transforms is taking a pytree apart, or putting one together."""
+
     def __init__(self) -> None:
         self.crossing = False
+        self.differentiating = False
 
 
-_vmap = _VmapState()
+_transforming = _Transforming()
 
 
 def _is_crossing() -> bool:
-    return _vmap.crossing
+    return _transforming.crossing
+
+
+def is_differentiating() -> bool:
+    """Whether it is `grad`, `jacrev` or the like that is taking a pytree apart."""
+    return _transforming.differentiating
 
 
 def _crossing(state: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    before = _vmap.crossing
-    _vmap.crossing = state
+    before = _transforming.crossing
+    _transforming.crossing = state
     try:
         return function(*args, **kwargs)
     finally:
-        _vmap.crossing = before
+        _transforming.crossing = before
+
+
+class VmapCall:
+    """Hears of one call of `vmap`. This one changes nothing."""
+
+    def __init__(self, in_dims: Any, out_dims: Any, args: tuple[Any, ...]) -> None:
+        pass
+
+    def enter(self, inputs: tuple[Any, ...]) -> None:
+        """Hear what the function is about to be given."""
+
+    def leave(self, outputs: Any) -> Any:
+        """What `vmap` is to get of the function's outputs."""
+        return outputs
+
+    def finish(self, results: Any) -> Any:
+        """What the caller is to get of `vmap`'s results."""
+        return results
+
+
+_followers: list[type[VmapCall]] = [VmapCall]
+
+
+def follow_vmap_with(cls: type[VmapCall]) -> None:
+    """Have each call of `vmap` make one of these."""
+    _followers[0] = cls
 
 
 def _hook_vmap() -> Callable[[], bool]:
@@ -108,16 +142,41 @@ def _hook_vmap() -> Callable[[], bool]:
     if (earlier := find("_functorch.apis.vmap_impl")) is None:
         return lacking("_functorch.apis.vmap_impl", "taking a record apart as a pytree")
 
-    def vmap_impl(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def vmap_impl(
+        func: Callable[..., Any], in_dims: Any, out_dims: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        call = _followers[0](in_dims, out_dims, args[2:])  # after the randomness and the chunk size
+
         def mapped(*inputs: Any, **options: Any) -> Any:
-            return _crossing(False, func, *inputs, **options)
+            call.enter(inputs)
+            return call.leave(_crossing(False, func, *inputs, **options))
 
         if not is_compiling():
             functools.update_wrapper(mapped, func, ("__name__",), ())  # for torch's messages
-        return _crossing(True, earlier, mapped, *args, **kwargs)
+        return call.finish(_crossing(True, earlier, mapped, in_dims, out_dims, *args, **kwargs))
 
     find("_functorch.apis").vmap_impl = vmap_impl
     return _is_crossing
+
+
+def mark_differentiation_of(cls: type) -> None:
+    """Have `is_differentiating` tell, for the pytrees that hold something of a class."""
+    if (earlier := find("_functorch.eager_transforms.tree_flatten")) is None:
+        return  # a Jacobian is then right, but has more batch dimensions
+
+    def is_ours(value: Any) -> bool:
+        return isinstance(value, cls)
+
+    def tree_flatten(tree: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any([is_ours(leaf) for leaf in tree_leaves(tree, is_leaf=is_ours)]):
+            return earlier(tree, *args, **kwargs)
+        _transforming.differentiating = True
+        try:
+            return earlier(tree, *args, **kwargs)
+        finally:
+            _transforming.differentiating = False
+
+    find("_functorch.eager_transforms").tree_flatten = tree_flatten
 
 
 def _hook_safe_globals() -> None:
