@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._base.errors import Fault, ValidationError, brief, dotted, suggest
+from .._base.errors import Fault, ValidationError, brief, dotted, mismatch, suggest
 from .._base.keys import Path, nest
 from .._base.torch import (
     assert_in_graph,
@@ -34,13 +34,15 @@ class Slot(NamedTuple):
     name: str
     old: Any
     given: Any
+    is_buffer: bool = False
+    """Whether the place is one for a tensor that is no parameter."""
 
 
 def unnamed(module: nn.Module, named: Container[str] = ()) -> list[Slot]:
     """The places of a module's tensors, at any depth, but for those under some names."""
     parameters, buffers, children = module_tables(module)
     slots = [
-        Slot((), table, name, old, None)
+        Slot((), table, name, old, None, table is buffers)
         for table in (parameters, buffers)
         for name, old in table.items()
         if old is not None and name not in named
@@ -54,7 +56,7 @@ def unnamed(module: nn.Module, named: Container[str] = ()) -> list[Slot]:
 def tied(others: list[Slot], slots: list[Slot]) -> list[Slot]:
     """Those of the others whose tensor is being replaced, each with the same replacement."""
     return [
-        Slot((), other.table, other.name, other.old, first.given)
+        Slot((), other.table, other.name, other.old, first.given, other.is_buffer)
         for other, first in _with_firsts(others, slots)
     ]
 
@@ -138,8 +140,8 @@ def _ensemble(states: list[Any], expand_identical: bool) -> Any:
             sources = [state._find(path) for state in states]
             first, identity = sources[0], tuple(map(id, sources))
             if expand_identical and len(set(identity)) == 1:
-                entry = first.detach().expand(entry.shape)
-            if isinstance(first, nn.Parameter):
+                entry = first.expand(entry.shape)  # whose gradient goes to the one tensor
+            elif isinstance(first, nn.Parameter):
                 entry = nn.Parameter(entry, first.requires_grad)
             record._owner(path)[0]._data[path[-1]] = made.setdefault(identity, entry)
     return record
@@ -179,7 +181,7 @@ def _slot(
 ) -> Slot:
     for table in tables:
         if isinstance(table.get(name), Tensor):
-            return Slot(path, table, name, table[name], given)
+            return Slot(path, table, name, table[name], given, table is tables[-1])
     hint = _nearest(name, tables, faults)
     if len(path) == 1 and "." in name:
         hint = "Call unflatten_keys() first"
@@ -204,13 +206,16 @@ def _misfits(slot: Slot, exact: bool) -> list[Fault]:
 
 
 def _as_parameters(slots: list[Slot]) -> list[Tensor]:
-    """The given tensors, with parameters in the place of parameters. Tied ones stay tied."""
+    """The given tensors, as parameters in the place of parameters only. Tied ones stay tied."""
     made: dict[int, Tensor] = {}
     firsts: dict[int, Tensor] = {}
+    buffers: dict[int, Tensor] = {}
     values = []
-    for _, _, _, old, given in slots:
+    for _, _, _, old, given, is_buffer in slots:
         value = given
-        if _is_detached(given):
+        if is_buffer and isinstance(given, nn.Parameter) and given is not old:
+            value = buffers.setdefault(id(given), _as_buffer(given))
+        elif _is_detached(given):
             first = firsts.setdefault(id(old), given)
             if first is not given and _are_equal(first, given):  # `data` and `clone` part them
                 value = first
@@ -219,6 +224,12 @@ def _as_parameters(slots: list[Slot]) -> list[Tensor]:
                 made[id(value)] = nn.Parameter(value, trainable)
         values.append(value)
     return [made.get(id(value), value) for value in values]
+
+
+def _as_buffer(parameter: Tensor) -> Tensor:
+    """An ordinary tensor of the same memory, whose gradient still reaches the parameter."""
+    is_tracked = parameter.requires_grad and torch.is_grad_enabled()
+    return parameter.view_as(parameter) if is_tracked else parameter.detach()
 
 
 def _is_detached(tensor: Tensor) -> bool:
@@ -272,7 +283,7 @@ def _load(module: nn.Module, state: dict[str, Any], preserving: bool) -> list[Sl
     """
     held = {
         id(owner): [
-            Slot((name,), table, name, old, None)
+            Slot((name,), table, name, old, None, table is module_tables(owner)[1])
             for table in module_tables(owner)[:2]
             for name, old in table.items()
             if old is not None
@@ -377,7 +388,7 @@ def of_modules(
     if not modules:
         raise ValueError("from_modules() needs at least one module")
     if lazy_stack and (as_module or expand_identical):
-        raise ValueError("lazy_stack=True goes with neither as_module nor expand_identical")
+        raise mismatch("lazy_stack=True alone", "as_module or expand_identical with it")
     states = [_state(module, use_state_dict, True) for module in modules]
     if lazy_stack:
         record = Record._classes.lazy._from_members(
