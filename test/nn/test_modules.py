@@ -2,14 +2,13 @@
 
 import copy
 import pickle
-import re
 from typing import Annotated
 
 import pytest
 import tensordict
 import tensordict.nn
 import torch
-from support import ROOT, ids_of, refused
+from support import ids_of, refused
 from torch import Tensor, nn
 
 import typedtd
@@ -19,6 +18,7 @@ from typedtd.nn import (
     TensorDictModuleBase,
     TensorDictModuleWrapper,
     TensorDictSequential,
+    WrapModule,
     as_tensordict_module,
     dispatch,
 )
@@ -185,6 +185,8 @@ def test_a_missing_key_is_named():
         (lambda: TensorDictModule(inc, [1], ["b"]), TypeError, "a key is"),
         (lambda: TensorDictModule(inc, None, ["b"]), TypeError, "in_keys"),
         (lambda: TensorDictModule(two, ["a"], ["b", "b"]), ValueError, "twice"),
+        (lambda: TensorDictModule(nn.ReLU, "a", "b"), ValueError, "an instance"),
+        (lambda: stage("a", "b").select_out_keys(["b"]), ValueError, "*keys"),
         (lambda: stage("a", "b", inplace="yes"), ValueError, "inplace"),
         (lambda: stage("a", "b").select_out_keys("c"), ValueError, "cannot select"),
         (lambda: TensorDictModule(two, "a", "b")(torch.ones(1)), RuntimeError, "2 results"),
@@ -274,11 +276,9 @@ def test_as_tensordict_module():
     assert TensorDictSequential(Adder().add, function, schema=["a"])(TensorDict(a=1))["c"] == 7
 
 
-def test_the_manual_lists_exactly_the_names_that_we_lack():
-    page = (ROOT / "docs" / "reference" / "tensordict-missing.md").read_text()
-    table = page.partition("## From tensordict.nn")[2]
-    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`[^|]*`) \|", table, re.MULTILINE)))
-    assert set(listed) == set(tensordict.nn.__all__) - set(typedtd.nn.__all__)
+def test_every_name_of_tensordicts_is_here():
+    names = {*tensordict.nn.__all__, *tensordict.nn.distributions.__all__}
+    assert names - {"distributions_maps"} <= set(typedtd.nn.__all__)
 
 
 def test_hooks_and_tracers_see_every_call():
@@ -357,3 +357,70 @@ def test_forward_hooks_run_once_at_every_level():
         module.register_forward_hook(lambda module, *_: seen.append(module))
     sequence(TensorDict(a=1))
     assert seen == modules
+
+
+def test_keywords_and_attributes_reach_the_wrapped_module():
+    module = TensorDictModule(torch.add, ["a", "a"], ["b"])
+    assert module(TensorDict(a=1), alpha=2)["b"] == module(a=torch.tensor(1), alpha=2) == 3
+    with refused("'alpha'", error=RuntimeError):
+        TensorDictSequential(module)(TensorDict(a=1), alpha=2)
+    linear = nn.Linear(2, 3)
+    wrapper = TensorDictModuleWrapper(TensorDictModule(linear, "a", "b"))
+    assert wrapper.weight is linear.weight and wrapper.out_features == 3
+    with refused("'TensorDictModuleWrapper'", "'wieght'", error=AttributeError):
+        wrapper.wieght  # noqa: B018
+
+
+def test_get_kwargs():
+    rows = lazy_stack([TensorDict(a=torch.ones(n), tag="t") for n in (1, 2)])
+    options = {"as_padded_tensor": True, "padding_side": "left"}
+    module = TensorDictModule(inc, ["a"], ["b"], get_kwargs=options)
+    assert module(rows)["b"].tolist() == [[1, 2], [2, 2]]
+
+
+def test_a_subclasss_keys_get_their_shortest_spelling():
+    class Spelled(TensorDictModuleBase):
+        in_keys = [("a",), ("n", ("x",))]
+
+    module = Spelled()
+    module.out_keys = [("b",)]
+    assert (module.in_keys, module.out_keys) == (["a", ("n", "x")], ["b"])
+
+
+def test_a_wrapper_selects_among_tensors():
+    wrapper = TensorDictModuleWrapper(TensorDictModule(two, "a", ["b", "c"]))
+    assert wrapper.select_out_keys("c")(torch.tensor(0)) == 2
+    assert wrapper.select_out_keys("c", "b")(torch.tensor(0)) == (2, 1)
+
+
+def test_a_subsequence_reaches_into_nested_ones():
+    second = TensorDictSequential(stage("b", "d"))
+    whole = TensorDictSequential(TensorDictSequential(stage("a", "b"), stage("b", "c")), second)
+    part = whole.select_subsequence(in_keys=["b"])
+    assert (part.in_keys, part.out_keys) == (["b"], ["c", "d"]) and part[1] is second
+    assert whole.select_subsequence(out_keys=("b", "d")).out_keys == ["b", "d"]
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_wrap_module(inplace):
+    def function(record):
+        return TensorDict(b=record["a"] + 1)
+
+    record = TensorDict(a=1)
+    module = WrapModule(function, inplace=inplace, in_keys=["a"], out_keys=["b"])
+    result = TensorDictSequential(module, stage("b", "c"), schema=["a"])(record)
+    assert result["c"] == 3 and (result is record) == inplace == ("a" in result)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_lambda_is_copied_with_its_module(duplicate):
+    assert duplicate(TensorDictModule(lambda a: a + 1, "a", "b"))(torch.tensor(1)) == 2
+
+
+def test_what_has_no_effect_is_reported():
+    with pytest.warns(UserWarning, match="out_to_in_map"):
+        module = stage("a", "b", out_to_in_map=True)
+    with pytest.warns(UserWarning, match="reset_parameters"):
+        module.reset_parameters_recursive()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import typedtd
 from typedtd import LockedError, TensorDict, TensorDictParams, TypedTensorDict
-from typedtd.nn import EnsembleModule, TensorDictModule
+from typedtd.nn import EnsembleModule, TensorDictModule, functional_vmap
 
 
 def network():
@@ -171,7 +171,7 @@ def test_params_are_a_record():
     params["m", "c"] = torch.zeros(2)
     del params["a"]
     assert [name for name, _ in params.named_parameters()] == ["n.b", "m.c"]
-    for derived in (params.data, params.clone(), params[0], params * 2, params.apply(torch.neg)):
+    for derived in (params.data, params.detach(), params[0], params * 2, params.apply(torch.neg)):
         assert type(derived) is type(derived["n"]) is TensorDict
     assert torch.stack([params, params]).batch_size == (2, 2)
     params.data["m"].add_(3)
@@ -389,3 +389,98 @@ def test_a_lazy_module_takes_parameters(use_state_dict):
     TensorDict.from_module(net).to_module(lazy, use_state_dict=use_state_dict)
     assert lazy.weight is net.weight and lazy.bias is net.bias
     assert lazy(x).shape == (2,)
+
+
+def test_a_clone_has_parameters_of_its_own_with_the_same_ties():
+    params = TensorDict.from_module(tied_layers().append(nn.BatchNorm1d(2)), as_module=True)
+    for other in (params.clone(), params.to(torch.float64)):
+        assert type(other) is TensorDictParams and other["0", "weight"] is other["1", "weight"]
+        assert dict(other.named_parameters()).keys() == dict(params.named_parameters()).keys()
+        assert other.zero_() is other and params["0", "weight"].any()
+    assert params.copy()["0", "weight"] is params["0", "weight"]
+    assert params.double()["0", "bias"].grad_fn and params["0", "bias"].dtype is torch.float32
+    for parts in ([params, params.clone()], [params, params.data], [params.data, params]):
+        assert torch.stack(parts)["0", "weight"].shape == (2, 2, 2)
+
+
+def test_the_device_of_params_follows_their_parent():
+    parent = nn.Sequential(TensorDictParams(w=torch.ones(1)).to("cpu"))
+    assert pickle.loads(pickle.dumps(parent))[0].device.type == "cpu"
+    assert parent.to("meta")[0].device.type == "meta"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda p: p.zero_(),
+        lambda p: p.fill_("w", 0),
+        lambda p: p.set_("w", torch.zeros(1)),
+        lambda p: p.copy_(p * 0),
+        lambda p: p.update(p * 0, inplace=True),
+        lambda p: p.apply_(lambda w: w * 0),
+        lambda p: p.update_at_(p[0] * 0, 0),
+    ],
+)
+def test_params_are_written_in_place(write):
+    params = TensorDictParams(TensorDict(w=torch.ones(1), batch_size=[1]))
+    weight = params["w"]
+    assert write(params)["w"] is weight and weight == 0 and weight.is_leaf
+
+
+def test_a_hook_sees_each_read_once():
+    params = Holder().params
+    params.register_get_post_hook(lambda own, tensor: tensor + (own is params))
+    params.register_get_post_hook(lambda *_: None)
+    for key, stored in params.data.items(True, True):
+        reads = params[key], params.get(key), dict(params.items(True, True))[key]
+        assert all(read.equal(stored + 1) for read in reads)
+    assert all(parameter.eq(1).all() for parameter in params.parameters())
+
+
+def test_a_buffer_stays_a_buffer():
+    net, mean = nn.BatchNorm1d(2), nn.Parameter(torch.ones(2))
+    with TensorDict(running_mean=mean).to_module(net):
+        assert type(net.running_mean) is Tensor and "running_mean" in dict(net.named_buffers())
+        net.running_mean.sum().backward()
+    assert mean.grad.tolist() == [1, 1]
+
+
+def test_an_expanded_parameter_is_trained_where_it_is():
+    net = nn.Linear(1, 1)
+    TensorDict.from_modules(net, net, expand_identical=True)["bias"].sum().backward()
+    assert net.bias.grad == 2
+
+
+def test_stacked_parameters_are_not_initialised_as_one():
+    module = TensorDictModule(nn.Linear(1, 1), "x", "y")
+    with refused("batch size []", error=RuntimeError):
+        module.reset_parameters_recursive(TensorDict.from_modules(module, module))
+
+
+@pytest.mark.parametrize("options", [{}, {"loop": True}, {"chunk_size": 2}], ids=str)
+@pytest.mark.parametrize("batch", [(6,), (2, 3)])
+def test_functional_vmap_against_tensordict(batch, options):
+    nets, shared = [nn.Bilinear(2, 2, 1) for _ in range(6)], torch.randn(4, 2)
+    inputs = {"args": (shared,), "kwargs": {"input2": torch.randn(4, *batch, 2)}}
+    ours, theirs = (
+        lib.nn.functional_vmap(
+            nets[0],
+            params=lib.from_modules(*nets).reshape(batch),
+            in_dims={"input2": 1},
+            **inputs,
+            **options,
+        )
+        for lib in (typedtd, tensordict)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("loop", [False, True])
+def test_functional_vmap_on_records(loop):
+    nets = [TensorDictModule(nn.Linear(2, 1), "x", "y") for _ in range(4)]
+    params, record = TensorDict.from_modules(*nets), TensorDict(x=torch.randn(3, 2), batch_size=[3])
+    result = functional_vmap(nets[0], params=params.reshape(2, 2), args=(record,), loop=loop)
+    assert result.batch_size == (2, 2, 3) and "y" not in record
+    torch.testing.assert_close(result[1, 0]["y"], nets[2](record["x"]))
+    with refused("x needs the sizes [4]", error=ValueError):
+        functional_vmap(nets[0], params=params, kwargs={"x": record["x"]}, in_dims={"x": 0})

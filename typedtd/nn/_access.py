@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from .._api.collection import TensorDict
-from .._base.errors import brief
+from .._base.errors import brief, mismatch
 from .._base.keys import NestedKey, Path, from_path, nest, to_path, unravel_key
 from .._leaves import describe
 from .._record import REMOVE, Record, new
@@ -21,12 +21,21 @@ Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 IGNORED = "_"
 """As an out key, drops the output; as an in key, reads None."""
 
+_KEY = (str, tuple)
+_WHAT_A_KEY_IS = "Here a key is a string or a tuple of strings"
+
 
 def to_keys(keys: Any, what: str) -> list[NestedKey]:
     """A user's key, or list of keys, each in its shortest spelling."""
-    if not isinstance(keys, Iterable):
-        raise TypeError(f"{what} is a key or a list of keys, not {brief(keys)}")
-    return [unravel_key(key) for key in ([keys] if isinstance(keys, (str, tuple)) else keys)]
+    listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, _KEY) else [keys]
+    if not all([isinstance(key, _KEY) for key in listed]):
+        raise mismatch(f"a key or a list of keys as {what}", brief(keys), _WHAT_A_KEY_IS)
+    return [unravel_key(key) for key in listed]
+
+
+def has_unlisted_keys(module: Any) -> bool:
+    """Whether a module may read and write more than its `in_keys` and `out_keys`."""
+    return hasattr(module, "_has_unlisted_keys") and bool(module._has_unlisted_keys())
 
 
 def suffixed(key: NestedKey, suffix: str) -> NestedKey:

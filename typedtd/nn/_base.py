@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias, overload
+import warnings
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
 from typing_extensions import Self
 
-from .._api.collection import TensorCollection, TensorDict
-from .._base.errors import brief, plural, suggest
-from .._base.keys import NestedKey, to_path
+from .._api.collection import TensorCollection
+from .._base.errors import brief, mismatch, suggest
+from .._base.keys import NestedKey, to_path, unravel_key
 from .._base.torch import is_bare
 from .._record import REMOVE, Record
-from ._access import IGNORED, check_record, present, read, to_keys, write
+from ._access import IGNORED, check_record, has_unlisted_keys, present, to_keys, write
+from ._dispatch import gathered, scattered
+from ._skipping import is_skipped, pass_on, skipping
+
+_KEY_LISTS = ("in_keys", "out_keys")
+
+
+def _shortened(keys: Any) -> Any:
+    """A list of keys, with each in its shortest spelling."""
+    if type(keys) is not list or not any([type(key) is tuple for key in keys]):
+        return keys
+    return [unravel_key(key) if type(key) is tuple else key for key in keys]
 
 
 class TensorDictModuleBase(nn.Module):
@@ -34,6 +43,15 @@ class TensorDictModuleBase(nn.Module):
     """Whether `forward` itself leaves out the keys that are not selected."""
     _needed: list[NestedKey] | None = None
     """The keys that it cannot run without, if it can do without some of `in_keys`."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in _KEY_LISTS:
+            if name in vars(cls):
+                setattr(cls, name, _shortened(vars(cls)[name]))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _shortened(value) if name in _KEY_LISTS else value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._all_out_keys is None or self._writes_selected:
@@ -54,7 +72,19 @@ class TensorDictModuleBase(nn.Module):
                 inputs = to_keys(list(self.in_keys), "in_keys")
                 others = [key for key in others if key not in inputs]
             _put_back(output, others, dict(earlier[0]) if earlier else {})
-        return output
+        return self._select_outputs(output) if others else output
+
+    def _select_outputs(self, outputs: Any) -> Any:
+        """Of a tuple with a value for every key that it computes, those of the selected keys."""
+        keys = [key for key in self.out_keys_source if key != IGNORED]
+        if self._all_out_keys is None or type(outputs) is not tuple or len(outputs) != len(keys):
+            return outputs
+        kept = tuple([outputs[keys.index(key)] for key in self.out_keys if key in keys])
+        return kept[0] if len(kept) == 1 else kept
+
+    def _list_seed_keys(self) -> list[NestedKey]:
+        """The keys at which it advances a seed in its input, wherever its outputs go."""
+        return []
 
     def _has_unlisted_keys(self) -> bool:
         """Whether it runs a function that does not say what it reads and writes."""
@@ -72,6 +102,8 @@ class TensorDictModuleBase(nn.Module):
 
     def select_out_keys(self, *out_keys: NestedKey) -> Self:
         """From now on, write only these of the module's keys."""
+        if any([isinstance(key, list) for key in out_keys]):
+            raise mismatch("keys", "a list", "Write select_out_keys(*keys)")
         known, selected = (
             to_keys(list(keys), "out_keys") for keys in (self.out_keys_source, out_keys)
         )
@@ -91,39 +123,58 @@ class TensorDictModuleBase(nn.Module):
     ) -> TensorCollection | None:
         """Call every submodule's `reset_parameters`: on `parameters` if given, and return them."""
         if parameters is not None:
+            if parameters._batch:  # an initialiser would take a batch dimension for its fan-in
+                hint = "Reset each row by itself"
+                raise mismatch("parameters of batch size []", str(list(parameters._batch)), hint)
             with TensorCollection.to_module(parameters, self, preserve_module_state=False):
                 self.reset_parameters_recursive()
             return parameters
         seen = {id(self)}
-        for child in self.children():
-            _reset(child, seen)
+        if not sum([_reset(child, seen) for child in self.children()]) and not initializer(self):
+            warnings.warn(
+                f"no submodule of {type(self).__name__} has reset_parameters", stacklevel=2
+            )
         return None
 
     def extra_repr(self) -> str:
         """The keys."""
-        names = [name for name in ("in_keys", "out_keys") if hasattr(self, name)]
+        names = [name for name in _KEY_LISTS if hasattr(self, name)]
         return ", ".join([f"{name}={getattr(self, name)}" for name in names])
 
 
-def has_unlisted_keys(module: object) -> bool:
-    """Whether a module may read and write more than its `in_keys` and `out_keys`."""
-    return isinstance(module, TensorDictModuleBase) and module._has_unlisted_keys()
+def list_seed_keys(module: object) -> list[NestedKey]:
+    """The keys at which a module advances a seed in its input."""
+    return module._list_seed_keys() if isinstance(module, TensorDictModuleBase) else []
 
 
 def initializer(module: nn.Module) -> Any:
     """The method that initialises a module anew, or None. torch's attention layers hide theirs."""
-    methods = [getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters")]
-    return next(filter(callable, methods), None)
+    for name in ("reset_parameters", "_reset_parameters"):
+        is_own = name in vars(module) or hasattr(type(module), name)  # not what it wraps
+        if is_own and callable(method := getattr(module, name)):
+            return method
+    return None
 
 
-def _reset(module: nn.Module, seen: set[int]) -> None:
-    """Children go first, as in a constructor: a parent may overrule them."""
-    if id(module) not in seen:
-        seen.add(id(module))
-        for child in module.children():
-            _reset(child, seen)
-        if (reset := initializer(module)) is not None:
-            reset()
+def _reset(module: nn.Module, seen: set[int]) -> int:
+    """Count the initialisers that run. Children go first, as a parent may overrule them."""
+    if id(module) in seen:
+        return 0
+    seen.add(id(module))
+    count = sum([_reset(child, seen) for child in module.children()])
+    if (reset := initializer(module)) is not None:
+        reset()
+    return count + (reset is not None)
+
+
+def attribute_through(module: nn.Module, holder: str, name: str) -> Any:
+    """A module's attribute, or else the public one of what it wraps, which is at `holder`."""
+    try:
+        return nn.Module.__getattr__(module, name)
+    except AttributeError:
+        if name.startswith("_") or name == holder or not hasattr(getattr(module, holder), name):
+            raise
+    return getattr(getattr(module, holder), name)
 
 
 def _put_back(record: Any, keys: list[NestedKey], before: dict[NestedKey, Any]) -> None:
@@ -166,15 +217,39 @@ class Transform(TensorDictModuleBase):
         if not isinstance(tensordict, Record):
             if tensordict_out is not None:
                 check_record(tensordict, "with tensordict_out, the input")
-            return dispatched(self, tensordict, args, kwargs)
-        if args or kwargs:
-            if kwargs or len(args) > 1 or tensordict_out is not None:
-                raise TypeError("after a record, a module takes only tensordict_out")
+            return self._dispatch(
+                args if tensordict is None and not args else (tensordict, *args), kwargs
+            )
+        if args:
+            if len(args) > 1 or tensordict_out is not None:
+                raise mismatch("only tensordict_out after a record", f"{len(args)} more arguments")
             tensordict_out = args[0]
+        if skipping.was_set and is_skipped(self, tensordict):
+            return pass_on(tensordict, self.out_keys, tensordict_out)
+        if kwargs:
+            return self._transform_with(tensordict, tensordict_out, kwargs)
         return self._transform(tensordict, tensordict_out)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result for arguments that are not a record."""
+        if not args and not kwargs and self.in_keys:
+            raise TypeError(f"expected a record, or values for the keys {self.in_keys}")
+        record = gathered(self.in_keys, args, kwargs)
+        if kwargs:
+            return scattered(self._transform_with(record, None, kwargs), self.out_keys)
+        return scattered(self._transform(record, None), self.out_keys)
 
     def _transform(self, record: Any, out: Any) -> Any:
         raise NotImplementedError
+
+    def _transform_with(self, record: Any, out: Any, keywords: dict[str, Any]) -> Any:
+        """`_transform`, for a call with keywords that stand for no key."""
+        name = next(iter(keywords))
+        expected = f"a record, or values for the keys {brief(self.in_keys)}"
+        raise mismatch(expected, f"the keyword {name!r}", self._suggest_key(name))
+
+    def _suggest_key(self, keyword: str) -> str:
+        return suggest(keyword, ["_".join(to_path(key)) for key in self.in_keys])
 
     def _keep_selected(self, pairs: list[tuple[NestedKey, Any]]) -> list[tuple[NestedKey, Any]]:
         if self._all_out_keys is None:
@@ -183,7 +258,10 @@ class Transform(TensorDictModuleBase):
 
 
 class TensorDictModuleWrapper(TensorDictModuleBase):
-    """A base for modules that add to another, `td_module`, whose keys they start with."""
+    """A base for modules that add to another, `td_module`, whose keys they start with.
+
+    A public attribute that it lacks is read from `td_module`.
+    """
 
     def __init__(self, td_module: TensorDictModuleBase) -> None:
         super().__init__()
@@ -196,103 +274,14 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
     def _has_unlisted_keys(self) -> bool:
         return has_unlisted_keys(self.td_module)
 
+    def _list_seed_keys(self) -> list[NestedKey]:
+        return list_seed_keys(self.td_module)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the wrapped module."""
-        return self.td_module(*args, **kwargs)
+        return self._select_outputs(self.td_module(*args, **kwargs))
 
+    if not TYPE_CHECKING:
 
-_Function: TypeAlias = Callable[..., Any]
-
-
-def gathered(
-    keys: Sequence[NestedKey], args: Sequence[Any], kwargs: dict[str, Any], separator: str = "_"
-) -> TensorDict:
-    """A record of the arguments that stand for keys. Those given by name leave `kwargs`."""
-    keys = [key for key in dict.fromkeys(keys) if key != IGNORED]
-    if len(args) > len(keys):
-        raise TypeError(f"got {plural(len(args), 'argument')} for the keys {keys}")
-    if args and isinstance(args[0], dict):
-        raise TypeError("expected a record or tensors, not a dict. Wrap it in TensorDict(...)")
-    if args and type(args[0]).__module__.startswith("tensordict."):
-        raise TypeError("expected a typedtd record, not one of tensordict's. Convert it first")
-    values = {key: args[at] for at, key in enumerate(keys[: len(args)])}
-    for key in keys:
-        name = separator.join(to_path(key))
-        if name in kwargs:
-            if key in values:
-                raise TypeError(f"got {name!r} both by position and by name")
-            values[key] = kwargs.pop(name)
-    return TensorDict({key: value for key, value in values.items() if value is not None})
-
-
-def scattered(record: Any, keys: Sequence[NestedKey]) -> Any:
-    """The values at some keys: one alone, or a tuple."""
-    values = tuple([read(record, key, False) for key in keys if key != IGNORED])
-    return values[0] if len(values) == 1 else values
-
-
-def dispatched(module: Any, first: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The result of one of this package's modules for arguments that are not a record."""
-    if first is None and not args and not kwargs and module.in_keys:
-        raise TypeError(f"expected a record, or values for the keys {module.in_keys}")
-    record = gathered(
-        module.in_keys, args if first is None and not args else (first, *args), kwargs
-    )
-    for name in kwargs:
-        names = ["_".join(to_path(key)) for key in module.in_keys]
-        hint = suggest(name, names) or f"It takes {brief(names)}"
-        raise TypeError(f"{type(module).__name__} has no in key {name!r}. {hint}")
-    return scattered(module._transform(record, None), module.out_keys)
-
-
-@overload
-def dispatch(separator: _Function, /) -> _Function: ...
-@overload
-def dispatch(
-    separator: str = "_",
-    source: str | Sequence[NestedKey] = "in_keys",
-    dest: str | Sequence[NestedKey] = "out_keys",
-    auto_batch_size: bool = True,
-) -> Callable[[_Function], _Function]: ...
-def dispatch(
-    separator: str | _Function = "_",
-    source: str | Sequence[NestedKey] = "in_keys",
-    dest: str | Sequence[NestedKey] = "out_keys",
-    auto_batch_size: bool = True,
-) -> _Function:
-    """Let a method or function of a record also take tensors, and then return tensors.
-
-    Use it as `@dispatch` or `@dispatch(...)`. Keywords that name no key are passed on.
-
-    Args:
-        separator: Joins a nested key into a keyword.
-        source: The keys of the arguments, or the attribute of `self` that lists them.
-        dest: The same for the results.
-        auto_batch_size: Give the record the dimensions that all the arguments start with.
-    """
-    if callable(separator):
-        return dispatch()(separator)
-    joint = separator
-
-    def decorate(function: _Function) -> _Function:
-        names = list(inspect.signature(function).parameters)
-        at = int(names[:1] == ["self"])
-        if len(names) <= at:
-            raise TypeError(f"{function.__name__} has no parameter for a record")
-        if not at and (isinstance(source, str) or isinstance(dest, str)):
-            raise TypeError(f"{function.__name__} is not a method, so list its source and dest")
-
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(args[at] if len(args) > at else kwargs.get(names[at]), Record):
-                return function(*args, **kwargs)
-            keys = getattr(args[0], source) if isinstance(source, str) else source
-            record = gathered(keys, args[at:], kwargs, joint)
-            if auto_batch_size:
-                TensorDict.auto_batch_size_(record)
-            result = function(*args[:at], record, **kwargs)
-            return scattered(result, getattr(args[0], dest) if isinstance(dest, str) else dest)
-
-        return wrapper
-
-    return decorate
+        def __getattr__(self, name):
+            return attribute_through(self, "td_module", name)

@@ -14,8 +14,7 @@ from .._base.torch import tree_flatten, tree_map_only, tree_unflatten, version_o
 from .._leaves import describe
 from .._record import REMOVE, Record, to_device
 from .._values import same_value
-from ._access import IGNORED, Keys, overlaps, rebound, to_keys, vanished, write
-from ._base import has_unlisted_keys
+from ._access import IGNORED, Keys, has_unlisted_keys, overlaps, rebound, to_keys, vanished, write
 
 
 class _Recording(NamedTuple):

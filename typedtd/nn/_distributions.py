@@ -1,22 +1,19 @@
-"""Distributions, over tensors and over records, and parts for building them."""
+"""The default distribution, and modules that make a network's output a normal's arguments."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, overload
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 from torch.nn import functional
-from typing_extensions import Self
 
-from .._api.collection import TensorCollection, TensorDict
-from .._base.errors import brief
-from .._base.keys import NestedKey, unravel_key
-from ._access import check_record, read, suffixed, write
-from ._interaction import InteractionType, draw, statistic
+from .._base.errors import brief, mismatch
+
+_Mapping: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Delta(Distribution):
@@ -71,51 +68,100 @@ class Delta(Distribution):
         return torch.where(same, math.inf, -math.inf)
 
 
-class _BiasedSoftplus(nn.Module):
-    """A softplus that gives `bias` at zero, and never less than `floor`."""
+@overload
+def inv_softplus(bias: float) -> float: ...
+@overload
+def inv_softplus(bias: Tensor) -> Tensor: ...
+def inv_softplus(bias: float | Tensor) -> float | Tensor:
+    """The number whose softplus is `bias`; for a `bias` below 1e-6, that of 1e-6."""
+    if isinstance(bias, Tensor):
+        positive = bias.clamp_min(1e-6)
+        return positive + (-(-positive).expm1()).log()
+    return max(bias, 1e-6) + math.log(-math.expm1(-max(bias, 1e-6)))
 
-    def __init__(self, bias: float = 1.0, floor: float = 0.01) -> None:
+
+class biased_softplus(nn.Module):  # noqa: N801
+    """A softplus that gives `bias` at zero, and never less than `min_val`."""
+
+    def __init__(self, bias: float, min_val: float = 0.01) -> None:
         super().__init__()
-        self.shift, self.floor = math.log(math.expm1(bias - floor)), floor
+        if not bias > min_val:
+            raise ValueError(f"the bias must be above min_val, but {bias} is not above {min_val}")
+        self.bias: float = inv_softplus(bias - min_val)
+        """What is added to the input."""
+        self.min_val: float = min_val
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.softplus(x + self.shift) + self.floor
+        """Apply it to each number."""
+        return functional.softplus(x + self.bias) + self.min_val
+
+
+def expln(x: Tensor) -> Tensor:
+    """`exp(x)` up to zero, and `1 + log1p(x)` from there."""
+    return torch.where(x > 0, 1 + x.clamp(min=0).log1p(), x.clamp(max=0).exp())
+
+
+class _BiasedSoftplus(biased_softplus):
+    """What older pickles call it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "bias": state["shift"], "min_val": state["floor"]})  # type: ignore[no-untyped-call]
 
 
 def _expln(x: Tensor) -> Tensor:
-    return x.clamp(max=0).exp() + x.relu().log1p()
+    """What older pickles call it."""
+    return expln(x)
 
 
-_MAPPINGS: dict[str, Callable[[Tensor], Tensor]] = {
+_MAPPINGS: dict[str, _Mapping] = {
     "softplus": nn.Softplus(),
     "exp": torch.exp,
     "relu": torch.relu,
-    "expln": _expln,
+    "expln": expln,
     "none": nn.Identity(),
 }
 
 
-def _mapping(name: str) -> Callable[[Tensor], Tensor]:
-    if name in _MAPPINGS:
-        return _MAPPINGS[name]
-    words = str(name).split("_")
+class _UnknownMappingError(ValueError, NotImplementedError):
+    """A name stands for no mapping."""
+
+
+def add_custom_mapping(name: str, mapping: Callable[[Tensor], Tensor]) -> None:
+    """Have `mappings`, and every `scale_mapping`, take a name for a function from now on."""
+    if not isinstance(name, str) or not callable(mapping):
+        raise TypeError(f"expected a name and a function, not {brief(name)} and {brief(mapping)}")
+    _MAPPINGS[name] = mapping
+
+
+def mappings(key: str) -> Callable[[Tensor], Tensor]:
+    """The function that a name stands for, which makes a scale of a network's output.
+
+    The names are "softplus", "exp", "relu", "expln", "none", those of `add_custom_mapping`, and
+    "biased_softplus", after which "_<bias>" or "_<bias>_<min_val>" may follow.
+    """
+    if key in _MAPPINGS:
+        return _MAPPINGS[key]
+    words = str(key).split("_")
     try:
         if words[:2] == ["biased", "softplus"] and len(words) <= 4:
-            return _BiasedSoftplus(*map(float, words[2:]))
+            return biased_softplus(*map(float, words[2:] or ["1"]))
     except ValueError:
         pass
-    raise ValueError(
+    raise _UnknownMappingError(
         f"scale_mapping is a function, one of {', '.join(_MAPPINGS)}, or biased_softplus_<bias> or "
-        f"biased_softplus_<bias>_<floor> with the bias above the floor, not {brief(name)}"
+        f"biased_softplus_<bias>_<min_val> with the bias above that, not {brief(key)}"
     )
+
+
+def _to_mapping(given: str | _Mapping) -> _Mapping:
+    return given if callable(given) else mappings(given)
 
 
 class NormalParamExtractor(nn.Module):
     """Splits the last dimension of a tensor into a location and a positive scale.
 
     Args:
-        scale_mapping: What makes the second half positive: a function, "softplus", "exp", "relu",
-            "expln", "none", or "biased_softplus_<bias>", which maps zero to that bias.
+        scale_mapping: What makes the second half positive: a function, or a name for `mappings`.
         scale_lb: The smallest scale.
     """
 
@@ -125,9 +171,7 @@ class NormalParamExtractor(nn.Module):
         scale_lb: float = 1e-4,
     ) -> None:
         super().__init__()
-        self.scale_mapping: Callable[[Tensor], Tensor] = (
-            scale_mapping if callable(scale_mapping) else _mapping(scale_mapping)
-        )
+        self.scale_mapping: Callable[[Tensor], Tensor] = _to_mapping(scale_mapping)
         self.scale_lb: float = scale_lb
 
     def forward(self, tensor: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
@@ -138,190 +182,47 @@ class NormalParamExtractor(nn.Module):
         return (loc, self.scale_mapping(scale).clamp_min(self.scale_lb), *others)
 
 
-def sample_keys(names: Any, name_map: Mapping[Any, NestedKey] | None) -> list[NestedKey]:
-    """The keys that the distributions of these names write."""
-    renamed = _by_key(name_map, names, "name_map")
-    keys = [unravel_key(renamed.get(unravel_key(name), name)) for name in names]
-    if len(set(keys)) < len(keys):
-        raise ValueError(f"two distributions would write the same key: {keys}")
-    return keys
-
-
-def _by_key(given: Mapping[Any, Any] | None, names: Any, what: str) -> dict[NestedKey, Any]:
-    known = [unravel_key(name) for name in names]
-    found = {unravel_key(key): value for key, value in (given or {}).items()}
-    if unknown := [key for key in found if key not in known]:
-        raise KeyError(f"{what} has {unknown}, but the distributions are {known}")
-    return found
-
-
-class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
-    """Independent distributions, by the key of their samples in a record.
+class AddStateIndependentNormalScale(nn.Module):
+    """Gives its input as a location, and beside it a scale that does not depend on the input.
 
     Args:
-        params: A record that holds, under each name, a record of that distribution's arguments.
-        distribution_map: The class of each name.
-        name_map: The key of a name's samples, where it is not the name.
-        extra_kwargs: More arguments for some of the names.
-        log_prob_key: Where `log_prob_composite` puts the total.
-        entropy_key: Where `entropy_composite` does.
+        scale_shape: The last dimensions of the input, over which the scale varies.
+        scale_mapping: What makes `state_independent_scale` positive: a function, or a name for
+            `mappings`.
+        scale_lb: The smallest scale.
+        device: Where to make that tensor.
+        make_param: Make it a parameter, and not a buffer.
+        init_value: What it starts with, before the mapping.
     """
 
     def __init__(
         self,
-        params: TensorCollection,
-        distribution_map: Mapping[Any, Callable[..., Distribution]],
+        scale_shape: int | Sequence[int] | None = None,
         *,
-        name_map: Mapping[Any, NestedKey] | None = None,
-        extra_kwargs: Mapping[Any, Mapping[str, Any]] | None = None,
-        log_prob_key: NestedKey | None = None,
-        entropy_key: NestedKey | None = None,
+        scale_mapping: str | Callable[[Tensor], Tensor] = "exp",
+        scale_lb: float = 1e-4,
+        device: torch.device | str | None = None,
+        make_param: bool = True,
+        init_value: float = 0.0,
     ) -> None:
-        check_record(params, "params")
-        extras = _by_key(extra_kwargs, distribution_map, "extra_kwargs")
-        keys = sample_keys(distribution_map, name_map)
-        self.dists: dict[NestedKey, Distribution] = {}
-        for key, (name, make) in zip(keys, distribution_map.items(), strict=True):
-            own = read(params, unravel_key(name))
-            check_record(own, f"the parameters of {name!r}")
-            arguments = {argument: read(own, argument) for argument in own._data}
-            self.dists[key] = make(**arguments, **extras.get(unravel_key(name), {}))
-        self.log_prob_key: NestedKey = log_prob_key or "sample_log_prob"
-        self.entropy_key: NestedKey = entropy_key or "entropy"
-        super().__init__(torch.Size(params._batch), validate_args=False)
+        super().__init__()
+        shape = [scale_shape] if isinstance(scale_shape, int) else scale_shape or ()
+        self.scale_shape: torch.Size = torch.Size(shape)
+        self.scale_mapping: Callable[[Tensor], Tensor] = _to_mapping(scale_mapping)
+        self.scale_lb: float = scale_lb
+        self.init_value: float = init_value
+        start = torch.full(self.scale_shape, float(init_value), device=device)
+        self.state_independent_scale: Tensor = (
+            nn.Parameter(start) if make_param else nn.Buffer(start)
+        )
 
-    @classmethod
-    def from_distributions(
-        cls,
-        params: TensorCollection,
-        distributions: Mapping[Any, Distribution],
-        *,
-        name_map: Mapping[Any, NestedKey] | None = None,
-        log_prob_key: NestedKey | None = None,
-        entropy_key: NestedKey | None = None,
-    ) -> Self:
-        """One of distributions that exist already. `params` gives only the batch size."""
-        composite = cls(params, {}, log_prob_key=log_prob_key, entropy_key=entropy_key)
-        keys = sample_keys(distributions, name_map)
-        composite.dists = dict(zip(keys, distributions.values(), strict=True))
-        return composite
+    def reset_parameters(self) -> None:
+        """Go back to `init_value`."""
+        nn.init.constant_(self.state_independent_scale, self.init_value)
 
-    def __getitem__(self, key: NestedKey) -> Distribution:
-        return self.dists[unravel_key(key)]
-
-    def __iter__(self) -> Iterator[NestedKey]:
-        return iter(self.dists)
-
-    def __len__(self) -> int:
-        return len(self.dists)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.dists})"
-
-    @property
-    def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        """None: each part checks its own."""
-        return {}
-
-    @property
-    def has_rsample(self) -> bool:  # type: ignore[override]
-        """Whether every part has it."""
-        return all([dist.has_rsample for dist in self.dists.values()])
-
-    def _map_parts(self, step: Callable[[Any], Any], shape: Sequence[int] = ()) -> TensorDict:
-        values = {key: step(dist) for key, dist in self.dists.items()}
-        return TensorDict(values, (*shape, *self.batch_shape))
-
-    def sample(self, shape: Sequence[int] = ()) -> TensorDict:  # type: ignore[override]
-        """A record of a sample of each part."""
-        return self._map_parts(lambda dist: dist.sample(torch.Size(shape)), shape)
-
-    def rsample(self, shape: Sequence[int] = ()) -> TensorDict:  # type: ignore[override]
-        """The same, with gradients. Every part must have `rsample`."""
-        if lacking := [key for key, dist in self.dists.items() if not dist.has_rsample]:
-            raise NotImplementedError(f"the distributions of {lacking} have no rsample")
-        return self._map_parts(lambda dist: dist.rsample(torch.Size(shape)), shape)
-
-    def sample_and_log_prob(self, shape: Sequence[int] = ()) -> tuple[TensorDict, TensorDict]:
-        """A `sample`, and its `log_prob`."""
-        sample = self.sample(shape)
-        return sample, self.log_prob(sample)
-
-    def rsample_and_log_prob(self, shape: Sequence[int] = ()) -> tuple[TensorDict, TensorDict]:
-        """An `rsample`, and its `log_prob`."""
-        sample = self.rsample(shape)
-        return sample, self.log_prob(sample)
-
-    @property
-    def mode(self) -> TensorDict:  # type: ignore[override]
-        """A record of each part's mode."""
-        return self._map_parts(lambda dist: statistic(dist, InteractionType.MODE))
-
-    @property
-    def mean(self) -> TensorDict:  # type: ignore[override]
-        """A record of each part's mean, estimated where it has no formula."""
-        return self._map_parts(lambda dist: statistic(dist, InteractionType.MEAN))
-
-    @property
-    def deterministic_sample(self) -> TensorDict:
-        """A record of each part's value for `InteractionType.DETERMINISTIC`."""
-        return self._map_parts(lambda dist: statistic(dist, InteractionType.DETERMINISTIC))
-
-    def log_prob(self, sample: TensorCollection) -> TensorDict:  # type: ignore[override]
-        """A record of each part's log-probability, at `<key>_log_prob`."""
-        return self.log_prob_composite(sample)
-
-    def log_prob_composite(self, sample: TensorCollection, include_sum: bool = False) -> TensorDict:
-        """`log_prob`, and with `include_sum` each row's total at `log_prob_key`."""
-        check_record(sample, "a sample")
-        values = {
-            suffixed(key, "_log_prob"): dist.log_prob(read(sample, key))
-            for key, dist in self.dists.items()
-        }
-        batch = sample._batch or tuple(self.batch_shape)
-        return _with_total(values, batch, self.log_prob_key if include_sum else None)
-
-    def entropy(self, samples_mc: int = 1) -> TensorDict:  # type: ignore[override]
-        """A record of each part's entropy, at `<key>_entropy`.
-
-        A part that has no formula for it is estimated from `samples_mc` samples.
-        """
-        return self.entropy_composite(samples_mc)
-
-    def entropy_composite(self, samples_mc: int = 1, include_sum: bool = False) -> TensorDict:
-        """`entropy`, and with `include_sum` each row's total at `entropy_key`."""
-        values = {suffixed(k, "_entropy"): _entropy(d, samples_mc) for k, d in self.dists.items()}
-        total_key = self.entropy_key if include_sum else None
-        return _with_total(values, tuple(self.batch_shape), total_key)
-
-    def cdf(self, sample: TensorCollection) -> TensorCollection:  # type: ignore[override]
-        """Add each part's cumulative probability to a sample, at `<key>_cdf`."""
-        pairs = [(suffixed(k, "_cdf"), d.cdf(read(sample, k))) for k, d in self.dists.items()]
-        write(sample, pairs)
-        return sample
-
-    def icdf(self, sample: TensorCollection) -> TensorCollection:  # type: ignore[override]
-        """Add, at `<key>_icdf`, the value whose cumulative probability is at `<key>_cdf`."""
-        pairs = [
-            (suffixed(key, "_icdf"), dist.icdf(read(sample, suffixed(key, "_cdf"))))
-            for key, dist in self.dists.items()
-        ]
-        write(sample, pairs)
-        return sample
-
-
-def _entropy(dist: Any, samples: int) -> Any:
-    try:
-        return dist.entropy()
-    except NotImplementedError:
-        return -dist.log_prob(draw(dist, (samples,))).mean(0)
-
-
-def _with_total(
-    values: dict[NestedKey, Tensor], batch: tuple[int, ...], key: NestedKey | None
-) -> TensorDict:
-    if key is not None:
-        rank = len(batch)
-        rows = [v.flatten(rank).sum(-1) if v.ndim > rank else v for v in values.values()]
-        values = {**values, key: sum(rows[1:], rows[0])}
-    return TensorDict(values, batch)
+    def forward(self, loc: Tensor, *others: Any) -> tuple[Any, ...]:
+        """The location, a scale of its shape, and any other arguments as they came."""
+        if loc.shape[max(loc.ndim - len(self.scale_shape), 0) :] != self.scale_shape:
+            raise mismatch(f"a shape that ends in {list(self.scale_shape)}", str(list(loc.shape)))
+        scale = self.scale_mapping(self.state_independent_scale.expand_as(loc))
+        return (loc, scale.clamp_min(self.scale_lb), *others)

@@ -9,8 +9,8 @@ import torch
 from .._api.collection import TensorCollection, TensorDict, TensorDictParams
 from .._base.errors import Fault, ValidationError, brief, mismatch
 from .._base.keys import NestedKey, Path
-from ._access import destination, present, write
-from ._base import TensorDictModuleBase, Transform, has_unlisted_keys, initializer
+from ._access import destination, has_unlisted_keys, present, write
+from ._base import TensorDictModuleBase, Transform, initializer
 from ._sequence import needed_keys
 
 

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import enum
 import sys
-import threading
+from collections.abc import Sequence
 from contextlib import ContextDecorator
-from contextvars import ContextVar
-from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import distributions
-from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
 from .._base.errors import brief
+from ._settings import Setting
 
 if sys.version_info >= (3, 11):
     from enum import StrEnum
@@ -64,61 +61,13 @@ def to_interaction(value: object) -> InteractionType:
     raise ValueError(f"an interaction type is one of {', '.join(_BY_NAME)}, not {brief(value)}")
 
 
-@dataclass(eq=False)
-class _Opening:
-    """One entry into a block, outside compiled code."""
-
-    block: set_interaction_type
-    thread: int | None
-    """The only one that it is for, if it is local."""
-
-
-_own: ContextVar[tuple[_Opening, ...]] = ContextVar("interaction_type", default=())
-"""Those of this thread or asyncio task. A task starts with those of its maker."""
-_open: list[_Opening] = []
-"""Those of all threads and tasks."""
-
-
-def _own_openings() -> list[_Opening]:
-    threads = None, threading.get_ident()
-    return [each for each in _own.get() if each in _open and each.thread in threads]
-
-
-class _Eager(ModuleType):
-    """Dynamo cannot trace a context variable, but it reads and guards a module's attribute."""
-
-    @property
-    def kind(self) -> InteractionType | None:
-        """That of the caller's own newest block, or else of the newest that is shared."""
-        if not _open:
-            return None
-        openings = _own_openings() or [each for each in _open.copy() if each.thread is None]
-        return openings[-1].block.type if openings else None
-
-
-class _Compiled(threading.local):
-    """The blocks that compiled code has opened."""
-
-    def __init__(self) -> None:
-        self.blocks: tuple[set_interaction_type, ...] = ()
-
-    def release(self, block: set_interaction_type) -> bool:
-        """Close a block if it is open here."""
-        blocks = self.blocks
-        for at in reversed(range(len(blocks))):
-            if blocks[at] is block:
-                self.blocks = blocks[:at] + blocks[at + 1 :]
-                return True
-        return False
-
-
-_eager, _compiled = _Eager("interaction_type"), _Compiled()
+_setting = Setting("interaction_type", "type", None)
 
 
 def interaction_type() -> InteractionType | None:
     """What `set_interaction_type` has set; None leaves it to each module."""
-    blocks = _compiled.blocks
-    return blocks[-1].type if blocks else _eager.kind
+    kind: InteractionType | None = _setting.read()
+    return kind
 
 
 class set_interaction_type(ContextDecorator):  # noqa: N801
@@ -145,21 +94,10 @@ class set_interaction_type(ContextDecorator):  # noqa: N801
         return type(self)(self.type, thread_local=self.thread_local)
 
     def __enter__(self) -> None:
-        if is_dynamo_compiling() or _compiled.blocks:
-            _compiled.blocks = (*_compiled.blocks, self)
-            return
-        outer = _own_openings()
-        is_local = self.thread_local or any([each.thread is not None for each in outer])
-        opening = _Opening(self, threading.get_ident() if is_local else None)
-        _own.set((*outer, opening))
-        _open.append(opening)
+        _setting.enter(self)
 
     def __exit__(self, *exception: object) -> None:
-        if _compiled.release(self):
-            return
-        # A generator may leave its block in another thread or task than it entered it in.
-        if openings := [each for each in (*_open, *_own_openings()) if each.block is self]:
-            _open.remove(openings[-1])
+        _setting.leave(self)
 
 
 _MEANLESS: tuple[Any, ...] = (
@@ -180,6 +118,16 @@ _HEAVY_TAILED = (
 def draw(dist: Any, shape: tuple[int, ...]) -> Any:
     """A random sample, through which gradients flow if they can."""
     return dist.rsample(torch.Size(shape)) if dist.has_rsample else dist.sample(torch.Size(shape))
+
+
+def draw_and_score(dist: Any, shape: Sequence[int], reparameterized: bool) -> tuple[Any, Any]:
+    """A sample and its log-probability, which some distributions know better as they draw."""
+    size, name = torch.Size(shape), "rsample" if reparameterized else "sample"
+    if hasattr(dist, f"{name}_and_log_prob"):
+        sample, score = getattr(dist, f"{name}_and_log_prob")(size)
+        return sample, score
+    sample = getattr(dist, name)(size)
+    return sample, dist.log_prob(sample)
 
 
 def statistic(dist: Any, kind: InteractionType, estimates: int = 1000) -> Any:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._base.errors import brief, plural
+from .._api.collection import TensorCollection
+from .._base.errors import brief, mismatch, plural
 from .._base.keys import NestedKey, to_path
 from .._base.torch import submodules
+from .._leaves import is_non_tensor
 from .._record import Record
 from ._access import (
     IGNORED,
@@ -25,11 +28,20 @@ from ._access import (
     write,
     write_one,
 )
-from ._base import Transform
+from ._base import Transform, attribute_through
+from ._pickling import by_value, unwrapped
+from ._skipping import is_skipped, pass_on, skipping
+
+
+class MissingInputError(KeyError, TypeError):
+    """A module has failed on None in place of a key that the record lacks."""
 
 
 class TensorDictModule(Transform):
     """Calls a module or function on the values at `in_keys`, and binds `out_keys` to its results.
+
+    Other keywords of a call go to the module, and a public attribute that this one lacks is read
+    from it.
 
     Args:
         module: It returns one value, a tuple, or a mapping or record that has the out keys.
@@ -42,7 +54,10 @@ class TensorDictModule(Transform):
         method_kwargs: More arguments, the same in every call.
         strict: Raise for a key that the record lacks, where the module would be given None.
             A typed record always raises for a key that its class does not declare.
+        get_kwargs: Keywords for the record's `get`, such as `as_padded_tensor`.
     """
+
+    _get_kwargs: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -55,12 +70,15 @@ class TensorDictModule(Transform):
         method: str | None = None,
         method_kwargs: Mapping[str, Any] | None = None,
         strict: bool = False,
+        get_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         check_inplace(inplace)
         if not callable(module if method is None else getattr(module, method, None)):
-            wanted = "to be callable" if method is None else f"to have a method {method!r}"
-            raise TypeError(f"expected {brief(module)} {wanted}")
+            wanted = "something callable" if method is None else f"a method {method!r}"
+            raise mismatch(wanted, brief(module))
+        if method is None and isinstance(module, type) and issubclass(module, nn.Module):
+            raise mismatch("a module", f"the class {module.__name__}", "Make an instance of it")
         self._keywords: list[str] | None = None
         if isinstance(in_keys, Mapping):
             names, keys = list(in_keys), list(in_keys.values())
@@ -69,6 +87,8 @@ class TensorDictModule(Transform):
             if not all([isinstance(name, str) for name in names]):
                 raise TypeError(f"keywords are strings, not {brief(names)}. See out_to_in_map")
             self._keywords, in_keys = names, keys
+        elif out_to_in_map is not None:
+            warnings.warn("out_to_in_map has no effect unless in_keys is a dict", stacklevel=2)
         self.module: Any = module
         self.in_keys: list[NestedKey] = to_keys(in_keys, "in_keys")
         self.out_keys: list[NestedKey] = to_keys(out_keys, "out_keys")
@@ -78,21 +98,67 @@ class TensorDictModule(Transform):
         self.method: str | None = method
         self.method_kwargs: dict[str, Any] = dict(method_kwargs or {})
         self.strict: bool = strict
+        self._get_kwargs = dict(get_kwargs) if get_kwargs else None
 
     @property
     def device(self) -> torch.device:
         """The device of the first parameter, or the CPU."""
         return next((p.device for p in self.parameters()), torch.device("cpu"))
 
-    def _transform(self, record: Any, out: Any, bound: Sequence[Any] = ()) -> Any:
+    @property
+    def is_functional(self) -> bool:
+        """Whether it wraps one of functorch's modules, which take their parameters as inputs."""
+        return isinstance(self.module, nn.Module) and "stateless_model" in submodules(self.module)
+
+    def extra_repr(self) -> str:
+        """The keys, and a function, which is not listed as a submodule is."""
+        own = f", module={self.module!r}" if "module" in vars(self) else ""
+        return super().extra_repr() + own
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            return attribute_through(self, "module", name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return by_value(super().__getstate__(), "module")  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(unwrapped(state))  # type: ignore[no-untyped-call]
+
+    def _transform_with(self, record: Any, out: Any, keywords: dict[str, Any]) -> Any:
+        try:
+            return self._transform(record, out, (), keywords)
+        except MissingInputError as error:
+            for name in keywords:
+                if hint := self._suggest_key(name):
+                    raise TypeError(
+                        f"{type(self).__name__} has no in key {name!r}. {hint}"
+                    ) from error
+            raise
+
+    def _transform(
+        self,
+        record: Any,
+        out: Any,
+        bound: Sequence[Any] = (),
+        keywords: dict[str, Any] | None = None,
+    ) -> Any:
         data, values, complete = record._data, [], True
         for key in self.in_keys:
+            if self._get_kwargs and record._has(to_path(key)):
+                values.append(_get_with(record, key, self._get_kwargs))
+                continue
             value = data.get(key) if type(key) is str else None
             if type(value) is not Tensor:
                 value = read(record, key, self.strict)
                 complete = complete and value is not None
             values.append(value)
-        result = self._call(values, bound) if complete else self._attempt(record, values, bound)
+        named = {**self.method_kwargs, **keywords} if keywords else self.method_kwargs
+        if complete:
+            result = self._call(values, bound, named)
+        else:
+            result = self._attempt(record, values, bound, named)
         if out is not None or self.inplace is not True:
             record = destination(record, self.inplace, out)
         if self._all_out_keys is not None:
@@ -102,24 +168,25 @@ class TensorDictModule(Transform):
             return write_one(record, keys[0], result)
         return write(record, _paired(keys, result))
 
-    def _call(self, values: list[Any], bound: Sequence[Any]) -> Any:
+    def _call(self, values: list[Any], bound: Sequence[Any], named: dict[str, Any]) -> Any:
         function = submodules(self).get("module")
         if function is None:
             function = self.module
         if self.method is not None:
             function = getattr(function, self.method)
         if self._keywords is not None:
-            named = dict(zip(self._keywords, values, strict=True))
-            return function(*bound, **named, **self.method_kwargs)
-        if bound or self.method_kwargs:
-            return function(*bound, *values, **self.method_kwargs)
+            return function(*bound, **dict(zip(self._keywords, values, strict=True)), **named)
+        if bound or named:
+            return function(*bound, *values, **named)
         return function(*values)
 
-    def _attempt(self, record: Any, values: list[Any], bound: Sequence[Any]) -> Any:
+    def _attempt(
+        self, record: Any, values: list[Any], bound: Sequence[Any], named: dict[str, Any]
+    ) -> Any:
         """Call with None for what is missing. If that goes badly, the missing key is the cause."""
         missing = [key for key in self.in_keys if key != IGNORED and not record._has(to_path(key))]
         try:
-            result = self._call(values, bound)
+            result = self._call(values, bound, named)
         except (TypeError, AttributeError) as error:
             if not missing:
                 raise
@@ -129,6 +196,12 @@ class TensorDictModule(Transform):
         return result
 
 
+def _get_with(record: Any, key: NestedKey, options: dict[str, Any]) -> Any:
+    """What is not a tensor comes without the wrapper that `get` gives it, as it does by default."""
+    value = TensorCollection.get(record, key, **options)
+    return read(record, key) if is_non_tensor(value) else value
+
+
 def _not_found(record: Any, keys: list[NestedKey]) -> KeyError:
     reasons = []
     for key in keys:
@@ -136,7 +209,7 @@ def _not_found(record: Any, keys: list[NestedKey]) -> KeyError:
             read(record, key)
         except KeyError as error:
             reasons.append(error.args[0])
-    return KeyError(f"the module needs {keys}: {'; '.join(reasons)}")
+    return MissingInputError(f"the module needs {keys}: {'; '.join(reasons)}")
 
 
 def _paired(keys: list[NestedKey], result: Any) -> list[tuple[NestedKey, Any]]:
@@ -171,6 +244,8 @@ def as_tensordict_module(
         @functools.wraps(function)
         def wrapper(*args: Any, tensordict_out: Any = None) -> Any:
             check_record(args[-1] if args else None, "the argument")
+            if skipping.was_set and is_skipped(module, args[-1]):
+                return pass_on(args[-1], module.out_keys, tensordict_out)
             return module._transform(args[-1], tensordict_out, args[:-1])
 
         vars(wrapper).update(in_keys=module.in_keys, out_keys=module.out_keys)

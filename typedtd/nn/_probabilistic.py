@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch.distributions import Distribution
 from .._api.collection import TensorCollection, TensorDict
 from .._base.errors import brief
 from .._base.keys import NestedKey, to_path, unravel_key
-from .._base.processes import Lineage, fork_safe_lock
+from .._base.processes import Lineage
 from .._base.torch import is_compiling, version_of
 from .._record import Record, to_batch
 from ._access import (
@@ -21,6 +20,7 @@ from ._access import (
     Keys,
     check_record,
     destination,
+    overlaps,
     read,
     suffixed,
     to_keys,
@@ -28,11 +28,17 @@ from ._access import (
     write_one,
 )
 from ._base import Transform
-from ._distributions import CompositeDistribution, Delta, sample_keys
-from ._interaction import InteractionType, draw, interaction_type, statistic, to_interaction
-
-_lending = fork_safe_lock()
-"""Held while torch's generator has the state of another."""
+from ._composite import CompositeDistribution, sample_keys
+from ._distributions import Delta
+from ._interaction import (
+    InteractionType,
+    draw,
+    draw_and_score,
+    interaction_type,
+    statistic,
+    to_interaction,
+)
+from ._seeds import drawing_from, read_seed
 
 
 class ProbabilisticTensorDictModule(Transform):
@@ -44,8 +50,9 @@ class ProbabilisticTensorDictModule(Transform):
         out_keys: The sample's key. Those of a `CompositeDistribution` need not be given.
         default_interaction_type: Which value to take outside `set_interaction_type`.
         distribution_class: The class, or any function that gives a distribution.
-        distribution_kwargs: More arguments for it.
-        return_log_prob: Write the value's log-probability too.
+        distribution_kwargs: More arguments for it. A `TensorDictParams` moves with the module.
+        return_log_prob: Write the value's log-probability too. A distribution that has
+            `rsample_and_log_prob` or `sample_and_log_prob` draws and scores in that one call.
         log_prob_keys: Where, for each out key; by default at `<key>_log_prob`.
         log_prob_key: The same, for a single out key.
         cache_dist: Use the last distribution again while its tensors are the same and unchanged,
@@ -53,7 +60,8 @@ class ProbabilisticTensorDictModule(Transform):
         n_empirical_estimate: How many samples estimate a mean that has no formula.
         num_samples: Dimensions of samples to put before the batch. The result is a new record.
         generator: What to draw from in place of torch's own generator, or a seed for one. A copy
-            of the module in another process draws other values.
+            of the module in another process draws other values. Or the key at which the input may
+            have a generator or a seed; each call replaces that seed with the next.
     """
 
     def __init__(
@@ -70,13 +78,17 @@ class ProbabilisticTensorDictModule(Transform):
         cache_dist: bool = False,
         n_empirical_estimate: int = 1000,
         num_samples: int | Sequence[int] | None = None,
-        generator: torch.Generator | int | None = None,
+        generator: torch.Generator | int | NestedKey | None = None,
     ) -> None:
         super().__init__()
         if not callable(distribution_class):
             raise TypeError(f"distribution_class is a class, not {brief(distribution_class)}")
-        if generator is not None and not isinstance(generator, (torch.Generator, int)):
-            raise TypeError(f"generator is a torch.Generator or a seed, not {brief(generator)}")
+        if isinstance(generator, (str, tuple)):
+            generator = unravel_key(generator)
+        elif generator is not None and not isinstance(generator, (torch.Generator, int)):
+            raise TypeError(
+                f"generator is a torch.Generator, a seed or a key, not {brief(generator)}"
+            )
         self.in_keys: list[NestedKey]
         if isinstance(in_keys, Mapping):
             self.in_keys, keywords = to_keys(list(in_keys.values()), "in_keys"), list(in_keys)
@@ -87,11 +99,18 @@ class ProbabilisticTensorDictModule(Transform):
             raise ValueError(f"two in_keys give the same keyword: {self.in_keys}. Pass a dict")
         self.dist_keys: list[str] = keywords
         self.distribution_class: Callable[..., Distribution] = distribution_class
-        self.distribution_kwargs: dict[str, Any] = dict(distribution_kwargs or {})
+        if not isinstance(distribution_kwargs, torch.nn.Module):
+            distribution_kwargs = {} if distribution_kwargs is None else {**distribution_kwargs}
+        self.distribution_kwargs: Any = distribution_kwargs
         self.dist_sample_keys: list[NestedKey] = self._choose_sample_keys(out_keys)
         self.log_prob_keys: list[NestedKey] = self._choose_log_prob_keys(
             log_prob_keys, log_prob_key
         )
+        samples = [key for key in self.dist_sample_keys if key != IGNORED]
+        if return_log_prob and any([overlaps(key, samples) for key in self.log_prob_keys]):
+            raise ValueError(
+                f"the log-probabilities at {self.log_prob_keys} would replace {samples}"
+            )
         self.out_keys: list[NestedKey] = self.dist_sample_keys + (
             self.log_prob_keys if return_log_prob else []
         )
@@ -102,7 +121,7 @@ class ProbabilisticTensorDictModule(Transform):
         self.num_samples: torch.Size | None = (
             None if num_samples is None else torch.Size(to_batch(num_samples))
         )
-        self.generator: torch.Generator | int | None = generator
+        self.generator: torch.Generator | int | NestedKey | None = generator
         self._cached: tuple[Any, ...] | None = None
         self._lineage = Lineage()
 
@@ -132,6 +151,8 @@ class ProbabilisticTensorDictModule(Transform):
             raise ValueError("give log_prob_key or log_prob_keys, not both")
         if many is None and one is None:
             return [suffixed(key, "_log_prob") for key in self.dist_sample_keys]
+        if isinstance(many, tuple) and len(self.dist_sample_keys) > 1:  # so not one nested key
+            many = list(many)
         keys = to_keys(many, "log_prob_keys") if one is None else [unravel_key(one)]
         if len(keys) != len(self.dist_sample_keys):
             raise ValueError(f"expected a log-probability key for each of {self.dist_sample_keys}")
@@ -209,33 +230,64 @@ class ProbabilisticTensorDictModule(Transform):
         value = statistic(dist, kind, self.n_empirical_estimate)
         return value.expand((*shape, *value.shape)) if shape else value
 
-    def _transform(self, record: Any, out: Any, dist: Any = None) -> Any:
-        dist = self.get_dist(record) if dist is None else dist
+    def _sample(self, dist: Any) -> tuple[list[Any], list[Any] | None]:
+        """A value of each part, and if they are wanted, their log-probabilities."""
         kind = interaction_type()
         kind = self.default_interaction_type if kind is None else kind
-        if self.generator is None:
-            samples = [self._draw(part, kind) for part in self._split(dist)]
+        if not self.return_log_prob:
+            return [self._draw(part, kind) for part in self._split(dist)], None
+        pairs = []
+        for part in self._split(dist):
+            if kind is InteractionType.RANDOM:
+                pairs.append(draw_and_score(part, self.num_samples or (), part.has_rsample))
+            else:
+                value = self._draw(part, kind)
+                pairs.append((value, part.log_prob(value)))
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+    def _transform(self, record: Any, out: Any, dist: Any = None) -> Any:
+        dist = self.get_dist(record) if dist is None else dist
+        generator, seeds = (None, []) if self.generator is None else self._choose_generator(record)
+        if generator is None:
+            samples, scores = self._sample(dist)
         else:
-            with _lending, _drawing_from(self._choose_generator(record)):
-                samples = [self._draw(part, kind) for part in self._split(dist)]
+            with drawing_from(generator):
+                samples, scores = self._sample(dist)
         keys = self.dist_sample_keys
-        is_usual = out is None and self.num_samples is None and not self.return_log_prob
+        is_inplace = out is None and self.num_samples is None
+        is_usual = is_inplace and scores is None and not seeds
         if is_usual and len(keys) == 1 and keys == self.out_keys and keys[0] != IGNORED:
             return write_one(record, keys[0], samples[0])
         pairs = [(key, samples[at]) for at, key in enumerate(keys) if key != IGNORED]
-        if self.return_log_prob:
-            pairs += self._compute_log_probs(dist, samples)
+        if scores is not None:
+            pairs += zip(self.log_prob_keys, scores, strict=True)
+        if is_inplace:
+            return write(record, self._keep_selected(pairs) + seeds)
+        write(record, seeds)
         if self.num_samples is not None and out is None:
             record = record._expand_batch((*self.num_samples, *record._batch))
         return write(destination(record, True, out), self._keep_selected(pairs))
 
-    def _choose_generator(self, record: Any) -> torch.Generator:
-        if not isinstance(self.generator, torch.Generator):  # only now is the device known
-            tensors = record._keep_keys(self.in_keys, True, True)._tensors()
-            made = torch.Generator(tensors[0].device if tensors else "cpu")
-            self.generator = made.manual_seed(self.generator or 0)
-        self._lineage.diverge(self.generator)
-        return self.generator
+    def _list_seed_keys(self) -> list[NestedKey]:
+        return [self.generator] if isinstance(self.generator, (str, tuple)) else []
+
+    def _choose_generator(self, record: Any) -> tuple[torch.Generator | None, list[Any]]:
+        """What to draw from, and for `write`, the record's next seed if it has one."""
+        source = self.generator
+        if isinstance(source, (str, tuple)):
+            held = read(record, source, False)
+            if held is None or isinstance(held, torch.Generator):
+                return held, []
+            seed, following = read_seed(record, source)
+            return self._make_generator(record, seed), [(source, following)]
+        if not isinstance(source, torch.Generator):  # only now is the device known
+            source = self.generator = self._make_generator(record, source or 0)
+        self._lineage.diverge(source)
+        return source, []
+
+    def _make_generator(self, record: Any, seed: int) -> torch.Generator:
+        tensors = record._keep_keys(self.in_keys, True, True)._tensors()
+        return torch.Generator(tensors[0].device if tensors else "cpu").manual_seed(seed)
 
 
 def only_key(keys: list[NestedKey]) -> NestedKey:
@@ -243,20 +295,3 @@ def only_key(keys: list[NestedKey]) -> NestedKey:
     if len(keys) != 1:
         raise RuntimeError(f"there is no single log_prob_key among {keys}. Use log_prob_keys")
     return keys[0]
-
-
-@contextmanager
-def _drawing_from(generator: torch.Generator) -> Iterator[None]:
-    """Distributions take no generator, so lend its state to the one that they use."""
-    device, default = generator.device, torch.default_generator
-    if device.type != "cpu":
-        backend = torch.get_device_module(device)
-        index = backend.current_device() if device.index is None else device.index
-        default = backend.default_generators[index]
-    before = default.get_state()
-    default.set_state(generator.get_state())
-    try:
-        yield
-    finally:
-        generator.set_state(default.get_state())
-        default.set_state(before)

@@ -10,8 +10,8 @@ from torch.distributions import Distribution
 
 from .._api.collection import TensorCollection, TensorDict
 from .._base.keys import NestedKey, to_path
-from ._access import Keys, check_record, destination, present, read, write
-from ._distributions import CompositeDistribution
+from ._access import Keys, check_record, destination, present, read, to_keys, write
+from ._composite import CompositeDistribution
 from ._interaction import InteractionType
 from ._probabilistic import ProbabilisticTensorDictModule, only_key
 from ._sequence import Stages, TensorDictSequential
@@ -42,19 +42,15 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         schema: type[TensorCollection] | Sequence[NestedKey] | None = None,
     ) -> None:
         self._composite = return_composite
-        super().__init__(
-            *modules,
-            partial_tolerant=partial_tolerant,
-            selected_out_keys=selected_out_keys,
-            inplace=inplace,
-            schema=schema,
-        )
+        # A subclass may put a class between, whose constructor lacks the newer arguments.
+        options: dict[str, Any] = {} if schema is None else {"schema": schema}
+        super().__init__(*modules, partial_tolerant=partial_tolerant, inplace=inplace, **options)
+        if selected_out_keys is not None:
+            self.select_out_keys(*to_keys(selected_out_keys, "selected_out_keys"))
 
     def _install(self, items: list[tuple[Any, Any]]) -> None:
         kinds = [_is_probabilistic(stage) for _, stage in items]
-        if not any(kinds):
-            raise TypeError("no stage is probabilistic. Use a TensorDictSequential")
-        if self._composite is False and not kinds[-1]:
+        if self._composite is False and any(kinds) and not kinds[-1]:
             raise TypeError("with return_composite=False, the last stage must be probabilistic")
         super()._install(items)
 
@@ -74,7 +70,8 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         """Whether the distribution is a composite of every probabilistic stage's."""
         if self._composite is not None:
             return self._composite
-        return any([_is_probabilistic(stage) for stage in self._list_stages()[:-1]])
+        kinds = [_is_probabilistic(stage) for stage in self._list_stages()]
+        return any(kinds[:-1]) or not any(kinds)
 
     @property
     def det_part(self) -> TensorDictSequential:
@@ -82,7 +79,10 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         return super()._make_part(self._list_items()[: self._find_last()])
 
     def _find_last(self) -> int:
-        return max([at for at, stage in enumerate(self._list_stages()) if _is_probabilistic(stage)])
+        places = [at for at, stage in enumerate(self._list_stages()) if _is_probabilistic(stage)]
+        if not places:
+            raise RuntimeError("no stage of this sequence is probabilistic")
+        return places[-1]
 
     @property
     def log_prob_keys(self) -> list[NestedKey]:
@@ -113,7 +113,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
     @property
     def default_interaction_type(self) -> InteractionType:
         """That of the last probabilistic stage."""
-        kind: InteractionType = self._list_heads()[-1].default_interaction_type
+        kind: InteractionType = self._list_stages()[self._find_last()].default_interaction_type
         return kind
 
     def get_dist_params(
@@ -201,4 +201,6 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
 
 
 def _is_probabilistic(stage: object) -> bool:
-    return isinstance(stage, (ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential))
+    if isinstance(stage, ProbabilisticTensorDictSequential):
+        return any([_is_probabilistic(inner) for inner in stage._list_stages()])
+    return isinstance(stage, ProbabilisticTensorDictModule)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, overload
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
@@ -22,6 +23,7 @@ from ._access import (
     declared_keys,
     declares,
     destination,
+    has_unlisted_keys,
     overlaps,
     present,
     rebound,
@@ -30,29 +32,15 @@ from ._access import (
     vanished,
     write,
 )
-from ._base import TensorDictModuleBase, TensorDictModuleWrapper, Transform, has_unlisted_keys
+from ._base import TensorDictModuleBase, TensorDictModuleWrapper, Transform, list_seed_keys
+from ._wrap import WrapModule
 
 Stage: TypeAlias = Callable[..., Any]
 Stages: TypeAlias = Stage | Sequence[Stage] | Mapping[str, Stage] | nn.ModuleList | nn.ModuleDict
 
 
-class _Function(TensorDictModuleBase):
-    """A stage that is a function of a record, or a module that does not list its keys."""
-
-    def __init__(self, function: Stage) -> None:
-        super().__init__()
-        if not callable(function):
-            raise TypeError(f"a stage is a module or a function of a record, not {brief(function)}")
-        self.func = function
-        self.is_opaque = not self.is_tdmodule_compatible(function)
-        self.in_keys = list(getattr(function, "in_keys", ()))
-        self.out_keys = list(getattr(function, "out_keys", ()))
-
-    def _has_unlisted_keys(self) -> bool:
-        return self.is_opaque
-
-    def forward(self, record: Any) -> Any:
-        return self.func(record)
+class _Function(WrapModule):
+    """What older pickles call it."""
 
 
 class TensorDictSequential(Transform):
@@ -96,6 +84,16 @@ class TensorDictSequential(Transform):
         if selected_out_keys is not None:
             self.select_out_keys(*to_keys(selected_out_keys, "selected_out_keys"))
 
+    @property
+    def device(self) -> torch.device:
+        """The device of the first parameter, or the CPU."""
+        return next((p.device for p in self.parameters()), torch.device("cpu"))
+
+    @property
+    def is_functional(self) -> bool:
+        """False. `to_module` runs a sequence with other parameters."""
+        return False
+
     # Building
 
     def _install(self, items: list[tuple[Any, Any]]) -> None:
@@ -124,6 +122,9 @@ class TensorDictSequential(Transform):
 
     def _has_unlisted_keys(self) -> bool:
         return any([has_unlisted_keys(stage) for stage in self._list_stages()])
+
+    def _list_seed_keys(self) -> list[NestedKey]:
+        return [key for stage in self._list_stages() for key in list_seed_keys(stage)]
 
     def _list_stages(self) -> list[Any]:
         return list(submodules(submodules(self)["module"]).values())
@@ -197,20 +198,20 @@ class TensorDictSequential(Transform):
         self, in_keys: Keys | None = None, out_keys: Keys | None = None
     ) -> TensorDictSequential:
         """The stages that can run on `in_keys` and that `out_keys` depend on; not copies."""
-        known = to_keys(self.in_keys if in_keys is None else in_keys, "in_keys")
-        wanted = to_keys(self.out_keys if out_keys is None else out_keys, "out_keys")
-        runnable, needed = [], []
-        for name, stage in self._list_items():
-            if all([overlaps(key, known) for key in needed_keys(stage)]):
-                runnable.append((name, stage))
-                known += _writes(stage)
-        for name, stage in reversed(runnable):
-            if _is_opaque(stage) or any([overlaps(key, wanted) for key in _writes(stage)]):
-                needed.append((name, stage))
-                wanted += _reads(stage)
+        known = self._read_keys(self.in_keys if in_keys is None else in_keys, "in_keys")
+        wanted = self._read_keys(self.out_keys if out_keys is None else out_keys, "out_keys")
+        needed = _needed_items(_runnable_items(self._list_items(), known), wanted)
         if not needed:
             raise ValueError(f"no stage leads from in_keys={in_keys} to out_keys={out_keys}")
-        return self._make_part(needed[::-1])
+        return self._make_part(needed)
+
+    def _read_keys(self, keys: Any, what: str) -> list[NestedKey]:
+        """A tuple is one nested key if a stage uses that, and otherwise several keys."""
+        if type(keys) is tuple and keys:
+            path, used = to_path(keys), [*self.in_keys, *self.out_keys_source]
+            if not any([to_path(key)[: len(path)] == path for key in used]):
+                keys = list(keys)
+        return to_keys(keys, what)
 
     # Running
 
@@ -234,6 +235,8 @@ class TensorDictSequential(Transform):
         scratch = self._make_scratch(record)
         before = dict(scratch._walk()) if _is_opaque(self) else None
         result = self._run(scratch, self._list_stages())
+        if seeds := self._list_seed_keys():
+            write(record, [(k, v) for k, v in present(scratch, seeds) if record._has(to_path(k))])
         if direct and result is not scratch:
             return result
         keys = self.out_keys if before is None else [*self.out_keys, *rebound(result, before)]
@@ -292,7 +295,48 @@ def _as_stage(stage: Any) -> Any:
         return stage
     if hasattr(stage, "as_td_module"):
         return stage.as_td_module(inplace=True)
-    return _Function(stage)
+    return WrapModule(stage)
+
+
+def _runnable_items(items: list[tuple[str, Any]], known: list[NestedKey]) -> list[tuple[str, Any]]:
+    """The stages that can run on some keys, to which theirs are added."""
+    kept = []
+    for name, stage in items:
+        if _is_divisible(stage):
+            kept += _reduced(name, stage, _runnable_items(stage._list_items(), known))
+        elif all([overlaps(key, known) for key in needed_keys(stage)]):
+            kept.append((name, stage))
+            known += _writes(stage)
+    return kept
+
+
+def _needed_items(items: list[tuple[str, Any]], wanted: list[NestedKey]) -> list[tuple[str, Any]]:
+    """The stages that some keys depend on, to which theirs are added."""
+    kept = []
+    for name, stage in reversed(items):
+        if _is_divisible(stage):
+            kept += _reduced(name, stage, _needed_items(stage._list_items(), wanted))
+        elif _is_opaque(stage) or any([overlaps(key, wanted) for key in _writes(stage)]):
+            kept.append((name, stage))
+            wanted += _reads(stage)
+    return kept[::-1]
+
+
+def _is_divisible(stage: Any) -> bool:
+    """Whether a stage is a sequence that does no more than its own stages would in its place."""
+    return (
+        isinstance(stage, TensorDictSequential)
+        and type(stage).forward is Transform.forward
+        and stage._all_out_keys is None
+        and stage.inplace in (None, True)
+    )
+
+
+def _reduced(name: str, sequence: Any, items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A nested sequence with only some of its stages, unless that is none."""
+    if not items:
+        return []
+    return [(name, sequence if items == sequence._list_items() else sequence._make_part(items))]
 
 
 def _reads(stage: Any) -> list[NestedKey]:
@@ -319,7 +363,7 @@ def _is_opaque(stage: Any) -> bool:
         return stage._all_out_keys is None and any([_is_opaque(s) for s in stage._list_stages()])
     if isinstance(stage, TensorDictModuleWrapper):
         return _is_opaque(stage.td_module)
-    return isinstance(stage, _Function) and stage.is_opaque
+    return isinstance(stage, WrapModule) and stage.is_opaque
 
 
 def _can_run(stage: Any, record: Any) -> bool:
@@ -378,7 +422,10 @@ def _check_flow(source: Any, names: Iterable[Any], stages: list[Any]) -> None:
                 hint = "Only a later stage writes it"
             expected = f"a key of {origin} or of an earlier stage, as stage {name!r} reads it"
             faults.append(Fault(path, expected, "nothing", hint))
-        if getattr(stage, "inplace", None) in (False, "empty"):
+        if not isinstance(stage, WrapModule) and getattr(stage, "inplace", None) in (
+            False,
+            "empty",
+        ):
             schema, known, origin = None, [], f"the new record that stage {name!r} returns"
         known = known + _writes(stage)
     if faults:

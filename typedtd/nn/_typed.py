@@ -116,6 +116,7 @@ class TensorClassModuleWrapper(Transform):
         if module.input_type._schema is None or module.output_type._schema is None:
             raise TypeError(f"{type(module).__name__} has a class without fields to take keys from")
         self.tc_module: TensorClassModuleBase[Any, Any] = module
+        self.training = module.training
         self.inplace: bool | Literal["empty"] = inplace
         self.in_keys: list[NestedKey] = declared_keys(module.input_type._schema)
         self.out_keys: list[NestedKey] = declared_keys(module.output_type._schema)
