@@ -51,9 +51,10 @@ if TYPE_CHECKING:
         unpad_sequence,
     )
     from ._api.module_functions import from_module, from_modules
+    from ._api.persistent import PersistentTensorDict
     from ._api.pipe import TensorDictPipe
     from ._api.store_class import TensorDictStore
-    from ._api.table_functions import from_arrow, from_h5, from_pandas, to_arrow
+    from ._api.table_functions import from_arrow, from_h5, from_pandas, from_zarr, to_arrow
     from ._api.tensor_attrs import TensorAttrs
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
     from ._api.typed import TypedTensorDict
@@ -132,6 +133,7 @@ __all__ = [
     "NonTensorStack",
     "OneHot",
     "PackLayout",
+    "PersistentTensorDict",
     "Rows",
     "SchemaError",
     "SchemaInfo",
@@ -176,6 +178,7 @@ __all__ = [
     "from_safetensors",
     "from_struct_array",
     "from_tuple",
+    "from_zarr",
     "fromkeys",
     "get_defaults_to_none",
     "get_printoptions",

@@ -19,7 +19,7 @@ from torch import Tensor
 from typedtd import FileFormatError, MetaData, NonTensor, Rows, TensorDict, TypedTensorDict, fill
 from typedtd._api.table_functions import from_h5
 from typedtd._base.dtypes import BY_NAME
-from typedtd._io.formats.hdf5.writer import Spilling
+from typedtd._io.formats.hdf5.spilling import Spilling
 
 GOLDEN = Path(__file__).parent / "golden" / "record-v1.h5"
 
@@ -249,6 +249,6 @@ def test_an_interrupt_in_the_middle_of_a_write(path, monkeypatch):
 
 
 def test_an_array_that_is_written_in_parts(path, monkeypatch):
-    monkeypatch.setattr("typedtd._io.formats.hdf5.writer._SLAB", 20)
+    monkeypatch.setattr("typedtd._io.formats.hdf5.backend._SLAB", 20)
     mixed(ids_of(9, 2)).to_h5(path, fletcher32=False)
     assert_rows(Mixed.from_h5(path), ids_of(9, 2))

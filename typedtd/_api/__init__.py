@@ -4,6 +4,7 @@ from .._record import Record
 from . import torch_functions  # noqa: F401 (it registers itself)
 from .collection import TensorCollection, TensorDict, TensorDictParams
 from .composites import Jagged, LazyStackedTensorDict
+from .persistent import PersistentTensorDict
 from .typed import TypedTensorDict
 
 Record._classes.collection = TensorCollection
@@ -19,3 +20,4 @@ from .tensorclass import from_dataclass  # noqa: E402
 
 Record._classes.attrs = TensorAttrs
 Record._classes.from_dataclass = from_dataclass
+Record._classes.persistent = PersistentTensorDict

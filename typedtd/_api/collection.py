@@ -61,6 +61,7 @@ from .display import DisplayMethods
 from .distributed import DistributedMethods
 from .features import FeatureMethods
 from .files import FileMethods
+from .hierarchies import HierarchyMethods
 from .indexing import IndexMethods, MaskMethods
 from .keys import RekeyingMethods
 from .memory import MemoryMethods
@@ -1090,6 +1091,7 @@ class TensorCollection(
     ShapeMethods,
     StoreMethods,
     TableMethods,
+    HierarchyMethods,
     WorkerMethods,
 ):
     """Any record: named tensors, and other values, that share leading batch dimensions."""

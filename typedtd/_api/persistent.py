@@ -1,11 +1,139 @@
-"""Records that stay in an HDF5 file or a zarr store."""
+"""The class of a plain record that stays in an HDF5 file or a zarr store."""
 
 from __future__ import annotations
 
-from .remote import Remote
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from .._leaves import Join, Shape
+from .._record import BatchSize, Device, Record, to_device
+from .collection import TensorDict
+from .hierarchies import Backend, FileMode, write_file
 
 
-class PersistentTensorDict(Remote):
-    """A record that stays in a file."""
+class PersistentTensorDict(TensorDict):
+    """A plain record that reads its file when it is asked for values, and writes to it.
+
+    What is read or computed from it is a `TensorDict` in memory.
+
+    Args:
+        batch_size: By default `[]`. `from_h5` and `from_zarr` take the file's instead.
+        filename: The file; for zarr a directory, or one of its `Store`s.
+        group: An open group of h5py's or zarr's, instead of `filename`. `close` leaves it open.
+        mode: "r" reads, and "r+" also writes. "w" makes an empty file in place of any other, "w-"
+            and "x" only where there is none, and "a" is "r+" that makes a missing file.
+        backend: "h5" or "zarr".
+        device: Where to put what is read.
+        validate_batch_size: Has no effect: shapes are always checked, which reads no rows.
+        non_tensor_as_stack: False takes another program's array of strings for one value.
+        allow_pickle: A pickle in a file is never loaded, so this cannot be True.
+        kwargs: For new arrays, as in `to_h5` and `to_zarr`.
+    """
 
     __slots__ = ()
+
+    _is_handle = True
+    _dense_class = TensorDict
+
+    LOCKING: ClassVar[bool | None] = None
+    """h5py's `locking`. False lets a file be opened where the file system has no locks."""
+
+    def __init__(
+        self,
+        *,
+        batch_size: BatchSize | None = None,
+        filename: Any = None,
+        group: Any = None,
+        mode: FileMode = "r",
+        backend: Backend = "h5",
+        device: Device | None = None,
+        validate_batch_size: bool = True,
+        non_tensor_as_stack: bool = True,
+        allow_pickle: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        from .._io.hierarchy import opening
+
+        if (filename is None) == (group is None):
+            raise ValueError("give either a filename or a group")
+        opening.refuse_pickles(allow_pickle)
+        request = opening.Request(
+            batch_size=() if batch_size is None else batch_size,
+            device=None if device is None else to_device(device),
+            as_stack=non_tensor_as_stack,
+        )
+        library = opening.backend_named(backend)
+        if group is None:
+            record = opening.open_file(library, filename, mode, TensorDict, request, kwargs)
+        else:
+            record = opening.open_group(library, group, request, kwargs)
+        self._data, self._batch, self._traits = record._data, record._batch, record._traits
+        record._data.owner = weakref.ref(self)
+
+    @classmethod
+    def from_dict(  # type: ignore[override]
+        cls,
+        input_dict: Mapping[Any, Any] | Record,
+        filename: Any,
+        *,
+        auto_batch_size: bool = False,
+        batch_size: BatchSize | None = None,
+        device: Device | None = None,
+        backend: Backend = "h5",
+        batch_dims: int | None = None,
+        allow_pickle: bool | None = None,
+        **kwargs: Any,
+    ) -> PersistentTensorDict:
+        """Write a file as `to_h5` or `to_zarr` does, and give the plain record that is in it.
+
+        Without `batch_size`, a record keeps its own, and a mapping gets the longest start that all
+        its shapes share, of at most `batch_dims` dimensions. So `auto_batch_size` changes nothing.
+        """
+        if batch_size is not None and batch_dims is not None:
+            raise ValueError("give batch_size or batch_dims, not both")
+        if isinstance(input_dict, Record):
+            record = TensorDict(input_dict._make_dense(), batch_size)
+        else:
+            record = TensorDict.from_dict(
+                input_dict, batch_size=batch_size, auto_batch_size=True, batch_dims=batch_dims
+            )
+        stored: PersistentTensorDict = write_file(
+            backend, filename, record, kwargs, device, allow_pickle
+        )
+        return stored
+
+    @property
+    def file(self) -> Any:
+        """Its group, as h5py or zarr has it. Entries added through that are not seen."""
+        return self._storage.group.item  # type: ignore[attr-defined]
+
+    @property
+    def filename(self) -> Any:
+        """The file's path, or else the store that it is in."""
+        return self._handle.location
+
+    @property
+    def mode(self) -> FileMode:
+        """Whether it is open for writing, as "r+", or only for reading, as "r"."""
+        return "r+" if self._handle.writable else "r"
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The options of the arrays that it makes."""
+        return dict(self._handle.options)
+
+    @property
+    def _handle(self) -> Any:
+        return self._storage.handle  # type: ignore[attr-defined]
+
+    @property
+    def _kin(self) -> type[Any]:
+        return TensorDict
+
+    def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
+        first = TensorDict(self._fetch_local())
+        return first._join([first, *parts[1:]], op, batches)
+
+    def _parts(self) -> dict[str, Any]:
+        return super()._parts() | {"class": None}

@@ -52,9 +52,7 @@ class PickleMethods(Record):
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
         target = parts["class"] or Record._classes.plain
         if "store" in parts:
-            from .._store.storage import attach_again
-
-            record = attach_again(parts["store"], parts["device"])
+            record = _attached(parts["store"], parts["device"])
             record._rename(parts["names"])
         elif "layout" in parts:
             record = _packed(target, parts)
@@ -75,6 +73,15 @@ class PickleMethods(Record):
         if parts["locked"]:
             record._lock()
         return record
+
+
+def _attached(reference: dict[str, Any], device: Any) -> Any:
+    """The record in a file, or on a server, that another process has named."""
+    if "file" in reference:
+        from .._io.hierarchy.storage import attach_again
+    else:
+        from .._store.storage import attach_again
+    return attach_again(reference, device)
 
 
 def _entry(entry: Entry) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -12,19 +12,21 @@ from .._record import (
     Device,
 )
 from .collection import TensorCollection, TensorDict
+from .hierarchies import FileMode
 
 
 def from_h5(
     h5_file: FilePath,
     *,
-    mode: Literal["r"] = "r",
+    mode: FileMode | None = None,
     group: str = "/",
     batch_size: BatchSize | None = None,
     auto_batch_size: bool = False,
     batch_dims: int | None = None,
     device: Device | None = None,
+    non_tensor_as_stack: bool = True,
 ) -> TensorDict:
-    """Read any HDF5 file into memory. See `TensorDict.from_h5`."""
+    """Any HDF5 file as a plain record. See `TensorDict.from_h5`."""
     return TensorDict.from_h5(
         h5_file,
         mode=mode,
@@ -33,6 +35,33 @@ def from_h5(
         auto_batch_size=auto_batch_size,
         batch_dims=batch_dims,
         device=device,
+        non_tensor_as_stack=non_tensor_as_stack,
+    )
+
+
+def from_zarr(
+    zarr_file: Any,
+    *,
+    mode: FileMode = "r",
+    group: str = "/",
+    batch_size: BatchSize | None = None,
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    device: Device | None = None,
+    non_tensor_as_stack: bool = True,
+    allow_pickle: bool | None = None,
+) -> TensorDict:
+    """The plain record that stays in a zarr store. See `TensorDict.from_zarr`."""
+    return TensorDict.from_zarr(
+        zarr_file,
+        mode=mode,
+        group=group,
+        batch_size=batch_size,
+        auto_batch_size=auto_batch_size,
+        batch_dims=batch_dims,
+        device=device,
+        non_tensor_as_stack=non_tensor_as_stack,
+        allow_pickle=allow_pickle,
     )
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from typing_extensions import Self
@@ -13,58 +12,12 @@ from .._base.errors import mismatch
 from .._io.doubts import check_trusted
 from .._io.paths import FilePath
 from .._record import BatchSize, Device, Record, to_batch, to_device
-from .files import stored_class
 
 
 class TableMethods(Record):
     """Each needs the library that it names. What that cannot hold is refused, by field."""
 
     __slots__ = ()
-
-    def to_h5(self, filename: FilePath, **kwargs: Any) -> Self:
-        """Write an HDF5 file, with a group per record. The old file survives any failure.
-
-        Args:
-            filename: The file.
-            kwargs: Options of h5py's `create_dataset`, such as `compression="gzip"`.
-        """
-        from .._io.formats.hdf5 import writer
-
-        writer.write(self, filename, kwargs)
-        return self
-
-    @classmethod
-    def from_h5(
-        cls,
-        filename: FilePath,
-        *,
-        mode: Literal["r"] = "r",
-        group: str = "/",
-        batch_size: BatchSize | None = None,
-        auto_batch_size: bool = False,
-        batch_dims: int | None = None,
-        device: Device | None = None,
-    ) -> Self:
-        """Read any HDF5 file into memory, as a record of this class. No dtype is converted.
-
-        Args:
-            filename: The file.
-            mode: Only "r": the record is a copy, and writes to it never reach the file.
-            group: The part of the file to read.
-            batch_size: By default what the file states, or the fields' ranks imply, or `[]`.
-            auto_batch_size: Take the longest start that all shapes share instead.
-            batch_dims: The same, of at most this many dimensions.
-            device: Where to move the tensors.
-        """
-        if mode != "r":
-            raise ValueError(f"from_h5 gives a copy, so it has no mode {mode!r}; write with to_h5")
-        from .._io.formats.hdf5 import reader
-        from .._io.tree import adopted
-
-        tree = reader.read(filename, cls._schema, group)
-        tree, batch = reader.framed(cls, tree, batch_size, auto_batch_size, batch_dims)
-        record: Self = adopted(stored_class(cls), tree, batch, os.fspath(filename))
-        return record if device is None else record._move_tensors(to_device(device))
 
     def to_pandas(self, *, separator: str | None = None) -> Any:
         """A copy as a `pandas.DataFrame`, of a record that has one batch dimension.

@@ -131,6 +131,9 @@ class Storage(MutableMapping[str, Entry]):
     def relabelled(self, traits: Traits | None) -> None:
         """Hear that the record has been given other names, or another device."""
 
+    def close(self) -> None:
+        """Let go of a file or a connection."""
+
     def abandon(self) -> None:
         """Hear that the record is about to take another storage."""
 

@@ -39,7 +39,7 @@ class Stored(Revising, StoreReader):
         clock, last = handle.server.seen
         seen = {"id": handle.state[1]["id"], "clock": clock, "last": last, "place": self.place}
         classes = {"classes": handle.classes, "default": handle.default._schema and handle.default}
-        return {"attach": attach_again, "address": tuple(handle.server.address), **seen, **classes}
+        return {"address": tuple(handle.server.address), **seen, **classes}
 
     def contended(self) -> list[Contended]:
         return [self]

@@ -7,14 +7,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...._leaves import Tree
-from ...._record import Record
+from ...._record import Record, batch_of
 from ...._schema import ValidationOptions
 from ...._storage.packed import checked_layout
 from ...chunks import Chunk
 from ...format import Format, ReadOptions, WriteOptions, joined
+from ...hierarchy.opening import Request, read_tree, shared_start
+from ...hierarchy.planning import plan_record
 from ...paths import FilePath
 from ...tree import adopted
-from . import reader, writer
+from .backend import H5py
 
 
 class Hdf5(Format):
@@ -38,14 +40,14 @@ class Hdf5(Format):
         """As `to_h5` does."""
         if checked_layout(options.layout) == "rows":
             raise ValueError("an HDF5 file has no packed rows; name it .safetensors")
-        writer.write(record, path, {})
+        H5py().write(path, plan_record(record), {})
 
 
 def _read_tree(path: FilePath, cls: Any) -> Tree:
     """Where neither file nor class gives a batch size, a length that all datasets share does."""
-    tree, schema = reader.read(path, cls._schema, "/"), cls._schema
+    tree, schema = read_tree(H5py(), path, cls, Request()), cls._schema
     if tree.batched:
         return tree
     is_implied = schema is not None and schema.implied_batch(tree._data) is not None
-    batch = reader.framed(cls, tree, None, False, None if is_implied else 1)[1]
+    batch = batch_of(cls, tree) if is_implied else (shared_start(tree) or ())[:1]
     return Tree(tree._data, batch, undeclared=tree.undeclared)
