@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from ._api.collection import TensorCollection, TensorDict, TensorDictParams
     from ._api.composites import LazyStackedTensorDict
     from ._api.deriving import derive
-    from ._api.display import get_printoptions, set_printoptions
     from ._api.features import PackLayout
     from ._api.file_functions import (
         append_memmap,
@@ -53,6 +52,8 @@ if TYPE_CHECKING:
     from ._api.module_functions import from_module, from_modules
     from ._api.persistent import PersistentTensorDict
     from ._api.pipe import TensorDictPipe
+    from ._api.print_options import get_printoptions, set_printoptions
+    from ._api.reading_reprs import parse_tensor_dict_string
     from ._api.store_class import TensorDictStore
     from ._api.table_functions import from_arrow, from_h5, from_pandas, from_zarr, to_arrow
     from ._api.tensor_attrs import TensorAttrs
@@ -205,6 +206,7 @@ __all__ = [
     "pack_memmap",
     "pad",
     "pad_sequence",
+    "parse_tensor_dict_string",
     "refresh_archive_checksums",
     "save",
     "schema_of",
@@ -236,7 +238,8 @@ _PUBLIC = {
     """,
     "_api.composites": "LazyStackedTensorDict",
     "_api.deriving": "derive",
-    "_api.display": "get_printoptions set_printoptions",
+    "_api.print_options": "get_printoptions set_printoptions",
+    "_api.reading_reprs": "parse_tensor_dict_string",
     "_api.features": "PackLayout",
     "_api.functions": """
         collate default_is_leaf from_any from_dict from_namedtuple from_pytree

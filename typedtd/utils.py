@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Sequence
+from contextlib import ContextDecorator
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.nn import Buffer
+from typing_extensions import Self
 
 from ._api.casts import is_bool, is_floating, is_inexact, is_integer
 from ._api.collection import TensorCollection
-from ._api.display import get_printoptions, set_printoptions
+from ._api.destinations import TensorDictFuture
 from ._api.indexing import RowIndex
+from ._api.print_options import get_printoptions, set_printoptions
+from ._api.reading_reprs import parse_tensor_dict_string
 from ._api.tensorclass import is_tensorclass
 from ._base.errors import mismatch
 from ._base.keys import (
@@ -35,6 +40,7 @@ from ._base.switches import (
 )
 from ._io.paths import FilePath
 from ._leaves import describe, is_non_tensor
+from ._leaves.linked import LinkedList
 from ._record import Device
 from .testing import assert_close
 
@@ -43,7 +49,9 @@ __all__ = [
     "Buffer",
     "DeviceType",
     "IndexType",
+    "LinkedList",
     "NestedKey",
+    "TensorDictFuture",
     "assert_allclose_td",
     "assert_close",
     "capture_non_tensor_stack",
@@ -60,12 +68,14 @@ __all__ = [
     "lazy_legacy",
     "list_to_stack",
     "logger",
+    "parse_tensor_dict_string",
     "print_directory_tree",
     "remove_duplicates",
     "set_capture_non_tensor_stack",
     "set_lazy_legacy",
     "set_list_to_stack",
     "set_printoptions",
+    "timeit",
     "unravel_key",
     "unravel_key_list",
     "unravel_key_to_tuple",
@@ -161,3 +171,39 @@ def print_directory_tree(path: FilePath, indent: str = "", display_metadata: boo
     text = "\n".join(lines)
     logger.info("%s", text)
     return text
+
+
+class timeit(ContextDecorator):  # noqa: N801
+    """Adds the time of a `with` block, or of each call of a function, to a name's total."""
+
+    _totals: ClassVar[dict[str, tuple[int, float]]] = {}
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._start = 0.0
+
+    def _recreate_cm(self) -> Self:
+        return type(self)(self.name)  # for each call, as they may overlap
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        count, seconds = self._totals.get(self.name, (0, 0.0))
+        self._totals[self.name] = (count + 1, seconds + time.perf_counter() - self._start)
+
+    @classmethod
+    def print(cls, prefix: str | None = None) -> str:
+        """Log each name's mean and total time, and give that text."""
+        text = "\n".join(
+            f"{f'{prefix} ' if prefix else ''}{name}: {1000 * seconds / count:.4g} ms each, "
+            f"{seconds:.4g} s in {count} calls"
+            for name, (count, seconds) in sorted(cls._totals.items())
+        )
+        logger.info("%s", text)
+        return text
+
+    @classmethod
+    def erase(cls) -> None:
+        """Forget all times."""
+        cls._totals.clear()

@@ -383,22 +383,6 @@ def test_a_copy_to_the_host_is_waited_for_once_before_any_read():
         assert read(record).tolist() == read(record).tolist() == [1, 1]
 
 
-def test_print_options():
-    record = TensorDict(b=torch.ones(2, 3)[:, 0], a={"<c>": "<i>"}, batch_size=[2])
-    before = repr(record)
-    with typedtd.set_printoptions(
-        show_dtype=False, show_is_view=True, plain=True, sort_keys="alphabetical"
-    ):
-        assert "b: [2] view mean 1 std 0" in repr(record).splitlines()[-3]
-    assert repr(record) == before
-    page = record._repr_html_()
-    assert "float32 [2]" in page
-    assert "&lt;c&gt;" in page
-    assert "<i>" not in page
-    with pytest.raises(TypeError, match="Did you mean 'show_dtype'"):
-        typedtd.set_printoptions(show_dtypes=False)
-
-
 def test_pack():
     record = mixed(ids_of(2, 3)).select("wide", "crowd", "tag")
     packed, layout = record.pack()

@@ -84,6 +84,22 @@ class CastMethods(Record):
         """`to(torch.int64)`."""
         return self._cast_to(torch.int64, cast_filter)
 
+    def qint8(self, *, cast_filter: CastFilter = None) -> Self:
+        """`to(torch.qint8)`."""
+        return self._cast_to(torch.qint8, cast_filter)
+
+    def qint32(self, *, cast_filter: CastFilter = None) -> Self:
+        """`to(torch.qint32)`."""
+        return self._cast_to(torch.qint32, cast_filter)
+
+    def quint8(self, *, cast_filter: CastFilter = None) -> Self:
+        """`to(torch.quint8)`."""
+        return self._cast_to(torch.quint8, cast_filter)
+
+    def quint4x2(self, *, cast_filter: CastFilter = None) -> Self:
+        """`to(torch.quint4x2)`."""
+        return self._cast_to(torch.quint4x2, cast_filter)
+
     def uint8(self, *, cast_filter: CastFilter = None) -> Self:
         """`to(torch.uint8)`."""
         return self._cast_to(torch.uint8, cast_filter)

@@ -70,9 +70,11 @@ from .operators import OperatorMethods
 from .padding import Fills, MaskKey, PadMethods, padded, unpadded
 from .params import ModuleRecord
 from .pickling import PickleMethods
+from .pieces import PieceMethods
 from .properties import PropertyMethods
 from .shapes import ReorderMethods, ShapeMethods
 from .splitting import KeySet, split_by_keys
+from .state_dicts import StateDictMethods
 from .stores import StoreMethods
 from .tables import TableMethods
 from .traits import LockMethods, NameMethods
@@ -1083,12 +1085,14 @@ class TensorCollection(
     OperatorMethods,
     PadMethods,
     PickleMethods,
+    PieceMethods,
     PropertyMethods,
     ReductionMethods,
     RekeyingMethods,
     ReorderMethods,
     RestructuringMethods,
     ShapeMethods,
+    StateDictMethods,
     StoreMethods,
     TableMethods,
     HierarchyMethods,

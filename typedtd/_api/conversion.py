@@ -1,23 +1,21 @@
-"""Records to and from dicts, lists, tuples, dataclasses, pytrees, arrays and state dicts."""
+"""Records to and from dicts, lists, tuples, dataclasses, pytrees and arrays."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import sys
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
-import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from .._base.errors import Fault, Suggester, ValidationError, gather, mismatch
-from .._base.keys import NestedKey, Path, nest
-from .._base.torch import storage_of, tree_flatten_with_path, tree_unflatten
-from .._leaves import Entry, Leaf, MetaData, Rows, Shape, as_leaf, describe, infer_entry, is_mapping
+from .._base.errors import ValidationError, gather, mismatch
+from .._base.keys import NestedKey
+from .._base.torch import tree_flatten_with_path, tree_unflatten
+from .._leaves import Entry, MetaData, Rows, Shape, as_leaf, describe, infer_entry, is_mapping
 from .._leaves.dense import to_tensor
 from .._record import BatchSize, Device, Record, entries_of, shared_start, stack, to_batch
 from .._record.framing import fit_children
@@ -331,64 +329,6 @@ class ExportMethods(Record):
             result[key] = array
         return result
 
-    def state_dict(
-        self,
-        destination: dict[str, Any] | None = None,
-        prefix: str = "",
-        keep_vars: bool = False,
-        flatten: bool = True,
-    ) -> dict[str, Any]:
-        """The tensors under their dotted keys, or without `flatten` in nested dicts.
-
-        They are copies only if they share one buffer. As in a module's state dict, the rest is in
-        the attribute `_metadata`.
-        """
-        state: Any = OrderedDict() if destination is None else destination
-        record = self._make_dense() if keep_vars else self._make_dense()._map_aliasing(torch.detach)
-        kinds = {(storage_of(tensor), tensor.dtype) for tensor in record._tensors()}
-        if len(kinds) > len(dict(kinds)):  # torch.save refuses a storage that has several dtypes
-            record = record._map(torch.clone)
-        notes: dict[str, Any] = {prefix[:-1]: {"batch_size": self._batch, "device": self._device}}
-        for key, entry in (record._flatten_keys(".") if flatten else record)._data.items():
-            if isinstance(entry, ExportMethods):
-                state[prefix + key] = ExportMethods.state_dict(entry, None, "", True, False)
-            elif holds_values(entry):
-                state[prefix + key] = as_leaf(entry)._export()
-            else:
-                notes[prefix + key] = {"value": entry}
-        if isinstance(state, OrderedDict):
-            vars(state).setdefault("_metadata", OrderedDict()).update(notes)
-        return state  # type: ignore[no-any-return]
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Self:
-        """Copy in a state dict, flat or nested: all of it, or if anything is refused, none.
-
-        Args:
-            state_dict: What `state_dict` gave.
-            strict: Refuse keys that only one side has. Without it, a plain record gains them.
-            assign: Bind the tensors themselves, which may then have other shapes.
-        """
-        own = {".".join(p): (p, e) for p, e in self._walk() if not isinstance(e, Record)}
-        given, faults = _flat_state(state_dict, ""), []
-        for name, (path, entry) in own.items():
-            value = given.get(name)
-            if name not in given and strict and holds_values(entry):
-                faults.append(Fault(path, describe(entry), "nothing"))
-            elif isinstance(entry, Tensor) and isinstance(value, Tensor) and not assign:
-                faults += [Fault(path, describe(entry), describe(value))] * (
-                    value.shape != entry.shape
-                )
-        if unknown := [name for name in given if name not in own and strict]:
-            near = Suggester(own).suggest
-            faults += [Fault((n,), "a key of the record", "another", near(n)) for n in unknown]
-        if faults:
-            raise ValidationError(faults, "the state dict")
-        paths: list[Path] = [own[n][0] if n in own else tuple(n.split(".")) for n in given]
-        with torch.no_grad():
-            return self._update(nest(zip(paths, given.values(), strict=True)), not assign, True)
-
 
 def _converted(value: Any, form: bool | str) -> Any:
     """An exported tensor, or nested lists of them, as lists or arrays."""
@@ -419,15 +359,3 @@ def _column(entry: Entry, batch: Shape) -> np.ndarray[Any, Any]:
     if all([type(value) is str and not value.endswith("\0") for value in values]):
         return np.array(values, str).reshape(shape)
     return np.fromiter(values, object, len(values)).reshape(shape)
-
-
-def _flat_state(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    notes = getattr(state, "_metadata", {})
-    flat = {
-        prefix + name: n["value"] for name, n in notes.items() if isinstance(n.get("value"), Leaf)
-    }
-    for name, value in state.items():
-        flat |= (
-            _flat_state(value, f"{prefix}{name}.") if is_mapping(value) else {prefix + name: value}
-        )
-    return flat

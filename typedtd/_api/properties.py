@@ -46,15 +46,13 @@ class PropertyMethods(Record):
 
     def param_count(self, *, count_duplicates: bool = True) -> int:
         """The number of elements in all tensors."""
-        return sum([tensor.numel() for tensor in self._list_counted(count_duplicates)])
+        return sum([tensor.numel() for tensor in _counted(self._tensors(), count_duplicates)])
 
     def bytes(self, *, count_duplicates: bool = True) -> int:
-        """The number of bytes in the elements of all tensors."""
-        return sum([t.numel() * t.element_size() for t in self._list_counted(count_duplicates)])
-
-    def _list_counted(self, duplicates: bool) -> list[Tensor]:
-        tensors = self._tensors()
-        return tensors if duplicates else list({id(tensor): tensor for tensor in tensors}.values())
+        """The number of bytes in the elements of all tensors, their gradients and their offsets."""
+        tensors = self._memory()
+        tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+        return sum([t.numel() * t.element_size() for t in _counted(tensors, count_duplicates)])
 
     def get_item_shape(self, key: NestedKey) -> torch.Size:
         """The shape of an entry. It has -1 where a lazy stack's members differ.
@@ -124,3 +122,7 @@ class PropertyMethods(Record):
         for tensor in self._tensors():
             tensor.detach_()
         return self
+
+
+def _counted(tensors: list[Tensor], duplicates: bool) -> list[Tensor]:
+    return tensors if duplicates else list({id(tensor): tensor for tensor in tensors}.values())

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from typing_extensions import Unpack
 
+from .._base.errors import mismatch
 from .._base.torch import version_of
 from .._io.maps import is_shared_storage
-from .._record import cat, stack
-from .pieces import PieceMethods
+from .._leaves import describe
+from .._record import Record, cat, stack
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
@@ -37,9 +38,11 @@ class Workers(TypedDict, total=False):
     worker_threads: int
     mp_start_method: str | None
     pbar: bool
+    index_with_generator: bool
+    """No effect: a chunk is a view, and is pickled only when its turn comes."""
 
 
-class WorkerMethods(PieceMethods):
+class WorkerMethods(Record):
     """`fn` must be picklable. With `num_workers=0` it runs in this process."""
 
     __slots__ = ()
@@ -49,12 +52,24 @@ class WorkerMethods(PieceMethods):
         fn: Callable[[Any], Any],
         dim: int = 0,
         num_workers: int | None = None,
+        *,
+        out: Any = None,
         **options: Unpack[Workers],
     ) -> Any:
-        """The results of `fn` for chunks along a dimension, joined again; None if it gives None."""
+        """The results of `fn` for chunks along a dimension, joined again; None if it gives None.
+
+        With `out`, each result is written to its rows of that record as it comes.
+        """
         dim = self._dim(dim)
-        results = list(self._map_chunks(fn, dim, num_workers, options))
-        if not (results := [result for result in results if result is not None]):
+        if out is not None and out._batch[dim : dim + 1] != self._batch[dim : dim + 1]:
+            raise mismatch(f"`out` with {self._batch[dim]} rows along {dim}", describe(out))
+        found = self._map_chunks(fn, dim, num_workers, options)
+        if out is not None:
+            for result, rows in zip(found, self._spans(dim, num_workers, options), strict=True):
+                if result is not None:
+                    out[(*[slice(None)] * dim, rows)] = result
+            return out
+        if not (results := [result for result in found if result is not None]):
             return None
         return (stack if options.get("chunksize") == 0 else cat)(results, dim)
 
@@ -76,24 +91,32 @@ class WorkerMethods(PieceMethods):
             record = self._take_along(order, dim)
         return record._map_chunks(fn, dim, num_workers, options)
 
+    def _spans(self, dim: int, count: int | None, options: Workers) -> list[int | slice]:
+        """The index of each chunk along a dimension."""
+        size, chunks, rows = options.get("chunksize"), options.get("num_chunks"), self._batch[dim]
+        if size is not None and chunks is not None:
+            raise ValueError("give chunksize or num_chunks, not both")
+        if size == 0:
+            return list(range(rows))
+        size = size or -(-rows // (chunks or _count(count) or 1)) or 1
+        return [slice(at, at + size) for at in range(0, rows or 1, size)]
+
     def _map_chunks(self, fn: Any, dim: int, count: int | None, options: Workers) -> Iterator[Any]:
         for name in options.keys() - Workers.__annotations__.keys():
             raise TypeError(f"there is no keyword {name!r}")
-        count = os.cpu_count() or 1 if count is None else count
-        size, chunks = options.get("chunksize"), options.get("num_chunks")
-        if size is not None and chunks is not None:
-            raise ValueError("give chunksize or num_chunks, not both")
-        if size is None:
-            parts = PieceMethods.chunk(self, chunks or count or 1, dim)
-        else:
-            parts = PieceMethods.split(self, size, dim) if size else self._unbind_batch(dim)
-        with _pool(count, options) as pool:
+        record: Any = self
+        parts = [record[(*[slice(None)] * dim, rows)] for rows in self._spans(dim, count, options)]
+        with _pool(_count(count), options) as pool:
             results = map(fn, parts) if pool is None else pool.imap(_run, _tasks(fn, parts))
             if options.get("pbar"):
                 from tqdm import tqdm
 
                 results = iter(tqdm(results, total=len(parts)))
             yield from results
+
+
+def _count(workers: int | None) -> int:
+    return os.cpu_count() or 1 if workers is None else workers
 
 
 def _tasks(fn: Any, parts: Any) -> Iterator[bytes]:
