@@ -176,3 +176,18 @@ def test_only_the_default_of_the_aggregation_is_taken():
     ):
         with refused("legacy", "include_sum=True", error=NotImplementedError):
             call()
+
+
+def test_a_delta_takes_another_value():
+    delta = typedtd.nn.Delta(torch.ones(2, 3))
+    delta.update(torch.zeros(4, 5, 3))
+    assert (delta.batch_shape, delta.event_shape) == ((4, 5), (3,))
+    assert delta.deterministic_sample.equal(torch.zeros(4, 5, 3))
+
+
+def test_no_deterministic_value_outside_the_support():
+    module = typedtd.nn.ProbabilisticTensorDictModule(
+        [], ["x"], distribution_class=lambda: torch.distributions.LKJCholesky(3)
+    )
+    with pytest.raises(NotImplementedError, match="no deterministic value"):
+        module(TensorDict())

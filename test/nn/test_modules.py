@@ -1,6 +1,7 @@
 """Modules with keys, and sequences of them."""
 
 import copy
+import importlib
 import pickle
 from typing import Annotated
 
@@ -278,7 +279,25 @@ def test_as_tensordict_module():
 
 def test_every_name_of_tensordicts_is_here():
     names = {*tensordict.nn.__all__, *tensordict.nn.distributions.__all__}
-    assert names - {"distributions_maps"} <= set(typedtd.nn.__all__)
+    assert names - {"continuous", "discrete"} <= set(typedtd.nn.__all__)
+
+
+@pytest.mark.parametrize("name", ["distributions", "probabilistic", "utils"])
+def test_the_submodules_that_people_import_from(name):
+    ours, theirs = (importlib.import_module(f"{p}.nn.{name}") for p in ("typedtd", "tensordict"))
+    assert all(getattr(ours, n) is getattr(typedtd.nn, n) for n in ours.__all__)
+    defined = {
+        n
+        for n, thing in vars(theirs).items()
+        if n[0] != "_" and getattr(thing, "__module__", "").startswith(theirs.__name__)
+    }
+    assert defined <= set(ours.__all__)
+
+
+def test_the_key_that_drops_outputs_is_a_doubtful_input():
+    with pytest.warns(UserWarning, match="drops an output"):
+        module = TensorDictModule(lambda x: torch.tensor(x is None), ["_"], ["b"])
+    assert module(TensorDict())["b"]
 
 
 def test_hooks_and_tracers_see_every_call():

@@ -484,3 +484,53 @@ def test_functional_vmap_on_records(loop):
     torch.testing.assert_close(result[1, 0]["y"], nets[2](record["x"]))
     with refused("x needs the sizes [4]", error=ValueError):
         functional_vmap(nets[0], params=params, kwargs={"x": record["x"]}, in_dims={"x": 0})
+
+
+def mixed_params(value=1.0):
+    entries = {"n": {"w": torch.full([2], value)}, "count": torch.tensor(3), "a": torch.ones(1)}
+    return TensorDictParams(entries)
+
+
+def test_params_keep_the_order_of_their_keys():
+    params = mixed_params()
+    params["b"] = torch.ones(1)
+    params["count"] = torch.tensor(4)
+    del params["a"]
+    params["a"] = torch.ones(1)
+    for each in (params, params.clone(), copy.deepcopy(params), params.data):
+        assert list(each.keys()) == ["n", "count", "b", "a"]
+
+
+@pytest.mark.parametrize("flatten", [True, False])
+def test_params_load_their_state_dict(flatten):
+    state, params = mixed_params(5.0).state_dict(flatten=flatten), mixed_params()
+    assert ("n.w" if flatten else "n") in state
+    weight = params["n", "w"]
+    params.load_state_dict(state)
+    assert params["n", "w"] is weight
+    assert weight.tolist() == [5, 5]
+
+
+def test_a_parent_loads_what_older_tensordicts_saved():
+    parent = nn.ModuleDict({"p": mixed_params()})
+    notes = {"p.__batch_size": torch.Size([]), "p.__device": None, "p.n.__device": None}
+    state = {**mixed_params(5.0).state_dict(prefix="p."), **notes}
+    parent.load_state_dict(state)
+    assert parent["p"]["n", "w"].tolist() == [5, 5]
+    assert notes.keys() <= state.keys()
+
+
+def test_zero_grad_returns_the_params():
+    params = mixed_params()
+    params["a"].sum().backward()
+    assert params.zero_grad()["a"].grad is None
+
+
+def test_a_memo_is_refused():
+    net = nn.Linear(1, 1)
+    weight, other = net.weight, TensorDict.from_module(net).data.clone()
+    with pytest.raises(RuntimeError, match="memo=None"):
+        other.to_module(net, memo={})
+    assert net.weight is weight
+    other.to_module(net, memo=None)
+    assert net.weight is not weight

@@ -163,3 +163,15 @@ def test_an_unset_output_leaves_no_earlier_value(plain, options):
     record = Loose(x=x, y=x, extra={"bias": x}, batch_size=[3])
     record = record.to_tensordict() if plain else record
     assert set(TensorDictSequential(Doubling(), **options)(record).keys()) == {"x", "tag"}
+
+
+def test_a_typed_module_may_take_more_arguments_and_other_classes():
+    class Scale(TensorClassModuleBase[Tensor, Tensor]):
+        def forward(self, x, factor=1, *, shift=0):
+            return x * factor + shift
+
+    assert Scale()(torch.tensor(1), 2, shift=3) == 5
+    with pytest.raises(TypeError, match="expected Tensor"):
+        Scale()(1)
+    with pytest.raises(ValueError, match="record classes with fields"):
+        Scale().as_td_module()

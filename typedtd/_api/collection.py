@@ -430,6 +430,7 @@ class RestructuringMethods(Record):
         use_state_dict: bool = False,
         non_blocking: bool = False,
         preserve_module_state: bool = True,
+        memo: None = None,
     ) -> TensorDict:
         """Give a module these tensors, all or none, and return a record of those that it had.
 
@@ -445,6 +446,7 @@ class RestructuringMethods(Record):
             non_blocking: Do not wait for the copies of `inplace`.
             preserve_module_state: Make a parameter of a tensor that takes a parameter's place
                 and has no gradient of its own, so that the module can still be trained.
+            memo: Only None, as in tensordict. Shared submodules are found without it.
         """
         return give_to(  # type: ignore[no-any-return]
             self,
@@ -455,6 +457,7 @@ class RestructuringMethods(Record):
             use_state_dict,
             non_blocking,
             preserve_module_state,
+            memo,
         )
 
     def _with_tensors(self, tensors: Any) -> TensorDict | None:
@@ -1225,8 +1228,8 @@ collate_with(TensorCollection, lambda batch: batch if isinstance(batch, Record) 
 class TensorDictParams(ModuleRecord, TensorDict):  # type: ignore[misc]
     """A plain record that is also a module: its parent trains, moves and saves its tensors.
 
-    Where both have a method (`to`, `float`, `state_dict`, `zero_grad`...) it is the module's,
-    except for `apply`. What is computed from it (`clone`, `data`, rows) is a `TensorDict`.
+    `clone`, `copy`, `to`, `cpu` and `cuda` give another `TensorDictParams`. Whatever else is
+    computed from it (`float`, `data`, rows) is a `TensorDict`. A parent's `to` moves it in place.
 
     Args:
         parameters: A record or a mapping. Its tensors' memory is shared.

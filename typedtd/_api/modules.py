@@ -334,8 +334,11 @@ def give_to(
     use_state_dict: bool,
     non_blocking: bool,
     preserve_module_state: bool,
+    memo: object,
 ) -> Any:
     """`to_module`."""
+    if memo is not None:
+        raise mismatch("memo=None", brief(memo), "Shared submodules are found without it")
     _check_module(module)
     faults: list[Fault] = []
     others: list[Slot] = []

@@ -22,6 +22,7 @@ from .devices import DeviceMethods
 from .display import DisplayMethods
 from .indexing import IndexMethods
 from .keys import KeyMethods
+from .state_dicts import StateDictMethods
 
 
 class _Registered(Storage):
@@ -33,6 +34,8 @@ class _Registered(Storage):
     def __init__(self, module: nn.Module, converting: bool) -> None:
         self.tables = module_tables(module)
         self.converting = converting
+        self.order: dict[str, None] = {}
+        """The keys as they came, whichever table each went to."""
 
     def __getitem__(self, key: str) -> Entry:
         for table in self.tables:
@@ -59,14 +62,16 @@ class _Registered(Storage):
         for table in self.tables:
             if table is not home:
                 table.pop(key, None)
-        home[key] = entry
+        home[key], self.order[key] = entry, None
 
     def __delitem__(self, key: str) -> None:
+        self.order.pop(key, None)
         for table in self.tables:
             table.pop(key, None)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([key for table in self.tables for key in table])
+        held = {key: None for table in self.tables for key in table}
+        return iter({**{key: None for key in self.order if key in held}, **held})
 
     def __len__(self) -> int:
         return sum([len(table) for table in self.tables])
@@ -323,6 +328,42 @@ class ModuleRecord(nn.Module, ApplyMethods, DisplayMethods):
 
     # Being a module
 
+    def zero_grad(self, set_to_none: bool = True) -> Self:  # type: ignore[override]
+        """The module's `zero_grad`."""
+        nn.Module.zero_grad(self, set_to_none)
+        return self
+
+    def state_dict(  # type: ignore[override]
+        self,
+        destination: dict[str, Any] | None = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        flatten: bool = True,
+    ) -> dict[str, Any]:
+        """The module's `state_dict`; without `flatten`, the record's, of nested dicts."""
+        if not flatten:
+            return StateDictMethods.state_dict(self._copy(), destination, prefix, keep_vars, False)
+        into = cast("dict[str, Any]", destination)
+        return nn.Module.state_dict(self, destination=into, prefix=prefix, keep_vars=keep_vars)
+
+    def load_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        strict: bool = True,
+        assign: bool = False,
+        from_flatten: bool | None = None,
+    ) -> Any:
+        """The module's `load_state_dict`. For nested dicts it is the record's."""
+        if any([isinstance(value, Mapping) for value in state_dict.values()]):
+            options = strict, assign, from_flatten
+            return StateDictMethods.load_state_dict(cast("Any", self), state_dict, *options)
+        return nn.Module.load_state_dict(self, state_dict, strict, assign)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        for note in ("__batch_size", "__device"):  # which older versions of tensordict wrote
+            state.pop(prefix + note, None)
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[no-untyped-call]
+
     def apply(self, fn: Any, *others: Any, **options: Any) -> Any:
         """The record's `apply`: `fn` is given each tensor. A parent's `apply` gives it modules."""
         if isinstance(fn, ForModules):
@@ -338,13 +379,15 @@ class ModuleRecord(nn.Module, ApplyMethods, DisplayMethods):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         storage: Any = self._data
         own = storage.converting, self._batch, self._names, self._locked
-        return _blank, (), {**vars(self), "_record": own, "_record_device": self._device}
+        later = {"_record_device": self._device, "_record_order": list(storage)}
+        return _blank, (), {**vars(self), "_record": own, **later}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         converting, batch, names, locked = state.pop("_record")
-        device = state.pop("_record_device", None)
+        device, order = state.pop("_record_device", None), state.pop("_record_order", ())
         nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]
-        self._data = _Registered(self, converting)
+        self._data = storage = _Registered(self, converting)
+        storage.order = dict.fromkeys(order)
         self._batch, self._traits = batch, traits_of(names, device)
         if locked:
             self._lock()

@@ -4,6 +4,9 @@ from .._api.collection import TensorDictParams
 from .._api.functions import make_tensordict
 from .._api.module_functions import from_module, from_modules
 from .._base.exports import publish_all as _publish_all
+from . import distributions as distributions
+from . import probabilistic as probabilistic
+from . import utils as utils
 from ._base import TensorDictModuleBase, TensorDictModuleWrapper
 from ._composite import CompositeDistribution, composite_lp_aggregate, set_composite_lp_aggregate
 from ._cudagraphs import CudaGraphModule

@@ -56,6 +56,17 @@ class Delta(Distribution):
         """The value."""
         return self.param
 
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The value."""
+        return self.param
+
+    def update(self, param: Tensor) -> None:
+        """Take another value, whose events have as many dimensions."""
+        self.param = param
+        rank = max(param.ndim - len(self.event_shape), 0)
+        super().__init__(param.shape[:rank], param.shape[rank:], validate_args=False)
+
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """The value, expanded."""
         return self.param.expand((*sample_shape, *self.param.shape))

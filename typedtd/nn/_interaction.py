@@ -150,6 +150,8 @@ def statistic(dist: Any, kind: InteractionType, estimates: int = 1000) -> Any:
             return _apportioned(dist.mean, dist.total_count)
         if isinstance(dist, (distributions.Cauchy, distributions.StudentT)):
             return dist.loc
+        if isinstance(dist, distributions.LKJCholesky):  # a mean of samples is no Cholesky factor
+            raise _lacks(dist, kind)
         if isinstance(dist, _HEAVY_TAILED):
             mean = dist.mean
             return torch.where(mean.isfinite(), mean, dist.mode.nan_to_num(0.0))
@@ -172,7 +174,8 @@ def statistic(dist: Any, kind: InteractionType, estimates: int = 1000) -> Any:
 
 def _lacks(dist: Any, kind: InteractionType) -> NotImplementedError:
     name = type(dist).__name__
-    return NotImplementedError(f"{name} has no {kind.value}. Choose another interaction type")
+    what = "deterministic value" if kind is InteractionType.DETERMINISTIC else kind.value
+    return NotImplementedError(f"{name} has no {what}. Choose another interaction type")
 
 
 def _apportioned(mean: torch.Tensor, total: int) -> torch.Tensor:

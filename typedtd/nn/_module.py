@@ -92,6 +92,8 @@ class TensorDictModule(Transform):
         self.module: Any = module
         self.in_keys: list[NestedKey] = to_keys(in_keys, "in_keys")
         self.out_keys: list[NestedKey] = to_keys(out_keys, "out_keys")
+        if IGNORED in self.in_keys:
+            warnings.warn('the key "_" drops an output, so no module writes it', stacklevel=2)
         if any([self.out_keys.count(key) > 1 for key in self.out_keys if key != IGNORED]):
             raise ValueError(f"out_keys has a key twice: {self.out_keys}")
         self.inplace: bool | Literal["empty"] = inplace

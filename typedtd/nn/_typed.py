@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 from torch import nn
 
 from .._api.collection import TensorCollection
-from .._base.errors import Fault, ValidationError, brief
+from .._base.errors import Fault, ValidationError, brief, mismatch
 from .._base.keys import NestedKey
 from .._base.torch import is_bare
 from .._leaves import Tree, describe
@@ -48,9 +48,9 @@ class TensorClassModuleBase(nn.Module, ABC, Generic[_In, _Out]):
         super().__init__()
         for name in ("input_type", "output_type"):
             found = getattr(self, name, None)
-            if not (isinstance(found, type) and issubclass(found, TensorCollection)):
+            if not isinstance(found, type):
                 raise TypeError(
-                    f"the {name} of {type(self).__name__} is {brief(found)}, not a record class. "
+                    f"the {name} of {type(self).__name__} is {brief(found)}, not a class. "
                     "Subclass TensorClassModuleBase[In, Out], with two classes that are defined"
                 )
             setattr(self, name, found)  # compiled code guards a class's attributes slowly
@@ -59,10 +59,11 @@ class TensorClassModuleBase(nn.Module, ABC, Generic[_In, _Out]):
     def forward(self, x: _In, /) -> _Out:
         """Compute the output. Call the module, and not this, to have both checked."""
 
-    def __call__(self, x: _In) -> _Out:
+    def __call__(self, x: _In, *args: Any, **kwargs: Any) -> _Out:
         if not (isinstance(x, self.input_type) and _fits(x)):
             self._check(x, self.input_type, "input")
-        result: _Out = self.forward(x) if is_bare(self) else super().__call__(x)
+        run: Any = self.forward if is_bare(self) else super().__call__
+        result: _Out = run(x, *args, **kwargs)
         if not (isinstance(result, self.output_type) and _fits(result)):
             self._check(result, self.output_type, "output")
         return result
@@ -88,6 +89,8 @@ class TensorClassModuleBase(nn.Module, ABC, Generic[_In, _Out]):
 
 
 def _fits(record: Any) -> bool:
+    if not hasattr(record, "_schema"):  # of a class that is no record
+        return True
     data, schema = record._data, record._schema
     if type(data) is not dict:  # views, stacks and packed rows check what goes in
         return all([_fits(member) for member in record._members])
@@ -113,14 +116,16 @@ class TensorClassModuleWrapper(Transform):
         check_inplace(inplace)
         if not isinstance(module, TensorClassModuleBase):
             raise TypeError(f"expected a TensorClassModuleBase, not {brief(module)}")
-        if module.input_type._schema is None or module.output_type._schema is None:
-            raise TypeError(f"{type(module).__name__} has a class without fields to take keys from")
+        for cls in (module.input_type, module.output_type):
+            if getattr(cls, "_schema", None) is None:
+                raise mismatch("record classes with fields to take keys from", cls.__name__)
         self.tc_module: TensorClassModuleBase[Any, Any] = module
         self.training = module.training
         self.inplace: bool | Literal["empty"] = inplace
-        self.in_keys: list[NestedKey] = declared_keys(module.input_type._schema)
-        self.out_keys: list[NestedKey] = declared_keys(module.output_type._schema)
-        self._needed = required_keys(module.input_type._schema)
+        taken, given = module.input_type._schema, module.output_type._schema
+        self.in_keys: list[NestedKey] = declared_keys(taken)
+        self.out_keys: list[NestedKey] = declared_keys(given)
+        self._needed = required_keys(taken)
 
     def _transform(self, record: Any, out: Any) -> Any:
         module = self.tc_module
