@@ -13,7 +13,7 @@ from .._base.keys import NestedKey, Path, from_path, nest, to_path, unravel_key
 from .._leaves import describe
 from .._record import REMOVE, Record, new
 from .._record.fast import bind_quickly, peek, set_quickly
-from .._schema import UNSET, RecordSpec, Schema
+from .._schema import RecordSpec, Schema
 
 Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 """One key, or a list of them. A tuple is one nested key."""
@@ -103,10 +103,13 @@ def read(record: Any, key: NestedKey, strict: bool = True) -> Any:
     if key == IGNORED:
         return None
     path = to_path(key)
-    if strict and not record._has(path):
+    if record._has(path):
+        return record._value_at(path, False)
+    if strict or record._is_declared(path):
         record._owner(path)
+    if strict:
         raise KeyError(f"the optional field {key!r} of this {type(record).__name__} is unset")
-    return record._get(path, UNSET, False)
+    return None
 
 
 def present(record: Any, keys: Iterable[NestedKey]) -> list[tuple[NestedKey, Any]]:
