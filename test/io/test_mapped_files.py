@@ -77,9 +77,9 @@ def test_writes_after_the_block(path):
 EXITING = """
 import sys, torch, typedtd
 rows = typedtd.TensorDict(x=torch.zeros(2), batch_size=[2])
-mapped = rows.memmap_like(sys.argv[1] + "/r")
+mapped = rows.memmap_like(sys.argv[1] + "/r.safetensors")
 mapped["x"][0] = 7
-mapped.save(sys.argv[1] + "/r")
+mapped.save(sys.argv[1] + "/r.safetensors")
 writer = typedtd.TensorDict.writer(sys.argv[1] + "/d")
 writer.append(rows[0].expand(500_000))
 """
@@ -88,7 +88,8 @@ writer.append(rows[0].expand(500_000))
 def test_the_end_of_a_program_closes_maps_and_commits_nothing(tmp_path):
     done = subprocess.run([sys.executable, "-c", EXITING, tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("lost 500,000 rows")) == (0, 1)
-    assert (is_closed(tmp_path / "r"), typedtd.load(tmp_path / "r")["x"].tolist()) == (True, [7, 0])
+    path = tmp_path / "r.safetensors"
+    assert (is_closed(path), typedtd.load(path)["x"].tolist()) == (True, [7, 0])
     assert len(typedtd.TensorDict.open(tmp_path / "d")) == 0
 
 
@@ -144,7 +145,7 @@ def test_a_kill_with_nothing_written_since_the_checksums(path, capsys, saves):
 
 
 def test_a_copy_of_an_open_file_is_verified(tmp_path):
-    with Inner.zeros([3]).memmap(path := tmp_path / "r"):
+    with Inner.zeros([3]).memmap(path := tmp_path / "r.safetensors"):
         copy = shutil.copy(path, path.with_name("copy"))
     assert not Inner.load(copy).x.any()
     for at, fault in [(-1, "not closed"), (copy.read_bytes().index(b"Inner"), "header fails")]:
@@ -158,7 +159,7 @@ def test_a_copy_of_an_open_file_is_verified(tmp_path):
 @pytest.mark.parametrize("alias", [lambda ids: ids.numpy(), np.asarray, lambda ids: ids.data])
 @pytest.mark.parametrize("is_early", [False, True])
 def test_writes_through_an_alias_after_the_block(tmp_path, alias, is_early):
-    with mixed(ids_of(3)).memmap(path := tmp_path / "r") as record:
+    with mixed(ids_of(3)).memmap(path := tmp_path / "r.safetensors") as record:
         ids = alias(record.id)[1:] if is_early else None
     ids = ids if is_early else alias(record.id)[1:]
     ids[0] = 7
@@ -240,7 +241,7 @@ def test_a_file_that_version_0_1_left_mapped(tmp_path):
 
 
 def test_mapping_does_not_hide_damage(tmp_path):
-    with Inner.zeros([3]).memmap(path := tmp_path / "r") as before:
+    with Inner.zeros([3]).memmap(path := tmp_path / "r.safetensors") as before:
         pass
     flip(path)
     for open_it in (lambda: Inner.load_memmap(path), before.__enter__):
@@ -271,8 +272,9 @@ def test_saving_a_map_to_its_own_file(path):
 def test_saving_a_map_to_its_own_directory(tmp_path):
     Inner.zeros([3]).save(path := tmp_path / "d", format="tensordict")
     record = Inner.load_memmap(path)
-    with refused("mapped from it", error=ValueError):
-        record.save(path, format="tensordict")
+    record.save(path, format="tensordict")
+    with refused("has it mapped", error=ValueError):
+        Inner.rand([3]).save(path)
     record.x.fill_(1)
     assert Inner.load(path).x.all()
 

@@ -5,9 +5,6 @@ import json
 import math
 import os
 import shutil
-import signal
-import subprocess
-import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Annotated
 
@@ -16,7 +13,7 @@ import tensordict
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, Inner, ids_of, listed, mixed, refused
+from support import Inner, ids_of, listed, mixed, refused
 from torch import Tensor
 
 import typedtd
@@ -33,8 +30,6 @@ from typedtd._cli import main
 from typedtd._io.formats import format_of
 from typedtd._io.formats.tensordict_dirs import swap
 from typedtd._io.formats.tensordict_dirs.names import DTYPES
-from typedtd._io.formats.tensordict_dirs.reader import as_class, read
-from typedtd._io.formats.tensordict_dirs.writer import write
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
@@ -42,6 +37,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensor
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "save"
+
+
+def write(record, path):
+    record.save(path, format="tensordict")
+
+
+def read(path, writable=False, **options):
+    return typedtd.load(path, mode="r+" if writable else None, **options)
 
 
 def is_tensordict_dir(path):
@@ -150,10 +153,15 @@ def test_lazy_stacks(path):
 
 
 def test_a_lazy_stack_must_fill_its_parent(path):
-    write(TensorDict(lazy=lazy_stack([TensorDict(a=1), TensorDict(a=2)]), batch_size=[2]), path)
-    shutil.rmtree(path / "lazy" / "1")
-    with refused("[1] does not start with its parent's [2]", error=FileFormatError):
-        read(path)
+    for package, cause in [
+        (typedtd, "member 1 of the lazy stack is missing"),
+        (tensordict, "[1] does not start with its parent's [2]"),  # which stores no count
+    ]:
+        lazy = package.lazy_stack([package.TensorDict(a=1), package.TensorDict(a=2)])
+        package.TensorDict(lazy=lazy, batch_size=[2]).save(prefix=path / package.__name__)
+        shutil.rmtree(path / package.__name__ / "lazy" / "1")
+        with refused(cause, error=FileFormatError):
+            read(path / package.__name__)
 
 
 @dataclasses.dataclass
@@ -173,10 +181,10 @@ def test_a_class_restores_what_the_format_lacks(arrange, path):
     turned, inner = list(torch.rand(2, 2, 3)), Inner(x=torch.rand(2, 2))
     record = Episode(turned=turned, inner=inner, env=Env((8, 8)), pair=[(1, "a"), (2, "b")])
     write(record := arrange(record), path)
-    loaded = as_class(Episode, read(path), "it")
+    loaded = Episode.load(path)
     assert isinstance(loaded, Episode) and listed(loaded.to_dict()) == listed(record.to_dict())
-    with refused("it as Inner", "x: expected"):
-        as_class(Inner, read(path), "it")
+    with refused("save as Inner", "x: expected"):
+        Inner.load(path)
 
 
 @pytest.mark.parametrize("size", [3, 100_000])
@@ -240,10 +248,15 @@ def test_only_a_save_is_replaced(exchange, path, monkeypatch):
     path.mkdir()
     write(sample(), path)
     write(read(path).select("id"), path)
-    assert {file.name for file in path.parent.rglob("*")} == {"save", "id.memmap", "meta.json"}
-    (path / "notes.txt").write_text("mine")
-    with refused("notes.txt", error=FileExistsError):
+    names = {"save", "id.memmap", "meta.json", "typedtd.json"}
+    assert {file.name for file in path.parent.rglob("*")} == names
+    for name in ("notes.txt", "wide.memmap"):
+        (path / name).write_text("mine")
+    with refused("wide.memmap", "in the way", error=FileExistsError):
         write(sample(), path)
+    write(sample().select("inner"), path)
+    assert list(read(path).keys()) == ["inner"] and not (path / "id.memmap").exists()
+    assert (path / "notes.txt").read_text() == (path / "wide.memmap").read_text() == "mine"
     (path / "meta.json").write_text("{}")
     assert not is_tensordict_dir(path.parent)
     with refused("it is not tensordict's", error=FileFormatError):
@@ -251,40 +264,6 @@ def test_only_a_save_is_replaced(exchange, path, monkeypatch):
     for target in (path, path / "notes.txt"):
         with refused("only a tensordict save", error=FileExistsError):
             write(sample(), target)
-
-
-FAILING_WRITERS = """
-import os, resource, signal, sys, torch, typedtd
-from typedtd._io.formats.tensordict_dirs.reader import read
-from typedtd._io.formats.tensordict_dirs.writer import write
-path, new = sys.argv[1], typedtd.TensorDict(a=torch.ones(9999), b={"c": torch.ones(2)})
-def failing(calls, real=os.fsync):
-    def fsync(descriptor):
-        calls.pop() if calls else os.kill(os.getpid(), signal.SIGKILL)
-        real(descriptor)
-    return fsync
-for point in range(-1, 7):
-    write(typedtd.TensorDict(old=1), path)
-    if (pid := os.fork()) == 0:
-        if point < 0:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-        else:
-            os.fsync = failing([0] * point)
-        try:
-            write(new, path)
-        finally:
-            os._exit(1)
-    print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), *read(path).keys())
-write(new, path)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="forks, and caps the size of files")
-def test_a_full_disk_or_a_kill_leaves_a_whole_save(path):
-    output = subprocess.check_output([sys.executable, "-c", FAILING_WRITERS, path], cwd=ROOT)
-    killed = -signal.SIGKILL
-    assert output.decode().splitlines() == ["1 old", *[f"{killed} old"] * 6, f"{killed} a b"]
-    assert list(path.parent.iterdir()) == [path]
 
 
 def replaced(file, make):

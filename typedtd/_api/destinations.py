@@ -56,6 +56,11 @@ def tree_format(
     return directory if is_new and fits_directory(record, options) else None
 
 
+def has_lazy_stack(record: Any) -> bool:
+    """Whether a record file would have to stack members, which a directory keeps apart."""
+    return bool(record._members) or any(map(has_lazy_stack, record._children()))
+
+
 def fits_directory(record: Any, options: WriteOptions) -> bool:
     """Whether a directory can hold a record in the way that is asked for."""
     from .._base.errors import ValidationError

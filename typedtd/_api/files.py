@@ -13,7 +13,7 @@ from .._io.maps import Mode, check_copyable
 from .._io.paths import FilePath
 from .._record import Device
 from .._storage.packed import Layout
-from .destinations import delivered, either, tree_format
+from .destinations import delivered, either, has_lazy_stack, tree_format
 from .loading import Request, loaded
 from .loading import stored_class as stored_class
 from .mapping import MapMethods
@@ -52,7 +52,8 @@ class FileMethods(MapMethods):
             path: The file. A name that ends in .csv, .tsv, .json, .jsonl, .parquet, .arrow, .npz,
                 .h5 or .tdz gets that format, and text may add .gz or .zst. The name of any other
                 format is refused. A directory that exists, or a name that ends in a slash, gets
-                tensordict's layout. Without any, this is `memmap()`.
+                tensordict's layout, and so does a lazy stack under a new name that says no format.
+                Without any path, this is `memmap()`.
             copy_existing: False refuses a tensor that is mapped from a file of its own elsewhere.
             layout: With "rows", the file holds packed rows, and loads as such.
             format: "tensordict" writes a directory, and refuses values that tensordict would not
@@ -81,7 +82,8 @@ class FileMethods(MapMethods):
         check_trusted(self)
         if not copy_existing:
             check_copyable(self._tensors(), target)
-        found = tree_format(self, target, options, archive, by_default=path is None)
+        by_default = path is None or has_lazy_stack(self)
+        found = tree_format(self, target, options, archive, by_default)
         if format == "tensordict":
             found, options = found or formats.named(format), options._replace(portable=True)
         (found or formats.for_saving(target)).save(target, self, options)

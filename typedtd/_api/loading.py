@@ -135,6 +135,7 @@ def shared(cls: Any, path: FilePath, options: ReadOptions) -> tuple[Any, Any]:
 
 def tied(record: Any, mapped: Any) -> Any:
     """Lock a record that is in a map, which the end of a `with` block on it then closes."""
+    record._label(torch.device("cpu"))
     fix_rows(record)
     record._lock()
     record._undo_with(_Closing(mapped))

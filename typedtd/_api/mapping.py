@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from .._base.errors import LockedError, mismatch
 from .._base.keys import NestedKey
-from .._base.torch import has_storage
+from .._base.torch import has_storage, is_faked
 from .._io.doubts import check_trusted
 from .._io.maps import (
     BareMap,
@@ -32,7 +32,7 @@ from .._leaves import as_leaf
 from .._record import Device, Record, to_device
 from .._schema import ValidationOptions
 from .._storage.packed import Layout, checked_layout
-from .destinations import delivered, fits_directory, tree_format
+from .destinations import delivered, fits_directory, has_lazy_stack, tree_format
 from .loading import (
     Request,
     directory_of,
@@ -180,7 +180,7 @@ class MapMethods(Record):
             if archive or options.compression is not None:
                 raise ValueError("an archive needs a path")
             # A record file would stack the members, which may differ.
-            if not (_has_lazy_stack(self) and fits_directory(self, mappable)):
+            if not (has_lazy_stack(self) and fits_directory(self, mappable)):
                 return self._copy_to_file(None, options.layout, options.blank)
             return self._copy_to_temporary_directory(mappable)
         found = tree_format(self, path, mappable, archive, by_default=True)
@@ -407,12 +407,8 @@ def _write_options(layout: Layout, robust_key: bool | None) -> WriteOptions:
 def _usual_mode(path: FilePath, device: Device | None) -> Mode:
     from .._io import formats
 
-    is_moved = device is not None and to_device(device).type != "cpu"
+    is_moved = is_faked() or (device is not None and to_device(device).type != "cpu")
     return "r" if is_moved or formats.format_of(path) is formats.named("tdz") else "r+"
-
-
-def _has_lazy_stack(record: Any) -> bool:
-    return bool(record._members) or any(map(_has_lazy_stack, record._children()))
 
 
 def _outline(record: Any) -> Any:

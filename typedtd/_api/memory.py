@@ -80,8 +80,10 @@ class MemoryMethods(FileMethods):
     def _in_one_buffer(
         self, layout: Layout, place: torch.device | None, share_memory: bool, pin_memory: bool
     ) -> Self:
-        source = self._densify_deeply(torch.strided) if self._members or self._children() else self
+        source = self._fetch_local() if layout == "fields" else self
         if checked_layout(layout) == "rows":
+            if self._members or self._children():
+                source = self._densify_deeply(torch.strided)
             if pin_memory and place is not None:  # a move afterwards would not be pinned
                 source = source._move_tensors(place)
             record = _packed(source, share_memory, pin_memory)

@@ -262,6 +262,11 @@ def can_read(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def is_faked() -> bool:
+    """Whether new tensors are fake ones, which have no values."""
+    return isinstance(torch.empty(0, device="cpu"), _FAKE_TENSOR)
+
+
 def stated_longest(jagged: Tensor) -> int | None:
     """The length of a jagged tensor's longest row, if it has been told that."""
     return jagged._maybe_max_seqlen  # type: ignore[attr-defined, no-any-return]

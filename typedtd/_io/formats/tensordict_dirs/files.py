@@ -9,15 +9,16 @@ import math
 import os
 import pickle
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ...._base.errors import FileFormatError, brief
+from ...._base.torch import is_faked
 from ...._leaves import Shape
 from ...._storage.buffers import Place
 from ...damage import Damage, blaming, parse_json
@@ -29,6 +30,9 @@ from .journal import holding
 from .ledger import Sum, file_blocks, read_ledger, sum_of, top_of
 from .names import DATA, MAX_META, META, NOTE, spellings
 from .seal import DirectoryMap, Maps, Seal, abandoned_marks, forget_killed, is_open, write_ledger
+
+_Checks: TypeAlias = dict[Path, tuple[Sum, Callable[[], Sum]]]
+"""For each file, what it should hold, and what finds out what it does."""
 
 _SMALL = 1 << 14  # bytes that are copied, as a process has only so many maps
 
@@ -124,7 +128,7 @@ class Files(abc.ABC):
         nbytes, is_data = math.prod(shape) * dtype.itemsize, suffix == DATA
         if is_data and self.options.outline:
             return torch.empty(shape, dtype=dtype, device="meta")
-        if not nbytes:
+        if not nbytes or (is_data and is_faked()):
             return torch.empty(shape, dtype=dtype, device="cpu")
         path = self.find(directory, key, suffix)
         with blaming(path):
@@ -183,6 +187,8 @@ class DirectoryFiles(Files):
         ours = {n: path for n, path in paths.items() if n in sums and path.parent in self._vouched}
         if self.options.verify:
             _compare(top, {p: (sums[name], partial(self._sum, p)) for name, p in ours.items()})
+            if self.writable:  # closing renews every checksum, which must hide no damage
+                _compare(top, _unread(top, sums, ours.keys()))
         elif not self._trusted:
             found = {name: self._accepted(path, sums[name]) for name, path in ours.items()}
             if sums | found != sums:
@@ -295,7 +301,21 @@ class DirectoryFiles(Files):
             return data.untyped_storage()
 
 
-def _compare(top: Path, sums: dict[Path, tuple[Sum, Callable[[], Sum]]]) -> None:
+def _unread(top: Path, sums: dict[Path, Sum], read: Container[Path]) -> _Checks:
+    """The other tensors of the records that no other program has rewritten."""
+
+    def found(name: Path) -> Sum:
+        return sum_of(file_blocks(top / name, sums[name].nbytes) if (top / name).is_file() else ())
+
+    is_intact = cache(lambda meta: meta in sums and found(meta) == sums[meta])
+    return {
+        top / name: (stated, partial(found, name))
+        for name, stated in sums.items()
+        if name not in read and name.name.endswith(DATA) and is_intact(name.with_name(META))
+    }
+
+
+def _compare(top: Path, sums: _Checks) -> None:
     """Compare what files should hold with what they do, but for tensors that are being written."""
     lags = is_open(top)
     for path, (stated, find) in sums.items():

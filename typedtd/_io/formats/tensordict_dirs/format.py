@@ -21,7 +21,7 @@ from . import writer, zips
 from .files import DirectoryFiles, Files
 from .names import COMMITTED, META
 from .reader import Reader
-from .saving import blocks_of
+from .saving import blocks_of, put_save
 
 
 class TensorDictDirectory(Format):
@@ -76,7 +76,7 @@ class TensorDictDirectory(Format):
         self._write(path, record, options)
 
     def _write(self, path: FilePath, record: Record, options: WriteOptions) -> None:
-        writer.write(record, path, options)
+        put_save(writer.files_of(record, options), path, blank=options.blank)
 
     def describe(self, path: FilePath) -> Iterator[Description]:
         """From its maps, without reading them."""

@@ -38,10 +38,8 @@ from ...._schema import Schema, nested_schema, spec_of
 from ...._values import ValueType
 from ...._values.codec import Unstorable, decode, encode
 from ...damage import Damage, blaming, member_of, parse_shape
-from ...format import ReadOptions
-from ...paths import FilePath
 from ...tree import adopted, check_depth
-from .files import DirectoryFiles, Files, Refusal
+from .files import Files, Refusal
 from .ledger import check_version
 from .names import (
     CONTENT,
@@ -69,21 +67,6 @@ _TYPE = re.compile(r"<class '(.+)'>")
 _OWN_CLASS = re.compile(r"tensordict(?:\.\w+)*[.:](\w+)(?:\[.*\])?")
 _VALUE_KINDS = ("NonTensorData", "MetaData", "NonTensorStack")
 _CONTAINERS = {cls.__name__: cls for cls in (dict, OrderedDict, list, tuple)}
-
-
-def read(
-    path: FilePath, *, allow_pickle: bool = False, mmap: bool = False, writable: bool = False
-) -> Record:
-    """A tensordict save as a plain record, or a lazy stack of them.
-
-    Args:
-        path: The directory.
-        allow_pickle: Load values that were pickled, which can run any code.
-        mmap: Map the tensors copy-on-write, and do not read them.
-        writable: Share the tensors with their files. Otherwise writes to them stay private.
-    """
-    options = ReadOptions(mmap=mmap, allow_pickle=allow_pickle)
-    return Reader(DirectoryFiles(Path(path), options, writable=writable)).read()
 
 
 def content_of(files: Files, directory: Path) -> Path:

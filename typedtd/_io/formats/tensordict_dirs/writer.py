@@ -1,4 +1,4 @@
-"""Writing a tensordict directory: first a plan of every file, which may refuse, then the files."""
+"""The files of a tensordict directory. What it cannot hold is refused before any is written."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ from ...._leaves.rows import map_rows, renest
 from ...._record import Record
 from ...._values import ANY, ValueType, json
 from ...format import WriteOptions
-from ...paths import FilePath
 from ...tree import RecordNode, is_text, to_json, to_tagged_json
 from .names import (
     DATA,
@@ -44,7 +43,7 @@ from .names import (
     escaped,
     is_one_name,
 )
-from .saving import Content, put_save
+from .saving import Content
 
 Plan: TypeAlias = dict[str, "Plan | bytes | list[Tensor]"]
 """By name: a directory, a file's content, or the tensors that lie end to end in a file."""
@@ -52,12 +51,6 @@ Plan: TypeAlias = dict[str, "Plan | bytes | list[Tensor]"]
 _MAX_NAME = 255
 _MODULES = {"TensorDict": "_td", "LazyStackedTensorDict": "_lazy"}
 _ELSEWHERE = "Use a safetensors file"
-_FOR_THEM = WriteOptions(portable=True)
-
-
-def write(record: Record, path: FilePath, options: WriteOptions = _FOR_THEM) -> None:
-    """Save a record. What the format cannot hold is refused before the disk is touched."""
-    put_save(files_of(record, options), path, blank=options.blank)
 
 
 def files_of(record: Record, options: WriteOptions) -> dict[Path, Content]:
@@ -204,7 +197,7 @@ def _note(record: RecordNode) -> list[Any]:
 def _member(tensor: Tensor, shape: Shape, *, nested: bool) -> dict[str, Any]:
     if str(tensor.dtype) not in DTYPES:
         raise mismatch("a dtype that tensordict can store", describe(tensor), _ELSEWHERE)
-    return {"device": "cpu", "shape": shape, "dtype": str(tensor.dtype), "is_nested": nested}
+    return {"device": "cpu", "shape": [*shape], "dtype": str(tensor.dtype), "is_nested": nested}
 
 
 def _one(node: SharedValueNode) -> ObjectsNode:
