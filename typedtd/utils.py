@@ -17,7 +17,6 @@ from typing_extensions import Self
 from ._api.casts import is_bool, is_floating, is_inexact, is_integer
 from ._api.collection import TensorCollection
 from ._api.destinations import TensorDictFuture
-from ._api.display import get_printoptions, set_printoptions
 from ._api.indexing import RowIndex
 from ._api.print_options import get_printoptions, set_printoptions
 from ._api.reading_reprs import parse_tensor_dict_string
