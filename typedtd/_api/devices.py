@@ -115,8 +115,7 @@ class DeviceMethods(Record):
             record._check_resizable(batch)
             record._become(record._resize_batch(batch))
         if inplace and record is not self:
-            self._take_over(record)
-            self._label(record._device)
+            _adopt_moved(self, record)
             record = self
         return self._invertible(record, _moved_back)
 
@@ -174,6 +173,24 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 def _formatted(memory_format: torch.memory_format, tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=memory_format) if tensor.ndim in (4, 5) else tensor  # type: ignore[call-overload]
+
+
+def _adopt_moved(record: Record, moved: Record) -> None:
+    """Bind a record's keys to moved tensors, which its old device would draw back."""
+    before = _list_devices(record)
+    record._label(None)
+    try:
+        record._take_over(moved)
+    except BaseException:
+        for part, device in before:
+            part._label(device)
+        raise
+    record._label(moved._device)
+
+
+def _list_devices(record: Record) -> list[tuple[Record, torch.device | None]]:
+    nested = [pair for child in record._children() for pair in _list_devices(child)]
+    return [(record, record._device), *nested]
 
 
 def _moved_back(moved: Record, model: Record) -> Record:
