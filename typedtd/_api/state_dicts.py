@@ -108,15 +108,23 @@ def _collect(state: Any, at: Path, values: dict[Path, Any], batches: dict[Path, 
             values[path] = NonTensorData(note["_non_tensor"]["data"], note["batch_size"])
         elif "batch_size" in note:
             batches[path] = tuple(note["batch_size"])
+            values |= _objects_of(note.get("_non_tensor", {}), path)
     for name, value in state.items():
         if name == "__batch_size":  # as older versions of tensordict wrote it
             batches[at] = tuple(value)
-        elif name in ("_tensordict", "_non_tensordict"):  # the two halves of an old tensorclass
+        elif name == "_tensordict":  # this and the next are the two halves of an old tensorclass
             _collect(value, at, values, batches)
+        elif name == "_non_tensordict":
+            values |= _objects_of(value, at)
         elif is_mapping(value):
             _collect(value, (*at, name), values, batches)
         elif name != "__device":
             values[(*at, name)] = value
+
+
+def _objects_of(fields: Mapping[str, Any], at: Path) -> dict[Path, Any]:
+    """The fields of a tensorclass that are neither tensors nor None."""
+    return {(*at, key): NonTensorData(value) for key, value in fields.items() if value is not None}
 
 
 def _locate(path: Path, known: Mapping[str, Path]) -> Path:
