@@ -4,13 +4,14 @@ from checkers import errors, set_up
 
 PROGRAM = """
 from collections.abc import Callable
+from dataclasses import KW_ONLY, InitVar
 from typing import Annotated, Annotated as A, Any, Final, Literal, TypeAlias, TypeVar
 import torch
 import torch as th
 from torch import Tensor, zeros
 from typing_extensions import Self, assert_type
 from models import Box, Config, EnvInfo, Image, Outcome, Scored, Step, Text, Tokens
-from typedtd import Rows, TensorDict, TypedTensorDict, field
+from typedtd import Rows, TensorClass, TensorDict, TypedTensorDict, field
 
 S = TypeVar("S", bound=Step)
 KEY: Final = "rewrd"
@@ -60,6 +61,20 @@ class Shadowing(TypedTensorDict, shadow=True):
 
 class Heir(Shadowing):
     dims: dict[str, int]
+
+class Ported(TensorClass):
+    zeros: Any
+    scale: InitVar[float]
+    _: KW_ONLY
+    _cache: Tensor | None = None
+    mean: Any = None  # would hide
+
+def ported(record: Ported) -> None:
+    assert_type(record.select("_cache"), Ported)
+    assert_type(record.select("zeros", as_tensordict=True), TensorDict)
+    record.select("scale")  # typedtd-key
+    record.separates("zeroes")  # typedtd-key
+    record.split_keys(["whatever"], strict=False)
 
 def unsure(computed: Computed, step: Step, x: Any, sizes: list[int], dtype: torch.dtype) -> None:
     computed["anything"]

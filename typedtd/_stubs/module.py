@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from .._api.functions import schema_of
+from .._api.tensorclass import TensorClass
 from .._api.typed import TypedTensorDict
 from .._base.dtypes import dtype_name
 from .._base.shapes import spell
@@ -184,12 +185,10 @@ class _Stripper:
         self.speller.taken = set(dir(cls))
         # What the user's classes define, fields included, stays as it is.
         own_names = {
-            name
-            for base in cls.__mro__
-            if base not in TypedTensorDict.__mro__
-            for name in vars(base)
+            name for base in cls.__mro__ if base not in TensorClass.__mro__ for name in vars(base)
         }
-        methods = list(map(_parsed, Methods(schema, self.speller).source(own_names)))
+        signatures = Methods(schema, self.speller, issubclass(cls, TensorClass))
+        methods = list(map(_parsed, signatures.source(own_names)))
         unhider = _Unhidden(bound_in(methods), self.speller)
         node.body = [*map(unhider.visit, self._describe_fields(node.body, schema.fields)), *methods]
 

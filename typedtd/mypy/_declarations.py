@@ -24,6 +24,7 @@ from ._notes import read_note, trigger, write_note
 from ._records import ANY, COLLECTION, instance_of, is_typed
 
 _USES = (*RESERVED, "__init__", "__getitem__", "__setitem__", "__delitem__")
+_TENSORCLASS = "typedtd._api.tensorclass.TensorClass"
 
 
 def analyse_tensor(ctx: AnalyzeTypeContext) -> Type:
@@ -49,13 +50,14 @@ def declare(ctx: ClassDefContext) -> None:
     if read_note(api.cur_mod_node) is None:
         note_aliases(api)
     shadow = _shadows(ctx.cls, api)
+    lenient = info.has_base(_TENSORCLASS)
     fields: dict[str, Any] = {}
     for statement in _annotated(ctx.cls.defs):
         name = getattr(statement.lvalues[0], "name", "")
         var = info.names[name].node if name in info.names else None
-        if not isinstance(var, nodes.Var) or var.is_classvar:
+        if not isinstance(var, nodes.Var) or var.is_classvar or (lenient and _is_no_field(var)):
             continue
-        if problem := name_problem(name, shadow=shadow is not False):
+        if problem := name_problem(name, shadow=shadow is not False, lenient=lenient):
             api.fail(problem[0].upper() + problem[1:], statement, code=codes.NAME)
         facts = {**_options(name, statement.rvalue), **_facts(statement, api)}
         if fields.setdefault(name, facts) != facts:  # branches that disagree
@@ -66,6 +68,12 @@ def declare(ctx: ClassDefContext) -> None:
     inherited = [name for base in bases for name in (read_note(base) or {}).get("fields", ())]
     _depend(api, info, [*_USES, *inherited], bases)
     widen_constructor(ctx.cls, api)
+
+
+def _is_no_field(var: nodes.Var) -> bool:
+    """Whether it is an `InitVar`, or the `KW_ONLY` line."""
+    words = ("dataclasses.InitVar", "dataclasses.KW_ONLY")
+    return any(instance_of(var.type, word) for word in words)
 
 
 def _annotated(block: nodes.Block | None) -> Iterator[nodes.AssignmentStmt]:
