@@ -311,7 +311,7 @@ _PICKLED = {
         _AnyRecordSpec=AnyRecordSpec _AnyTensorSpec=AnyTensorSpec _Conventions=Conventions
         _MixedSpec=MixedSpec _NumberSpec=NumberSpec
     """,
-    "_schema.errors": "_NoSuchFieldError=NoSuchFieldError",
+    "_schema.errors": "_FrozenError=FrozenError _NoSuchFieldError=NoSuchFieldError",
     "_schema.markers": "_Marker=Marker _Fill=Fill _Unset _Options=Options",
     "_schema.model": "_Field=Field _Schema=Schema",
     "_schema.objects": """

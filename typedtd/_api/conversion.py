@@ -250,29 +250,32 @@ class ExportMethods(Record):
             convert_tensors: Give tensors as lists, or as NumPy arrays.
             tolist_first: Give a nested record that has batch dimensions as its `tolist()`.
         """
-        if retain_none and not (convert_tensors or tolist_first):
-            return self._export()
+        return self._to_dict(retain_none, retain_none, convert_tensors, tolist_first)
+
+    def _to_dict(
+        self, nones: bool, unset: bool, form: bool | Literal["numpy"], tolist_first: bool
+    ) -> dict[str, Any]:
+        """`nones` keeps the entries that are None, and `unset` adds the fields that are."""
 
         def exported(key: str, entry: Entry) -> Any:
-            options: dict[str, Any] = {
-                "convert_tensors": convert_tensors,
-                "tolist_first": tolist_first,
-            }
+            if type(entry) is Tensor and not form:
+                return entry
             if not isinstance(entry, ExportMethods):
                 value = as_leaf(entry)._export()
-                return _converted(value, convert_tensors) if holds_values(entry) else value
+                return _converted(value, form) if holds_values(entry) else value
             if tolist_first:
-                return ExportMethods.tolist(entry, **options)
-            return ExportMethods.to_dict(entry, retain_none=retain_none, **options)
+                return ExportMethods.tolist(entry, convert_tensors=form, tolist_first=True)
+            return entry._to_dict(nones, unset, form, False)
 
         values = gather(self._data.items(), exported, type(self).__name__)
-        if retain_none:
-            return values | self._list_nones()
-        return {key: value for key, value in values.items() if value is not None}
+        if not nones:
+            return {key: value for key, value in values.items() if value is not None}
+        if unset and self._schema is not None:
+            values.update(self._list_nones())
+        return values
 
     def _export(self) -> dict[str, Any]:
-        values = gather(self._data.items(), lambda _, e: as_leaf(e)._export(), type(self).__name__)
-        return values if self._schema is None else values | self._list_nones()
+        return self._to_dict(True, False, False, False)
 
     def _list_nones(self) -> dict[str, None]:
         """The fields of a `TensorClass` that are None."""
@@ -282,7 +285,7 @@ class ExportMethods(Record):
 
     def numpy(self) -> dict[str, Any]:
         """Nested dicts of NumPy arrays. A ragged field is a list of them."""
-        return ExportMethods.to_dict(self, convert_tensors="numpy")
+        return self._to_dict(True, False, "numpy", False)
 
     def tolist(
         self,
@@ -300,7 +303,7 @@ class ExportMethods(Record):
             return [
                 ExportMethods.tolist(row, convert_nodes=convert_nodes, **options) for row in rows
             ]
-        return ExportMethods.to_dict(self, **options) if convert_nodes else self
+        return self._to_dict(True, False, convert_tensors, tolist_first) if convert_nodes else self
 
     def to_namedtuple(self, dest_cls: type[Any] | None = None) -> Any:
         """A named tuple of the values, with one for each nested record."""

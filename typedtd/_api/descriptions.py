@@ -17,7 +17,7 @@ from .._record import BatchSize, Device, Record, new, to_batch
 from .._record.state import holds_values
 
 Where = Literal["memmap", "h5", "zarr", "shared", "redis", "dragonfly"]
-_ATTRIBUTES = ("device", "dtype", "shape")
+ATTRIBUTES = ("device", "dtype", "shape")
 
 
 class DescriptionMethods(Record):
@@ -25,7 +25,7 @@ class DescriptionMethods(Record):
 
     __slots__ = ()
 
-    def attrs(self, *, fields: Sequence[str] = _ATTRIBUTES, num_threads: int | None = None) -> Any:
+    def attrs(self, *, fields: Sequence[str] = ATTRIBUTES, num_threads: int | None = None) -> Any:
         """A plain record of batch size `[]`, with a `TensorAttrs` in place of each tensor.
 
         `to` takes it, and gives each tensor the device and dtype at its key.
@@ -34,8 +34,7 @@ class DescriptionMethods(Record):
             fields: Which of "device", "dtype" and "shape" to note.
             num_threads: Has no effect.
         """
-        if isinstance(fields, str) or not set(fields) <= set(_ATTRIBUTES):
-            raise ValueError(f"fields is a list of some of {_ATTRIBUTES}, not {brief(fields)}")
+        check_attributes(fields)
         return _described(self._make_dense(), fields)
 
     @classmethod
@@ -95,15 +94,19 @@ def _stored(record: Any, storage: Where | None, device: Any, options: dict[str, 
     return record.to_store(name, device=device, **options)
 
 
+def check_attributes(fields: Sequence[str]) -> None:
+    """Refuse names that `TensorAttrs` has no field for."""
+    if isinstance(fields, str) or not set(fields) <= set(ATTRIBUTES):
+        raise ValueError(f"fields is a list of some of {ATTRIBUTES}, not {brief(fields)}")
+
+
 def _described(record: Record, fields: Sequence[str]) -> Record:
     data: dict[str, Entry] = {}
     for key, entry in record._data.items():
         if isinstance(entry, Record):
             data[key] = _described(entry, fields)
         elif holds_values(entry):
-            tensor = as_leaf(entry)._payload()
-            noted = {f"tgt_{name}": getattr(tensor, name) for name in fields}
-            data[key] = Record._classes.attrs(**noted, batch_size=())
+            data[key] = Record._classes.attrs.from_tensor(as_leaf(entry)._payload(), fields=fields)
     return new(Record._classes.plain, data, ())  # type: ignore[no-any-return]
 
 
@@ -114,6 +117,8 @@ def holds_attrs(record: Record) -> bool:
 
 def moved_as(record: Any, targets: Any, non_blocking: bool) -> Any:
     """A record whose tensors have the devices and dtypes that `targets` has at their keys."""
+    if record._is_lazy:
+        return record._rebuild_around([moved_as(m, targets, non_blocking) for m in record._members])
     data = dict(record._make_dense()._copy()._data)
     for key, entry in data.items():
         target = targets._data.get(key)

@@ -11,7 +11,7 @@ from typing_extensions import Self, Unpack
 
 from .._base.errors import brief, mismatch
 from .._base.keys import NestedKey, Patch, is_key, nest, to_path, unravel_key
-from .._leaves import Leaf, NonTensorData, as_leaf, describe, is_mapping, is_non_tensor, run
+from .._leaves import Leaf, NonTensorData, as_leaf, describe, is_mapping, run
 from .._record import Changes, Record, entries_of
 from .._record.entries import IsLeaf
 from .._record.fast import peek, set_quickly, update_quickly
@@ -94,7 +94,7 @@ class KeyMethods(Record):
     def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[Any, Any], ...]:
         """The `items` that are metadata, or have an object for each row."""
         listed = self._list_entries(include_nested, False, None, False, True)
-        return tuple([(key, value) for key, value in listed.items() if is_non_tensor(value)])
+        return tuple([(k, v) for k, v in listed.items() if KeyMethods.is_non_tensor(self, k)])
 
     def keys(
         self,

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+from typing_extensions import Self
+
+from .descriptions import ATTRIBUTES, check_attributes
 from .tensorclass import TensorClass
 
 
@@ -13,3 +18,9 @@ class TensorAttrs(TensorClass, nocast=True):
     tgt_device: Any = None
     tgt_dtype: Any = None
     tgt_shape: Any = None
+
+    @classmethod
+    def from_tensor(cls, tensor: Tensor, *, fields: Sequence[str] = ATTRIBUTES) -> Self:
+        """The attributes of a tensor that `fields` names. The others are None."""
+        check_attributes(fields)
+        return cls(**{f"tgt_{name}": getattr(tensor, name) for name in fields})

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar, overload
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, TypeVar, overload
 
 import torch
 from typing_extensions import Self, Unpack, dataclass_transform
 
-from .._base.errors import ValidationError
+from .._base.errors import ValidationError, dotted
 from .._base.keys import NestedKey
-from .._leaves import NonTensorData, Shape, run
-from .._record import Record, new
+from .._leaves import Entry, NonTensorData, Shape, run
+from .._record import BatchSize, Device, Record, new
 from .._record.casting import CastFilter
-from .._schema import field
+from .._schema import UNSET, field
 from .._typed.builder import RecordMeta, option_of
 from .._typed.namespace import own_annotations
-from .collection import TensorCollection
+from .collection import TensorCollection, TensorDict
 from .conversion import Framing, ImportMethods
 from .deriving import derive_from
+from .splitting import KeySet
 from .typed import TypedTensorDict
 
 if TYPE_CHECKING:
@@ -42,6 +45,18 @@ class ClassOptions(TypedDict, total=False):
     kw_only: bool
     check_values: bool
     version: int
+
+
+def _also_taking(method: Callable[..., _T], other: str, name: str) -> Callable[..., _T]:
+    """A method that also takes a keyword under the name which tensorclasses have for it."""
+
+    @functools.wraps(method)
+    def renaming(*args: Any, **options: Any) -> _T:
+        if other in options and name not in options:
+            options[name] = options.pop(other)
+        return method(*args, **options)
+
+    return renaming
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(field, dataclasses.field))
@@ -112,13 +127,29 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
             part._finish(None, None, False, ())
         return view
 
-    def select(  # type: ignore[override]
+    @overload  # type: ignore[override]
+    def select(
+        self,
+        *keys: NestedKey,
+        inplace: bool = False,
+        strict: bool = True,
+        as_tensordict: Literal[True],
+    ) -> TensorDict: ...
+    @overload
+    def select(
         self,
         *keys: NestedKey,
         inplace: bool = False,
         strict: bool = True,
         as_tensordict: bool | None = None,
-    ) -> Self:
+    ) -> Self: ...
+    def select(
+        self,
+        *keys: NestedKey,
+        inplace: bool = False,
+        strict: bool = True,
+        as_tensordict: bool | None = None,
+    ) -> Any:
         """A record of this class in which the other fields are None, around the same tensors.
 
         Args:
@@ -132,22 +163,71 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
         kept = TensorCollection.select(
             self, *keys, inplace=inplace, strict=strict, as_tensordict=is_plain
         )
-        return _like(self, kept) if as_tensordict is None and not inplace else kept  # type: ignore[no-any-return, return-value]
+        return as_class_of(self, kept) if as_tensordict is None and not inplace else kept
 
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:  # type: ignore[override]
         """A record in which these fields are None; a plain one without them, if one cannot be."""
-        return _like(self, TensorCollection.exclude(self, *keys, inplace=inplace))  # type: ignore[no-any-return]
+        return as_class_of(self, TensorCollection.exclude(self, *keys, inplace=inplace))  # type: ignore[no-any-return]
+
+    def split_keys(  # type: ignore[override]
+        self,
+        *key_sets: KeySet,
+        inplace: bool = False,
+        default: Any = UNSET,
+        strict: bool = True,
+        reproduce_struct: bool = False,
+    ) -> tuple[Self, ...]:
+        """A record for each set of keys, and last the rest. Each is what `select` would give."""
+        options = {"default": default, "strict": strict, "reproduce_struct": reproduce_struct}
+        parts = TensorCollection.split_keys(self, *key_sets, inplace=inplace, **options)
+        return tuple([as_class_of(self, part) for part in parts])
+
+    def separates(  # type: ignore[override]
+        self,
+        *keys: NestedKey,
+        default: Any = UNSET,
+        strict: bool = True,
+        filter_empty: bool = True,
+    ) -> Self:
+        """Set these fields to None, and return what `select` would have given for them."""
+        options = {"default": default, "strict": strict, "filter_empty": filter_empty}
+        return as_class_of(self, TensorCollection.separates(self, *keys, **options))  # type: ignore[no-any-return]
+
+    def empty(  # type: ignore[override]
+        self,
+        recurse: bool = False,
+        *,
+        batch_size: BatchSize | None = None,
+        device: Device | EllipsisType | None = ...,
+        names: Sequence[str | None] | EllipsisType | None = ...,
+    ) -> Self:
+        """A record whose fields are None; a plain one, if one cannot be."""
+        options: Any = {"batch_size": batch_size, "device": device, "names": names}
+        return as_class_of(self, TensorCollection.empty(self, recurse, **options))  # type: ignore[no-any-return]
+
+    def filter_non_tensor_data(self) -> Self:  # type: ignore[override]
+        """What `select` gives for the tensors alone."""
+        return as_class_of(self, TensorCollection.filter_non_tensor_data(self))  # type: ignore[no-any-return]
+
+    if not TYPE_CHECKING:  # checkers know one name for each parameter
+        set = _also_taking(TensorCollection.set, "value", "item")
+        set_at_ = _also_taking(TensorCollection.set_at_, "idx", "index")
 
     @property
     def grad(self) -> Self | None:  # type: ignore[override]
         """The gradients, with None for the fields that have none; None if there are none."""
-        return _like(self, super().grad)  # type: ignore[no-any-return]
+        return as_class_of(self, super().grad)  # type: ignore[no-any-return]
+
+    def _list_shown(self) -> list[tuple[str, Entry]]:
+        described, fields = self.__dataclass_fields__, self._schema.fields.values()
+        hidden = [dotted((each.key,)) for each in fields if not described[each.name].repr]
+        return [(key, entry) for key, entry in super()._list_shown() if key not in hidden]
 
     def _compare_tensors(self, *args: Any, **options: Any) -> Any:
-        return _like(self, super()._compare_tensors(*args, **options))
+        return as_class_of(self, super()._compare_tensors(*args, **options))
 
     def _run_reduction(self, *args: Any, **options: Any) -> Any:
-        return _like(self, super()._run_reduction(*args, **options))
+        return as_class_of(self, super()._run_reduction(*args, **options))
 
     def _cast_to(self, dtype: torch.dtype, only: CastFilter = None) -> Self:
         return super()._cast_to(dtype, only or option_of(type(self), "cast_filter"))
@@ -173,19 +253,19 @@ def _parts_of(record: Any) -> Sequence[Any]:
     return [part for member in record._members for part in _parts_of(member)] or [record]
 
 
-def _like(source: Any, result: Any) -> Any:
+def as_class_of(source: Any, result: Any) -> Any:
     """A plain result as the `TensorClass` that it was made from, if it fits that."""
     if not (isinstance(source, TensorClass) and isinstance(result, Record)) or result._schema:
         return result
     if result._members:
         if len(result._members) != len(source._members):
             return result
-        return result._rebuild_around(list(map(_like, source._members, result._members)))  # type: ignore[attr-defined]
+        return result._rebuild_around(list(map(as_class_of, source._members, result._members)))  # type: ignore[attr-defined]
     data = {
-        key: _like(source._data.get(key), entry) if isinstance(entry, Record) else entry
+        key: as_class_of(source._data.get(key), entry) if isinstance(entry, Record) else entry
         for key, entry in result._data.items()
     }
-    if not data.keys() <= source._data.keys():
+    if not data.keys() <= {*source._data, *source._schema.fields}:
         return result
     try:
         return new(source._kin, data, result._batch, result._traits)._recheck()

@@ -38,6 +38,7 @@ from .._typed.migrations import needs_migration, upgraded
 from .._typed.pydantic_field import core_schema
 from .collection import TensorCollection
 from .composites import LazyStackedTensorDict
+from .conversion import Framing
 
 if TYPE_CHECKING:
     from .._storage.foreign import ForeignContainer
@@ -172,10 +173,20 @@ class _Typed(TensorCollection):
         """`arguments` are those of `__post_init__`, which None leaves out."""
         if device is not None or names is not None:
             self._place(device, names)
-        if arguments is not None and (hook := getattr(self, "__post_init__", None)):
-            hook(*arguments)
+        if arguments is not None and hasattr(self, "__post_init__"):
+            self._run_hook(*arguments)
         if lock:
             self._lock()
+
+    def _run_hook(self: Any, *arguments: Any) -> None:
+        if not (self._schema.lenient and self._schema.frozen):
+            self.__post_init__(*arguments)
+            return
+        self._change_traits(thawed=True)
+        try:
+            self.__post_init__(*arguments)
+        finally:
+            self._change_traits(thawed=False)
 
     @classmethod
     def _admit(
@@ -247,8 +258,29 @@ class _Typed(TensorCollection):
         return partial_class(cls)
 
     @classmethod
+    def from_dict(
+        cls,
+        input_dict: Mapping[Any, Any] | Record,
+        *,
+        batch_size: BatchSize | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        check: bool = True,
+    ) -> Self:
+        """A record from nested mappings, as `TensorDict.from_dict` makes one.
+
+        Without `check`, fields may be missing, as in `from_tensordict`.
+        """
+        made: Any = cls if check else cls._as_partial()
+        framing: Framing = {"batch_size": batch_size, "device": device, "names": names}
+        framing |= {"auto_batch_size": auto_batch_size, "batch_dims": batch_dims}
+        return made._from(input_dict, framing)  # type: ignore[no-any-return]
+
+    @classmethod
     def from_tensordict(
-        cls, tensordict: TensorCollection | ForeignContainer, *, check: bool = True
+        cls, td: TensorCollection | ForeignContainer, *, check: bool = True
     ) -> Self:
         """A checked, zero-copy view of another record. A change to either shows in both.
 
@@ -261,7 +293,7 @@ class _Typed(TensorCollection):
         Without `check`, fields may be missing, to be assigned later. The view is then of a subclass
         that declares so. The fields that are there are checked all the same.
         """
-        return (cls if check else cls._as_partial())._view_any(tensordict)  # type: ignore[no-any-return]
+        return (cls if check else cls._as_partial())._view_any(td)  # type: ignore[no-any-return]
 
     @classmethod
     def _view_any(cls, tensordict: Any) -> Self:

@@ -115,9 +115,13 @@ class State(Branch):
     def _locked(self) -> bool:
         return (
             (self._traits is not None and self._traits.locked)
-            or (self._schema is not None and self._schema.frozen)
+            or (self._schema is not None and self._schema.frozen and not self._thawed)
             or (type(self._data) is not dict and self._storage.locked)
         )
+
+    @property
+    def _thawed(self) -> bool:
+        return self._traits is not None and self._traits.thawed
 
     @property
     def _storage(self) -> Storage:

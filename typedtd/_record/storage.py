@@ -38,6 +38,8 @@ class Traits(NamedTuple):
     """The records whose `lock_` reached this one."""
     undos: tuple[Callable[[Any], object], ...] = ()
     """For `with`: what ends each enclosing block, then what undoes the last operation."""
+    thawed: bool = False
+    """Whether a frozen `TensorClass` is in its `__post_init__`, which may assign."""
 
 
 class Mode(NamedTuple):

@@ -40,6 +40,7 @@ from .._leaves import (
 )
 from .._leaves.base import is_unbatched
 from .._schema import Field, Scope
+from .._schema.errors import FrozenError
 from .._schema.spec import STRICT, screened
 from .base import RecordBase
 from .state import entries_of, holds_values, new
@@ -100,16 +101,11 @@ class WritePrimitives(RecordBase):
 
     def _check_unlocked(self, keys: Iterable[str]) -> None:
         if self._locked:
-            name = type(self).__name__
+            start = f"cannot change {', '.join(map(repr, keys))}: this {type(self).__name__} is"
             if self._schema is not None and self._schema.frozen:
-                state, remedy = "frozen", "Use replace() for a changed copy"
-            else:
-                state, remedy = (
-                    "locked",
-                    "Call unlock_(), or write in place with set_() or update_()",
-                )
+                raise FrozenError(f"{start} frozen. Use replace() for a changed copy")
             raise LockedError(
-                f"cannot change {', '.join(map(repr, keys))}: this {name} is {state}. {remedy}"
+                f"{start} locked. Call unlock_(), or write in place with set_() or update_()"
             )
 
     def _missing(self, key: str) -> KeyError:

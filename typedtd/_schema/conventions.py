@@ -115,7 +115,8 @@ class NumberSpec(ObjectSpec):
         is_array = isinstance(value, np.ndarray) and _is_numeric(value)
         if _is_tensor(value) or (self.casting and is_array):
             return infer_entry(value, scope.batch)
-        return super().admit(value, scope)
+        is_scalar = isinstance(value, np.generic) and _is_numeric(value)
+        return super().admit(value.item() if is_scalar else value, scope)
 
     def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
         if not _is_tensor(entry):

@@ -1,6 +1,8 @@
 """Errors that are also of the built-in class which tensordict raises for the same cause."""
 
-from .._base.errors import SchemaError, ValidationError
+from dataclasses import FrozenInstanceError
+
+from .._base.errors import LockedError, SchemaError, ValidationError
 
 
 class FieldNameError(SchemaError, AttributeError):
@@ -17,3 +19,7 @@ class NoSuchFieldError(ValidationError, AttributeError):
 
 class ReadOnlyError(AttributeError, RuntimeError):
     """An attribute that only the constructor takes is assigned."""
+
+
+class FrozenError(LockedError, FrozenInstanceError):
+    """A field of a frozen record is assigned."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import dataclasses
+import functools
 import inspect
 import keyword
 import operator
@@ -96,7 +97,9 @@ class RecordMeta(ABCMeta):
         )
         options = {option: keywords.pop(option) for option in known if option in keywords}
         _check_keywords(name, bases, options, keywords, known)
-        cls = super().__new__(mcs, name, bases, {"__slots__": (), **body}, **keywords)
+        caches = any(isinstance(member, functools.cached_property) for member in body.values())
+        slots = {} if caches else {"__slots__": ()}
+        cls = super().__new__(mcs, name, bases, {**slots, **body}, **keywords)
         cls._options, cls._subclasses, cls._body = options, [], body
         if not vars(cls).get("__parameters__"):
             cls.__parameters__ = _free_parameters(body.get("_arguments", bases))
@@ -120,6 +123,10 @@ class RecordMeta(ABCMeta):
         except _Undefined:
             _defer(cls)
         return cls
+
+    def __init_subclass__(mcs, **keywords: Any) -> None:  # noqa: N804
+        super().__init_subclass__(**keywords)
+        copyreg.pickle(mcs, _pickled)  # which goes by the exact metaclass
 
     if not TYPE_CHECKING:
 
@@ -376,8 +383,6 @@ def _build(cls: Any, needed: bool = False) -> None:
 
 def _constructor(cls: Any, schema: Schema, generated: Any, positional: bool) -> Any:
     """The `__init__` of a `TensorClass`: the generated one, if that can do all that it asks for."""
-    if "__init__" in cls._body:
-        return around_own(cls._body["__init__"])
     known, names = cls.__dataclass_fields__, [each.name for each in schema.fields.values()]
     parameters = Parameters(
         tuple(name for name, each in known.items() if each.init and not each.kw_only),
@@ -388,6 +393,10 @@ def _constructor(cls: Any, schema: Schema, generated: Any, positional: bool) -> 
         },
         frozenset(name for name, each in known.items() if not each.init),
     )
+    if "__match_args__" not in cls._body:
+        cls.__match_args__ = tuple(name for name in parameters.positions if name in names)
+    if "__init__" in cls._body:
+        return around_own(cls._body["__init__"])
     assigning = cls.__setattr__ is not Record._classes.typed.__setattr__
     is_usual = parameters == (tuple(names) if positional else (), {}, frozenset())
     if is_usual and not assigning and all(map(is_parameter, names)):

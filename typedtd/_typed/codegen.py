@@ -282,7 +282,8 @@ class Generated:
             entries=", ".join(entries),
             defaults=steps.replace("\n", "\n            "),
             given=self._given(),
-            hook="\n    _self.__post_init__()" * has_hook,
+            hook=f"\n    _self.{'_run_hook' if self._schema.frozen else '__post_init__'}()"
+            * has_hook,
         )
 
     def _given(self) -> str:
