@@ -58,6 +58,7 @@ nav:
           - reference/fields.md
           - reference/classes.md
           - reference/derived-classes.md
+          - reference/tensorclass.md
           - reference/methods.md
           - reference/indexing.md
           - reference/transforms.md

@@ -137,14 +137,24 @@ def test_names():
         declare(Tensor, frozn=True)
 
 
+# The methods that came after the list was fixed, and that a field may therefore hide.
+ADDED = set(
+    """
+    as_tensor attrs clear_refs_for_compile_ dumps from_arrow from_consolidated from_schema from_zarr
+    load_ load_memmap_ make_memmap make_memmap_from_storage make_memmap_from_tensor memmap_refresh_
+    qint32 qint8 quint4x2 quint8 to_arrow to_zarr
+    """.split()  # noqa: SIM905
+)
+
+
 def test_every_public_name_is_reserved():
     """Once the list is released it is fixed: later methods go in an exception here instead."""
-    added = {"from_arrow", "to_arrow"}  # since the list was fixed, so a field may hide them
-    assert {name for name in dir(TypedTensorDict) if name[0] != "_"} == RESERVED | added
+    assert {name for name in dir(TypedTensorDict) if name[0] != "_"} == RESERVED | ADDED
 
 
 def test_the_library_works_whichever_names_are_hidden(tmp_path):
-    names = [*sorted(RESERVED - {"batch_size", "device", "names"}), "self", "type", "len", "int"]
+    hidden = (RESERVED | ADDED) - {"batch_size", "device", "names"}
+    names = [*sorted(hidden), "self", "type", "len", "int"]
     body = {"__annotations__": dict.fromkeys(names, Annotated[Tensor, ""])}
     cls = type(TypedTensorDict)("Hiding", (TypedTensorDict["shadow"],), body)
     record = cls(**{name: torch.arange(3.0) for name in names})
