@@ -54,8 +54,17 @@ if TYPE_CHECKING:
     from ._api.pipe import TensorDictPipe
     from ._api.print_options import get_printoptions, set_printoptions
     from ._api.reading_reprs import parse_tensor_dict_string
-    from ._api.store_class import TensorDictStore
-    from ._api.table_functions import from_arrow, from_h5, from_pandas, from_zarr, to_arrow
+    from ._api.store_class import LazyStackedTensorDictStore, TensorDictStore
+    from ._api.table_functions import (
+        from_arrow,
+        from_csv,
+        from_h5,
+        from_json,
+        from_pandas,
+        from_parquet,
+        from_zarr,
+        to_arrow,
+    )
     from ._api.tensor_attrs import TensorAttrs
     from ._api.tensorclass import TensorClass, from_dataclass, is_tensorclass, tensorclass
     from ._api.typed import TypedTensorDict
@@ -124,6 +133,7 @@ __all__ = [
     "Integer",
     "KeyMismatchError",
     "LazyStackedTensorDict",
+    "LazyStackedTensorDictStore",
     "LockedError",
     "MemoryMappedTensor",
     "MessageError",
@@ -168,13 +178,16 @@ __all__ = [
     "from_any",
     "from_arrow",
     "from_consolidated",
+    "from_csv",
     "from_dataclass",
     "from_dict",
     "from_h5",
+    "from_json",
     "from_module",
     "from_modules",
     "from_namedtuple",
     "from_pandas",
+    "from_parquet",
     "from_pytree",
     "from_safetensors",
     "from_struct_array",

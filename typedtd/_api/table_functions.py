@@ -1,8 +1,9 @@
-"""Records to and from tables and HDF5, as functions."""
+"""Records to and from tables, HDF5 and zarr, as functions."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import IO, Any
 
 import torch
 
@@ -72,10 +73,94 @@ def from_pandas(
     dtype: torch.dtype | None = None,
     device: Device | None = None,
     batch_size: BatchSize | None = None,
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
 ) -> TensorDict:
     """A copy of a `pandas.DataFrame`. See `TensorDict.from_pandas`."""
     return TensorDict.from_pandas(
-        dataframe, separator=separator, dtype=dtype, device=device, batch_size=batch_size
+        dataframe,
+        separator=separator,
+        dtype=dtype,
+        device=device,
+        batch_size=batch_size,
+        auto_batch_size=auto_batch_size,
+        batch_dims=batch_dims,
+    )
+
+
+def from_csv(
+    path: FilePath | IO[Any],
+    *,
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    device: Device | None = None,
+    batch_size: BatchSize | None = None,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+    **kwargs: Any,
+) -> TensorDict:
+    """A CSV file as a plain record. See `TensorDict.from_csv`."""
+    return TensorDict.from_csv(
+        path,
+        auto_batch_size=auto_batch_size,
+        batch_dims=batch_dims,
+        device=device,
+        batch_size=batch_size,
+        separator=separator,
+        dtype=dtype,
+        **kwargs,
+    )
+
+
+def from_json(
+    path: FilePath | IO[Any],
+    *,
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    device: Device | None = None,
+    batch_size: BatchSize | None = None,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+    lines: bool = False,
+    **kwargs: Any,
+) -> TensorDict:
+    """A JSON file of rows as a plain record. See `TensorDict.from_json`."""
+    return TensorDict.from_json(
+        path,
+        auto_batch_size=auto_batch_size,
+        batch_dims=batch_dims,
+        device=device,
+        batch_size=batch_size,
+        separator=separator,
+        dtype=dtype,
+        lines=lines,
+        **kwargs,
+    )
+
+
+def from_parquet(
+    path: FilePath | IO[Any],
+    *,
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    device: Device | None = None,
+    batch_size: BatchSize | None = None,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+    columns: Sequence[str] | None = None,
+    **kwargs: Any,
+) -> TensorDict:
+    """A Parquet file as a plain record. See `TensorDict.from_parquet`."""
+    return TensorDict.from_parquet(
+        path,
+        auto_batch_size=auto_batch_size,
+        batch_dims=batch_dims,
+        device=device,
+        batch_size=batch_size,
+        separator=separator,
+        dtype=dtype,
+        columns=columns,
+        **kwargs,
     )
 
 

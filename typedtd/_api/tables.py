@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
 
 import torch
 from typing_extensions import Self
@@ -11,7 +11,8 @@ from typing_extensions import Self
 from .._base.errors import mismatch
 from .._io.doubts import check_trusted
 from .._io.paths import FilePath
-from .._record import BatchSize, Device, Record, to_batch, to_device
+from .._record import BatchSize, Device, R, Record, to_batch, to_device
+from .files import stored_class
 
 
 class TableMethods(Record):
@@ -40,6 +41,8 @@ class TableMethods(Record):
         dtype: torch.dtype | None = None,
         device: Device | None = None,
         batch_size: BatchSize | None = None,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
     ) -> Self:
         """A copy of a `pandas.DataFrame`, as a record of this class with a row for each row.
 
@@ -49,19 +52,131 @@ class TableMethods(Record):
             dtype: Convert every tensor, as `parse` would. Otherwise none is converted; `parse`
                 itself takes a frame, and gives each field its declared dtype.
             device: Where to move the tensors.
-            batch_size: If given, it has to be the number of rows.
+            batch_size: By default the number of rows, which is a typed record's only one.
+            auto_batch_size: Take the longest start that all shapes share instead.
+            batch_dims: The same, of at most this many dimensions.
         """
         from .._io.formats import pandas as frames
         from .._io.tree import adopted
 
         tree = frames.from_frame(dataframe, cls._schema, separator, dtype)
-        if batch_size is not None and (batch := to_batch(batch_size)) != tree._batch:
-            expected = f"the frame's batch size {list(tree._batch)}"
-            raise mismatch(expected, str(list(batch)), "Call reshape() on the result")
-        record = adopted(cls, tree, tree._batch, "the frame")
+        record: Self = adopted(stored_class(cls), tree, tree._batch, "the frame")
         if record._names:
             record._rename(record._names)  # which passes them down
-        return record if device is None else record._move_tensors(to_device(device))
+        return _framed(record, batch_size, auto_batch_size, batch_dims, device)
+
+    @classmethod
+    def from_csv(
+        cls,
+        path: FilePath | IO[Any],
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: Device | None = None,
+        batch_size: BatchSize | None = None,
+        separator: str | None = None,
+        dtype: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """A CSV file of any name, read as by `load`. The keywords are those of `from_pandas`.
+
+        Without a class, only `separator` nests keys, and a gap among numbers is NaN. Given an open
+        file or other keywords, `pandas.read_csv` takes those and does the reading.
+        """
+        from .._io import tabular
+
+        record: Self = tabular.read_text("csv", path, stored_class(cls), separator, kwargs)
+        record = tabular.converted(record, dtype)
+        return _framed(record, batch_size, auto_batch_size, batch_dims, device)
+
+    @classmethod
+    def from_json(
+        cls,
+        path: FilePath | IO[Any],
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: Device | None = None,
+        batch_size: BatchSize | None = None,
+        separator: str | None = None,
+        dtype: torch.dtype | None = None,
+        lines: bool = False,
+        **kwargs: Any,
+    ) -> Self:
+        """A JSON list of rows, or with `lines` an object on each line. See `from_csv`.
+
+        The members of an object in a row are columns called `outer.inner`. Other keywords are
+        those of `pandas.read_json`.
+        """
+        from .._io import tabular
+
+        kind = "jsonl" if lines else "json"
+        record: Self = tabular.read_text(kind, path, stored_class(cls), separator, kwargs)
+        record = tabular.converted(record, dtype)
+        return _framed(record, batch_size, auto_batch_size, batch_dims, device)
+
+    @classmethod
+    def from_parquet(
+        cls,
+        path: FilePath | IO[Any],
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: Device | None = None,
+        batch_size: BatchSize | None = None,
+        separator: str | None = None,
+        dtype: torch.dtype | None = None,
+        columns: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """A Parquet file or a directory of them; given `columns`, only those. See `from_csv`.
+
+        Other keywords are those of `pyarrow.parquet.read_table`, such as `filters`.
+        """
+        from .._io import tabular
+
+        kwargs |= {} if columns is None else {"columns": columns}
+        record: Self = tabular.read_parquet(path, stored_class(cls), separator, kwargs)
+        record = tabular.converted(record, dtype)
+        return _framed(record, batch_size, auto_batch_size, batch_dims, device)
+
+    def to_csv(
+        self, path: FilePath | IO[Any], *, separator: str | None = None, **kwargs: Any
+    ) -> None:
+        """Write a CSV file as `save` does, of a record that has one batch dimension.
+
+        Args:
+            path: The file. The old one survives any failure.
+            separator: Joins nested keys into column names. Without it they are refused.
+            kwargs: Given these or an open file, `pandas.DataFrame.to_csv` does the writing.
+        """
+        from .._io import tabular
+
+        tabular.write("csv", path, self, separator, kwargs)
+
+    def to_json(
+        self,
+        path: FilePath | IO[Any],
+        *,
+        separator: str | None = None,
+        lines: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Write a JSON list of rows, or with `lines` an object on each line. See `to_csv`.
+
+        Other keywords are those of `pandas.DataFrame.to_json`.
+        """
+        from .._io import tabular
+
+        tabular.write("jsonl" if lines else "json", path, self, separator, kwargs)
+
+    def to_parquet(
+        self, path: FilePath | IO[Any], *, separator: str | None = None, **kwargs: Any
+    ) -> None:
+        """The same as `to_csv`, for Parquet. `kwargs` are those of pyarrow's `write_table`."""
+        from .._io import tabular
+
+        tabular.write("parquet", path, self, separator, kwargs)
 
     def to_arrow(self) -> Any:
         """A `pyarrow.Table`, of a record that has one batch dimension. Dots join nested keys.
@@ -123,3 +238,26 @@ class TableMethods(Record):
         used = mds.write(self, separator, columns, writer, {"out": out, **kwargs})
         if writer is None or finish_writer:
             used.finish()
+
+
+def _framed(
+    record: R,
+    batch_size: BatchSize | None,
+    auto: bool,
+    batch_dims: int | None,
+    device: Device | None,
+) -> R:
+    """A new record of a table's rows, under the batch size and on the device that are asked for."""
+    if batch_size is not None and (auto or batch_dims is not None):
+        raise TypeError("give batch_size, or auto_batch_size=True and batch_dims, but not both")
+    table: Any = record
+    if batch_size is not None:
+        if (batch := to_batch(batch_size))[:1] not in ((), record._batch):
+            expected = f"the table's batch size {list(record._batch)}"
+            raise mismatch(expected, str(list(batch)), "Call reshape() on the result")
+        table.batch_size = batch
+    elif (auto or batch_dims is not None) and record._schema is None:
+        table.auto_batch_size_(batch_dims)
+    elif batch_dims == 0:
+        table.batch_size = ()
+    return record if device is None else table._move_tensors(to_device(device))

@@ -106,7 +106,7 @@ def format_of(path: FilePath) -> Format:
         return own
     if row is None and not own.detect(path) and named("tdz").detect(path):
         return named("tdz")
-    if _promised(path) is None:
+    if promised_by(path) is None:
         return own
     if found := own if own.detect(path) else by_suffix(path):
         return found
@@ -119,12 +119,12 @@ def means_directory(path: FilePath, *, by_default: bool) -> bool:
         return _row_of(path) is None  # or else the writer of that format explains
     if text.endswith(("/", os.sep)):
         return True
-    return by_default and _promised(path) is None and not Path(text).exists()
+    return by_default and promised_by(path) is None and not Path(text).exists()
 
 
 def check_name(path: FilePath, name: str) -> None:
     """Refuse to write a format under the name of another."""
-    promised = _promised(path)
+    promised = promised_by(path)
     if promised is not None and promised != name:
         instead = FORMATS[promised].instead if promised in FORMATS else ""
         raise ValueError(
@@ -142,7 +142,7 @@ def _row_of(path: FilePath) -> str | None:
     return None
 
 
-def _promised(path: FilePath) -> str | None:
+def promised_by(path: FilePath) -> str | None:
     """The format that a name promises, if any. That of `a.csv.part` is in its middle."""
     if name := _row_of(path):
         return name

@@ -45,9 +45,9 @@ def utf8_blocks(path: FilePath, size: int = 1 << 20, first: int = 0) -> Generato
     """
     sizes = itertools.chain([first or size], itertools.repeat(size))
     try:
-        with _opened(path) as file:
+        with opened(path) as file:
             encoding = text.encoding_of(file.read(4))
-        with _opened(path) as file:
+        with opened(path) as file:
             utf8 = pa.transcoding_input_stream(file, encoding, "utf-8")
             for at, block in enumerate(
                 _whole_lines(itertools.takewhile(len, map(utf8.read, sizes)))
@@ -71,7 +71,7 @@ def _check_utf8(block: bytes) -> None:
 
 def text_lines(path: FilePath) -> Generator[str]:
     """A file's lines, with their ends as they are."""
-    return text.decoded(functools.partial(_opened, path), path)
+    return text.decoded(functools.partial(opened, path), path)
 
 
 @contextlib.contextmanager
@@ -103,7 +103,8 @@ def _check_seal(file: BinaryIO) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: FilePath) -> Iterator[Any]:
+def opened(path: FilePath) -> Iterator[Any]:
+    """A file's bytes, decompressed if its name says so."""
     codec = codec_of(path)
     with (
         open(path, "rb") as file,  # noqa: PTH123 (its errors are Python's usual ones)
