@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, get_args
@@ -88,10 +87,10 @@ def _stored(record: Any, storage: Where | None, device: Any, options: dict[str, 
     if storage == "memmap":
         return record.memmap_like(**options)
     if storage in ("h5", "zarr"):
-        stored = (record.to_h5 if storage == "h5" else record.to_zarr)(**options)
-        return stored if device is None else stored.to(device)
-    name = options.pop("name", None) or options.pop("td_id", None) or uuid.uuid4().hex
-    return record.to_store(name, device=device, **options)
+        return Record._classes.persistent.from_dict(
+            record, backend=storage, device=device, **options
+        )
+    return record.to_store(device=device, **options)
 
 
 def check_attributes(fields: Sequence[str]) -> None:

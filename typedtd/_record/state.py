@@ -94,7 +94,7 @@ class State(Branch):
     _is_module: ClassVar[bool] = False
     """Whether it is also an `nn.Module`, which the records that are made from it are not."""
     _is_handle: ClassVar[bool] = False
-    """Whether its class says that it is in a file, where those records are not."""
+    """Whether its class says that it is in a file or on a server, where those records are not."""
     _is_lazy: ClassVar[bool] = False
     """Whether it is a lazy stack."""
 

@@ -92,6 +92,11 @@ class Client:
                 raise
         raise self._errors.ResponseError("the nodes of the cluster disagree on which has the store")
 
+    def disconnect(self) -> None:
+        """Close the idle connections. The next request makes another."""
+        for node in (self._named, self._node):
+            node.connection_pool.disconnect(inuse_connections=False)
+
     def _follow(self, redirection: Any) -> Any:
         return _connected(self._address.at(redirection.host or self._host, redirection.port))
 
@@ -106,6 +111,21 @@ class Client:
         keys = itertools.chain(likely, (f"{key}:{suffix}-{n}" for n in itertools.count()))
         slot = key_slot(encode(key))
         return next(other for other in keys if key_slot(encode(other)) == slot)
+
+
+def options_of(client: Any) -> dict[str, Any]:
+    """Where a `redis` client connects to, and as whom. Processes cannot share one."""
+    pool = getattr(client, "connection_pool", None)
+    given = getattr(pool, "connection_kwargs", {})
+    if pool is None or not given.keys() & {"host", "path"}:
+        raise TypeError(f"expected a redis client of one server, not a {type(client).__name__}")
+    names = {"host", "port", "db", "username", "password", "credential_provider"}
+    options = {k: v for k, v in given.items() if k in names or k.startswith("ssl_")}
+    if "path" in given:
+        options["unix_socket_path"] = given["path"]
+    redis = library("redis")
+    encrypted = redis.SSLConnection, library("redis.asyncio").SSLConnection
+    return options | {"ssl": issubclass(pool.connection_class, encrypted)}
 
 
 def _connected(address: Address) -> Any:
@@ -324,6 +344,10 @@ class Server:
             if outcome == b"exists":
                 raise FileExistsError(f"the {self.title} exists; pass existsok=True to replace it")
             raise self.error(_TROUBLES[outcome])
+
+    def disconnect(self) -> None:
+        """Until the next request."""
+        self._client.disconnect()
 
     def delete(self) -> None:
         """Remove the store."""

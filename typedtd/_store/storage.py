@@ -41,6 +41,9 @@ class Stored(Revising, StoreReader):
         classes = {"classes": handle.classes, "default": handle.default._schema and handle.default}
         return {"address": tuple(handle.server.address), **seen, **classes}
 
+    def close(self) -> None:
+        self.handle.server.disconnect()
+
     def contended(self) -> list[Contended]:
         return [self]
 
@@ -88,10 +91,12 @@ class Stored(Revising, StoreReader):
         return staged_rows(self, index, values, mode)
 
 
-def upload(record: R, address: Address, existsok: bool, device: torch.device | None) -> R:
+def upload(
+    record: R, address: Address, existsok: bool, device: torch.device | None, lazily: bool
+) -> R:
     """A copy of a record on a store. Nobody sees it until all of it is there."""
     record._check_deeply()
-    members, arrangement = _taken_apart(record)
+    members, arrangement = _taken_apart(record, lazily)
     planner = Planner(fresh=True)
     notes = []
     for member in members:
@@ -125,8 +130,8 @@ def attach_again(reference: dict[str, Any], device: torch.device | None) -> Any:
     return Stored.open(handle, reference["place"], device)
 
 
-def _taken_apart(record: Any) -> tuple[list[Any], Note]:
-    """A lazy stack stays one only if its members differ."""
+def _taken_apart(record: Any, lazily: bool) -> tuple[list[Any], Note]:
+    """A lazy stack stays one only if its members differ, or `lazily`."""
     node = RecordNode(record)
     if node.ragged is not None:
         lengths = record._data.partition.lengths()
@@ -136,7 +141,8 @@ def _taken_apart(record: Any) -> tuple[list[Any], Note]:
             "names": node.names,
         }
     try:
-        return [record._densify_deeply(torch.strided)], {}
+        if not lazily:
+            return [record._densify_deeply(torch.strided)], {}
     except ValidationError:
         if not record._members:
             raise
