@@ -282,7 +282,7 @@ def test_lists_become_stacks():
     record["rows"][:] = [TensorDict(a=3), TensorDict(a=4)]
     assert record["rows", "a"].tolist() == [3, 4]
     for batch in ([], [0]):
-        assert TensorDict(batch_size=batch).set("a", [])["a"] == []
+        assert TensorDict(batch_size=batch).set("a", [])["a"].shape == (0,)
     with refused("a list of 0"):
         record["a"] = []
 

@@ -185,7 +185,7 @@ def test_mistakes():
 
 def test_protocol():
     td = make()
-    assert not isinstance(td, Mapping)
+    assert isinstance(td, Mapping)
     assert dict(**td).keys() == {"a", "n"}
     with pytest.raises(RuntimeError, match="neither true nor false"):
         bool(td)

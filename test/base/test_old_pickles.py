@@ -87,8 +87,10 @@ def test_the_golden_objects_work():
     old, fresh = pickle.loads((GOLDEN / "objects-1.pkl").read_bytes()), objects()
     for name in ("functions", "methods", "classes", "schema"):
         assert old[name] == fresh[name]
-    for name in ("markers", "error", "extremes", "info"):
+    for name in ("markers", "error", "info"):
         assert repr(old[name]) == repr(fresh[name])
+    typedtd.assert_close(old["extremes"].values, fresh["extremes"].values)
+    typedtd.assert_close(old["extremes"].indices, fresh["extremes"].indices)
     assert type(old["made"]) is type(fresh["made"])
     typedtd.assert_close(tree_unflatten(tree_flatten(steps())[0], old["spec"]), steps())
     assert tree_unflatten(tree_flatten(steps())[0] * 2, old["lazy spec"]).batch_size == (2, 4)

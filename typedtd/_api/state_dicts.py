@@ -92,7 +92,8 @@ class StateDictMethods(Record):
             if batch == self._batch:
                 return self._update(changes, not assign, True)
             self._check_resizable(batch)
-            whole = _framed({**own, **given} if assign else {**given, **own}, batches, ())
+            kept = {} if assign else {path: e for path, e in own.items() if holds_values(e)}
+            whole = _framed({**own, **given, **kept}, batches, ())
             if not assign:
                 self._update(changes, True, True)
             return self._update_resizing(whole, dict(whole._data))
