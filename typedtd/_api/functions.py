@@ -45,7 +45,7 @@ def make_tensordict(
     **entries: Any,
 ) -> TensorDict:
     """`TensorDict.from_dict`, with more entries by keyword."""
-    values = {**(input_dict or {}), **entries}
+    values = entries if input_dict is None else {**input_dict, **entries}
     return TensorDict.from_dict(
         values, batch_size=batch_size, device=device, auto_batch_size=auto_batch_size
     )
