@@ -138,8 +138,8 @@ def test_rows():
         " c",
         1,
     )
-    with pytest.raises(TypeError):
-        rows[0] = ["x", "y"]
+    with pytest.raises(TypeError, match="a list of 3"):
+        rows[0] = ["x", "y", "z"]
     with pytest.raises(ValueError, match="one row"):
         rows.item()
     with refused("nested as [2, 2]", "found str 'ab'"):

@@ -8,7 +8,6 @@ from .linked import LinkedList
 from .metadata import MetaData, NonTensorDataBase
 from .nodes import DenseNode, Node, ObjectsNode, RaggedNode, SharedTensorNode, SharedValueNode
 from .nontensor import NonTensor, Repeated, is_non_tensor
-from .objects import are_objects, join_objects
 from .ops import Join, Names, Rebatch, Reduction, Shape, expansion
 from .ragged import Ragged
 from .rows import Rows
@@ -46,7 +45,6 @@ __all__ = [
     "Tree",
     "UnbatchedLeaf",
     "UnbatchedTensor",
-    "are_objects",
     "as_leaf",
     "check_batch",
     "describe",
@@ -56,7 +54,6 @@ __all__ = [
     "infer_entry",
     "is_mapping",
     "is_non_tensor",
-    "join_objects",
     "restore",
     "run",
     "wrap",

@@ -59,6 +59,9 @@ class Dense(Leaf):
         try:
             return op.fn(parts)
         except (RuntimeError, TypeError):
+            holders = [part for part in parts if isinstance(part, Leaf) and not part._numeric]
+            if holders and self._is_vacant(batches[0]) and not op.stacking:
+                return holders[0]._join(parts, op, batches)
             rank = len(batches[0])
             for at, part in enumerate(parts):
                 if not (
@@ -68,6 +71,10 @@ class Dense(Leaf):
                 ):
                     raise disagreement(self, part, at) from None
             raise
+
+    def _is_vacant(self, batch: Shape) -> bool:
+        """Whether it is what `[]` becomes, which says nothing of what its rows would hold."""
+        return isinstance(self.tensor, Tensor) and self.tensor.shape == batch and 0 in batch
 
     def _reduce(self, op: Reduction, batch: Shape) -> Entry:
         return op.of(self.tensor, len(batch))

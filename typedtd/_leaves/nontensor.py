@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from .._base.errors import brief, mismatch
-from .._values import ANY, ValueType, copied, same_value
+from .._values import ANY, ValueType, copied, copied_each, same_value
 from .base import Entry, Leaf
 from .dense import describe
 from .index import USE_AT, Index, superseded
@@ -79,7 +79,12 @@ class Repeated(MetaData[Any]):
         return Rows._repeat(self._value, batch, self._type)
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Entry:
-        if all([self._is_alike(part) for part in parts]):
+        if op.stacking and not any(batches) and all([type(part) is Repeated for part in parts]):
+            values = [part._value for part in parts]
+            declared = self._type if all([part._type is self._type for part in parts]) else ANY
+            return Rows._of(copied_each(values) if op.copies else values, (len(parts),), declared)
+        # A stack has a value for each row, whether or not they happen to be equal.
+        if not op.stacking and all([self._is_alike(part) for part in parts]):
             return self._copied() if op.copies else Repeated(self._value, self._type)
         return self._as_rows(batches[0])._join(parts, op, batches)
 

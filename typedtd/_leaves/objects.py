@@ -297,8 +297,8 @@ class Objects(Leaf):
             return NotImplemented
         if func in _METHODS and isinstance(args[0], Objects):
             return getattr(args[0], func.__name__)(*args[1:], **(kwargs or {}))
-        if func in _JOINS and are_objects(args[0]):
-            return join_objects(*args, **(kwargs or {}), stacking=func is torch.stack)
+        if func in _JOINS and all([isinstance(part, Objects) for part in args[0]]):
+            return _joined(*args, **(kwargs or {}), stacking=func is torch.stack)
         return NotImplemented
 
 
@@ -310,12 +310,7 @@ _METHODS = (
 )
 
 
-def are_objects(parts: Sequence[Any]) -> bool:
-    """Whether `join_objects` can take these."""
-    return len(parts) > 0 and all([isinstance(part, Objects) for part in parts])
-
-
-def join_objects(parts: Sequence[Any], dim: int = 0, *, stacking: bool) -> Any:
+def _joined(parts: Sequence[Any], dim: int = 0, *, stacking: bool) -> Any:
     """`stack` or `cat` of objects that are in no record."""
     first, batches = parts[0], [part._frame.batch for part in parts]
     op = Join(first._dim(dim, stacking), stacking=stacking)

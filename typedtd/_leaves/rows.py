@@ -18,7 +18,7 @@ from .._values.encoded import Decoded, Encoded
 from .._values.strings import Strings
 from .base import STRINGS_PICKLE_VERSION, Entry, Leaf, restore
 from .cells import Cells, Values, end_to_end
-from .dense import describe, disagreement, is_expanded
+from .dense import Dense, describe, disagreement, is_expanded
 from .index import USE_AT, Index
 from .linked import LinkedList
 from .nodes import Node, ObjectsNode, Unread
@@ -278,6 +278,8 @@ class Rows(Objects, Sequence[T]):
         columns = []
         for at, (part, batch) in enumerate(zip(parts, batches, strict=True)):
             column = part._as_rows(batch) if isinstance(part, Leaf) else None
+            if isinstance(part, Tensor) and Dense(part)._is_vacant(batch):
+                column = Rows._of([], batch, self._type)
             if column is None:
                 raise disagreement(self, part, at)
             if not op.copies:
