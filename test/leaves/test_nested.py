@@ -74,7 +74,7 @@ def test_strided_writes_reach_the_tensor_that_was_given():
 
 def test_strided_rows_that_differ_in_one_dimension_are_ragged_in_files_and_fields(tmp_path):
     class Clips(TypedTensorDict):
-        a: Annotated[Tensor, 2, "~time"]
+        a: Annotated[Tensor, "2 ~time"]
 
     record = nested(shapes := [(2, 1), (2, 3)])
     record.save(tmp_path / "record")
@@ -127,3 +127,29 @@ def test_an_unbatched_tensor_prints_as_a_tensor():
     value = UnbatchedTensor(torch.tensor(0.5))
     assert (f"{value:.2f}", str(value)) == ("0.50", "tensor(0.5000)")
     assert repr(value) == "UnbatchedTensor(tensor(0.5000))"
+
+
+@pytest.mark.parametrize("rows", [slice(1, 3), slice(2), slice(1, None)])
+def test_torch_reads_a_strided_view_and_autograd_follows_it(rows):
+    leaves = [row.requires_grad_() for row in rows_of(UNEVEN[:3])]
+    record = TensorDict(a=torch.nested.as_nested_tensor(leaves), batch_size=[3])
+    tensor = record[rows]["a"]
+    assert listed((tensor * 2).unbind()) == listed(row * 2 for row in leaves[rows])
+    assert listed(TensorDict(a=tensor, batch_size=[2])["a"].unbind()) == listed(leaves[rows])
+    assert len(tensor.values()) == sum(row.numel() for row in leaves[rows])
+    torch.nested.to_padded_tensor(tensor, 0).square().sum().backward()
+    for at, row in enumerate(leaves):
+        assert torch.equal(row.grad, 2 * row * (at in range(3)[rows]))
+
+
+def test_a_write_to_some_strided_rows_lands_or_is_refused():
+    record = nested().exclude("at")
+    view, before = record[:2], rows_of(UNEVEN)
+    with pytest.raises(ValidationError, match="set_"):
+        view["a"] *= 0
+    with pytest.raises(ValidationError, match="set_"):
+        record[1:]["a"].mul_(0)
+    view *= 2
+    view.set_("a", view["a"] * 2)
+    view.apply_(lambda tensor: tensor.mul_(2))
+    assert listed(record["a"].unbind()) == listed([before[0] * 8, before[1] * 8, *before[2:]])

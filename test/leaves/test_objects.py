@@ -22,7 +22,7 @@ from typedtd import (
     ValidationError,
     lazy_stack,
 )
-from typedtd._leaves import LinkedList
+from typedtd.utils import LinkedList
 
 NUMBERS = torch.arange(6).view(2, 1, 3)
 OPERATIONS = {
@@ -254,6 +254,7 @@ def test_pickles(key):
 def test_typed_metadata():
     value = MetaData[int](1, batch_size=[2])
     assert isinstance(value[0], MetaData[int]) and not isinstance(value, MetaData[str])
+    assert issubclass(MetaData[int], MetaData)
 
 
 def test_a_linked_list():
@@ -283,3 +284,66 @@ def test_compiled_code_reads_and_builds_them():
 
     result = torch.compile(step, fullgraph=True, backend="eager")(labelled())
     typedtd.assert_close(result, step(labelled()))
+
+
+def test_a_compiled_join_is_one_graph_for_any_values_and_a_copy():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    join = torch.compile(
+        lambda a, b: torch.cat([torch.cat([a, b[1:]]), a]), fullgraph=True, backend=backend
+    )
+    for cls in (TensorDict, Labelled):
+        graphs.clear()
+        for first, second in (("ab", "cd"), ("ef", "gh")):
+            a, b = (cls(label=list(text), batch_size=[2]) for text in (first, second))
+            joined = join(a, b)
+            a["label"][0] = "changed"
+            assert joined["label"] == list(first + second[1] + first)
+        assert len(graphs) == 1
+
+
+def test_a_stack_has_a_value_for_each_row_even_if_they_are_equal():
+    record = TensorDict(kind="cat", batch_size=[1])
+    assert torch.stack([record, record])["kind"] == [["cat"], ["cat"]]
+    assert torch.cat([record, record])["kind"] == "cat"
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_assignment_to_a_lazy_stacks_objects_reaches_its_members(dim):
+    members = [TensorDict(info=[{"at": at}, {}], kind="k", batch_size=[2]) for at in range(2)]
+    lazy, untouched = lazy_stack(members, dim), members[0]["info"][0]
+    lazy["info"][1, 1] = "new"
+    lazy["info"][0, 0]["seen"] = True
+    lazy.get("kind").data = "other"
+    assert [member["info"] for member in members] == [[untouched, {}], [{"at": 1}, "new"]]
+    assert members[0]["info"][0] is untouched and untouched["seen"]
+    assert members[1]["kind"] == ["other", "other"]
+    copied = lazy["info"]
+    copied[1, 1] = "only here"
+    assert members[1]["info"][1] == "new"
+
+
+def test_an_assignment_through_a_view_is_checked_and_reaches_only_its_rows():
+    record = Labelled(label=["a", "b", "c"], batch_size=[3])
+    view = record.at[[2, 0]]
+    view.label[0] = "d"
+    with pytest.raises(ValidationError, match="str"):
+        view.label[:] = ["e", 1]
+    assert record.label == ["a", "b", "d"]
+    wide = TensorDict(a=NonTensorStack.from_list([["a", "b"], ["c", "d"]]), batch_size=[2])
+    wide.at[[1]]["a"][0, 1] = "e"
+    assert wide["a"] == [["a", "b"], ["c", "e"]]
+
+
+def test_a_lock_allows_a_row_another_object_unless_the_memory_is_shared():
+    record = labelled().lock_()
+    record[0] = {"kind": "other"}
+    assert record.is_locked and record["kind"] == ["other", "k", "k"]
+    shared = labelled().share_memory_()
+    with pytest.raises(typedtd.LockedError):
+        shared[0] = {"x": 1.0, "kind": "other"}
+    assert (shared["kind"], shared["x"].sum()) == ("k", 0)

@@ -47,10 +47,11 @@ class CopyMethods(Record):
     def densify(self, layout: torch.layout = torch.strided) -> Self:
         """The record with its lazy stacks, at any depth, stacked.
 
-        With `torch.jagged`, what differs in length between the members becomes ragged: a batch
-        dimension, or a field of a record that is then plain.
+        A tensor whose shape differs between the members becomes a nested tensor of that layout, in
+        a record that is then plain. A member that lacks it gets empty rows. Only `torch.jagged`
+        takes members of several batch sizes, and gives a ragged batch.
         """
-        return self._densify_deeply(layout)  # type: ignore[no-any-return]
+        return self._densify_deeply(layout, nesting=True)  # type: ignore[no-any-return]
 
 
 def _canonical(tensor: Tensor) -> Tensor:

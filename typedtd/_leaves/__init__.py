@@ -10,7 +10,7 @@ from .nodes import DenseNode, Node, ObjectsNode, RaggedNode, SharedTensorNode, S
 from .nontensor import NonTensor, Repeated, is_non_tensor
 from .ops import Join, Names, Rebatch, Reduction, Shape, expansion
 from .ragged import Ragged
-from .rows import Rows
+from .rows import Rows, relayed
 from .steps import Step, run
 from .unbatched import UnbatchedLeaf, UnbatchedTensor
 from .wrappers import NonTensorData, NonTensorStack, wrap
@@ -54,6 +54,7 @@ __all__ = [
     "infer_entry",
     "is_mapping",
     "is_non_tensor",
+    "relayed",
     "restore",
     "run",
     "wrap",

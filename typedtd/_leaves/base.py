@@ -151,6 +151,10 @@ class Leaf:
         """Line up a tensor of the record's batch size with the payload."""
         raise NotImplementedError
 
+    def _is_replaced_in_place(self) -> bool:
+        """Whether the leaf that `_put` gives is just this one's new form, which a lock allows."""
+        return False
+
     def _equals(self, other: Any, batch: Shape) -> Tensor:
         """Which rows of a leaf without a payload equal another entry's, or a value."""
         raise NotImplementedError

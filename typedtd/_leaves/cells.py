@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,6 +54,27 @@ class Page:
         return items if is_lent else items.take(rows)
 
 
+class JoinedPage(Page):
+    """A join that compiled code has put off: the values at some places of some pages."""
+
+    __slots__ = ("_joined", "_sources")
+
+    def __init__(self, sources: list[tuple[Page, Tensor]]) -> None:
+        self._sources = sources
+        self._joined: Values = []
+
+    @property
+    def items(self) -> Values:
+        """The values, which are picked on first use."""
+        if self._sources:
+            self.items = end_to_end([page.take(places) for page, places in self._sources])
+        return self._joined
+
+    @items.setter
+    def items(self, items: Values) -> None:
+        self._joined, self._sources = items, []
+
+
 class Cells:
     """The page that a `Rows` and its views share.
 
@@ -88,6 +109,23 @@ class Cells:
         items = self.page.decode()
         for at, value in zip(places, values, strict=True):
             items[at] = value
+
+
+class Relayed(Cells):
+    """Values that were gathered from elsewhere, and pass each write on to there."""
+
+    __slots__ = ("_send",)
+
+    def __init__(self, items: list[Any], send: Callable[[list[int], list[Any]], None]) -> None:
+        """`send` takes the places that are written, and all the values as they are to be."""
+        super().__init__(items)
+        self._send = send
+
+    def write(self, places: list[int], values: list[Any]) -> None:
+        after = Cells(list(self.page.decode()))
+        after.write(places, values)
+        self._send(places, after.page.decode())
+        super().write(places, values)
 
 
 def end_to_end(parts: Sequence[Values]) -> Values:

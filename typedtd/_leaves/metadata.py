@@ -284,9 +284,9 @@ class _TypedMetaData(GenericAlias):
         leaf._type.check(leaf._value)
         return leaf
 
-    @property
-    def __bases__(self) -> tuple[type, ...]:
-        return (MetaData,)  # which is what `issubclass` asks for
+    def __getattribute__(self, name: str) -> Any:
+        # `issubclass` asks for the bases, and an alias would give those of `MetaData`.
+        return (MetaData,) if name == "__bases__" else super().__getattribute__(name)
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, MetaData) and value._type.hint == self.__args__[0]

@@ -108,6 +108,9 @@ class Repeated(MetaData[Any]):
         write()
         return rows
 
+    def _is_replaced_in_place(self) -> bool:
+        return not self._place.is_fixed
+
     def _supersede(self, new: Any) -> None:
         self._place.is_superseded = True
 

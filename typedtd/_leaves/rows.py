@@ -17,7 +17,7 @@ from .._values import ANY, ValueType, copied_each, same_value
 from .._values.encoded import Decoded, Encoded
 from .._values.strings import Strings
 from .base import STRINGS_PICKLE_VERSION, Entry, Leaf, restore
-from .cells import Cells, Values, end_to_end
+from .cells import Cells, JoinedPage, Relayed, Values, end_to_end
 from .dense import Dense, describe, disagreement, is_expanded
 from .index import USE_AT, Index
 from .linked import LinkedList
@@ -285,8 +285,13 @@ class Rows(Objects, Sequence[T]):
             if not op.copies:
                 column._cells.page.share()
             columns.append(column)
-        order = op.order([tuple(column.shape) for column in columns])
         declared = self._type if all(column._type is self._type for column in columns) else ANY
+        order = op.order([tuple(column.shape) for column in columns])
+        if is_compiling():
+            for column in columns:
+                column._cells.lent = True
+            later = JoinedPage([(column._cells.page, column._positions) for column in columns])
+            return Rows._over(Cells(later, borrowed=True), order, declared)
         page = self._cells.page
         if isinstance(page.items, Encoded) and all([c._cells.page is page for c in columns]):
             places = op.fn([column._positions for column in columns])
@@ -392,6 +397,21 @@ class _HollowRows(Rows[Any]):
 
     def _describe(self) -> str:
         return f"{self._name} per row {list(self.shape)}"
+
+
+def relayed(value: Any, batch: Shape, write: Callable[[Index, Entry], None]) -> Any:
+    """What a leaf reads as. If that is `Rows`, an assignment to them goes through `write`."""
+    if type(value) is not Rows:
+        return value
+    shape = tuple(value.shape)
+
+    def send(places: list[int], values: list[Any]) -> None:
+        rows = torch.tensor(places, dtype=torch.int64, device="cpu")
+        rows = (rows // (math.prod(shape[len(batch) :]) or 1)).unique()
+        index = Index.parse(torch.unravel_index(rows, batch) if batch else (), batch)
+        write(index, Rows._of(values, shape, value._type)._rebatch(index.rebatch(live=True)))
+
+    return Rows._over(Relayed(value._flat(), send), positions(shape), value._type)
 
 
 def unnest(value: Any, batch: Shape) -> list[Any]:

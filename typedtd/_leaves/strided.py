@@ -13,6 +13,7 @@ from torch import Tensor
 from .._base.dtypes import dtype_name
 from .._base.errors import mismatch
 from .._base.keys import Path
+from .._base.statements import write_to_read
 from .._base.torch import shares_memory
 from .._base.torch.nested import nested_view
 from .base import Entry, Leaf, Partitions
@@ -89,7 +90,13 @@ class Strided(Leaf):
             if not math.prod(self._sizes):
                 values = self.flat.values
                 return torch.nested.nested_tensor([], dtype=values.dtype, device=values.device)
-            return nested_view(self.flat.values, self._row_shapes(), starts)
+            values = self.flat.values.clone() if self._is_partial() else self.flat.values
+            return nested_view(values, self._row_shapes(), starts)
+
+    def _is_partial(self) -> bool:
+        """Whether the rows share their storage with others, so that they read as a copy."""
+        values = self.flat.values
+        return bool(self._sizes) and values.untyped_storage().nbytes() != values.nbytes
 
     def _as_ragged(self) -> Ragged:
         """A copy in the form that files and padding know."""
@@ -109,6 +116,9 @@ class Strided(Leaf):
 
     def _read(self) -> Tensor:
         self.flat.check_readable()
+        if self._is_partial() and write_to_read() is not None:
+            hint = "Write with set_() or a method of the record, or make the tensor jagged"
+            raise mismatch("a write that reaches a record", "one to a copy of nested rows", hint)
         return self._tensor()
 
     def _export(self) -> Any:

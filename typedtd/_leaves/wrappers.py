@@ -103,6 +103,8 @@ class NonTensorData(_Updatable, Repeated):
     """
 
     __slots__ = ("_write_back",)
+    _kind = "nontensor data"
+    _form = None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -164,9 +166,8 @@ class NonTensorData(_Updatable, Repeated):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._value!r}, batch_size={list(self.shape)})"
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        batch, names, device = self._framing
-        return type(self), (self._value, batch, device, names)
+    def _to_node(self) -> Node:
+        return Repeated(self._value)._to_node()
 
     def _as_entry(self) -> Entry:
         return Repeated(self._value)
@@ -238,11 +239,15 @@ class NonTensorStack(_Updatable, Rows[T]):
 
     @property
     def data(self) -> Any:
-        """The value that all rows have. If they differ, it raises `AttributeError`."""
+        """The value that all rows have. If they differ, reading it raises `AttributeError`."""
         values = self._flat()
         if not (values and all([same_value(values[0], value) for value in values])):
             raise AttributeError("the rows of this NonTensorStack have no one value; see tolist()")
         return values[0]
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self[()] = NonTensorData(value)
 
     def maybe_to_stack(self) -> Self:
         """Itself."""

@@ -20,6 +20,7 @@ from .._leaves import (
     Step,
     describe,
     is_mapping,
+    relayed,
     run,
     wrap,
 )
@@ -82,12 +83,22 @@ class EntryPrimitives(WritePrimitives):
             except ValidationError as error:
                 raise refusal(under(key, error.errors), type(self).__name__) from None
             if not entry._numeric:
+                if type(self._data) is not dict and self._storage.gathers_objects:
+                    value = self._writing_back(key, value)
                 value = wrap(value, self._batch, self._names, self._device) if wrapped else value
                 is_guarded = is_editable(value)
         # `record.x += y` changes x before it is stored back, which may be refused.
         if is_guarded and write_to_read() is WriteKind.AUGMENTATION:
             return value._map(Tensor.clone) if isinstance(value, RecordBase) else copied(value)
         return value
+
+    def _writing_back(self, key: str, value: Any) -> Any:
+        """So that `record[key][row] = x` lands. A value that has a name stays a copy."""
+        if write_to_read() in (None, WriteKind.AUGMENTATION):
+            return value
+        return relayed(
+            value, self._batch, lambda index, rows: self._write_rows(index, {key: rows}, BINDING)
+        )
 
     def _stored_path(self, path: Path) -> Path:
         key = self._key(path[0])

@@ -187,11 +187,15 @@ class State(Branch):
         """This record, for an operation that has to see its entries whole."""
         return self._fetch_local()
 
-    def _densify_deeply(self, layout: torch.layout) -> Any:
-        """The same at every depth."""
+    def _densify_deeply(self, layout: torch.layout, nesting: bool = False) -> Any:
+        """The same at every depth.
+
+        Tensors that differ in shape become nested ones with `torch.jagged`, or with `nesting`.
+        """
         source = self._make_dense()._data
         data = {
-            k: e._densify_deeply(layout) if isinstance(e, State) else e for k, e in source.items()
+            k: e._densify_deeply(layout, nesting) if isinstance(e, State) else e
+            for k, e in source.items()
         }
         return new(type(self), data, self._batch, self._derived_traits())
 

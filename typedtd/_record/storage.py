@@ -87,6 +87,9 @@ class Storage(MutableMapping[str, Entry]):
     ties_views: ClassVar[bool] = False
     """Whether it gives copies, and has `rebatch` make the views of them write through."""
 
+    gathers_objects: ClassVar[bool] = False
+    """Whether the per-row values that it gives may be put together anew for each read."""
+
     @property
     def locked(self) -> bool:
         """Whether whatever lies behind this storage is locked."""

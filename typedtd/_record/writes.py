@@ -333,7 +333,11 @@ class WritePrimitives(RecordBase):
                 fields[key].spec.scan(incoming, len(index.shape), mode.verdicts)
             outcome = leaf._put(index, incoming)
             if isinstance(outcome, Leaf):
-                replaced[key] = outcome
+                is_held = type(self._data) is dict and key not in replaced
+                if is_held and self._locked and leaf._is_replaced_in_place():
+                    steps.append(partial(self._data.__setitem__, key, outcome))
+                else:
+                    replaced[key] = outcome
                 steps.append(partial(leaf._supersede, outcome))
             elif key in replaced:
                 run(outcome)  # nobody else has the new leaf yet

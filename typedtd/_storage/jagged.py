@@ -119,8 +119,8 @@ class RaggedBatch(Composite):
     def _make_dense(self) -> Any:
         raise mismatch("a batch of one shape", f"batch size {list(self._batch)}", _REGULAR)
 
-    def _densify_deeply(self, layout: torch.layout) -> Self:
-        return self._rebuild_around([self._whole._densify_deeply(layout)])
+    def _densify_deeply(self, layout: torch.layout, nesting: bool = False) -> Self:
+        return self._rebuild_around([self._whole._densify_deeply(layout, nesting)])
 
     def _as_stored(self) -> Tree:
         rank = len(self._data.partition.batch)

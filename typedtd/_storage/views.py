@@ -139,6 +139,8 @@ def _version(entry: Entry) -> int | None:
 class Window(Fetching):
     """A storage that holds nothing: its keys and its lock are those of another record."""
 
+    gathers_objects: ClassVar[bool] = True
+
     def __init__(self, source: Record) -> None:
         self._source = source
 

@@ -122,14 +122,15 @@ class LazyStack(LazyGrowth):
     def _make_dense(self) -> Any:
         return self._densify_deeply(torch.strided)
 
-    def _densify_deeply(self, layout: torch.layout) -> Any:
-        members, dim = [member._densify_deeply(layout) for member in self._members], self._data.dim
+    def _densify_deeply(self, layout: torch.layout, nesting: bool = False) -> Any:
+        members = [member._densify_deeply(layout, nesting) for member in self._members]
+        dim, nests = self._data.dim, nesting or layout is torch.jagged
         if not members:
             return self._stand_in()
         if layout is torch.jagged and dim == 0:
-            record = ragged_stack(members, self._batch)
-        elif layout is torch.jagged and -1 not in self._batch and has_uneven(self):
-            record = ragged_stack(members, (len(members), *self._inner))
+            record = ragged_stack(members, self._batch, layout)
+        elif nests and -1 not in self._batch and has_uneven(self):
+            record = ragged_stack(members, (len(members), *self._inner), layout)
             record = record._permute_batch([*range(1, dim + 1), 0])
         else:
             record = stack(members, dim)

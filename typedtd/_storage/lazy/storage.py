@@ -14,6 +14,7 @@ from ..._base.errors import Fault, KeyFault, ValidationError, gather, plural
 from ..._base.statements import refuse_lost_write
 from ..._leaves import Entry, Join, Names, Shape, as_leaf, describe
 from ..._leaves.partition import Partition
+from ..._leaves.strided import Strided
 from ..._record import Record, Traits, cat, new, stack
 from ..._record.forms import ragged_axis, ragged_leaf
 from ..._record.joins import join_column
@@ -54,6 +55,7 @@ class Stacked(Parts):
     """Each entry is the stack of the members', made anew whenever it is read."""
 
     note: ClassVar[str] = "lazy stack"
+    gathers_objects: ClassVar[bool] = True
 
     can_grow = False
     """False if a record may be holding the stack, as that one's size would not follow."""
@@ -115,10 +117,10 @@ def stacked_shape(shapes: list[Shape], dim: int) -> Shape:
     return (*sizes[:dim], len(shapes), *sizes[dim:])
 
 
-def ragged_stack(members: list[Any], batch: Shape) -> Any:
+def ragged_stack(members: list[Any], batch: Shape, layout: torch.layout) -> Any:
     """Records as one along a new first dimension, with whatever differs in length as ragged."""
     first = members[0]
-    if batch[1:2] == (-1,):
+    if batch[1:2] == (-1,) and layout is torch.jagged:
         lengths = torch.tensor([member._batch[0] for member in members], device="cpu")
         flat = cat([member._copy(plain=True) for member in members])
         return Record._classes.jagged._from_flat(flat, Partition.of(lengths), None)
@@ -129,14 +131,14 @@ def ragged_stack(members: list[Any], batch: Shape) -> Any:
     def joined(key: str, entry: Entry) -> Entry:
         column = [member._data.get(key, UNSET) for member in members]
         if isinstance(entry, Record):
-            return ragged_stack(column, entry._batch)
+            return ragged_stack(column, entry._batch, layout)
         if not isinstance(entry, Uneven):
             return entry
         present = [part for part in column if part is not UNSET]
         if all([isinstance(part, Record) for part in present]):
             nothing = new(Record._classes.plain, {}, present[0]._batch)
             column = [nothing if part is UNSET else part for part in column]
-            return ragged_stack(column, stacked_shape([part._batch for part in column], 0))
+            return ragged_stack(column, stacked_shape([part._batch for part in column], 0), layout)
         if not all([isinstance(part, Tensor) for part in present]):
             entry._refuse()
         rank = len(first._batch)
@@ -145,7 +147,8 @@ def ragged_stack(members: list[Any], batch: Shape) -> Any:
                 entry._refuse()
             empty = present[0].narrow(max(rank, ragged_axis(present)), 0, 0)
             column = [empty if part is UNSET else part for part in column]
-        return ragged_leaf([row for part in column for row in part[None].flatten(0, rank)], batch)
+        rows = [row for part in column for row in part[None].flatten(0, rank)]
+        return (ragged_leaf if layout is torch.jagged else Strided._from_rows)(rows, batch)
 
     data = gather(lazy._data.items(), joined, type(first).__name__)
     return new(Record._classes.plain, data, batch, lazy._derived_traits())
