@@ -29,6 +29,7 @@ def write_to_each(jobs):
     for record, tensors in jobs:
         record[1].update_(id=50, inner={"x": 5.0})
         record["tokens"].values().add_(1)
+        record["turned"].values().fill_(3)
         for tensor in tensors:
             tensor.add_(1)
         with refused("note: expected the values that these rows have"):

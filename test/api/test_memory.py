@@ -89,6 +89,7 @@ def test_writes_cross_processes(method, tmp_path):
             5,
             11,
         )
+        assert shared.turned.values().eq(3).all()
     assert MemoryMappedTensor.from_filename(alone.filename, torch.float32, [4]).tolist() == [
         5,
         5,

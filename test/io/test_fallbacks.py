@@ -1,6 +1,7 @@
 """File systems that cannot lock a file, or reserve room for one."""
 
 import errno
+import gc
 import os
 
 import pytest
@@ -36,15 +37,19 @@ def test_overlapping_saves_do_not_mix(tmp_path, without_locks):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_map_closes_its_file_by_its_count_alone(tmp_path, without_locks):
-    with TensorDict(a=torch.zeros(2), batch_size=[2]).memmap(path := tmp_path / "r") as mapped:
+@pytest.mark.parametrize("name", ["r.safetensors", "directory"])
+def test_a_map_closes_its_file_by_its_count_alone(name, tmp_path, without_locks):
+    with TensorDict(a=torch.zeros(2), batch_size=[2]).memmap(path := tmp_path / name) as mapped:
         mapped["a"][0] = 1
         with typedtd.load_memmap(path):
             pass
         mapped["a"][1] = 2
         assert typedtd.load(path)["a"].tolist() == [1, 2]
     assert typedtd.load(path)["a"].tolist() == [1, 2]
-    flip(path)
+    if path.is_dir():  # which is open for as long as a map of it lives
+        del mapped
+        gc.collect()
+    flip(path / "a.memmap" if path.is_dir() else path)
     with pytest.raises(typedtd.FileFormatError, match="fails its checksum"):
         typedtd.load(path)
 

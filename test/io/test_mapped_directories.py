@@ -162,6 +162,12 @@ def test_memmap_in_place_keeps_nested_records(tmp_path):
         record.at[0].memmap_()
 
 
+def test_a_selection_that_has_a_name_is_mapped_in_place(tmp_path):
+    kept = sample()[torch.tensor([True, False, True])]
+    kept.memmap_(tmp_path)["id"].add_(1)
+    assert ids_in(tmp_path) == kept["id"].tolist() == [1, 3]
+
+
 def test_copy_existing_and_existsok(path):
     record, other = typedtd.load_memmap(path), path.with_name("other")
     for call in (record.memmap_, lambda to: record.memmap(to, False)):

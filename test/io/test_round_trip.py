@@ -262,8 +262,9 @@ def test_saving_keeps_links_and_permissions(path):
     link.symlink_to(path)
     TensorDict(a=1).save(link)
     assert (typedtd.load(path)["a"], path.stat().st_mode & 0o777) == (1, 0o600)
+    (folder := path.with_name("folder.safetensors")).mkdir()
     with pytest.raises(IsADirectoryError):
-        TensorDict().save(path.parent)
+        TensorDict().save(folder)
 
 
 def test_a_stack_of_uneven_batches_is_refused_even_without_tensors(tmp_path):

@@ -37,7 +37,6 @@ from .loading import (
     Request,
     directory_of,
     find_directory,
-    holds_its_own,
     homes,
     loaded,
     stored_class,
@@ -63,7 +62,7 @@ class MapMethods(Record):
         return own and all([child._is_direct() for child in self._children()])
 
     def _check_movable(self, method: str) -> None:
-        if not holds_its_own(self) or not self._is_direct():
+        if self._is_module or not self._is_direct():
             found = "a module's parameters" if self._is_module else "a view"
             raise mismatch("a record that holds its own tensors", found, f"Call {method}()")
         if self._holders(but=None):

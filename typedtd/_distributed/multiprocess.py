@@ -89,7 +89,11 @@ def _receive(skeleton: bytes, buffer: Any, parts: list[Any], is_tied: bool) -> A
 
     assembler = _Assembler(io.BytesIO(skeleton))
     assembler.tensors = [tensor(*part) if type(part) is tuple else part for part in parts]
-    record = assembler.load()
+    sending.by_reference = True
+    try:
+        record = assembler.load()
+    finally:
+        sending.by_reference = False
     if is_tied:
         fix_rows(record)
     return record

@@ -259,7 +259,7 @@ class _Sending(threading.local):
 
 
 sending = _Sending()
-"""Set while a record is sent to another process, which copies only what it must by itself."""
+"""Set while a record crosses between processes, which copies only what it must by itself."""
 
 
 def visible(tensor: Any) -> Any:

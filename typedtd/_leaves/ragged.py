@@ -26,6 +26,7 @@ from .dense import (
     disagreement,
     from_number,
     is_same_view,
+    sending,
     visible,
     where,
 )
@@ -457,8 +458,8 @@ class Ragged(Leaf):
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
         values, axis = parts["values"], parts["axis"]
-        if axis and isinstance(values, Tensor) and not (values.requires_grad or values.is_shared()):
-            values = _laid_out(values, axis)
+        if axis and isinstance(values, Tensor) and not sending.by_reference:
+            values = values if values.requires_grad else _laid_out(values, axis)
         return cls(values, Partition(parts["offsets"], parts["batch"]), axis)
 
 
