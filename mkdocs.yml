@@ -42,6 +42,7 @@ nav:
       - storage.md
       - other-formats.md
   - Training:
+      - trainers.md
       - nn.md
       - rl.md
       - distributed.md

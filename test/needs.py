@@ -1,13 +1,20 @@
-"""Packages that the README's test command does not install, and torch's releases."""
+"""Packages that the README's test command does not install."""
 
 import importlib
+import importlib.util
 import os
 
 import pytest
 
 
+def require(package):
+    """Skip without a client library, but fail where all clients must be there."""
+    if importlib.util.find_spec(package) is None:
+        assert not os.environ.get("TYPEDTD_ALL_CLIENTS"), f"{package} is not installed"
+        pytest.skip(f"needs {package}, which .ci/run installs", allow_module_level=True)
+
+
 def needed(module):
-    """A client library. Without it the tests skip, but not where all clients must be there."""
-    if os.environ.get("TYPEDTD_ALL_CLIENTS"):
-        return importlib.import_module(module)
-    return pytest.importorskip(module)
+    """Import from a client library, or skip."""
+    require(module.partition(".")[0])
+    return importlib.import_module(module)

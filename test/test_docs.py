@@ -9,6 +9,7 @@ import sysconfig
 from types import ModuleType
 
 import pytest
+from needs import require
 from support import ROOT
 
 import typedtd
@@ -24,6 +25,8 @@ STEP = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MUL
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_examples(page, tmp_path, monkeypatch, request):
+    if page == "docs/trainers.md":
+        require("accelerate"), require("lightning")
     if "REDIS_URL" in "".join(EXAMPLES[page]):
         monkeypatch.setenv("REDIS_URL", request.getfixturevalue("server").url)
     module = ModuleType("manual")

@@ -11,7 +11,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 40
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu  # torch without CUDA
     steps:
@@ -20,3 +20,22 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+
+  other-torch:
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["torch==2.7.0", "torch"]  # the oldest and the newest
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq redis-server
+      - run: pip install torch --index-url https://download.pytorch.org/whl/cpu
+      - run: pip install --editable '.[test]'
+      # Last, as tensordict, which the tests compare with, asks for torch 2.11.
+      - run: pip install '${{ matrix.torch }}' --index-url https://download.pytorch.org/whl/cpu
+      - run: pytest -n auto

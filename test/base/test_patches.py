@@ -12,6 +12,7 @@ import torch
 from support import ROOT
 
 from typedtd._base.torch.features import FEATURES, detour
+from typedtd._distributed import hooks, trainers
 
 
 def run(*parts):
@@ -136,6 +137,10 @@ def test_the_manual_lists_every_patch():
     for feature in FEATURES:
         for place in feature.places:
             assert f"`{place.partition(':')[2]}`" in manual
+    assert tuple(trainers.PLACES) == hooks.TRAINER_MODULES
+    assert [
+        p for places in trainers.PLACES.values() for p in places if f"`{p}`" not in manual
+    ] == []
 
 
 @pytest.mark.parametrize("make", ["dict", "record"])

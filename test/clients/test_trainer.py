@@ -57,7 +57,9 @@ class NestedNet(Net):
 
 
 @pytest.fixture
-def outcome(tmp_path):
+def outcome(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
     def run(model, rows, cls=transformers.Trainer, collator=None, **options):
         """All that training, evaluating and predicting give."""
         arguments = transformers.TrainingArguments(
@@ -190,7 +192,8 @@ def test_a_transformer_on_ragged_tokens(outcome, samples, options, task):
         record["labels"] = (samples["labels"] > 0.5).long()
         collator = transformers.DataCollatorWithPadding(tokenizer())
     else:
-        record["input_ids"] = [torch.cat([row, row]) for row in samples["tokens"].unbind()]
+        rows = [torch.cat([row, row]) for row in samples["tokens"].unbind()]
+        record["input_ids"] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
         collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
     ours = outcome(model(), record, collator=collator, **options)
     assert_same(ours, outcome(model(), dicts_of(record), collator=collator, **options))

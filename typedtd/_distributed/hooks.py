@@ -70,6 +70,7 @@ TRAINER_MODULES = (
     "lightning_utilities.core.apply_func",
     "pytorch_lightning.utilities.data",
     "transformers.data.data_collator",
+    "transformers.tokenization_utils_base",
     "transformers.trainer",
     "transformers.trainer_pt_utils",
     "transformers.trainer_utils",

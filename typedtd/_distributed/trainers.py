@@ -9,6 +9,7 @@ Each wrapper takes the original function, and leaves to it whatever is no record
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -31,18 +32,18 @@ def _without_records(data: Any) -> Any:
     return replaced(data, Record, lambda *_: _Gap(), fields=False)
 
 
-def _apart(data: Any, on_record: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Any:
+def _apart(data: Any, on_record: _Original, on_rest: _Original, kind: Any = Record) -> Any:
     """One function of each record in a nest, and another of the nest without them."""
-    if not (records := found(data, (Record, _Gap), fields=False)):
+    if not (records := found(data, kind, fields=False)):
         return on_rest(data)
     rest = on_rest(_without_records(data))
     return replaced(rest, _Gap, lambda at, _: on_record(records[at]), fields=False)
 
 
 def _batch_size(original: _Original, *args: Any, **kwargs: Any) -> Any:
-    [data] = *args, *kwargs.values()  # accelerate and transformers name it differently
+    data, *_ = *args, *kwargs.values()  # accelerate and transformers name it differently
     count = count_rows(data) if isinstance(data, Record) else None
-    return original(data) if count is None else count
+    return original(*args, **kwargs) if count is None else count
 
 
 # accelerate
@@ -85,16 +86,16 @@ def _gather(original: _Original, tensor: Any) -> Any:
 
 
 def _gather_for_metrics(
-    original: _Original, accelerator: Any, input_data: Any, use_gather_object: bool = False
+    original: _Original, self: Any, input_data: Any, use_gather_object: bool = False
 ) -> Any:
     def without_repeats(record: Record) -> Any:
-        loader, whole = accelerator.gradient_state, _gathered(record)
+        loader, whole = self.gradient_state, _gathered(record)
         is_filled_up = loader.end_of_dataloader and loader.remainder > 0
         return rows_at(whole, slice(loader.remainder)) if is_filled_up else whole
 
     if use_gather_object or not _is_all_tensors(_without_records(input_data)):
-        return original(accelerator, input_data, True)
-    return _apart(input_data, without_repeats, lambda rest: original(accelerator, rest))
+        return original(self, input_data, True)
+    return _apart(input_data, without_repeats, lambda rest: original(self, rest))
 
 
 def _is_all_tensors(data: Any) -> bool:
@@ -125,11 +126,11 @@ def _broadcast(original: _Original, tensor: Any, from_process: int = 0) -> Any:
                 _structure.commit(_structure.overwriting(own, sent, f"on rank {from_process}"))
         return own
 
-    return _apart(tensor, received, lambda rest: original(rest, from_process))
+    return _apart(tensor, received, lambda rest: original(rest, from_process), (Record, _Gap))
 
 
 def _split(
-    original: _Original, state: Any, inputs: Any, apply_padding: bool = False
+    original: _Original, self: Any, inputs: Any, apply_padding: bool = False
 ) -> Iterator[Any]:
     """accelerate splits a list of row numbers in a record's place, also inside dicts."""
 
@@ -143,10 +144,10 @@ def _split(
             return rows_at(value, share or slice(0))
         return {k: taken(v, share[k]) for k, v in value.items()} if _holds_records(value) else share
 
-    if state.num_processes == 1:
-        yield from original(state, inputs, apply_padding)
+    if self.num_processes == 1:
+        yield from original(self, inputs, apply_padding)
     else:
-        with contextlib.contextmanager(original)(state, numbered(inputs), apply_padding) as share:
+        with contextlib.contextmanager(original)(self, numbered(inputs), apply_padding) as share:
             yield taken(inputs, share)
 
 
@@ -157,19 +158,19 @@ def _holds_records(value: Any) -> bool:
 # transformers
 
 
-def _prepare(original: _Original, trainer: Any, data: Any) -> Any:
+def _prepare(original: _Original, self: Any, data: Any) -> Any:
     if isinstance(data, Record):
-        return mapped(data, lambda tensor: original(trainer, tensor))
-    return original(trainer, data)
+        return mapped(data, lambda tensor: original(self, tensor))
+    return original(self, data)
 
 
-def _remove_columns(original: _Original, collator: Any, feature: Any) -> Any:
+def _remove_columns(original: _Original, self: Any, feature: Any) -> Any:
     if not isinstance(feature, Record):
-        return original(collator, feature)
+        return original(self, feature)
     keys = feature._data.keys()
-    if keys.isdisjoint(collator.signature_columns):  # it is for a model that takes records whole
+    if keys.isdisjoint(self.signature_columns):  # it is for a model that takes records whole
         return feature
-    kept = original(collator, dict.fromkeys(keys))
+    kept = original(self, dict.fromkeys(keys))
     return feature if len(kept) == len(keys) else feature._keep_keys(list(kept), True, True)
 
 
@@ -181,6 +182,15 @@ def _collate(original: _Original, features: Any) -> Any:
     nested = [key for key, entry in rows[0]._data.items() if isinstance(entry, Record)]
     batch = original([_as_dict(row._keep_keys(nested, False, True)) for row in rows])
     return batch | {key: stack([row._data[key] for row in rows]) for key in nested}
+
+
+def _pad(
+    original: _Original, tokenizer: Any, encoded_inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A loader gives its rows as one record, in which the tokenizer would store lists."""
+    if isinstance(record := encoded_inputs, Record):
+        encoded_inputs = list(map(_as_dict, record)) if record._batch else _as_dict(record)  # type: ignore[call-overload]
+    return original(tokenizer, encoded_inputs, *args, **kwargs)
 
 
 def _as_dict(record: Record) -> Any:
@@ -229,6 +239,7 @@ PLACES: dict[str, dict[str, Wrapper]] = {
     "lightning_utilities.core.apply_func": {"_apply_to_collection_slow": _apply_to_collection},
     "pytorch_lightning.utilities.data": {"_extract_batch_size": _batch_sizes},
     "transformers.data.data_collator": {"torch_default_data_collator": _collate},
+    "transformers.tokenization_utils_base": {"PreTrainedTokenizerBase.pad": _pad},
     "transformers.trainer": {"Trainer._prepare_input": _prepare},
     "transformers.trainer_pt_utils": {"find_batch_size": _batch_size, "nested_detach": _detach},
     "transformers.trainer_utils": {"RemoveColumnsCollator._remove_columns": _remove_columns},
@@ -241,5 +252,11 @@ def install(module: Any) -> None:
     for place, wrapper in PLACES[module.__name__].items():
         cls, _, name = place.rpartition(".")
         owner = getattr(module, cls, None) if cls else module
-        if hasattr(owner, name):
+        if hasattr(owner, name) and _takes_all(wrapper, getattr(owner, name)):
             detour(owner, name, wrapper)
+
+
+def _takes_all(wrapper: Wrapper, function: _Original) -> bool:
+    """A later release may add a parameter, and calls without records must go on working."""
+    ours, theirs = inspect.signature(wrapper).parameters, inspect.signature(function).parameters
+    return "kwargs" in ours or list(ours)[1:] == list(theirs)
