@@ -445,3 +445,25 @@ def test_compiled_jacobians_agree():
         return jacrev(lambda r: r["a"] * 2)(record)
 
     assert compiled(function)[0](record).batch_size == function(record).batch_size == (2,)
+
+
+@pytest.mark.parametrize("dim", [-1, -2])
+def test_negative_in_dims_count_in_the_batch(dim):
+    record = TensorDict(a=torch.rand(2, 3, 4), b=torch.rand(2, 3), batch_size=[2, 3])
+    expected = record["a"].movedim(dim + 2, 0)
+    assert torch.vmap(lambda r: r["a"], dim)(record).equal(expected)
+    assert torch.vmap(lambda d: d["r"][0]["a"], dim)({"r": [record]}).equal(expected)
+    both = torch.vmap(lambda r, t, _: r["b"] - t, (dim, dim, None))(record, record["b"], record)
+    assert not both.any()
+    with pytest.raises(ValueError, match="in_dims is -3"):
+        torch.vmap(lambda r: r["a"], -3)(record)
+
+
+def test_a_record_goes_through_a_nested_compile_region():
+    @torch.compiler.nested_compile_region
+    def step(record, gain=1):
+        record["a"] = record["a"] * gain
+        return record
+
+    run = torch.compile(lambda r: step(step(r), gain=3), fullgraph=True, backend="aot_eager")
+    assert run(TensorDict(a=torch.ones(2)))["a"].tolist() == [3, 3]

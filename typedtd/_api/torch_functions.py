@@ -135,6 +135,11 @@ def _checkpoint(fn: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(lambda **given: fn(*args, **given), **kwargs)
 
 
+def _inline(fn: Any, *args: Any, **kwargs: Any) -> Any:
+    """A `nested_compile_region` only saves time in compiling, so tracing through it is right."""
+    return fn(*args, **kwargs)
+
+
 # Not Tensor.mul and its kin: Dynamo turns `record *= t` into `t.mul(record)`, and answering that
 # would lose the write, where declining makes it run the operator eagerly.
 TORCH_FUNCTIONS |= {
@@ -156,4 +161,5 @@ TORCH_FUNCTIONS |= {
     torch.autograd.grad: _grad,
     "cond": _cond,
     "tag_activation_checkpoint": _checkpoint,
+    "invoke_subgraph": _inline,
 }

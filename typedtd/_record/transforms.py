@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .._base.errors import DimensionError
 from .._base.torch.patches import VmapCall
 from .._leaves import Names
 from .base import RecordBase
@@ -17,7 +18,7 @@ class Crossing(VmapCall):
     """Carries dimension names, locks and laziness over one call of `vmap`."""
 
     def __init__(self, in_dims: Any, out_dims: Any, args: tuple[Any, ...]) -> None:
-        self.in_dims, self.out_dims, self.args = in_dims, out_dims, args
+        self.in_dims, self.out_dims, self.args = _from_start(in_dims, args), out_dims, args
         self.outputs: Any = None
         self.stacks: list[tuple[Any, int, int]] = []
         """For each lazy stack: the record inside, the mapped dimension, and the stack's own."""
@@ -61,6 +62,30 @@ class Crossing(VmapCall):
         return outer
 
 
+def _from_start(dims: Any, value: Any) -> Any:
+    """`in_dims`, in which a negative one counts from the end of a record's batch.
+
+    torch would count from the end of each tensor. What does not fit is left for it to refuse.
+    """
+    if dims is None or (isinstance(dims, int) and dims >= 0):
+        return dims
+    if isinstance(value, RecordBase):
+        rank = len(value._batch)
+        if not isinstance(dims, int) or not rank:
+            return dims
+        if dims < -rank:
+            raise DimensionError(f"in_dims is {dims}, but the batch size is {list(value._batch)}")
+        return dims + rank
+    is_one = isinstance(dims, int)
+    if type(value) is dict and (is_one or (type(dims) is dict and dims.keys() == value.keys())):
+        return {key: _from_start(dims if is_one else dims[key], value[key]) for key in value}
+    if isinstance(value, (tuple, list)) and type(value) in (tuple, list):
+        each = [dims] * len(value) if is_one else dims
+        if (is_one or type(dims) is type(value)) and len(each) == len(value):
+            return type(value)([_from_start(each[at], item) for at, item in enumerate(value)])
+    return dims
+
+
 def _visit(step: Callable[[int, Any, Any], Any], dims: Any, before: Any, after: Any) -> Any:
     """`after`, with `step` of each mapped record, its dimension, and what it was made from."""
     if isinstance(after, RecordBase):
@@ -82,7 +107,7 @@ def _visit(step: Callable[[int, Any, Any], Any], dims: Any, before: Any, after: 
 
 
 def _has_one_more(outer: Any, inner: Any, dim: int) -> bool:
-    """Whether the mapped dimension is one of the batch. A negative one counts in each tensor."""
+    """Whether the mapped dimension is the batch's. A negative `out_dims` counts in each tensor."""
     return 0 <= dim < len(outer._batch) == len(inner._batch) + 1
 
 

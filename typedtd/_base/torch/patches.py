@@ -113,7 +113,8 @@ class VmapCall:
     """Hears of one call of `vmap`. This one changes nothing."""
 
     def __init__(self, in_dims: Any, out_dims: Any, args: tuple[Any, ...]) -> None:
-        pass
+        self.in_dims = in_dims
+        """What `vmap` is to get."""
 
     def enter(self, inputs: tuple[Any, ...]) -> None:
         """Hear what the function is about to be given."""
@@ -153,7 +154,8 @@ def _hook_vmap() -> Callable[[], bool]:
 
         if not is_compiling():
             functools.update_wrapper(mapped, func, ("__name__",), ())  # for torch's messages
-        return call.finish(_crossing(True, earlier, mapped, in_dims, out_dims, *args, **kwargs))
+        dims = call.in_dims, out_dims
+        return call.finish(_crossing(True, earlier, mapped, *dims, *args, **kwargs))
 
     find("_functorch.apis").vmap_impl = vmap_impl
     return _is_crossing
