@@ -178,8 +178,9 @@ def test_params_are_a_record():
     assert params["m", "c"].tolist() == [3, 3]
     params.batch_size = []
     assert len(list(params.parameters())) == 2
+    ragged = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
     with refused("note", "a dense tensor", "without dots", unchanged=params):
-        params.update({"ok": torch.ones(2), "note": "text", "a.b": torch.ones(2)})
+        params.update({"ok": torch.ones(2), "note": ragged, "a.b": torch.ones(2)})
     with refused("locked", error=LockedError):
         params.lock_()["n", "b"] = torch.ones(2)
     assert not list(TensorDictParams(a=torch.ones(1), no_convert=True).parameters())
@@ -534,3 +535,16 @@ def test_a_memo_is_refused():
     assert net.weight is weight
     other.to_module(net, memo=None)
     assert net.weight is not weight
+
+
+def test_params_hold_values_that_are_no_tensors():
+    params = TensorDictParams(scale=torch.ones(1), n={"kind": "normal"}, name="x")
+    assert list(params.state_dict()) == ["scale"]
+    copies = params.clone(), params.to(torch.float64), pickle.loads(pickle.dumps(params))
+    params["name"] = "y"
+    for each in copies:
+        assert (each["name"], each["n", "kind"]) == ("x", "normal")
+    assert {**params}["name"] == "y"
+    params["name"] = torch.ones(1)
+    assert list(params.keys()) == list(copies[0].keys())
+    assert len(list(params.parameters())) == 2

@@ -1232,7 +1232,8 @@ class TensorDictParams(ModuleRecord, TensorDict):  # type: ignore[misc]
     computed from it (`float`, `data`, rows) is a `TensorDict`. A parent's `to` moves it in place.
 
     Args:
-        parameters: A record or a mapping. Its tensors' memory is shared.
+        parameters: A record or a mapping. Its tensors' memory is shared. Its other values are
+            kept, but like a module's attributes they are not in the state dict.
         no_convert: Keep as buffers the tensors that are not parameters yet. By default only
             those that cannot have gradients are.
         lock: Call `lock_()`.

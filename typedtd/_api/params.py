@@ -16,6 +16,7 @@ from .._base.torch import module_tables
 from .._base.torch.patches import ForModules, mark_apply_above
 from .._leaves import Entry, Step, describe
 from .._record import BINDING, REMOVE, Changes, Here, Mode, Record, Storage, traits_of
+from .._record.state import holds_values
 from .applying import ApplyMethods
 from .casts import CastMethods
 from .devices import DeviceMethods
@@ -32,7 +33,7 @@ class _Registered(Storage):
     is_direct: ClassVar[bool] = True
 
     def __init__(self, module: nn.Module, converting: bool) -> None:
-        self.tables = module_tables(module)
+        self.tables = (*module_tables(module), vars(module).setdefault("_objects", {}))
         self.converting = converting
         self.order: dict[str, None] = {}
         """The keys as they came, whichever table each went to."""
@@ -48,12 +49,14 @@ class _Registered(Storage):
 
     def register(self, key: str, entry: Entry, made: dict[int, Tensor]) -> None:
         """Store an entry. `made` holds the parameters made so far, so that tied ones stay tied."""
-        parameters, buffers, children = self.tables
+        parameters, buffers, children, objects = self.tables
         if isinstance(entry, Record):
             home = children
             if not entry._is_module:
                 source, entry = entry, _blank()
                 entry._fill(source, self.converting, made)
+        elif not isinstance(entry, Tensor):
+            home = objects
         else:
             is_new = key not in buffers and not isinstance(entry, (nn.Parameter, nn.Buffer))
             if self.converting and is_new and _is_differentiable(entry):
@@ -97,7 +100,7 @@ def _check_entries(entries: Mapping[str, Entry]) -> None:
             raise mismatch("a name without dots", repr(key), "Call unflatten_keys() first")
         if isinstance(entry, Record):
             _check_entries(entry._data)
-        elif entry is not REMOVE and not isinstance(entry, Tensor):
+        elif entry is not REMOVE and not isinstance(entry, Tensor) and holds_values(entry):
             raise mismatch("a dense tensor", describe(entry))
 
     gather(entries.items(), check, "TensorDictParams")
@@ -179,6 +182,8 @@ class ModuleRecord(nn.Module, ApplyMethods, DisplayMethods):
         return value
 
     def _value(self, key: str, entry: Entry, wrapped: bool) -> Any:
+        if not isinstance(entry, Tensor):
+            return super()._value(key, entry, wrapped)
         return self._run_hooks(entry) if self._get_hooks else entry
 
     def _value_at(self, path: Path, wrapped: bool) -> Any:
