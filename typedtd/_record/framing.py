@@ -54,7 +54,8 @@ def fit_batch(record: EntryPrimitives, most: int | None, keeping: bool) -> None:
     if record._members:  # whose batch sizes cannot change under it
         record._check_resizable(record._batch)
     fit_children(record, most, keeping)
-    shapes = [child._batch for child in record._children() if child._batch or _extent(child) == ()]
+    full = [child for child in record._children() if not (_is_plain(child) and child._is_empty())]
+    shapes = [child._batch for child in full if child._batch or _extent(child) == ()]
     own = shared_start({k: e for k, e in record._data.items() if not record._is_record(k)})
     batch = record._batch if own is None and not shapes else shapes[0] if own is None else own
     for shape in shapes:

@@ -6,7 +6,7 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from .._schema import UNSET
 
@@ -17,8 +17,8 @@ VERSION = "0.15.0"
 # alias offers every name.
 _HOMES = ("typedtd", "typedtd.utils", "typedtd.nn")
 _SUBMODULES = """
-    base functional memmap persistent store tensorclass tensordict testing typedtensordict utils
-    nn nn.common nn.cudagraphs nn.ensemble nn.functional_modules nn.params nn.probabilistic
+    base functional memmap persistent store tabular tensorclass tensordict testing typedtensordict
+    utils nn nn.common nn.cudagraphs nn.ensemble nn.functional_modules nn.params nn.probabilistic
     nn.sequence nn.tensorclass_module nn.utils nn.distributions nn.distributions.composite
     nn.distributions.continuous nn.distributions.discrete nn.distributions.truncated_normal
 """.split()  # noqa: SIM905
@@ -30,7 +30,7 @@ class _Alias(ModuleType):
         self.__spec__ = ModuleSpec(name, None, is_package=True)
         self.__path__, self.__package__ = [], name
         self.__version__ = VERSION
-        self.NO_DEFAULT = UNSET
+        self.NO_DEFAULT, self.STORE_BACKENDS = UNSET, Literal["redis", "dragonfly"]
 
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
