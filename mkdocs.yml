@@ -77,6 +77,7 @@ nav:
           - reference/other-formats.md
           - reference/datasets.md
           - reference/memory-maps.md
+          - reference/directories.md
           - reference/shared-memory.md
           - reference/packed-rows.md
           - reference/stores.md

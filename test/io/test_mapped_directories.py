@@ -148,6 +148,7 @@ def test_a_map_says_where_it_is(path):
     record = typedtd.load_memmap(path)
     assert (record.is_memmap(), record.is_locked, record.device.type) == (True, True, "cpu")
     assert (record.saved_path, record["inner"].saved_path) == (path, path / "inner")
+    assert not record.is_shared() and "shared" not in repr(record.select("wide")[0])
     assert record["id"].filename == str(path / "id.memmap")
 
 

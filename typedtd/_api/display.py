@@ -11,6 +11,7 @@ from torch import Tensor
 from .._base.dtypes import dtype_name
 from .._base.errors import dotted
 from .._base.torch import has_storage, view_base
+from .._io.maps import in_shared_memory
 from .._leaves import Entry, describe
 from .._record import Record
 from .print_options import options
@@ -93,7 +94,7 @@ def _indent(text: str) -> str:
 
 
 def _is_shared(tensor: Any) -> bool:
-    return type(tensor) is Tensor and tensor.is_cpu and has_storage(tensor) and tensor.is_shared()  # type: ignore[no-untyped-call]
+    return type(tensor) is Tensor and tensor.is_cpu and in_shared_memory(tensor)
 
 
 def _brief(entry: Entry) -> str:

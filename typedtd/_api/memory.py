@@ -9,9 +9,9 @@ import torch
 from typing_extensions import Self
 
 from .._base.errors import mismatch
-from .._base.torch import has_storage, storage_of
+from .._base.torch import storage_of
 from .._distributed.multiprocess import fix_rows
-from .._io.maps import check_free, is_shared_storage
+from .._io.maps import check_free, in_shared_memory, is_shared_storage
 from .._io.paths import FilePath
 from .._record import Device, to_device
 from .._storage.buffers import gathered, zeroed
@@ -114,9 +114,9 @@ class MemoryMethods(FileMethods):
         return self
 
     def is_shared(self) -> bool:
-        """Whether every tensor is in shared memory."""
+        """Whether every tensor is in shared memory. A memory map does not count."""
         tensors = [tensor for tensor in self._tensors() if tensor.numel()]
-        return bool(tensors) and all([has_storage(t) and t.is_shared() for t in tensors])  # type: ignore[no-untyped-call]
+        return bool(tensors) and all(map(in_shared_memory, tensors))
 
 
 def _packed(record: Any, shared: bool, pinned: bool) -> Any:

@@ -586,5 +586,11 @@ def check_mapped(record: Branch, path: FilePath) -> None:
         raise ValidationError(faults, os.fspath(path))
 
 
+def in_shared_memory(tensor: Tensor) -> bool:
+    """As in torch, which also counts some mapped files."""
+    return has_storage(tensor) and tensor.is_shared() and map_under(tensor) is None  # type: ignore[no-untyped-call]
+
+
 def map_under(tensor: Tensor) -> BareMap | None:
+    """The map that a tensor lies in, if any."""
     return map_of(tensor.untyped_storage()) if has_storage(tensor) else None
