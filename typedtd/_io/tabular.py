@@ -53,11 +53,7 @@ def read_text(
         return _as_columns(record, separator)
     pandas, source = library("pandas"), Path(local(source)) if _is_path(source) else source
     if kind == "csv":
-        is_native = options.get("engine") == "c" or not options.keys() & _OTHER_ENGINES
-        is_native &= len(options.get("sep", options.get("delimiter", ",")) or "") == 1
-        frame = pandas.read_csv(
-            source, **({"float_precision": "round_trip"} if is_native else {}) | options
-        )
+        frame = pandas.read_csv(source, **_exact_floats(options) | options)
     else:
         frame = pandas.read_json(
             source, **{"lines": kind == "jsonl", "precise_float": True} | options
@@ -66,8 +62,13 @@ def read_text(
     return cls._adopt(tree, tree._batch, CONVERTING)
 
 
-_OTHER_ENGINES = {"engine", "skipfooter", "on_bad_lines"}
-"""With these pandas may choose another parser than its C one, which alone has `float_precision`."""
+def _exact_floats(options: dict[str, Any]) -> dict[str, Any]:
+    """Before 3.1, pandas' C parser misreads last digits by default. No other takes the option."""
+    is_old = tuple(map(int, library("pandas").__version__.split(".")[:2])) < (3, 1)
+    delimiter = options.get("delimiter") or options.get("sep", ",") or ""
+    is_c = options.get("engine") in (None, "c") and not options.get("skipfooter")
+    is_c &= len(delimiter.encode()) == 1 or delimiter == r"\s+"
+    return {"float_precision": "round_trip"} if is_old and is_c else {}
 
 
 def read_parquet(source: Any, cls: Any, separator: str | None, options: dict[str, Any]) -> Any:
@@ -107,7 +108,7 @@ def converted(record: Any, dtype: torch.dtype | None) -> Any:
     """Every tensor in another dtype, as `parse` would make it."""
     if dtype is None:
         return record
-    return record.apply(partial(convert, dtype=dtype, batch=()))
+    return record.apply(lambda tensor: convert(tensor, dtype, ()))
 
 
 # Writing
