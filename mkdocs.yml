@@ -76,6 +76,7 @@ nav:
           - reference/json.md
           - reference/other-formats.md
           - reference/datasets.md
+          - reference/persistent.md
           - reference/memory-maps.md
           - reference/directories.md
           - reference/shared-memory.md

@@ -40,15 +40,18 @@ def server(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(params=[*BUILDERS, "store", "store, plain", "toy"], scope="session")
+@pytest.fixture(params=[*BUILDERS, "store", "store, plain", "hdf5, plain", "toy"], scope="session")
 def build(request):
     """Makes the record that a tensor of ids stands for, on each storage in turn."""
     if request.param in BUILDERS:
         return BUILDERS[request.param]
     if request.param == "toy":
         return lambda ids: in_vault(BUILDERS["typed"](ids))
-    url = request.getfixturevalue("server").url
     local = BUILDERS["plain" if "plain" in request.param else "typed"]
+    if "hdf5" in request.param:
+        folder = request.getfixturevalue("tmp_path_factory").mktemp("hdf5")
+        return lambda ids: local(ids).to_h5(folder / f"{uuid.uuid4().hex}.h5")
+    url = request.getfixturevalue("server").url
     return lambda ids: local(ids).to_store(uuid.uuid4().hex, url)
 
 

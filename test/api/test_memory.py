@@ -17,7 +17,14 @@ from support import Inner, Mixed, assert_rows, ids_of, mixed, refused
 from torch.utils.data import DataLoader
 
 import typedtd
-from typedtd import FileFormatError, LockedError, MemoryMappedTensor, TensorDictStore, fill
+from typedtd import (
+    FileFormatError,
+    LockedError,
+    MemoryMappedTensor,
+    PersistentTensorDict,
+    TensorDictStore,
+    fill,
+)
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")
 LAYOUTS = pytest.mark.parametrize("layout", ["fields", "rows"])
@@ -101,7 +108,8 @@ def test_writes_cross_processes(method, tmp_path):
 def test_sending_copies_a_private_record(build):
     ids = ids_of(2, 3)
     record = build(ids)
-    record = record[...] if isinstance(record, TensorDictStore) else record  # that is a reference
+    if isinstance(record, (TensorDictStore, PersistentTensorDict)):  # which are references
+        record = record[...]
     received = ForkingPickler.loads(ForkingPickler.dumps(record))
     assert_rows(received, ids)
     assert len({t.untyped_storage().data_ptr() for t in received._tensors() if t.numel()}) == 1

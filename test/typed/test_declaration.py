@@ -140,9 +140,10 @@ def test_names():
 # The methods that came after the list was fixed, and that a field may therefore hide.
 ADDED = set(
     """
-    as_tensor attrs clear_refs_for_compile_ dumps from_arrow from_consolidated from_schema from_zarr
-    load_ load_memmap_ make_memmap make_memmap_from_storage make_memmap_from_tensor memmap_refresh_
-    qint32 qint8 quint4x2 quint8 to_arrow to_zarr
+    as_tensor attrs clear_redis clear_refs_for_compile_ close_file dumps from_arrow
+    from_consolidated from_csv from_json from_parquet from_schema from_zarr load_ load_memmap_
+    make_memmap make_memmap_from_storage make_memmap_from_tensor memmap_refresh_ qint32 qint8
+    quint4x2 quint8 store_name to_arrow to_csv to_json to_local to_parquet to_zarr
     """.split()  # noqa: SIM905
 )
 

@@ -1201,9 +1201,8 @@ class TensorDict(TensorCollection):
             self._lock()
 
     def close(self) -> None:
-        """Let go of the file or the server that the record is on. One in memory has none."""
-        if type(self._data) is not dict:
-            self._storage.close()
+        """The same as `close_file`. Typed records leave this name free for a field."""
+        self.close_file()
 
     @classmethod
     def _new_unsafe(

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from typing_extensions import Self
 
+from .._base.errors import brief
 from .._io.paths import FilePath
 from .._record import BatchSize, Device, Record, to_device
 from .files import stored_class
@@ -22,8 +23,8 @@ class HierarchyMethods(Record):
     def to_h5(self, filename: FilePath, **kwargs: Any) -> Self:
         """Write an HDF5 file. The old file survives any failure.
 
-        The result stays in the file, as with `from_h5(mode="r+")`, and keeps it open until it is
-        closed or dropped. A record with a ragged batch dimension cannot, and gives itself.
+        The result stays in the file, as with `from_h5(mode="r+")`, and opens it on its first use.
+        A record with a ragged batch dimension cannot, and gives itself.
 
         Args:
             filename: The file.
@@ -101,6 +102,24 @@ class HierarchyMethods(Record):
         record: Self = _opened("zarr", filename, mode, cls, *framing)
         return record
 
+    def close_file(self) -> None:
+        """Let go of the file or the server that the record is on. One in memory has none."""
+        if type(self._data) is not dict:
+            self._storage.close()
+
+
+def backend_named(name: str) -> Any:
+    """The one of "h5" or "zarr"."""
+    if name == "h5":
+        from .._io.formats.hdf5.backend import H5py
+
+        return H5py()
+    if name == "zarr":
+        from .._io.formats.zarr import Zarr
+
+        return Zarr()
+    raise ValueError(f'the backend is "h5" or "zarr", not {brief(name)}')
+
 
 def write_file(
     backend: Backend,
@@ -115,7 +134,7 @@ def write_file(
 
     opening.refuse_pickles(allow_pickle)
     place = None if device is None else to_device(device)
-    return opening.save(opening.backend_named(backend), location, record, options, place)
+    return opening.save(backend_named(backend), location, record, options, place)
 
 
 def _opened(
@@ -136,7 +155,7 @@ def _opened(
         raise TypeError("give batch_size or auto_batch_size=True, not both")
     place = None if device is None else to_device(device)
     request = opening.Request(group, batch_size, auto_batch_size, batch_dims, place, as_stack)
-    library = opening.backend_named(backend)
+    library = backend_named(backend)
     if mode is None and not cls._is_handle:
         return opening.load(library, location, stored_class(cls), request)
     mode = "r" if mode is None else mode

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from .._leaves import Join, Shape
 from .._record import BatchSize, Device, Record, to_device
 from .collection import TensorDict
-from .hierarchies import Backend, FileMode, write_file
+from .hierarchies import Backend, FileMode, backend_named, write_file
 
 
 class PersistentTensorDict(TensorDict):
@@ -63,7 +63,7 @@ class PersistentTensorDict(TensorDict):
             device=None if device is None else to_device(device),
             as_stack=non_tensor_as_stack,
         )
-        library = opening.backend_named(backend)
+        library = backend_named(backend)
         if group is None:
             record = opening.open_file(library, filename, mode, TensorDict, request, kwargs)
         else:
@@ -102,6 +102,14 @@ class PersistentTensorDict(TensorDict):
             backend, filename, record, kwargs, device, allow_pickle
         )
         return stored
+
+    def clone(self, recurse: bool = True, newfile: Any = None) -> Any:
+        """A copy in memory; or given `newfile`, in another file of the same kind."""
+        if newfile is None:
+            return super().clone(recurse)
+        from .._io.hierarchy.opening import save
+
+        return save(self._handle.backend, newfile, self, self.kwargs, self._device)
 
     @property
     def file(self) -> Any:

@@ -170,6 +170,10 @@ class Window(Fetching):
     def _behind(self) -> Any:
         return self._source._data
 
+    def close(self) -> None:
+        if type(self._behind) is not dict:
+            self._behind.close()
+
     @property
     def fetches(self) -> bool:
         return is_fetched(self._source)

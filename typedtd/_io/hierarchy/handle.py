@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from typing import Any
@@ -23,17 +24,38 @@ class _File:
     def __init__(self, path: str | None) -> None:
         self.changes = 0
         """How often one of them has changed more than values."""
+        self.writer: int | None = None
+        """The process that has opened it for writing, if this one or its parent has."""
+        self._descriptor: int | None = None
         if path is not None:
             with contextlib.suppress(OSError):  # while it is open, no other file gets its number
-                weakref.finalize(self, os.close, os.open(path, os.O_RDONLY))
+                self._descriptor = os.open(path, os.O_RDONLY)
+                weakref.finalize(self, os.close, self._descriptor)
+        self.stamp = self.modified()
+        """When it was last written before it came to this process."""
+
+    def modified(self) -> int | None:
+        return None if self._descriptor is None else os.fstat(self._descriptor).st_mtime_ns
 
 
 _files: weakref.WeakValueDictionary[Any, _File] = weakref.WeakValueDictionary()
 _handles: weakref.WeakSet[Handle] = weakref.WeakSet()
 _inherited: list[Any] = []
 
-if hasattr(os, "register_at_fork"):  # HDF5 writes what it knew of a file when it lets go of that
-    os.register_at_fork(after_in_child=lambda: _inherited.extend([h.root for h in _handles]))
+
+def _before_fork() -> None:
+    for file in list(_files.values()):
+        if file.writer == os.getpid():
+            file.stamp = file.modified()
+
+
+def _after_fork() -> None:
+    # HDF5 writes what it knew of a file when it lets go of that, so a fork never does.
+    _inherited.extend([vars(handle).get("root") for handle in _handles])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def identity_of(location: Any) -> tuple[int, int] | None:
@@ -49,7 +71,8 @@ class Handle:
 
     Args:
         backend: Its library.
-        root: The file's root group, or a group that the user has opened.
+        root: The file's root group, or a group that the user has opened. Or a real path, which is
+            opened for writing on first need, as that locks others out.
         path: The way from that to the record.
         as_stack: Whether another program's strings are one for each row.
         options: For new arrays.
@@ -65,9 +88,12 @@ class Handle:
         options: dict[str, Any],
         is_ours: bool,
     ) -> None:
-        self.backend, self.root, self.path = backend, root, path
+        self.backend, self.path = backend, path
         self.as_stack, self.options, self._is_ours = as_stack, options, is_ours
-        self.location, self.start, self.writable = backend.locate(root)
+        self.location, self.start, self.writable = root, "/", True
+        if not isinstance(root, str):
+            self.root = root
+            self.location, self.start, self.writable = backend.locate(root)
         self.source, self.identity = str(self.location), identity_of(self.location)
         self.is_guest = self._is_closed = False
         self.classes: dict[Path, Any] = {}
@@ -76,8 +102,19 @@ class Handle:
         self._positions: dict[Shape, Tensor] = {}
         key = self.identity or id(self.location)
         self._file = _files.setdefault(key, _File(self.identity and self.location))
-        self._seen, self._top = self._file.changes, self.scanner().scan(root, path)
+        if self.writable:
+            self._file.writer = self._process
+        self._seen = -1
+        self._top: Group | None = None
         _handles.add(self)
+
+    @functools.cached_property
+    def root(self) -> Any:
+        """The open group that `path` starts from."""
+        self.check_readable()
+        self._check_in_place()
+        is_owner = self._process == os.getpid()
+        return self.backend.open(self.location, writable=is_owner, is_guest=not is_owner)
 
     def scanner(self) -> Scanner:
         """A new one for this file."""
@@ -91,7 +128,7 @@ class Handle:
 
     def group_at(self, place: Path) -> Group | None:
         """The record at some keys, if one is there."""
-        if self._seen != self._file.changes and self.is_open:
+        if self._top is None or (self._seen != self._file.changes and self.is_open):
             self._seen, self._top = self._file.changes, self.scanner().scan(self.root, self.path)
         group: Any = self._top
         for key in place:
@@ -107,7 +144,7 @@ class Handle:
     @property
     def is_open(self) -> bool:
         """Whether it can be read."""
-        return not self._is_closed and self.backend.is_open(self.root)
+        return not self._is_closed and ("root" not in vars(self) or self.backend.is_open(self.root))
 
     def check_readable(self) -> None:
         """An open file outlives its name, but a directory's files are found by theirs."""
@@ -115,6 +152,16 @@ class Handle:
             raise ValueError(f"{self.source} has been closed. Open it again")
         if self.backend.is_directory:
             self._check_in_place()
+        elif self._is_outdated():
+            raise OSError(
+                f"{self.source} has been written since it came to this process, whose cache may "
+                "still have the old values. Start the readers after writing"
+            )
+
+    def _is_outdated(self) -> bool:
+        file, process = self._file, os.getpid()
+        is_lent = self.is_guest or self._process != process
+        return is_lent and file.writer != process and file.modified() != file.stamp
 
     def check_writable(self) -> None:
         """Refuse a write that would be lost, or could damage the file."""
@@ -136,6 +183,6 @@ class Handle:
 
     def close(self) -> None:
         """Any number of times."""
-        if self.is_open and self._is_ours and self._process == os.getpid():
+        if "root" in vars(self) and self.is_open and self._is_ours and self._process == os.getpid():
             self.backend.close(self.root)
         self._is_closed = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from ..._leaves import Shape, Tree, as_leaf
 from ..._leaves.ops import common_start
 from ..._record import BatchSize, Record, batch_of, new, to_batch
 from ..._schema import ValidationOptions
+from ..._typed.migrations import needs_migration
 from ..tree import adopted
 from .backend import Backend
 from .catalog import Group, Scanner
@@ -33,19 +35,6 @@ class Request(NamedTuple):
     batch_dims: int | None = None
     device: torch.device | None = None
     as_stack: bool = True
-
-
-def backend_named(name: str) -> Backend:
-    """The one of "h5" or "zarr"."""
-    if name == "h5":
-        from ..formats.hdf5.backend import H5py
-
-        return H5py()
-    if name == "zarr":
-        from ..formats.zarr import Zarr
-
-        return Zarr()
-    raise ValueError(f'the backend is "h5" or "zarr", not {brief(name)}')
 
 
 def refuse_pickles(allow_pickle: bool | None) -> None:
@@ -103,7 +92,9 @@ def save(
     backend.write(location, plan_record(record), options)
     if has_ragged_batch(record):
         return record
-    handle = Handle(backend, backend.open(location, writable=True), "/", True, options, True)
+    # Most callers drop the result, so a file is not opened for it yet.
+    root = backend.open(location, True) if backend.is_directory else os.path.realpath(location)
+    handle = Handle(backend, root, "/", True, options, is_ours=True)
     handle.classes = classes_in(record)
     return InFile.open(handle, (), Frame(record._batch, record._names, device))
 
@@ -131,7 +122,7 @@ def open_file(
         handle.writable = mode != "r"  # the library may share a file that is open for writing
         return _record_on(handle, cls, request)
     except BaseException:
-        if isinstance(location, str):
+        if isinstance(location, (str, os.PathLike)):
             backend.close(root)
         raise
 
@@ -173,14 +164,14 @@ def _record_on(handle: Handle, cls: Any, request: Request) -> Any:
     return InFile.open(handle, (), frame)
 
 
-_REWRITE = "To open it so, read a copy with from_h5() or load(), and write that to a new file"
+_REWRITE = "To open it so, load a copy as this class, and write that to a new file"
 
 
 def _outdated(cls: Any, tree: Tree) -> list[Fault]:
     """A migration needs values, and its results would not be in the file."""
-    if cls._schema is None or tree.version >= cls._schema.version:
+    if cls._schema is None or not needs_migration(cls._schema, tree):
         return []
-    return [Fault((), f"version {cls._schema.version}", f"version {tree.version}", _REWRITE)]
+    return [Fault((), "this version of each class", "data that needs a migration", _REWRITE)]
 
 
 def _unlike(record: Any, tree: Tree, path: Path = ()) -> list[Fault]:

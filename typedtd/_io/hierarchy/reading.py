@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
@@ -48,8 +49,15 @@ class FileReader(Fetching):
         self.cls = handle.classes.get(place, Record._classes.persistent)
         self._nested: dict[str, Any] = {}
         self._is_retired = False
-        group = handle.group_at(place)
-        self._stated = group and group.batch
+        if place:  # which may be replaced
+            self._stated = self._find_stated()
+
+    def _find_stated(self) -> Shape | None:
+        group = self.handle.group_at(self.place)
+        return group and group.batch
+
+    _stated = functools.cached_property(_find_stated)
+    """The batch size that the file gave this record when it was found."""
 
     @classmethod
     def open(cls, handle: Handle, place: Path, frame: Frame) -> Any:

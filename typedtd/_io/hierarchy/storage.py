@@ -56,6 +56,7 @@ class InFile(FileReader):
     def reference(self) -> dict[str, Any] | None:
         handle = self.handle
         handle.check_readable()
+        handle.group_at(self.place)  # it opens the file, before a reader's lock could prevent that
         if not handle.backend.is_shared(handle.location):
             return None
         return {
