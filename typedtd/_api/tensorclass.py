@@ -128,7 +128,7 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
         return view
 
     @overload  # type: ignore[override]
-    def select(
+    def select(  # type: ignore[overload-overlap]
         self,
         *keys: NestedKey,
         inplace: bool = False,

@@ -293,7 +293,7 @@ class _Typed(TensorCollection):
         Without `check`, fields may be missing, to be assigned later. The view is then of a subclass
         that declares so. The fields that are there are checked all the same.
         """
-        return (cls if check else cls._as_partial())._view_any(td)  # type: ignore[no-any-return]
+        return (cls if check else cls._as_partial())._view_any(td)
 
     @classmethod
     def _view_any(cls, tensordict: Any) -> Self:

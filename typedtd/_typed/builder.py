@@ -394,7 +394,7 @@ def _constructor(cls: Any, schema: Schema, generated: Any, positional: bool) -> 
         frozenset(name for name, each in known.items() if not each.init),
     )
     if "__match_args__" not in cls._body:
-        cls.__match_args__ = tuple(name for name in parameters.positions if name in names)
+        cls.__match_args__ = tuple(name for name in parameters.positions if name in names)  # type: ignore[misc]
     if "__init__" in cls._body:
         return around_own(cls._body["__init__"])
     assigning = cls.__setattr__ is not Record._classes.typed.__setattr__

@@ -16,10 +16,8 @@ def as_options(default: Any) -> Any:
     """A default, with a `dataclasses.field` as a `typedtd.field`."""
     if not isinstance(default, dataclasses.Field):
         return default
-    return Options(
-        UNSET if default.default is _MISSING else default.default,
-        None if default.default_factory is _MISSING else default.default_factory,
-    )
+    factory: Any = None if default.default_factory is _MISSING else default.default_factory
+    return Options(UNSET if default.default is _MISSING else default.default, factory)
 
 
 def as_field(default: Any, kw_only: bool) -> Any:
