@@ -47,6 +47,12 @@ def test_from_schema(cls, storage, keyword, tmp_path):
     assert any(tmp_path.iterdir()) == bool(keyword)
 
 
+def test_from_schema_on_a_server(server):
+    store = Step.from_schema(SCHEMA, batch_size=[3], storage="redis", url=server.url, name="zeros")
+    store.at[1].obs = torch.ones(2)
+    assert TensorDict.from_store("zeros", server.url)["obs"].sum(1).tolist() == [0, 2, 0]
+
+
 def test_from_schema_on_a_device():
     record = TensorDict.from_schema(SCHEMA, device="meta")
     assert (record.batch_size, record.device.type, record["obs"].is_meta) == ((), "meta", True)

@@ -242,3 +242,12 @@ def test_a_state_dict_of_tensordicts_brings_its_other_values():
     older = {"_tensordict": {"pixels": torch.ones(2)}, "_non_tensordict": {"model": "b", "u": None}}
     for state in Theirs(torch.ones(2), "b").state_dict(), older:
         assert_close(Camera(torch.zeros(2)).load_state_dict(state), Camera(torch.ones(2), "b"))
+
+
+def test_in_a_store(server):
+    store = sample(label=None).to_store("tensorclass", server.url, existsok=True)
+    assert (type(store[0]), store.label, store.select("x").camera) == (Sample, None, None)
+    with refused("a copy that has no name"):
+        store.select("x").zero_()
+    store.x = None
+    assert store.clone().x is None

@@ -219,8 +219,8 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
         return as_class_of(self, super().grad)  # type: ignore[no-any-return]
 
     def _list_shown(self) -> list[tuple[str, Entry]]:
-        described, fields = self.__dataclass_fields__, self._schema.fields.values()
-        hidden = [dotted((each.key,)) for each in fields if not described[each.name].repr]
+        fields = dataclasses.fields(self)
+        hidden = [dotted((self._key(each.name),)) for each in fields if not each.repr]
         return [(key, entry) for key, entry in super()._list_shown() if key not in hidden]
 
     def _compare_tensors(self, *args: Any, **options: Any) -> Any:
