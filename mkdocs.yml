@@ -61,6 +61,7 @@ nav:
           - reference/derived-classes.md
           - reference/tensorclass.md
           - reference/methods.md
+          - reference/objects.md
           - reference/indexing.md
           - reference/transforms.md
           - reference/ragged.md

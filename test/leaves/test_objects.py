@@ -35,6 +35,9 @@ OPERATIONS = {
     "expand": lambda x: x.expand(2, 2, 4, -1),
     "permute": lambda x: x.permute(2, 0, 1),
     "transpose": lambda x: torch.transpose(x, 0, -1),
+    "movedim": lambda x: torch.movedim(x, 0, -1),
+    "tile": lambda x: x.tile((2,)),
+    "tensor_split": lambda x: x.tensor_split([2, 1], 2)[2],
     "narrow": lambda x: x.narrow(2, -2, 2),
     "flip": lambda x: x.flip([0, 2]),
     "roll": lambda x: x.roll(1),
@@ -78,6 +81,10 @@ def test_shape_operations_move_rows_as_they_move_a_tensors(op):
         lambda m: m.NonTensorStack(m.NonTensorStack("a", "b"), m.NonTensorStack(1, 2), stack_dim=1),
         lambda m: m.NonTensorStack.from_list([m.NonTensorData([1]), m.NonTensorData([2])]),
         lambda m: m.NonTensorStack(),
+        lambda m: m.NonTensorStack.lazy_stack(m.NonTensorStack("a", "b").cpu().tensordicts),
+        lambda m: torch.where(
+            torch.tensor([True, False]), m.NonTensorStack(1, 2), m.NonTensorStack(3, 4)
+        ),
         lambda m: m.NonTensorData(m.NonTensorData("a"), batch_size=[2])[[0, 0, 1]],
         lambda m: m.NonTensorData("a", batch_size=[2]).maybe_to_stack(),
         lambda m: m.NonTensorData("a", batch_size=[1]).expand(2, 2),
@@ -117,6 +124,7 @@ def test_a_stack_wraps_its_items_and_rows_do_not():
     assert NonTensorStack(1, 1).data == 1
     assert not hasattr(record.get("label"), "data")
     assert record["label"] + ["d"] == ["a", "b", "c", "d"]
+    assert record["label"][::-1] * 2 == list("cbacba")
     assert np.array(record.get("label")).tolist() == ["a", "b", "c"]
 
 
@@ -269,6 +277,16 @@ def test_a_linked_list():
     assert isinstance(Rows(["a"]), LinkedList)
 
 
+def test_a_records_linked_list_writes_its_rows():
+    record = labelled().unsqueeze(0).exclude("kind")
+    linked = record.tolist(as_linked_list=True)
+    linked[0][1] = {"x": 5.0, "label": "new"}
+    assert (record["x"].tolist(), record["label"]) == ([[0, 5, 0]], [["a", "new", "c"]])
+    with pytest.raises(ValidationError):
+        linked[0][0] = {"x": torch.ones(2)}
+    assert linked[0][0]["label"] == "a"
+
+
 def test_a_list_without_items_joins_rows_of_objects():
     empty, full = TensorDict(a=[], batch_size=[0]), TensorDict(a=["x"], batch_size=[1])
     assert empty["a"].shape == (0,)
@@ -347,3 +365,8 @@ def test_a_lock_allows_a_row_another_object_unless_the_memory_is_shared():
     with pytest.raises(typedtd.LockedError):
         shared[0] = {"x": 1.0, "kind": "other"}
     assert (shared["kind"], shared["x"].sum()) == ("k", 0)
+
+
+def test_neither_objects_nor_an_empty_record_limit_the_batch_size():
+    record = TensorDict(a=torch.ones(4, 3), b={}, c="x", batch_size=[4]).auto_batch_size_()
+    assert record.batch_size == record["b"].batch_size == record.get("c").shape == (4, 3)

@@ -196,3 +196,13 @@ def test_a_view_renames_its_parents_keys_and_drops_no_other_rows_values():
         del view["b"]
     del record.at[:]["b"]
     assert list(record.keys()) == ["c"]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_only_the_stack_that_was_locked_can_be_unlocked(depth):
+    stack = TensorDict(n=rows(typedtd, 2), batch_size=[2])
+    for _ in range(depth):
+        stack = lazy_stack([stack, stack.clone()])
+    with pytest.raises(LockedError, match="part of a locked one"):
+        stack.lock_()["n"].unlock_()
+    assert not stack.unlock_()["n"].is_locked

@@ -15,7 +15,17 @@ from typing_extensions import Self, Unpack
 from .._base.errors import ValidationError, gather, mismatch
 from .._base.keys import NestedKey
 from .._base.torch import tree_flatten_with_path, tree_unflatten
-from .._leaves import Entry, MetaData, Rows, Shape, as_leaf, describe, infer_entry, is_mapping
+from .._leaves import (
+    Entry,
+    LinkedList,
+    MetaData,
+    Rows,
+    Shape,
+    as_leaf,
+    describe,
+    infer_entry,
+    is_mapping,
+)
 from .._leaves.dense import to_tensor
 from .._record import BatchSize, Device, Record, entries_of, shared_start, stack, to_batch
 from .._record.framing import fit_children
@@ -293,16 +303,21 @@ class ExportMethods(Record):
         convert_nodes: bool = True,
         convert_tensors: bool | Literal["numpy"] = False,
         tolist_first: bool = False,
+        as_linked_list: bool = False,
     ) -> Any:
-        """Each row's `to_dict`, or without `convert_nodes` each row, in nested lists."""
+        """Each row's `to_dict`, or without `convert_nodes` each row, in nested lists.
+
+        With `as_linked_list`, assigning to an item of the list writes that row of the record too.
+        """
         options: dict[str, Any] = {"convert_tensors": convert_tensors, "tolist_first": tolist_first}
         if convert_tensors and not convert_nodes:
             raise TypeError("convert_tensors needs convert_nodes=True, as a record holds tensors")
         if self._batch:
             rows = self._unbind_batch(0)
-            return [
+            items = [
                 ExportMethods.tolist(row, convert_nodes=convert_nodes, **options) for row in rows
             ]
+            return LinkedList(items, self) if as_linked_list else items
         return self._to_dict(True, False, convert_tensors, tolist_first) if convert_nodes else self
 
     def to_namedtuple(self, dest_cls: type[Any] | None = None) -> Any:

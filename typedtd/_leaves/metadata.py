@@ -18,7 +18,7 @@ from .base import Entry, Leaf
 from .dense import describe, disagreement
 from .index import Index
 from .nodes import Node, SharedValueNode
-from .objects import UNFRAMED, Frame, Objects, bare, device_in
+from .objects import UNFRAMED, Frame, Objects, bare
 from .ops import Join, Rebatch, Reduction, Shape, probe
 from .rows import Rows
 from .steps import Step
@@ -61,13 +61,6 @@ class NonTensorDataBase(Objects):
     def _follow(self, op: Rebatch) -> Self:
         frame = self._framing.after(op, tuple(op.fn(probe(self._framing.batch)).shape))
         return self._around(self._as_entry()._rebatch(op), frame)
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """The same value with the device that is among the arguments, if one is."""
-        device = device_in(args, kwargs)
-        if device is None or device == self._framing.device:
-            return self
-        return self._around(self._as_entry()._own_rows(), self._framing._replace(device=device))
 
     def to_dict(self, *, retain_none: bool = True) -> Any:
         """What a record's `to_dict` has for it: the value."""

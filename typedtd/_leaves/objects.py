@@ -161,6 +161,21 @@ class Objects(Leaf):
         """Itself, as objects have no strides."""
         return self
 
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """The same values with the device that is among the arguments, if one is."""
+        device = _device_in(args, kwargs)
+        if device is None or device == self.device:
+            return self
+        return self._around(self._as_entry()._own_rows(), self._frame._replace(device=device))
+
+    def cpu(self) -> Self:
+        """`to("cpu")`."""
+        return self.to("cpu")
+
+    def is_empty(self) -> bool:
+        """False, as it is no record without entries."""
+        return False
+
     def detach(self) -> Self:
         """Itself, as autograd does not follow objects."""
         return self
@@ -231,6 +246,12 @@ class Objects(Leaf):
         order[one], order[other] = other, one
         return self.permute(order)
 
+    def movedim(self, source: int, destination: int) -> Self:
+        """A view with one batch dimension in another place."""
+        order = list(range(self.ndim))
+        order.insert(self._dim(destination), order.pop(self._dim(source)))
+        return self.permute(order)
+
     def narrow(self, dim: int, start: int, length: int) -> Self:
         """A view of `length` consecutive positions along a dimension."""
         return self._follow(narrowing(self._dim(dim), start, length))
@@ -247,6 +268,10 @@ class Objects(Leaf):
     def repeat(self, *repeats: Any) -> Self:
         """A copy with the whole batch repeated so many times along each dimension."""
         return self._moved(lambda rows: rows.repeat(*repeats), copies=True)
+
+    def tile(self, dims: Sequence[int]) -> Self:
+        """`repeat`, with 1 for the first dimensions if there are too few counts."""
+        return self._moved(lambda rows: rows.tile(dims), copies=True)
 
     def repeat_interleave(
         self, repeats: int | Tensor, dim: int | None = None, *, output_size: int | None = None
@@ -278,6 +303,20 @@ class Objects(Leaf):
         """Views of at most so many consecutive pieces."""
         return self._pieces(probe(self._frame.batch).chunk(chunks, dim), dim)
 
+    def tensor_split(
+        self, indices_or_sections: int | Sequence[int], dim: int = 0
+    ) -> tuple[Self, ...]:
+        """Views of so many pieces of nearly equal size, or of those between these positions."""
+
+        def piece(at: int) -> Self:
+            cut = Rebatch(
+                lambda rows: rows.tensor_split(indices_or_sections, dim)[at], narrows=True
+            )
+            return self._follow(cut)
+
+        models = probe(self._frame.batch).tensor_split(indices_or_sections, dim)
+        return tuple(map(piece, range(len(models))))
+
     def _pieces(self, models: Sequence[Tensor], dim: int) -> tuple[Self, ...]:
         pieces, start = [], 0
         for model in models:
@@ -293,6 +332,9 @@ class Objects(Leaf):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if func is torch.where and len(args) == 3 and isinstance(args[1], Objects):
+            where = getattr(args[1], "where", None)
+            return where(args[0], args[2], **(kwargs or {})) if where else NotImplemented
         if not (args and all([issubclass(kind, Objects) for kind in types])):
             return NotImplemented
         if func in _METHODS and isinstance(args[0], Objects):
@@ -307,6 +349,7 @@ _METHODS = (
     *(torch.reshape, torch.flatten, torch.unflatten, torch.squeeze, torch.unsqueeze),
     *(torch.permute, torch.transpose, torch.narrow, torch.flip, torch.roll, torch.gather),
     *(torch.repeat_interleave, torch.unbind, torch.split, torch.chunk, torch.clone),
+    *(torch.movedim, torch.tile, torch.tensor_split),
 )
 
 
@@ -324,7 +367,7 @@ def bare(value: Any) -> Any:
     return value._as_value() if isinstance(value, Objects) else value
 
 
-def device_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device | None:
+def _device_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device | None:
     """The device among the arguments of `to`."""
     given = args[0] if args else kwargs.get("device")
     if given is None or isinstance(given, torch.dtype):

@@ -118,8 +118,13 @@ class Rows(Objects, Sequence[T]):
     @overload
     def __getitem__(self, index: tuple[Any, ...]) -> Any: ...
     def __getitem__(self, index: Any) -> Any:
-        picked = self._rebatch(Index.parse(index, tuple(self.shape)).rebatch(live=True))
+        picked = self._rebatch(self._index(index).rebatch(live=True))
         return picked if picked.shape else picked.item()
+
+    def _index(self, index: Any) -> Index:
+        if type(index) is slice and (index.step or 1) < 0:  # which a list takes, and torch does not
+            index = list(range(len(self))[index])
+        return Index.parse(index, tuple(self.shape))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """Give one row a value, or several rows a list of values or one for them all."""
@@ -128,7 +133,7 @@ class Rows(Objects, Sequence[T]):
         if is_expanded(self._positions):
             found = "expanded ones, which share their values"
             raise mismatch("rows that can be written in place", found, "Call clone() first")
-        rows = Index.parse(index, tuple(self.shape))
+        rows = self._index(index)
         run(self._put(rows, self._take_incoming(rows, value, True)))
 
     def __iter__(self) -> Iterator[T]:
@@ -170,6 +175,10 @@ class Rows(Objects, Sequence[T]):
         if not (self.shape and isinstance(other, list)):
             return NotImplemented
         return [*other, *self._listed()]
+
+    def __mul__(self, times: int) -> list[Any]:
+        """A list of these values so many times over, as `*` gives for a list."""
+        return list(self._listed()) * times if self.shape else NotImplemented
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:

@@ -21,7 +21,7 @@ from .index import Index
 from .metadata import MetaData, NonTensorDataBase
 from .nodes import Node
 from .nontensor import Repeated
-from .objects import UNFRAMED, Frame, Objects, bare, device_in
+from .objects import UNFRAMED, Frame, Objects, bare
 from .ops import Join, Names, Rebatch, Shape, expansion, positions
 from .rows import Rows, bare_each
 
@@ -237,6 +237,23 @@ class NonTensorStack(_Updatable, Rows[T]):
         """A stack that has a copy of the value in each row."""
         return _wrapper_of(non_tensor._spread_out().clone(), non_tensor._frame)
 
+    @staticmethod
+    def lazy_stack(
+        items: Iterable[Any], dim: int = 0, *, stack_dim_name: str | None = None
+    ) -> NonTensorStack[Any]:
+        """The constructor, with the values in a list."""
+        return NonTensorStack(*items, stack_dim=dim, stack_dim_name=stack_dim_name)
+
+    @property
+    def tensordicts(self) -> list[Any]:
+        """The items along the first dimension, in a new list."""
+        return list(self)
+
+    @property
+    def stack_dim(self) -> int:
+        """The dimension along which `tensordicts` lie, which is always the first."""
+        return 0
+
     @property
     def data(self) -> Any:
         """The value that all rows have. If they differ, reading it raises `AttributeError`."""
@@ -252,13 +269,6 @@ class NonTensorStack(_Updatable, Rows[T]):
     def maybe_to_stack(self) -> Self:
         """Itself."""
         return self
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """The same rows with the device that is among the arguments, if one is."""
-        device = device_in(args, kwargs)
-        if device is None or device == self._device:
-            return self
-        return self._around(self._own_rows(), self._frame._replace(device=device))  # type: ignore[no-any-return]
 
     def to_dict(self, *, retain_none: bool = True) -> Any:
         """What a record's `to_dict` has for it: the same as `tolist()`."""
@@ -288,7 +298,7 @@ class NonTensorStack(_Updatable, Rows[T]):
             self._show_rows(rows, self._frame.after(op, tuple(rows.shape)), False)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._follow(Index.parse(index, tuple(self.shape)).rebatch(live=True))
+        return self._follow(self._index(index).rebatch(live=True))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         Rows.__setitem__(self, index, value)

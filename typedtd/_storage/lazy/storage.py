@@ -75,6 +75,17 @@ class Stacked(Parts):
                 alive = [ref for ref in inner.holders if ref() is not None]
                 inner.holders = (*alive, weakref.ref(self))
 
+    @property
+    def locked(self) -> bool:
+        """Whether other records keep every member locked."""
+
+        def is_held(member: Any) -> bool:
+            holders: list[Any] = [holder() for holder in member._holders(but=None)]
+            is_nested = member._is_lazy and member._data.locked
+            return is_nested or any([holder._data is not self for holder in holders])
+
+        return bool(self.members) and all(map(is_held, self.members))
+
     def relabelled(self, traits: Traits | None) -> None:
         self.names = traits.names if traits else None
 
