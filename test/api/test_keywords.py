@@ -1,6 +1,7 @@
 """tensordict's keywords, errors and `with` blocks: the same program, run on each library."""
 
 import textwrap
+from typing import Generic, TypeVar
 
 import pytest
 import tensordict
@@ -9,6 +10,8 @@ import torch
 
 import typedtd
 import typedtd.utils
+
+T = TypeVar("T")
 
 
 def start(lib):
@@ -194,3 +197,14 @@ def test_a_directory_is_listed(tmp_path):
     (tmp_path / "d" / "f").write_text("four")
     lines = typedtd.utils.print_directory_tree(tmp_path).splitlines()
     assert lines == ["4 bytes", f"{tmp_path.name}/", "    d/", "        f"]
+
+
+def test_a_block_works_on_a_generic_record():
+    class Tagged(typedtd.TypedTensorDict, Generic[T]):
+        a: torch.Tensor
+        tag: typedtd.MetaData[T]
+
+    record = Tagged[int](a=torch.zeros(2, 3), tag=1, batch_size=[2, 3])
+    with record.view(-1) as flat:
+        flat.a = torch.ones(6)
+    assert record.a.all()

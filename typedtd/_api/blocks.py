@@ -21,9 +21,9 @@ class BlockMethods(Record):
     __slots__ = ()
 
     def __enter__(self) -> Self:
-        if (origin := getattr(self, "_origin", None)) is not None:
+        if (origin := getattr(self, "_way_back", None)) is not None:
             self._undo_with(_WriteBack(self, *origin))
-            object.__setattr__(self, "_origin", origin)  # for the next block
+            object.__setattr__(self, "_way_back", origin)  # for the next block
         undos = self._traits.undos if self._traits else ()
         if not undos:
             raise TypeError(
@@ -43,7 +43,7 @@ class BlockMethods(Record):
 
     def clear_refs_for_compile_(self) -> Self:
         """Forget, in nested records too, the operation that a `with` block would undo."""
-        object.__setattr__(self, "_origin", None)
+        object.__setattr__(self, "_way_back", None)
         for child in self._children():
             BlockMethods.clear_refs_for_compile_(child)
         return self

@@ -33,12 +33,12 @@ class LockPrimitives(RecordBase):
         """Say what the end of a `with` block on the operation that has just run does."""
         undos = self._traits.undos if self._traits else ()
         self._change_traits(undos=(*undos[:-1], undo))
-        _set(self, "_origin", None)
+        _set(self, "_way_back", None)
 
     def _invertible(self, result: _R, inverse: Inverse) -> _R:
         """The result of an operation, on which a `with` block writes back to this record."""
         if not is_compiling():
-            _set(result, "_origin", (weakref.ref(self), inverse))
+            _set(result, "_way_back", (weakref.ref(self), inverse))
         return result
 
     def _holders(self, but: RecordBase | None) -> tuple[weakref.ref[RecordBase], ...]:

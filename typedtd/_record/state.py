@@ -80,11 +80,11 @@ def traits_of(names: Names | None, device: torch.device | None) -> Traits | None
 class State(Branch):
     """What a record holds, without any operation."""
 
-    __slots__ = ("__weakref__", "_origin", "_traits")
+    __slots__ = ("__weakref__", "_traits", "_way_back")
 
     _data: MutableMapping[str, Entry]
     _traits: Traits | None
-    _origin: Any
+    _way_back: Any
     """Unset, unless a `with` block on this record would write back to another."""
 
     _schema: ClassVar[Schema | None] = None
