@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import pickle
 import sys
-import time
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -79,7 +78,7 @@ def test_an_index_reads_nothing_else(tmp_path, monkeypatch):
     sizes, get = [], H5py.get
     monkeypatch.setattr(H5py, "get", counting)
     record = PersistentTensorDict.from_h5(path)
-    assert "a: float32 [1000, 4]" in repr(record) and ("n", "b") in record
+    assert "a: float32 [1000, 4]," in repr(record) and ("n", "b") in record
     assert list(record.keys(True, True)) == ["a", ("n", "b")] and not sizes
     assert record[[7, 900, 3]]["a"].sum() == 12 and sum(sizes) == 15
 
@@ -140,6 +139,18 @@ def test_a_class_checks_the_file_and_every_write(file):
         record.x = torch.ones(3, 2).double()
 
 
+def test_the_batch_size_can_be_set(file):
+    file.write(TensorDict(a=torch.ones(4, 2), n={"b": torch.ones(4, 2, 3)}))
+    record = file.construct()
+    record.batch_size = [4]
+    assert record[1]["n", "b"].shape == (2, 3)
+    assert record.auto_batch_size_().batch_size == record["n"].batch_size == (4, 2)
+    with refused("starts with [5]", unchanged=record):
+        record.batch_size = [5]
+    with refused("outermost"):
+        record["n"].batch_size = [4]
+
+
 def test_modes(file):
     with pytest.raises(FileNotFoundError):
         file.construct(mode="r+")
@@ -188,6 +199,9 @@ def test_another_process_is_sent_a_reference_for_reading(file):
     assert len(sent) < 2000 and type(twin) is PersistentTensorDict and twin[5]["a"] == 1
     with refused("only by the process that opened it", error=LockedError):
         twin["b"] = twin["a"]
+    for value in (2, 3):
+        record.at[5]["a"] = value
+        assert twin[5]["a"] == value
 
 
 @pytest.mark.parametrize(
@@ -204,16 +218,38 @@ def test_a_fork_does_not_read_old_values_from_its_cache(tmp_path):
     def read():
         assert record["a"].tolist() == [1, 1]
         started.set(), written.wait(60)
-        with refused("has been written since", error=OSError):
-            record["a"]
+        assert record["a"].tolist() == [2, 2]
 
     context = multiprocessing.get_context("fork")
     record = TensorDict(a=torch.ones(2)).to_h5(tmp_path / "a.h5")
     record["b"], started, written = 1, context.Event(), context.Event()
     (child := context.Process(target=read)).start()
-    started.wait(60), time.sleep(0.05)  # longer than a tick of the file system's clock
+    started.wait(60)
     record["a"] += 1
     written.set(), child.join()
+    assert child.exitcode == 0
+
+
+@needs_fork
+@pytest.mark.parametrize("is_used", [False, True])
+def test_the_owner_may_read_and_close_beside_a_fork(tmp_path, is_used):
+    def read():
+        assert record["a"] == 1
+        started.set(), closed.wait(60)
+        assert record["a"] == 1
+
+    context = multiprocessing.get_context("fork")
+    record = TensorDict(a=1).to_h5(tmp_path / "a.h5")
+    if is_used:
+        record["b"] = 2
+    started, closed = context.Event(), context.Event()
+    (child := context.Process(target=read)).start()
+    started.wait(60)
+    try:
+        assert record["a"] == 1
+        record.close()
+    finally:
+        closed.set(), child.join()
     assert child.exitcode == 0
 
 

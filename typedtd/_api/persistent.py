@@ -6,8 +6,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
+from typing_extensions import Self
+
+from .._base.errors import mismatch
 from .._leaves import Join, Shape
-from .._record import BatchSize, Device, Record, to_device
+from .._record import BatchSize, Device, Record, to_batch, to_device
 from .collection import TensorDict
 from .hierarchies import Backend, FileMode, backend_named, write_file
 
@@ -68,8 +72,46 @@ class PersistentTensorDict(TensorDict):
             record = opening.open_file(library, filename, mode, TensorDict, request, kwargs)
         else:
             record = opening.open_group(library, group, request, kwargs)
-        self._data, self._batch, self._traits = record._data, record._batch, record._traits
+        self._traits = record._traits
+        self._stand_for(record)
+
+    def _stand_for(self, record: Any) -> None:
+        self._data, self._batch = record._data, record._batch
         record._data.owner = weakref.ref(self)
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """The outermost record's can be set to any that fits. The file keeps its own."""
+        return torch.Size(self._batch)
+
+    @batch_size.setter
+    def batch_size(self, batch_size: BatchSize) -> None:
+        if to_batch(batch_size) != self._batch:
+            self._reframe(batch_size, None)
+
+    def auto_batch_size_(
+        self, batch_dims: int | None = None, keep_compliant_size: bool = False
+    ) -> Self:
+        """Set the longest batch size that fits. No rows are read.
+
+        Args:
+            batch_dims: The most dimensions to take.
+            keep_compliant_size: Changes nothing: a nested record keeps the one that the file states.
+        """
+        self._reframe(None, batch_dims)
+        return self
+
+    def _reframe(self, batch_size: BatchSize | None, batch_dims: int | None) -> None:
+        from .._io.hierarchy.opening import reframed
+
+        storage: Any = self._storage
+        if storage.place:
+            hint = "Set it on the outermost record, or open this group with from_h5(group=...)"
+            raise mismatch(f"batch size {list(self._batch)}", "another", hint)
+        self._check_unlocked(["batch_size"])
+        record = reframed(storage, batch_size, batch_dims)
+        self._stand_for(record)
+        self._change_traits(names=record._names)
 
     @classmethod
     def from_dict(  # type: ignore[override]
@@ -138,6 +180,9 @@ class PersistentTensorDict(TensorDict):
     @property
     def _kin(self) -> type[Any]:
         return TensorDict
+
+    def _class_name(self) -> str:
+        return type(self).__name__
 
     def _join(self, parts: Sequence[Any], op: Join, batches: Sequence[Shape]) -> Any:
         first = TensorDict(self._fetch_local())

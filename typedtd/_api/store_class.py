@@ -73,7 +73,7 @@ class TensorDictStore(TensorDict, metaclass=_OnStore):
         return record.to_store(**options)
 
     @classmethod
-    def from_schema(  # type: ignore[override]
+    def from_schema(
         cls,
         schema: Mapping[Any, Any],
         *,

@@ -131,7 +131,7 @@ def write(
         _write_frame(kind, target, frames.to_frame(record, separator), dict(options))
         return
     if kind in ("json", "jsonl") or separator not in (None, "."):
-        record = record._flatten_keys(separator or ".")  # type: ignore[attr-defined]
+        record = record._flatten_keys(separator or ".")
     if _is_path(target) and not options:
         formats.named(kind).save(target, record, WriteOptions())
         return

@@ -7,9 +7,28 @@ from typing import Any
 
 from .._base.errors import mismatch
 from .._base.statements import refuse_lost_write
-from .._leaves import Rebatch
+from .._leaves import Leaf, Rebatch
 from .._leaves.ops import Cut, copying
 from .._record import Record, Storage, Traits
+
+
+class Outline(Leaf):
+    """Stands for an entry in a repr, or in a list of keys."""
+
+    __slots__ = ("_text",)
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def _describe(self) -> str:
+        return self._text
+
+
+class NumericOutline(Outline):
+    """The same for one of numbers."""
+
+    __slots__ = ()
+    _numeric = _has_rows = True
 
 
 class Fetching(Storage):

@@ -26,7 +26,7 @@ from .._leaves import (
 from .._leaves.ops import copying, widened
 from .._leaves.partition import Partition
 from .._record import Record, Traits, cat, new, traits_of
-from .._storage.fetching import Fetching
+from .._storage.fetching import Fetching, NumericOutline, Outline
 from .._values import ANY, ValueType
 from .columns import ColumnReading, Note, Selection, objects_of, ragged_of, row_bytes
 from .handle import Handle
@@ -36,23 +36,6 @@ from .sightings import Place, Sighting, Sightings, SourceRows
 _READ_BYTES = 1 << 26  # a script holds up the server, so a larger read is made in several
 
 Keys = Collection[str] | None
-
-
-class _Outline(Leaf):
-    """Stands for an entry in a repr, or in a list of keys."""
-
-    __slots__ = ("_text",)
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def _describe(self) -> str:
-        return self._text
-
-
-class _NumericOutline(_Outline):
-    __slots__ = ()
-    _numeric = _has_rows = True
 
 
 class StoreReader(Fetching):
@@ -149,12 +132,12 @@ class StoreReader(Fetching):
             return entry_of(self.cls, key, note, None, self.batch, {})
         if note["kind"] == "rows":
             declared = type_of(self.cls, key)
-            return _Outline(f"{'object' if declared is ANY else declared} per row {batch}")
+            return Outline(f"{'object' if declared is ANY else declared} per row {batch}")
         shape = batch * (note["kind"] != "unbatched") + note["shape"]
         if "axis" in note:
             shape.insert(len(batch) + note["axis"], "~")
         sizes = ", ".join(map(str, shape))
-        return _NumericOutline(f"{note['kind']} {note['dtype']} [{sizes}]".removeprefix("tensor "))
+        return NumericOutline(f"{note['kind']} {note['dtype']} [{sizes}]".removeprefix("tensor "))
 
     def child(self, key: str, note: Note) -> Any:
         """The nested record that a note describes. It is kept, for its lock and its names."""

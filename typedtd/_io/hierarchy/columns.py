@@ -317,7 +317,7 @@ def texts(array: NDArray[Any], keep_bytes: bool = False) -> list[Any]:
 
 def varying(dtype: np.dtype[Any]) -> Any:
     """The type that h5py says an array's elements are sequences of, if they are."""
-    return (dtype.metadata or {}).get("vlen")
+    return dtype.metadata.get("vlen") if dtype.metadata else None
 
 
 def is_string(dtype: np.dtype[Any]) -> bool:

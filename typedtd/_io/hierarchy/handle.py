@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 import weakref
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..._leaves.ops import positions
 from .backend import Backend
 from .catalog import Group, Scanner
 
+_TICK = 20_000_000  # ns. Two writes that are closer may leave a file the same time
+
 
 class _File:
     """What this process's handles of one file share."""
@@ -24,38 +27,17 @@ class _File:
     def __init__(self, path: str | None) -> None:
         self.changes = 0
         """How often one of them has changed more than values."""
-        self.writer: int | None = None
-        """The process that has opened it for writing, if this one or its parent has."""
-        self._descriptor: int | None = None
         if path is not None:
             with contextlib.suppress(OSError):  # while it is open, no other file gets its number
-                self._descriptor = os.open(path, os.O_RDONLY)
-                weakref.finalize(self, os.close, self._descriptor)
-        self.stamp = self.modified()
-        """When it was last written before it came to this process."""
-
-    def modified(self) -> int | None:
-        return None if self._descriptor is None else os.fstat(self._descriptor).st_mtime_ns
+                weakref.finalize(self, os.close, os.open(path, os.O_RDONLY))
 
 
 _files: weakref.WeakValueDictionary[Any, _File] = weakref.WeakValueDictionary()
 _handles: weakref.WeakSet[Handle] = weakref.WeakSet()
 _inherited: list[Any] = []
 
-
-def _before_fork() -> None:
-    for file in list(_files.values()):
-        if file.writer == os.getpid():
-            file.stamp = file.modified()
-
-
-def _after_fork() -> None:
-    # HDF5 writes what it knew of a file when it lets go of that, so a fork never does.
-    _inherited.extend([vars(handle).get("root") for handle in _handles])
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):  # HDF5 writes what it knew of a file when it lets go of that
+    os.register_at_fork(after_in_child=lambda: _inherited.extend([dict(vars(h)) for h in _handles]))
 
 
 def identity_of(location: Any) -> tuple[int, int] | None:
@@ -102,8 +84,8 @@ class Handle:
         self._positions: dict[Shape, Tensor] = {}
         key = self.identity or id(self.location)
         self._file = _files.setdefault(key, _File(self.identity and self.location))
-        if self.writable:
-            self._file.writer = self._process
+        self._stamp: tuple[int, int] | None = None
+        """The process that last opened it as a guest, and when it had been written."""
         self._seen = -1
         self._top: Group | None = None
         _handles.add(self)
@@ -111,10 +93,13 @@ class Handle:
     @functools.cached_property
     def root(self) -> Any:
         """The open group that `path` starts from."""
-        self.check_readable()
+        self._check_not_closed()
         self._check_in_place()
-        is_owner = self._process == os.getpid()
-        return self.backend.open(self.location, writable=is_owner, is_guest=not is_owner)
+        return self.backend.open(self.location, not self._is_lent, is_guest=self._is_lent)
+
+    @property
+    def _is_lent(self) -> bool:
+        return self.is_guest or self._process != os.getpid()
 
     def scanner(self) -> Scanner:
         """A new one for this file."""
@@ -148,25 +133,29 @@ class Handle:
 
     def check_readable(self) -> None:
         """An open file outlives its name, but a directory's files are found by theirs."""
-        if not self.is_open:
-            raise ValueError(f"{self.source} has been closed. Open it again")
+        self._check_not_closed()
         if self.backend.is_directory:
             self._check_in_place()
-        elif self._is_outdated():
-            raise OSError(
-                f"{self.source} has been written since it came to this process, whose cache may "
-                "still have the old values. Start the readers after writing"
-            )
+        elif self._is_lent and self.identity and self.identity == identity_of(self.location):
+            self._catch_up()
 
-    def _is_outdated(self) -> bool:
-        file, process = self._file, os.getpid()
-        is_lent = self.is_guest or self._process != process
-        return is_lent and file.writer != process and file.modified() != file.stamp
+    def _catch_up(self) -> None:
+        """Open the file again if its owner has written, as HDF5 would go on with what it cached."""
+        written = os.stat(self.location).st_mtime_ns  # noqa: PTH116
+        if self._stamp != (stamp := (os.getpid(), written)):
+            is_settled = abs(time.time_ns() - written) > _TICK
+            self.root = self.backend.open(self.location, False, is_guest=True)
+            self.start, self.path = "/", f"{self.start}/{self.path}".strip("/")
+            self._top, self._stamp = None, stamp if is_settled else None
+
+    def _check_not_closed(self) -> None:
+        if not self.is_open:
+            raise ValueError(f"{self.source} has been closed. Open it again")
 
     def check_writable(self) -> None:
         """Refuse a write that would be lost, or could damage the file."""
-        self.check_readable()
-        if self.is_guest or self._process != os.getpid():
+        self._check_not_closed()
+        if self._is_lent:
             raise LockedError(
                 f"{self.source} can be written only by the process that opened it. Send the "
                 "results to that one"

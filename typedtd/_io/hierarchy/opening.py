@@ -136,6 +136,12 @@ def open_group(backend: Backend, group: Any, request: Request, options: dict[str
     return _record_on(handle, Record._classes.plain, request)
 
 
+def reframed(storage: InFile, batch_size: BatchSize | None, batch_dims: int | None) -> Any:
+    """A file's plain record with another batch size; given None, the longest that fits."""
+    request = Request("/", batch_size, batch_size is None, batch_dims, storage.frame.device)
+    return _record_on(storage.handle, Record._classes.plain, request)
+
+
 def _record_on(handle: Handle, cls: Any, request: Request) -> Any:
     """The record in an open file, once its shapes and dtypes are known to fit."""
     group = handle.group_at(())

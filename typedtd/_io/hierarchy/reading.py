@@ -18,8 +18,9 @@ from ..._base.torch import shares_memory
 from ..._leaves import Entry, Leaf, Names, Rebatch, Shape, as_leaf, from_node, infer_entry
 from ..._leaves.ops import copying, widened
 from ..._record import Record, new, traits_of
+from ..._record.state import holds_values
 from ..._schema import Scope, spec_of
-from ..._storage.fetching import Fetching
+from ..._storage.fetching import Fetching, NumericOutline
 from ..._storage.views import Fetched
 from .arrays import Part
 from .backend import blaming
@@ -54,7 +55,7 @@ class FileReader(Fetching):
 
     def _find_stated(self) -> Shape | None:
         group = self.handle.group_at(self.place)
-        return group and group.batch
+        return None if group is None else group.batch
 
     _stated = functools.cached_property(_find_stated)
     """The batch size that the file gave this record when it was found."""
@@ -126,7 +127,10 @@ class FileReader(Fetching):
         if not self.handle.is_open and not self.column(key).has_rows:
             return infer_entry(..., ())
         with blaming(self.handle.source, self.group.path_of(key)):
-            return from_node(self.column(key).outline(spec_of(self.cls._schema, key)))
+            entry = from_node(self.column(key).outline(spec_of(self.cls._schema, key)))
+        if not holds_values(entry):
+            return entry
+        return NumericOutline(as_leaf(entry)._describe().replace(" on meta", ""))
 
     def close(self) -> None:
         self.handle.close()

@@ -56,7 +56,6 @@ class InFile(FileReader):
     def reference(self) -> dict[str, Any] | None:
         handle = self.handle
         handle.check_readable()
-        handle.group_at(self.place)  # it opens the file, before a reader's lock could prevent that
         if not handle.backend.is_shared(handle.location):
             return None
         return {
@@ -205,11 +204,12 @@ def attach_again(reference: dict[str, Any], device: torch.device | None) -> Any:
     """The inverse of `InFile.reference`."""
     backend: Backend
     backend, location, identity = reference["file"]
-    root = backend.open(location, writable=False, is_guest=True)
-    handle = Handle(backend, root, *reference["scan"], {}, is_ours=True)
+    root = backend.open(location, writable=False) if backend.is_directory else location
+    path, as_stack = reference["scan"]
+    handle = Handle(backend, root, path, as_stack, {}, is_ours=True)
     if handle.identity != identity:
         raise OSError(f"{handle.source} has been replaced since it was opened")
-    handle.is_guest, handle.classes = True, reference["classes"]
+    handle.is_guest, handle.writable, handle.classes = True, False, reference["classes"]
     return InFile.open(handle, *reference["record"])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import re
 import shutil
@@ -63,17 +64,16 @@ class H5py(Backend):
         return Path(local(location)).exists()
 
     def open(self, location: Any, writable: bool, is_guest: bool = False) -> Any:
-        h5py, path = library("h5py"), os.path.realpath(local(location))
+        path = os.path.realpath(local(location))
         with Path(location).open("r+b" if writable else "rb"):
             pass  # for the usual errors, where h5py has its own
+        h5py, locking = library("h5py"), Record._classes.persistent.LOCKING
         try:
-            locking = Record._classes.persistent.LOCKING
+            if is_guest:
+                return h5py.File(_Unshared(path), "r")
             return h5py.File(path, "r+" if writable else "r", locking=locking)
         except OSError as error:
-            is_locked = isinstance(error, BlockingIOError)
-            if is_guest and is_locked:
-                return h5py.File(path, "r", locking=False)
-            if is_locked or "already open" in str(error):
+            if isinstance(error, BlockingIOError) or "already open" in str(error):
                 cause = "it is open elsewhere, and a writer cannot share it. Call close() there"
                 raise BlockingIOError(errno.EAGAIN, cause, os.fspath(location)) from None
             with blaming(os.fspath(location)):
@@ -156,6 +156,16 @@ class H5py(Backend):
         else:
             made = _dataset(group, name, data, options, check)
         self.annotate(made, item.note)
+
+
+class _Unshared(io.FileIO):
+    """HDF5 neither locks a file that it is given so, nor takes it for one that it has open."""
+
+    def __repr__(self) -> str:
+        return str(self.name)  # which becomes h5py's `filename`
+
+    def __del__(self) -> None:
+        self.close()
 
 
 def _dataset(
