@@ -1,10 +1,11 @@
-"""Packages that the README's test command does not install."""
+"""Packages that the README's test command does not install, and newer releases of torch."""
 
 import importlib
 import importlib.util
 import os
 
 import pytest
+import torch
 
 
 def require(package):
@@ -18,3 +19,8 @@ def needed(module):
     """Import from a client library, or skip."""
     require(module.partition(".")[0])
     return importlib.import_module(module)
+
+
+def since_torch(release, what):
+    """Marks a test of something that older releases of torch cannot do."""
+    return pytest.mark.skipif(torch.__version__ < release, reason=f"{what} needs torch {release}")

@@ -27,6 +27,10 @@ GOLDEN = Path(__file__).with_name("golden")
 PUBLIC = [importlib.import_module(f"typedtd{name}") for name in ["", ".nn", ".rl", ".interop"]]
 PUBLIC += [typedtd.typing, typedtd.testing]
 
+with_float4 = pytest.mark.skipif(
+    not hasattr(torch, "float4_e2m1fn_x2"), reason="the pickle names a dtype that this torch lacks"
+)
+
 
 def steps():
     return TensorDict(a=torch.arange(8.0).view(4, 2), id=torch.zeros(4).long(), batch_size=[4])
@@ -83,6 +87,7 @@ def named_in(value):
     return {path for path in paths if path[0].startswith("typedtd")}
 
 
+@with_float4
 def test_the_golden_objects_work():
     old, fresh = pickle.loads((GOLDEN / "objects-1.pkl").read_bytes()), objects()
     for name in ("functions", "methods", "classes", "schema"):
@@ -102,6 +107,7 @@ def test_the_golden_objects_work():
 
 
 @pytest.mark.parametrize("first", ["pickle", "typedtd", "torch, typedtd"])
+@with_float4
 def test_they_open_in_a_new_process(first):
     gone = b"ctypedtd._formats.maps\nMemoryMappedTensor\n."
     code = f"import pickle, sys, {first}; pickle.loads({gone!r})"

@@ -84,7 +84,7 @@ def test_a_feature_that_torch_has_changed_refuses_only_records():
 
 def test_a_private_name_that_torch_lacks_stops_only_what_needs_it():
     run("""
-        import operator, sys, torch, pytest
+        import operator, sys, torch.utils.checkpoint, pytest
         for path in [
             "_C._storage_address", "_C._disabled_torch_function_impl", "_assert_async",
             "_C.DisableTorchFunctionSubclass", "_C._dynamo.eval_frame", "_functorch.apis.vmap_impl",

@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from needs import require
+from needs import require, since_torch
 
 RUN = Path(__file__).parent / "programs" / "run.py"
 
 
+@since_torch("2.11", "tensordict")
 @pytest.mark.parametrize(
     ("package", "program"), [("verl", "verl_batches"), ("rsl_rl", "rsl_rl_training")]
 )

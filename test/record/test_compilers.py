@@ -6,6 +6,7 @@ from typing import Annotated
 
 import pytest
 import torch
+from needs import since_torch
 from support import listed
 from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -122,6 +123,7 @@ def test_unbatched_tensors_compile():
     assert listed(compiled(step)[0](record).to_dict()) == listed(step(record).to_dict())
 
 
+@since_torch("2.11", "a record as an operand of torch.cond")
 @pytest.mark.parametrize("flag", [True, False])
 def test_cond(flag):
     def branch(flag, x):
@@ -177,7 +179,9 @@ def test_export_with_a_dynamic_batch():
 
     size = torch.export.Dim("rows")
     shapes = [[{0: size}] * 3]
-    program = torch.export.export(Model(), (pair()[0],), dynamic_shapes=shapes).module()
+    program = torch.export.export(
+        Model(), (pair()[0],), dynamic_shapes=shapes, strict=False
+    ).module()
     longer = torch.cat([pair()[0]] * 3)
     typedtd.assert_close(program(longer), Model()(longer))
 

@@ -9,6 +9,7 @@ from typing import Annotated
 import pytest
 import torch
 from annotated_types import Ge
+from needs import since_torch
 from support import Inner, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -170,6 +171,7 @@ def test_vmap_shares_unbatched_fields_and_carries_rows():
 
 
 @pytest.mark.parametrize("first", ["typedtd, tensordict.nn", "tensordict.nn, typedtd"])
+@since_torch("2.11", "tensordict")
 def test_vmap_beside_tensordict(first):
     script = f"""
 import torch, {first}
@@ -216,6 +218,7 @@ def exported(module, strict):
     return torch.export.export(module, (example,), dynamic_shapes=shapes, strict=strict)
 
 
+@since_torch("2.11", "a dynamic batch size in a strict export")
 def test_strict_export():
     other = point(7)
     assert (exported(Speed(), strict=True).module()(other) == Speed()(other)).all()
@@ -438,6 +441,7 @@ def test_a_jacobian_has_the_batch_size_of_the_outputs(transform, batch):
     assert torch.func.hessian(lambda r: (r["a"] ** 3).sum())(record).batch_size == batch
 
 
+@since_torch("2.11", "compiling jacrev")
 def test_compiled_jacobians_agree():
     record = TensorDict(a=torch.rand(2, 3), batch_size=[2])
 

@@ -179,9 +179,9 @@ def _nearest(name: str, tables: list[dict[str, Any]], faults: list[Fault]) -> st
 def _slot(
     path: Path, tables: list[dict[str, Any]], name: str, given: Any, faults: list[Fault]
 ) -> Slot:
-    for table in tables:
+    for at, table in enumerate(tables):
         if isinstance(table.get(name), Tensor):
-            return Slot(path, table, name, table[name], given, table is tables[-1])
+            return Slot(path, table, name, table[name], given, at == len(tables) - 1)
     hint = _nearest(name, tables, faults)
     if len(path) == 1 and "." in name:
         hint = "Call unflatten_keys() first"

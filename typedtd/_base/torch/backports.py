@@ -59,7 +59,48 @@ def _replace_in_named_tuples(variables: Any) -> None:
     variables.NamedTupleVariable.var_getattr = look_up
 
 
+def _is_in_our_code(translator: Any) -> bool:
+    return bool(translator.f_globals.get("__name__", "").partition(".")[0] == "typedtd")
+
+
+def _make_dynamic_sizes(variables: Any) -> None:
+    """Dynamo makes a `torch.Size` only of constants."""
+    earlier = variables.UserDefinedClassVariable.call_function
+
+    def call(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        if variable.value is torch.Size and args and _is_in_our_code(translator):
+            return variables.lists.SizeVariable(list(args[0].unpack_var_sequence(translator)))
+        return earlier(variable, translator, args, kwargs)
+
+    variables.UserDefinedClassVariable.call_function = call
+
+
+def _identify_tensors(variables: Any) -> None:
+    """Dynamo knows the `id` only of inputs. Ours are just compared, so their fakes' will do."""
+    earlier = variables.TensorVariable.call_id
+
+    def call_id(variable: Any, translator: Any) -> Any:
+        if not _is_in_our_code(translator):
+            return earlier(variable, translator)
+        return variables.ConstantVariable.create(id(variable.proxy.node.meta["example_value"]))
+
+    variables.TensorVariable.call_id = call_id
+
+
+def _compare_classes(polyfills: Any) -> None:
+    """A pytree asks if a class's base is `tuple`, and Dynamo asks its instances' `__eq__`."""
+    earlier = polyfills.cmp_eq
+
+    def cmp_eq(a: Any, b: Any) -> Any:
+        return a is b if isinstance(a, type) and b is tuple else earlier(a, b)
+
+    polyfills.cmp_eq = cmp_eq
+
+
 if torch.__version__ < "2.11":
     when_imported("torch._dynamo.variables.user_defined", _read_inherited_slots)
     when_imported("torch._dynamo.variables", _replace_in_named_tuples)
+    when_imported("torch._dynamo.variables", _make_dynamic_sizes)
+    when_imported("torch._dynamo.variables", _identify_tensors)
     when_imported("torch._dynamo.variables.builder", _take_default_arguments)
+    when_imported("torch._dynamo.polyfills", _compare_classes)
