@@ -364,10 +364,10 @@ class ModuleRecord(nn.Module, ApplyMethods, DisplayMethods):
             return StateDictMethods.load_state_dict(cast("Any", self), state_dict, *options)
         return nn.Module.load_state_dict(self, state_dict, strict, assign)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         for note in ("__batch_size", "__device"):  # which older versions of tensordict wrote
             state.pop(prefix + note, None)
-        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *args)
 
     def apply(self, fn: Any, *others: Any, **options: Any) -> Any:
         """The record's `apply`: `fn` is given each tensor. A parent's `apply` gives it modules."""

@@ -23,7 +23,7 @@ def _unpadded(tensor: Tensor | None) -> Tensor | None:
 def rand_one_hot(values: Tensor, do_softmax: bool = True) -> Tensor:
     """A one-hot `int64` sample of logits, or without `do_softmax` of probabilities."""
     dist = Categorical(logits=values) if do_softmax else Categorical(probs=values)
-    return _encode(dist.sample(), values.shape[-1])
+    return _encode(dist.sample(), values.shape[-1])  # type: ignore[no-untyped-call]
 
 
 class OneHotCategorical(Categorical):
@@ -59,7 +59,7 @@ class OneHotCategorical(Categorical):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A sample without gradients."""
-        return _encode(super().sample(torch.Size(sample_shape)), self.param_shape[-1])
+        return _encode(super().sample(torch.Size(sample_shape)), self.param_shape[-1])  # type: ignore[no-untyped-call]
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A floating one-hot sample, with the gradient of a Gumbel softmax of temperature 1."""

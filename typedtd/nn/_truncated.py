@@ -47,7 +47,7 @@ class TruncatedStandardNormal(Distribution):
     A bound may be infinite, and both may lie far out in one tail.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {"a": constraints.real, "b": constraints.real}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {"a": constraints.real, "b": constraints.real}
     has_rsample: bool = True
     eps: ClassVar[float] = 1e-6
     """The smallest scale."""
