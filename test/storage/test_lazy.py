@@ -45,7 +45,7 @@ def test_reading():
         lambda x: x.to_dict(),
         lambda x: x.sum(),
         lambda x: x.state_dict(),
-        lambda x: x.save("never written"),
+        lambda x: x.save("never written.safetensors"),
         lambda x: x.flatten().clone(),
         lambda x: x.union(x),
         lambda x: x.select("a").contiguous().update(x),

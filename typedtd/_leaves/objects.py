@@ -262,7 +262,7 @@ class Objects(Leaf):
 
     def roll(self, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Self:
         """A copy with the rows shifted round."""
-        along = () if dims is None else dims
+        along = () if dims is None else _sizes((dims,))
         return self._moved(lambda rows: rows.roll(shifts, along), copies=True)
 
     def repeat(self, *repeats: Any) -> Self:
@@ -308,7 +308,7 @@ class Objects(Leaf):
     ) -> tuple[Self, ...]:
         """Views of so many pieces of nearly equal size, or of those between these positions."""
 
-        def piece(at: int) -> Self:
+        def piece(at: int) -> Any:
             cut = Rebatch(
                 lambda rows: rows.tensor_split(indices_or_sections, dim)[at], narrows=True
             )

@@ -415,8 +415,8 @@ def relayed(value: Any, batch: Shape, write: Callable[[Index, Entry], None]) -> 
     shape = tuple(value.shape)
 
     def send(places: list[int], values: list[Any]) -> None:
-        rows = torch.tensor(places, dtype=torch.int64, device="cpu")
-        rows = (rows // (math.prod(shape[len(batch) :]) or 1)).unique()
+        each = math.prod(shape[len(batch) :])
+        rows = torch.tensor(sorted({at // each for at in places}), dtype=torch.int64, device="cpu")
         index = Index.parse(torch.unravel_index(rows, batch) if batch else (), batch)
         write(index, Rows._of(values, shape, value._type)._rebatch(index.rebatch(live=True)))
 

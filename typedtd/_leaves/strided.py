@@ -189,7 +189,7 @@ class Strided(Leaf):
 
     def _take_incoming(self, index: Index, value: Any, strict: bool) -> Entry:
         shapes, batch = index.take(self.shapes), index.over(self._sizes).shape
-        if not isinstance(value, NUMBERS) and math.prod(batch):
+        if not isinstance(value, NUMBERS) and 0 not in batch:
             if is_strided_nested(value):
                 value = Strided.of(value)
             elif not isinstance(value, Strided):

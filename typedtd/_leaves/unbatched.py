@@ -59,7 +59,7 @@ class UnbatchedTensor(Tensor):
         """Another view of the same tensor, as a record's `copy` has."""
         return UnbatchedTensor(unmarked(self), self._record_batch)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"UnbatchedTensor({unmarked(self)!r})"
 
     def __str__(self) -> str:

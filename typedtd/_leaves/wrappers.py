@@ -152,7 +152,7 @@ class NonTensorData(_Updatable, Repeated):
         """Give the rows one value. Some cannot have another than the rest."""
         rows = Index.parse(index, self._framing.batch)
         incoming = self._spread_out()._take_incoming(rows, value, True)._flat()
-        is_whole = rows.take(positions(rows.batch)).unique().numel() == self.numel()
+        is_whole = len(torch.unique(rows.take(positions(rows.batch)))) == self.numel()
         wanted = incoming[0] if incoming and is_whole else self._value
         if not all([same_value(wanted, item) for item in incoming]):
             hint = "Call maybe_to_stack() first, or write with set_at_() on its record"

@@ -100,7 +100,7 @@ def join_column(
 
 
 def _key_faults(stores: list[Any]) -> list[Fault]:
-    faults = []
+    faults: list[Fault] = []
     for key in dict.fromkeys(key for store in stores for key in store):
         present = [key in store for store in stores]
         if not all(present):

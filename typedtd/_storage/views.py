@@ -282,7 +282,7 @@ class Indexed(Window):
     def _check_every_row(self, keys: Iterable[str], done: str) -> None:
         """Refuse to take entries from the source, if that has rows which this view lacks."""
         batch = self._index.batch
-        if -1 in batch or len(self._index.take(positions(batch)).unique()) < math.prod(batch):
+        if -1 in batch or len(torch.unique(self._index.take(positions(batch)))) < math.prod(batch):
             hint = f"A key cannot be {done} only some rows. Do it to the parent, or to a copy()"
             raise ValidationError([Fault((key,), "a value", "its removal", hint) for key in keys])
 

@@ -82,7 +82,7 @@ class LazyStack(LazyGrowth):
     def _without_members(inner: Shape, dim: int, traits: Traits | None) -> Any:
         """An empty stack for members of batch size `inner`. The first one may have another."""
         at = min(dim, len(inner)) if dim >= 0 else max(dim + len(inner) + 1, 0)
-        storage = Stacked([], at, traits and traits.names)  # type: ignore[arg-type]
+        storage = Stacked([], at, traits and traits.names)
         storage.first_dim = dim
         return new(Record._classes.lazy, storage, (*inner[:at], 0, *inner[at:]), traits)
 

@@ -60,8 +60,8 @@ class LazyWrites(LazyMoves):
         if isinstance(value, ByMember):
             return value.parts
         if isinstance(value, Apart):
-            parts = value.along(dim)
-            return parts if len(parts) == count else ()
+            entries = value.along(dim)
+            return entries if len(entries) == count else ()
         if isinstance(value, Tensor) and value.is_nested and -1 in self._batch:
             value = value.unbind()
         parts = _dealt_list(value, dim, count)
