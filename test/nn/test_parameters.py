@@ -548,3 +548,12 @@ def test_params_hold_values_that_are_no_tensors():
     params["name"] = torch.ones(1)
     assert list(params.keys()) == list(copies[0].keys())
     assert len(list(params.parameters())) == 2
+
+
+def test_a_shared_submodule_gets_the_tensors_under_its_first_name():
+    layer = nn.Linear(1, 1)
+    net, weight = nn.Sequential(layer, nn.Sequential(layer)), layer.weight
+    params = TensorDict.from_module(net).data.clone()
+    with params.to_module(net, preserve_module_state=False):
+        assert layer.weight is params["0", "weight"]
+    assert layer.weight is weight

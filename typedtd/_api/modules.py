@@ -248,7 +248,8 @@ def _are_equal(left: Tensor, right: Tensor) -> bool:
 
 
 def _bind(slots: list[Slot], values: list[Any]) -> None:
-    for slot, value in zip(slots, values, strict=True):
+    """Backwards, so that a shared submodule ends with the tensors under its first name."""
+    for slot, value in zip(slots[::-1], values[::-1], strict=True):
         slot.table[slot.name] = value
 
 
