@@ -260,6 +260,24 @@ def test_what_tensordict_changes(path):
     assert typedtd.load_memmap(path)["id"].tolist() == ids_in(path) == [0, 1]
 
 
+def test_rows_that_tensordict_appends_can_be_accepted(tmp_path):
+    ones(1, "a").save(tmp_path)
+    tensordict.append_memmap(tmp_path, tensordict.load(tmp_path).clone())
+    with refused("another program", error=FileFormatError):
+        typedtd.load(tmp_path)
+    with typedtd.load_memmap(tmp_path, verify=False):
+        pass
+    gc.collect()
+    assert same(typedtd.load(tmp_path), ones(2, "a"))
+
+
+def test_a_nested_record_that_is_saved_anew(path):
+    Inner.zeros([3]).save(path / "inner")
+    typedtd.load_memmap(path)["inner", "x"].add_(1)
+    gc.collect()
+    assert typedtd.load(path)["inner", "x"].eq(1).all()
+
+
 def test_closing_renews_the_checksums_and_leaves_nothing(path):
     before = names_in(path)
     ids = typedtd.load_memmap(path)["id"]

@@ -302,12 +302,15 @@ class DirectoryFiles(Files):
 
 
 def _unread(top: Path, sums: dict[Path, Sum], read: Container[Path]) -> _Checks:
-    """The other tensors of the records that no other program has rewritten."""
+    """The other tensors of the records that have not been saved anew, by us or by tensordict."""
 
     def found(name: Path) -> Sum:
         return sum_of(file_blocks(top / name, sums[name].nbytes) if (top / name).is_file() else ())
 
-    is_intact = cache(lambda meta: meta in sums and found(meta) == sums[meta])
+    @cache
+    def is_intact(meta: Path) -> bool:
+        return meta in sums and top_of(top / meta.parent) == top and found(meta) == sums[meta]
+
     return {
         top / name: (stated, partial(found, name))
         for name, stated in sums.items()
