@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +22,7 @@ from .._record.locking import Bracket
 if TYPE_CHECKING:
     from .._io.format import ReadOptions
 
-homes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+homes: MutableMapping[Any, Any] = WeakIdKeyDictionary()
 """For a record that was mapped for writing, what closes its map. It may have no tensor to ask."""
 
 
@@ -104,10 +105,9 @@ def _read(cls: Any, path: FilePath, options: ReadOptions, device: torch.device |
         given = options._replace(verify=verify)
         record = found.load(path, Record._classes.plain if is_cut else cls, given)
         record = _part(cls, record, options.subpath, path) if is_cut else record
-        return record if stays else record._move_tensors(device)
+        # A doubt clings to the memory that is loaded, so an unverified record is moved first.
+        return record if device is None or options.verify else record._move_tensors(device)
 
-    # A doubt clings to the memory that is loaded, so an unverified record is moved first.
-    stays = device is None or options.verify
     stays_mapped = options.mmap and found.verifies_later and device is None
     return read(options.verify) if options.verify or stays_mapped else read_anyway(read)
 

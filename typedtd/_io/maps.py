@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -296,7 +296,8 @@ class MemoryMappedTensor(Tensor):
         """
         _check_device(device or storage.device)
         if isinstance(storage, torch.TypedStorage):
-            dtype, storage = dtype or storage.dtype, storage.untyped()  # type: ignore[no-untyped-call]
+            dtype = dtype or storage.dtype
+        storage = cast("torch.UntypedStorage", storage.untyped())  # type: ignore[no-untyped-call]
         dtype = dtype or torch.int64
         if map_of(storage) is None and storage.filename:  # torch has mapped it
             storage._typedtd_map = BareMap(storage.filename)  # type: ignore[attr-defined]
@@ -457,7 +458,7 @@ def _sizes(given: tuple[Any, ...], named: Sizes | None) -> Sizes:
         raise TypeError("give the shape once: as sizes, as one sequence, or as shape=")
     if named is not None:
         return named
-    is_whole = isinstance(given[0], Sequence) or getattr(given[0], "ndim", 0)
+    is_whole = isinstance(given[0], Sequence) or getattr(given[0], "ndim", 0) > 0
     return given[0] if len(given) == 1 and is_whole else given
 
 
@@ -490,18 +491,21 @@ def ragged_axis(shapes: Tensor) -> int:
     return int(axis)
 
 
-def _shaped(storage: torch.UntypedStorage, dtype: torch.dtype, sizes: Any, index: Any) -> Any:
+def _shaped(
+    storage: torch.UntypedStorage, dtype: torch.dtype, sizes: Any, index: Any
+) -> MemoryMappedTensor:
+    whole: Any
     if is_nested(sizes):
         axis, shape = ragged_axis(sizes), sizes[0].tolist()
         offsets = torch.nn.functional.pad(sizes[:, axis].cumsum(0), (1, 0))
         shape[axis] = int(offsets[-1])
         values = mapped_tensor(storage, dtype, 0, tuple(shape))
-        whole: Tensor = torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=axis + 1)
+        whole = torch.nested.nested_tensor_from_jagged(values, offsets, jagged_dim=axis + 1)
     else:
         whole = mapped_tensor(storage, dtype, 0, tuple(map(int, sizes)))
     if index is None:
-        return whole
-    part = whole[index]
+        return whole  # type: ignore[no-any-return]
+    part: Tensor = whole[index]
     if part.numel() and part.untyped_storage().data_ptr() != storage.data_ptr():
         raise mismatch("an index that gives a view", brief(index), "Index the result, for a copy")
     return part.as_subclass(MemoryMappedTensor)
@@ -544,7 +548,7 @@ def _created(
     mapped = BareMap(path)
     if filename is None:
         mapped.delete_when_unused()
-    return _shaped(mapped.storage(), dtype, sizes, None)  # type: ignore[no-any-return]
+    return _shaped(mapped.storage(), dtype, sizes, None)
 
 
 def mapped_tensor(

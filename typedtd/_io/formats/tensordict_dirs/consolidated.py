@@ -99,7 +99,7 @@ class _Consolidated:
         own, dim = members[0]._all_names(), _stack_dim(note, len(members[0]._batch))
         names = (*own[:dim], note.get("stack_dim_name"), *own[dim:])
         lazy = Record._classes.lazy
-        return lazy._from_members(members, dim, to_names(names, (0,) * len(names)))  # type: ignore[no-any-return]
+        return lazy._from_members(members, dim, to_names(names, (0,) * len(names)))
 
     def _rows(self, node: Any, depth: int) -> ObjectsNode:
         check_depth(depth)
@@ -157,9 +157,8 @@ class _Consolidated:
         if not is_sound:
             raise Damage(f"the offsets of {brief(key)} do not fit its values")
         values, partition = values.movedim(dim - 1, 0), Partition.of(lengths.long())
-        if not offsets.long().equal(partition.offsets) or offsets[-1] != len(
-            values
-        ):  # it has holes
+        has_holes = not offsets.long().equal(partition.offsets) or offsets[-1] != len(values)
+        if has_holes:
             spans = zip(offsets.tolist(), lengths.tolist(), strict=False)
             values = torch.cat([values[:0], *[values[at : at + count] for at, count in spans]])
         return from_node(RaggedNode(values, partition, dim - 1))

@@ -95,7 +95,7 @@ class Planner:
             hint = "Call to_padded_tensor() or flatten() first"
             raise mismatch("a batch without a ragged dimension", describe(record.record), hint)
         if (dim := record.stack_dim) is not None:
-            plan: Plan = record.each_member(lambda member: self.record(member)[1])  # type: ignore[assignment]
+            plan: Plan = record.each_member(lambda member: self.record(member)[1])
             members = {"stack_dim": dim, "stack_dim_name": record.names and record.names[dim]}
             note = [OWN_VERSION, {"members": len(plan)}]
             return _directory("LazyStackedTensorDict", members | {NOTE: note}, plan)

@@ -287,7 +287,7 @@ class ArchiveFiles(Files):
 def method_of(compression: str | int | None) -> int:
     """The `zipfile` constant for a way to compress."""
     method = _METHODS.get(compression) if isinstance(compression, str) else compression or 0
-    if method not in _METHODS.values():
+    if method is None or method not in _METHODS.values():
         raise ValueError(f"compression must be one of {list(_METHODS)}, not {brief(compression)}")
     return method
 
