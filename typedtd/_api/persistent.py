@@ -96,7 +96,7 @@ class PersistentTensorDict(TensorDict):
 
         Args:
             batch_dims: The most dimensions to take.
-            keep_compliant_size: Changes nothing: a nested record keeps the one that the file states.
+            keep_compliant_size: Changes nothing: a nested record keeps what the file states.
         """
         self._reframe(None, batch_dims)
         return self
