@@ -312,3 +312,12 @@ def test_padding_the_last_batch_dimension_by_a_negative_number():
     assert padded["a"].tolist() == [[[1, 0]], [[1, 1]]]
     back = typedtd.unpad_sequence(padded, pad_dim=-1)
     assert [values(part) for part in back] == [values(part) for part in parts]
+
+
+def test_an_assignment_to_a_runs_objects_lands_or_is_refused():
+    parts = [TensorDict(label=["a"] * count, batch_size=[count]) for count in (1, 2)]
+    batch = lazy_stack(parts).densify(layout=torch.jagged)
+    with refused("a write that reaches a record"):
+        batch["label"][1][0] = "b"
+    batch[1]["label"][1] = "c"
+    assert batch["label"] == [["a"], ["a", "c"]]

@@ -12,6 +12,7 @@ from typing_extensions import Self
 
 from .._base.errors import Fault, gather, mismatch
 from .._base.keys import Patch, nest
+from .._base.statements import refuse_lost_write
 from .._leaves import (
     Branch,
     Entry,
@@ -55,6 +56,7 @@ class Divided(Parts):
         if isinstance(entry, Record):
             return RaggedBatch._from_flat(entry, partition, self.names)
         if isinstance(entry, Rows):
+            refuse_lost_write()
             items, offsets = entry.tolist(), partition.offsets.tolist()
             return Rows._of([items[a:b] for a, b in itertools.pairwise(offsets)], partition.batch)
         if entry._extent() is None:
