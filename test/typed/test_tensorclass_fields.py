@@ -224,7 +224,7 @@ def test_non_tensor_items():
 
 def test_compiled():
     def step(record):
-        kept = record.select("x", "camera")
+        kept = record.select("x", "camera").split_keys(["x"])[1]
         kept.set("weight", value=record.x + 1)
         return Sample(kept.weight * 2, None, kept.camera, batch_size=[3])
 

@@ -18,7 +18,8 @@ def split_by_keys(
     record: Record, key_sets: Sequence[KeySet], default: Any, strict: bool
 ) -> tuple[list[Any], list[Path]]:
     """A plain record for each set, and the paths that they have taken between them."""
-    parts, taken = [], list[Path]()
+    parts = []
+    taken: list[Path] = []
     for keys in key_sets:
         names = _new_paths(record, keys, set(taken))
         part = record._keep_keys(list(names), True, strict)

@@ -56,6 +56,7 @@ def _also_taking(method: Callable[..., _T], other: str, name: str) -> Callable[.
             options[name] = options.pop(other)
         return method(*args, **options)
 
+    renaming.__qualname__ = f"TensorClass.{method.__name__}"  # as pickle looks it up
     return renaming
 
 
