@@ -43,7 +43,7 @@ def _take_default_arguments(builder: Any) -> None:
 
 
 def _replaced(items: Any, /, **changes: Any) -> Any:
-    names = items._fields
+    names = type(items)._fields
     return type(items)(*[changes.get(names[at], items[at]) for at in range(len(names))])
 
 
