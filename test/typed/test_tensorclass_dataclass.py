@@ -184,3 +184,16 @@ def test_from_dataclass_of_an_instance():
     assert from_dataclass(source, device="meta").x.is_meta
     assert TensorDict.from_dataclass(source, as_tensorclass=True).label == "a"
     assert type(TensorDict.from_dataclass(from_dataclass(source))) is TensorDict
+
+
+def test_the_spare_keywords_of_an_own_init_leave_out_the_batch_size():
+    class Strict(TensorClass):
+        x: torch.Tensor
+
+        def __init__(self, x, **others):
+            assert not others
+            self.x = x
+
+    record = Strict(torch.ones(3), batch_size=[3], device="cpu", names=["row"])
+    other = dataclasses.replace(record, x=torch.zeros(3))
+    assert (other.batch_size, other.names, other.x.sum()) == ((3,), ["row"], 0)

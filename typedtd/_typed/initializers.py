@@ -73,14 +73,13 @@ def initializer(schema: Schema, parameters: Parameters, assigning: bool) -> Call
 def around_own(own: Callable[..., None]) -> Callable[..., None]:
     """A class's own `__init__`, given an empty record whose fields it assigns."""
     taken = inspect.signature(own).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
 
     @functools.wraps(own)
     def __init__(self: Any, /, *given: Any, **values: Any) -> None:  # noqa: N807
         if hasattr(self, "_data"):  # a subclass's has called it
             own(self, *given, **values)
             return
-        kept = {name: values[name] for name in values if takes_all or name in taken}
+        kept = {name: values[name] for name in values if name in taken}
         framing = _take_framing(values, frozenset())
         _begin(self, framing, {})
         own(self, *given, **(values | kept))
