@@ -6,6 +6,7 @@ from typing import Annotated
 
 import pytest
 import torch
+from needs import since_torch
 from support import BUILDERS, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 
@@ -385,10 +386,15 @@ def test_a_write_to_all_rows_reaches_what_they_share():
 
 def compiled(fn, fullgraph):
     torch.compiler.reset()
-    return torch.compile(fn, backend="aot_eager", fullgraph=fullgraph)
+    fn = torch.compile(fn, backend="aot_eager", fullgraph=fullgraph)
+    if fullgraph and torch.__version__ < "2.11":  # it must be told to trace any mask
+        return torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)(fn)
+    return fn
 
 
-@pytest.mark.parametrize("fullgraph", [True, False])
+@pytest.mark.parametrize(
+    "fullgraph", [pytest.param(True, marks=since_torch("2.11", "an error's text in Dynamo")), False]
+)
 def test_compiled_code_refuses_to_rebind_a_key_of_a_selection(fullgraph):
     def assign(td):
         td[td["a"] > 0]["n"]["b"] = torch.zeros(3)

@@ -87,6 +87,18 @@ def _identify_tensors(variables: Any) -> None:
     variables.TensorVariable.call_id = call_id
 
 
+def _build_mappings(variables: Any) -> None:
+    """Dynamo takes a new mapping for one that was there before, and then cannot return it."""
+    earlier = variables.MutableMappingVariable.__init__
+
+    def initialize(variable: Any, value: Any, **kwargs: Any) -> None:
+        earlier(variable, value, **kwargs)
+        if _is_ours(type(value)) and kwargs.get("mutation_type") is not None:
+            variable.mutation_type = kwargs["mutation_type"]
+
+    variables.MutableMappingVariable.__init__ = initialize
+
+
 def _compare_classes(polyfills: Any) -> None:
     """A pytree asks if a class's base is `tuple`, and Dynamo asks its instances' `__eq__`."""
     earlier = polyfills.cmp_eq
@@ -99,6 +111,7 @@ def _compare_classes(polyfills: Any) -> None:
 
 if torch.__version__ < "2.11":
     when_imported("torch._dynamo.variables.user_defined", _read_inherited_slots)
+    when_imported("torch._dynamo.variables.user_defined", _build_mappings)
     when_imported("torch._dynamo.variables", _replace_in_named_tuples)
     when_imported("torch._dynamo.variables", _make_dynamic_sizes)
     when_imported("torch._dynamo.variables", _identify_tensors)
