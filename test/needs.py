@@ -24,3 +24,6 @@ def needed(module):
 def since_torch(release, what):
     """Marks a test of something that older releases of torch cannot do."""
     return pytest.mark.skipif(torch.__version__ < release, reason=f"{what} needs torch {release}")
+
+
+with_float4 = since_torch("2.8", "the dtype float4_e2m1fn_x2")

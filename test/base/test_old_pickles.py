@@ -14,6 +14,7 @@ from typing import Annotated
 import annotated_types
 import pytest
 import torch
+from needs import with_float4
 from support import Inner
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -26,10 +27,6 @@ from typedtd._base.old_pickles import OLD_PATHS
 GOLDEN = Path(__file__).with_name("golden")
 PUBLIC = [importlib.import_module(f"typedtd{name}") for name in ["", ".nn", ".rl", ".interop"]]
 PUBLIC += [typedtd.typing, typedtd.testing]
-
-with_float4 = pytest.mark.skipif(
-    not hasattr(torch, "float4_e2m1fn_x2"), reason="the pickle names a dtype that this torch lacks"
-)
 
 
 def steps():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from needs import with_float4
 from support import Mixed, assert_rows, ids_of, mixed, refused
 from torch import Tensor
 
@@ -39,7 +40,10 @@ def test_nanoseconds_in_an_array_stay_times(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    "float4_e2m1fn_x2 float8_e8m0fnu float8_e4m3fnuz float8_e5m2fnuz complex64 uint64".split(),  # noqa: SIM905
+    [
+        pytest.param("float4_e2m1fn_x2", marks=with_float4),
+        *["float8_e8m0fnu", "float8_e4m3fnuz", "float8_e5m2fnuz", "complex64", "uint64"],
+    ],
 )
 def test_the_rare_dtypes_of_safetensors(tmp_path, name):
     bits = torch.arange(48, dtype=torch.uint8).view(3, 16)
@@ -51,6 +55,7 @@ def test_the_rare_dtypes_of_safetensors(tmp_path, name):
         assert found.view(torch.uint8).equal(bits)
 
 
+@with_float4
 def test_four_bit_numbers_that_torch_cannot_pair(tmp_path):
     header = json.dumps({"w": {"dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3]}}).encode()
     (path := tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
