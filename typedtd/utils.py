@@ -87,7 +87,7 @@ IndexType: TypeAlias = RowIndex
 """Whatever addresses rows."""
 assert_allclose_td = assert_close
 """tensordict's other name for `assert_close`."""
-logger = logging.getLogger("typedtd")
+logger: logging.Logger = logging.getLogger("typedtd")
 """Where `print_directory_tree` and `timeit` write."""
 
 _Record = TypeVar("_Record", bound=TensorCollection)

@@ -194,7 +194,14 @@ def test_a_typo_suggests_the_field(write):
         write(record)
 
 
-@pytest.mark.parametrize("method", ["__getitem__", "pop", "select", "exclude", "del_"])
+def test_get_at_of_a_typo():
+    record = Step.zeros([3])
+    with refused("Did you mean 'reward'?", error=KeyError):
+        record.get_at(("next", "rewrd"), 0)
+    assert record.get_at(("next", "rewrd"), 0, None) is record.get("rewrd", None) is None
+
+
+@pytest.mark.parametrize("method", ["__getitem__", "get", "pop", "select", "exclude", "del_"])
 def test_reading_a_typo(method):
     with refused("Did you mean 'reward'?", error=KeyError):
         getattr(Step.zeros([3]), method)(("next", "rewrd"))

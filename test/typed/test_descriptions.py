@@ -1,4 +1,4 @@
-"""`from_schema`, `attrs`, and typed records that are filled in later."""
+"""`from_schema`, `attrs`, and the keyword `check`."""
 
 from typing import Annotated
 
@@ -120,16 +120,10 @@ def test_to_keeps_to_a_schema():
         lambda **options: Step.from_tensordict(td=TensorDict(next={}, batch_size=[3]), **options),
     ],
 )
-def test_without_check_fields_may_come_later(make):
+@pytest.mark.parametrize("check", [True, False])
+def test_a_missing_field_is_refused_whatever_check_says(make, check):
     with refused("obs: expected", "nothing"):
-        make()
-    record = make(check=False)
-    with pytest.raises(AttributeError, match="not been assigned"):
-        _ = record.obs
-    with refused("obs: expected float32"):
-        record.obs = torch.ones(3, 2).long()
-    record.obs = torch.ones(3, 2)
-    assert record[0].obs.tolist() == [1, 1]
+        make(check=check)
 
 
 def test_to_in_place_leaves_the_old_device():

@@ -74,13 +74,11 @@ def test_a_bare_value_may_differ_between_rows(cls, tmp_path):
 
 def test_select(cls):
     record = cls(torch.ones(2), "a", torch.ones(2))
-    for kept in record.select("x"), record.exclude("label", "extra"):
-        assert (type(kept), kept.label, kept.extra) == (cls, None, None)
-        assert kept.x is record.x
-    assert type(record.select("x", as_tensordict=True)) is TensorDict
-    assert type(record.select("label")) is TensorDict  # x has markers, and so cannot be None
-    with refused("x:", "not optional"):
-        record.select("label", as_tensordict=False)
+    assert type(record.select("x")) is type(record.select("x", as_tensordict=True)) is TensorDict
+    kept = record.select("x", "label", as_tensordict=False)
+    assert (type(kept), kept.extra) == (cls, None)
+    with refused("label:", "not optional"):
+        record.select("x", as_tensordict=False)
 
 
 def test_autocast():

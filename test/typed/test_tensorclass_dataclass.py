@@ -67,6 +67,28 @@ def test_the_options_of_a_field():
         Scaled(ones, 1.0, "secret")
 
 
+def test_the_hook_must_assign_a_field_that_the_constructor_does_not_take():
+    class Forgetful(TensorClass):
+        x: Tensor
+        total: Tensor = field(init=False)
+
+    with refused("total:", "__post_init__"):
+        Forgetful(ones)
+    record = Scaled(ones)
+    with refused("total:", "| None", unchanged=record):
+        record.total = None
+
+
+def test_a_view_does_not_run_the_hook_again():
+    class Doubled(TensorClass):
+        x: Tensor
+
+        def __post_init__(self):
+            self.x = self.x * 2
+
+    assert Doubled.from_tensordict(Doubled(ones).to_tensordict()).x.tolist() == [2, 2]
+
+
 def test_match():
     match Frozen(ones):
         case Frozen(x, twice):
@@ -80,7 +102,6 @@ def test_match():
     [
         Frozen,
         lambda x: Frozen.from_dict({"x": x}),
-        lambda x: Frozen.from_tensordict(TensorDict(x=x)),
         torch.compile(lambda x: Frozen(x + 0), fullgraph=True, backend="eager"),
     ],
 )

@@ -17,7 +17,7 @@ from typedtd.testing import assert_close
 
 class Camera(TensorClass):
     pixels: Tensor
-    model: str = "pinhole"
+    model: str | None = "pinhole"
 
 
 class Sample(TensorClass):
@@ -38,14 +38,33 @@ def holder(hint, **options):
 
 
 @pytest.mark.parametrize("name", ["x", "label", "camera"])
-def test_a_field_may_be_none(name):
-    assigned, deleted = sample(), sample()
-    setattr(assigned, name, None)
-    delattr(deleted, name)
-    for record in sample(**{name: None}), assigned, deleted:
+def test_a_field_that_is_not_optional_is_never_none(name, tmp_path):
+    record = sample()
+    lacking = record.exclude(name)
+    lacking.save(tmp_path / "r.safetensors")
+    for attempt in [
+        lambda: sample(**{name: None}),
+        lambda: setattr(record, name, None),
+        lambda: delattr(record, name),
+        lambda: record.exclude(name, inplace=True),
+        lambda: Sample.from_dict(lacking.to_dict(), batch_size=[3]),
+        lambda: Sample.from_tensordict(lacking),
+        lambda: Sample.load(tmp_path / "r.safetensors"),
+    ]:
+        with refused(f"{name}: expected", "`| None`", unchanged=record):
+            attempt()
+
+
+@pytest.mark.parametrize("hint", [Tensor | None, Any, object, "Undefined"])
+def test_an_optional_field_may_be_none(hint):
+    cls = holder(hint)
+    assigned, deleted = cls(torch.ones(2), batch_size=[2]), cls(torch.ones(2), batch_size=[2])
+    assigned.v = None
+    del deleted.v
+    for record in cls(None, batch_size=[2]), cls(batch_size=[2]), assigned, deleted:
         for result in record, record[1:], torch.cat([record, record]), copy.deepcopy(record):
-            assert getattr(result.validate(), name) is None
-            assert name not in result
+            assert result.validate().v is None
+            assert "v" not in result
 
 
 def test_the_constructor_needs_each_field_named():
@@ -58,69 +77,69 @@ def test_a_field_with_markers_cannot_be_none():
         holder(Annotated[Tensor, torch.float32])(None)
 
 
-@pytest.mark.parametrize("name", ["r.safetensors", "r.h5"])
-@pytest.mark.parametrize("unset", ["x", "label", "camera"])
-def test_none_survives_a_file(name, unset, tmp_path):
-    record = sample(**{unset: None})
-    record.save(tmp_path / name)
-    assert_close(Sample.load(tmp_path / name), record)
-
-
-def test_a_table_that_lacks_a_column_is_refused(tmp_path):
-    sample(x=None).save(tmp_path / "r.jsonl")
-    with refused("x: expected a tensor, found nothing"):
-        Sample.load(tmp_path / "r.jsonl")
-    assert Sample.from_tensordict(TensorDict.load(tmp_path / "r.jsonl")).x is None
-
-
 def test_none_survives_pickles_maps_and_packing(tmp_path):
-    record = sample(x=None)
+    record = sample()
     mapped = record.memmap(tmp_path / "map")
     for result in pickle.loads(pickle.dumps(record)), mapped, record.consolidate():
-        assert result.x is None
+        assert result.weight is None
         assert_close(result, record)
 
 
-def test_none_does_not_bring_back_a_default(tmp_path):
+@pytest.mark.parametrize("name", ["r.safetensors", "r.h5"])
+def test_none_does_not_bring_back_a_default(name, tmp_path):
     record = Camera(torch.ones(2), None)
-    record.save(tmp_path / "r.safetensors")
-    assert Camera.load(tmp_path / "r.safetensors").model is None
+    record.save(tmp_path / name)
+    assert Camera.load(tmp_path / name).model is None
     assert Camera.from_dict(record.to_dict()).model is None
     assert Camera.from_tensordict(record.to_tensordict(retain_none=True)).model is None
 
 
-def test_a_row_write_makes_a_field_that_was_none():
-    buffer = sample(x=None)
-    buffer[1] = sample(weight=torch.ones(3))[2]
-    assert buffer.x.tolist() == [0, 2, 0]
-    assert buffer.weight.tolist() == [0, 1, 0]
-    with refused("weight:", "The old value would stay", unchanged=buffer):
-        buffer[0] = sample()[0]
-    nameless = sample(label=None)
-    with refused("label: expected str, found None in 2 rows", unchanged=nameless):
-        nameless[0] = sample()[0]
+def test_a_row_write_makes_up_no_values_for_the_other_rows():
+    buffer = sample()
+    with refused("weight:", "only some rows", unchanged=buffer):
+        buffer[1] = sample(weight=torch.ones(3))[2]
 
 
-@pytest.mark.parametrize("hint", [Tensor, torch.LongTensor, Any, Tensor | str, "Undefined"])
-@pytest.mark.parametrize("value", [[1, 2], np.array([1, 2]), torch.tensor([1, 2])])
-def test_numbers_become_a_tensor(hint, value):
-    assert torch.equal(holder(hint)(value, batch_size=[2]).v, torch.tensor([1, 2]))
+@pytest.mark.parametrize("hint", [Tensor, torch.LongTensor, Tensor | str])
+@pytest.mark.parametrize("value", [1, [1, 2], np.array([1, 2])])
+def test_only_autocast_makes_a_tensor_of_numbers(hint, value):
+    assert torch.equal(holder(hint, autocast=True)(value).v, torch.tensor(value))
+    for options in {}, {"nocast": True}:
+        with refused("v: expected", "autocast"):
+            holder(hint, **options)(value)
 
 
-def test_nocast():
-    assert holder(Any, nocast=True)(3).v.__class__ is int
-    with refused("v: expected a tensor"):
-        holder(Tensor, nocast=True)(3)
-
-
-def test_a_number_field_takes_a_number_or_a_tensor():
-    cls = holder(int)
-    assert [type(cls(n).v) for n in (1, np.int64(1))] == [int, int]
+@pytest.mark.parametrize("hint", [Any, "Undefined"])
+def test_any_converts_nothing_and_its_tensors_follow_the_batch(hint):
+    cls = holder(hint)
+    for value in 3, [1, 2], ["a", "b", "c"], {"a": 1}:
+        kept = cls(value, batch_size=[2])[0].v
+        assert (type(kept), kept) == (type(value), value)
+    assert type(cls(3).v) is int
     assert cls(torch.arange(2), batch_size=[2])[1].v == 1
+
+
+def test_a_number_field_takes_only_such_numbers():
+    cls = holder(int)
     assert isinstance(torch.stack([cls(1), cls(2)]).v, Rows)
-    for wrong in "1", 1.5, np.datetime64(1, "ns"):
+    for wrong in "1", 1.5, torch.ones(2):
         with refused("v: expected int"):
             cls(wrong)
+
+
+def test_a_legacy_tensor_type_fixes_the_dtype():
+    with refused("v: expected int64"):
+        holder(torch.LongTensor)(torch.ones(2))
+
+
+@pytest.mark.parametrize("hint", [list[Tensor], list[Tensor] | Tensor, np.ndarray, "Tensor[1"])
+def test_an_annotation_that_cannot_hold_is_refused(hint):
+    with refused("Holder.v:", error=SchemaError):
+        holder(hint)
+
+
+def test_a_nested_record_settles_the_batch_size():
+    assert holder(Camera)(sample().camera).batch_size == (3,)
 
 
 def test_the_annotation_says_whether_a_list_is_rows():
@@ -162,35 +181,25 @@ def test_the_batch_size_may_change():
 
 
 @pytest.mark.parametrize(
-    ("operation", "keys"),
+    "operation",
     [
-        (lambda r: r.select("x", ("camera", "pixels")), {"x", "camera"}),
-        (lambda r: r.exclude("x"), {"label", "camera"}),
-        (lambda r: r.split_keys(["x"])[0], {"x"}),
-        (lambda r: r.split_keys(["x"])[1], {"label", "camera"}),
-        (lambda r: r.separates("label"), {"label"}),
-        (lambda r: r.empty(), set()),
-        (lambda r: r.filter_non_tensor_data(), {"x", "camera"}),
-        (lambda r: r.select("x") > 0, {"x"}),
-        (lambda r: r.select("x").sum(0), {"x"}),
-        (lambda r: typedtd.merge_tensordicts(r.select("x"), r.select("label")), {"x", "label"}),
+        lambda r: r.select("v"),
+        lambda r: r.exclude("v"),
+        lambda r: r.split_keys(["v"])[0],
+        lambda r: r.separates("v"),
+        lambda r: r.empty(),
+        lambda r: r.filter_non_tensor_data(),
+        lambda r: r > 0,
+        lambda r: r.sum(0),
+        lambda r: r.grad,
+        lambda r: typedtd.pad_sequence([r, r]),
+        lambda r: typedtd.merge_tensordicts(r, r),
     ],
 )
-def test_a_result_that_fits_keeps_the_class(operation, keys):
-    result = operation(sample())
-    assert (type(result), set(result.validate().keys())) == (Sample, keys)
-    assert result.camera is None or type(result.camera) is Camera
-
-
-def test_a_result_that_does_not_fit_is_plain():
-    same = sample() == sample()  # a tensor stands for the label
-    assert (type(same), same.all()) == (TensorDict, True)
-
-
-def test_pad_sequence():
-    rows = [Camera(torch.ones(1)), Camera(torch.ones(2))]
-    assert typedtd.pad_sequence(rows).pixels.tolist() == [[1, 0], [1, 1]]
-    assert type(typedtd.pad_sequence(rows, return_mask=True)) is TensorDict
+def test_a_change_of_structure_is_plain_even_if_it_would_fit(operation):
+    values = torch.ones(2, 3, requires_grad=True)
+    values.sum().backward()
+    assert type(operation(holder(Tensor | None)(values, batch_size=[2]))) is TensorDict
 
 
 def test_a_write_to_a_selection_reaches_a_lazy_stack_or_a_view():
@@ -205,11 +214,11 @@ def test_a_write_to_a_selection_reaches_a_lazy_stack_or_a_view():
 
 
 def test_retain_none():
-    record = TensorDict(inner=sample(x=None), batch_size=[3])
-    present = {"label", "camera"}
+    record = TensorDict(inner=sample(), batch_size=[3])
+    present = {"x", "label", "camera"}
     assert record.to_dict(retain_none=False)["inner"].keys() == present
-    assert record.to_dict()["inner"].keys() == present | {"x", "weight"}
-    assert record.to_dict()["inner"]["x"] is None
+    assert record.to_dict()["inner"].keys() == present | {"weight"}
+    assert record.to_dict()["inner"]["weight"] is None
     for options in {}, {"retain_none": False}:
         assert record.to_tensordict(**options)["inner"].keys() == present
     for source in record, lazy_stack([record, record]):
@@ -225,8 +234,8 @@ def test_non_tensor_items():
 def test_compiled():
     def step(record):
         kept = record.select("x", "camera").split_keys(["x"])[1]
-        kept.set("weight", value=record.x + 1)
-        return Sample(kept.weight * 2, None, kept.camera, batch_size=[3])
+        made = Sample(record.x * 2, "b", record.camera, None, batch_size=[3])
+        return made.set("weight", value=kept["camera", "pixels"].sum(1))
 
     assert_close(torch.compile(step, fullgraph=True, backend="eager")(sample()), step(sample()))
 
@@ -245,9 +254,9 @@ def test_a_state_dict_of_tensordicts_brings_its_other_values():
 
 
 def test_in_a_store(server):
-    store = sample(label=None).to_store("tensorclass", server.url, existsok=True)
-    assert (type(store[0]), store.label, store.select("x").camera) == (Sample, None, None)
-    with refused("a copy that has no name"):
-        store.select("x").zero_()
-    store.x = None
-    assert store.clone().x is None
+    store = sample(weight=torch.ones(3)).to_store("tensorclass", server.url, existsok=True)
+    assert (type(store[0]), store.label) == (Sample, "a")
+    with refused("x:", "| None"):
+        store.x = None
+    store.weight = None
+    assert store.clone().weight is None

@@ -70,7 +70,7 @@ class Ported(TensorClass):
     mean: Any = None  # would hide
 
 def ported(record: Ported) -> None:
-    assert_type(record.select("_cache"), Ported)
+    assert_type(record.select("_cache"), TensorDict)
     assert_type(record.select("zeros", as_tensordict=True), TensorDict)
     record.select("scale")  # typedtd-key
     record.separates("zeroes")  # typedtd-key

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -24,11 +24,9 @@ from .._schema.info import SchemaInfo, describe_schema
 from .collection import TensorCollection, TensorDict
 from .conversion import Framing
 from .padding import Padder, unpadded_row
-from .tensorclass import TensorClass, as_class_of
 from .typed import TypedTensorDict
 
 _Record = TypeVar("_Record", bound=TensorCollection)
-_Class = TypeVar("_Class", bound=TensorClass)
 _Callbacks = Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None
 
 
@@ -107,14 +105,10 @@ def is_leaf_nontensor(cls: type[Any]) -> bool:
     return not issubclass(cls, Record)
 
 
-@overload
-def merge_tensordicts(*tensordicts: _Class, callback_exist: _Callbacks = None) -> _Class: ...  # type: ignore[overload-overlap]
-@overload
 def merge_tensordicts(
     *tensordicts: TensorCollection, callback_exist: _Callbacks = None
-) -> TensorDict: ...
-def merge_tensordicts(*tensordicts: TensorCollection, callback_exist: _Callbacks = None) -> Any:
-    """A record of the entries of all. It is plain, unless the first is a `TensorClass` that fits.
+) -> TensorDict:
+    """A plain record of the entries of all.
 
     Where several have a key, the first one's value is taken. For a tensor that all of them have, it
     is `callback_exist` of their values, which may be a mapping of such functions by key. See also
@@ -134,7 +128,7 @@ def merge_tensordicts(*tensordicts: TensorCollection, callback_exist: _Callbacks
             merged[path] = callback(*[record[path] for record in tensordicts])
         elif path not in flat[0]:
             merged[path] = next(entries[path] for entries in flat if path in entries)
-    return as_class_of(tensordicts[0], merged)
+    return merged
 
 
 def group_by(tensordict: _Record, key: NestedKey) -> tuple[Tensor, tuple[_Record, ...]]:
@@ -176,15 +170,6 @@ def collate(
     return record._update(nest(changes.items()), False, True)
 
 
-@overload
-def pad_sequence(  # type: ignore[overload-overlap]
-    list_of_tensordicts: Iterable[_Class],
-    pad_dim: int = 0,
-    padding_value: float = 0.0,
-    *,
-    padding_side: Literal["left", "right"] = "right",
-) -> _Class: ...
-@overload
 def pad_sequence(
     list_of_tensordicts: Iterable[TensorCollection],
     pad_dim: int = 0,
@@ -193,24 +178,13 @@ def pad_sequence(
     return_mask: bool | NestedKey = False,
     *,
     padding_side: Literal["left", "right"] = "right",
-) -> TensorDict: ...
-def pad_sequence(
-    list_of_tensordicts: Iterable[TensorCollection],
-    pad_dim: int = 0,
-    padding_value: float = 0.0,
-    out: TensorCollection | None = None,
-    return_mask: bool | NestedKey = False,
-    *,
-    padding_side: Literal["left", "right"] = "right",
-) -> Any:
+) -> TensorDict:
     """Stack records as a plain one, padding each tensor's dimension `pad_dim` to the longest.
 
     With `return_mask`, a nested record under "masks", or under the key given, has a mask for each
-    tensor. If `pad_dim` is a batch dimension, rows are added as by `pad`. A `TensorClass` stays one
-    if the result fits it.
+    tensor. If `pad_dim` is a batch dimension, rows are added as by `pad`.
     """
-    given = list(list_of_tensordicts)
-    records = [record._make_dense()._copy(plain=True) for record in given]
+    records = [record._make_dense()._copy(plain=True) for record in list_of_tensordicts]
     if not records or padding_side not in ("left", "right"):
         raise ValueError("pad_sequence needs records, and a padding_side of 'left' or 'right'")
     if pad_dim < 0 and len({record._batch for record in records}) > 1:
@@ -219,7 +193,7 @@ def pad_sequence(
     result: TensorDict = stack(padded)
     if return_mask:
         result[("masks" if return_mask is True else return_mask)] = stack(masks)
-    return result._deliver(as_class_of(given[0], result), out=out)
+    return result._deliver(result, out=out)  # type: ignore[no-any-return]
 
 
 def unpad_sequence(

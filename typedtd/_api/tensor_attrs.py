@@ -12,7 +12,7 @@ from .descriptions import ATTRIBUTES, check_attributes
 from .tensorclass import TensorClass
 
 
-class TensorAttrs(TensorClass, nocast=True):
+class TensorAttrs(TensorClass):
     """A tensor's device, dtype and shape. `to` leaves as it is what is None here."""
 
     tgt_device: Any = None

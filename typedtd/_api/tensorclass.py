@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from types import EllipsisType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, TypeVar, overload
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar, overload
 
 import torch
 from typing_extensions import Self, Unpack, dataclass_transform
 
 from .._base.errors import ValidationError, dotted
-from .._base.keys import NestedKey
 from .._leaves import Entry, NonTensorData, Shape, run
-from .._record import BatchSize, Device, Record, new
+from .._record import Record, new
 from .._record.casting import CastFilter
-from .._schema import UNSET, field
+from .._schema import field
 from .._typed.builder import RecordMeta, option_of
 from .._typed.namespace import own_annotations
-from .collection import TensorCollection, TensorDict
+from .collection import TensorCollection
 from .conversion import Framing, ImportMethods
 from .deriving import derive_from
-from .splitting import KeySet
 from .typed import TypedTensorDict
 
 if TYPE_CHECKING:
@@ -69,15 +66,13 @@ class _ClassMeta(RecordMeta):
 class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
     """A `TypedTensorDict` with the conventions of tensordict's class of this name.
 
-    It is a dataclass, whose batch size is `[]` unless it is given or a declared rank settles it. A
-    field without typedtd's markers may be None, and takes values as a plain record does, if they
-    are of its type. A bare `T` is one value for all rows until a list, a join or a write makes them
-    differ.
+    It is a dataclass, whose batch size is `[]` unless it is given or a declared rank settles it.
+    `= None` or `Any` makes a field optional. A bare `T` is one value for all rows until a list, a
+    join or a write makes them differ.
 
-    It has more class options: `autocast` converts values as `parse` does, `nocast` makes no tensors
-    of numbers and arrays, `tensor_only` refuses fields of other values, `kw_only` refuses
-    positions, and `cast_filter` is the default of `to`'s. `skip_post_init_on_rebuild` is what it
-    does anyway.
+    It has more class options: `autocast` converts values as `parse` does, `tensor_only` refuses
+    fields of other values, `kw_only` refuses positions, and `cast_filter` is the default of `to`'s.
+    `nocast` and `skip_post_init_on_rebuild` are what it does anyway.
     """
 
     _lenient = True
@@ -104,10 +99,10 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
         *,
         check: bool = True,
     ) -> Self:
-        """A checked, zero-copy view of another record, on which `__post_init__` then runs.
+        """A checked, zero-copy view of another record. A change to either shows in both.
 
         Args:
-            tensordict: The record. The fields that it lacks take their defaults, or are None.
+            tensordict: The record. The fields that it lacks take their defaults.
             non_tensordict: More fields, each one value for all rows. They are added to a shallow
                 copy of the record, and the view is of that.
             safe: No effect: the argument is always checked.
@@ -123,112 +118,16 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
                 if key in source._data:
                     raise KeyError(f"{key!r} is in both the record and non_tensordict")
             run(source._bind({key: NonTensorData(value) for key, value in more.items()}))
-        view: Self = (cls if check else cls._as_partial())._view_any(source)
-        for part in _parts_of(view):
-            part._finish(None, None, False, ())
-        return view
-
-    @overload  # type: ignore[override]
-    def select(  # type: ignore[overload-overlap]
-        self,
-        *keys: NestedKey,
-        inplace: bool = False,
-        strict: bool = True,
-        as_tensordict: Literal[True],
-    ) -> TensorDict: ...
-    @overload
-    def select(
-        self,
-        *keys: NestedKey,
-        inplace: bool = False,
-        strict: bool = True,
-        as_tensordict: bool | None = None,
-    ) -> Self: ...
-    def select(
-        self,
-        *keys: NestedKey,
-        inplace: bool = False,
-        strict: bool = True,
-        as_tensordict: bool | None = None,
-    ) -> Any:
-        """A record of this class in which the other fields are None, around the same tensors.
-
-        Args:
-            keys: The keys.
-            inplace: Unset the others in this record instead.
-            strict: Raise `KeyError` for a key that is not there.
-            as_tensordict: Whether to give a plain record. By default it does only if one of the
-                other fields cannot be None.
-        """
-        is_plain = as_tensordict is not False
-        kept = TensorCollection.select(
-            self, *keys, inplace=inplace, strict=strict, as_tensordict=is_plain
-        )
-        return as_class_of(self, kept) if as_tensordict is None and not inplace else kept
-
-    def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:  # type: ignore[override]
-        """A record in which these fields are None; a plain one without them, if one cannot be."""
-        return as_class_of(self, TensorCollection.exclude(self, *keys, inplace=inplace))  # type: ignore[no-any-return]
-
-    def split_keys(  # type: ignore[override]
-        self,
-        *key_sets: KeySet,
-        inplace: bool = False,
-        default: Any = UNSET,
-        strict: bool = True,
-        reproduce_struct: bool = False,
-    ) -> tuple[Self, ...]:
-        """A record for each set of keys, and last the rest. Each is what `select` would give."""
-        options = {"default": default, "strict": strict, "reproduce_struct": reproduce_struct}
-        parts = TensorCollection.split_keys(self, *key_sets, inplace=inplace, **options)
-        return tuple([as_class_of(self, part) for part in parts])
-
-    def separates(  # type: ignore[override]
-        self,
-        *keys: NestedKey,
-        default: Any = UNSET,
-        strict: bool = True,
-        filter_empty: bool = True,
-    ) -> Self:
-        """Set these fields to None, and return what `select` would have given for them."""
-        options = {"default": default, "strict": strict, "filter_empty": filter_empty}
-        return as_class_of(self, TensorCollection.separates(self, *keys, **options))  # type: ignore[no-any-return]
-
-    def empty(  # type: ignore[override]
-        self,
-        recurse: bool = False,
-        *,
-        batch_size: BatchSize | None = None,
-        device: Device | EllipsisType | None = ...,
-        names: Sequence[str | None] | EllipsisType | None = ...,
-    ) -> Self:
-        """A record whose fields are None; a plain one, if one cannot be."""
-        options: Any = {"batch_size": batch_size, "device": device, "names": names}
-        return as_class_of(self, TensorCollection.empty(self, recurse, **options))  # type: ignore[no-any-return]
-
-    def filter_non_tensor_data(self) -> Self:  # type: ignore[override]
-        """What `select` gives for the tensors alone."""
-        return as_class_of(self, TensorCollection.filter_non_tensor_data(self))  # type: ignore[no-any-return]
+        return cls._view_any(source)
 
     if not TYPE_CHECKING:  # checkers know one name for each parameter
         set = _also_taking(TensorCollection.set, "value", "item")
         set_at_ = _also_taking(TensorCollection.set_at_, "idx", "index")
 
-    @property
-    def grad(self) -> Self | None:  # type: ignore[override]
-        """The gradients, with None for the fields that have none; None if there are none."""
-        return as_class_of(self, super().grad)  # type: ignore[no-any-return]
-
     def _list_shown(self) -> list[tuple[str, Entry]]:
         fields = dataclasses.fields(self)
         hidden = [dotted((self._key(each.name),)) for each in fields if not each.repr]
         return [(key, entry) for key, entry in super()._list_shown() if key not in hidden]
-
-    def _compare_tensors(self, *args: Any, **options: Any) -> Any:
-        return as_class_of(self, super()._compare_tensors(*args, **options))
-
-    def _run_reduction(self, *args: Any, **options: Any) -> Any:
-        return as_class_of(self, super()._run_reduction(*args, **options))
 
     def _cast_to(self, dtype: torch.dtype, only: CastFilter = None) -> Self:
         return super()._cast_to(dtype, only or option_of(type(self), "cast_filter"))
@@ -248,30 +147,6 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
         plain = new(Record._classes.plain, dict(self._data), self._batch, self._traits)
         resized = plain._resize_batch(batch)
         return new(type(self), resized._data, batch, resized._traits)._recheck()
-
-
-def _parts_of(record: Any) -> Sequence[Any]:
-    return [part for member in record._members for part in _parts_of(member)] or [record]
-
-
-def as_class_of(source: Any, result: Any) -> Any:
-    """A plain result as the `TensorClass` that it was made from, if it fits that."""
-    if not (isinstance(source, TensorClass) and isinstance(result, Record)) or result._schema:
-        return result
-    if result._members:
-        if len(result._members) != len(source._members):
-            return result
-        return result._rebuild_around(list(map(as_class_of, source._members, result._members)))  # type: ignore[attr-defined]
-    data = {
-        key: as_class_of(source._data.get(key), entry) if isinstance(entry, Record) else entry
-        for key, entry in result._data.items()
-    }
-    if not data.keys() <= {*source._data, *source._schema.fields}:
-        return result
-    try:
-        return new(source._kin, data, result._batch, result._traits)._recheck()
-    except ValidationError:
-        return result
 
 
 @overload

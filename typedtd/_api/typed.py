@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from .._base.errors import Fault, mismatch, under
 from .._base.keys import Patch, nest
-from .._leaves import Entry, Shape, Tree, describe, run
+from .._leaves import Shape, Tree, describe, run
 from .._record import (
     REMOVE,
     BatchSize,
@@ -31,7 +31,7 @@ from .._schema.spec import STRICT
 from .._storage.buffers import zeroed
 from .._storage.packed import Layout, checked_layout, pack
 from .._storage.views import Live
-from .._typed.builder import RecordMeta, partial_class
+from .._typed.builder import RecordMeta
 from .._typed.codegen import present
 from .._typed.instances import instance_of, values_of
 from .._typed.migrations import needs_migration, upgraded
@@ -88,7 +88,6 @@ class _Typed(TensorCollection):
 
     _schema: ClassVar[Schema] = Schema("TypedTensorDict", [])
     _lenient: ClassVar[bool] = False
-    _partial: ClassVar[bool] = False
     _setters: ClassVar[dict[str, Callable[[Any, Any], None]]]
 
     if TYPE_CHECKING:
@@ -117,12 +116,6 @@ class _Typed(TensorCollection):
             hint = f"Assign to the attribute {field.name!r}"
             return [Fault((name,), "an attribute's name", "a stored key", hint)]
         return under(name, cls._schema.unknown(name).errors)
-
-    def _get_filled(self, key: str) -> Entry:
-        """The entry of a field that `from_tensordict(check=False)` has let be missing."""
-        if key not in self._data:
-            raise AttributeError(f"{type(self).__name__}.{key} has not been assigned yet")
-        return self._data[key]
 
     # Making records
 
@@ -154,13 +147,7 @@ class _Typed(TensorCollection):
         names: Any,
         validation: ValidationOptions | None = None,
     ) -> None:
-        schema = self._schema
-        validation = validation or schema.validation
-        # Only the constructor, `parse` and files must name the fields that are None.
-        if schema.unsaid and not (validation.scanning or validation.draw):
-            values = schema.stored(values)
-            values |= {key: None for key in schema.unsaid if key not in values}
-        self._fill(present(values), batch_size, validation)
+        self._fill(present(values), batch_size, validation or self._schema.validation)
         self._finish(device, names, False, ())
 
     def _fill(self, values: dict[str, Any], batch_size: Any, validation: ValidationOptions) -> None:
@@ -243,7 +230,6 @@ class _Typed(TensorCollection):
             if isinstance(values.get(key), Tree) and key not in schema.fields:
                 values[key] = cls._infer(values[key], batch)
         unset = [schema.earlier.get(key, key) for key in tree.unset]
-        unset += schema.unsaid if validation.live else ()
         entries = schema.admit(
             values, Scope(batch, validation), undeclared=tree.undeclared, unset=unset
         )
@@ -252,10 +238,6 @@ class _Typed(TensorCollection):
     @classmethod
     def _view(cls, source: Any) -> Self:
         return new(cls, Live(source, cls), source._batch, source._derived_traits())
-
-    @classmethod
-    def _as_partial(cls) -> Any:
-        return partial_class(cls)
 
     @classmethod
     def from_dict(
@@ -271,12 +253,11 @@ class _Typed(TensorCollection):
     ) -> Self:
         """A record from nested mappings, as `TensorDict.from_dict` makes one.
 
-        Without `check`, fields may be missing, as in `from_tensordict`.
+        `check` has no effect: a typed record is always checked.
         """
-        made: Any = cls if check else cls._as_partial()
         framing: Framing = {"batch_size": batch_size, "device": device, "names": names}
         framing |= {"auto_batch_size": auto_batch_size, "batch_dims": batch_dims}
-        return made._from(input_dict, framing)  # type: ignore[no-any-return]
+        return cls._from(input_dict, framing)
 
     @classmethod
     def from_tensordict(
@@ -290,10 +271,10 @@ class _Typed(TensorCollection):
         record lacks are added to it, and a field that it holds under another of its names is
         renamed to the stored one.
 
-        Without `check`, fields may be missing, to be assigned later. The view is then of a subclass
-        that declares so. The fields that are there are checked all the same.
+        `check` has no effect: a typed record is always checked. Declare `| None` the fields that
+        are to be assigned later.
         """
-        return (cls if check else cls._as_partial())._view_any(td)
+        return cls._view_any(td)
 
     @classmethod
     def _view_any(cls, tensordict: Any) -> Self:

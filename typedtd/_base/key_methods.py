@@ -7,7 +7,6 @@ Those hold placeholders:
   what is there, and `{reads}` and `{reads_or_default}` allow for an unset field.
 - `{keys}` is any of the class's keys, and `{any_key}` any key at all.
 - `{fields}` is a keyword for each field, and `{fields_or_numbers}` the same for a write in place.
-- `{Part}` is a record of some of the keys, and `{Parts}` a tuple of such.
 - The rest are types, which `_stubs/records.py` spells.
 """
 
@@ -69,15 +68,15 @@ KEY_METHODS: Final = {
     "get_item_shape": KeyMethod("keys", "key: {keys} -> {Size}"),
     "split_keys": KeyMethod(
         "lists of keys",
-        "*key_sets: {Sequence}[{keys}], " + _INPLACE + " -> {Parts}",
-        "*key_sets: {Sequence}[{any_key}], " + _INPLACE + ", strict: {bool} -> {Parts}",
+        "*key_sets: {Sequence}[{keys}], " + _INPLACE + " -> {TensorDicts}",
+        "*key_sets: {Sequence}[{any_key}], " + _INPLACE + ", strict: {bool} -> {TensorDicts}",
     ),
     "select": KeyMethod(
         "keys",
-        "*keys: {keys}, " + _INPLACE + ", strict: {bool} = ..., " + _AS_PLAIN + " -> {Part}",
-        "*keys: {any_key}, " + _INPLACE + ", strict: {false}, " + _AS_PLAIN + " -> {Part}",
+        "*keys: {keys}, " + _INPLACE + ", strict: {bool} = ..., " + _AS_PLAIN + " -> {TensorDict}",
+        "*keys: {any_key}, " + _INPLACE + ", strict: {false}, " + _AS_PLAIN + " -> {TensorDict}",
     ),
-    "exclude": KeyMethod("keys", "*keys: {keys}, " + _INPLACE + " -> {Part}"),
+    "exclude": KeyMethod("keys", "*keys: {keys}, " + _INPLACE + " -> {TensorDict}"),
     "replace": KeyMethod("builds", "{changes}: {source} = ..., /, *, {fields} -> {Self}"),
     "update": KeyMethod(
         "updates",

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -321,7 +321,7 @@ class NonTensorStack(_Updatable, Rows[T]):
             return rows._equals(other._value, ())
         return rows._equals(other, ()) if isinstance(other, _Updatable) else rows == other
 
-    __hash__ = None  # type: ignore[assignment]
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"NonTensorStack({brief(self._listed())})"

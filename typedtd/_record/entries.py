@@ -135,7 +135,7 @@ class EntryPrimitives(WritePrimitives):
         )
 
     def _get(self, path: Path, default: Any, wrapped: bool = True) -> Any:
-        if self._has(path):
+        if self._has(path) or (default is UNSET and self._is_declared(path)):
             return self._value_at(path, wrapped)
         return None if default is UNSET else default
 

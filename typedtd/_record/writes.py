@@ -39,7 +39,7 @@ from .._leaves import (
     run,
 )
 from .._leaves.base import is_unbatched
-from .._schema import Field, Scope
+from .._schema import Scope
 from .._schema.errors import FrozenError
 from .._schema.spec import STRICT, screened
 from .base import RecordBase
@@ -77,11 +77,6 @@ def is_read_as(entry: Entry, value: Any) -> bool:
 def _is_filled(entry: Entry, index: Index) -> bool:
     """Whether a number for every tensor of some rows reaches an entry."""
     return not (index.key or entry._is_shared) if is_unbatched(entry) else holds_values(entry)
-
-
-def _is_new(field: Field | None, value: Any) -> bool:
-    """Whether a value is one for a field that may be None."""
-    return field is not None and field.takes_none and not field.is_unset_by(value)
 
 
 def contended_in(record: RecordBase) -> list[Contended]:
@@ -218,8 +213,9 @@ class WritePrimitives(RecordBase):
             if schema is not None and field is None and key not in data:
                 raise schema.unknown(key)
             if value is REMOVE or (field is not None and field.is_unset_by(value)):
-                if field is not None and not field.nullable:
-                    raise mismatch(field.spec.describe(), "its removal", "It is not optional")
+                if field is not None and not field.optional:
+                    hint = "It is not optional, as it is not declared `| None`"
+                    raise mismatch(field.spec.describe(), "its removal", hint)
                 return REMOVE
             if schema is None or field is None:
                 entry = self._infer(value, self._batch)
@@ -301,9 +297,7 @@ class WritePrimitives(RecordBase):
         faults = []
         for key in list(values):
             field = schema.fields.get(key)
-            # As a plain record does, a `TensorClass` gives the other rows zeros.
-            is_made = schema.lenient and mode.creating
-            if key not in data and not (is_made and _is_new(field, values[key])):
+            if key not in data:
                 value = values.pop(key)
                 if field is None:
                     faults += under(key, schema.unknown(key).errors)

@@ -3,7 +3,7 @@
 from .annotations import parse_field
 from .audit import audit
 from .constraints import Finite, OneHot
-from .conventions import AnyTensorSpec, Conventions
+from .conventions import BareTensorSpec
 from .markers import (
     UNSET,
     Fill,
@@ -23,8 +23,7 @@ from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 
 __all__ = [
     "UNSET",
-    "AnyTensorSpec",
-    "Conventions",
+    "BareTensorSpec",
     "Field",
     "Fill",
     "Finite",

@@ -19,13 +19,13 @@ from .._base.dtypes import BY_NAME, INTEGERS, Complex, Family, Floating, Integer
 from .._base.errors import SchemaError, brief
 from .._base.shapes import Dims, is_ragged, parse_dims, spell
 from .._leaves import Branch, MetaData, NonTensor, Rows
-from .._values import ValueType, value_type
+from .._values import ANY, ValueType, value_type
 from .._values.bounds import bound_name, is_group, is_marker
 from .._values.typedata import flattened
 from .._values.types import UNIONS, type_name
 from .bounds import ORDERED, aligned, from_numbers, shape_of, to_bound
 from .constraints import Constraints, Finite, OneHot
-from .conventions import AnyTensorSpec, Conventions, MixedSpec, conventional_spec
+from .conventions import MixedSpec, conventional_spec
 from .markers import UNSET, Fill, Marker, Options, Unbatched
 from .model import Field
 from .objects import MetaSpec, ObjectSpec, RecordSpec, RowsSpec, bare_value
@@ -47,49 +47,38 @@ def parse_field(
     default: Any,
     typevars: TypeVars,
     *,
-    conventions: Conventions | None = None,
+    plain: Any = None,
 ) -> Field:
     """The field that `name: annotation = default` declares in the class named `owner`.
 
-    `conventions` are those of a `TensorClass`.
+    For a `TensorClass`, `plain` is the class of records without a schema.
     """
     options = default if isinstance(default, Options) else Options(default)
     try:
-        if conventions is None:
-            core, extras, optional = _peel(annotation, typevars)
-            spec, nullable = _spec(core, extras), False
+        core, extras, optional = _peel(annotation, typevars)
+        if plain is None or (get_origin(core) or core) is MetaData:
+            spec = _spec(core, extras)
         else:
-            spec, optional, nullable = _read_leniently(annotation, options, typevars, conventions)
+            spec = _lenient_spec(core, extras, plain)
+            is_anything = isinstance(spec, MixedSpec) and spec.type is ANY
+            optional = optional or options.default is None or is_anything
         key = name if options.key is None else options.key
-        field = Field(name, key, spec, optional, options, annotation, nullable)
+        field = Field(name, key, spec, optional, options, annotation)
         _check_options(field)
     except _BadDeclaration as error:
         raise SchemaError(f"{owner}.{name}: {error}") from None
     return field
 
 
-def _read_leniently(
-    annotation: Any, options: Options, typevars: TypeVars, conventions: Conventions
-) -> tuple[Spec, bool, bool]:
-    """The spec of a `TensorClass`'s field, whether it is optional, and whether it takes None."""
-    try:
-        core, extras, optional = _peel(annotation, typevars)
-    except _BadDeclaration:  # a jaxtyping shape that does not say which dimensions are the batch
-        core, extras, optional = Any, (), False
-    origin = get_origin(core) or core
-    if origin is MetaData:
-        return _spec(core, extras), optional, False
-    optional = optional or options.default is None
-    if extras or origin is NonTensor:
+def _lenient_spec(core: Any, extras: tuple[Any, ...], plain: Any) -> Spec:
+    """The spec of a `TensorClass`'s field."""
+    if extras or (get_origin(core) or core) is NonTensor:
         spec = _spec(core, extras)
-        return ObjectSpec(spec.type) if isinstance(spec, MetaSpec) else spec, optional, False
-    is_type = isinstance(origin, type) or get_origin(core) or hasattr(core, "__supertype__")
-    spec = conventional_spec(
-        Tensor if core is torch.tensor else core if is_type else Any, conventions
-    )
-    if type(spec) is ObjectSpec:
+        return ObjectSpec(spec.type) if isinstance(spec, MetaSpec) else spec
+    spec = conventional_spec(Tensor if core is torch.tensor else core, plain)
+    if isinstance(spec, ObjectSpec):
         _refuse_lookalikes(spec.type.hint)
-    return spec, optional, True
+    return spec
 
 
 class _Peeled(NamedTuple):
@@ -393,7 +382,7 @@ def _check_options(field: Field) -> None:
         raise _BadDeclaration("its default is another library's field. Use typedtd.field(...)")
     if default is UNSET or (default is None and field.optional):
         return
-    if isinstance(spec, (AnyTensorSpec, MixedSpec)) and not isinstance(default, _MUTABLE):
+    if isinstance(spec, MixedSpec) and not isinstance(default, _MUTABLE):
         return
     if isinstance(spec, (MetaSpec, RowsSpec)):
         _check_value_default(spec.type, default)

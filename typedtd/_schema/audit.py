@@ -37,7 +37,7 @@ class _Audit:
             return
         fields = schema.fields if schema else {}
         for key, field in fields.items():
-            if key not in branch._data and not field.nullable and not isinstance(branch, Tree):
+            if key not in branch._data and not field.optional and not isinstance(branch, Tree):
                 self._report_unsound([Fault((key,), field.spec.describe(), "nothing")])
         for key in branch._data:
             known = schema.earlier.get(key, key) if schema and isinstance(branch, Tree) else key

@@ -28,7 +28,7 @@ from .._leaves import Entry, Shape, as_leaf, infer_entry
 from .._leaves.partition import Partition
 from .._leaves.unmapped import Unmapped
 from .markers import UNSET, Fill, Options
-from .objects import MetaSpec, ObjectSpec, RecordSpec, bare_value
+from .objects import MetaSpec, ObjectSpec, RecordSpec, RowsSpec, bare_value
 from .parsing import Column
 from .spec import STRICT, Scope, Spec, ValidationOptions, screened
 from .tensors import TensorSpec
@@ -44,13 +44,6 @@ class Field:
     optional: bool
     options: Options
     annotation: Any
-    takes_none: bool = False
-    """Whether None unsets it, even if the constructor needs it."""
-
-    @property
-    def nullable(self) -> bool:
-        """Whether a record may be without it."""
-        return self.optional or self.takes_none
 
     @property
     def has_default(self) -> bool:
@@ -68,7 +61,7 @@ class Field:
         """Whether giving this value leaves the field out."""
         if isinstance(value, Column):
             return self.optional and value.is_blank()
-        return self.nullable and bare_value(value) is None
+        return self.optional and bare_value(value) is None
 
 
 class Schema:
@@ -112,9 +105,6 @@ class Schema:
             f.key for f in declared if isinstance(getattr(f.spec, "dtype", None), torch.dtype)
         )
         """The keys of the fields that admit one dtype."""
-        self.nullable = frozenset(field.key for field in declared if field.nullable)
-        self.unsaid = tuple(f.key for f in declared if f.takes_none and f.required)
-        """The keys that the constructor needs, and that `from_dict` and views may be without."""
         self.ranked = frozenset(field.key for field in declared if field.spec.is_ranked)
         flat = all(f.required and f.spec.kind == "tensor" and f.spec.is_ranked for f in declared)
         self.flat_size = len(declared) if flat and declared else None
@@ -131,8 +121,6 @@ class Schema:
         """A class that cloudpickle has stored by value brings its schema."""
         if (old := state.pop("intake", None)) is not None:  # from version 0.1
             state["validation"] = ValidationOptions(converting=True) if old.converting else STRICT
-        state.setdefault("nullable", frozenset(k for k, f in state["fields"].items() if f.optional))
-        state.setdefault("unsaid", ())
         vars(self).update(_speller=None, **{k: v for k, v in state.items() if k != "_speller"})
 
     def extends(self, base: Schema) -> bool:
@@ -140,8 +128,8 @@ class Schema:
         return all(
             [
                 key in self.fields
-                and (self.fields[key].spec, self.fields[key].nullable)
-                == (field.spec, field.nullable)
+                and (self.fields[key].spec, self.fields[key].optional)
+                == (field.spec, field.optional)
                 for key, field in base.fields.items()
             ]
         )
@@ -170,6 +158,11 @@ class Schema:
             self._speller = Suggester([*self.fields, *self.aliases])
         near = nested_spelling(key, self.fields) or self._speller.suggest(key)
         return near or f"{self.name} has {brief(list(itertools.islice(self.fields, 10)))}"
+
+    @property
+    def if_optional(self) -> str:
+        """The fix for a field without a value, which tensordict's tensorclasses allow."""
+        return "If it may be unset, declare it `| None`" if self.lenient else ""
 
     def unknown(self, key: str) -> ValidationError:
         """The error for a key that is not declared."""
@@ -217,6 +210,7 @@ class Schema:
         *,
         undeclared: Collection[str] = (),
         unset: Collection[str] = (),
+        pending: Collection[str] = (),
         defaults: bool = True,
     ) -> dict[str, Entry]:
         """All of a record's entries, from values by stored key. One error lists every fault.
@@ -226,6 +220,7 @@ class Schema:
             scope: The batch size, and how to take the values in.
             undeclared: Undeclared keys that are let through.
             unset: Optional fields that take no default.
+            pending: Required fields that the constructor has yet to assign.
             defaults: Whether any field takes one.
         """
         batch, validation = scope.batch, scope.validation
@@ -236,6 +231,7 @@ class Schema:
                     Scope(batch, validation._replace(scanning=True, verdicts=verdicts)),
                     undeclared=undeclared,
                     unset=unset,
+                    pending=pending,
                     defaults=defaults,
                 )
             )
@@ -246,14 +242,15 @@ class Schema:
                 wanted.append(key)
             elif key in values and not field.is_unset_by(values[key]):
                 given[key] = values[key]
-            elif (field.optional and not field.has_default) or (
-                field.nullable and (key in values or key in unset or not defaults)
+            elif key in pending or (
+                field.optional
+                and (key in values or key in unset or not (defaults and field.has_default))
             ):
                 continue
             elif defaults and (field.has_default or scope.validation.draw):
                 wanted.append(key)
             else:
-                faults.append(Fault((key,), field.spec.describe(), "nothing"))
+                faults.append(Fault((key,), field.spec.describe(), "nothing", self.if_optional))
         given.update({key: value for key, value in values.items() if key not in self.fields})
 
         def take(key: str, value: Any) -> Entry:
@@ -281,6 +278,8 @@ class Schema:
         if type(value) is Unmapped:  # it was checked before vmap, and cannot have changed
             return value
         spec, validation = self.fields[key].spec, scope.validation
+        if value is None and self.lenient and not _holds_none(spec):
+            raise mismatch(spec.describe(), "None", self.if_optional)
         scope.key = key
         scanning = self.check_values if validation.scanning is None else validation.scanning
         if validation.converting and not (
@@ -342,6 +341,10 @@ class Schema:
             except ValidationError as error:
                 faults += under("dims", under(given, error.errors))
         return faults
+
+
+def _holds_none(spec: Spec) -> bool:
+    return isinstance(spec, (MetaSpec, RowsSpec)) and spec.type.accepts(None)
 
 
 def _dimension(name: str, size: Any, scope: Scope) -> Any:

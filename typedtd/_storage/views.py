@@ -312,7 +312,7 @@ class Live(Window):
 
     def _check_present(self, keys: Iterable[str]) -> None:
         fields = [self._schema.fields.get(key) for key in keys if key not in self._source._data]
-        if lost := [field for field in fields if field and not field.nullable]:
+        if lost := [field for field in fields if field and not field.optional]:
             raise self._misfit([Fault((f.key,), f.spec.describe(), "nothing") for f in lost])
 
     def __iter__(self) -> Iterator[str]:

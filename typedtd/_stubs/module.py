@@ -187,8 +187,7 @@ class _Stripper:
         own_names = {
             name for base in cls.__mro__ if base not in TensorClass.__mro__ for name in vars(base)
         }
-        signatures = Methods(schema, self.speller, issubclass(cls, TensorClass))
-        methods = list(map(_parsed, signatures.source(own_names)))
+        methods = list(map(_parsed, Methods(schema, self.speller).source(own_names)))
         unhider = _Unhidden(bound_in(methods), self.speller)
         node.body = [*map(unhider.visit, self._describe_fields(node.body, schema.fields)), *methods]
 

@@ -54,8 +54,8 @@ class _Entry(NamedTuple):
 class Methods:
     """Signatures that name one class's fields."""
 
-    def __init__(self, schema: SchemaInfo, speller: Speller, is_tensorclass: bool) -> None:
-        self._schema, self._is_tensorclass = schema, is_tensorclass
+    def __init__(self, schema: SchemaInfo, speller: Speller) -> None:
+        self._schema = schema
         self._speller = speller
         self._any = speller.typing("Any")
         self._entries = list(self._walk(schema, (), False))
@@ -143,7 +143,6 @@ class Methods:
         """The placeholders that are the same for every key."""
         speller = self._speller
         plain = speller.name("typedtd", "TensorDict")
-        part = speller.typing("Self") if self._is_tensorclass else plain
         return {
             **{name: speller.typing(name) for name in ("Any", "Never", "Self")},
             **{cls.__name__: speller.hint(cls) for cls in (bool, complex, str, torch.Size)},
@@ -151,8 +150,8 @@ class Methods:
             "Mapping": self._spell_mapping(),
             "Sequence": speller.name("collections.abc", "Sequence"),
             "T": speller.type_variable(),
-            "Part": part,
-            "Parts": self._spell_tuple((part, "...")),
+            "TensorDict": plain,
+            "TensorDicts": self._spell_tuple((plain, "...")),
             "any_key": speller.name("typedtd", "NestedKey"),
             "changes": self._name_positional("_changes"),
             "false": speller.literal(False),

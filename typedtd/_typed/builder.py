@@ -13,7 +13,7 @@ import threading
 import unicodedata
 from abc import ABCMeta
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Optional, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from torch import Tensor
 from typing_extensions import dataclass_transform
@@ -24,7 +24,6 @@ from .._base.torch import is_compiling, run_while_tracing
 from .._record import Record
 from .._schema import (
     UNSET,
-    Conventions,
     Field,
     Fill,
     Options,
@@ -74,8 +73,6 @@ class RecordMeta(ABCMeta):
     _body: dict[str, Any]
     _lenient: bool
     """Whether it is a `TensorClass`."""
-    _partial: bool
-    """Whether it is the subclass whose fields may all be missing."""
     _declared: dict[str, _Declared]
     """The fields of the class's own body."""
     _namespace: Namespace | None
@@ -158,7 +155,7 @@ def _adopt_dataclass(cls: Any) -> None:
         annotation = dataclasses.InitVar[Any] if is_argument else each.annotation
         fields[name] = annotation, as_field(each.default, kw_only)
     cls._declared = {
-        name: each._replace(default=_default_of(each.default))
+        name: each._replace(default=as_options(each.default))
         for name, each in (declared | cls._declared).items()
         if name in fields and not isinstance(fields[name][0], dataclasses.InitVar)
     }
@@ -166,13 +163,6 @@ def _adopt_dataclass(cls: Any) -> None:
         setattr(cls, name, value)
     if "__setattr__" in cls._body:
         cls.__setattr__ = sparing_state(cls._body["__setattr__"])
-
-
-def _default_of(given: Any) -> Any:
-    """A field that the constructor does not take is unset until `__post_init__` assigns it."""
-    options = as_options(given)
-    is_late = isinstance(given, dataclasses.Field) and not given.init and options == Options()
-    return None if is_late else options
 
 
 def option_of(cls: RecordMeta, name: str) -> Any:
@@ -278,7 +268,7 @@ def _is_private_attribute(name: str) -> bool:
 def _evaluate(cls: RecordMeta, needed: bool) -> None:
     """Evaluate a class's own annotations. Whichever can be is checked now, and the rest later.
 
-    A `TensorClass` takes for `Any` one that is wrong, or that is undefined when it is needed.
+    A `TensorClass` takes for `Any` one that is still undefined when it is needed.
     """
     if cls._namespace is None:
         return
@@ -290,8 +280,8 @@ def _evaluate(cls: RecordMeta, needed: bool) -> None:
             )
         except Exception as error:
             is_undefined = isinstance(error, NameError)
-            if _is_excused(cls, declared) and (needed or not is_undefined):
-                evaluated[name] = declared._replace(annotation=_anything(declared))
+            if is_undefined and needed and _is_excused(cls, declared):
+                evaluated[name] = declared._replace(annotation=Any)
             elif is_undefined:
                 undefined = undefined or (
                     f"{cls.__name__}.{name}: {error}. Define or import it before {cls.__name__} "
@@ -305,7 +295,7 @@ def _evaluate(cls: RecordMeta, needed: bool) -> None:
     evaluated = {name: d for name, d in evaluated.items() if not is_class_variable(d.annotation)}
     if undefined:
         for name, declared in evaluated.items():
-            parse_field(cls.__name__, name, *declared, conventions=_conventions(cls))
+            parse_field(cls.__name__, name, *declared, plain=_plain_class(cls))
         raise _Undefined(undefined)
     if "_origin" in vars(cls):
         given = dict(zip(cls._origin.__parameters__, cls._arguments, strict=True))
@@ -322,15 +312,8 @@ def _is_excused(cls: RecordMeta, declared: _Declared) -> bool:
     )
 
 
-def _anything(declared: _Declared) -> Any:
-    is_optional = re.search(r"^Optional\[|\|\s*None$", str(declared.annotation))
-    return Optional[Any] if is_optional else Any  # noqa: UP045 (Any has no `|` in Python 3.10)
-
-
-def _conventions(cls: RecordMeta) -> Conventions | None:
-    if not cls._lenient:
-        return None
-    return Conventions(Record._classes.plain, not option_of(cls, "nocast"))
+def _plain_class(cls: RecordMeta) -> Any:
+    return Record._classes.plain if cls._lenient else None
 
 
 def _all_declared(cls: RecordMeta, needed: bool) -> dict[str, _Declared]:
@@ -345,11 +328,9 @@ def _all_declared(cls: RecordMeta, needed: bool) -> dict[str, _Declared]:
 
 def _build(cls: Any, needed: bool = False) -> None:
     fields = [
-        parse_field(cls.__name__, name, *declared, conventions=_conventions(cls))
+        parse_field(cls.__name__, name, *declared, plain=_plain_class(cls))
         for name, declared in _all_declared(cls, needed).items()
     ]
-    if cls._partial:
-        fields = [dataclasses.replace(each, takes_none=True) for each in fields]
     _check_conventions(cls, fields)
     owners = [
         owner
@@ -461,16 +442,6 @@ def _defer(cls: Any) -> None:
     cls.__init__ = __init__
     for name in ("_schema", "__signature__", *_KEY_SETS):
         setattr(cls, name, _Pending(name))
-
-
-def partial_class(cls: Any) -> Any:
-    """The subclass whose fields may all be missing, made once."""
-    with _building:
-        if not cls._partial and "_partial_class" not in vars(cls):
-            body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-            body |= {"_partial": True, "_recipe": (cls._as_partial, ())}
-            cls._partial_class = type(cls)(cls.__name__, (cls,), body)
-        return cls if cls._partial else cls._partial_class
 
 
 def _subscripted(cls: Any, arguments: tuple[Any, ...]) -> RecordMeta:

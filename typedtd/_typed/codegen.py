@@ -21,7 +21,7 @@ from .._base.errors import ValidationError
 from .._base.reserved import CONSTRUCTOR_ARGUMENTS
 from .._base.shapes import is_name
 from .._record import to_batch
-from .._schema import UNSET, AnyTensorSpec, Field, RecordSpec, Schema, Scope, TensorSpec
+from .._schema import UNSET, BareTensorSpec, Field, RecordSpec, Schema, Scope, TensorSpec
 from .._schema.markers import Marker
 
 _serial = itertools.count(1)
@@ -169,14 +169,14 @@ class Generated:
 
     @staticmethod
     def _is_inline(field: Field) -> bool:
-        return type(field.spec) in (TensorSpec, AnyTensorSpec)
+        return type(field.spec) in (TensorSpec, BareTensorSpec)
 
     def _condition(self, at: int, field: Field) -> str:
         """True if the local that has the field's name holds a valid value."""
         if not self._is_inline(field):
             given = f"{field.name} is not _UNSET"
             given += f" and not _schema.fields[_key_{at}].is_unset_by({field.name})" * (
-                field.nullable and field.spec.kind != "record"
+                field.optional and field.spec.kind != "record"
             )
             return f"{given} and (_entry_{at} := {self._taken(at, field)}) is not None"
         dtype = field.spec.facts()["dtype"]
@@ -304,7 +304,7 @@ class Generated:
             test = self._conditions[at]
             if not self._is_inline(field):
                 test = f"{field.name} is not _UNSET and {self._taken(at, field)} is {field.name}"
-            conditions.append(f"({field.name} is _UNSET or {test})" if field.nullable else test)
+            conditions.append(f"({field.name} is _UNSET or {test})" if field.optional else test)
         return _FITS.format(
             reads="".join(
                 f"\n    {f.name} = _data.get(_key_{at}, _UNSET)"
@@ -317,12 +317,8 @@ class Generated:
 
     def _accessors(self, field: Field) -> str:
         read = self._lazy or self._schema.check_values or not self._is_inline(field)
-        lookup = "_self._data.get(_key)" if field.nullable else "_self._data[_key]"
-        if field.takes_none and not (field.optional or self._schema.lenient):
-            lookup = "_self._get_filled(_key)"
+        lookup = "_self._data.get(_key)" if field.optional else "_self._data[_key]"
         value = f"_self._value(_key, {lookup}, False)" if read else lookup
-        if not read and type(field.spec) is AnyTensorSpec:
-            value = f"_e if _type(_e := {lookup}) is _Tensor else _self._value(_key, _e, False)"
         if not self._is_inline(field) or self._schema.frozen or self._schema.check_values:
             return _ACCESSORS.format(value=value, quickly="")
         dims = field.spec.facts()["shape"]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from .._base.errors import Fault, ValidationError
@@ -53,6 +53,7 @@ class Parameters(NamedTuple):
 def initializer(schema: Schema, parameters: Parameters, assigning: bool) -> Callable[..., None]:
     """An `__init__`. With `assigning`, each value goes through the class's `__setattr__`."""
     names = {field.name for field in schema.fields.values()}
+    late = [f.key for f in schema.fields.values() if f.required and f.name in parameters.refused]
 
     def __init__(self: Any, /, *given: Any, **values: Any) -> None:  # noqa: N807
         values = parameters.bind(schema.name, given, values)
@@ -62,10 +63,21 @@ def initializer(schema: Schema, parameters: Parameters, assigning: bool) -> Call
             _begin(self, framing, schema.stored(values))
             for name, value in values.items():
                 setattr(self, name, value)
-            _complete(self, set(schema.stored(values)))
+            _complete(self, schema.stored(values), late)
+        elif late:
+            values = schema.stored(values)
+            _begin(self, framing, values)
+            scope = Scope(self._batch, schema.validation)
+            _set(self, "_data", schema.admit(values, scope, pending=late))
         else:
             self._fill(values, framing["batch_size"], schema.validation)
         self._finish(framing["device"], framing["names"], framing["lock"], extras)
+        if missing := [key for key in late if key not in self._data]:
+            hint = "Assign it in __post_init__, or declare it `| None`"
+            faults = [
+                Fault((k,), schema.fields[k].spec.describe(), "nothing", hint) for k in missing
+            ]
+            raise ValidationError(faults, schema.name)
 
     return __init__
 
@@ -85,7 +97,7 @@ def around_own(own: Callable[..., None]) -> Callable[..., None]:
         own(self, *given, **(values | kept))
         if framing["batch_size"] is not None:  # `super().__init__()` has put another
             _set(self, "_batch", to_batch(framing["batch_size"]))
-        _complete(self, set(self._schema.unsaid))
+        _complete(self, ())
         self._finish(framing["device"], framing["names"], framing["lock"], None)
 
     return __init__
@@ -104,11 +116,12 @@ def _begin(record: Any, framing: dict[str, Any], values: dict[str, Any]) -> None
     _set(record, "_traits", None)
 
 
-def _complete(record: Any, assigned: set[str]) -> None:
+def _complete(record: Any, assigned: Collection[str], pending: Collection[str] = ()) -> None:
     """Give the fields that were not assigned their defaults, and refuse if one has none."""
-    schema = record._schema
-    unset = [key for key in assigned if key in schema.nullable]
-    _set(record, "_data", schema.admit(record._data, Scope(record._batch), unset=unset))
+    scope = Scope(record._batch)
+    _set(
+        record, "_data", record._schema.admit(record._data, scope, unset=assigned, pending=pending)
+    )
 
 
 def sparing_state(own: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:

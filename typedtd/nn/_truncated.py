@@ -59,7 +59,8 @@ class TruncatedStandardNormal(Distribution):
 
     def _define(self, loc: Any, scale: Any, low: Any, high: Any, validate: bool | None) -> None:
         tensors = broadcast_all(*[_floating(value) for value in (low, high, loc, scale)])
-        self._low, self._high, self.loc = tensors[:3]
+        self._low, self._high = tensors[:2]
+        self.loc: Tensor = tensors[2]
         self.scale: Tensor = tensors[3].clamp_min(self.eps)
         self.a: Tensor = self._standardize(self._low)
         self.b: Tensor = self._standardize(self._high)

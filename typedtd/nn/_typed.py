@@ -120,7 +120,7 @@ class TensorClassModuleWrapper(Transform):
             if getattr(cls, "_schema", None) is None:
                 raise mismatch("record classes with fields to take keys from", cls.__name__)
         self.tc_module: TensorClassModuleBase[Any, Any] = module
-        self.training = module.training
+        self.training: bool = module.training
         self.inplace: bool | Literal["empty"] = inplace
         taken, given = module.input_type._schema, module.output_type._schema
         self.in_keys: list[NestedKey] = declared_keys(taken)

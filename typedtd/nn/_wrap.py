@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base.errors import brief
+from .._base.keys import NestedKey
 from ._access import Keys, check_record, to_keys
 from ._base import TensorDictModuleBase
 
@@ -36,8 +37,8 @@ class WrapModule(TensorDictModuleBase):
         self.func: Callable[..., Any] = func
         self.inplace = inplace
         self.is_opaque: bool = out_keys is None and not self.is_tdmodule_compatible(func)
-        self.in_keys = _listed(func, "in_keys", in_keys)
-        self.out_keys = _listed(func, "out_keys", out_keys)
+        self.in_keys: list[NestedKey] = _listed(func, "in_keys", in_keys)
+        self.out_keys: list[NestedKey] = _listed(func, "out_keys", out_keys)
 
     def _has_unlisted_keys(self) -> bool:
         return self.is_opaque

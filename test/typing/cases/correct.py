@@ -183,6 +183,4 @@ class Positional(typedtd.TensorClass):
 
 
 assert_type(Positional(ones, "a", batch_size=[2])[0].label, str)
-assert_type(Positional(ones).select("x").exclude("label").x, Tensor)
-assert_type(Positional(ones).split_keys(["x"])[0].x, Tensor)
-assert_type(typedtd.pad_sequence([Positional(ones)]), Positional)
+assert_type(Positional(ones, "a").select("x"), TensorDict)

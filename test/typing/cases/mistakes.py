@@ -56,7 +56,7 @@ def keys() -> None:
     print(step["next"]["dne"])  # stubs typedtd-key
     print(step["obs", "x"])  # stubs typedtd-key
     print(image["value"])  # stubs typedtd-key
-    step.get("acton").sum()  # stubs typedtd-key
+    step.get("acton")  # stubs typedtd-key
     step.pop("logprob")  # stubs typedtd-key
     step.set("ob", obs)  # stubs typedtd-key
     step.set_(("next", "rewrd"), ones)  # stubs typedtd-key
@@ -129,7 +129,7 @@ def shapes() -> None:
 
 
 def more_methods() -> None:
-    step.get_at("ob", 0).sum()  # stubs typedtd-key
+    step.get_at("ob", 0)  # stubs typedtd-key
     step.set_at_(("next", "rewrd"), 0, 0)  # stubs typedtd-key
     step.split_keys(["obs"], ["acton"])  # stubs typedtd-key
     step.shard(2, balance="ob")  # plugin typedtd-key
