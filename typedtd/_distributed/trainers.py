@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -158,7 +159,27 @@ def _holds_records(value: Any) -> bool:
 # transformers
 
 
+class _Probed(UserDict[Any, Any]):
+    """Stands for a typed record until `_prepare`. Its `get` gives None for an undeclared key."""
+
+    def __init__(self, record: Any) -> None:
+        self.data = record
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.data, name)
+
+
+def _predict(
+    original: _Original, self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """It asks every batch for keys such as "return_loss", which are no typos."""
+    is_typed = isinstance(inputs, Record) and inputs._schema is not None
+    return original(self, model, _Probed(inputs) if is_typed else inputs, *args, **kwargs)
+
+
 def _prepare(original: _Original, self: Any, data: Any) -> Any:
+    if isinstance(data, _Probed):
+        data = data.data
     if isinstance(data, Record):
         return mapped(data, lambda tensor: original(self, tensor))
     return original(self, data)
@@ -240,7 +261,10 @@ PLACES: dict[str, dict[str, Wrapper]] = {
     "pytorch_lightning.utilities.data": {"_extract_batch_size": _batch_sizes},
     "transformers.data.data_collator": {"torch_default_data_collator": _collate},
     "transformers.tokenization_utils_base": {"PreTrainedTokenizerBase.pad": _pad},
-    "transformers.trainer": {"Trainer._prepare_input": _prepare},
+    "transformers.trainer": {
+        "Trainer._prepare_input": _prepare,
+        "Trainer.prediction_step": _predict,
+    },
     "transformers.trainer_pt_utils": {"find_batch_size": _batch_size, "nested_detach": _detach},
     "transformers.trainer_utils": {"RemoveColumnsCollator._remove_columns": _remove_columns},
 }
