@@ -463,6 +463,7 @@ def test_negative_in_dims_count_in_the_batch(dim):
         torch.vmap(lambda r: r["a"], -3)(record)
 
 
+@since_torch("2.11", "nested_compile_region")
 def test_a_record_goes_through_a_nested_compile_region():
     @torch.compiler.nested_compile_region
     def step(record, gain=1):

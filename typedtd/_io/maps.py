@@ -64,6 +64,11 @@ def open_same(path: str, identity: Identity | None) -> io.FileIO:
     return file
 
 
+def _mapped_by_name(path: str, shared: bool, nbytes: int) -> torch.UntypedStorage:
+    """Not `UntypedStorage.from_file`, as torch 2.7 loses the attributes of what that gives."""
+    return torch.from_file(path, shared, nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
+
+
 class BareMap:
     """A whole file, mapped so that writes reach it. It lives as long as a tensor in it does."""
 
@@ -88,7 +93,7 @@ class BareMap:
         file.close()  # there may be thousands, so it keeps no descriptor
 
     def _map(self) -> Any:
-        return torch.UntypedStorage.from_file(self.path, True, self._size)
+        return _mapped_by_name(self.path, True, self._size)
 
     def storage(self) -> torch.UntypedStorage:
         """The file's bytes."""
@@ -181,9 +186,9 @@ def private_map(descriptor: int, nbytes: int) -> torch.UntypedStorage:
 def private_storage(file: io.FileIO, nbytes: int) -> torch.UntypedStorage:
     """The start of a file, copy-on-write. Mapped by its name, it holds no descriptor open."""
     with contextlib.suppress(RuntimeError, OSError, ValueError, TypeError):
-        storage = torch.UntypedStorage.from_file(os.fspath(file.name), False, nbytes)
+        storage = _mapped_by_name(os.fspath(file.name), False, nbytes)
         if identity_of(file.name) == identity_of(file.fileno()):
-            return storage  # type: ignore[return-value]
+            return storage
     return private_map(file.fileno(), nbytes)  # it is larger than memory, or has been replaced
 
 
