@@ -1,6 +1,7 @@
 """`load` verifies, and gives a record that no later change to the file can touch."""
 
 import contextlib
+import gc
 import io
 import os
 import pickle
@@ -94,6 +95,7 @@ def test_damage_is_refused_and_cannot_be_saved(tmp_path, name, mmap):
     ):
         with refused(name, "clone()", error=FileFormatError):
             store()
+        gc.collect()  # the error's frames held the storage, which must stay marked
     assert not list(tmp_path.glob("out*"))
     record.clone().save(out)
     assert Inner.load(out).x.equal(record.x)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._base.errors import FileFormatError
 from .._base.torch import has_storage
+from .._base.torch.backports import lasting
 from .._storage.fetching import is_fetched
 
 
@@ -26,7 +27,7 @@ def doubt(tensors: Iterable[Tensor], settle: Callable[[], object]) -> None:
     _doubts.add(found := _Doubt(settle))
     for tensor in filter(has_storage, tensors):
         storage: Any = tensor.untyped_storage()
-        storage._typedtd_doubt = found
+        lasting(storage)._typedtd_doubt = found
 
 
 def distrust(tensors: Iterable[Tensor], damage: str) -> None:

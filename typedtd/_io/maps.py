@@ -22,6 +22,7 @@ from torch import Tensor
 
 from .._base.errors import Fault, FileFormatError, ValidationError, brief, mismatch
 from .._base.torch import has_storage, no_torch_function
+from .._base.torch.backports import lasting
 from .._base.torch.patches import send_storages_with
 from .._leaves import Branch, as_leaf
 from .paths import FilePath as FilePath
@@ -98,7 +99,7 @@ class BareMap:
     def storage(self) -> torch.UntypedStorage:
         """The file's bytes."""
         storage = self._map()
-        storage._typedtd_map = self
+        lasting(storage)._typedtd_map = self
         return storage  # type: ignore[no-any-return]
 
     def is_all(self, tensor: Tensor) -> bool:
@@ -281,7 +282,7 @@ class MemoryMappedTensor(Tensor):
             return _shaped(BareMap(filename).storage(), dtype, shape, index)
         with io.FileIO(filename) as file:
             storage: Any = private_storage(file, size)
-        storage._typedtd_source = os.path.abspath(filename)  # noqa: PTH100
+        lasting(storage)._typedtd_source = os.path.abspath(filename)  # noqa: PTH100
         return _shaped(storage, dtype, shape, index)
 
     @classmethod
@@ -305,7 +306,7 @@ class MemoryMappedTensor(Tensor):
         storage = cast("torch.UntypedStorage", storage.untyped())  # type: ignore[no-untyped-call]
         dtype = dtype or torch.int64
         if map_of(storage) is None and storage.filename:  # torch has mapped it
-            storage._typedtd_map = BareMap(storage.filename)  # type: ignore[attr-defined]
+            lasting(storage)._typedtd_map = BareMap(storage.filename)
         own = _file_of(storage)
         if filename is not None and (own is None or identity_of(own) != identity_of(filename)):
             raise mismatch(f"a storage that maps {filename}", f"one of {own or 'no file'}")

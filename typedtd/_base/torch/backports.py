@@ -1,7 +1,8 @@
-"""Teaching the Dynamo of an older torch what later ones know, for typedtd's own classes."""
+"""Teaching an older torch, and mostly its Dynamo, what later ones know."""
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import inspect
 from typing import Any
@@ -9,6 +10,20 @@ from typing import Any
 import torch
 
 from ..imports import when_imported
+
+_IS_OLD = torch.__version__ < "2.11"
+
+
+def lasting(storage: Any) -> Any:
+    """A storage, whose attributes will last as long as its memory.
+
+    In an older torch, the garbage collector clears them if a dead cycle holds the storage.
+    """
+    if _IS_OLD:
+        ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))(
+            storage
+        )
+    return storage
 
 
 def _is_ours(cls: type) -> bool:
@@ -109,7 +124,7 @@ def _compare_classes(polyfills: Any) -> None:
     polyfills.cmp_eq = cmp_eq
 
 
-if torch.__version__ < "2.11":
+if _IS_OLD:
     when_imported("torch._dynamo.variables.user_defined", _read_inherited_slots)
     when_imported("torch._dynamo.variables.user_defined", _build_mappings)
     when_imported("torch._dynamo.variables", _replace_in_named_tuples)
