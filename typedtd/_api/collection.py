@@ -1224,7 +1224,7 @@ MutableMapping.register(TensorCollection)
 collate_with(TensorCollection, lambda batch: batch if isinstance(batch, Record) else stack(batch))
 
 
-class TensorDictParams(ModuleRecord, TensorDict):  # type: ignore[misc]
+class TensorDictParams(ModuleRecord, TensorDict):
     """A plain record that is also a module: its parent trains, moves and saves its tensors.
 
     `clone`, `copy`, `to`, `cpu` and `cuda` give another `TensorDictParams`. Whatever else is

@@ -172,7 +172,7 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 
 def _formatted(memory_format: torch.memory_format, tensor: Tensor) -> Tensor:
-    return tensor.to(memory_format=memory_format) if tensor.ndim in (4, 5) else tensor  # type: ignore[call-overload]
+    return tensor.to(memory_format=memory_format) if tensor.ndim in (4, 5) else tensor
 
 
 def _adopt_moved(record: Record, moved: Record) -> None:

@@ -193,7 +193,7 @@ def pad_sequence(
     result: TensorDict = stack(padded)
     if return_mask:
         result[("masks" if return_mask is True else return_mask)] = stack(masks)
-    return result._deliver(result, out=out)  # type: ignore[no-any-return]
+    return result._deliver(result, out=out)
 
 
 def unpad_sequence(

@@ -36,7 +36,7 @@ class Keys(KeysView[Any]):
         return iter(self._mapping)
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(self._mapping))
+        return reversed(list(self._mapping))  # type: ignore[no-any-return]
 
     def __contains__(self, key: object) -> bool:
         if type(key) is not str:

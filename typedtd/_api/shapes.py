@@ -289,7 +289,7 @@ class ReorderMethods(Record):
             return tensor[None].flatten(0, len(batch)).roll(shifts, 0).view(tensor.shape)
 
         def back(result: Any, origin: Record) -> Record:
-            return ReorderMethods.roll(result, [-shift for shift in to_sizes((shifts,))], dims)
+            return ReorderMethods.roll(result, [-shift for shift in to_sizes((shifts,))], dims)  # type: ignore[no-any-return]
 
         record = self._rebatch(Rebatch(rolled, copies=True), batch)
         return self._deliver(self._invertible(record, back), inplace)

@@ -227,7 +227,7 @@ class EntryPrimitives(WritePrimitives):
         self._check_resizable(result._batch)
         steps, plain = [], RecordBase._classes.plain
         for key, theirs in result._data.items():
-            ours = self._data.get(key)
+            ours: Any = self._data.get(key)
             if type(ours) is plain and type(theirs) is plain and type(ours._data) is dict:
                 steps += ours._stage_resizing(theirs)
                 result._data[key] = ours

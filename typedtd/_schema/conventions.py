@@ -71,7 +71,7 @@ class AnyRecordSpec(RecordSpec):
 
     def admit(self, value: Any, scope: Scope) -> Entry:
         if self.cls._schema is None and isinstance(value, Branch) and not isinstance(value, Tree):
-            return self.plain._infer(value, scope.batch)  # type: ignore[no-any-return]
+            return self.plain._infer(value, scope.batch)
         if isinstance(value, Branch) and (own := self._infer_batch(value)) is not None:
             check_batch(value, scope.batch)
             key, scope = scope.key, Scope(own, scope.validation)
