@@ -70,7 +70,6 @@ from .operators import OperatorMethods
 from .padding import Fills, MaskKey, PadMethods, padded, unpadded
 from .params import ModuleRecord
 from .pickling import PickleMethods
-from .pieces import PieceMethods
 from .properties import PropertyMethods
 from .shapes import ReorderMethods, ShapeMethods
 from .splitting import KeySet, split_by_keys
@@ -1088,7 +1087,6 @@ class TensorCollection(
     OperatorMethods,
     PadMethods,
     PickleMethods,
-    PieceMethods,
     PropertyMethods,
     ReductionMethods,
     RekeyingMethods,

@@ -17,7 +17,8 @@ from .._base.errors import mismatch
 from .._base.torch import version_of
 from .._io.maps import is_shared_storage
 from .._leaves import describe
-from .._record import Record, cat, stack
+from .._record import cat, stack
+from .pieces import PieceMethods
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
@@ -42,7 +43,7 @@ class Workers(TypedDict, total=False):
     """No effect: a chunk is a view, and is pickled only when its turn comes."""
 
 
-class WorkerMethods(Record):
+class WorkerMethods(PieceMethods):
     """`fn` must be picklable. With `num_workers=0` it runs in this process."""
 
     __slots__ = ()
