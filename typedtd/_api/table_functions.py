@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import torch
 
+from .._base.keys import NestedKey
 from .._io.paths import FilePath
 from .._record import (
     BatchSize,
@@ -164,9 +165,16 @@ def from_parquet(
     )
 
 
-def from_arrow(table: Any, *, copy: bool | None = None, device: Device | None = None) -> TensorDict:
+def from_arrow(
+    table: Any,
+    *,
+    copy: bool | None = None,
+    nulls: Literal["raise", "fill", "mask"] | None = None,
+    mask_key: NestedKey | None = None,
+    device: Device | None = None,
+) -> TensorDict:
     """An Arrow table as a plain record, which may share its memory. See `TensorDict.from_arrow`."""
-    return TensorDict.from_arrow(table, copy=copy, device=device)
+    return TensorDict.from_arrow(table, copy=copy, nulls=nulls, mask_key=mask_key, device=device)
 
 
 def to_arrow(td: TensorCollection) -> Any:

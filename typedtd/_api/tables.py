@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import torch
 from typing_extensions import Self
 
 from .._base.errors import mismatch
+from .._base.keys import NestedKey
 from .._io.doubts import check_trusted
 from .._io.paths import FilePath
 from .._record import BatchSize, Device, R, Record, to_batch, to_device
@@ -191,7 +192,13 @@ class TableMethods(Record):
 
     @classmethod
     def from_arrow(
-        cls, table: Any, *, copy: bool | None = None, device: Device | None = None
+        cls,
+        table: Any,
+        *,
+        copy: bool | None = None,
+        nulls: Literal["raise", "fill", "mask"] | None = None,
+        mask_key: NestedKey | None = None,
+        device: Device | None = None,
     ) -> Self:
         """An Arrow table as a record of this class, converted and checked as by `load`.
 
@@ -202,11 +209,15 @@ class TableMethods(Record):
         Args:
             table: One of those, a Hugging Face dataset, or anything with `__arrow_c_stream__`.
             copy: True shares nothing. Read-only memory is copied even with False.
+            nulls: By default a null is None among per-row values, which a tensor field refuses.
+                "raise" refuses any. "fill" gives tensors NaN, zero or an empty row in its place.
+                "mask" fills too, and marks the rows that had a value.
+            mask_key: The nested record for those masks, by default "_mask".
             device: Where to move the tensors.
         """
         from .._io import exchange
 
-        record: Self = exchange.from_arrow(cls, table, copy)
+        record: Self = exchange.from_arrow(cls, table, copy, nulls, mask_key)
         return record if device is None else record._move_tensors(to_device(device))
 
     def to_mds(
