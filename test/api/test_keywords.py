@@ -3,12 +3,14 @@
 import textwrap
 from typing import Generic, TypeVar
 
+import numpy as np
 import pytest
 import tensordict
 import tensordict.utils
 import torch
 
 import typedtd
+import typedtd.nn
 import typedtd.utils
 
 T = TypeVar("T")
@@ -50,6 +52,41 @@ PROGRAMS = [
     "x = x[None]\nwith x.squeeze(0) as t:\n    t['c'] = t['a'] + 1",
     "with x.lock_().view(-1) as t:\n    t['a'].add_(1)",
     "x = x.flatten_keys()\nwith x.unflatten_keys() as t:\n    t['n', 'c'] = t['a'] + 1",
+    *[
+        f"y = lib.LazyStackedTensorDict.from_dict({given})\ny = [y, y.names, y.stack_dim, y[0]]"
+        for given in (
+            "[x.to_dict(), (x + 1).to_dict()], stack_dim_name='t'",
+            "{'1': x.to_dict(), '0': (x + 1).to_dict()}, batch_size=[2], stack_dim=1",
+            "[x.to_dict()], auto_batch_size=True, batch_dims=1",
+            "[x.to_dict()], batch_size=[2], names=['s', 'b']",
+        )
+    ],
+    "y = lib.LazyStackedTensorDict.maybe_dense_stack(items=[x, x + 1], dim=1)",
+    "y = lib.LazyStackedTensorDict.lazy_stack(items=[x, x + 1], dim=1)",
+    "y = lib.LazyStackedTensorDict.from_tuple((x['a'],), auto_batch_size=True, batch_dims=1)",
+    "t, p = x.pack(1)\ny = [t, p.dim, p.keys, p.nested, p.offsets, p.numel, p.cls, p.device]",
+    "t, p = x.pack(0)\ny = p.unpack(flat=torch.stack([t, -t]))",
+    "y = len({x.pack(2)[1], x.pack()[1], x.pack(0)[1], x.to('cpu').pack()[1]})",
+    "t, p = x.to('cpu').pack()\ny = p.unpack(t)['n'].device",
+    "y = lib.PackLayout(['p', ('n', 'v')], [[], [2]], nested=[('n', [2], None)]).unpack(x['a'])",
+    "x['m'] = TD(batch_size=[2, 3, 4], names=[*'ijk'])\ny = [x.names, x['n'].names, x['m'].names]",
+    "a, b = TD(k=3), TD(k=lib.NonTensorData(3))\ny = [(a == b).all(), (b != a).any()]",
+    "s = lib.NonTensorStack(*'abc')\ny = [s.roll(1, 0, inplace=True) is s, s.tolist()]",
+    "y = lib.NonTensorStack(*'ab').view(size=(2, 1)).to_dict(tolist_first=True)",
+    "s = lib.NonTensorStack(*'ab')\ny = s.update(s.flip(0), keys_to_update=['k']).tolist()",
+    "y = lib.NonTensorData('a').copy_(src=lib.NonTensorData('b')).to_dict(convert_tensors=True)",
+    """
+    import numpy
+    array = numpy.zeros(2, [('i', 'i4'), ('f', 'f4', (2,))])
+    y = lib.from_struct_array(array)
+    array['i'] += 1
+    x = lib.from_struct_array(array[None], auto_batch_size=True, batch_dims=1)
+    """,
+    """
+    with lib.set_printoptions(show_dtype=False).clone():
+        y = [lib.get_printoptions()['show_dtype']]
+    y.append(lib.get_printoptions()['show_dtype'])
+    """,
     "y = x.reshape(3, 2, inplace=True)",
     "y = x.flatten(inplace=True)",
     "y = x.unflatten(0, (1, 2), inplace=True)",
@@ -112,6 +149,7 @@ def test_the_result_is_tensordicts(program):
         ("x.update(TD(batch_size=[5]))", RuntimeError),
         ("x.batch_size = [3]", RuntimeError),
         ("x['z']", KeyError),
+        ("x.pack(0, layout=x.pack()[1])", ValueError),
         ("x.select('z')", KeyError),
         ("x.set_('z', x['a'])", KeyError),
         ("x.update_({'z': x['a']})", KeyError),
@@ -172,6 +210,45 @@ def test_get_always_defaults_to_none():
     typedtd.set_get_defaults_to_none(tensordict.get_defaults_to_none())
     with pytest.raises(NotImplementedError, match=r"td\[key\]"):
         typedtd.set_get_defaults_to_none(False)
+
+
+def test_a_tensor_is_compared_with_objects_row_by_row():
+    numbers = typedtd.TensorDict(k=torch.tensor([[1, 2], [3, 4]]), batch_size=[2])
+    objects = typedtd.TensorDict(k=typedtd.Rows([[1, 2], "text"]), batch_size=[2])
+    assert (numbers == objects)["k"].tolist() == (objects == numbers)["k"].tolist() == [True, False]
+
+
+def test_a_nested_record_keeps_its_names_beside_one_with_others():
+    first, second = (typedtd.TensorDict(batch_size=[2], names=[name]) for name in "ij")
+    record = typedtd.TensorDict(batch_size=[2]).update({"a": first, "b": second})
+    assert (first.names, second.names) == (["i"], ["j"])
+    assert (record["a"].names, record["b"].names) == (["i"], ["j"])
+
+
+def test_a_field_that_torch_cannot_view_is_copied():
+    array = np.ones(2, [("byte", "i1"), ("odd", "f4"), ("swapped", ">i2")])
+    record = typedtd.from_struct_array(array)
+    record.zero_()
+    assert array.tolist() == [(0, 1, 1)] * 2
+
+
+def test_a_stack_of_objects_is_written_to_out():
+    stack, out = typedtd.NonTensorStack(*"ab"), typedtd.NonTensorStack(*"xy")
+    assert stack.gather(0, torch.tensor([1, 1]), out).tolist() == out.tolist() == [*"bb"]
+    assert stack.lazy_stack("cd", out=out).tolist() == out.tolist() == [*"cd"]
+    assert stack.cuda(1).device == torch.device("cuda:1")
+    assert stack.pin_memory() is stack
+
+
+def test_a_lazy_stack_from_a_dict_needs_numbered_keys():
+    with pytest.raises(typedtd.ValidationError, match='members under "0"'):
+        typedtd.LazyStackedTensorDict.from_dict({"0": {}, "2": {}})
+
+
+def test_dispatch_tells_its_source():
+    module = typedtd.nn.TensorDictModule(torch.neg, ["a"], ["b"])
+    assert typedtd.nn.dispatch().get_source(module.forward, module) == ["a"]
+    assert typedtd.nn.dispatch(source=["c"]).get_source(module.forward, module) == ["c"]
 
 
 def test_timeit_adds_up_calls():

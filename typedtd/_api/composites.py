@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, KeysView, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from .._base.errors import mismatch
+from .._base.errors import brief, mismatch
 from .._base.keys import NestedKey, to_path
 from .._leaves import describe
 from .._record import BatchSize, Device, Record, to_batch, to_device, traits_of
@@ -21,6 +21,7 @@ from .._schema import UNSET
 from .._storage.jagged import RaggedBatch
 from .._storage.lazy.record import LazyStack
 from .collection import TensorCollection, TensorDict
+from .conversion import Framing
 from .keys import Keys
 
 
@@ -96,6 +97,59 @@ class LazyStackedTensorDict(LazyStack, TensorCollection):
         hook_out: None = None,
     ) -> None:
         pass
+
+    @classmethod
+    def from_dict(  # type: ignore[override]
+        cls,
+        input_dict: Sequence[Mapping[Any, Any]] | Mapping[str, Any],
+        *,
+        batch_size: BatchSize | None = None,
+        device: Device | None = None,
+        names: Sequence[str | None] | None = None,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        stack_dim: int = 0,
+        stack_dim_name: str | None = None,
+    ) -> Self:
+        """A stack of mappings, which are in a list, or under the keys "0", "1" and so on.
+
+        `names` are those of the stack. The other keywords of `TensorDict.from_dict` describe a
+        member.
+        """
+        if names is not None and stack_dim_name is not None:
+            raise ValueError("give names or stack_dim_name, not both")
+        if isinstance(input_dict, Mapping):
+            keys = [str(at) for at in range(len(input_dict))]
+            if set(input_dict.keys()) != set(keys):
+                raise mismatch('members under "0", "1" and so on', brief(list(input_dict.keys())))
+            input_dict = [input_dict[key] for key in keys]
+        each = Framing(
+            batch_size=batch_size,
+            device=device,
+            auto_batch_size=auto_batch_size,
+            batch_dims=batch_dims,
+        )
+        members = [TensorDict.from_dict(member, **each) for member in input_dict]
+        return cls(
+            *members,
+            stack_dim=stack_dim,
+            batch_size=None if members else batch_size,
+            device=device,
+            names=names,
+            stack_dim_name=stack_dim_name,
+        )
+
+    @classmethod
+    def lazy_stack(cls, items: Iterable[Any], dim: int = 0, **options: Any) -> Any:  # type: ignore[override]
+        """The same as `typedtd.lazy_stack`."""
+        return super().lazy_stack(items, dim, **options)
+
+    @classmethod
+    def maybe_dense_stack(  # type: ignore[override]
+        cls, items: Iterable[Any], dim: int = 0, out: Any = None, strict: bool = False
+    ) -> Any:
+        """The same as `typedtd.maybe_dense_stack`."""
+        return super().maybe_dense_stack(items, dim, out, strict)
 
     @property
     def tensordicts(self) -> list[Any]:

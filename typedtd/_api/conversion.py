@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
+import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
@@ -81,7 +83,8 @@ class ImportMethods(Record):
 
     @classmethod
     def _from(cls, values: Any, options: Framing) -> Self:
-        return ImportMethods.from_dict.__func__(cls, values, **options)  # type: ignore[attr-defined, no-any-return]
+        made = Record._classes.plain if cls._is_lazy else cls  # values alone make no stack
+        return ImportMethods.from_dict.__func__(made, values, **options)  # type: ignore[attr-defined, no-any-return]
 
     def from_dict_instance(self, input_dict: Mapping[Any, Any], **options: Unpack[Framing]) -> Self:
         """`from_dict` of this record's class, and of its nested records' classes."""
@@ -161,9 +164,12 @@ class ImportMethods(Record):
     def from_struct_array(
         cls, struct_array: np.ndarray[Any, Any], **options: Unpack[Framing]
     ) -> Self:
-        """A record of a structured array's fields. By default its shape is the batch size."""
+        """A record of a structured array's fields. By default its shape is the batch size.
+
+        A field shares the array's memory if torch can view it, and is copied otherwise.
+        """
         values = _opened(struct_array, cls, "a structured array")
-        return cls._from(values, {"batch_size": struct_array.shape, **options})
+        return cls._from(values, _shaped(struct_array, options))
 
     @classmethod
     def from_any(cls, obj: Any, **options: Unpack[Framing]) -> Any:
@@ -172,7 +178,7 @@ class ImportMethods(Record):
         Any other list becomes a tensor, or else `Rows`. Anything else comes back.
         """
         if isinstance(obj, np.ndarray) and obj.dtype.names:
-            options = {"batch_size": obj.shape, **options}
+            options = _shaped(obj, options)
         if _is_instance(obj, "pandas", "DataFrame"):
             return Record._classes.collection.from_pandas.__func__(cls, obj, **options)
         if isinstance(obj, list) and obj and all([_items(row) is not None for row in obj]):
@@ -213,8 +219,23 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, tuple):
         return dict(zip(getattr(value, "_fields", map(str, range(len(value)))), value, strict=True))
     if isinstance(value, np.ndarray) and value.dtype.names:
-        return {name: value[name] for name in value.dtype.names}
+        return {name: _viewed(value[name]) for name in value.dtype.names}
     return None
+
+
+def _shaped(array: np.ndarray[Any, Any], options: Framing) -> Framing:
+    """The keywords, with an array's shape as the batch size unless they choose another."""
+    if options.get("auto_batch_size") or options.get("batch_dims") is not None:
+        return options
+    return {"batch_size": array.shape, **options}
+
+
+def _viewed(field: np.ndarray[Any, Any]) -> Any:
+    """A structured array's field as a tensor in the same memory, if torch can have one there."""
+    if field.dtype.kind in "biufc" and field.flags.writeable and field.flags.aligned:
+        with contextlib.suppress(TypeError, ValueError):  # for its dtype, byte order or strides
+            return torch.from_numpy(field)
+    return field
 
 
 def _opened(value: Any, cls: Any, expected: str) -> dict[Any, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from typing import Any, Literal, TypedDict, TypeVar
@@ -75,6 +76,12 @@ class set_printoptions(ContextDecorator):  # noqa: N801
     def set(self) -> None:
         """Put the options in force from now on."""
         options.update(self._chosen)
+
+    def clone(self) -> Self:
+        """The same choices, for another `with` statement or function."""
+        twin = copy.copy(self)
+        twin._before = self._before[-1:] if self._is_fresh else []
+        return twin
 
     def __enter__(self) -> Self:
         if not self._is_fresh:

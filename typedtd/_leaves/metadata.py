@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import GenericAlias
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -62,8 +62,14 @@ class NonTensorDataBase(Objects):
         frame = self._framing.after(op, tuple(op.fn(probe(self._framing.batch)).shape))
         return self._around(self._as_entry()._rebatch(op), frame)
 
-    def to_dict(self, *, retain_none: bool = True) -> Any:
-        """What a record's `to_dict` has for it: the value."""
+    def to_dict(
+        self,
+        *,
+        retain_none: bool = True,
+        convert_tensors: bool | Literal["numpy"] = False,
+        tolist_first: bool = False,
+    ) -> Any:
+        """What a record's `to_dict` has for it: the value, which no keyword changes."""
         return self._value
 
     def __len__(self) -> int:

@@ -157,7 +157,7 @@ class Objects(Leaf):
         """`clone(recurse=False)`."""
         return self.clone(recurse=False)
 
-    def contiguous(self, *, canonical: bool = False) -> Self:
+    def contiguous(self, *, canonical: bool = False, inplace: bool = False) -> Self:
         """Itself, as objects have no strides."""
         return self
 
@@ -171,6 +171,14 @@ class Objects(Leaf):
     def cpu(self) -> Self:
         """`to("cpu")`."""
         return self.to("cpu")
+
+    def cuda(self, device: torch.device | int | None = None) -> Self:
+        """`to` a GPU."""
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+
+    def pin_memory(self, num_threads: int | None = None, inplace: bool = False) -> Self:
+        """Itself, as only tensors are pinned."""
+        return self
 
     def is_empty(self) -> bool:
         """False, as it is no record without entries."""
@@ -200,9 +208,12 @@ class Objects(Leaf):
         """The same rows in another batch size."""
         return self._moved(lambda rows: rows.reshape(*shape), _unnamed)
 
-    def view(self, *shape: Any) -> Self:
+    def view(self, *shape: Any, size: Sequence[int] | None = None) -> Self:
         """Like `reshape`, but it raises rather than copy."""
-        return self._moved(lambda rows: rows.view(_sizes(shape)), _unnamed)
+        if shape and size is not None:
+            raise TypeError("give the batch size once, by position or as size")
+        sizes = _sizes(shape if size is None else (size,))
+        return self._moved(lambda rows: rows.view(sizes), _unnamed)
 
     def flatten(self, start_dim: int | None = 0, end_dim: int | None = -1) -> Self:
         """Merge batch dimensions, by default all of them."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, SupportsIndex, TypeVar
+from typing import Any, ClassVar, Literal, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,22 +43,28 @@ class _Updatable(Objects):
         inplace: bool = False,
         *,
         non_blocking: bool = False,
+        keys_to_update: Sequence[Any] | None = None,
+        is_leaf: Any = None,
+        update_batch_size: bool = False,
+        ignore_lock: bool = False,
     ) -> Self:
         """Take the values of another wrapper, in the record that this was read from too.
 
         The values are always copied, and in place, so the other arguments change nothing.
+        As in tensordict, that goes for those about a record's keys, batch size and lock too.
         """
         return self.update_at_(input_dict_or_td, ())
 
     def update_(
-        self, input_dict_or_td: Objects, clone: bool = False, *, non_blocking: bool = False
+        self,
+        input_dict_or_td: Objects,
+        clone: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Sequence[Any] | None = None,
     ) -> Self:
         """The same as `update`."""
         return self.update_at_(input_dict_or_td, ())
-
-    def copy_(self, tensordict: Objects, non_blocking: bool = False) -> Self:
-        """The same as `update`."""
-        return self.update_at_(tensordict, ())
 
     def update_at_(
         self,
@@ -67,6 +73,7 @@ class _Updatable(Objects):
         clone: bool = False,
         *,
         non_blocking: bool = False,
+        keys_to_update: Sequence[Any] | None = None,
     ) -> Self:
         """`update`, for the rows at an index."""
         if not isinstance(input_dict_or_td, Objects):
@@ -81,11 +88,12 @@ class _Updatable(Objects):
         *,
         out: _Updatable | None = None,
         pad: Any = None,
+        update_batch_size: bool = False,
     ) -> Any:
         """These values where a mask over the first dimensions is true, and `other`'s elsewhere.
 
         `out` is updated with the result, and returned. `pad` stands in for what a record lacks,
-        and here nothing is lacking.
+        and here nothing is lacking. `update_batch_size` concerns nested records, and there is none.
         """
         batch = self._frame.batch
         flags = condition.cpu()[(..., *[None] * (len(batch) - condition.ndim))].expand(batch)
@@ -135,6 +143,10 @@ class NonTensorData(_Updatable, Repeated):
         if self._write_back is not None:
             self._write_back(value)
         self._value = value
+
+    def copy_(self, src: Objects, non_blocking: bool = False) -> Self:
+        """The same as `update`."""
+        return self.update_at_(src, ())
 
     def maybe_to_stack(self) -> Any:
         """A `NonTensorStack` with the value in each row; itself at batch size `[]`."""
@@ -239,10 +251,16 @@ class NonTensorStack(_Updatable, Rows[T]):
 
     @staticmethod
     def lazy_stack(
-        items: Iterable[Any], dim: int = 0, *, stack_dim_name: str | None = None
+        items: Iterable[Any],
+        dim: int = 0,
+        *,
+        stack_dim_name: str | None = None,
+        device: torch.device | str | int | None = None,
+        out: NonTensorStack[Any] | None = None,
     ) -> NonTensorStack[Any]:
-        """The constructor, with the values in a list."""
-        return NonTensorStack(*items, stack_dim=dim, stack_dim_name=stack_dim_name)
+        """The constructor, with the values in a list. `out` is updated, and returned."""
+        stack = NonTensorStack(*items, stack_dim=dim, stack_dim_name=stack_dim_name, device=device)
+        return stack if out is None else out.update_(stack)
 
     @property
     def tensordicts(self) -> list[Any]:
@@ -270,9 +288,36 @@ class NonTensorStack(_Updatable, Rows[T]):
         """Itself."""
         return self
 
-    def to_dict(self, *, retain_none: bool = True) -> Any:
+    def to_dict(
+        self,
+        *,
+        retain_none: bool = True,
+        convert_tensors: bool | Literal["numpy"] = False,
+        tolist_first: bool = False,
+        as_linked_list: bool = False,
+    ) -> Any:
         """What a record's `to_dict` has for it: the same as `tolist()`."""
-        return self._listed()
+        return self.tolist(as_linked_list=as_linked_list)
+
+    def copy_(self, tensordict: Objects, non_blocking: bool = False) -> Self:
+        """The same as `update`."""
+        return self.update_at_(tensordict, ())
+
+    def roll(
+        self,
+        shifts: int | Sequence[int],
+        dims: int | Sequence[int] | None = None,
+        *,
+        inplace: bool = False,
+    ) -> Self:
+        """The rows shifted round: a copy, or with `inplace` this stack."""
+        rolled = super().roll(shifts, dims)
+        return self.update_(rolled) if inplace else rolled
+
+    def gather(self, dim: int, index: Tensor, out: Self | None = None) -> Self:
+        """A copy of the rows that `index` names along a dimension, in `out` if that is given."""
+        gathered = super().gather(dim, index)
+        return gathered if out is None else out.update_(gathered)
 
     def append(self, tensordict: Any) -> None:
         """Add a value, or a wrapper of a row's batch size, after the last row."""

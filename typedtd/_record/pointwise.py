@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from .._base.errors import KeyFault, gather, mismatch, refusal
 from .._base.torch import can_fuse, foreach, is_compiling
-from .._leaves import Entry, Index, Leaf, Step, as_leaf, describe, expansion
+from .._leaves import Entry, Index, Leaf, Rows, Step, as_leaf, describe, expansion
 from .._leaves.casting import check_cast
 from .._leaves.dense import from_number
 from .._leaves.ops import broadcasts
@@ -230,14 +230,21 @@ class PointwisePrimitives(WritePrimitives, RebatchPrimitives):
     def _combine_leaf(
         self, fn: Function, key: str, leaf: Leaf, operands: list[Any], options: Options, plain: bool
     ) -> Entry:
+        if fn in (operator.eq, operator.ne) and isinstance(operands[0], RecordBase):
+            objects, theirs = leaf, operands[0]._data.get(key)
+            if leaf._numeric and not holds_values(theirs) and isinstance(self._data[key], Tensor):
+                objects, theirs = theirs, self._data[key]
+            if not objects._numeric:
+                if isinstance(theirs, Tensor):  # each row's number, or list of them
+                    rows = theirs.reshape(self._count(), *theirs.shape[len(self._batch) :])
+                    theirs = Rows._of(rows.tolist(), self._batch)
+                equal = objects._equals(theirs, self._batch)
+                return (equal if fn is operator.eq else ~equal).to(self._device)
         if leaf._numeric:
             parts = [self._line_up_part(other, key, leaf) for other in operands]
             if isinstance(leaf, PointwisePrimitives):
                 return leaf._combine(fn, parts, options, plain)
             return leaf._with_payload(fn(leaf._payload(), *parts, **options))
-        if fn in (operator.eq, operator.ne) and isinstance(operands[0], RecordBase):
-            equal = leaf._equals(operands[0]._data.get(key), self._batch)
-            return (equal if fn is operator.eq else ~equal).to(self._device)
         return leaf._map(Tensor.clone)
 
     # In place

@@ -31,6 +31,7 @@ from .._leaves import (
     Entry,
     Index,
     Leaf,
+    Names,
     Shape,
     Step,
     as_leaf,
@@ -234,6 +235,16 @@ class WritePrimitives(RecordBase):
                 self._data[key] = entry
             elif key in self._data:
                 del self._data[key]
+        for entry in entries.values():
+            if isinstance(entry, RecordBase) and entry._names is not None:
+                self._take_names(entry._names[: len(self._batch)])
+
+    def _take_names(self, names: Names) -> None:
+        """An unnamed plain record takes a nested record's names, unless another has others."""
+        if self._names is None and self._schema is None and type(self._data) is dict and any(names):
+            theirs = [child._all_names()[: len(names)] for child in self._children()]
+            if all([own == names or not any(own) for own in theirs]):
+                self._rename(names)
 
     # Put
 

@@ -76,6 +76,10 @@ def dispatch(
         return dispatch()(separator)
     joint = separator
 
+    def get_source(func: _Function, self_func: Any) -> Any:
+        """The keys of the arguments, for a method of `self_func`."""
+        return getattr(self_func, source) if isinstance(source, str) else source
+
     def decorate(function: _Function) -> _Function:
         names = list(inspect.signature(function).parameters)
         at = int(names[:1] == ["self"])
@@ -88,7 +92,7 @@ def dispatch(
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if isinstance(args[at] if len(args) > at else kwargs.get(names[at]), Record):
                 return function(*args, **kwargs)
-            keys = getattr(args[0], source) if isinstance(source, str) else source
+            keys = get_source(function, args[0] if at else None)
             end = at + len(_argument_keys(keys))
             record = gathered(keys, args[at:end], kwargs, joint)
             if auto_batch_size:
@@ -98,6 +102,7 @@ def dispatch(
 
         return wrapper
 
+    vars(decorate).update(get_source=get_source)
     return decorate
 
 
