@@ -101,7 +101,6 @@ nav:
           - reference/torch-patches.md
       - tensordict:
           - reference/tensordict-differences.md
-          - reference/tensordict-missing.md
           - reference/interop.md
       - Formats:
           - reference/record-format.md

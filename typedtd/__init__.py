@@ -347,7 +347,7 @@ _HOMES = exports.parse(_PUBLIC) | exports.parse(_PICKLED)
 
 def _publish(name: str, home: object) -> None:
     module, _, short = f"typedtd.{name}".rpartition(".")
-    exports.publish(getattr(home, _HOMES[name][1], None), module, short)
+    exports.publish(getattr(home, _HOMES[name][1]), module, short)
 
 
 def _start() -> None:

@@ -1,12 +1,10 @@
-"""The same programs here and in tensordict, and the names that only it has."""
+"""The same programs here and in tensordict."""
 
 import random
-import re
 
 import pytest
 import tensordict
 import torch
-from support import ROOT
 
 import typedtd
 
@@ -103,16 +101,3 @@ def test_random_programs(seed):
         assert ours.batch_size == theirs.batch_size, program
         assert ours["n"].batch_size == theirs["n"].batch_size, program
         torch.testing.assert_close(ours.to_dict(), theirs.to_dict(), msg=str(program))
-
-
-def test_the_manual_lists_exactly_the_names_that_we_lack():
-    pairs = [
-        (tensordict.__all__, typedtd),
-        (dir(tensordict.TensorDict), typedtd.TensorDict),
-        (dir(tensordict.LazyStackedTensorDict), typedtd.LazyStackedTensorDict),
-    ]
-    lacking = {n for names, ours in pairs for n in names if n[0] != "_" and not hasattr(ours, n)}
-    page = (ROOT / "docs" / "reference" / "tensordict-missing.md").read_text()
-    table = page.partition("## From tensordict.nn")[0]
-    listed = re.findall(r"^\| (`[^|]*`) \|", table, re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(listed))) == lacking
