@@ -321,8 +321,7 @@ _PICKLED = {
     "_record.record": "typing.Record=Record",
     "_schema.constraints": "_Constraints=Constraints",
     "_schema.conventions": """
-        _AnyRecordSpec=AnyRecordSpec _AnyTensorSpec=AnyTensorSpec _Conventions=Conventions
-        _MixedSpec=MixedSpec _NumberSpec=NumberSpec
+        _AnyRecordSpec=AnyRecordSpec _BareTensorSpec=BareTensorSpec _MixedSpec=MixedSpec
     """,
     "_schema.errors": "_FrozenError=FrozenError _NoSuchFieldError=NoSuchFieldError",
     "_schema.markers": "_Marker=Marker _Fill=Fill _Unset _Options=Options",

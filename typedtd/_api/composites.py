@@ -145,7 +145,7 @@ class LazyStackedTensorDict(LazyStack, TensorCollection):
         return super().lazy_stack(items, dim, **options)
 
     @classmethod
-    def maybe_dense_stack(  # type: ignore[override]
+    def maybe_dense_stack(
         cls, items: Iterable[Any], dim: int = 0, out: Any = None, strict: bool = False
     ) -> Any:
         """The same as `typedtd.maybe_dense_stack`."""

@@ -231,7 +231,8 @@ class PointwisePrimitives(WritePrimitives, RebatchPrimitives):
         self, fn: Function, key: str, leaf: Leaf, operands: list[Any], options: Options, plain: bool
     ) -> Entry:
         if fn in (operator.eq, operator.ne) and isinstance(operands[0], RecordBase):
-            objects, theirs = leaf, operands[0]._data.get(key)
+            objects = leaf
+            theirs: Any = operands[0]._data.get(key)
             if leaf._numeric and not holds_values(theirs) and isinstance(self._data[key], Tensor):
                 objects, theirs = theirs, self._data[key]
             if not objects._numeric:
