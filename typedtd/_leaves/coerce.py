@@ -36,7 +36,7 @@ def infer_entry(value: Any, batch: Shape) -> Entry:
             entry = Ragged.from_jagged(value) if is_jagged(value) else Strided.of(value)
     elif isinstance(value, Leaf):
         entry = value
-    elif (numbers := _as_numbers(value)) is not None:
+    elif (numbers := _as_numbers(value, batch)) is not None:
         entry = numbers
     elif batch and isinstance(value, (list, tuple)):
         try:
@@ -51,10 +51,11 @@ def infer_entry(value: Any, batch: Shape) -> Entry:
     return entry
 
 
-def _as_numbers(value: Any) -> Tensor | None:
+def _as_numbers(value: Any, batch: Shape) -> Tensor | None:
     """A value as a tensor, unless it is or holds something other than numbers."""
     first = innermost(value)
-    if not (_is_numeric(first) or (type(first) is list and not first)):
+    is_empty = type(first) is list and not first and (bool(value) or batch in ((), (0,)))
+    if not (_is_numeric(first) or is_empty):
         return None
     try:
         return to_tensor(value)
