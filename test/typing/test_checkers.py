@@ -104,7 +104,7 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     # mypy's own parser refuses `x[(*a, b)]` on Python 3.10, where it is valid.
     ini = f"[mypy]\nnative_parser = {sys.version_info >= (3, 11)}\n"
     (tmp_path / "mypy.ini").write_text(
-        f"{ini}[mypy-pyarrow.*,webencodings.*]\nignore_missing_imports = true"
+        f"{ini}[mypy-accelerate.*,pyarrow.*,webencodings.*]\nignore_missing_imports = true"
     )
     options = ["--concise", "--allowlist=hidden", "--mypy-config-file=mypy.ini"]
     result = python("mypy.stubtest", *options, "typedtd", cwd=tmp_path)
