@@ -96,6 +96,9 @@ def test_the_public_api_is_completely_typed(tmp_path, monkeypatch):
 def test_stubtest_agrees_with_the_run_time(tmp_path):
     # Checkers that saw this would no longer read `Box[int]` as a generic class.
     hidden = ["typedtd._typed.builder.RecordMeta.__getitem__"]
+    # stubtest takes an alias of several literals for a `Union`, which it is not at run time.
+    hidden.append(r"typedtd\._(api\.descriptions\.Where|io\.maps\.Mode)")
+    hidden.append(r"typedtd\._api\.hierarchies\.(Backend|FileMode)")
     if sys.version_info < (3, 11):  # an enum's `__new__` is not that of its first base
         hidden.append(r"typedtd\.nn\._interaction\.\w+\.__new__")
     if sys.version_info >= (3, 13):  # mypy takes this metaclass itself for a dataclass

@@ -87,6 +87,9 @@ class _Typed(TensorCollection):
     __slots__ = ()
 
     _schema: ClassVar[Schema] = Schema("TypedTensorDict", [])
+    __required_keys__: ClassVar[frozenset[str]]
+    __optional_keys__: ClassVar[frozenset[str]]
+    __expected_keys__: ClassVar[frozenset[str]]
     _lenient: ClassVar[bool] = False
     _setters: ClassVar[dict[str, Callable[[Any, Any], None]]]
 

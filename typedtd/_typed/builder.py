@@ -121,9 +121,9 @@ class RecordMeta(ABCMeta):
             _defer(cls)
         return cls
 
-    def __init_subclass__(mcs, **keywords: Any) -> None:  # noqa: N804
+    def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        copyreg.pickle(mcs, _pickled)  # which goes by the exact metaclass
+        copyreg.pickle(cls, _pickled)  # which goes by the exact metaclass
 
     if not TYPE_CHECKING:
 
