@@ -264,7 +264,7 @@ def test_state_dicts(build, flatten):
 def test_a_refused_state_dict_changes_nothing():
     record, state = mixed(ids_of(3)), mixed(ids_of(3) + 4).state_dict()
     with refused("crowd.x: expected float32, found float64", unchanged=record):
-        record.load_state_dict({**state, "crowd.x": state["crowd.x"].double()})
+        record.load_state_dict({**state, "crowd.x": state["crowd.x"].double()}, strict=False)
     state["idd"], state["wide"] = state.pop("id"), state["wide"][:1]
     with refused("id: expected int64", "Did you mean 'id'?", "wide:", unchanged=record):
         record.load_state_dict(state)

@@ -55,3 +55,14 @@ def test_a_refused_state_dict_changes_nothing():
         loose.load_state_dict(make().state_dict())
     assert not record.any()
     assert not loose.any()
+
+
+def test_a_copy_without_the_per_row_values_does_not_mislabel_rows():
+    saved = TensorDict(age=torch.tensor([1, 9]), name=["kit", "tom"], batch_size=[2])
+    record = saved[[1, 0]]
+    bare = dict(saved.state_dict())
+    with pytest.raises(ValidationError, match=r"name: .*strict=False"):
+        record.load_state_dict(bare)
+    assert record["age"].tolist() == [9, 1]
+    assert record.load_state_dict(bare, strict=False)["name"] == ["tom", "kit"]
+    assert record.load_state_dict(saved.state_dict())["name"] == ["kit", "tom"]

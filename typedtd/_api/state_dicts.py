@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from typing_extensions import Self
 from .._base.errors import Fault, Suggester, ValidationError
 from .._base.keys import Path, nest
 from .._base.torch import storage_of
-from .._leaves import Leaf, NonTensorData, Shape, as_leaf, describe, is_mapping
+from .._leaves import Leaf, NonTensorData, Rows, Shape, as_leaf, describe, is_mapping
 from .._record import Record
 from .._record.state import holds_values
 
@@ -85,7 +85,7 @@ class StateDictMethods(Record):
             given, batches = (
                 {_locate(p, known): v for p, v in d.items()} for d in (given, batches)
             )
-        if faults := _compare(own, given, strict, assign):
+        if faults := _compare(own, given, batches, strict, assign):
             raise ValidationError(faults, "the state dict")
         changes, batch = nest(given.items()), batches.get((), self._batch)
         with torch.no_grad():
@@ -135,13 +135,20 @@ def _locate(path: Path, known: Mapping[str, Path]) -> Path:
 
 
 def _compare(
-    own: dict[Path, Any], given: dict[Path, Any], strict: bool, assign: bool
+    own: dict[Path, Any], given: dict[Path, Any], noted: Container[Path], strict: bool, assign: bool
 ) -> list[Fault]:
+    """`noted` has the paths with a batch size, which is all that tensordict keeps of `Rows`."""
     faults = []
     for path, entry in own.items():
         value = given.get(path)
         if path not in given and strict and holds_values(entry):
             faults.append(Fault(path, describe(entry), "nothing"))
+        elif path not in given and strict and isinstance(entry, Rows) and path not in noted:
+            hint = (
+                "The old values would stand beside the new rows. They are in the state dict's "
+                "_metadata, which a copy lacks: load the original, or pass strict=False"
+            )
+            faults.append(Fault(path, describe(entry), "nothing", hint))
         elif isinstance(entry, Tensor) and isinstance(value, Tensor) and not assign:
             faults += [Fault(path, describe(entry), describe(value))] * (value.shape != entry.shape)
     if unknown := [".".join(path) for path in given if path not in own and strict]:
