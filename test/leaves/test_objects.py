@@ -370,3 +370,11 @@ def test_a_lock_allows_a_row_another_object_unless_the_memory_is_shared():
 def test_neither_objects_nor_an_empty_record_limit_the_batch_size():
     record = TensorDict(a=torch.ones(4, 3), b={}, c="x", batch_size=[4]).auto_batch_size_()
     assert record.batch_size == record["b"].batch_size == record.get("c").shape == (4, 3)
+
+
+@pytest.mark.parametrize("row", [list, torch.tensor])
+def test_rows_of_different_lengths_are_refused_with_the_ways_to_keep_them(row):
+    ids = [row([1, 2]), row([3])]
+    with pytest.raises(ValidationError, match=r"Rows\(\.\.\.\).*jagged"):
+        TensorDict(ids=ids, batch_size=[2])
+    assert list(TensorDict(ids=Rows(ids), batch_size=[2])[1]["ids"]) == [3]

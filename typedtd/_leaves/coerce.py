@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -59,10 +60,22 @@ def _as_numbers(value: Any, batch: Shape) -> Tensor | None:
         return None
     try:
         return to_tensor(value)
-    except ValidationError:
-        if _is_numeric(first) and _holds_only_numbers(value):
+    except ValidationError as error:
+        if not (_is_numeric(first) and _holds_only_numbers(value)):
+            return None
+        if not (batch and isinstance(value, (list, tuple)) and _differ_in_shape(value)):
             raise
-        return None
+        [fault] = error.errors
+        hint = (
+            "For rows of different lengths, wrap the list in Rows(...), or give a "
+            "torch.nested.nested_tensor(..., layout=torch.jagged)"
+        )
+        raise mismatch(fault.expected, fault.found, hint) from None
+
+
+def _differ_in_shape(rows: Sequence[Any]) -> bool:
+    shapes = {len(r) if isinstance(r, (list, tuple)) else getattr(r, "shape", ()) for r in rows}
+    return len(shapes) > 1
 
 
 def _holds_only_numbers(value: Any) -> bool:
