@@ -473,3 +473,16 @@ def test_a_later_version_is_refused(path):
     (path / "typedtd.json").write_text(json.dumps(ledger | {"format": 2}))
     with refused("format is 2", error=FileFormatError):
         Mixed.load(path)
+
+
+def test_a_mapped_record_is_mapped_again_with_a_field_replaced_or_removed(path):
+    record = TensorDict(a=torch.ones(2), b=torch.ones(2), c=torch.ones(2), batch_size=[2])
+    record.memmap_(path).unlock_()
+    held = record.pop("b")
+    record["a"] = torch.zeros(2, 3)
+    with refused("b.memmap", "mapped for writing", error=ValueError):
+        record.memmap_(path)
+    del held
+    record.memmap_(path)["a"][0] = 5
+    loaded = TensorDict.load(path)
+    assert (sorted(loaded.keys()), loaded["a"].sum()) == (["a", "c"], 15)

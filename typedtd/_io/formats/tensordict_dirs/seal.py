@@ -200,12 +200,13 @@ class Maps:
     """Those of one record, as a `with` block on it sees them."""
 
     def __init__(self, maps: Iterable[DirectoryMap], directory: Path) -> None:
-        self._maps, self.directory = list(maps), directory
+        # Weak, so that an entry which the record has dropped does not keep its file mapped.
+        self._maps, self.directory = weakref.WeakSet(maps), directory
         self.keeps: object = None
 
     def add(self, maps: Iterable[Any]) -> None:
         """Take those of a new entry."""
-        self._maps += maps
+        self._maps.update(maps)
         if self.keeps is not None:
             self.keep(self.keeps)
 
