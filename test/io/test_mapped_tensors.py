@@ -40,7 +40,8 @@ def test_constructors(make, expected, path):
     with refused("existsok=True", error=FileExistsError):
         make(filename=path)
     assert path.read_bytes() == (expected + 1).numpy().tobytes()
-    assert listed(make(filename=path, existsok=True)) == listed(expected)
+    keeps = make in (MAKERS["empty"][0], MAKERS["empty_like"][0])
+    assert listed(make(filename=path, existsok=True)) == listed(expected + 1 if keeps else expected)
     temporary = Path(make().filename)
     gc.collect()
     assert not temporary.exists()
@@ -83,3 +84,11 @@ def test_a_matrix_of_shapes_gives_a_jagged_tensor(path):
     assert path.read_bytes() == bytes(32)
     with refused("Transpose the components"):
         MemoryMappedTensor.zeros(torch.tensor([[2, 1], [2, 3]]))
+
+
+def test_writers_that_each_call_empty_share_the_file(path):
+    first = MemoryMappedTensor.empty(2, filename=path, existsok=True)
+    second = MemoryMappedTensor.empty(2, filename=path, existsok=True)
+    first[0], second[1] = 1, 2
+    assert MemoryMappedTensor.from_filename(path, torch.float32, [2]).tolist() == [1, 2]
+    assert MemoryMappedTensor.empty(3, filename=path, existsok=True).tolist() == [0, 0, 0]

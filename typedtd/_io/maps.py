@@ -379,8 +379,8 @@ class MemoryMappedTensor(Tensor):
         filename: FilePath | None = None,
         existsok: bool = False,
     ) -> MemoryMappedTensor:
-        """The same as `zeros`, as a new file reads as zeros."""
-        return _filled(_sizes(size, shape), None, dtype, device, filename, existsok)
+        """Like `zeros`, but with `existsok` a file of the right size is mapped as it is."""
+        return _unfilled(_sizes(size, shape), dtype, device, filename, existsok)
 
     @classmethod
     def ones(
@@ -421,7 +421,7 @@ class MemoryMappedTensor(Tensor):
         cls, input: Tensor, *, filename: FilePath | None = None, existsok: bool = False
     ) -> MemoryMappedTensor:
         """`empty`, with the shape and dtype of a tensor."""
-        return _filled(sizes_of(input), None, input.dtype, None, filename, existsok)
+        return _unfilled(sizes_of(input), input.dtype, None, filename, existsok)
 
     @classmethod
     def ones_like(
@@ -515,6 +515,24 @@ def _shaped(
     if part.numel() and part.untyped_storage().data_ptr() != storage.data_ptr():
         raise mismatch("an index that gives a view", brief(index), "Index the result, for a copy")
     return part.as_subclass(MemoryMappedTensor)
+
+
+def _unfilled(
+    sizes: Sizes,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+    filename: FilePath | None,
+    existsok: bool,
+) -> MemoryMappedTensor:
+    """A new file would lose what an earlier run has written, or what another process will."""
+    _check_device(device)
+    dtype = dtype or torch.get_default_dtype()
+    if filename is not None:
+        check_free(filename, existsok)
+        path = Path(filename)
+        if path.is_file() and 0 < path.stat().st_size == _count(sizes) * dtype.itemsize:
+            return _shaped(BareMap(filename).storage(), dtype, sizes, None)
+    return _created(sizes, dtype, (), filename, existsok)
 
 
 def _filled(
