@@ -109,7 +109,7 @@ def test_a_truncated_normal_against_tensordict():
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     with refused("below", error=ValueError):
-        TruncatedStandardNormal(1.0, 1.0)
+        TruncatedStandardNormal(1.0, 1.0, validate_args=True)  # torch.compile turns it off
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -23,6 +22,7 @@ from .._base.libraries import library
 from .._leaves import Node, ObjectsNode, RaggedNode, SharedValueNode, describe
 from .._record import Record
 from .._schema.parsing import convert
+from .._values import json
 from . import exchange, formats
 from .atomic import replacing
 from .chunks import CONVERTING
