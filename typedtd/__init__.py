@@ -111,6 +111,7 @@ if TYPE_CHECKING:
     from ._record import cat, stack
     from ._record.joins import dense_stack_tds, lazy_stack, maybe_dense_stack
     from ._schema import Finite, OneHot, Unbatched, field, fill, migration, validator
+    from ._schema.checking import checked, example
     from ._schema.info import FieldInfo, SchemaInfo
     from .nn import TensorClassModuleBase, TensorClassModuleWrapper, as_tensordict_module
     from .testing import assert_close
@@ -169,10 +170,12 @@ __all__ = [
     "assert_close",
     "capture_non_tensor_stack",
     "cat",
+    "checked",
     "collate",
     "default_is_leaf",
     "dense_stack_tds",
     "derive",
+    "example",
     "field",
     "fill",
     "from_any",
@@ -292,6 +295,7 @@ _PUBLIC = {
     "_record": "cat stack",
     "_record.joins": "dense_stack_tds lazy_stack maybe_dense_stack",
     "_schema": "Finite OneHot Unbatched field fill migration validator",
+    "_schema.checking": "checked example",
     "_schema.info": "FieldInfo SchemaInfo",
     "nn": "TensorClassModuleBase TensorClassModuleWrapper as_tensordict_module",
     "testing": "assert_close assert_allclose_td=assert_close",

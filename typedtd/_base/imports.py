@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any
 
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
@@ -74,3 +75,11 @@ class _Loader:
 
 
 sys.meta_path.insert(0, _Finder())
+
+
+def module_name(path: Path) -> tuple[Path, str]:
+    """The directory to import a file from, and its dotted name there."""
+    parts, root = [] if path.stem == "__init__" else [path.stem], path.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        parts, root = [root.name, *parts], root.parent
+    return root, ".".join(parts)

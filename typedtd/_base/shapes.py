@@ -12,13 +12,13 @@ Dims: TypeAlias = tuple[int | str, ...]
 _TOKEN = re.compile(r"[0-9]+|\.\.\.|~?[^\W\d]\w*")
 
 
-def parse_dims(text: str) -> Dims:
-    """Read a shape. Raises a ValueError that shows the fix."""
+def parse_dims(text: str, whole: bool = False) -> Dims:
+    """Read a shape, which if `whole` includes the batch. Raises a ValueError that shows the fix."""
     tokens = text.split()
     for token in tokens:
         if not _TOKEN.fullmatch(token) or token == "~_":
             raise ValueError(f"the shape {text!r} cannot have {token!r}. {_remedy(text)}")
-    if tokens[:1] in (["batch"], ["batch_size"]):
+    if tokens[:1] in (["batch"], ["batch_size"]) and not whole:
         raise ValueError(f"a shape lists the dimensions after the batch: {' '.join(tokens[1:])!r}")
     if tokens.count("...") > 1:
         raise ValueError(f"the shape {text!r} has '...' twice. Keep one, and use '_' for the rest")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import io
 import os
 import re
@@ -31,6 +32,11 @@ _NOT_TEXT = {
 def read_text(path: str | os.PathLike[str]) -> str:
     """A whole text file."""
     return "".join(decoded(lambda: Path(path).open("rb"), path))
+
+
+def read_source(path: Path) -> str:
+    """A file of Python, decoded as Python does it."""
+    return importlib.util.decode_source(path.read_bytes())
 
 
 def encoding_of(start: bytes) -> str:

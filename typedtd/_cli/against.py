@@ -15,7 +15,7 @@ from typing import Any
 from .._contract import is_snapshot
 from .breaks import differences, finding, orphan
 from .outcome import CannotRun, Finding
-from .project import folder_in
+from .settings import folder_in
 
 
 class Commit:

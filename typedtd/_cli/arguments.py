@@ -59,11 +59,22 @@ def _lock(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
-    """Compare classes with their snapshots; with no TARGET, also check stubs and data files."""
+    """Compare classes with their snapshots; with no TARGET, also do what the settings ask."""
     _add_targets(parser)
     _add_format(parser)
     text = "also compare with the snapshots of this commit, such as origin/main"
     parser.add_argument("--against", metavar="GIT_REF", help=text)
+
+
+def _dryrun(parser: argparse.ArgumentParser) -> None:
+    """Call each @checked function on made-up arguments, to find shape and dtype mistakes."""
+    parser.epilog = (
+        "The functions run in a child process that cannot write outside a scratch folder, use the "
+        "network or start programs. `# typedtd: ignore` silences a line."
+    )
+    text = "a .py file, or a folder to search (default: `dryrun` in [tool.typedtd])"
+    parser.add_argument("paths", nargs="*", metavar="PATH", help=text)
+    _add_format(parser)
 
 
 def _diff(parser: argparse.ArgumentParser) -> None:
@@ -141,6 +152,7 @@ def _add_format(parser: argparse.ArgumentParser) -> None:
 _COMMANDS = {
     "data": [_validate, _inspect, _convert, _migrate],
     "contracts": [_lock, _check, _diff],
+    "dryrun": [_dryrun],
     "classes": [_generate, _infer, _schema],
     "stubs": [_stubs],
 }

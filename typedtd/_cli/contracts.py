@@ -18,8 +18,10 @@ from .._io.spellings import plain_name
 from .against import since
 from .breaks import differences, finding, has_errors, has_new_version, orphan
 from .data import faults_of
+from .dryrun import dry_findings
 from .outcome import CannotRun, Exit, Finding, report
-from .project import classes_and_folder, settings, working_in
+from .project import classes_and_folder
+from .settings import settings, working_in
 from .stubs import stale_stubs
 from .targets import find_class, is_target, snapshot_at
 
@@ -49,6 +51,9 @@ def check(arguments: argparse.Namespace) -> Exit:
             ]
             findings += [each for target, path in files for each in _data(target, path)]
         done += ["stubs"] * bool(table["stubs"]) + [plural(len(files), "data file")] * bool(files)
+        if table["dryrun"]:
+            found, summary = dry_findings([root / path for path in table["dryrun"]], root, table)
+            findings, done = findings + found, [*done, summary]
     return report(findings, arguments.format, f"ok: {', '.join(done)}")
 
 

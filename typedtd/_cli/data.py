@@ -20,7 +20,7 @@ from .._leaves import Branch, describe
 from .._record import Record
 from .._values.typedata import class_name
 from .outcome import CannotRun, Exit, each_file, progress
-from .project import settings, working_in
+from .settings import settings, working_in
 from .targets import find_class, find_classes, is_target
 
 

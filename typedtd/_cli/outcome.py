@@ -102,6 +102,8 @@ class Finding(NamedTuple):
     file: str = ""
     line: int = 0
     breaks: Sequence[str] = ()
+    column: int = 0
+    """One that has a column is printed as compilers print theirs."""
 
 
 def report(findings: Sequence[Finding], form: str, summary: str) -> Exit:
@@ -115,6 +117,10 @@ def report(findings: Sequence[Finding], form: str, summary: str) -> Exit:
         if form == "github":
             print(_annotation(finding))
             continue
+        if finding.column:
+            place = f"{finding.file}:{finding.line}:{finding.column}"
+            print(_on_one_line(f"{place}: {finding.level}: {finding.message}"))
+            continue
         if finding.subject != subject:
             subject = finding.subject
             place = f"{finding.file}:{finding.line}" if finding.line else ""
@@ -125,6 +131,10 @@ def report(findings: Sequence[Finding], form: str, summary: str) -> Exit:
     return Exit(failed)
 
 
+def _on_one_line(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def _annotation(finding: Finding) -> str:
     """A workflow command, in which users' text can neither end the line nor add a property."""
 
@@ -133,7 +143,8 @@ def _annotation(finding: Finding) -> str:
             f"%{ord(char):02X}" if char in f"%\r\n{special}" else char for char in str(text)
         )
 
-    properties = {"file": finding.file, "line": finding.line, "title": finding.subject}
+    properties = {"file": finding.file, "line": finding.line, "col": finding.column}
+    properties["title"] = finding.subject
     listed = ",".join(
         f"{name}={escaped(value, ':,')}" for name, value in properties.items() if value
     )

@@ -7,11 +7,12 @@ from pathlib import Path
 from types import ModuleType
 
 from .._base.errors import plural
+from .._base.imports import module_name
 from .._io.atomic import replacing
 from .._io.paths import local
 from .._stubs import HEADER, stub_of
 from .outcome import CannotRun, Exit
-from .targets import import_module, module_name, split_target, with_submodules
+from .targets import import_module, split_target, with_submodules
 
 
 def stubs(arguments: argparse.Namespace) -> Exit:

@@ -16,6 +16,7 @@ from .._api.deriving import derive
 from .._api.functions import schema_of
 from .._api.typed import TypedTensorDict
 from .._base.errors import FileFormatError, SchemaError, suggest
+from .._base.imports import module_name
 from .._contract import build_class, is_snapshot, read_snapshot, unheld
 from .._io.paths import local
 from .._values.structures import form_of
@@ -47,14 +48,6 @@ def import_module(source: str) -> ModuleType:
             )
     except (Exception, SystemExit) as error:
         raise CannotRun(f"cannot import {source}: {explain(error)}") from None
-
-
-def module_name(path: Path) -> tuple[Path, str]:
-    """The directory to import a file from, and its dotted name there."""
-    parts, root = [] if path.stem == "__init__" else [path.stem], path.parent
-    while (root / "__init__.py").is_file() and root != root.parent:
-        parts, root = [root.name, *parts], root.parent
-    return root, ".".join(parts)
 
 
 def _import_file(path: Path) -> ModuleType:

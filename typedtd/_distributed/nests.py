@@ -15,7 +15,7 @@ from .._base.dtypes import Floating
 from .._leaves import Entry, Leaf, as_leaf
 from .._record import Record, new
 from .._schema import Field, RecordSpec, TensorSpec
-from .._schema.annotations import _peel
+from .._schema.annotations import peel
 
 Place: TypeAlias = tuple[Any, ...]
 """The keys, positions and field names that lead to a value."""
@@ -241,7 +241,7 @@ def _is_exact(spec: Any) -> bool:
 def _loosened(cls: Any, field: Field) -> Any:
     bodies = [vars(owner).get("_declared", {}) for owner in cls.__mro__]
     declared = next(body[field.name] for body in bodies if field.name in body)
-    core, extras, optional = _peel(declared.annotation, declared.typevars)
+    core, extras, optional = peel(declared.annotation, declared.typevars)
     if isinstance(field.spec, RecordSpec):
         core = floating(field.spec.cls)
     extras = tuple([Floating if isinstance(extra, torch.dtype) else extra for extra in extras])
