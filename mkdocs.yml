@@ -34,6 +34,7 @@ nav:
       - operations.md
       - ragged.md
   - Checks:
+      - dry-runs.md
       - static-checking.md
       - contracts.md
       - existing-classes.md
@@ -67,6 +68,7 @@ nav:
           - reference/ragged.md
           - reference/lazy-stacks.md
       - Checks:
+          - reference/dry-runs.md
           - reference/checkers.md
           - reference/contracts.md
       - Files and storage:

@@ -69,17 +69,25 @@ def replay(transcript, folder):
         assert bool(status) == ("error" in shown.lower()), command
 
 
+def follow(steps, folder):
+    for language, name, text in steps:
+        if language == "console":
+            replay(text, folder)
+        elif language == "diff":
+            apply_diff(text, folder / name)
+        else:
+            with (folder / name).open("a") as file:
+                file.write(text)
+
+
+def test_the_page_on_dry_runs(tmp_path):
+    follow(STEP.findall(PAGES["docs/dry-runs.md"]), tmp_path)
+
+
 def test_tutorial(tmp_path):
     install, *steps = STEP.findall(PAGES["docs/tutorial.md"])
     assert "pip install" in install[2]  # which is the job of .ci/install
-    for language, name, text in steps:
-        if language == "console":
-            replay(text, tmp_path)
-        elif language == "diff":
-            apply_diff(text, tmp_path / name)
-        else:
-            with (tmp_path / name).open("a") as file:
-                file.write(text)
+    follow(steps, tmp_path)
     assert '"target"' in (tmp_path / "snapshots" / "Batch.json").read_text()
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from typedtd import NonTensor, TensorDict, TypedTensorDict
+from typedtd import NonTensor, TensorDict, TypedTensorDict, checked
 
 ROWS = 1024  # that each rank writes
 
@@ -32,7 +32,8 @@ class Policy(nn.Module):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 2))
 
-    def forward(self, steps: Step) -> Choice:
+    @checked
+    def forward(self, steps: Annotated[Step, "batch"]) -> Annotated[Choice, "batch"]:
         return Choice(logits=self.net(steps.obs), batch_size=steps.batch_size)
 
 

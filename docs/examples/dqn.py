@@ -11,7 +11,7 @@ import torch
 from annotated_types import Interval
 from torch import Tensor, nn
 
-from typedtd import Finite, TypedTensorDict, fill
+from typedtd import Finite, TypedTensorDict, checked, example, fill
 from typedtd.rl import Collector, PrioritizedSampler, ReplayBuffer, n_step_transitions
 
 Scalar = Annotated[Tensor, torch.float32, "", Finite]
@@ -33,7 +33,14 @@ class Step(State):
     discount: Scalar = fill(1.0)
 
 
-def errors(q: nn.Module, frozen: nn.Module, batch: Step) -> Tensor:
+@example("q", "frozen")  # for `typedtd dryrun`
+def network() -> nn.Module:
+    hidden = [nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(128, 2))
+
+
+@checked
+def errors(q: nn.Module, frozen: nn.Module, batch: Annotated[Step, "n"]) -> Annotated[Tensor, "n"]:
     with torch.no_grad():
         best = q(batch.next.obs).argmax(-1, keepdim=True)
         after: Tensor = frozen(batch.next.obs).gather(-1, best).squeeze(-1)
@@ -43,12 +50,12 @@ def errors(q: nn.Module, frozen: nn.Module, batch: Step) -> Tensor:
 
 def train(iterations: int, seed: int) -> None:
     torch.manual_seed(seed)
-    q = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU())
-    q.append(nn.Linear(128, 2))
+    q = network()
     frozen, optimizer = copy.deepcopy(q), torch.optim.Adam(q.parameters(), lr=1e-3)
     epsilon = 1.0
 
-    def policy(state: State) -> Tensor:
+    @checked
+    def policy(state: Annotated[State, "envs"]) -> Annotated[Tensor, torch.int64, "envs"]:
         exploring = torch.rand(len(state)) < epsilon
         return torch.where(exploring, torch.randint(2, [len(state)]), q(state.obs).argmax(-1))
 

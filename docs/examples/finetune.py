@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import torch
 from annotated_types import Interval
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
-from typedtd import MetaData, NonTensor, TypedTensorDict, stack
+from typedtd import MetaData, NonTensor, TypedTensorDict, checked, example, stack
 
 MODEL = "distilbert/distilgpt2"
 CAPITALS = {
@@ -41,7 +41,7 @@ class Padded(TypedTensorDict):
     tokenizer: MetaData[str]
 
 
-def example(tokenizer: Any, country: str, capital: str) -> Examples:
+def encode(tokenizer: Any, country: str, capital: str) -> Examples:
     prompt = f"Q: What is the capital of {country}?\nA:"
     asked = tokenizer.encode(prompt)
     ids = torch.tensor(asked + tokenizer.encode(f" It is {capital}.{tokenizer.eos_token}"))
@@ -49,7 +49,13 @@ def example(tokenizer: Any, country: str, capital: str) -> Examples:
     return Examples(ids=ids, is_answer=is_answer, prompt=prompt, tokenizer=MODEL, batch_size=[])
 
 
-def losses(model: Any, examples: Examples) -> Tensor:
+@example("model")  # for `typedtd dryrun`, which downloads nothing
+def tiny_model() -> Any:
+    return AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=8, n_head=2))
+
+
+@checked
+def losses(model: Any, examples: Annotated[Examples, "rows"]) -> Annotated[Tensor, "rows"]:
     """Each row's mean loss over the tokens of its answer."""
     batch = examples.to_padded_tensor(mask_key="mask", into=Padded)
     logits = model(input_ids=batch.ids, attention_mask=batch.mask).logits
@@ -62,7 +68,7 @@ def train(epochs: int) -> None:
     torch.manual_seed(0)
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL)
-    examples = stack([example(tokenizer, *pair) for pair in CAPITALS.items()]).validate()
+    examples = stack([encode(tokenizer, *pair) for pair in CAPITALS.items()]).validate()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     for epoch in range(epochs + 1):
         for batch in examples.minibatches(4, shuffle=True) if epoch else ():

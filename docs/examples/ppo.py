@@ -10,7 +10,7 @@ import torch
 from annotated_types import Interval
 from torch import Tensor, nn
 
-from typedtd import Finite, TypedTensorDict, fill
+from typedtd import Finite, TypedTensorDict, checked, fill
 from typedtd.nn import TensorClassModuleBase
 from typedtd.rl import Collector, check_env, gae
 
@@ -50,15 +50,18 @@ class Agent(TensorClassModuleBase[State, Decision]):
         super().__init__()
         self.actor, self.critic = mlp(2), mlp(1)
 
-    def value(self, state: State) -> Tensor:
+    @checked
+    def value(self, state: Annotated[State, "batch"]) -> Annotated[Tensor, "batch"]:
         return torch.squeeze(self.critic(state.obs), -1)
 
+    @checked
     def forward(self, state: State) -> Decision:
         logps = torch.log_softmax(self.actor(state.obs), -1)
         action = torch.multinomial(logps.exp(), 1)
         return Decision(action=action.squeeze(-1), logp=logps.gather(-1, action).squeeze(-1))
 
-    def loss(self, batch: Step) -> Tensor:
+    @checked
+    def loss(self, batch: Step) -> Annotated[Tensor, ""]:
         logps = torch.log_softmax(self.actor(batch.obs), -1)
         ratio = (logps.gather(-1, batch.action[:, None]).squeeze(-1) - batch.logp).exp()
         advantage = (batch.advantage - batch.advantage.mean()) / (batch.advantage.std() + 1e-8)

@@ -58,10 +58,13 @@ def _files(path: Path) -> Iterator[Path]:
     elif not path.is_dir():
         raise CannotRun(f"{path}: no such file or folder")
     for folder, inner, names in os.walk(path):
-        is_installed = Path(folder) != path and ("pyvenv.cfg" in names or "conda-meta" in inner)
-        kept = [n for n in inner if n[0] != "." and n not in ("site-packages", "node_modules")]
-        inner[:] = [] if is_installed else sorted(kept)
+        inner[:] = sorted(name for name in inner if not _is_foreign(Path(folder, name)))
         yield from [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
+
+
+def _is_foreign(folder: Path) -> bool:
+    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+    return is_environment or folder.name.startswith((".", "site-packages", "node_modules"))
 
 
 def _outcomes(path: Path, root: Path, table: dict[str, Any], is_named: bool) -> list[Outcome]:

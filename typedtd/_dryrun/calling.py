@@ -119,12 +119,8 @@ class Target:
             codes += filter(inspect.iscode, code.co_consts)
         first = min(each.lineno for each in (node, *node.decorator_list))
         own = next(c for c in codes if (c.co_name, c.co_firstlineno) == (node.name, first))
-        hints = {a.arg: a.annotation for s in scopes for a in ast.walk(s) if isinstance(a, ast.arg)}
         for name in [name for name in own.co_freevars if name != node.name]:
-            hint = hints.get(name) and evaluated(
-                ast.unparse(hints[name]), vars(self.file.module), {}
-            )  # type: ignore[arg-type]
-            self.parameters[name] = hint or _EMPTY, _EMPTY
+            self.parameters[name] = _declaration(name, scopes[-1], vars(self.file.module))
         outer: Any = ast.parse(f"def enclose({', '.join(self.parameters)}): return {node.name}")
         outer.body[0].body.insert(0, node)
         names: dict[str, Any] = {}
@@ -183,6 +179,18 @@ class Target:
         elif isinstance(member, (property, functools.cached_property)):
             member = member.__get__
         return member(*args, **kwargs)
+
+
+def _declaration(name: str, scope: ast.AST, module: dict[str, Any]) -> tuple[Any, Any]:
+    """The annotation of a function's variable, or else the literal that it is first assigned."""
+    for node in ast.walk(scope):
+        spelled = getattr(node, "arg", None) or getattr(getattr(node, "target", None), "id", None)
+        if spelled == name and (hint := getattr(node, "annotation", None)):
+            return evaluated(ast.unparse(hint), module, {}), _EMPTY
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+            with contextlib.suppress(ValueError):
+                return _EMPTY, ast.literal_eval(node.value)
+    return _EMPTY, _EMPTY
 
 
 def _signature_of(member: Any, marked: Marked) -> Signature:

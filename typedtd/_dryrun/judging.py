@@ -1,4 +1,4 @@
-"""Telling a mistake from a failure that the made-up values, or the dry run's limits, have caused."""
+"""Telling a mistake from a failure that made-up values, or a dry run's limits, have caused."""
 
 from __future__ import annotations
 

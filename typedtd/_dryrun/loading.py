@@ -129,7 +129,7 @@ def _globals_in(code: CodeType) -> Iterator[str]:
 
 
 def _annotated_in(statement: ast.stmt) -> Iterator[str]:
-    """The names in annotations, which may be text. There, only a capital tells a class from a size."""
+    """The names in annotations. In text, only a capital tells a class from a dimension."""
     for node in ast.walk(statement):
         if hint := getattr(node, "annotation", None) or getattr(node, "returns", None):
             yield from [part.id for part in ast.walk(hint) if isinstance(part, ast.Name)]

@@ -73,7 +73,7 @@ class Maker:
         return made | values
 
     def _argument(self, name: str, hint: Any, default: Any, asker: Example | None = None) -> Any:
-        core = unwrapped(hint)[0]
+        core = Any if hint is _EMPTY else unwrapped(hint)[0]
         others = [each for each in self._examples if each is not asker]
         example = example_for(others, self._name, name, core)
         if example is not None and example.make != getattr(asker, "make", None):
@@ -111,6 +111,7 @@ class Maker:
 
     def _build(self, make: Callable[..., Any], given: dict[str, Any]) -> Any:
         """A module is made once for the same sizes, as that may be slow."""
+        self._dimensions.passed.update(filter(None, map(self._dimensions.named_like, given)))
         key = (make, *[v if isinstance(v, (int, float, str)) else object() for v in given.values()])
         value = self._modules[key] if key in self._modules else make(**given)
         if isinstance(value, nn.Module):

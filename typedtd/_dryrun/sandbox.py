@@ -44,7 +44,7 @@ class Refused(PermissionError):  # noqa: N818
 
 
 def confine(scratch: str, megabytes: int, seconds: float) -> None:
-    """For the rest of this process, which must have one thread. `seconds` is all that it may use."""
+    """For the rest of this process, which has one thread and may compute for `seconds`."""
     folder = Path(scratch).resolve()
     os.chdir(folder)
     tempfile.tempdir, sys.dont_write_bytecode = scratch, True

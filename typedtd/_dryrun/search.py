@@ -18,7 +18,7 @@ from .calling import Call, Target
 from .judging import guard_of, is_about_values
 from .sizes import Choice, Dimensions
 
-_MOST_CALLS, _MOST_SECONDS, _MOST_ELEMENTS = 60, 5.0, 1 << 23
+_MOST_CALLS, _MOST_SECONDS, _MOST_ELEMENTS = 60, 5.0, 1 << 21
 _IMAGES = (32, 28, 64, 84, 96, 16, 128, 224, 8, 256)
 _SIDE = re.compile(r"(?i)h|w|height|width|rows|cols|columns")
 _NO_SIZE = re.compile(
@@ -80,10 +80,12 @@ class _Failure:
 
     def __init__(self, call: Call, text: str, dimensions: Dimensions) -> None:
         self._choice, self._dimensions, self._sizes = call.choice, dimensions, dimensions.sizes
+        self._text = text
         arguments = call.operation.arguments if call.operation else []
         tensors = [t for t in arguments if isinstance(t, torch.Tensor) and not t.is_nested]
         self._operation = call.operation.name if call.operation else ""
         self._weights = [n for t in tensors if isinstance(t, torch.nn.Parameter) for n in t.shape]
+        self._input = tensors[0].shape if tensors else ()
         self._given = [n for n in arguments if type(n) is int and n > 1 and self._is_rigid(n)]
         spoken = [int(n) for n in re.findall(r"\d{1,9}", _NO_SIZE.sub(" ", text))]
         self._is_silent = not any(map(dimensions.name_of, spoken))
@@ -120,13 +122,15 @@ class _Failure:
         names = [
             name
             for name in self._involved()
-            if name not in dimensions.leading
+            if name not in dimensions.leading | dimensions.passed
             and sizes[name] == dimensions.primes[name]
             and (name in lasts or not (is_first and self._operation in _ALONG_THE_LAST))
         ]
         wanted = [
             n for n in self._rigid if n not in declared or (n in self._weights and not is_first)
         ]
+        if self._operation.startswith(("conv", "linear")):  # or swapped dimensions would pass
+            wanted = [size for size in wanted if size not in self._input]
         wanted += [math.prod(self._given)] * (len(self._given) > 1)
         for name in names:
             if self._is_silent or sizes[name] in self._spoken or self._given:
@@ -149,6 +153,11 @@ class _Failure:
     def multiples(self) -> Iterator[Choice]:
         """Dimensions grow by a factor, and so keep the primes that tell them apart."""
         primes, sizes = self._dimensions.primes, self._sizes
+        named = [n for n in self._spoken if n not in self._rigid]
+        is_rounded = any(0.5 < n / size < 2 for n in self._rigid for size in named)
+        is_too_small = re.search(r"(?i)kernel size|too small|out of (range|bounds)", self._text)
+        if not (self._is_silent or self._given or self._is_scaled() or is_rounded or is_too_small):
+            return
         names = [name for name in self._involved() if sizes[name] % primes[name] == 0]
         inner = [name for name in names if name not in self._dimensions.leading]
         groups = [names[:1], inner, *[[name] for name in names], names]

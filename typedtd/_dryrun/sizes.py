@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 
 class Dimensions:
-    """Each has a prime of its own, so that none fits another by chance, and a size tells its name."""
+    """Each has its own prime, so that none fits another by chance, and a size tells its name."""
 
     def __init__(self, constants: Iterable[int]) -> None:
         self.constants = set(constants)
@@ -39,6 +39,8 @@ class Dimensions:
         """Made-up integers that no dimension is known for."""
         self.leading: set[str] = set()
         """The batch dimensions."""
+        self.passed: set[str] = set()
+        """Those that a module is built for, so that no size of its own is meant for them."""
         self.layouts: set[tuple[int | str, ...]] = set()
         """The dimensions of each tensor after its batch."""
         self.choice = Choice()

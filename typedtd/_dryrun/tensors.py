@@ -109,12 +109,7 @@ class TensorMaker:
         else:
             has_ones = choice.has_ones and dtype is not torch.bool
             steps = torch.ones(shape, dtype=torch.bool) if has_ones else _flags(shape)
-            low, high = (
-                (limits or Constraints())
-                .by_element()
-                .assemble(shape, lambda each, part: torch.full(part, _near_zero(each, dtype)[side]))
-                for side in (0, 1)  # noqa: B023
-            )
+            low, high = (_bound(limits or Constraints(), shape, dtype, side) for side in (0, 1))
             tensor = torch.where(steps, high, low).to(dtype)
         if spec.dtype is None or spec.shape is None:
             lacking = "shape" if spec.shape is None else "dtype"
@@ -133,6 +128,13 @@ def _flags(shape: Shape) -> Tensor:
     if shape and shape[-1]:
         flags[..., -1], flags[..., 0] = False, True
     return flags
+
+
+def _bound(limits: Constraints, shape: Shape, dtype: torch.dtype, side: int) -> Tensor:
+    elements = limits.by_element()
+    return elements.assemble(
+        shape, lambda one, part: torch.full(part, _near_zero(one, dtype)[side])
+    )
 
 
 def _near_zero(limits: Constraints, dtype: torch.dtype) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -37,7 +38,8 @@ def checked(function: _Function) -> _Function:
 
 def _wrap(function: Any, frame: Any) -> Any:
     # Only the names that are spelled are kept, or the function would hold its whole scope alive.
-    spelled = str(annotations_of(inspect.unwrap(function)))
+    texts = [str(hint) for hint in annotations_of(inspect.unwrap(function)).values()]
+    spelled = set(re.findall(r"\w+", " ".join(texts)))
     scope = {} if frame.f_locals is frame.f_globals else frame.f_locals
     signature = Signature(function, {k: v for k, v in scope.items() if k in spelled})
     prepare = run_while_tracing(lambda: signature.prepare())
