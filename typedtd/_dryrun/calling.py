@@ -140,7 +140,7 @@ class Target:
             trace = Trace(
                 code, self.marked.node, self.file.lines, described if self._traces else None
             )
-            with torch.enable_grad(), watch, trace.following():  # type: ignore[no-untyped-call]
+            with torch.enable_grad(), watch, trace.following():
                 _finish(self._invoke(values))
         except CannotMake:
             raise

@@ -84,7 +84,7 @@ class Explanation:
         """The expression that was being evaluated; before Python 3.11, the statement."""
         function = self._target.marked.node
         nodes = [node for node in ast.walk(function) if isinstance(node, (ast.expr, ast.stmt))]
-        positions = getattr(place.code, "co_positions", list)()
+        positions: Any = getattr(place.code, "co_positions", list)()
         span = next(itertools.islice(positions, place.step // 2, None), None)
         ending = [n for n in nodes if span and (n.end_lineno, n.end_col_offset) == span[1::2]]
         # A method's call, on a line of its own, is said to start at the method's name.
@@ -142,7 +142,8 @@ class Explanation:
 
     def _name_operands(self, tensors: list[Tensor]) -> dict[int, str]:
         """By their ids: the code that gave each, as far as that can be told."""
-        node = self._node
+        node: Any = self._node
+        sides: list[Any]
         names = {id(value): name for name, value in self._variables(node)}
         if isinstance(node, ast.BinOp):
             sides = [node.left, node.right]

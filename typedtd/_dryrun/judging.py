@@ -7,8 +7,6 @@ import functools
 import linecache
 import re
 
-import torch
-
 from .calling import Call
 from .making import TEXT
 from .sandbox import Refused
@@ -31,7 +29,8 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 def is_about_values(call: Call) -> bool:
     """Whether other values, of the same shapes, might pass."""
-    if isinstance(call.error, (ArithmeticError, torch.linalg.LinAlgError, StopIteration)):
+    is_singular = type(call.error).__name__.endswith("LinAlgError")
+    if is_singular or isinstance(call.error, (ArithmeticError, StopIteration)):
         return True
     is_lookup = isinstance(call.error, KeyError) and call.error.args[:1] in [(0,), (1,), (2,)]
     return is_lookup or bool(_VALUES.search(str(call.error)))

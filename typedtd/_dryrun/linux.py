@@ -55,9 +55,18 @@ _CLONE, _CLONE3, _SENDTO, _THREAD = (56, 220), (435, 435), (44, 206), 0x10000
 # What changes files, for a kernel without Landlock.
 _OPEN, _OPENAT, _WRITING = (2, 0), (257, 56), os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHANGES = {
-    "creat": (85, 0), "truncate": (76, 45), "unlink": (87, 0), "unlinkat": (263, 35),
-    "rename": (82, 0), "renameat": (264, 38), "renameat2": (316, 276), "rmdir": (84, 0),
-    "link": (86, 0), "linkat": (265, 37), "symlink": (88, 0), "symlinkat": (266, 36),
+    "creat": (85, 0),
+    "truncate": (76, 45),
+    "unlink": (87, 0),
+    "unlinkat": (263, 35),
+    "rename": (82, 0),
+    "renameat": (264, 38),
+    "renameat2": (316, 276),
+    "rmdir": (84, 0),
+    "link": (86, 0),
+    "linkat": (265, 37),
+    "symlink": (88, 0),
+    "symlinkat": (266, 36),
     "openat2": (437, 437),
 }
 

@@ -27,7 +27,7 @@ def checked(function: _Function) -> _Function:
         ValidationError: From a call whose arguments or result do not fit.
     """
     if isinstance(function, (staticmethod, classmethod)):
-        return type(function)(_wrap(function.__func__, sys._getframe(1)))  # type: ignore[return-value]
+        return type(function)(_wrap(function.__func__, sys._getframe(1)))
     if not inspect.isfunction(inspect.unwrap(function)):
         raise TypeError(
             f"@checked takes a function or a method, not a {type(function).__name__}. "
@@ -42,7 +42,7 @@ def _wrap(function: Any, frame: Any) -> Any:
     spelled = set(re.findall(r"\w+", " ".join(texts)))
     scope = {} if frame.f_locals is frame.f_globals else frame.f_locals
     signature = Signature(function, {k: v for k, v in scope.items() if k in spelled})
-    prepare = run_while_tracing(lambda: signature.prepare())
+    prepare: Any = run_while_tracing(lambda: signature.prepare())
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not signature.is_ready:
