@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -96,3 +97,12 @@ def test_the_command_itself_imports_neither_torch_nor_the_file(tmp_path):
     program += "print({'torch', 'a'} & set(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert output.endswith("ok: 1 function passed, 1 skipped\nset()\n")
+
+
+def test_a_file_named_like_a_library_runs_only_when_it_is_imported(tmp_path):
+    (tmp_path / "a.py").write_text(CODE, encoding="utf-8")
+    for name in ("torch", "random", "selectors"):
+        (tmp_path / f"{name}.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    command = [Path(sysconfig.get_path("scripts"), "typedtd"), "dryrun", "a.py"]
+    assert "ok: 1 function passed" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert not (tmp_path / "ran").exists()

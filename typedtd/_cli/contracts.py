@@ -9,6 +9,7 @@ from typing import Any
 
 from .._api.functions import schema_of
 from .._base.errors import FileFormatError, ValidationError, plural
+from .._base.folders import working_in
 from .._contract import build_class, changes, is_snapshot, migrations_of, snapshot_text
 from .._contract.changes import key_of
 from .._io.atomic import replacing
@@ -21,7 +22,7 @@ from .data import faults_of
 from .dryrun import dry_findings
 from .outcome import CannotRun, Exit, Finding, report
 from .project import classes_and_folder
-from .settings import settings, working_in
+from .settings import settings
 from .stubs import stale_stubs
 from .targets import find_class, is_target, snapshot_at
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from .._api.collection import TensorDict
 from .._base.errors import Fault, ValidationError, dotted, plural
+from .._base.folders import working_in
 from .._contract import migrations_of
 from .._io import formats
 from .._io.chunks import VERSION_HINT
@@ -20,7 +21,7 @@ from .._leaves import Branch, describe
 from .._record import Record
 from .._values.typedata import class_name
 from .outcome import CannotRun, Exit, each_file, progress
-from .settings import settings, working_in
+from .settings import settings
 from .targets import find_class, find_classes, is_target
 
 

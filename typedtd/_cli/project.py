@@ -7,9 +7,10 @@ import os
 from pathlib import Path
 
 from .._api.typed import TypedTensorDict
+from .._base.folders import working_in
 from .._values.typedata import class_name
 from .outcome import CannotRun
-from .settings import DEFAULTS, settings, working_in
+from .settings import DEFAULTS, settings
 from .targets import find_classes
 
 

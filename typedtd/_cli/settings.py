@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +27,6 @@ DEFAULTS: dict[str, Any] = {
     "dryrun-megabytes": 4096,
     "dryrun-on-save": False,
 }
-
-
-@contextlib.contextmanager
-def working_in(directory: Path) -> Iterator[None]:
-    """`contextlib.chdir`, which Python 3.10 lacks."""
-    before = Path.cwd()
-    os.chdir(directory)
-    try:
-        yield
-    finally:
-        os.chdir(before)
 
 
 def settings(start: Path | None = None) -> tuple[Path, dict[str, Any]] | None:

@@ -10,8 +10,10 @@ import multiprocessing
 import signal
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from .._base.folders import working_in
 from .._values import json
 from .marks import Marked, marked_functions, silenced_lines
 from .results import Job, Local, Outcome, Report
@@ -32,6 +34,9 @@ def _context() -> Any:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([_CHILD, *_SLOW])
+    # The server imports from its current folder first, and must not find a project's files there.
+    with working_in(Path(__file__).parents[2]):
+        importlib.import_module("multiprocessing.forkserver").ensure_running()
     return context
 
 
