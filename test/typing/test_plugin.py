@@ -11,7 +11,7 @@ import torch as th
 from torch import Tensor, zeros
 from typing_extensions import Self, assert_type
 from models import Box, Config, EnvInfo, Image, Outcome, Scored, Step, Text, Tokens
-from typedtd import Rows, TensorClass, TensorDict, TypedTensorDict, field
+from typedtd import MetaData, NonTensor, Rows, TensorClass, TensorDict, TypedTensorDict, field
 
 S = TypeVar("S", bound=Step)
 KEY: Final = "rewrd"
@@ -51,6 +51,13 @@ def local() -> None:
 
 class Computed(TypedTensorDict):
     a: Annotated[Tensor, SHAPE] = field(key=KEY + "x")
+
+class Defaults(TypedTensorDict):
+    rate: MetaData[int] = 16000
+    wrapped: MetaData[int] = MetaData(1)
+    sizes: MetaData[tuple[float, ...] | None] = (1, 2)
+    wrong: MetaData[int] = "fast"  # expected "int"
+    label: NonTensor[str] = 3  # expected "str"
 
 class Helper(TypedTensorDict):
     def total(self) -> Tensor:

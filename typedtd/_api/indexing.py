@@ -26,6 +26,7 @@ from .._storage.composite import has_uneven
 from .._storage.fetching import is_fetched
 from .._storage.temporaries import Traced, written_to
 from .._storage.views import Indexed, live_view
+from .as_dataset import AsDataset
 
 _Item: TypeAlias = (
     SupportsIndex | slice | EllipsisType | Tensor | np.ndarray[Any, Any] | list[Any] | range | None
@@ -42,7 +43,7 @@ def _without_first(names: Names) -> Names:
     return names[1:]
 
 
-class IndexMethods(Record):
+class IndexMethods(AsDataset):
     """Indices address batch dimensions only, and reach every field."""
 
     __slots__ = ()

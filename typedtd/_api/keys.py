@@ -113,6 +113,10 @@ class KeyMethods(Record):
         listed = self._list_entries(include_nested, leaves_only, is_leaf, sort, False)
         return Keys(listed, include_nested)
 
+    def _ipython_key_completions_(self) -> list[str]:
+        """What IPython and Jupyter offer after `record["`."""
+        return list(self._data)
+
     @property
     def sorted_keys(self) -> list[str]:
         """The keys in alphabetical order."""

@@ -11,11 +11,12 @@ from typing_extensions import Self
 
 from .._record import Record
 from .._record.pointwise import Function
+from .as_dataset import AsDataset
 
 _Operand: TypeAlias = Record | Tensor | complex
 
 
-class OperatorMethods(Record):
+class OperatorMethods(AsDataset):
     """Arithmetic keeps the class, and comparisons give a plain record."""
 
     __slots__ = ()
@@ -25,7 +26,7 @@ class OperatorMethods(Record):
     def _calculate_reflected(self, fn: Function, other: Any) -> Self:
         return self._calculate_anew(lambda tensor, operand: fn(operand, tensor), other)
 
-    def __add__(self, other: _Operand) -> Self:
+    def __add__(self, other: _Operand) -> Self:  # type: ignore[override]
         return self._calculate_anew(operator.add, other)
 
     def __radd__(self, other: Tensor | complex) -> Self:

@@ -25,6 +25,10 @@ from ._records import ANY, COLLECTION, instance_of, is_typed
 
 _USES = (*RESERVED, "__init__", "__getitem__", "__setitem__", "__delitem__")
 _TENSORCLASS = "typedtd._api.tensorclass.TensorClass"
+_METADATA = "typedtd._leaves.metadata.MetaData"
+_NONTENSOR = "typedtd._leaves.nontensor.NonTensor"
+_FIELD = "typedtd._schema.markers.field"
+_WHOLE_DEFAULTS = (_FIELD, "dataclasses.field", _METADATA)
 
 
 def analyse_tensor(ctx: AnalyzeTypeContext) -> Type:
@@ -63,11 +67,31 @@ def declare(ctx: ClassDefContext) -> None:
         if fields.setdefault(name, facts) != facts:  # branches that disagree
             fields[name] = {"key": facts["key"] if facts["key"] == fields[name]["key"] else None}
         _depend(api, info, [name], _records_in(var.type))
+        _accept_bare_default(statement, var.type, api)
     write_note(info, {"fields": fields, "shadow": shadow}, api)
     bases = [base for base in info.mro[1:] if is_typed(base)]
     inherited = [name for base in bases for name in (read_note(base) or {}).get("fields", ())]
     _depend(api, info, [*_USES, *inherited], bases)
     widen_constructor(ctx.cls, api)
+
+
+def _accept_bare_default(
+    statement: nodes.AssignmentStmt, hint: Type | None, api: SemanticAnalyzer
+) -> None:
+    """In `rate: MetaData[int] = 16000`, check the default as an `int`. Likewise for `NonTensor`."""
+    wrapper = instance_of(hint, _METADATA) or instance_of(hint, _NONTENSOR)
+    default = statement.rvalue
+    if wrapper is None or isinstance(default, (nodes.TempNode, nodes.CastExpr)):
+        return
+    if getattr(getattr(default, "callee", None), "fullname", "") in _WHOLE_DEFAULTS:
+        return
+    metadata = nodes.NameExpr("MetaData")
+    metadata.node, metadata.fullname = api.lookup_fully_qualified(_METADATA).node, _METADATA
+    typed = nodes.TypeApplication(metadata, list(wrapper.args))
+    call = nodes.CallExpr(typed, [default], [nodes.ARG_POS], [None])
+    statement.rvalue = nodes.CastExpr(call, ANY)
+    for node in (metadata, typed, call, statement.rvalue):
+        node.set_line(default)
 
 
 def _is_no_field(var: nodes.Var) -> bool:
@@ -114,7 +138,7 @@ def _shadows(cls: nodes.ClassDef, api: SemanticAnalyzer) -> bool | None:
 def _options(name: str, default: nodes.Expression) -> dict[str, Any]:
     """The stored name, which is None if it is computed, and whether a value must be given."""
     callee = getattr(getattr(default, "callee", None), "fullname", "")
-    if not (isinstance(default, nodes.CallExpr) and callee == "typedtd._schema.markers.field"):
+    if not (isinstance(default, nodes.CallExpr) and callee == _FIELD):
         return {"key": name, "required": isinstance(default, nodes.TempNode)}
     given = dict(zip(default.arg_names, default.args, strict=True))
     key = given.get("key") or given.get(None) or nodes.StrExpr(name)

@@ -1,7 +1,7 @@
 """Ordinary correct use. It runs, and no checker may object, except where a comment allows it."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,10 +23,11 @@ from models import (
     make_step,
 )
 from torch import Tensor
+from torch.utils.data import DataLoader, Subset, random_split
 from typing_extensions import assert_type
 
 import typedtd
-from typedtd import MetaData, Rows, TensorCollection, TensorDict, TypedTensorDict
+from typedtd import MetaData, NonTensor, Rows, TensorCollection, TensorDict, TypedTensorDict
 
 R = TypeVar("R", bound=TypedTensorDict)
 
@@ -184,3 +185,19 @@ class Positional(typedtd.TensorClass):
 
 assert_type(Positional(ones, "a", batch_size=[2])[0].label, str)
 assert_type(Positional(ones, "a").select("x"), TensorDict)
+
+for batch in DataLoader(outcome, batch_size=2):
+    assert_type(batch + outcome, Any)
+train, test = random_split(outcome, [1, 1])
+DataLoader(train), Subset(outcome.select("reward"), [0])
+assert_type(outcome.select("reward") + 1, TensorDict)
+
+
+class Clip(TypedTensorDict):
+    rate: MetaData[int] = 16000  # needs: plugin
+    speaker: NonTensor[str] = "unknown"  # needs: plugin
+    codec: MetaData[str | None] = None  # needs: plugin
+    channels: int = 1
+
+
+assert_type(Clip(batch_size=[2]).rate, int)
