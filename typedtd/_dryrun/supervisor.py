@@ -9,6 +9,8 @@ import importlib
 import multiprocessing
 import signal
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -47,16 +49,20 @@ def warm_up() -> None:
     process.join()
 
 
-def dry_run(job: Job) -> Report:
-    """Call each marked function of a file. A file without one is not run at all."""
+def dry_run(job: Job, stop: threading.Event | None = None) -> Report:
+    """Call each marked function of a file. A file without one is not run at all.
+
+    Another thread may set `stop`, to end the run early and leave the report incomplete.
+    """
+    stop = stop or threading.Event()
     try:
         tree = ast.parse(job.source)
     except (SyntaxError, ValueError) as error:
         place = getattr(error, "lineno", None) or 1, getattr(error, "offset", None) or 1
         return Report([Outcome("error", "", *place, f"SyntaxError: {error.args[0]}")], [])
     report, waiting = Report([], []), marked_functions(tree)
-    while waiting:
-        waiting = _attend(job, waiting, report)
+    while waiting and not stop.is_set():
+        waiting = _attend(job, waiting, report, stop)
     silenced, outcomes = silenced_lines(job.source), dict.fromkeys(report.outcomes)
     own = {each.line for each in outcomes if each.status == "error" and each.origin is None}
     settled = [_settled(outcome, silenced, own) for outcome in outcomes]
@@ -76,13 +82,13 @@ def _settled(outcome: Outcome, silenced: set[int], reported: set[int]) -> Outcom
     return outcome._replace(status="skipped", message=message)
 
 
-def _attend(job: Job, waiting: list[Marked], report: Report) -> list[Marked]:
+def _attend(job: Job, waiting: list[Marked], report: Report, stop: threading.Event) -> list[Marked]:
     """Listen to one child, and give the functions that are left if it ends early."""
     left, is_loaded = list(waiting), False
     place = (left[0].node.lineno, 1)
     with _child(job, [each.node.lineno for each in waiting]) as (process, pipe):
         seconds: float = _STARTING
-        while left and (message := _receive(pipe, seconds)) is not None:
+        while left and (message := _receive(pipe, seconds, stop)) is not None:
             kind, content = message
             seconds = job.seconds if kind in ("call", "done") else job.seconds * 6
             if kind in ("statement", "call"):
@@ -93,7 +99,7 @@ def _attend(job: Job, waiting: list[Marked], report: Report) -> list[Marked]:
                 *facts, end, origin = content
                 report.outcomes.append(Outcome(*facts, end and tuple(end), origin))  # type: ignore[call-arg]
                 left = left[kind == "done" :]
-        if not left:
+        if not left or stop.is_set():
             return []
         process.join(0.5)
         cause = _cause(process.exitcode, seconds)
@@ -114,12 +120,14 @@ def _cause(status: int | None, seconds: float) -> str:
     return f"ended its process with the status {status}"
 
 
-def _receive(pipe: Any, seconds: float) -> Any:
+def _receive(pipe: Any, seconds: float, stop: threading.Event) -> Any:
     """The child runs users' code, so what it says is JSON and never a pickle."""
-    try:
-        return json.loads(pipe.recv_bytes(_LONGEST)) if pipe.poll(seconds) else None
-    except (EOFError, OSError, ValueError):
-        return None
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(EOFError, OSError, ValueError):
+        while not stop.is_set() and time.monotonic() < deadline:
+            if pipe.poll(0.05):
+                return json.loads(pipe.recv_bytes(_LONGEST))
+    return None
 
 
 @contextlib.contextmanager
