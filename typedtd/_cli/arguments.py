@@ -77,6 +77,21 @@ def _dryrun(parser: argparse.ArgumentParser) -> None:
     _add_format(parser)
 
 
+def _lsp(parser: argparse.ArgumentParser) -> None:
+    """Serve an editor over stdio: dry runs on save, shapes, and completing and renaming keys."""
+    parser.epilog = (
+        "It runs a project's code only if [tool.typedtd] says `dryrun-on-save = true`, and you "
+        "have trusted the project."
+    )
+    action = parser.add_mutually_exclusive_group()
+    for option, text in [
+        ("--trust", "let the server run this project's code (default: the current project)"),
+        ("--distrust", "take that back"),
+    ]:
+        action.add_argument(option, nargs="?", const=".", metavar="FOLDER", help=text)
+    action.add_argument("--stdio", action="store_true", help="no effect; some editors pass it")
+
+
 def _diff(parser: argparse.ArgumentParser) -> None:
     """Compare any two of a class, a snapshot and a data file, the old one first."""
     parser.epilog = "It exits 1 if a difference breaks code or stored data."
@@ -153,6 +168,7 @@ _COMMANDS = {
     "data": [_validate, _inspect, _convert, _migrate],
     "contracts": [_lock, _check, _diff],
     "dryrun": [_dryrun],
+    "lsp": [_lsp],
     "classes": [_generate, _infer, _schema],
     "stubs": [_stubs],
 }

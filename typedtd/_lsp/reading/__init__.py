@@ -1,0 +1,1 @@
+"""What the syntax of a workspace tells about its records. None of its code is run."""
