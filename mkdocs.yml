@@ -36,6 +36,7 @@ nav:
   - Checks:
       - dry-runs.md
       - static-checking.md
+      - editors.md
       - contracts.md
       - existing-classes.md
   - Files and datasets:
