@@ -121,6 +121,8 @@ def test_places(reader, code, expected):
         "x = moved(copy.deepcopy(fresh()))",
         "x = type(step)()",
         "x = agent.last",
+        "x = typedtd.rl.Collector(unknown, agent, Step).collect(2)",
+        "x = Other().to_padded_tensor(into=Step)",
         "x = agent.buffer.sample(2)",
         "x = next(iter(DataLoader(step, 2)))",
         "x = {'a': step}['a']",

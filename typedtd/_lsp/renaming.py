@@ -65,17 +65,21 @@ class Renaming:
         """Find every edit. It raises `CannotRename`."""
         if new == self.old:
             return Changes({}, [])
-        family = self._family()
+        family = self._family(new)
         self._check(new, family)
         changes = Changes({}, [])
-        for path in self._workspace.files():
-            if self.old in self._workspace.source(path):
-                self._change(path, new, family, changes)
+        for path in self._files_with(self.old):
+            self._change(path, new, family, changes)
         return changes._replace(doubts=sorted(set(changes.doubts)))
 
-    def _family(self) -> set[Scope]:
+    def _files_with(self, *words: str) -> list[Path]:
+        """Parsing is slow, and no other file matters."""
+        pattern = re.compile("|".join(rf"(?<!\w){re.escape(word)}(?!\w)" for word in words))
+        return [p for p in self._workspace.files() if pattern.search(self._workspace.source(p))]
+
+    def _family(self, new: str) -> set[Scope]:
         """The classes that have the field: those that declare it, or declare it anew, and heirs."""
-        paths = [p for p in self._workspace.files() if "class" in self._workspace.source(p)]
+        paths = self._files_with(self.old, new, self._field.owner.node.name)
         modules = filter(None, map(self._workspace.module, paths))
         classes = [body for module in modules for body in module.bodies.values() if body.is_class]
         declarers = {
@@ -131,7 +135,8 @@ class Renaming:
         mentions, spans = Mentions(self._inference, module), set()
         for node in [node for node, name in _spellings(module) if name == self.old]:
             owner = mentions.owner(node)
-            is_meant = isinstance(owner, Instance) and owner.body in family
+            field = self._inference.field(owner, self.old)
+            is_meant = field is not None and field.owner in family
             if is_meant and (span := text.spelled(node, self.old)):
                 if isinstance(node, ast.keyword) and not _is_keyword(new, module.parents[node]):
                     raise CannotRename(f"`{new}` cannot be a keyword at {path.name}:{node.lineno}")
@@ -150,7 +155,7 @@ class Renaming:
             return True
         if isinstance(node, ast.Constant) and not self._inference.is_record(owner.body):
             return True
-        return any(owner.body in self._inference.lineage(cls) for cls in family)
+        return any(owner.body in self._inference.lineage(cls) for cls in family)  # it is a base
 
 
 def _spellings(module: Module) -> Iterator[tuple[Any, str]]:

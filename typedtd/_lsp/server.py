@@ -46,7 +46,9 @@ def serve(planner: Planner, incoming: BinaryIO, outgoing: BinaryIO) -> None:
         (types.TEXT_DOCUMENT_RENAME, None, session.rename),
     ]
     for method, options, handler in features:
-        server.feature(method, options)(_as_function(handler))
+        function = _as_function(handler)
+        is_slow = method == types.TEXT_DOCUMENT_RENAME  # it reads the whole workspace
+        server.feature(method, options)(server.thread()(function) if is_slow else function)
     server.start_io(incoming, outgoing)
 
 
@@ -85,13 +87,13 @@ class _Session:
         return [Path(path) for uri in given if uri and (path := uris.to_fs_path(uri))]
 
     def _workspace(self) -> Workspace:
-        documents = self._server.workspace.text_documents.values()
+        documents = list(self._server.workspace.text_documents.values())
         opened = {_path(document.uri): document.source for document in documents}
         return Workspace([root.resolve() for root in self._roots()], opened)
 
     def _uri(self, path: Path) -> str:
         """A file's name for the editor, which may reach it through a link."""
-        for document in self._server.workspace.text_documents.values():
+        for document in list(self._server.workspace.text_documents.values()):
             if _path(document.uri) == path:
                 return document.uri
         root = next(root for root in self._roots() if path.is_relative_to(root.resolve()))

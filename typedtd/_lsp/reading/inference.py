@@ -129,7 +129,7 @@ class Inference(Variables):
     def _may_be_text(self, index: ast.AST, module: Module) -> bool:
         """An index is taken for rows, unless it looks like a key that is computed."""
         if not isinstance(index, ast.Name):
-            return isinstance(index, ast.JoinedStr)
+            return isinstance(index, ast.JoinedStr) or "key" in getattr(index, "attr", "")
         earlier, _ = module.scopes[index].find(index.id, start_of(index))
         for node in [binding.node for binding in earlier]:
             parent = module.parents[node]
@@ -187,7 +187,10 @@ class Inference(Variables):
     # Calls
 
     def _called(self, call: ast.Call, module: Module) -> Kind:
+        into = next((self.of(k.value, module) for k in call.keywords if k.arg == "into"), None)
         match callee := self.of(call.func, module):
+            case Method() if isinstance(into, Class):
+                return Instance(into.body)
             case Class(body):
                 return Instance(body)
             case Instance():
@@ -208,7 +211,7 @@ class Inference(Variables):
         match method:
             case Method(name, Instance() as record):
                 return {"record": record, "records": Items(record)}.get(methods()[name].gives or "")
-            case Method("pop" | "popleft" | "sample", Items(item)):
+            case Method("pop" | "popleft" | "sample" | "collect", Items(item)):
                 return item
             case Method("get" | "pop" | "setdefault", Table(value)):
                 return value
@@ -259,6 +262,9 @@ class Inference(Variables):
             return Alias(self.annotated([*bounds, None][0], scope), is_variable=True)
         if callee.dotted == "dict":
             return Table(None)
+        if callee.is_ours("ReplayBuffer", "Collector"):
+            given = [self.of(each, module) for each in call.args]
+            return next((Items(Instance(k.body)) for k in given if isinstance(k, Class)), None)
         if not call.args:
             return None
         if name == "cast":
@@ -270,8 +276,6 @@ class Inference(Variables):
         match name, self.of(call.args[0], module):
             case "type", Instance(body):
                 return Class(body)
-            case "ReplayBuffer", Class(body):
-                return Items(Instance(body))
             case "enumerate", first:
                 return Items(Fixed((Plain.OTHER, self.item(first))))
             case "zip", _ if not any(isinstance(each, ast.Starred) for each in call.args):

@@ -20,7 +20,7 @@ _WRAPPERS = {"Annotated", "Final", "ClassVar", "Optional", "Union", "Required", 
 _WRAPPERS |= {"Dataset"}  # any index of it gives a record, as one of a record does
 _CONTAINERS = {"list", "List", "Sequence", "MutableSequence", "Collection", "deque", "Deque"}
 _CONTAINERS |= {"Iterable", "Iterator", "Generator", "AsyncIterable", "AsyncIterator"}
-_CONTAINERS |= {"DataLoader", "Shards", "ReplayBuffer"}
+_CONTAINERS |= {"DataLoader", "Shards", "ReplayBuffer", "Collector"}
 _TABLES = {"dict", "Dict", "Mapping", "MutableMapping", "defaultdict", "OrderedDict"}
 _PLAIN = {"Tensor", "str", "int", "float", "bool", "bytes", "ndarray", "Namespace"}
 
