@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._base.errors import plural
+from .._base.folders import python_files
 from .._base.text import read_source
 from .._dryrun import Job, Outcome, dry_run
 from .outcome import CannotRun, Exit, Finding, report
@@ -52,19 +53,11 @@ def dry_findings(
 
 
 def _files(path: Path) -> Iterator[Path]:
-    """Hidden folders and installed packages are left out."""
     if path.is_file():
         yield path
     elif not path.is_dir():
         raise CannotRun(f"{path}: no such file or folder")
-    for folder, inner, names in os.walk(path):
-        inner[:] = sorted(name for name in inner if not _is_foreign(Path(folder, name)))
-        yield from [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
-
-
-def _is_foreign(folder: Path) -> bool:
-    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
-    return is_environment or folder.name.startswith((".", "site-packages", "node_modules"))
+    yield from python_files(path)
 
 
 def _outcomes(path: Path, root: Path, table: dict[str, Any], is_named: bool) -> list[Outcome]:

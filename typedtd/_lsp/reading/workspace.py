@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ..._base.folders import python_files
 from ..._base.text import read_source
 from .mending import mended
 from .scopes import Module, module_of
@@ -24,7 +24,7 @@ class Workspace:
 
     def files(self) -> list[Path]:
         """Hidden folders, installed packages and links that lead outside are left out."""
-        found = {path.resolve() for root in self._roots for path in _python_files(root)}
+        found = {path.resolve() for root in self._roots for path in python_files(root)}
         return sorted({*filter(self.holds, found), *self._opened})
 
     def holds(self, path: Path) -> bool:
@@ -73,12 +73,3 @@ class Workspace:
                     break
         yield from [folder for root in self._roots for folder in (root, root / "src")]
         yield importer.parent
-
-
-def _python_files(root: Path) -> Iterator[Path]:
-    for folder, inner, names in os.walk(root):
-        if Path(folder) != root and ("pyvenv.cfg" in names or "conda-meta" in inner):
-            inner.clear()
-            continue
-        inner[:] = [n for n in inner if n[0] != "." and n not in ("site-packages", "node_modules")]
-        yield from [Path(folder, name) for name in names if name.endswith(".py")]
