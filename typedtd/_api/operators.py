@@ -32,7 +32,7 @@ class OperatorMethods(AsDataset):
     def __radd__(self, other: Tensor | complex) -> Self:
         return self._calculate_reflected(operator.add, other)
 
-    def __iadd__(self, other: _Operand) -> Self:
+    def __iadd__(self, other: _Operand) -> Self:  # type: ignore[override]
         return self._calculate_in_place(operator.add, other)
 
     def __sub__(self, other: _Operand) -> Self:

@@ -58,7 +58,7 @@ class Renaming:
             span = text.spelled(node, name) if is_near else None
             if span and span.holds(position.line, text.column(position)):
                 field = inference.field(Mentions(inference, module).owner(node), name)
-                return field and cls(inference, encoding, field, name, span)
+                return cls(inference, encoding, field, name, span) if field else None
         return None
 
     def to(self, new: str) -> Changes:

@@ -95,7 +95,7 @@ class _Session:
         """A file's name for the editor, which may reach it through a link."""
         for document in list(self._server.workspace.text_documents.values()):
             if _path(document.uri) == path:
-                return document.uri
+                return str(document.uri)
         root = next(root for root in self._roots() if path.is_relative_to(root.resolve()))
         return (root / path.relative_to(root.resolve())).as_uri()
 
@@ -167,7 +167,7 @@ class _Session:
     def prepare_rename(self, params: types.PrepareRenameParams) -> types.Range | None:
         """Anything but a field is left to the editor's other server."""
         renaming = self._renaming(params)
-        return renaming and self._text(params.text_document.uri).range(renaming.span)
+        return self._text(params.text_document.uri).range(renaming.span) if renaming else None
 
     def rename(self, params: types.RenameParams) -> types.WorkspaceEdit | None:
         if (renaming := self._renaming(params)) is None:

@@ -74,8 +74,8 @@ class Inference(Variables):
             case ast.ListComp(item) | ast.GeneratorExp(item):
                 return Items(self.of(item, module))
             case ast.Dict(keys, values):
-                kinds = [key and self.of(v, module) for key, v in zip(keys, values, strict=True)]
-                return Table(self.join(kinds or [None]))
+                kinds = [self.of(value, module) for value in values]
+                return Table(self.join(kinds) if kinds and None not in keys else None)
             case ast.DictComp(_, value):
                 return Table(self.of(value, module))
         return None
@@ -210,7 +210,8 @@ class Inference(Variables):
     def _given_by(self, method: Method) -> Kind:
         match method:
             case Method(name, Instance() as record):
-                return {"record": record, "records": Items(record)}.get(methods()[name].gives or "")
+                gives = methods()[name].gives
+                return record if gives == "record" else Items(record) if gives else None
             case Method("pop" | "popleft" | "sample" | "collect", Items(item)):
                 return item
             case Method("get" | "pop" | "setdefault", Table(value)):

@@ -101,7 +101,7 @@ class Mentions:
             case ast.Set():  # a dict, whose first key is being typed
                 return self._filled(parent), "key"
             case ast.Call(_, arguments) if node in arguments:
-                return self._argument(parent, arguments.index(node))  # type: ignore[arg-type]
+                return self._argument(parent, arguments.index(node))
             case ast.keyword(str(name)):
                 return self._argument(self._parents[parent], name)
         return None, None
@@ -129,7 +129,7 @@ class Mentions:
             case ast.keyword(str(name)) if field := inference.field(self.owner(parent), name):
                 return self._record(inference.holds(field))
             case ast.Dict(keys, values) if mapping in values:
-                key, outer = keys[values.index(mapping)], self._filled(parent)  # type: ignore[arg-type]
+                key, outer = keys[values.index(mapping)], self._filled(parent)
                 return outer if key is None else self._record(inference.at(outer, key))
             case ast.Assign([ast.Subscript(value) | ast.Attribute(value) as target]):
                 return self._record(self._of(value)) and self._record(self._of(target))

@@ -76,12 +76,13 @@ class Names(abc.ABC):
         if not isinstance(module, File):
             return None
         path = module.path
-        parsed = self.workspace.module(path)
-        found = parsed and self._once((path, name), lambda: self.variable(name, parsed.scope), None)
+        if (parsed := self.workspace.module(path)) is None:
+            return None
+        found = self._once((path, name), lambda: self.variable(name, parsed.scope), None)
         if found is None or found == Outside(name):
             folder = path.parent if path.name == "__init__.py" else path
             inner = self.workspace.inside(folder, name)
-            return inner and File(inner)
+            return File(inner) if inner else None
         return found
 
     def _unbound(self, name: str, scope: Scope) -> Kind:
@@ -169,7 +170,7 @@ class Names(abc.ABC):
 
     def holds(self, field: Field | None) -> Kind:
         """What a field's value is."""
-        return field and self.annotated(field.statement.annotation, field.owner)
+        return self.annotated(field.statement.annotation, field.owner) if field else None
 
     def _declared_in(self, cls: Scope) -> Iterable[Field]:
         for name, bindings in cls.bindings.items():
@@ -184,7 +185,7 @@ class Names(abc.ABC):
                 }
                 stored = options["key"] if is_text(options.get("key")) else None
                 was = ast.walk(options["was"]) if "was" in options else ()
-                earlier = tuple(ast.literal_eval(each) for each in was if is_text(each))  # type: ignore[arg-type]
+                earlier = tuple(ast.literal_eval(each) for each in was if is_text(each))
                 yield Field(name, statement, cls, stored, earlier)
 
     # Annotations

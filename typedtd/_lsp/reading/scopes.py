@@ -161,8 +161,8 @@ class Module:
                 self.loops.append(node)
             case ast.MatchMapping(rest=str(name)):
                 self._bind(name, node, scope)
-            case _ if isinstance(name := getattr(node, "name", None), str):  # def, except, case
-                self._bind(name, node, scope)
+            case _ if isinstance(getattr(node, "name", None), str):  # def, class, except, case
+                self._bind(node.name, node, scope)
 
     def _bind(self, name: str, node: ast.AST, scope: Scope) -> None:
         is_walrus = isinstance(self.parents[node], ast.NamedExpr)

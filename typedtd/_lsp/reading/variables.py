@@ -92,7 +92,7 @@ class Variables(Names):
                 scope = module.scopes[target]
                 if value and ast.unparse(hint).endswith("TypeAlias"):
                     return Alias(self.annotated(value, scope))
-                return self.annotated(hint, scope) or (value and self.of(value, module))
+                return self.annotated(hint, scope) or (self.of(value, module) if value else None)
             case ast.Assign(value=value) | ast.NamedExpr(value=value):
                 return self.of(value, module)
             case ast.For(iter=source) | ast.AsyncFor(iter=source) | ast.comprehension(iter=source):
