@@ -278,3 +278,68 @@ def test_variables_are_described(dry):
         ("x", 16, False, "int64 [batch]"),
     ]
     assert dry.report.variables[0].fields[0] == "obs: float32 [batch, features]"
+
+
+def test_a_script_gives_its_settings_and_does_not_train(dry):
+    found = dry("""
+        import argparse
+        best = 1e9
+        weights = torch.load("weights.pt")
+        @checked
+        def step(x: Annotated[Tensor, torch.float32, "batch width"]):
+            with torch.autocast("cuda", torch.bfloat16):
+                return model(x.to(args.device).bfloat16()).mean() < best
+        @checked
+        def resumed(): return weights
+        for _ in range(10**12):
+            best = min(best, 1)
+        if __name__ == "__main__":
+            parser = argparse.ArgumentParser()
+            parser.add_argument("data")
+            parser.add_argument("--device", default="cuda")
+            args = parser.parse_args()
+            model = nn.Linear(64, 1)
+            while True:
+                model = model.train()
+    """)
+    assert found["step"] == "passed"
+    assert found[""].startswith("skipped")
+    assert "weights.pt" in found[""]
+    assert found["resumed"].startswith("skipped")
+
+
+def test_sizes_are_found_for_correct_code_and_hide_no_mistake(dry):
+    found = dry("""
+        from dataclasses import dataclass
+        from torch.nn.functional import avg_pool2d, interpolate, mse_loss
+        @dataclass
+        class Config:
+            width: int = 24
+        class Block(nn.Module):
+            def __init__(self, config: Config):
+                super().__init__()
+                self.layer = nn.Linear(config.width, 3 * config.width)
+            @checked
+            def forward(self, x: Annotated[Tensor, torch.float32, "b t c"], by: dict[str, float]):
+                return self.layer(x) * by["out"]
+        @checked
+        def pooled(x: Annotated[Tensor, torch.float32, "b c h w"]):
+            return x + interpolate(avg_pool2d(x, 16), scale_factor=16)
+        @checked
+        def grid(x: Annotated[Tensor, torch.float32, "b n c"]):
+            side = int((x.shape[1] - 1) ** 0.5)
+            return x[:, 1:].reshape(len(x), side, side, x.shape[2])
+        @checked
+        def wrong_axis(x: Annotated[Tensor, torch.float32, "t n"]):
+            return [x[t] for t in reversed(range(x.shape[1]))]
+        @checked
+        def wrong_sample(step: Step):
+            rows = step[torch.randint(len(step), (256,))]
+            return mse_loss(rows.obs[:, :1], rows.reward)
+        @checked
+        def wrong_masked(x: Rows, kept: Annotated[Tensor, torch.bool, "batch"]):
+            return x[kept, None] - x[kept]
+    """)
+    assert len(found) == 6
+    for name, outcome in found.items():
+        assert outcome.startswith("error" if "wrong" in name else "passed"), (name, outcome)

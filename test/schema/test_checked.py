@@ -216,3 +216,14 @@ def test_many_functions_compile():
 
         compiled = torch.compile(checked(add), backend="eager", fullgraph=True)
         assert compiled(torch.zeros(1, 1)) == number
+
+
+def test_tools_that_read_or_trace_a_module():
+    class Doubling(torch.nn.Module):
+        @checked
+        def forward(self, x: Values) -> Values:
+            return x * 2
+
+    assert inspect.getfullargspec(Doubling.forward).args == ["self", "x"]
+    assert list(inspect.signature(Doubling().forward).parameters) == ["x"]
+    assert torch.fx.symbolic_trace(Doubling())(torch.ones(1, 1)) == 2

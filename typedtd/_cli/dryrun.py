@@ -44,7 +44,7 @@ def dry_findings(
     counts: Counter[str] = Counter()
     for path in dict.fromkeys(file for given in paths for file in _files(given)):
         for outcome in _outcomes(path, root, table, is_named=path in paths):
-            counts[outcome.status] += 1
+            counts[outcome.status if outcome.function else "statement"] += 1
             findings += [_finding(path, outcome)] * (outcome.status != "passed")
     if not counts:
         raise CannotRun(f"no function in {', '.join(map(str, paths))} is marked @typedtd.checked")
@@ -73,6 +73,8 @@ def _outcomes(path: Path, root: Path, table: dict[str, Any], is_named: bool) -> 
 def _finding(path: Path, outcome: Outcome) -> Finding:
     file = os.path.relpath(path) if path.is_absolute() and path.is_relative_to(Path.cwd()) else path
     is_error, subject = outcome.status == "error", outcome.function or path.name
-    message = outcome.message if is_error else f"skipped `{subject}`: {outcome.message}"
+    message = outcome.message
+    if outcome.function and not is_error:
+        message = f"skipped `{subject}`: {outcome.message}"
     level: Any = "error" if is_error else "notice"
     return Finding(level, subject, message, str(file), outcome.line, column=outcome.column)

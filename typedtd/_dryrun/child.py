@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,13 +13,13 @@ from typing import Any
 
 import torch
 
-from .._base.errors import SchemaError
 from .._base.text import read_source
 from .._schema.arguments import unwrapped
 from .._values import json
 from .calling import Call, File, Target
 from .examples import examples_in
 from .explaining import Explanation, in_words
+from .judging import is_of_surroundings
 from .loading import load
 from .making import alternatives
 from .marks import Marked, lines_of, marked_functions, silenced_lines
@@ -28,19 +27,18 @@ from .results import Job, Outcome
 from .sandbox import confine
 from .search import search
 from .sizes import Choice
+from .stand_ins import OnCpu, stand_in
 from .tensors import CannotMake
-from .watching import OnCpu, is_users
+from .watching import is_users
 
 _MOST_VARIANTS = 8
 
 
 def serve(job: Job, lines: list[int], scratch: str, pipe: Any) -> None:
     """Run the functions that are defined on some lines."""
-    os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1")
-    os.environ.update(HF_HUB_OFFLINE="1", MPLBACKEND="agg")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    sys.argv = [str(job.path)]
+    stand_in(job.path)
     sys.path.insert(0, str(job.root))
     confine(scratch, job.megabytes, job.seconds * (60 + 10 * len(lines)))
     with OnCpu():
@@ -84,8 +82,9 @@ class _Run:
             run()
         except BaseException as error:
             if is_needed and (self._is_whole or not isinstance(error, NameError)):
+                status: Any = "skipped" if is_of_surroundings(error) else "error"
                 message = f"the marked functions need this, and it fails: {in_words(error)}"
-                self._tell("outcome", Outcome("error", "", statement.lineno, 1, message))
+                self._tell("outcome", Outcome(status, "", statement.lineno, 1, message))
             self._is_whole &= not is_needed
 
     def _check(self, file: File, marked: Marked) -> Outcome:
@@ -99,8 +98,7 @@ class _Run:
         except CannotMake as reason:
             return outcome("skipped", message=str(reason))
         except Exception as error:
-            is_wrong = isinstance(error, SchemaError) and self._is_whole
-            return outcome("error" if is_wrong else "skipped", message=in_words(error))
+            return outcome("error" if self._is_whole else "skipped", message=in_words(error))
         self._tell("variables", call.variables)
         if isinstance(call.error, NameError) and not self._is_whole:
             return outcome(

@@ -103,7 +103,8 @@ class Explanation:
         result = self._dimensions.spell(torch.broadcast_shapes(one.shape, other.shape))  # type: ignore[no-untyped-call]
         return (
             f"{first} and {names.get(id(other), 'the other')} is {second}, so the result is "
-            f"{result}. If that is meant, give both one rank, as in `x[:, None] - x[None]`"
+            f"{result}. Squeeze the extra dimension; or if all pairs are meant, give both one "
+            "rank, as in `x[:, None] - x[None]`"
         )
 
     def _of_error(self) -> str:
@@ -138,7 +139,7 @@ class Explanation:
         """What the sizes in torch's message stand for."""
         sizes = dict.fromkeys(int(n) for n in re.findall(r"(?<![a-wyzA-Z\d.])\d{1,9}", text))
         named = [f"{n} is {name}" for n in sizes if (name := self._dimensions.name_of(n))]
-        return f" ({', '.join(named)})" * bool(named)
+        return f" ({', '.join(named)})" * bool(named and "Errno" not in text)
 
     def _name_operands(self, tensors: list[Tensor]) -> dict[int, str]:
         """By their ids: the code that gave each, as far as that can be told."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import bdb
 import functools
 import linecache
 import re
+import traceback
 
+from .._base.errors import ValidationError
 from .calling import Call
 from .making import TEXT
 from .sandbox import Refused
@@ -18,13 +21,26 @@ _VALUES = re.compile(
     r"with size 0|greater than 0|sorted in decreasing|std >= 0|ZeroDivisionError|empty sequence|"
     r"does not require grad|non-empty"
 )
-_MACHINE = re.compile(r"(?i)\bcuda\b|nvidia|\bxpu\b|\bmps\b|process group|permission denied")
+_MACHINE = re.compile(
+    r"(?i)\bcuda\b|nvidia|\bxpu\b|\bmps\b|process group|permission denied|"
+    r"directory \S+ does not exist"
+)
 _STRUCTURE = re.compile(r"\.(ndim|dtype|dim\(\)|size\(\)|(shape|batch_size)(?!\[-?\d+\]))")
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Whether the limit on memory has been met."""
     return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def is_of_surroundings(error: BaseException | None) -> bool:
+    """Whether the code lacks a file, a terminal, a variable of the environment or a device."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+    return (
+        isinstance(error, (OSError, EOFError, SystemExit, bdb.BdbQuit))
+        or any(frame.f_globals.get("__name__") == "os" for frame in frames[-1:])
+        or bool(_MACHINE.search(str(error)))
+    )
 
 
 def is_about_values(call: Call) -> bool:
@@ -74,10 +90,12 @@ def excuse(call: Call, message: str) -> str | None:
         return f"{next(iter(call.guessed))}, and with a guess it stops: {message}"
     if call.broadcast is not None or is_out_of_memory(error):
         return None
-    if isinstance(error, (OSError, ImportError)) or _MACHINE.search(str(error)):
+    if isinstance(error, ImportError) or is_of_surroundings(error):
         return f"it needs something that a dry run lacks: {message}"
     if TEXT in str(error) or is_about_values(call):
         return f"it stops on made-up values, so give an example: {message}"
     if (guard := guard_of(call)) is not None and not _STRUCTURE.search(guard):
         return f"its own check refuses the made-up arguments, so give an example: {message}"
-    return f"it exits: {message}" if isinstance(error, SystemExit) else None
+    if "NoneType" in str(error) and not isinstance(error, ValidationError):
+        return f"something has not been set up, so give an example: {message}"
+    return None

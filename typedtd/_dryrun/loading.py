@@ -22,8 +22,9 @@ from .._base.imports import module_name
 from .marks import SCOPES, marked_functions
 
 _SETTING = re.compile(r"sys\.path\b|os\.environ\b|torch\.set_|[\w.]*alias_tensordict\(")
+_TRAINING = re.compile(r"^while |\.(backward|step|fit|train)\(|\bepoch")
 _CHANGING = re.compile(
-    r"append|extend|insert|add|update|setdefault|register\w*|eval|to|float|half|double|\w+_"
+    r"append|extend|insert|add\w*|update|set_?defaults?|register\w*|eval|to|float|half|double|\w+_"
 )
 """The methods that finish making an object."""
 
@@ -58,10 +59,12 @@ def load(
     module.__file__, module.__package__ = str(path), package
     if path.stem == "__init__":
         module.__path__ = [str(path.parent)]
-    codes = {statement: compiled(tree, statement, path) for statement in tree.body}
+    guarded = [inner for each in tree.body if _is_main(each) for inner in each.body]  # type: ignore[attr-defined]
+    statements = sorted([*tree.body, *guarded], key=lambda statement: statement.lineno)
+    codes = {statement: compiled(tree, statement, path) for statement in statements}
     needed = _needed(tree, codes)
     for statement, code in codes.items():
-        if statement in needed or _is_harmless(statement):
+        if statement in needed or (statement not in guarded and _is_harmless(statement)):
             run(statement, functools.partial(exec, code, vars(module)), statement in needed)
     return module
 
@@ -73,6 +76,10 @@ def _needed(tree: ast.Module, codes: dict[ast.stmt, CodeType]) -> set[ast.stmt]:
     for statement in tree.body:
         for name in _given(statement):
             givers.setdefault(name, []).append(statement)
+    outside = {*givers}  # what `if __name__ == "__main__"` does counts only for other names
+    for statement in codes.keys() - tree.body:
+        for name in set(_given(statement)) - outside:
+            givers.setdefault(name, []).append(statement)
     waiting += ["*"]
     needed: set[ast.stmt] = set()
     while waiting:
@@ -83,10 +90,13 @@ def _needed(tree: ast.Module, codes: dict[ast.stmt, CodeType]) -> set[ast.stmt]:
     return needed
 
 
+def _is_main(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+
+
 def _outside_definitions(node: ast.AST) -> Iterator[ast.AST]:
     yield node
-    is_main = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
-    if not (is_main or isinstance(node, (*SCOPES, ast.Lambda, ast.comprehension))):
+    if not (_is_main(node) or isinstance(node, (*SCOPES, ast.Lambda, ast.comprehension))):
         for child in ast.iter_child_nodes(node):
             yield from _outside_definitions(child)
 
@@ -98,13 +108,19 @@ def _given(statement: ast.stmt) -> Iterator[str]:
     called = getattr(statement.value, "func", None) if isinstance(statement, ast.Expr) else None
     if isinstance(called, ast.Attribute) and _CHANGING.fullmatch(called.attr):
         yield _root(called)
-    for node in _outside_definitions(statement):
+    nodes = list(_outside_definitions(statement))
+    loops = [node for node in nodes if isinstance(node, (ast.For, ast.While))]
+    if any(_TRAINING.search(ast.unparse(loop)) for loop in loops):
+        return
+    for node in nodes:
         if isinstance(node, SCOPES):
             yield node.name
         elif isinstance(node, ast.alias):
             yield node.asname or node.name.partition(".")[0]
         elif isinstance(getattr(node, "ctx", None), ast.Store):
-            yield _root(node)
+            yield from (
+                () if loops and isinstance(node, ast.Name) else [_root(node)]
+            )  # may fill a table
 
 
 def _root(node: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import contextlib
 import dataclasses
 import enum
 import inspect
@@ -13,9 +14,10 @@ import torch
 from torch import nn
 
 from .._base.shapes import is_name
+from .._leaves import Branch
 from .._schema.annotations import is_class, tensor_spec
 from .._schema.arguments import Form, RecordForm, Shaped, TensorForm, form_of, unwrapped
-from .._schema.signatures import Signature
+from .._schema.signatures import Signature, evaluated
 from .._values.types import UNIONS, type_name
 from .examples import Example, example_for
 from .sizes import Dimensions
@@ -112,7 +114,8 @@ class Maker:
     def _build(self, make: Callable[..., Any], given: dict[str, Any]) -> Any:
         """A module is made once for the same sizes, as that may be slow."""
         self._dimensions.passed.update(filter(None, map(self._dimensions.named_like, given)))
-        key = (make, *[v if isinstance(v, (int, float, str)) else object() for v in given.values()])
+        is_known = not any(isinstance(value, (torch.Tensor, Branch)) for value in given.values())
+        key = (make, repr(given) if is_known else object())
         value = self._modules[key] if key in self._modules else make(**given)
         if isinstance(value, nn.Module):
             self._modules[key] = value
@@ -148,8 +151,9 @@ class Maker:
             return self._of_type(name, core.__supertype__)
         if origin is tuple and args and args[-1] is not Ellipsis:
             return tuple([self._of_type(f"{name}[{at}]", arg) for at, arg in enumerate(args)])
-        if origin in (dict, collections.abc.Mapping) and args and not form:
-            return {self._of_type(name, args[0]): self._of_type(name, args[1])}
+        if origin in (dict, collections.abc.Mapping) and args:
+            value = self._of_type(name, args[1])  # under whichever key is asked for
+            return collections.defaultdict(lambda: value, {self._of_type(name, args[0]): value})
         if is_class(origin, collections.abc.Iterable) and args and not is_class(origin, Mapping):
             items = [self._of_type(name, args[0]) for _ in range(_MOST_ITEMS)]
             return items if isinstance(items, origin) else _collect(name, origin, items)
@@ -188,9 +192,19 @@ class Maker:
                 given[p.name] = self._argument(f"{name}.{p.name}", hint, _EMPTY)
             elif dimension:
                 given[p.name] = self._dimensions.size(dimension)
+            elif (hint := self._configuration(cls, p)) is not None:
+                given[p.name] = self._argument(f"{name}.{p.name}", hint, _EMPTY)
             else:
                 raise CannotMake(f"{cls.__name__} needs `{p.name}`. {_advice(name, cls)}")
         return self._build(cls, given)
+
+    def _configuration(self, cls: Any, parameter: inspect.Parameter) -> Any:
+        """The type of a constructor's parameter, if it is a dataclass or has an example."""
+        with contextlib.suppress(NameError):
+            hint = evaluated(parameter.annotation, cls.__init__.__globals__, {})
+            if dataclasses.is_dataclass(hint) or example_for(self._examples, "", "", hint):
+                return hint
+        return None
 
 
 def alternatives(hint: Any) -> list[Any]:

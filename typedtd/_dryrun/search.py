@@ -20,12 +20,15 @@ from .sizes import Choice, Dimensions
 
 _MOST_CALLS, _MOST_SECONDS, _MOST_ELEMENTS = 60, 5.0, 1 << 21
 _IMAGES = (32, 28, 64, 84, 96, 16, 128, 224, 8, 256)
+_BASES = (7, 11, 3)
+"""In place of the primes of dimensions that grow together, to keep their product small."""
 _SIDE = re.compile(r"(?i)h|w|height|width|rows|cols|columns")
 _NO_SIZE = re.compile(
     r"(?i)(dim(ension)?s?|axis|operand|number|entry|index|rank|argument|groups|line)[ =:#]*\(?-?\d+"
-    r"|\d+(-?D\b|-dim| problem| dimension)|[a-z_]\d+(?!x|\d)"
+    r"|\d+(-?D\b|-dim| problem| dimension)|\b[a-z_]+\d\w*"
 )
 _NOT_OF_SIZES = re.compile(r"(?i)dtype|scalar type|bias type|bool|number of dimensions|to unpack")
+_RESHAPING = ("view", "reshape", "unflatten")
 _ALONG_THE_LAST = ("linear", "matmul", "mm", "layer_norm", "rms_norm")
 
 
@@ -69,10 +72,15 @@ def _suggestions(call: Call, target: Target) -> Iterator[Choice]:
         return
     failure = _Failure(call, text, dimensions)
     yield from failure.numbers()
-    if failure.has_other_sizes and not _NOT_OF_SIZES.search(str(call.error)):
+    if (
+        failure.has_other_sizes
+        and not failure.is_overrun()
+        and not _NOT_OF_SIZES.search(str(call.error))
+    ):
         yield from failure.pins()
         yield from failure.multiples()
         yield from failure.images()
+        yield from failure.squares()
 
 
 class _Failure:
@@ -85,6 +93,7 @@ class _Failure:
         tensors = [t for t in arguments if isinstance(t, torch.Tensor) and not t.is_nested]
         self._operation = call.operation.name if call.operation else ""
         self._weights = [n for t in tensors if isinstance(t, torch.nn.Parameter) for n in t.shape]
+        self._tensors, self._integers = tensors, [n for n in arguments if type(n) is int]
         self._input = tensors[0].shape if tensors else ()
         self._given = [n for n in arguments if type(n) is int and n > 1 and self._is_rigid(n)]
         spoken = [int(n) for n in re.findall(r"\d{1,9}", _NO_SIZE.sub(" ", text))]
@@ -105,6 +114,13 @@ class _Failure:
 
     def _is_scaled(self) -> bool:
         return any((self._dimensions.name_of(n) or "0")[0].isdigit() for n in self._spoken)
+
+    def is_overrun(self) -> bool:
+        """Whether one dimension is indexed as far as another goes. A larger size hides that."""
+        found = re.search(r"index (\d+) is out of bounds", self._text)
+        if found is None or int(found[1]) in self._dimensions.constants:
+            return False
+        return bool({int(found[1]), int(found[1]) + 1} & {*self._dimensions.primes.values()})
 
     def _involved(self) -> list[str]:
         """The last first, as features need sizes more often than batches do."""
@@ -138,7 +154,7 @@ class _Failure:
                     if size > 1 or self._operation.startswith("conv"):
                         yield self._choice.resized(**{name: size})
         for name in [name for name in names if name in lasts and self._operation == "linear"]:
-            found, needed = [*self._spoken[1:3], 0, 0][:2]  # it may have been joined to others
+            found, needed = self._input[-1], self._tensors[1].shape[-1]  # joined to others
             if sizes[name] < found and (size := sizes[name] + needed - found) > 1:
                 yield from [self._choice.resized(**{name: size})] * (size not in sizes.values())
 
@@ -151,35 +167,49 @@ class _Failure:
                 yield self._choice.resized(**{name: size})
 
     def multiples(self) -> Iterator[Choice]:
-        """Dimensions grow by a factor, and so keep the primes that tell them apart."""
+        """Dimensions become different multiples of a factor."""
         primes, sizes = self._dimensions.primes, self._sizes
         named = [n for n in self._spoken if n not in self._rigid]
         is_rounded = any(0.5 < n / size < 2 for n in self._rigid for size in named)
         is_too_small = re.search(r"(?i)kernel size|too small|out of (range|bounds)", self._text)
         if not (self._is_silent or self._given or self._is_scaled() or is_rounded or is_too_small):
             return
-        names = [name for name in self._involved() if sizes[name] % primes[name] == 0]
+        names = [
+            name
+            for name in self._involved()
+            if sizes[name] % primes[name] == 0 or sizes[name] not in self._dimensions.constants
+        ]
         inner = [name for name in names if name not in self._dimensions.leading]
-        groups = [names[:1], inner, *[[name] for name in names], names]
+        sides = [name for name in inner if _SIDE.fullmatch(name)] or inner[:2]
+        groups = [names[:1], sides, inner, *[[name] for name in names], names]
         factors = [math.lcm(*self._given), math.prod(self._given)] * bool(self._given)
-        for factor in dict.fromkeys([*factors, 8, 32, 12]):
+        for factor in dict.fromkeys([*factors, 8, 16, 32, 12]):
             for group in groups:
+                fresh = [name for name in group if sizes[name] == primes[name]]
+                bases = sizes | dict(zip(fresh, _BASES, strict=False)) if len(group) > 1 else sizes
                 if factor <= 4096:
-                    yield self._choice.resized(**{name: sizes[name] * factor for name in group})
+                    yield self._choice.resized(**{name: bases[name] * factor for name in group})
 
     def images(self) -> Iterator[Choice]:
         """Height and width take one of the usual sizes, for a layer that only one size fits."""
         dimensions = self._dimensions
         if not (self._weights or self._given or self._is_silent):
             return
+        spelled = sorted(n for n in dimensions.constants if 16 <= n <= 256 and n % 4 == 0)[:8]
         for layout in sorted(dimensions.layouts, key=str):
             names = [d for d in layout if d in self._free and d not in dimensions.leading]
             sides = [str(d) for d in names if _SIDE.fullmatch(str(d))]
             sides = sides or [str(d) for d in layout[-2:] if d in names and len(layout) > 2]
             others = [str(d) for d in names if d not in sides]
-            for size in _IMAGES if sides else ():
+            for size in dict.fromkeys([*_IMAGES[:4], *spelled, *_IMAGES]) if sides else ():
                 square = self._choice.resized(**dict.fromkeys(sides, size))
                 for n in self._weights if len(others) == 1 else ():  # flattened with its channels
                     if n in (size * size, 3 * size * size):
                         yield square.resized(**{others[0]: n // size**2})
                 yield square
+
+    def squares(self) -> Iterator[Choice]:
+        """Tokens that are laid out as a grid, with or without one more for the class."""
+        if len(set(self._integers)) < len(self._integers) and self._operation in _RESHAPING:
+            for name in [name for name in self._free if name not in self._dimensions.leading]:
+                yield from [self._choice.resized(**{name: size}) for size in (49, 50)]

@@ -94,7 +94,8 @@ class Dimensions:
         for name, n in (sizes | shifted).items():
             while rest % n == 0 and (n not in self.constants or rest == n):
                 rest, factors = rest // n, [*factors, name]
-        if not (factors and (rest <= _NEAR or rest in self.constants)):
+        is_plain = len(set(factors)) == len(factors) and (rest <= _NEAR or rest in self.constants)
+        if not (factors and (rest == 1 or is_plain)):
             return None
         return "*".join([str(rest)] * (rest > 1) + factors)
 

@@ -126,7 +126,7 @@ def _flags(shape: Shape) -> Tensor:
     """As a mask, they keep some of each row and never all."""
     flags = torch.rand(shape) < 0.5
     if shape and shape[-1]:
-        flags[..., -1], flags[..., 0] = False, True
+        flags[..., :2], flags[..., -1] = True, shape[-1] == 1
     return flags
 
 

@@ -76,25 +76,6 @@ class Broadcast(NamedTuple):
     stack: list[Place]
 
 
-class OnCpu(TorchFunctionMode):
-    """Keeps on the CPU what is sent to an accelerator."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("cuda", "xpu", "pin_memory", "record_stream"):
-            return args[0]
-        if name == "to":
-            args = (args[0], *map(_on_cpu, args[1:2]), *args[2:])
-        for key in kwargs.keys() & {"device", "pin_memory"} if name != "device" else ():
-            kwargs[key] = key == "device" and _on_cpu(kwargs[key])
-        return func(*args, **kwargs)
-
-
-def _on_cpu(device: Any) -> Any:
-    is_device = isinstance(device, (str, torch.device)) or type(device) is int
-    return "cpu" if is_device and str(device) != "meta" else device
-
-
 class Watch(TorchFunctionMode):
     """For one call."""
 
@@ -152,12 +133,14 @@ class Watch(TorchFunctionMode):
         if one.ndim == other.ndim:
             return False
         shapes, dimensions = [list(one.shape), list(other.shape)], self._dimensions
+        is_twin = [n for n in shapes[0] if n != 1] == [n for n in shapes[1] if n != 1]
         with contextlib.suppress(RuntimeError):
             result = list(torch.broadcast_shapes(*shapes))  # type: ignore[no-untyped-call]
             return any(
                 result.count(size) > max(shape.count(size) for shape in shapes)
                 for size in result
-                if size > 1 and (size not in dimensions.constants or dimensions.name_of(size))
+                if size > 1
+                and (is_twin or size not in dimensions.constants or dimensions.name_of(size))
             )
         return False
 

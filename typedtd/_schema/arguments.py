@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, get_args, get_origin, get_type_hints
 
 from torch import Tensor
+from torch.fx import Proxy
 from typing_extensions import Self
 
 from .._base.dtypes import dtype_name
@@ -45,7 +46,8 @@ class Form:
         raise NotImplementedError
 
     def _refuse(self, expected: str, value: Any) -> list[Fault] | None:
-        return None if value is None and self.optional else [Fault((), expected, describe(value))]
+        is_taken = (value is None and self.optional) or isinstance(value, Proxy)  # of torch.fx
+        return None if is_taken else [Fault((), expected, describe(value))]
 
 
 class Shaped(Form):
@@ -128,7 +130,7 @@ class RecordForm(Shaped):
             dims: Any = field.spec.kind in ("tensor", "record") and getattr(field.spec, "shape", ())
             if shared := [(at, str(dim)) for at, dim in _places(dims or ()) if dim in names]:
                 self._links.append((key, shared))
-                names = names if field.nullable else set(names) - set(dims)  # one field tells
+                names = names if field.optional else set(names) - set(dims)  # one field tells
 
     def faults(self, value: Any, sizes: Sizes) -> list[Fault] | None:
         if not isinstance(value, self.cls):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from .._base.torch import is_compiling, run_while_tracing
-from .signatures import Signature, annotations_of
+from .signatures import Signature, annotations_of, signature_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -59,6 +59,7 @@ def _wrap(function: Any, frame: Any) -> Any:
     # Dynamo counts recompilations for each code object, so each function needs its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=f"checked_{signature.function.__name__}")
     functools.update_wrapper(wrapper, function)
+    wrapper.__signature__ = signature_of(function)  # `getfullargspec` does not follow a wrapper
     wrapper._typedtd_signature = signature
     return wrapper
 

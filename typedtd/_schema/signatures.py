@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -22,7 +23,7 @@ class Signature:
     def __init__(self, function: Callable[..., Any], names: Mapping[str, Any]) -> None:
         self.function = inspect.unwrap(function)
         self.name = f"{self.function.__qualname__.rpartition('<locals>.')[2]}()"
-        self.parameters = inspect.signature(self.function).parameters
+        self.parameters = signature_of(self.function).parameters
         self._names = names
         """Those of the scope that defines the function, if that is not its module."""
         self.hints: dict[str, Any] = {}
@@ -92,6 +93,12 @@ class Signature:
         if self.result is not None and (faults := self.result.faults(result, sizes)):
             raise ValidationError(faults, f"the result of {self.name}")
         return result
+
+
+def signature_of(function: Any) -> inspect.Signature:
+    """`inspect.signature`, also where an annotation names what is not yet defined."""
+    options: Any = {"annotation_format": 3} if sys.version_info >= (3, 14) else {}  # FORWARDREF
+    return inspect.signature(function, **options)
 
 
 def annotations_of(function: Any) -> dict[str, Any]:
