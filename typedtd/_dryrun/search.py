@@ -27,7 +27,10 @@ _NO_SIZE = re.compile(
     r"(?i)(dim(ension)?s?|axis|operand|number|entry|index|rank|argument|groups|line)[ =:#]*\(?-?\d+"
     r"|\d+(-?D\b|-dim| problem| dimension)|\b[a-z_]+\d\w*"
 )
-_NOT_OF_SIZES = re.compile(r"(?i)dtype|scalar type|bias type|bool|number of dimensions|to unpack")
+_NOT_OF_SIZES = re.compile(
+    r"(?i)dtype|scalar type|bias type|bool|convert it|be cast|unsupported operand|the ~\w+ length|"
+    r"number of dimensions|\dD input|to unpack"
+)
 _RESHAPING = ("view", "reshape", "unflatten")
 _ALONG_THE_LAST = ("linear", "matmul", "mm", "layer_norm", "rms_norm")
 
