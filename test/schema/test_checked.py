@@ -226,4 +226,4 @@ def test_tools_that_read_or_trace_a_module():
 
     assert inspect.getfullargspec(Doubling.forward).args == ["self", "x"]
     assert list(inspect.signature(Doubling().forward).parameters) == ["x"]
-    assert torch.fx.symbolic_trace(Doubling())(torch.ones(1, 1)) == 2
+    assert torch.export.export(Doubling(), (torch.ones(1, 1),)).module()(torch.ones(1, 1)) == 2

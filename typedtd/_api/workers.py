@@ -89,7 +89,7 @@ class WorkerMethods(PieceMethods):
             order = torch.randperm(
                 self._batch[dim], generator=options.get("generator"), device="cpu"
             )
-            record = self._take_along(order, dim)  # type: ignore[attr-defined]
+            record = self._take_along(order, dim)
         return record._map_chunks(fn, dim, num_workers, options)
 
     def _spans(self, dim: int, count: int | None, options: Workers) -> list[int | slice]:

@@ -36,7 +36,8 @@ def compiled(tree: ast.Module, statement: ast.stmt, path: Path) -> CodeType:
         if isinstance(node, ast.ImportFrom) and node.module == "__future__":
             for alias in node.names:
                 flags |= getattr(__future__, alias.name).compiler_flag
-    return compile(ast.Module([statement], []), str(path), "exec", flags, dont_inherit=True)
+    code: CodeType = compile(ast.Module([statement], []), str(path), "exec", flags, True)
+    return code
 
 
 def load(

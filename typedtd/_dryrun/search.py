@@ -97,7 +97,7 @@ class _Failure:
         self._operation = call.operation.name if call.operation else ""
         self._weights = [n for t in tensors if isinstance(t, torch.nn.Parameter) for n in t.shape]
         self._tensors, self._integers = tensors, [n for n in arguments if type(n) is int]
-        self._input = tensors[0].shape if tensors else ()
+        self._input = list(tensors[0].shape) if tensors else []
         self._given = [n for n in arguments if type(n) is int and n > 1 and self._is_rigid(n)]
         spoken = [int(n) for n in re.findall(r"\d{1,9}", _NO_SIZE.sub(" ", text))]
         self._is_silent = not any(map(dimensions.name_of, spoken))

@@ -89,7 +89,8 @@ class Dimensions:
             return None
         if size in self.offsets:
             return "{}{:+}".format(*self.offsets[size])
-        rest, factors = size, []
+        factors: list[str] = []
+        rest = size
         shifted = {f"({name}{step:+})": n for n, (name, step) in self.offsets.items()}
         for name, n in (sizes | shifted).items():
             while rest % n == 0 and (n not in self.constants or rest == n):

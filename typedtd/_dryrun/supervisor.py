@@ -94,7 +94,9 @@ def _attend(job: Job, waiting: list[Marked], report: Report, stop: threading.Eve
             if kind in ("statement", "call"):
                 place, is_loaded = tuple(content), kind == "call"
             elif kind == "variables":
-                report.variables.extend(Local(*each[:-1], tuple(each[-1])) for each in content)
+                report.variables.extend(
+                    Local._make([*each[:-1], tuple(each[-1])]) for each in content
+                )
             else:
                 *facts, end, origin = content
                 report.outcomes.append(Outcome(*facts, end and tuple(end), origin))  # type: ignore[call-arg]

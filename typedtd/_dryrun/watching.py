@@ -85,7 +85,7 @@ class Watch(TorchFunctionMode):
         guesses: Mapping[int, tuple[Tensor, str]],
         is_silenced: Callable[[FrameType], bool],
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._dimensions, self._guesses, self._is_silenced = dimensions, guesses, is_silenced
         self.reached: set[Any] = set()
         """The distinct operations that have succeeded, which tells how far the call has come."""

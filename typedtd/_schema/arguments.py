@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, get_args, get_origin, get_type_hints
 
 from torch import Tensor
-from torch.fx import Proxy
 from typing_extensions import Self
 
 from .._base.dtypes import dtype_name
@@ -46,8 +45,7 @@ class Form:
         raise NotImplementedError
 
     def _refuse(self, expected: str, value: Any) -> list[Fault] | None:
-        is_taken = (value is None and self.optional) or isinstance(value, Proxy)  # of torch.fx
-        return None if is_taken else [Fault((), expected, describe(value))]
+        return None if value is None and self.optional else [Fault((), expected, describe(value))]
 
 
 class Shaped(Form):
