@@ -1,8 +1,8 @@
-"""The pytest plugin of `run.py`. It changes no test, and allows for three things.
+"""The pytest plugin of `run.py`. It allows for what tensordict keeps private.
 
 tensordict's test files import private names. Each is given as a class that fails any test that
-calls it, so that the other tests of the file can run. The one that most fixtures call, to check
-tensordict's private state, does nothing. And as typedtd words its own errors, a test
+calls it, so that the other tests of the file can run. The two that the fixtures need are given: a
+check of private state does nothing, and a view is `at`. And as typedtd words its own errors, a test
 that expects an error checks only its class.
 """
 
@@ -19,6 +19,7 @@ alias_tensordict()
 import tensordict.utils  # noqa: E402
 
 tensordict.utils._check_recursive_properties = lambda record: None
+tensordict.TensorDictBase._get_sub_tensordict = lambda record, index: record.at[index]
 
 
 def absent(name):
