@@ -26,7 +26,10 @@ def _serve(rank, size, store, jobs):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", TIMEOUT * 4, size, rank)
     dist.barrier()
-    dist.group.WORLD.set_timeout(TIMEOUT)
+    if hasattr(dist.group.WORLD, "set_timeout"):
+        dist.group.WORLD.set_timeout(TIMEOUT)
+    else:  # torch 2.7
+        dist.distributed_c10d._set_pg_timeout(TIMEOUT)
     for module, name, arguments in iter(jobs.recv, None):
         try:
             _loaded(module)[name].job(rank, **arguments)

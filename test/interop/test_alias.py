@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import tensordict
+from needs import since_torch
 
 
 def run(program):
@@ -46,6 +47,7 @@ def test_every_public_module_and_name_is_there():
     assert not lacking
 
 
+@since_torch("2.11", "tensordict")
 def test_it_refuses_once_tensordict_is_imported():
     message = run("""
         import tensordict

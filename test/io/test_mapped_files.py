@@ -181,7 +181,7 @@ def test_an_array_that_has_gone_hides_no_damage(path):
 def test_a_write_that_nothing_counts_can_be_accepted(path):
     with Mixed.load_memmap(path) as record:
         pass
-    np.from_dlpack(record.id[1:])[0] = 7
+    torch.from_dlpack(record.id[1:])[0] = 7
     os.utime(path, (0, 0))  # as the write does, unless the clock is coarse
     del record
     gc.collect()

@@ -118,9 +118,8 @@ def test_onnx(wrapped, tmp_path):
     shapes = torch.export.ShapesCollection()
     shapes[example.obs] = shapes[example.extra.bias] = {0: torch.export.Dim.DYNAMIC}
     path, names = tmp_path / "net.onnx", ["obs", "bias"]
-    torch.onnx.export(
-        module, (example,), path, input_names=names, dynamic_shapes=shapes, verbose=False
-    )
+    options = {"dynamo": True, "verbose": False}
+    torch.onnx.export(module, (example,), path, input_names=names, dynamic_shapes=shapes, **options)
     feed = {"obs": given.obs.numpy(), "bias": given.extra.bias.numpy()}
     outputs = onnxruntime.InferenceSession(path).run(None, feed)
     expected = net(given)

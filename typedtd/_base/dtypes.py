@@ -13,6 +13,8 @@ BY_NAME: Final = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype)
 }
+SIGNED: Final = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+"""For the dtypes that torch supports only in part, the signed one with the same bits."""
 INTEGERS: Final = frozenset(
     BY_NAME[f"{sign}int{bits}"] for sign in ("", "u") for bits in (8, 16, 32, 64)
 )

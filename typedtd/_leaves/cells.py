@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .._base.torch import has_storage
+from .._base.torch.backports import listed
 from .._values.encoded import Decoded, Encoded, Positions, in_form_of
 
 Values: TypeAlias = list[Any] | Encoded
@@ -140,4 +141,4 @@ def end_to_end(parts: Sequence[Values]) -> Values:
 
 def _numbers(places: Tensor) -> Positions:
     flat = places.reshape(-1)  # which has no storage inside torch.func's transforms
-    return flat.numpy() if has_storage(flat) else np.array(flat.tolist(), np.int64)
+    return flat.numpy() if has_storage(flat) else np.array(listed(flat), np.int64)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import ValidationError, brief, mismatch
+from .._base.torch.backports import indexed
 from .._values import same_value
 from .ops import Names, Rebatch, Shape, probe
 
@@ -103,7 +104,7 @@ class Index:
 
     def take(self, tensor: Tensor) -> Tensor:
         """The addressed rows of a tensor."""
-        return tensor[self.key_for(tensor)]
+        return indexed(tensor, self.key_for(tensor))
 
     @property
     def copies(self) -> bool:
@@ -113,7 +114,7 @@ class Index:
     def rebatch(self, *, live: bool = False) -> Rebatch:
         """The operation that reads the addressed rows. `live`: it copies only what it must."""
         key = self.key
-        fn = self.take if self._device() else lambda tensor: tensor[key]
+        fn = self.take if self._device() else lambda tensor: indexed(tensor, key)
         return Rebatch(fn, self.rename, self.copies and not live, len(key) > 0)
 
     def over(self, batch: Shape) -> Index:

@@ -16,6 +16,7 @@ from .._base.errors import mismatch
 from .._base.keys import Path
 from .._base.statements import write_to_read
 from .._base.torch import is_compiling, ragged_dim, shares_memory, stated_longest, version_of
+from .._base.torch.backports import indexed
 from .base import Entry, Leaf, Partitions
 from .casting import cast_for_write
 from .dense import (
@@ -133,7 +134,7 @@ class Ragged(Leaf):
             start = int(partition.offsets[numbers.reshape(-1)[0]])
             elements = slice(start, start + len(elements))
         values = values if self._values.requires_grad else values.detach()
-        self._values, self._source = values[elements], source
+        self._values, self._source = indexed(values, elements), source
         self._version = self._source_version() if self.tie is _Tie.LOST else None
 
     @classmethod
@@ -275,7 +276,7 @@ class Ragged(Leaf):
 
     def _rebatch(self, op: Rebatch) -> Ragged:
         partition, elements, is_view = self.partition.follow(op)
-        values = self.values[elements]
+        values = indexed(self.values, elements)
         if not is_view or 0 in partition.batch:
             return Ragged(_laid_out(values, self.axis), partition, self.axis)
         view = self._alias(values, partition)
@@ -331,7 +332,7 @@ class Ragged(Leaf):
         rank = len(self.partition.batch)
         fill = from_number(padding, self.values.dtype, self.values.device)
         values = torch.cat([self.values, fill.expand(1, *self.values.shape[1:])])
-        return values[self.partition.places(length)].movedim(rank, rank + self.axis)
+        return indexed(values, self.partition.places(length)).movedim(rank, rank + self.axis)
 
     @classmethod
     def from_padded(cls, padded: Tensor, mask: Tensor, partition: Partition, axis: int) -> Ragged:

@@ -6,17 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
+from .._base.dtypes import SIGNED
 from .._base.torch import can_fuse, is_compiling, shares_memory, storage_of
 
 Step: TypeAlias = Callable[[], object]
 _Writers: TypeAlias = Callable[[Tensor], int]
 """Counts the steps that write to a tensor's memory."""
-
-# torch cannot assign to some rows of these, but their bits are those of the signed dtype.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Assignment:
@@ -31,8 +28,8 @@ class Assignment:
 
     def __call__(self) -> None:
         target, source = self.target, self.source
-        if target.dtype in _SIGNED:
-            target, source = target.view(_SIGNED[target.dtype]), source.view(_SIGNED[target.dtype])
+        if target.dtype in SIGNED:  # torch cannot assign to some rows of these
+            target, source = target.view(SIGNED[target.dtype]), source.view(SIGNED[target.dtype])
         target[self.key or ...] = source
 
     def apart(self, writers: _Writers) -> Step:

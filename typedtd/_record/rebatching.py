@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from operator import itemgetter, methodcaller
+from operator import methodcaller
 from typing import (
     Any,
 )
@@ -16,6 +16,7 @@ from typing_extensions import Self
 
 from .._base.errors import brief, mismatch
 from .._base.torch import is_compiling
+from .._base.torch.backports import indexed
 from .._leaves import (
     Entry,
     Names,
@@ -149,7 +150,7 @@ class RebatchPrimitives(RecordBase):
                 return self._rebatch(Rebatch(select, copies=True), batch)
             except (IndexError, RuntimeError):
                 pass
-        return self._rebatch(Rebatch(itemgetter(index), copies=True), batch)
+        return self._rebatch(Rebatch(lambda tensor: indexed(tensor, index), copies=True), batch)
 
 
 def reshaping(batch: Shape, sizes: Shape, viewing: bool) -> Rebatch:

@@ -17,6 +17,7 @@ from torch import Tensor
 from .._base.dtypes import dtype_name, integer_range
 from .._base.errors import brief, mismatch
 from .._base.torch import assert_in_graph, can_read, is_compiling, run_while_tracing
+from .._base.torch.backports import indexed
 from .._leaves import Shape
 from .._leaves.casting import comparable
 from .bounds import ORDERED, Bound, aligned, bound_text, mapped, number_at, numbers_in, shape_of
@@ -195,7 +196,7 @@ class Elements(NamedTuple):
         pairs = zip(self.distinct, counts, strict=True)
         grouped = torch.cat([make(each, (*shape[:rank], count)) for each, count in pairs], -1)
         order = torch.tensor(which.argsort(kind="stable").argsort(), device=grouped.device)
-        return grouped[..., order].reshape(shape)
+        return indexed(grouped, (..., order)).reshape(shape)
 
 
 def _group_elements(constraints: Constraints) -> Elements:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import ctypes
 import enum
 import inspect
+import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..dtypes import SIGNED
 from ..imports import when_imported
 
 _IS_OLD = torch.__version__ < "2.11"
@@ -26,8 +29,24 @@ def lasting(storage: Any) -> Any:
     return storage
 
 
+def indexed(tensor: Tensor, key: Any) -> Tensor:
+    """`tensor[key]`, which an older torch cannot copy out of wide unsigned integers."""
+    if _IS_OLD and tensor.dtype in SIGNED:
+        return tensor.view(SIGNED[tensor.dtype])[key].view(tensor.dtype)
+    return tensor[key]
+
+
+def listed(vector: Tensor) -> list[Any]:
+    """`vector.tolist()`, which an older torch cannot do inside `torch.func.grad`."""
+    return [number.item() for number in vector] if _IS_OLD else vector.tolist()
+
+
 def _is_ours(cls: type) -> bool:
     return cls.__module__.partition(".")[0] == "typedtd"
+
+
+def _is_a_record(value: object) -> bool:
+    return any(map(_is_ours, type(value).__mro__))
 
 
 def _read_inherited_slots(variables: Any) -> None:
@@ -108,10 +127,41 @@ def _build_mappings(variables: Any) -> None:
 
     def initialize(variable: Any, value: Any, **kwargs: Any) -> None:
         earlier(variable, value, **kwargs)
-        if _is_ours(type(value)) and kwargs.get("mutation_type") is not None:
+        if _is_a_record(value) and kwargs.get("mutation_type") is not None:
             variable.mutation_type = kwargs["mutation_type"]
 
     variables.MutableMappingVariable.__init__ = initialize
+
+
+def _track_mappings(builder: Any) -> None:
+    """Dynamo silently drops what is assigned to the attributes of a mapping that it is given."""
+    earlier = builder.VariableBuilder._can_lift_attrs_to_inputs
+
+    def is_tracked(self: Any, variable: Any) -> bool:
+        if type(variable) is builder.MutableMappingVariable and _is_a_record(variable.value):
+            return True
+        return bool(earlier(self, variable))
+
+    builder.VariableBuilder._can_lift_attrs_to_inputs = is_tracked
+
+
+def _call_builtins(variables: Any) -> None:
+    """Dynamo takes `zip(strict=False)` for strict, and cannot tell if two dicts are one."""
+    earlier = variables.BuiltinVariable.call_function
+
+    def call(variable: Any, translator: Any, args: Any, kwargs: Any) -> Any:
+        fn = variable.fn
+        if fn is zip and "strict" in kwargs and _is_in_our_code(translator):
+            kwargs = kwargs if kwargs["strict"].as_python_constant() else {}
+        elif (
+            fn is operator.is_
+            and all(type(each) is variables.ConstDictVariable for each in args)
+            and _is_in_our_code(translator)
+        ):
+            return variables.ConstantVariable.create(args[0] is args[1])
+        return earlier(variable, translator, args, kwargs)
+
+    variables.BuiltinVariable.call_function = call
 
 
 def _compare_classes(polyfills: Any) -> None:
@@ -131,4 +181,6 @@ if _IS_OLD:
     when_imported("torch._dynamo.variables", _make_dynamic_sizes)
     when_imported("torch._dynamo.variables", _identify_tensors)
     when_imported("torch._dynamo.variables.builder", _take_default_arguments)
+    when_imported("torch._dynamo.variables.builder", _track_mappings)
+    when_imported("torch._dynamo.variables", _call_builtins)
     when_imported("torch._dynamo.polyfills", _compare_classes)
