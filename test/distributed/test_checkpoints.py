@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from needs import since_torch
 from ranks import Ranks, on_ranks
 from support import Inner, assert_rows, ids_of, mixed, plain, refused
 
@@ -235,6 +236,7 @@ def test_ranks_that_differ_under_one_key(rank, key, tmp_path):
     assert_rows(own, SAVED)
 
 
+@since_torch("2.9", "a checkpoint without collectives")
 @on_ranks
 def test_one_ranks_refusal_leaves_none_waiting(rank, tmp_path):
     dcp.save({"k": plain(a=torch.ones(2))}, checkpoint_id=tmp_path, use_collectives=False)

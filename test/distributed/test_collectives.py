@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from annotated_types import Le
+from needs import since_torch
 from ranks import TIMEOUT, Ranks, on_ranks
 from support import BUILDERS, Inner, Mixed, assert_rows, ids_of, listed, mixed, plain, refused
 from torch import Tensor, nn
@@ -247,8 +248,18 @@ def test_reductions_reach_every_storage(rank, storage):
     assert_same(before, total)
 
 
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        ("SUM", 3),
+        pytest.param("AVG", 1, marks=since_torch("2.11", "gloo's average")),
+        ("MAX", 2),
+        ("MIN", 0),
+        ("PRODUCT", 0),
+    ],
+)
 @on_ranks
-def test_operations_dtypes_and_key_order(rank):
+def test_operations_and_key_order(rank, op, expected):
     def make():
         entries = {
             "a": torch.tensor([1.0, rank]),
@@ -259,14 +270,15 @@ def test_operations_dtypes_and_key_order(rank):
         }
         return TensorDict(dict(sorted(entries.items(), reverse=rank == 1)))
 
-    for op, expected in (("SUM", 3), ("AVG", 1), ("MAX", 2), ("MIN", 0), ("PRODUCT", 0)):
-        own = make()
-        tensor = own["a"]
-        assert (
-            own.all_reduce(getattr(ReduceOp, op), bucket_bytes=8 if op == "SUM" else None) is None
-        )
-        assert tensor[1] == own["b"][1] == own["half"] == own["turned"][2, 1] == expected
-        assert own["b"][0] > own["a"][0]
+    own = make()
+    tensor = own["a"]
+    assert own.all_reduce(getattr(ReduceOp, op), bucket_bytes=8 if op == "SUM" else None) is None
+    assert tensor[1] == own["b"][1] == own["half"] == own["turned"][2, 1] == expected
+    assert own["b"][0] > own["a"][0]
+
+
+@on_ranks
+def test_reducing_other_dtypes_and_later(rank):
     own = TensorDict(
         flag=torch.tensor([rank > 0, False]), z=torch.tensor(1j), n=torch.tensor(2**60)
     )

@@ -233,7 +233,10 @@ def test_a_record_in_a_dataclass(rank):
             return Result(TensorDict(y=super().forward(x)))
 
     model = sharded(Model(2, 2), output_dtype=torch.float64)
-    assert model(torch.ones(2)).batch["y"].dtype is torch.float64
+    y = model(torch.ones(2)).batch["y"]
+    assert y.dtype is torch.float64
+    y.sum().backward()
+    assert model.bias.grad.full_tensor().all()
 
 
 @on_ranks
@@ -243,12 +246,13 @@ def test_modules_that_write_into_their_input(rank):
         steps = [TensorDictModule(nn.Linear(2, 2), [a], [b]) for a, b in ("hy", "yz", "zz")]
         return TensorDictSequential(*steps)
 
-    net, alone = make(), make()
+    net, other = make(), make()
     sharded(net, [m for m in net.modules() if type(m) is TensorDictModule])
-    for model in (net, alone):
-        model(TensorDict(rows(0), [3]))["z"].sum().backward()
-    ours = [p.grad.full_tensor() for p in net.parameters()]
-    torch.testing.assert_close(ours, [p.grad for p in alone.parameters()])
+    net(TensorDict(rows(rank), [3]))["z"].sum().backward()
+    bare = nn.Sequential(*[m for m in other.modules() if type(m) is nn.Linear])
+    sharded(bare, bare)(rows(rank)["h"]).sum().backward()
+    ours, expected = ([p.grad.full_tensor() for p in m.parameters()] for m in (net, bare))
+    torch.testing.assert_close(ours, expected)
 
 
 @forms

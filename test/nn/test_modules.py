@@ -310,7 +310,8 @@ def test_hooks_and_tracers_see_every_call():
         with register(lambda called, *_: seen.append(called)):
             module(torch.ones(2))
     assert seen.count(module) == 3
-    exported = torch.export.export(TensorDictSequential(module), (TensorDict(a=torch.ones(2)),))
+    example = (TensorDict(a=torch.ones(2)),)
+    exported = torch.export.export(TensorDictSequential(module), example, strict=False)
     [node] = [node for node in exported.graph.nodes if node.op == "call_function"]
     assert "module.0" in [path for path, _ in node.meta["nn_module_stack"].values()]
 

@@ -201,3 +201,19 @@ def test_padding_to_a_fixed_length_compiles():
     assert pad(4).tolist() == [[1, 0, 0, 0], [1, 1, 1, 0]]
     with pytest.raises(RuntimeError, match="longer than the length"):
         pad(2)
+
+
+class Subclass(TensorDict):
+    pass
+
+
+@pytest.mark.parametrize("cls", [TensorDict, Subclass])
+def test_changes_to_an_arguments_batch_and_lock_last(cls):
+    def change(record):
+        record.batch_size = [2, 3]
+        record.names = ["x", "y"]
+        record.lock_()
+        return record["a"] + 1
+
+    compiled(change)[0](record := cls(a=torch.ones(2, 3), batch_size=[2]))
+    assert (record.batch_size, record.names, record.is_locked) == ((2, 3), ["x", "y"], True)

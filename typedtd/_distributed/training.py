@@ -79,14 +79,24 @@ def leave(original: Callable[..., Any], state: Any, /, *args: Any) -> Any:
     """The hook after `forward`, whose last argument is the output."""
     *others, output = args
     if not (written := _written(state)):
-        return with_open_records(lambda nest: original(state, *others, nest), output)
+        return _through(lambda nest: original(state, *others, nest), output)
     # What was written is an output too, whose gradient must make torch gather the parameters.
     kept = [{key: e for key, e in changes.items() if e is not REMOVE} for _, changes in written]
     outputs = (output, [new(Record._classes.plain, data, ()) for data in kept])
-    output, hooked = with_open_records(lambda nest: original(state, *others, nest), outputs)
+    output, hooked = _through(lambda nest: original(state, *others, nest), outputs)
     pairs = zip(written, hooked, strict=True)
     _bind([(target, changes | record._data) for (target, changes), record in pairs])
     return output
+
+
+def _through(hook: Callable[[Any], Any], output: Any) -> Any:
+    """An older torch does not look into dataclasses, and would not reduce their gradients."""
+    visible = found(output, fields=False)
+    if not (hidden := {at: record for at, record in found(output).items() if at not in visible}):
+        return with_open_records(hook, output)
+    output, records = with_open_records(hook, (output, list(hidden.values())))
+    hooked = dict(zip(hidden, records, strict=True))
+    return replaced(output, Record, hooked.get)
 
 
 def _written(state: Any) -> list[tuple[Any, Changes]]:
