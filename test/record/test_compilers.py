@@ -213,7 +213,7 @@ def test_changes_to_an_arguments_batch_and_lock_last(cls):
         record.batch_size = [2, 3]
         record.names = ["x", "y"]
         record.lock_()
-        return record["a"] + 1
+        return record.flatten()["a"]
 
-    compiled(change)[0](record := cls(a=torch.ones(2, 3), batch_size=[2]))
+    assert compiled(change)[0](record := cls(a=torch.ones(2, 3), batch_size=[2])).shape == (6,)
     assert (record.batch_size, record.names, record.is_locked) == ((2, 3), ["x", "y"], True)

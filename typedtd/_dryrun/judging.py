@@ -23,7 +23,7 @@ _VALUES = re.compile(
 )
 _MACHINE = re.compile(
     r"(?i)\bcuda\b|nvidia|\bxpu\b|\bmps\b|process group|permission denied|"
-    r"directory \S+ does not exist"
+    r"directory \S+ does not exist|File .+ cannot be opened"
 )
 _STRUCTURE = re.compile(r"\.(ndim|dtype|dim\(\)|size\(\)|(shape|batch_size)(?!\[-?\d+\]))")
 

@@ -145,6 +145,21 @@ def _track_mappings(builder: Any) -> None:
     builder.VariableBuilder._can_lift_attrs_to_inputs = is_tracked
 
 
+def _enter_setters(variables: Any) -> None:
+    """Dynamo puts off a property's setter, so the code after it sees a record as it was."""
+    earlier = variables.UserDefinedObjectVariable.method_setattr_standard
+
+    def assign(variable: Any, translator: Any, name: Any, value: Any, **options: Any) -> Any:
+        if _is_a_record(variable.value) and name.is_python_constant():
+            found = inspect.getattr_static(type(variable.value), name.as_python_constant(), None)
+            if isinstance(found, property) and found.fset is not None:
+                setter = variables.UserFunctionVariable(found.fset)
+                return setter.call_function(translator, [variable, value], {})
+        return earlier(variable, translator, name, value, **options)
+
+    variables.UserDefinedObjectVariable.method_setattr_standard = assign
+
+
 def _call_builtins(variables: Any) -> None:
     """Dynamo takes `zip(strict=False)` for strict, and cannot tell if two dicts are one."""
     earlier = variables.BuiltinVariable.call_function
@@ -184,3 +199,5 @@ if _IS_OLD:
     when_imported("torch._dynamo.variables.builder", _track_mappings)
     when_imported("torch._dynamo.variables", _call_builtins)
     when_imported("torch._dynamo.polyfills", _compare_classes)
+if torch.__version__ < "2.13":
+    when_imported("torch._dynamo.variables", _enter_setters)
