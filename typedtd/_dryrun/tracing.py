@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
-
+from .._base.torch import without_modes
 from .describing import described, fields_of
 from .marks import SCOPES, Function, column_of
 from .results import Local
@@ -65,7 +64,7 @@ class Trace:
         for name, node in _names(statement, statement is self._node):
             is_assigned = not isinstance(getattr(node, "ctx", None), ast.Load)
             if is_assigned is is_done and name in values:
-                with torch._C.DisableTorchFunction():
+                with without_modes():
                     text = described(values[name], self._dimensions)
                     fields = fields_of(values[name], self._dimensions)
                 column = column_of(self._lines, node.lineno, node.col_offset)

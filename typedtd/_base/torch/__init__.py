@@ -99,6 +99,7 @@ _is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor", _TRANSFORMS)
 _is_batched = _private("_C._functorch.is_batchedtensor", _TRANSFORMS)
 _unwrap = _private("_C._functorch.get_unwrapped", _TRANSFORMS)
 
+without_modes = _private("_C.DisableTorchFunction", "a dry run")
 without_subclasses = _private("_C.DisableTorchFunctionSubclass", "this kind of tensor")
 no_torch_function = _private("_C._disabled_torch_function_impl", "a memory-mapped tensor")
 _new_shared = _private("UntypedStorage._new_shared", "packing rows in shared memory")
