@@ -99,6 +99,10 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     # stubtest takes an alias of several literals for a `Union`, which it is not at run time.
     hidden.append(r"typedtd\._(api\.descriptions\.Where|io\.maps\.Mode)")
     hidden.append(r"typedtd\._api\.hierarchies\.(Backend|FileMode)")
+    hidden.append(r"typedtd\._lsp\.reading\.library\.Takes")
+    # It also compares a cached function with the cache's own `__call__`.
+    hidden.append(r"typedtd\._dryrun\.\w+\.(_silenced_in|_parsed|_context)")
+    hidden.append(r"typedtd\._lsp\.reading\.\w+\.(methods|module_of)")
     if sys.version_info < (3, 11):  # an enum's `__new__` is not that of its first base
         hidden.append(r"typedtd\.nn\._interaction\.\w+\.__new__")
     if sys.version_info >= (3, 13):  # mypy takes this metaclass itself for a dataclass
@@ -118,6 +122,7 @@ def test_the_manuals_examples_are_clean_under_the_plugin(tmp_path, caches):
     """Lines that show an error are the exception. `.ci/run` checks schemas/ and docs/examples/."""
     configure(tmp_path, ["typedtd.mypy"])
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    pages.remove(ROOT / "docs" / "trainers.md")  # its libraries are not in the `test` extra
     for page in pages:
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
         code = re.sub(r".*\n(?=# ValidationError)", "", "\n".join(blocks))

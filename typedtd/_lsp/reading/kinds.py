@@ -96,8 +96,8 @@ class Table:
 class Plain(enum.Enum):
     """Values that are surely no records."""
 
-    NONE = enum.auto()
-    OTHER = enum.auto()
+    NONE = 1
+    OTHER = 2
 
 
 Kind: TypeAlias = (
