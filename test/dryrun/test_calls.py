@@ -139,7 +139,8 @@ def test_flags_are_tried_each_way(dry):
             return a + b
     """)
     assert found["flag"].startswith("error: with center=True, IndexError")
-    assert found["choice"].startswith("error: with how='mean', mean()")
+    assert found["choice"].startswith("error: with how='mean', ")
+    assert "could not infer output dtype" in found["choice"]
     assert found["either"] == "passed"
 
 

@@ -52,6 +52,7 @@ show_to_torch(
         "scatter": _late(_training, "scatter"),
         "gather": _late(_training, "join"),
         "recompute": _late(_training, "recompute"),
+        "recompute with lists": _late(_training, "recompute_with_lists"),
         "recompute with reentry": _late(_training, "recompute_with_reentry"),
         "collect": _late(_checkpoints, "collect"),
         "save": _late(_checkpoints, "save"),

@@ -130,6 +130,17 @@ def recompute(original: Callable[..., Any], function: Any, /, *args: Any, **kwar
     return original(again, *_copied(args), **_copied(kwargs))
 
 
+def recompute_with_lists(
+    original: Callable[..., Any], function: Any, args: Any, kwargs: Any, **options: Any
+) -> Any:
+    """`recompute`, where torch gives the function's arguments apart from its own."""
+
+    def start(again: Any, /, *inputs: Any, **named: Any) -> Any:
+        return original(again, inputs, named, **options)
+
+    return recompute(start, function, *args, **kwargs)
+
+
 def recompute_with_reentry(
     original: Callable[..., Any], function: Any, preserve_rng_state: bool, /, *args: Any
 ) -> Any:

@@ -128,7 +128,9 @@ FEATURES = [
         {
             "utils.checkpoint:CheckpointFunction.apply": "recompute with reentry",
             "utils.checkpoint:_checkpoint_without_reentrant_generator": "recompute",
+            "utils.checkpoint:_checkpoint_without_reentrant_generator_impl": "recompute with lists",
         },
+        newer=("utils.checkpoint:_checkpoint_without_reentrant_generator_impl",),
     ),
     Feature(
         "torch.distributed.checkpoint",
