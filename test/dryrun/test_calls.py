@@ -344,3 +344,14 @@ def test_sizes_are_found_for_correct_code_and_hide_no_mistake(dry):
     assert len(found) == 6
     for name, outcome in found.items():
         assert outcome.startswith("error" if "wrong" in name else "passed"), (name, outcome)
+
+
+def test_a_layer_for_half_of_a_dimension(dry):
+    found = dry("""
+        @example("gate")
+        def make(width: int): return nn.Linear(width // 2, 1)
+        @checked
+        def halves(x: Annotated[Tensor, torch.float32, "batch width"], gate):
+            return gate(x.chunk(2, -1)[0])
+    """)
+    assert found == {"halves": "passed"}

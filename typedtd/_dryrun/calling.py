@@ -40,6 +40,8 @@ class File(NamedTuple):
     path: Path
     tree: ast.Module
     lines: list[str]
+    integers: list[int]
+    """Those that it spells."""
     module: ModuleType
     examples: list[Example]
     is_silenced: Callable[[FrameType], bool]
@@ -97,8 +99,7 @@ class Target:
             declared = getattr(self.signature.forms.get(self._first), "dims", None)
             hint = self._owner if declared is None else Annotated[self._owner, spell(declared)]
             self.parameters[self._first] = hint, _EMPTY
-        numbers = [node.value for node in ast.walk(file.tree) if isinstance(node, ast.Constant)]
-        self.dimensions = Dimensions(number for number in numbers if type(number) is int)
+        self.dimensions = Dimensions(file.integers)
         self.maker = Maker(marked.name, self.signature, file.examples, self.dimensions)
 
     def _find(self) -> Any:

@@ -59,7 +59,11 @@ class _Run:
         examples: list[Any] = []
         for module in modules:
             self._execute(tree.body[0], lambda m=module: examples.extend(examples_in(m)), True)  # type: ignore[misc]
-        file = File(job.path, tree, lines_of(job.source), modules[0], examples, _is_silenced)
+        spelled = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+        integers = [value for value in spelled if type(value) is int]
+        file = File(
+            job.path, tree, lines_of(job.source), integers, modules[0], examples, _is_silenced
+        )
         for marked in marked_functions(tree):
             if marked.node.lineno in lines:
                 self._tell("done", self._check(file, marked))

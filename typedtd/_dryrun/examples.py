@@ -49,11 +49,7 @@ def examples_in(module: ModuleType) -> list[Example]:
 
 def example_for(examples: Iterable[Example], function: str, name: str, cls: Any) -> Example | None:
     """The most particular one: by `function.name`, by name, by class, and last by a subclass."""
-    if isinstance(cls, type) and cls.__module__ in sys.modules:
-        examples = [
-            *examples,
-            *[e for e in examples_in(sys.modules[cls.__module__]) if not e.names],
-        ]
+    examples = [*examples, *(_beside(cls) if isinstance(cls, type) else ())]
     is_class = isinstance(cls, type) and cls not in _BROAD
 
     def is_kin(example: Example) -> bool:
@@ -66,6 +62,17 @@ def example_for(examples: Iterable[Example], function: str, name: str, cls: Any)
         is_kin,
     ]
     return next((example for test in tests for example in examples if test(example)), None)
+
+
+_by_module: dict[str, list[Example]] = {}
+
+
+def _beside(cls: type) -> list[Example]:
+    """The examples without names in the module that defines a class."""
+    if (name := cls.__module__) not in _by_module:
+        found = examples_in(sys.modules[name]) if name in sys.modules else []
+        _by_module[name] = [example for example in found if not example.names]
+    return _by_module[name]
 
 
 def _clashes(gives: Any, cls: Any) -> bool:

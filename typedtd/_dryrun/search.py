@@ -174,6 +174,8 @@ class _Failure:
         primes, sizes = self._dimensions.primes, self._sizes
         named = [n for n in self._spoken if n not in self._rigid]
         is_rounded = any(0.5 < n / size < 2 for n in self._rigid for size in named)
+        if self._operation == "linear" and abs(self._input[-1] - self._tensors[1].shape[-1]) > 8:
+            return  # more than rounding is wrong, and a layer takes one width alone
         is_too_small = re.search(r"(?i)kernel size|too small|out of (range|bounds)", self._text)
         if not (self._is_silent or self._given or self._is_scaled() or is_rounded or is_too_small):
             return
