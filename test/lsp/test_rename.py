@@ -103,6 +103,25 @@ def f(step: Step, unknown):
     ]
 
 
+def test_what_may_be_another_class_is_left_and_listed(reader):
+    code = """\
+from shop.schema import Other, Step
+NAMES = ("other",)
+class Pair(Step):
+    other: Other
+def f(pair: Pair, table: dict[str, Step], other: Other, name, at: int):
+    pair[name].obs
+    [pair[each].obs for each in NAMES]
+    table.get("a", other).obs
+    next(iter(table.values()), other).obs
+    pair.get("other", pair).obs
+    pair[at].@, table.get("a", None).@, next(iter(pair)).@
+"""
+    reader.edit("use.py", code.replace("@", "obs"))
+    assert rename(reader, "use.py", "[at].o|bs", "seen")["use.py"] == code.replace("@", "seen")
+    assert re.findall(r"use\.py:(\d+)", reader.messages[0]) == ["6", "7", "8", "9", "10"]
+
+
 @pytest.mark.parametrize(
     ("new", "reason"),
     [

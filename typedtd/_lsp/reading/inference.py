@@ -124,7 +124,17 @@ class Inference(Variables):
             first = first.elts[0]
         if is_text(first) or self._may_be_text(first, module):
             return self.at(kind, index)
-        return kind
+        return None if self._is_ambiguous(kind, first, module) else kind
+
+    def _is_ambiguous(self, record: Kind, index: ast.AST, module: Module) -> bool:
+        """Whether a bare parameter may give rows, or a nested record with fields named alike."""
+        if not isinstance(index, ast.Name):
+            return False
+        earlier, _ = module.scopes[index].find(index.id, start_of(index))
+        if not any(isinstance(b.node, ast.arg) and not b.node.annotation for b in earlier):
+            return False
+        nested = [f for outer in self.fields(record) for f in self.fields(self.holds(outer))]
+        return any(self.field(record, f.name) not in (None, f) for f in nested)
 
     def _may_be_text(self, index: ast.AST, module: Module) -> bool:
         """An index is taken for rows, unless it looks like a key that is computed."""
@@ -139,6 +149,8 @@ class Inference(Variables):
                 case ast.Name("str" | "NestedKey") | ast.Call(ast.Attribute(_, "keys")):
                     return True
                 case ast.Tuple([first, *_]) | ast.List([first, *_]) if is_text(first):
+                    return True
+                case ast.Name() if not hint and self._may_be_text(source, module):
                     return True
                 case _ if is_text(source):
                     return True
@@ -198,7 +210,9 @@ class Inference(Variables):
             case Function():
                 return self._passed_through(callee, call, module) or self._result(callee)
             case Method("get" | "pop", Instance() as record) if call.args:
-                return self.at(record, call.args[0])
+                return self._or_default(self.at(record, call.args[0]), call, module)
+            case Method("get" | "pop", Table(value)):
+                return self._or_default(value, call, module)
             case Method(name) if name not in _JOINS:
                 return self._given_by(callee)
             case Method(name):
@@ -207,6 +221,10 @@ class Inference(Variables):
                 return self._built_in(callee, call, module)
         return None
 
+    def _or_default(self, found: Kind, call: ast.Call, module: Module) -> Kind:
+        defaults = [*call.args[1:], *[k.value for k in call.keywords if k.arg == "default"]]
+        return self.join([found, *[self.of(each, module) for each in defaults]])
+
     def _given_by(self, method: Method) -> Kind:
         match method:
             case Method(name, Instance() as record):
@@ -214,7 +232,7 @@ class Inference(Variables):
                 return record if gives == "record" else Items(record) if gives else None
             case Method("pop" | "popleft" | "sample" | "collect", Items(item)):
                 return item
-            case Method("get" | "pop" | "setdefault", Table(value)):
+            case Method("setdefault", Table(value)):
                 return value
             case Method("values", Table(value)):
                 return Items(value)
@@ -285,6 +303,8 @@ class Inference(Variables):
                 return Items(self.item(first))
             case _, first if name in _RELISTING:
                 return Items(self.item(first))
+            case "next", first:
+                return self._or_default(self.item(first), call, module)
             case _, first if name in _JOINS:
                 return self.item(first)
         return None
