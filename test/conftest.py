@@ -1,6 +1,7 @@
 import itertools
 import sys
 import uuid
+from collections import Counter
 
 import pytest
 import torch
@@ -65,3 +66,9 @@ def either_path(request):
             if request.param == "staged" and name in vars(module):
                 patch.setattr(module, name, lambda *args: None)
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """The slow checkers first, and then the longest files, so that no worker ends alone."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.parent.name != "typing", -counts[item.path], item.path))
