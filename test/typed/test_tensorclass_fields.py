@@ -180,6 +180,18 @@ def test_the_batch_size_may_change():
         record.lock_().batch_size = []
 
 
+def test_a_nested_record_keeps_the_batch_size_of_its_parent():
+    camera = Camera(torch.ones(3, 2), batch_size=[3])
+    parent = holder(Camera)(camera, batch_size=[3])
+    camera.batch_size = [3, 2]
+    camera.batch_size = [3]
+    with refused("starts with [3]", unchanged=parent):
+        camera.batch_size = []
+    parent.batch_size = []
+    parent.v.batch_size = []
+    assert parent.validate().v.batch_size == ()
+
+
 @pytest.mark.parametrize(
     "operation",
     [

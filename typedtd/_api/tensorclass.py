@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar, overload
 
 import torch
 from typing_extensions import Self, Unpack, dataclass_transform
 
-from .._base.errors import ValidationError, dotted
+from .._base.errors import ValidationError, dotted, mismatch
 from .._leaves import Entry, NonTensorData, Shape, run
 from .._record import Record, new
 from .._record.casting import CastFilter
@@ -136,6 +137,13 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
         if type(self._data) is not dict:
             super()._check_resizable(batch)
         self._check_unlocked(["batch_size"])
+        if batch[: len(self._batch)] == self._batch:
+            return
+        for parent in _parents_of(self):
+            if batch[: len(parent._batch)] != parent._batch:
+                hint = f"It is inside a {type(parent).__name__}. Change that one, or a copy()"
+                expected = f"a batch size that starts with {list(parent._batch)}"
+                raise mismatch(expected, str(list(batch)), hint)
 
     def _become(self, other: Any) -> Self:
         checked = new(type(self), dict(other._data), other._batch, other._traits)._recheck()
@@ -147,6 +155,12 @@ class TensorClass(TypedTensorDict, metaclass=_ClassMeta):
         plain = new(Record._classes.plain, dict(self._data), self._batch, self._traits)
         resized = plain._resize_batch(batch)
         return new(type(self), resized._data, batch, resized._traits)._recheck()
+
+
+def _parents_of(record: Record) -> list[Record]:
+    """The records that hold one. A link to them would slow every construction, so Python looks."""
+    homes = [each for each in gc.get_referrers(record) if type(each) is dict]
+    return [each for each in gc.get_referrers(*homes) if isinstance(each, Record)] if homes else []
 
 
 @overload
