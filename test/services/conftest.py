@@ -1,0 +1,34 @@
+import importlib.util
+import os
+import shutil
+import uuid
+
+import pytest
+from buckets import BUCKET, proxied, seaweed
+
+
+@pytest.fixture(scope="session")
+def s3_service(tmp_path_factory):
+    """The proxy before a running server. Clients need its `environment`."""
+    if not (shutil.which("weed") and importlib.util.find_spec("s3fs")):
+        end = pytest.fail if os.environ.get("TYPEDTD_NO_SKIPS") else pytest.skip
+        end("needs s3fs, and SeaweedFS's weed on PATH")
+    with seaweed(tmp_path_factory.mktemp("s3")) as port, proxied(port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def s3(s3_service, monkeypatch):
+    """The proxy, with no requests or rules yet. This process and its children talk only to it."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
+        monkeypatch.delenv(name)
+    for name, value in s3_service.environment.items():
+        monkeypatch.setenv(name, value)
+    s3_service.reset()
+    return s3_service
+
+
+@pytest.fixture
+def bucket(s3):
+    """The URL of an empty folder in the server's bucket."""
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
