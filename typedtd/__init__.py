@@ -317,6 +317,8 @@ _PICKLED = {
     "_io.formats.datasets.reading": "typing.Dataset=Dataset",
     "_io.formats.datasets.shards": "_Shards=ShardReader",
     "_io.formats.datasets.writing": "typing.Writer=Writer",
+    "_io.remote.access": "_restore_access=restore_access",
+    "_io.remote.place": "_Remote=Remote",
     "_leaves": "_restore=restore",
     "_leaves.metadata": "_TypedMetaData",
     "_leaves.ragged": "typing.RaggedField=RaggedField",

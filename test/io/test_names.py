@@ -7,9 +7,6 @@ import torch
 from support import Inner, refused
 
 import typedtd
-from typedtd import MemoryMappedTensor
-from typedtd._cli import main
-from typedtd.rl import ReplayBuffer
 
 RECORD = Inner(x=torch.ones(3, 2))
 
@@ -21,56 +18,6 @@ def here(tmp_path, monkeypatch):
 
 def written():
     return list(Path().iterdir())
-
-
-@pytest.mark.parametrize(
-    "url", ["memory://x/a.safetensors", "s3://b/k", "simplecache::gs://b/a.csv", Path("s3://b/k")]
-)
-def test_urls(url):
-    for use in (
-        RECORD.save,
-        lambda path: RECORD.save(path, format="tensordict"),
-        RECORD.memmap,
-        RECORD.memmap_like,
-        RECORD.consolidate,
-        RECORD.to_h5,
-        Inner.writer,
-        Inner.open,
-        Inner.load,
-        Inner.load_memmap,
-        Inner.from_h5,
-        lambda path: ReplayBuffer(Inner, 2, scratch_dir=path),
-        lambda path: MemoryMappedTensor.zeros(2, filename=path),
-        lambda path: MemoryMappedTensor.from_filename(path, torch.uint8, [1]),
-    ):
-        with refused("is a URL", error=ValueError):
-            use(url)
-    assert not written()
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "validate URL",
-        "validate support:Inner URL",
-        "validate URL r.safetensors",
-        "inspect URL",
-        "infer URL",
-        "infer r.safetensors -o URL",
-        "generate URL",
-        "diff r.safetensors URL",
-        "convert URL out.npz",
-        "convert r.safetensors URL",
-        "convert r.safetensors URL/",
-        "migrate r.safetensors URL --schema support:Inner",
-        "stubs support --out URL",
-    ],
-)
-def test_urls_on_the_command_line(command, capsys):
-    RECORD.save("r.safetensors")
-    assert main(command.replace("URL", "memory://x/a.safetensors").split()) == 2
-    assert "is a URL" in capsys.readouterr().err
-    assert written() == [Path("r.safetensors")]
 
 
 @pytest.mark.parametrize(
@@ -106,3 +53,10 @@ def test_a_record_file_loads_under_any_name(name):
     assert Inner.load(name).x.equal(RECORD.x)
     with Inner.load_memmap(name) as mapped:
         assert mapped.x.equal(RECORD.x)
+
+
+def test_a_url_that_pathlib_has_damaged():
+    for use in (RECORD.save, RECORD.memmap, RECORD.to_h5, Inner.writer, Inner.load):
+        with refused("is a URL", "as a string", error=ValueError):
+            use(Path("memory://b/k"))
+    assert not written()

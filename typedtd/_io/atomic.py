@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .paths import local
+from .paths import FilePath, resolve
+from .remote import Remote
 
 if sys.platform == "win32":
     import msvcrt
@@ -20,10 +21,15 @@ else:
     import fcntl
 
 
+def replacing(path: FilePath) -> contextlib.AbstractContextManager[BinaryIO]:
+    """A local file that takes the place of `path` once the block has ended and it is stored."""
+    found = resolve(path)
+    return found.replacing() if isinstance(found, Remote) else _replacing(found)
+
+
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended and its data is on disk."""
-    target = Path(os.path.realpath(local(path)))  # through a link, not over it
+def _replacing(path: str) -> Iterator[BinaryIO]:
+    target = Path(os.path.realpath(path))  # through a link, not over it
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "a record is saved as one file; name it", str(path))
     if target.exists() and not target.is_file():

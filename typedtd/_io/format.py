@@ -42,6 +42,8 @@ class ReadOptions(NamedTuple):
     """Whether such a format gives meta tensors, and reads no data."""
     classes: Callable[[str, str], Iterable[Any]] | None = None
     """For such a format: the classes to try for a record, by the stored module and name."""
+    keys: tuple[tuple[str, ...], ...] | None = None
+    """The only entries that are wanted. A format may give more, and skips a key that it lacks."""
 
 
 USUAL = ReadOptions()

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import importlib
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..._base.errors import FileFormatError
-from ..paths import CODECS, FilePath, local
+from ..paths import CODECS, FilePath, place, resolve
 
 if TYPE_CHECKING:
     from ..format import Format
@@ -98,11 +97,13 @@ def format_of(path: FilePath) -> Format:
 
     What is of none is taken for a record file, whose reader explains what is wrong with it.
     """
-    if os.path.isdir(local(path)):  # noqa: PTH112 (pathlib would take a tenth of a small load)
+    path = resolve(path)
+    # pathlib would take a tenth of a small load.
+    if os.path.isdir(path) if isinstance(path, str) else path.is_dir():  # noqa: PTH112
         formats = (named(name) for name, row in FORMATS.items() if not row.suffixes)
         return next((each for each in formats if each.detect(path)), None) or named(OWN)
     own = named(OWN)
-    if (row := _row_of(path)) == OWN or not Path(path).is_file():
+    if (row := _row_of(path)) == OWN or not place(path).is_file():
         return own
     if row is None and not own.detect(path) and named("tdz").detect(path):
         return named("tdz")
@@ -115,11 +116,11 @@ def format_of(path: FilePath) -> Format:
 
 def means_directory(path: FilePath, *, by_default: bool) -> bool:
     """Whether to save in a directory. `by_default` decides for a new name that says no format."""
-    if Path(text := local(path)).is_dir():
+    if place(path).is_dir():
         return _row_of(path) is None  # or else the writer of that format explains
-    if text.endswith(("/", os.sep)):
+    if _text_of(path).endswith(("/", os.sep)):
         return True
-    return by_default and promised_by(path) is None and not Path(text).exists()
+    return by_default and promised_by(path) is None and not place(path).exists()
 
 
 def check_name(path: FilePath, name: str) -> None:
@@ -133,8 +134,12 @@ def check_name(path: FilePath, name: str) -> None:
         )
 
 
+def _text_of(path: FilePath) -> str:
+    return found if isinstance(found := resolve(path), str) else found.path
+
+
 def _row_of(path: FilePath) -> str | None:
-    text = local(path).lower().rstrip("/")
+    text = _text_of(path).lower().rstrip("/")
     inner = text.rpartition(".")[0] if text.endswith(_COMPRESSED) else text
     for name, row in FORMATS.items():
         if (inner if row.is_text else text).endswith(row.suffixes):
@@ -146,7 +151,7 @@ def promised_by(path: FilePath) -> str | None:
     """The format that a name promises, if any. That of `a.csv.part` is in its middle."""
     if name := _row_of(path):
         return name
-    stem, dot, last = Path(path).name.lower().rpartition(".")
+    stem, dot, last = place(path).name.lower().rpartition(".")
     if dot and last in _STRANGERS:
         return last
     return _row_of(f"./{stem}")
