@@ -67,7 +67,8 @@ from .keys import RekeyingMethods
 from .memory import MemoryMethods
 from .modules import give_to, of_module, of_modules
 from .operators import OperatorMethods
-from .padding import Fills, MaskKey, PadMethods, padded, unpadded
+from .padded_forms import Fills, Lengths, MaskKey, Sides, padded, unpadded
+from .padding import PadMethods
 from .params import ModuleRecord
 from .pickling import PickleMethods
 from .properties import PropertyMethods
@@ -224,7 +225,8 @@ class RestructuringMethods(Record):
         padding: Fills = 0.0,
         mask_key: MaskKey | None = None,
         *,
-        length: int | None = None,
+        length: Lengths = None,
+        side: Sides = "right",
         into: None = None,
     ) -> TensorDict: ...
     @overload
@@ -233,7 +235,8 @@ class RestructuringMethods(Record):
         padding: Fills = 0.0,
         mask_key: MaskKey | None = None,
         *,
-        length: int | None = None,
+        length: Lengths = None,
+        side: Sides = "right",
         into: type[_Into],
     ) -> _Into: ...
     def to_padded_tensor(
@@ -241,7 +244,8 @@ class RestructuringMethods(Record):
         padding: Fills = 0.0,
         mask_key: MaskKey | None = None,
         *,
-        length: int | None = None,
+        length: Lengths = None,
+        side: Sides = "right",
         into: Any = None,
     ) -> Any:
         """A record in which ragged fields, or a ragged batch dimension, are padded to the longest.
@@ -249,21 +253,23 @@ class RestructuringMethods(Record):
         Args:
             padding: What fills the rest; or a mapping of that by key, for fields other than 0.
             mask_key: Where to put a mask of the places that hold values. If the fields' lengths
-                differ, a mapping from a field's key to the key of its mask.
-            length: Pad to this instead. A longer row is an error.
+                differ, a mapping from a ragged dimension's name, or a field's key, to its mask's.
+            length: Pad to this instead, or to those of such a mapping. A longer row is an error.
+            side: Where the padding goes, "left" or "right"; or such a mapping of sides.
             into: The class of the result, if not a plain record.
         """
-        return padded(self._fetch_local(), padding, mask_key, length, into)
+        return padded(self._fetch_local(), padding, mask_key, length, side, into)
 
     @overload
-    def unpad(self, mask_key: NestedKey, *keys: NestedKey, into: None = None) -> TensorDict: ...
+    def unpad(self, mask_key: MaskKey, *keys: NestedKey, into: None = None) -> TensorDict: ...
     @overload
-    def unpad(self, mask_key: NestedKey, *keys: NestedKey, into: type[_Into]) -> _Into: ...
-    def unpad(self, mask_key: NestedKey, *keys: NestedKey, into: Any = None) -> Any:
+    def unpad(self, mask_key: MaskKey, *keys: NestedKey, into: type[_Into]) -> _Into: ...
+    def unpad(self, mask_key: MaskKey, *keys: NestedKey, into: Any = None) -> Any:
         """The inverse of `to_padded_tensor`: keep what a mask marks, and drop the mask.
 
         A mask of the batch's shape makes the last batch dimension ragged. One with a dimension more
         makes fields ragged: those of `keys`, along their first axis, or those that `into` declares.
+        For several masks, pass the mapping that `to_padded_tensor` took.
         """
         return unpadded(self._fetch_local(), mask_key, keys, into)
 

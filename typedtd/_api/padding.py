@@ -1,26 +1,19 @@
-"""Between ragged and padded data."""
+"""Adding rows to a record, and padding several records to one size."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from .._base.errors import Fault, ValidationError, gather, mismatch, under
-from .._base.keys import NestedKey, Path, nest, to_path
-from .._leaves import Index, Leaf, Ragged, describe, is_mapping
+from .._base.errors import ValidationError, mismatch, under
+from .._leaves import Index, Leaf, describe
 from .._leaves.ops import narrowing
-from .._leaves.partition import Partition
 from .._record import Record, cat
-from .._record.base import as_requested
 from .._record.state import holds_values
-from .._schema import RaggedSpec, RecordSpec
-
-MaskKey = NestedKey | Mapping[NestedKey, NestedKey]
-Fills = float | Mapping[Any, float]
 
 
 class PadMethods(Record):
@@ -56,34 +49,6 @@ class PadMethods(Record):
         if inplace and self._is_lazy:
             return self._take_padded(record, pad_size)  # type: ignore[attr-defined, no-any-return]
         return self._deliver(record, inplace)
-
-
-def _ragged_specs(schema: Any, enclosing: tuple[Any, ...] = ()) -> dict[Path, RaggedSpec]:
-    found: dict[Path, RaggedSpec] = {}
-    for key, field in schema.fields.items() if schema and schema not in enclosing else ():
-        if isinstance(field.spec, RaggedSpec):
-            found[key,] = field.spec
-        elif isinstance(field.spec, RecordSpec):
-            inner = _ragged_specs(field.spec.cls._schema, (*enclosing, schema))
-            found |= {(key, *path): spec for path, spec in inner.items()}
-    return found
-
-
-def _partition_of(partitions: dict[Path, Partition], key: NestedKey) -> Partition:
-    if to_path(key) not in partitions:
-        raise mismatch("the key of a ragged field", repr(key))
-    return partitions[to_path(key)]
-
-
-def _only_partition(partitions: dict[Path, Partition]) -> Partition:
-    if not partitions:
-        raise mismatch("a ragged field to make a mask for", "none")
-    (name, first), *others = partitions.items()
-    for path, other in others:
-        if other.batch != first.batch or first.differs(other) is not None:
-            hint = "Give each its own mask: mask_key={field: key, ...}"
-            raise ValidationError([Fault(path, f"the lengths of {'.'.join(name)}", "others", hint)])
-    return first
 
 
 def unpadded_row(row: Any, masks: Any, dim: int) -> Any:
@@ -161,58 +126,3 @@ class Padder:
             )
             masks.append(pad(tensor.new_ones(tensor.shape[: dim + 1], dtype=torch.bool), count))
         return padded, masks
-
-
-def padded(
-    source: Any, padding: Fills, mask_key: MaskKey | None, length: int | None, into: Any
-) -> Any:
-    """`to_padded_tensor`."""
-    fills = padding.items() if is_mapping(padding) else [((), padding)]
-    by_path = {key and source._stored_path(to_path(key)): value for key, value in fills}
-    record, partitions = source._pad_rows(by_path, length)
-    for path in [path for path in by_path if path]:
-        _partition_of(partitions, path)
-    wanted = mask_key if is_mapping(mask_key) else {}
-    masks = {key: _partition_of(partitions, field).mask(length) for field, key in wanted.items()}
-    if mask_key is not None and not is_mapping(mask_key):
-        masks[mask_key] = _only_partition(partitions).mask(length)
-    for key in masks:
-        if record._has(to_path(key)):
-            raise mismatch("a new key for the mask", repr(key))
-    return as_requested(
-        record._separate_from(source)._update(nest(masks.items()), False, False), into
-    )
-
-
-def unpadded(source: Any, mask_key: NestedKey, keys: Sequence[NestedKey], into: Any) -> Any:
-    """`unpad`."""
-    mask, rank = source._find(to_path(mask_key)), len(source._batch)
-    if not isinstance(mask, Tensor) or mask.dtype is not torch.bool or not mask.ndim:
-        raise mismatch(f"a boolean mask at {mask_key!r}", describe(mask))
-    record = source._exclude_paths(source._add_emptied([to_path(mask_key)]), False)._copy(
-        plain=True
-    )
-    partition = Partition.of(mask.sum(-1))
-    if mask.ndim == rank > 1 and not keys:
-        return as_requested(
-            Record._classes.jagged._from_flat(record[mask], partition, source._names), into
-        )
-    declared = _ragged_specs(into._schema if into else None)
-    paths = [source._stored_path(to_path(key)) for key in keys] or [
-        path for path in declared if record._has(path)
-    ]
-    if mask.ndim != rank + 1 or not paths:
-        expected = "a mask of the batch's shape; or of one more dimension, with keys or into="
-        raise mismatch(expected, describe(mask))
-
-    def ragged(_: str, path: Path) -> Ragged:
-        entry = record._find(path)
-        if not isinstance(entry, Tensor):
-            raise mismatch("a dense tensor", describe(entry))
-        axis = declared[path].axis(entry.ndim - rank) if path in declared else 0
-        return Ragged.from_padded(entry, mask, partition, axis)
-
-    leaves = gather([(".".join(path), path) for path in paths], ragged, type(source).__name__)
-    changes = dict(zip(paths, leaves.values(), strict=True))
-    record._update(nest(changes.items()), False, False)
-    return as_requested(record._separate_from(source), into)

@@ -19,13 +19,15 @@ from .._base.keys import Path
 from .index import Index
 from .nodes import Node
 from .ops import Cut, Join, Names, Rebatch, Reduction, Shape
+from .padding import Plan
 from .partition import Partition
 from .steps import Step
 
 Entry: TypeAlias = Any
 """A `Leaf`, or a bare tensor for the commonest kind. After a pytree unflatten, anything."""
 
-Partitions: TypeAlias = dict[Path, Partition]
+Partitions: TypeAlias = dict[Path, Sequence[Partition]]
+"""By entry, the lengths of its rows in each ragged dimension."""
 
 _PICKLE_VERSION = 1
 STRINGS_PICKLE_VERSION = 2
@@ -163,12 +165,10 @@ class Leaf:
         """Call a user's function on the tensor that this leaf, and each of `others`, reads as."""
         raise NotImplementedError
 
-    def _pad_rows(
-        self, fills: Mapping[Path, float], length: int | None
-    ) -> tuple[Entry, Partitions]:
+    def _pad_rows(self, plan: Plan) -> tuple[Entry, Partitions]:
         """The entry with its rows filled out to one length, and how they were divided before.
 
-        Both are by path from this entry. In `fills`, the empty path stands for all others too.
+        That and the plan are by path from this entry.
         """
         return self, {}
 

@@ -68,7 +68,7 @@ class Partition:
             lengths = self.offsets.diff()
             self.longest = int(lengths.max()) if len(lengths) else 0
 
-    def mask(self, length: int | None = None) -> Tensor:
+    def mask(self, length: int | None = None, left: bool = False) -> Tensor:
         """Which places hold an element, when every row is padded to a length or to the longest."""
         lengths = self.lengths()
         if length is None:
@@ -77,12 +77,14 @@ class Partition:
             assert_in_graph((lengths <= length).all(), "a row is longer than the length to pad to")
         elif lengths.numel() and int(lengths.max()) > length:
             raise bad_rows(lengths > length, f"a length of at most {length}", "a greater one")
-        return torch.arange(length, device=lengths.device) < lengths[..., None]
+        places = torch.arange(length, device=lengths.device)
+        return (places.flip(0) if left else places) < lengths[..., None]
 
-    def places(self, length: int | None = None) -> Tensor:
+    def places(self, length: int | None = None, left: bool = False) -> Tensor:
         """In the shape of `mask`, each element's number, and -1 for padding."""
-        mask = self.mask(length)
-        starts = self.offsets[:-1].view(*self.batch, 1)
+        mask = self.mask(length, left)
+        starts = self.offsets[1:] - mask.shape[-1] if left else self.offsets[:-1]
+        starts = starts.view(*self.batch, 1)
         return (starts + torch.arange(mask.shape[-1], device=mask.device)).masked_fill(~mask, -1)
 
     def positions(self) -> Tensor:

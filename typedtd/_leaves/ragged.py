@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_name
 from .._base.errors import mismatch
-from .._base.keys import Path
 from .._base.statements import write_to_read
 from .._base.torch import is_compiling, ragged_dim, shares_memory, stated_longest, version_of
 from .._base.torch.backports import indexed
@@ -34,6 +33,7 @@ from .dense import (
 from .index import USE_AT, Index, superseded
 from .nodes import Node, RaggedNode
 from .ops import Join, Rebatch, Reduction, Shape, Transfer, bad_rows, expansion
+from .padding import Plan
 from .partition import Partition, shape_of_rows
 from .rows import NestedList, T, map_rows, renest, unnest
 from .steps import Assignment, Step
@@ -327,12 +327,13 @@ class Ragged(Leaf):
             reduced = reduced.narrow(len(op.lead), 0, 0)
         return reduced.reshape((*op.lead, *batch, *reduced.shape[len(op.lead) + 1 :]))
 
-    def padded(self, padding: complex, length: int | None = None) -> Tensor:
+    def padded(self, padding: complex, length: int | None = None, left: bool = False) -> Tensor:
         """The rows in one dense tensor, of a length or as long as the longest."""
         rank = len(self.partition.batch)
         fill = from_number(padding, self.values.dtype, self.values.device)
         values = torch.cat([self.values, fill.expand(1, *self.values.shape[1:])])
-        return indexed(values, self.partition.places(length)).movedim(rank, rank + self.axis)
+        places = self.partition.places(length, left)
+        return indexed(values, places).movedim(rank, rank + self.axis)
 
     @classmethod
     def from_padded(cls, padded: Tensor, mask: Tensor, partition: Partition, axis: int) -> Ragged:
@@ -342,10 +343,9 @@ class Ragged(Leaf):
             raise mismatch(f"size {mask.shape[-1]} at dimension {rank + axis}", describe(padded))
         return cls(padded.movedim(rank + axis, rank)[mask], partition, axis)
 
-    def _pad_rows(
-        self, fills: Mapping[Path, float], length: int | None
-    ) -> tuple[Entry, Partitions]:
-        return self.padded(fills.get((), 0), length), {(): self.partition}
+    def _pad_rows(self, plan: Plan) -> tuple[Entry, Partitions]:
+        padding = plan(())
+        return self.padded(padding.fill, *padding.ways(1)[0]), {(): [self.partition]}
 
     def _weigh_rows(self) -> Tensor:
         return self.partition.lengths()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_name
 from .._base.errors import mismatch
-from .._base.keys import Path
 from .._base.statements import write_to_read
 from .._base.torch import shares_memory
 from .._base.torch.nested import nested_view
@@ -21,6 +20,7 @@ from .dense import NUMBERS, as_leaf, describe, disagreement, where
 from .index import Index
 from .nodes import Node
 from .ops import Join, Rebatch, Reduction, Shape, expansion
+from .padding import Plan
 from .partition import Partition
 from .ragged import Ragged, is_strided_nested
 from .rows import renest, unnest
@@ -179,10 +179,8 @@ class Strided(Leaf):
             return Strided._from_rows([result], ())
         return result
 
-    def _pad_rows(
-        self, fills: Mapping[Path, float], length: int | None
-    ) -> tuple[Entry, Partitions]:
-        return self._as_ragged()._pad_rows(fills, length)
+    def _pad_rows(self, plan: Plan) -> tuple[Entry, Partitions]:
+        return self._as_ragged()._pad_rows(plan)
 
     def _weigh_rows(self) -> Tensor:
         return self.flat._weigh_rows()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from torch import Tensor
 from typing_extensions import Self
 
 from .._base.errors import gather
-from .._base.keys import Path
 from .._leaves import Entry, Leaf, Shape, as_leaf
 from .._leaves.base import Partitions, holds_row_objects
 from .._leaves.dense import from_number
+from .._leaves.padding import Plan
 from .._schema import Scope
 from .base import RecordBase
 from .state import new, traits_of
@@ -47,17 +47,14 @@ class PadPrimitives(RecordBase):
         make, batch = filled_with(value), (*self._batch[:dim], count, *self._batch[dim + 1 :])
         return self._make_like(batch, len(batch), lambda t, shape: make(shape, t.dtype, t.device))
 
-    def _pad_rows(
-        self, fills: Mapping[Path, float], length: int | None
-    ) -> tuple[Entry, Partitions]:
+    def _pad_rows(self, plan: Plan) -> tuple[Entry, Partitions]:
         """A plain record."""
         partitions: Partitions = {}
 
         def padded(key: str, entry: Entry) -> Entry:
             if not isinstance(entry, Leaf):
                 return entry
-            own = {path[1:]: fill for path, fill in fills.items() if path[:1] in ((), (key,))}
-            entry, inner = entry._pad_rows(own, length)
+            entry, inner = entry._pad_rows(lambda path: plan((key, *path)))
             partitions.update({(key, *path): partition for path, partition in inner.items()})
             return entry
 

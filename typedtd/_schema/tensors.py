@@ -201,6 +201,11 @@ class RaggedSpec(TensorSpec):
         """The ragged dimension, with its tilde."""
         return str(self.shape[self._find_ragged()])
 
+    @property
+    def ragged_names(self) -> tuple[str, ...]:
+        """Each ragged dimension, with its tilde."""
+        return tuple([str(dim) for dim in self.shape if is_ragged(dim)])
+
     def _find_ragged(self) -> int:
         return [is_ragged(dim) for dim in self.shape].index(True)
 

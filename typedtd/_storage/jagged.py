@@ -30,6 +30,7 @@ from .._leaves import (
     describe,
 )
 from .._leaves.ops import bad_rows, broadcasts
+from .._leaves.padding import Plan
 from .._leaves.partition import Partition
 from .._leaves.ragged import is_jagged
 from .._leaves.rows import unnest
@@ -192,16 +193,17 @@ class RaggedBatch(Composite):
             record._rename(op.left_of(self._names))
         return record
 
-    def _pad_rows(self, fills: Mapping[Any, float], length: int | None) -> tuple[Any, Any]:
+    def _pad_rows(self, plan: Plan) -> tuple[Any, Any]:
         partition, whole = self._data.partition, self._whole
-        rows = cat([whole, whole._make_filler(0, 1, fills.get((), 0))])
-        places = partition.places(length)
+        padding = plan(())
+        rows = cat([whole, whole._make_filler(0, 1, padding.fill)])
+        places = partition.places(*padding.ways(1)[0])
         places = places.masked_fill_(places < 0, len(whole))  # for index_select, which is quicker
         record = rows._take_rows(places.view(-1).cpu())._reshape_batch(
             places.shape + whole._batch[1:]
         )
         record._rename(self._names)
-        return record, {(): partition}
+        return record, {(): [partition]}
 
     # Writing
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from .._api.collection import TensorCollection, TensorDict
-from .._api.padding import padded
+from .._api.padded_forms import padded
 from .._base.errors import brief
 from .._base.keys import NestedKey, Path, to_path
 from .._leaves import describe
@@ -82,7 +82,7 @@ def split_trajectories(
         return ragged
     if prefix is None and steps._has(("collector", "traj_ids")):
         place = ("collector",)
-    return padded(ragged, 0, (*place, "mask"), None, into)
+    return padded(ragged, 0, (*place, "mask"), into=into)
 
 
 @overload

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +12,7 @@ from typing_extensions import Self
 from ..._base.errors import mismatch, plural
 from ..._base.keys import Path
 from ..._leaves import Entry, Names, Reduction, Shape, describe
+from ..._leaves.padding import Plan
 from ..._record import Record, Traits, new, stack, traits_of
 from ..._record.arguments import to_names
 from ..composite import has_uneven
@@ -138,8 +139,8 @@ class LazyStack(LazyGrowth):
             record._rename(self._names)
         return record
 
-    def _pad_rows(self, fills: Mapping[Any, float], length: int | None) -> tuple[Any, Any]:
-        return self._densify_deeply(torch.jagged)._pad_rows(fills, length)  # type: ignore[no-any-return]
+    def _pad_rows(self, plan: Plan) -> tuple[Any, Any]:
+        return self._densify_deeply(torch.jagged)._pad_rows(plan)  # type: ignore[no-any-return]
 
     def _flatten_batch(self, start_dim: int = 0, end_dim: int = -1) -> Any:
         if -1 in self._batch[self._dim(start_dim) : self._dim(end_dim) + 1]:

@@ -1,0 +1,56 @@
+"""How the rows of a ragged entry are filled out to one shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from .._base.errors import brief, mismatch
+from .._base.keys import Path
+from .partition import Partition
+
+
+class Padding(NamedTuple):
+    """`length` and `side` are for every ragged dimension, or tuples with an item for each."""
+
+    fill: float = 0
+    length: Any = None
+    side: Any = "right"
+
+    @staticmethod
+    def for_each(value: Any, count: int) -> Sequence[Any]:
+        """A length or a side, for each of so many ragged dimensions."""
+        if not isinstance(value, (tuple, list)):
+            return [value] * count
+        if len(value) != count:
+            raise mismatch(f"one value, or {count}: one for each ragged dimension", brief(value))
+        return value
+
+    def ways(self, count: int) -> list[tuple[int | None, bool]]:
+        """For each of so many ragged dimensions: its length, and whether the padding is first."""
+        lengths, sides = self.for_each(self.length, count), self.for_each(self.side, count)
+        for length, side in zip(lengths, sides, strict=True):
+            if side not in ("left", "right"):
+                raise mismatch("the side 'left' or 'right'", brief(side))
+            if length is not None and (not hasattr(length, "__index__") or length < 0):
+                raise mismatch("a length to pad to", brief(length))
+        return [(length, side == "left") for length, side in zip(lengths, sides, strict=True)]
+
+    def masks(self, partitions: Sequence[Partition]) -> list[Tensor]:
+        """Which places along each ragged dimension hold values."""
+        pairs = zip(partitions, self.ways(len(partitions)), strict=True)
+        return [partition.mask(*way) for partition, way in pairs]
+
+
+Plan: TypeAlias = Callable[[Path], Padding]
+"""The padding of the entry at each path."""
+
+
+def crossed(masks: Sequence[Tensor]) -> Tensor:
+    """The mask of several dimensions that marks where all of theirs do."""
+    whole = masks[0]
+    for at, mask in enumerate(masks[1:], 1):
+        whole = whole[..., None] & mask[(..., *[None] * at, slice(None))]
+    return whole
