@@ -82,7 +82,7 @@ DAMAGE = [
     (edited(lambda h, d: h["wide"].update(shape=[4, 3, 3])), "need 144"),
     (edited(lambda h, d: h.update(twin=h["id"])), "overlaps"),
     (edited(lambda h, d: h.update(renamed=h.pop("id"))), "the tensor"),
-    (edited(lambda h, d: h["__metadata__"].update({"typedtd.version": "3"})), "upgrade typedtd"),
+    (edited(lambda h, d: h["__metadata__"].update({"typedtd.version": "9"})), "upgrade typedtd"),
     (edited(lambda h, d: d["tree"].update(batch=[5])), "does not start with the batch size [5]"),
     (edited(lambda h, d: d["tree"]["entries"].pop("id")), "'id' is not part of the record"),
     (edited(lambda h, d: d["tree"]["entries"].update(deep=DEEP)), "nest more than 64"),

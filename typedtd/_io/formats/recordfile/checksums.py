@@ -12,6 +12,7 @@ from ...._values import json
 from ...damage import LARGE, Damage, member_of, parse_json
 from .header import CHECKSUMS_KEY, RECORD_KEY
 from .safetensors import TensorFile
+from .sums import WHOLE
 
 _OPEN = re.compile(r"o([0-9a-f]{3})([0-9a-f]{4}|----)")
 _ABSENT = "-" * 8  # the mark of typedtd 0.1, which does not say whether the file was closed
@@ -33,10 +34,10 @@ def checksum_of(document: str) -> str:
     return f"{zlib.crc32(document.encode(errors='replace')):08x}"
 
 
-def checksums_text(record: str, tensors: Mapping[str, int]) -> str:
+def checksums_text(record: str, tensors: Mapping[str, str], block: int) -> str:
     """What the header holds. Its length does not depend on the checksums."""
-    sums = {name: f"{checksum:08x}" for name, checksum in tensors.items()}
-    return json.compact({"record": record, "tensors": sums})
+    blocks = {} if block == WHOLE else {"block": block}
+    return json.compact({"record": record, **blocks, "tensors": tensors})
 
 
 class Checksums:
@@ -45,17 +46,27 @@ class Checksums:
     def __init__(self, file: TensorFile) -> None:
         self._file = file
         self._stated = self._parse(file.metadata)
+        self.block = self._parse_block()
+        """How many bytes of a tensor each checksum covers."""
         self.is_abandoned = False
         """Whether it is known to be open with no map alive, so that nothing is writing to it."""
 
     def _parse(self, metadata: dict[str, str]) -> dict[str, Any] | None:
         text, names = member_of(metadata, CHECKSUMS_KEY, str), self._file.tensors
-        if len(text) > LARGE and text.count(",") > sum([1 + name.count(",") for name in names]):
+        if len(text) > LARGE and text.count(",") > 1 + sum([1 + name.count(",") for name in names]):
             raise Damage("its checksums are not those of its tensors")
         stated = parse_json(text, "its checksum list")
         if not isinstance(stated, (dict, type(None))):
             raise Damage(f"its header is damaged: its checksums are {brief(stated)}")
         return stated
+
+    def _parse_block(self) -> int:
+        if "block" not in (self._stated or {}):
+            return WHOLE
+        block: int = member_of(self._stated, "block", int)
+        if not 64 <= block < WHOLE or block.bit_count() != 1:
+            raise Damage(f"its header is damaged: its blocks have {brief(block)} bytes")
+        return block
 
     def reread(self) -> bool:
         """Take them from the file again, as a map may have changed them. True if one has."""
@@ -104,12 +115,12 @@ class Checksums:
         ):
             raise Damage("its header fails its checksum")
 
-    def differing(self, found: Mapping[str, int]) -> list[str]:
+    def differing(self, found: Mapping[str, str]) -> list[str]:
         """The tensors that were found to have other checksums."""
         stated = member_of(self._stated, "tensors", dict)
-        return [name for name in found if stated.get(name) != f"{found[name]:08x}"]
+        return [name for name in found if stated.get(name) != found[name]]
 
-    def check_data(self, found: Mapping[str, int], field_of: Callable[[str], str] = str) -> None:
+    def check_data(self, found: Mapping[str, str], field_of: Callable[[str], str] = str) -> None:
         """Compare the checksums that the tensors were found to have."""
         damaged = self.differing(found)
         if not damaged:

@@ -7,8 +7,14 @@ from typing import Any, Final
 
 from ...._leaves import DenseNode, ObjectsNode, RaggedNode, Shape, SharedTensorNode, form_of
 
-VERSION: Final = 2
-"""The newest. It adds the tags of per-row values, and more forms of times."""
+TAGS_VERSION: Final = 2
+"""It adds the tags of per-row values, and more forms of times."""
+
+BLOCKS_VERSION: Final = 3
+"""It has a checksum for each block of a tensor."""
+
+VERSION: Final = BLOCKS_VERSION
+"""The newest."""
 
 VERSION_KEY: Final = "typedtd.version"
 RECORD_KEY: Final = "typedtd.record"

@@ -20,9 +20,10 @@ from ...._schema import Schema
 from ...damage import LARGE, Damage, member_of, parse_json, parse_shape
 from ...paths import FilePath
 from .checksums import Checksums
-from .header import RECORD_KEY, VERSION, VERSION_KEY
+from .header import BLOCKS_VERSION, RECORD_KEY, VERSION, VERSION_KEY
 from .safetensors import StoredTensor, TensorFile, disguise
 from .seal import catch_up, check_data, note_abandoned
+from .sums import WHOLE
 from .unpacker import RowWindow, Unpacker, parse_form
 
 _OPENING = re.compile(r'\{\s*"schema":\s*(null,\s*"tree":\s*\{\s*"kind"|\{\s*")')
@@ -84,6 +85,8 @@ class RecordFile:
             )
         text = member_of(metadata, RECORD_KEY, str)
         self._checksums = Checksums(self._file)
+        if (self._block != WHOLE) != (int(version) >= BLOCKS_VERSION) and self.takes_checksums:
+            raise Damage(f"its header is damaged: its checksums are not those of version {version}")
         if len(text) > LARGE:
             self._checksums.check_header()
             if not _OPENING.match(text):
@@ -99,6 +102,10 @@ class RecordFile:
         self.tensors = {
             name: _undisguised(name, self.tensors[name], declared[name]) for name in declared
         }
+
+    @property
+    def _block(self) -> int:
+        return self._checksums.block if self._checksums else WHOLE
 
     @property
     def has_checksums(self) -> bool:
@@ -148,7 +155,8 @@ class RecordFile:
             self.outline(None)  # which may tell what is wrong with it
             raise
         with self._file.explaining():
-            found = self._file.checksums(advance, keep=keep) if keep or self.has_checksums else {}
+            is_read = keep or self.has_checksums
+            found = self._file.checksums(self._block, advance, keep=keep) if is_read else {}
             if self._checksums is not None and self.has_checksums:
                 check_data(self._file, self._checksums, found, self._name_field)
         if self.committed and self.committed != self.fingerprint:
@@ -162,7 +170,7 @@ class RecordFile:
     def keep(self) -> None:
         """Read all of it into memory, as it is, for `read` to give."""
         with self._file.explaining():
-            self._file.checksums(keep=True)
+            self._file.checksums(WHOLE, keep=True)
 
     def _name_field(self, name: str) -> str:
         if not self.owners:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import io
 import math
 import os
 import stat
-import zlib
 from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple
@@ -26,11 +24,12 @@ from ...maps import mapped_tensor, private_storage
 from ...paths import FilePath, local
 from ...raw import blocks, check_room, fill, new_bytes, stamp_of
 from .header import RECORD_KEY
+from .sums import Sums, digits_for
 
 MAX_HEADER = 100_000_000
 """Bytes. The safetensors package has the same limit."""
 
-_LARGE_BLOCK = 1 << 20  # bytes that are worth a second thread
+_LARGE_PIECE = 1 << 20  # bytes that are worth a second thread
 _STEP = 1 << 20  # bytes that are read at a time, and summed while they are in the processor's cache
 _MANY = 1 << 16
 _NOTES = "__metadata__"
@@ -85,11 +84,12 @@ def disguise(dtype: torch.dtype, shape: Shape) -> tuple[torch.dtype, Shape]:
 def write(
     file: BinaryIO,
     tensors: Mapping[str, Tensor],
-    metadata: Callable[[dict[str, int]], dict[str, str]],
+    block: int,
+    metadata: Callable[[dict[str, str]], dict[str, str]],
     data: Callable[[str], Iterable[Any]] | None = None,
     blank: Container[str] = (),
 ) -> None:
-    """Write tensors. `metadata` gets their checksums, and gives text of one length for any.
+    """Write tensors. `metadata` gets their blocks' checksums, and gives text of one length for any.
 
     `data` gives a tensor's bytes by its name, where `tensors` only have its dtype and shape. Those
     named in `blank` are left as zeros.
@@ -103,7 +103,7 @@ def write(
         start, end = end, end + tensor.nbytes
         table[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
 
-    def header(checksums: dict[str, int]) -> bytes:
+    def header(checksums: dict[str, str]) -> bytes:
         text = json.compact({_NOTES: metadata(checksums), **table})
         text += " " * (-(8 + len(text)) % 64)
         if len(text) > MAX_HEADER:
@@ -113,32 +113,34 @@ def write(
             )
         return len(text).to_bytes(8, "little") + text.encode()
 
-    checksums = dict.fromkeys(names, 0)
+    checksums = {name: "0" * digits_for(tensors[name].nbytes, block) for name in names}
     file.write(header(checksums))
     with ThreadPoolExecutor(1) as helper:
         for name in names:
             if name in blank:
                 file.seek(tensors[name].nbytes, os.SEEK_CUR)
                 continue
-            for block in data(name) if data else blocks(tensors[name].detach()):
-                checksums[name] = _write_summing(file, block, checksums[name], helper)
+            sums = Sums(block)
+            for piece in data(name) if data else blocks(tensors[name].detach()):
+                _write_summing(file, piece, sums, helper)
+            checksums[name] = sums.text()
     if blank:
         reserve(file, file.tell())
     file.seek(0)
     file.write(header(checksums))
 
 
-def _write_summing(file: BinaryIO, block: Any, checksum: int, helper: ThreadPoolExecutor) -> int:
-    """Write a block, and carry a checksum over it; for a large one, both at once."""
-    if len(block) < _LARGE_BLOCK:
-        file.write(block)
-        return zlib.crc32(block, checksum)
-    try:
-        summing = helper.submit(zlib.crc32, block, checksum).result
-    except RuntimeError:  # no thread starts once the interpreter has begun to end
-        summing = functools.partial(zlib.crc32, block, checksum)
-    file.write(block)
-    return summing()
+def _write_summing(file: BinaryIO, piece: Any, sums: Sums, helper: ThreadPoolExecutor) -> None:
+    """Write some bytes, and sum them; if they are many, both at once."""
+    summing = None
+    if len(piece) >= _LARGE_PIECE:
+        with contextlib.suppress(RuntimeError):  # no thread starts once the interpreter is ending
+            summing = helper.submit(sums.add, piece)
+    file.write(piece)
+    if summing is None:
+        sums.add(piece)
+    else:
+        summing.result()
 
 
 class StoredTensor(NamedTuple):
@@ -296,9 +298,9 @@ class TensorFile:
         return tensor.set_(storage, 0, shape)  # type: ignore[no-any-return]
 
     def checksums(
-        self, advance: Callable[[int], object] = int, *, keep: bool = False
-    ) -> dict[str, int]:
-        """The CRC-32 of each tensor. `advance` hears how many bytes have been read.
+        self, block: int, advance: Callable[[int], object] = int, *, keep: bool = False
+    ) -> dict[str, str]:
+        """Those of each tensor's blocks. `advance` hears how many bytes have been read.
 
         With `keep`, the next reads give the very bytes that were summed.
         """
@@ -306,15 +308,16 @@ class TensorFile:
             check_room(self.path, self.size)
         found, passing = {}, memoryview(bytearray(0 if keep else min(_STEP, self.size)))
         for name, stored in sorted(self.tensors.items(), key=lambda item: item[1].start):
-            found[name], nbytes = 0, stored.stop - stored.start
+            sums, nbytes = Sums(block), stored.stop - stored.start
             if keep and nbytes:
                 data = new_bytes(nbytes)
                 self._copies[stored.start], room = data.untyped_storage(), data.numpy().data
             for at in range(0, nbytes, _STEP):
-                block = room[at : at + _STEP] if keep else passing[: nbytes - at]
-                fill(self._file, block, stored.start + at)
-                found[name] = zlib.crc32(block, found[name])
-                advance(len(block))
+                piece = room[at : at + _STEP] if keep else passing[: nbytes - at]
+                fill(self._file, piece, stored.start + at)
+                sums.add(piece)
+                advance(len(piece))
+            found[name] = sums.text()
         return found
 
 

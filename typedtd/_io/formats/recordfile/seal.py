@@ -172,7 +172,7 @@ class Seal:
                 checksums.reread()
                 if verify and checksums.are_present and not self._is_written():
                     checksums.check_header()
-                    checksums.check_data(file.checksums())
+                    checksums.check_data(file.checksums(checksums.block))
                 self._count(int(self.is_owner))
             except BaseException:
                 flock(self._file, "LOCK_UN")
@@ -186,7 +186,7 @@ class Seal:
             return
         if verify:
             checksums.check_header()
-            check_data(file, checksums, file.checksums())
+            check_data(file, checksums, file.checksums(checksums.block))
         if _is_abandoned(file, checksums):
             self._write(open_mark(0, self._read_mark()))
         checksums.is_abandoned = False
@@ -244,8 +244,8 @@ class Seal:
             return
         with self._reading() as file:
             checksums = Checksums(file)
-            is_changed = checksums.are_present and checksums.differing(file.checksums())
-            if is_changed and not checksums.reread():
+            found = file.checksums(checksums.block) if checksums.are_present else {}
+            if found and checksums.differing(found) and not checksums.reread():
                 self._count(1)
 
     def forget(self) -> None:
@@ -295,8 +295,9 @@ class Seal:
         """The header's own comes last, so that a kill leaves the file open, and not damaged."""
         self._memory.flush()
         with self._reading() as file:
-            found, own = file.checksums(), checksum_of(file.metadata[RECORD_KEY])
-            text = checksums_text(own, {name: found[name] for name in Checksums(file).names()})
+            stated, own = Checksums(file), checksum_of(file.metadata[RECORD_KEY])
+            found = file.checksums(stated.block)
+            text = checksums_text(own, {name: found[name] for name in stated.names()}, stated.block)
         self._write(json.dumps(text).partition(own)[2], len(own))
         os.fsync(self._file.fileno())
         if closing:
@@ -353,7 +354,7 @@ def note_abandoned(file: TensorFile, checksums: Checksums) -> None:
 def check_data(
     file: TensorFile,
     checksums: Checksums,
-    found: Mapping[str, int],
+    found: Mapping[str, str],
     field_of: Callable[[str], str] = str,
 ) -> None:
     """Refuse data that differs from its checksums: as not closed if it was not, or as damaged."""

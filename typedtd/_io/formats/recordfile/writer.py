@@ -31,10 +31,11 @@ from ...tree import RecordNode, check_storable, to_tagged_json
 from . import safetensors
 from .checksums import checksum_of, checksums_text, open_mark
 from .header import (
+    BLOCKS_VERSION,
     CHECKSUMS_KEY,
     PACKED,
     RECORD_KEY,
-    VERSION,
+    TAGS_VERSION,
     VERSION_KEY,
     leaves_in,
     roles,
@@ -42,6 +43,7 @@ from .header import (
 )
 from .objects import JSON, TaggedRows, tagged_rows
 from .seal import check_not_open, seals_on
+from .sums import WHOLE, block_size, gain_from_blocks
 
 _LATER_VALUE = re.compile("|".join([re.escape(f'{{"{tag}"') for tag in LATER_TAGS]).encode())
 
@@ -82,21 +84,24 @@ def _write_packed(
         }
     )
 
-    checksum = checksum_of(document)
+    checksum, sizes = checksum_of(document), [tensor.nbytes for tensor in tensors.values()]
+    if tree["batch"] and gain_from_blocks(sizes):  # without rows, tensors are only read whole
+        version = max(version, BLOCKS_VERSION)
+    block = block_size(sum(sizes)) if version >= BLOCKS_VERSION else WHOLE
 
-    def metadata(checksums: dict[str, int]) -> dict[str, str]:
+    def metadata(checksums: dict[str, str]) -> dict[str, str]:
         mark = checksum if blank is None else open_mark(0, checksum)
         return {
             "format": "pt",
             VERSION_KEY: str(version),
             RECORD_KEY: document,
-            CHECKSUMS_KEY: checksums_text(mark, checksums),
+            CHECKSUMS_KEY: checksums_text(mark, checksums, block),
         }
 
     check_not_open(path)
     outdated = seals_on(path)
     with replacing(path) as file:
-        safetensors.write(file, tensors, metadata, data, blank or ())
+        safetensors.write(file, tensors, block, metadata, data, blank or ())
     for seal in outdated:  # only their later writes are lost
         seal.note_versions()
 
@@ -135,7 +140,7 @@ class Packer:
             return self._pack_objects(node, path)
         value = to_tagged_json(node.value, node.declared)
         if isinstance(value, (dict, list)) and _LATER_VALUE.search(json.compact(value).encode()):
-            self.version = VERSION
+            self.version = max(self.version, TAGS_VERSION)
         return {"kind": node.kind, "type": node.declared.name, "value": value}
 
     def _pack_ragged(self, node: RaggedNode, path: Path) -> dict[str, Any]:
@@ -156,7 +161,7 @@ class Packer:
     def _pack_objects(self, node: ObjectsNode, path: Path) -> dict[str, Any]:
         data, offsets, tags = self._encode_rows(node)
         if (tags is not None and (tags != JSON).any()) or _LATER_VALUE.search(data.data):
-            self.version = VERSION
+            self.version = max(self.version, TAGS_VERSION)
         note = {
             "kind": node.kind,
             "batch": node.batch,
