@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import importlib.util
 import io
-import os
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Literal, Protocol
 
 import webencodings
 
@@ -29,9 +28,25 @@ _NOT_TEXT = {
 }
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+class Readable(Protocol):
+    """A `Path`, or a file at a URL."""
+
+    @property
+    def suffix(self) -> str:
+        """The name's last dot, and what follows."""
+
+    def is_file(self) -> bool:
+        """Whether it exists, and is no folder."""
+
+    def open(self, mode: Literal["rb"], /) -> Any:
+        """The file, to read and to seek in."""
+
+    def __fspath__(self) -> str: ...
+
+
+def read_text(path: Readable) -> str:
     """A whole text file."""
-    return "".join(decoded(lambda: Path(path).open("rb"), path))
+    return "".join(decoded(lambda: path.open("rb"), path))
 
 
 def read_source(path: Path) -> str:

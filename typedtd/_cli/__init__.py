@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from .._io.paths import is_url, resolve
 from .arguments import command_line
 from .outcome import CannotRun, Exit, complain, failure
 
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        vars(arguments).update({name: _resolved(each) for name, each in vars(arguments).items()})
         module = importlib.import_module(f"{__name__}.{arguments.module}")
         status: Exit = getattr(module, arguments.command)(arguments)
         sys.stdout.flush()
@@ -35,3 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         return failure(error)
     return status
+
+
+def _resolved(argument: object) -> object:
+    """A URL as a value that never prints its credentials."""
+    if isinstance(argument, list):
+        return list(map(_resolved, argument))
+    return resolve(argument) if isinstance(argument, str) and is_url(argument) else argument

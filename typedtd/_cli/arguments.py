@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import argparse
+from typing import NoReturn
 
 from .._io.formats import suffixes
+from .._io.remote.urls import without_secrets
 from .._version import __version__
+
+_DATA = "a data file or its URL; or a folder of tables, or a quoted pattern, as one table"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It may repeat an argument."""
+        super().error(without_secrets(message))
 
 
 def command_line() -> argparse.ArgumentParser:
     """The parser. It gives `module` and `command`, which name the function that does the work."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="typedtd",
         description="Check and look into typed records.",
         epilog="Exit status: 0 if all is well, 1 if it found a problem, 2 if it could not run.",
@@ -33,12 +43,12 @@ def _validate(parser: argparse.ArgumentParser) -> None:
         "CLASS is file.py:Class, package.module:Class or a snapshot. Without it, only the files' "
         "own integrity is checked. Files are read a window of rows at a time."
     )
-    parser.add_argument("paths", nargs="+", metavar="FILE", help="a data file")
+    parser.add_argument("paths", nargs="+", metavar="FILE", help=_DATA)
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
     """Show what files hold. Of record files, only the headers are read."""
-    parser.add_argument("paths", nargs="+", metavar="FILE", help="a data file")
+    parser.add_argument("paths", nargs="+", metavar="FILE", help=_DATA)
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
@@ -110,7 +120,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 
 def _infer(parser: argparse.ArgumentParser) -> None:
     """Write a record class that fits some data files."""
-    parser.add_argument("paths", nargs="+", metavar="DATA", help="a data file")
+    parser.add_argument("paths", nargs="+", metavar="DATA", help=_DATA)
     parser.add_argument("--name", default="Record", help="of the class (default: Record)")
     _add_out(parser)
 

@@ -6,7 +6,6 @@ import argparse
 import keyword
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from .._api.collection import TensorDict
@@ -16,6 +15,7 @@ from .._io.atomic import replacing
 from .._io.format import ReadOptions
 from .._io.formats import format_of
 from .._io.inference import infer_schema
+from .._io.paths import place
 from .._schema.info import SchemaInfo
 from .._typed.json_schema import row_schema
 from .._values import json
@@ -26,7 +26,7 @@ from .targets import find_class, snapshot_at
 
 def generate(arguments: argparse.Namespace) -> Exit:
     """Write the module."""
-    path = Path(arguments.source)
+    path = place(arguments.source)
     if is_snapshot(path):
         return emit(snapshot_at(path), arguments)
     cls = find_class(arguments.source)
@@ -52,7 +52,7 @@ def emit(schema: dict[str, Any], arguments: argparse.Namespace, lacks: Iterable[
     text = source_of(schema)
     if arguments.out is None:
         print(text, end="")
-    elif Path(arguments.out).exists() and not arguments.force:
+    elif place(arguments.out).exists() and not arguments.force:
         raise CannotRun(f"{arguments.out} exists; pass --force to replace it")
     else:
         with replacing(arguments.out) as file:

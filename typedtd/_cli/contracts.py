@@ -15,6 +15,7 @@ from .._contract.changes import key_of
 from .._io.atomic import replacing
 from .._io.format import Data
 from .._io.formats import format_of
+from .._io.paths import FilePath, place
 from .._io.spellings import plain_name
 from .against import since
 from .breaks import differences, finding, has_errors, has_new_version, orphan
@@ -159,16 +160,16 @@ def diff(arguments: argparse.Namespace) -> Exit:
     return report(findings, arguments.format, f"ok: {summary}")
 
 
-def _declared(argument: str) -> dict[str, Any] | None:
+def _declared(argument: FilePath) -> dict[str, Any] | None:
     """The schema, unless it has to be inferred."""
-    if is_snapshot(Path(argument)):
-        return snapshot_at(Path(argument))
+    if is_snapshot(place(argument)):
+        return snapshot_at(place(argument))
     if is_target(argument):
         return schema_of(find_class(argument)).to_dict()
     return format_of(argument).stored_schema(argument)
 
 
-def _schema_beside(path: str, declared: Data | None) -> Data:
+def _schema_beside(path: FilePath, declared: Data | None) -> Data:
     """The schema of a file that stores none, to be compared with a declared one.
 
     Data cannot tell a class's name, its bounds or its dimensions' names, and text cannot tell a

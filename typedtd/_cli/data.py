@@ -16,7 +16,7 @@ from .._io import formats
 from .._io.chunks import VERSION_HINT
 from .._io.format import WriteOptions
 from .._io.formats import format_of
-from .._io.paths import local
+from .._io.paths import FilePath, Place, place
 from .._leaves import Branch, describe
 from .._record import Record
 from .._values.typedata import class_name
@@ -27,12 +27,12 @@ from .targets import find_class, find_classes, is_target
 
 def validate(arguments: argparse.Namespace) -> Exit:
     """Validate each file."""
-    first, *rest = paths = list(map(local, arguments.paths))
+    first, *rest = paths = arguments.paths
     if not is_target(first):
         if misplaced := next(filter(is_target, rest), None):
             raise CannotRun(f"the class comes first: typedtd validate {misplaced} FILE")
-        module, _, name = first.rpartition(".")
-        if rest and name[:1].isupper() and not Path(first).exists():
+        module, _, name = str(first).rpartition(".")
+        if rest and name[:1].isupper() and not place(first).exists():
             raise CannotRun(
                 f"{first}: no such file. A class is written {module or 'file.py'}:{name}"
             )
@@ -43,12 +43,12 @@ def validate(arguments: argparse.Namespace) -> Exit:
     return each_file(rest, partial(_validate, cls))
 
 
-def faults_of(cls: Any, path: str) -> tuple[list[Fault], str]:
+def faults_of(cls: Any, path: FilePath) -> tuple[list[Fault], str]:
     """Every way in which a file does not fit a class, and what was checked."""
     return format_of(path).validate(path, cls, partial(progress, path))
 
 
-def _validate(cls: type[Record], path: str) -> Exit:
+def _validate(cls: type[Record], path: FilePath) -> Exit:
     faults, facts = faults_of(cls, path)
     if faults:
         print(f"{path}: {ValidationError(faults, cls.__name__)}")
@@ -63,7 +63,7 @@ def inspect(arguments: argparse.Namespace) -> Exit:
     return each_file(arguments.paths, _inspect)
 
 
-def _inspect(path: str) -> Exit:
+def _inspect(path: FilePath) -> Exit:
     for described, facts, fields in format_of(path).describe(path):
         print(described)
         _print_table(list(facts.items()))
@@ -97,21 +97,22 @@ def convert(arguments: argparse.Namespace) -> Exit:
 
 def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exit:
     """Stream SRC to DST as records of a class. If any row is wrong, nothing is written."""
-    origin, destination = Path(local(arguments.source)), Path(local(arguments.destination))
+    origin, destination = place(arguments.source), place(arguments.destination)
     target, dataset = formats.by_suffix(destination), formats.named("dataset")
-    if not destination.suffix and (dataset.detect(origin) or arguments.destination.endswith("/")):
+    is_folder = formats.ends_in_slash(arguments.destination)
+    if not destination.suffix and (is_folder or dataset.detect(origin)):
         target = dataset
         if destination.exists():
             raise CannotRun(
                 f"{destination} exists, and a dataset is written only to a new directory"
             )
-    if origin.is_dir() and destination.resolve().is_relative_to(origin.resolve()):
+    if origin.is_dir() and _is_within(destination, origin):
         raise CannotRun(f"{destination} is in the source, which is never changed")
     if target is None:
         raise CannotRun(
             f"{destination}: its suffix must be one of {formats.suffixes()}, or / for a dataset"
         )
-    if destination.exists() and origin.exists() and destination.samefile(origin):
+    if _is_same(destination, origin):
         raise CannotRun(f"{destination} is the source, which is never changed")
     if destination.exists() and not arguments.force:
         raise CannotRun(f"{destination} exists; pass --force to replace it")
@@ -136,6 +137,18 @@ def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exi
     return Exit.OK
 
 
+def _is_within(inner: Place, outer: Place) -> bool:
+    if isinstance(inner, Path) and isinstance(outer, Path):
+        return inner.resolve().is_relative_to(outer.resolve())
+    return f"{inner}/".startswith(f"{str(outer).rstrip('/')}/")
+
+
+def _is_same(one: Place, other: Place) -> bool:
+    if isinstance(one, Path) and isinstance(other, Path):
+        return one.exists() and other.exists() and one.samefile(other)
+    return one == other
+
+
 def migrate(arguments: argparse.Namespace) -> Exit:
     """Migrate the file."""
     path = arguments.source
@@ -145,7 +158,7 @@ def migrate(arguments: argparse.Namespace) -> Exit:
     return rewrite(arguments, cls, converting=False)
 
 
-def _class_for(path: str) -> Any:
+def _class_for(path: FilePath) -> Any:
     """The file's name for its class only picks among the project's; it is never imported."""
     name, project = (format_of(path).stored_schema(path) or {}).get("name"), settings()
     if name and project:

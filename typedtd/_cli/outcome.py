@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from tqdm import tqdm
 
 from .._base.errors import FileFormatError, SchemaError, ValidationError
+from .._io.paths import FilePath, place
 from .._values import json
 
 _LIBRARY = Path(__file__).parents[1]
@@ -55,7 +56,7 @@ def explain(error: BaseException) -> str:
     ) + place
 
 
-def failure(error: Exception, path: str = "") -> Exit:
+def failure(error: Exception, path: FilePath = "") -> Exit:
     """Speak of an exception. Bad data is a problem that was found; the rest stopped the command."""
     if isinstance(error, (FileFormatError, ValidationError)):
         print(error)
@@ -65,12 +66,12 @@ def failure(error: Exception, path: str = "") -> Exit:
     return complain(f"{path}{': ' * bool(path)}{explain(error)}")
 
 
-def progress(path: str | Path, total: float | None = None) -> tqdm[Any]:
+def progress(path: FilePath, total: float | None = None) -> tqdm[Any]:
     """A bar of fractions of `total`, or else a count of rows. It shows only on a terminal."""
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else None
     return tqdm(
         total=total,
-        desc=Path(path).name,
+        desc=place(path).name,
         unit=" rows",
         bar_format=layout,
         disable=None,
@@ -78,7 +79,7 @@ def progress(path: str | Path, total: float | None = None) -> tqdm[Any]:
     )
 
 
-def each_file(paths: Iterable[str], handle: Callable[[str], Exit]) -> Exit:
+def each_file(paths: Iterable[FilePath], handle: Callable[[FilePath], Exit]) -> Exit:
     """Handle every file, whatever becomes of the others."""
     worst = Exit.OK
     for path in paths:

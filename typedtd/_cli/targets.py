@@ -18,14 +18,17 @@ from .._api.typed import TypedTensorDict
 from .._base.errors import FileFormatError, SchemaError, suggest
 from .._base.imports import module_name
 from .._contract import build_class, is_snapshot, read_snapshot, unheld
-from .._io.paths import local
+from .._io.paths import FilePath, Place, local, place
+from .._io.remote import Remote
 from .._values.structures import form_of
 from .outcome import CannotRun, explain
 
 
-def split_target(target: str) -> tuple[str, str]:
+def split_target(target: FilePath) -> tuple[str, str]:
     """The module and the class of `file.py:Class`; the class is empty if none is named."""
-    module, colon, name = local(target).rpartition(":")
+    if isinstance(place(target), Remote):
+        raise CannotRun(f"{place(target)} is a URL, and code is imported only from local files")
+    module, colon, name = (target := local(target)).rpartition(":")
     named = colon and all(part.isidentifier() for part in name.split("."))
     return (module, name) if named else (target.removesuffix(":"), "")
 
@@ -99,8 +102,10 @@ def _is_record_class(member: object) -> bool:
     return isinstance(member, type) and issubclass(member, TypedTensorDict)
 
 
-def is_target(argument: str) -> bool:
+def is_target(argument: FilePath) -> bool:
     """Whether an argument names a class, as opposed to a data file."""
+    if isinstance(found := place(argument), Remote):
+        return found.suffix.partition(":")[0] == ".py" or is_snapshot(found)
     source, name = split_target(argument)
     return (
         source.endswith(".py")
@@ -121,7 +126,7 @@ def find_classes(target: str) -> list[type[TypedTensorDict]]:
     return found
 
 
-def snapshot_at(path: Path) -> dict[str, Any]:
+def snapshot_at(path: Place) -> dict[str, Any]:
     """The schema in a snapshot. A damaged one stops the command, as a damaged module does."""
     try:
         return read_snapshot(path)
@@ -129,17 +134,15 @@ def snapshot_at(path: Path) -> dict[str, Any]:
         raise CannotRun(str(error)) from None
 
 
-def find_class(target: str) -> type[TypedTensorDict]:
+def find_class(target: FilePath) -> type[TypedTensorDict]:
     """The class of `file.py:Class`, `module:Class` or a snapshot. A dataclass is derived."""
-    if is_snapshot(Path(target)):
-        schema = snapshot_at(Path(target))
+    if is_snapshot(path := place(target)):
+        schema = snapshot_at(path)
         for lack in unheld(schema):
             print(f"typedtd: not in the snapshot, and so not used: {lack}", file=sys.stderr)
         return build_class(schema)
-    if target.lower().endswith(".json"):
-        raise CannotRun(
-            f"{target}: {'not a snapshot' if Path(target).exists() else 'no such file'}"
-        )
+    if path.suffix.lower() == ".json":
+        raise CannotRun(f"{target}: {'not a snapshot' if path.exists() else 'no such file'}")
     source, name = split_target(target)
     module = import_module(source)
     known = record_classes(module)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from .._base.errors import FileFormatError, brief
-from .._base.text import read_text
+from .._base.text import Readable, read_text
 from .._schema import RecordSpec
 from .._schema.info import describe_schema
 from .._values import json
@@ -46,14 +47,18 @@ def locked_migrations(path: Path) -> dict[str, list[int]]:
     return migrations
 
 
-def is_snapshot(path: Path) -> bool:
+def is_snapshot(path: Readable) -> bool:
     """Whether a file is meant as a snapshot, as opposed to JSON data."""
-    if path.suffix.lower() != ".json" or not path.is_file() or path.stat().st_size > 1 << 24:
+    if path.suffix.lower() != ".json" or not path.is_file():
         return False
-    return f'"{MARKER}"'.encode() in path.read_bytes().replace(b"\0", b"")
+    with path.open("rb") as file:
+        if file.seek(0, os.SEEK_END) > 1 << 24:
+            return False
+        file.seek(0)
+        return f'"{MARKER}"'.encode() in file.read().replace(b"\0", b"")
 
 
-def read_snapshot(path: Path) -> Data:
+def read_snapshot(path: Readable) -> Data:
     """The schema in a snapshot. It is sound: a class can be built from it."""
     try:
         document = json.loads(read_text(path))

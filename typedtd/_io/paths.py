@@ -45,6 +45,11 @@ def resolve(path: FilePath, storage_options: StorageOptions = None) -> str | Rem
     return Remote.parse(text, storage_options)
 
 
+def is_url(text: str) -> bool:
+    """Whether a text starts as a URL does."""
+    return (url := _URL.match(text)) is not None and url[2] == "//"
+
+
 def _file_at(rest: str) -> str:
     """fsspec takes "%20" as it is, and `Path.as_uri` means a space by it."""
     text = re.sub(r"^//(localhost(?=/))?(/(?=[A-Za-z]:[/\\]))?", "", rest)

@@ -118,9 +118,14 @@ def means_directory(path: FilePath, *, by_default: bool) -> bool:
     """Whether to save in a directory. `by_default` decides for a new name that says no format."""
     if place(path).is_dir():
         return _row_of(path) is None  # or else the writer of that format explains
-    if _text_of(path).endswith(("/", os.sep)):
+    if ends_in_slash(path):
         return True
     return by_default and promised_by(path) is None and not place(path).exists()
+
+
+def ends_in_slash(path: FilePath) -> bool:
+    """Whether a name is written as that of a directory."""
+    return _text_of(path).endswith(("/", os.sep))
 
 
 def check_name(path: FilePath, name: str) -> None:
