@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -47,6 +48,8 @@ class Batches:
         _check_names(schema)
         self._schema, self._read, self._rows, self._name = schema, read, rows, name
         self._note = notes.file_note(schema)
+        self._start = 0
+        self._plain: Any = None
         self._hints: dict[Path, Hint] = {
             (field.name,): hint for field in schema if (hint := notes.hint_of(field))
         }
@@ -83,14 +86,27 @@ class Batches:
         records = [self.load()] if whole else self._open_plainly().records(scan=False)
         return (Chunk(self._as_saved(record, ()), CONVERTING) for record in records)
 
-    def open(self) -> ChunkedFile:
-        """The rows as records of the class that saved them, if they still fit its fields."""
+    def part(
+        self, schema: Schema | None, start: int, read: Callable[[], Iterable[pa.RecordBatch]]
+    ) -> Callable[[], Iterator[Chunk]]:
+        """What gives the chunks of some of the batches, whose first row is `start`."""
+        if not self.is_current(schema):
+            self._plain_class()  # which all rows decide
+        part = copy.copy(self)
+        part._start, part._read = start, read
+        return functools.partial(part.chunks, schema)
+
+    def find_class(self) -> Any:
+        """The class that saved the rows, if they still fit its fields; or else one that fits."""
         inferred, stored = self._infer(), self.stored_schema()
         if stored and _fits(inferred, stored):
-            return self._open_as(build_class(stored))
-        if versions := self._note.get("versions"):  # which a migration will need
-            return self._open_as(build_class(_with_versions(inferred, versions, ())))
-        return self._open_as(inferred_class(inferred))
+            cls = build_class(stored)
+        elif versions := self._note.get("versions"):  # which a migration will need
+            cls = build_class(_with_versions(inferred, versions, ()))
+        else:
+            cls = inferred_class(inferred)
+        remember_types(cls, self._schema)
+        return cls
 
     def load(self) -> Record:
         """The rows as one plain record. They are read once."""
@@ -110,11 +126,14 @@ class Batches:
     def _infer(self) -> Data:
         return infer_schema([(self._name, self.chunks(None))])
 
-    def _open_plainly(self) -> ChunkedFile:
-        return self._open_as(inferred_class(self._infer()))
+    def _plain_class(self) -> Any:
+        if self._plain is None:
+            self._plain = inferred_class(self._infer())
+            remember_types(self._plain, self._schema)
+        return self._plain
 
-    def _open_as(self, cls: Any) -> ChunkedFile:
-        remember_types(cls, self._schema)
+    def _open_plainly(self) -> ChunkedFile:
+        cls = self._plain_class()
         spellings = Spellings(cls._schema)
         return ChunkedFile(row_chunks(self._tables(spellings), spellings), cls, None, True)
 
@@ -126,7 +145,7 @@ class Batches:
         return Tree(entries, record._batch, version=self._note["versions"].get(".".join(path), 0))
 
     def _tables(self, spellings: Spellings) -> Iterator[Table]:
-        frame, start = FrameNotes(self._schema, spellings, self._rows), 0
+        frame, start = FrameNotes(self._schema, spellings, self._rows), self._start
 
         def table(arrays: list[pa.Array], count: int) -> Table:
             named = {

@@ -33,6 +33,8 @@ class Chunk(NamedTuple):
     """Of columns that could not be read, and are left out of the tree."""
     lines: Sequence[int] = ()
     is_text: bool = False
+    optional: frozenset[Path] = frozenset()
+    """The fields that have a column in a table's chunk, and need not have one."""
 
     def with_faults(self, others: Iterable[Fault]) -> list[Fault]:
         """Its faults and others, but for those that miss a column which could not be read."""
@@ -188,17 +190,20 @@ def _as_dict(value: Any) -> Any:
     return {str(k): _as_dict(v) for k, v in value.items()} if is_mapping(value) else value
 
 
-def located(chunk: Chunk, start: int, faults: Sequence[Fault]) -> list[Fault]:
-    """Faults with their rows counted from the start of the file, and with their lines."""
-    moved = []
-    for fault in faults:
+def with_lines(chunk: Chunk, faults: Iterable[Fault]) -> list[Fault]:
+    """Faults of a chunk, with the lines of their rows."""
+
+    def lines(fault: Fault) -> tuple[int, ...]:
         rows = [row if isinstance(row, int) else row[0] for row in fault.rows]
-        lines = tuple(chunk.lines[row] for row in rows) if rows and chunk.lines else ()
-        shifted = tuple(
-            r + start if isinstance(r, int) else (r[0] + start, *r[1:]) for r in fault.rows
-        )
-        moved.append(dataclasses.replace(fault, rows=shifted, lines=lines))
-    return moved
+        return tuple(chunk.lines[row] for row in rows) if rows and chunk.lines else ()
+
+    return [dataclasses.replace(fault, lines=lines(fault)) for fault in faults]
+
+
+def shifted(fault: Fault, start: int) -> Fault:
+    """A fault of a chunk, with its rows counted from the start of the file."""
+    rows = [r + start if isinstance(r, int) else (r[0] + start, *r[1:]) for r in fault.rows]
+    return dataclasses.replace(fault, rows=tuple(rows))
 
 
 def merge_fault(found: dict[tuple[Any, ...], Fault], fault: Fault) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -15,6 +16,7 @@ from .._storage.packed import checked_layout
 from .atomic import replacing
 from .chunks import Chunk
 from .origins import passed_on
+from .parts import Part, Runner
 from .paths import FilePath
 from .spellings import Spellings
 from .table import Table, slices_of
@@ -135,7 +137,12 @@ class Format(abc.ABC):
                 cls = inferred_class(self.infer_schema(path, options.verify))
             converting = True
         batch = self.stored_batch(path)
-        return ChunkedFile(self.read(path, cls, options), cls, batch, converting)
+        split = functools.partial(self.split, path, cls, options)
+        return ChunkedFile(self.read(path, cls, options), cls, batch, converting, split)
+
+    def split(self, path: FilePath, cls: Any, options: ReadOptions) -> list[Part]:
+        """The chunks of `read`, in parts that other processes can read at the same time."""
+        return [Part(functools.partial(self.read, path, cls, options))]
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """The file as one record, whose writes never reach it."""
@@ -159,12 +166,14 @@ class Format(abc.ABC):
             dense = dense._map_aliasing(lambda tensor: tensor.detach().cpu())
         self.write(path, [passed_on(record, dense)], options._replace(batch=record._batch))
 
-    def validate(self, path: FilePath, cls: Any, progress: Progress) -> tuple[list[Fault], str]:
+    def validate(
+        self, path: FilePath, cls: Any, progress: Progress, run: Runner | None = None
+    ) -> tuple[list[Fault], str]:
         """Every way in which the file does not fit a class, and what was checked."""
         source = self.open(path, cls)
         try:
             with progress() as bar:
-                for _ in source.records(scan=True, advance=bar.update):
+                for _ in source.records(scan=True, keep=False, advance=bar.update, run=run):
                     pass
         except ValidationError as error:
             return error.errors, ""

@@ -33,7 +33,7 @@ from .._schema import UNSET
 from .._schema.parsing import measure
 from .._values import ANY, same_value, value_type
 from .._values.typedata import class_name, type_data
-from .chunks import Chunk, located
+from .chunks import Chunk, with_lines
 from .origins import mark_inferred
 from .table import Hint, Unconverted
 
@@ -71,7 +71,7 @@ def _observe(path: Any, chunks: Iterable[Chunk]) -> dict[Path, _Seen]:
     total, is_text = 0, False
     for chunk in chunks:
         if chunk.faults:
-            raise ValidationError(located(chunk, 0, chunk.faults), str(path))
+            raise ValidationError(with_lines(chunk, chunk.faults), str(path))
         tree = chunk.tree
         batch = tree._batch if tree.batched else (shared_start(_payloads(tree)) or ())[:1]
         total, is_text = total + 1, is_text or chunk.is_text

@@ -5,62 +5,60 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base.errors import Fault, ValidationError
+from .._base.keys import Path
 from .._leaves import Shape
 from .._record import Record, batch_of, cat
 from .._schema import audit
-from .chunks import CONVERTING, Chunk, located, merge_fault, starts_of
+from .chunks import CONVERTING, Chunk, merge_fault, shifted, starts_of, with_lines
+from .parts import Part, Runner
 
 
-class ChunkedFile:
-    """A file's chunks, and the class to read them as."""
+class Checked(NamedTuple):
+    """What a chunk shows by itself. Its rows are counted from its own start."""
 
-    def __init__(
-        self, chunks: Iterable[Chunk], cls: Any, batch: Shape | None, converting: bool
-    ) -> None:
-        self._chunks, self._converting = chunks, converting
-        self.cls: Any = cls
-        self.batch = batch
-        """That of the whole file, where its header tells."""
-        self.rows = 0
-        """How many have been read."""
-        self.rank = 1
+    record: Any
+    faults: list[Fault]
+    count: int
+    rank: int | None
+    model: Any
+    """None of its rows, which other chunks must be able to join."""
+    optional: frozenset[Path]
+    unread: frozenset[Path]
 
-    def records(self, *, scan: bool, advance: Callable[[int], object] = int) -> Iterator[Any]:
-        """Each chunk's record, as long as all is well. Then raises one error for the whole file."""
-        found: dict[tuple[Any, ...], Fault] = {}
-        first: Any = None
-        for chunk in self._chunks:
-            record, faults = self._record(chunk, scan)
-            if record is not None and record._batch:
-                empty = record._flatten_batch()[:0]._map(lambda tensor: tensor.clone())
-                known = starts_of(faults)
-                unlike = [] if first is None else _disagreements(first, empty, self.rows)
-                faults += [fault for fault in unlike if fault.path not in known]
-                first = empty if first is None else first
-            blamed = {fault.path for fault in found.values() if fault.count is None}
-            for fault in located(chunk, self.rows, faults):
-                # A fault in a field's structure would come again with each chunk's sizes.
-                if fault.count is not None or fault.path not in blamed:
-                    merge_fault(found, fault)
-            count = math.prod(chunk.tree._batch if record is None else record._batch)
-            self.rows += count
-            self.rank = self.rank if record is None else len(record._batch)
-            advance(count)
-            if not found:
-                yield record
-        if found:
-            raise ValidationError(list(found.values()), self.cls.__name__)
 
-    def join(self) -> Record:
-        """All rows as one record."""
-        records = list(self.records(scan=False))
-        return records[0] if len(records) == 1 else cat(records)  # type: ignore[no-any-return]
+class Checker(NamedTuple):
+    """Makes records of chunks, in any process."""
 
-    def _record(self, chunk: Chunk, scan: bool) -> tuple[Any, list[Fault]]:
-        validation = CONVERTING if self._converting else chunk.validation
+    cls: Any
+    converting: bool
+    scan: bool
+    keep: bool
+    """Whether the records are wanted, and not only their faults."""
+
+    def check_part(self, part: Part) -> Iterator[Checked]:
+        """Read a part, and check each of its chunks."""
+        return map(self.check, part.read())
+
+    def check(self, chunk: Chunk) -> Checked:
+        """A chunk's record, unless its structure is wrong, and its faults."""
+        record, faults = self._record(chunk)
+        batch = chunk.tree._batch if record is None else record._batch
+        has_rows = record is not None and batch
+        return Checked(
+            record if self.keep else None,
+            with_lines(chunk, faults),
+            math.prod(batch),
+            None if record is None else len(batch),
+            record._flatten_batch()[:0]._map(lambda tensor: tensor.clone()) if has_rows else None,
+            chunk.optional,
+            frozenset([fault.path for fault in chunk.faults]),
+        )
+
+    def _record(self, chunk: Chunk) -> tuple[Any, list[Fault]]:
+        validation, scan = CONVERTING if self.converting else chunk.validation, self.scan
         try:
             batch = batch_of(self.cls, chunk.tree)
             adopt = functools.partial(self.cls._adopt, chunk.tree, batch)
@@ -72,6 +70,94 @@ class ChunkedFile:
         except ValidationError as error:
             return None, chunk.with_faults(error.errors)
         return record, [*chunk.faults, *(audit(self.cls._schema, record) if scan else ())]
+
+
+class ChunkedFile:
+    """A file's chunks, and the class to read them as."""
+
+    def __init__(
+        self,
+        chunks: Iterable[Chunk],
+        cls: Any,
+        batch: Shape | None,
+        converting: bool,
+        split: Callable[[], list[Part]] | None = None,
+    ) -> None:
+        self._chunks, self._converting = chunks, converting
+        self.cls: Any = cls
+        self.batch = batch
+        """That of the whole file, where its header tells."""
+        self.split = split or (lambda: [Part(list(chunks).__iter__)])
+        """Gives the same chunks in parts, for other processes to read."""
+        self.rows = 0
+        """How many have been read."""
+        self.rank = 1
+
+    def checker(self, *, scan: bool, keep: bool = True) -> Checker:
+        """What each of its chunks goes through."""
+        return Checker(self.cls, self._converting, scan, keep)
+
+    def records(
+        self,
+        *,
+        scan: bool,
+        keep: bool = True,
+        advance: Callable[[int], object] = int,
+        run: Runner | None = None,
+    ) -> Iterator[Any]:
+        """Each chunk's record, as long as all is well. Then raises one error for the whole file.
+
+        `run` has the parts read and checked elsewhere.
+        """
+        checker = self.checker(scan=scan, keep=keep)
+        if run is None:
+            return self.merge(map(checker.check, self._chunks), advance)
+        jobs = [functools.partial(checker.check_part, part) for part in self.split()]
+        return self.merge(run(jobs), advance)
+
+    def merge(
+        self, chunks: Iterable[Checked], advance: Callable[[int], object] = int
+    ) -> Iterator[Any]:
+        """The same, of chunks that have been checked anywhere. It compares them with each other."""
+        found: dict[tuple[Any, ...], Fault] = {}
+        model = optional = None
+        for chunk in chunks:
+            optional = chunk.optional if optional is None else optional
+            faults = [*_gaps(optional, chunk, self.rows), *chunk.faults]
+            if model is None:
+                model = chunk.model
+            elif chunk.model is not None:
+                known, unlike = starts_of(faults), _disagreements(model, chunk.model, self.rows)
+                faults += [fault for fault in unlike if fault.path not in known]
+            blamed = {fault.path for fault in found.values() if fault.count is None}
+            for fault in faults:
+                # A fault in a field's structure would come again with each chunk's sizes.
+                if fault.count is not None or fault.path not in blamed:
+                    merge_fault(found, shifted(fault, self.rows))
+            self.rows += chunk.count
+            self.rank = self.rank if chunk.rank is None else chunk.rank
+            advance(chunk.count)
+            if not found:
+                yield chunk.record
+        if found:
+            raise ValidationError(list(found.values()), self.cls.__name__)
+
+    def join(self) -> Record:
+        """All rows as one record."""
+        records = list(self.records(scan=False))
+        return records[0] if len(records) == 1 else cat(records)  # type: ignore[no-any-return]
+
+
+def _gaps(first: frozenset[Path], later: Checked, row: int) -> list[Fault]:
+    """The columns that come or go. Each chunk by itself is sound, with the default in its place."""
+    return [
+        Fault(
+            path,
+            "a value in every row, or in none",
+            f"none in {f'the rows from {row} on' if path in first else 'the first rows'}",
+        )
+        for path in sorted((first ^ later.optional) - later.unread)
+    ]
 
 
 def _disagreements(first: Any, later: Any, row: int) -> list[Fault]:

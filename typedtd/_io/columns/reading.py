@@ -20,23 +20,11 @@ from .values import single
 
 def row_chunks(tables: Iterable[Table], spellings: Spellings) -> Iterator[Chunk]:
     """A chunk for each table, and an empty one if there is none."""
-    first, done = None, 0
+    is_empty = True
     for table in tables:
-        reader = _TableReader(table, spellings)
-        chunk = reader.chunk()
-        # Each chunk by itself would be sound, with the default in place of a gap.
-        first = reader.optional if first is None else first
-        gaps = [
-            Fault(
-                path,
-                "a value in every row, or in none",
-                f"none in {f'the rows from {done} on' if path in first else 'the first rows'}",
-            )
-            for path in sorted((first ^ reader.optional) - {fault.path for fault in chunk.faults})
-        ]
-        yield chunk._replace(faults=[*chunk.faults, *gaps])
-        done += table.count
-    if first is None:
+        is_empty = False
+        yield _TableReader(table, spellings).chunk()
+    if is_empty:
         yield _TableReader(Table({}, 0), spellings).chunk()
 
 
@@ -51,8 +39,7 @@ class _TableReader:
         self._vectors: dict[Path, list[tuple[int, Cells]]] = defaultdict(list)
         self._extra: dict[Path, set[Shape]] = defaultdict(set)
         """The batch dimensions that a nested record added, as each of its columns says."""
-        self.optional: set[Path] = set()
-        """The fields that have a column here, and need not have one."""
+        self._optional: set[Path] = set()
 
     def chunk(self) -> Chunk:
         """The table as a tree of values."""
@@ -70,7 +57,8 @@ class _TableReader:
         tree = placing.tree((table.count,), inner)
         if schema is not None and not table.count:
             tree = Tree({**to_columns([], schema)[0], **tree._data}, (0,))
-        return Chunk(tree, CONVERTING, placing.faults, table.lines, table.is_text)
+        optional = frozenset(self._optional)
+        return Chunk(tree, CONVERTING, placing.faults, table.lines, table.is_text, optional)
 
     def _keys_of(self, name: Path) -> Any:
         keys = self._table.hints.get(name, {}).get("keys")
@@ -119,4 +107,4 @@ class _TableReader:
     def _add(self, path: Path, target: Target, value: Any) -> None:
         self._placing.add(path, value)
         if target.omissible and not target.has_row_default:
-            self.optional.add(path)
+            self._optional.add(path)

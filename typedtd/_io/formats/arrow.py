@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +20,7 @@ from ..columns.settling import batches_of
 from ..columns.values import joined
 from ..damage import Damage, blaming
 from ..format import USUAL, Data, Format, ReadOptions, WriteOptions
+from ..parts import Part, grouped
 from ..paths import FilePath
 from ..source import ChunkedFile
 from ..table import CHUNK_BYTES, CHUNK_ROWS, LOAD_BYTES
@@ -47,10 +49,10 @@ class Arrow(Format):
         self, path: FilePath, cls: Any, *, converting: bool = False, options: ReadOptions = USUAL
     ) -> ChunkedFile:
         """Without a class, the file's values are looked at first: it may have been edited."""
-        if cls._schema is not None:
-            return super().open(path, cls, converting=converting, options=options)
-        with blaming(path):
-            return self._find_batches(path, options).open()
+        if cls._schema is None:
+            with blaming(path):
+                cls, converting = self._find_batches(path, options).find_class(), True
+        return super().open(path, cls, converting=converting, options=options)
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """Without a class too, the file is read once."""
@@ -129,6 +131,25 @@ class Arrow(Format):
 class Parquet(Arrow):
     """Parquet, with a checksum on each page."""
 
+    def split(self, path: FilePath, cls: Any, options: ReadOptions) -> list[Part]:
+        """Some row groups each."""
+
+        def read(runs: list[_Run]) -> Iterator[pa.RecordBatch]:
+            with _opened(path) as file:
+                yield from _read_runs(_reader(file, options), runs)
+
+        parts, start = [], 0
+        with blaming(path):
+            batches = self._find_batches(path, options)
+            with _opened(path) as file:
+                runs = _runs(_reader(file, options), CHUNK_BYTES, options)
+            for group in grouped(runs, lambda run: run.rows and run.bytes):
+                chunks = batches.part(cls._schema, start, partial(read, group))
+                rows, size = sum(run.rows for run in group), sum(run.bytes for run in group)
+                parts.append(Part(partial(_blamed, path, chunks), rows, size))
+                start += rows
+        return parts
+
     def _read_schema(self, file: Any) -> pa.Schema:
         return pq.read_schema(file)
 
@@ -136,21 +157,8 @@ class Parquet(Arrow):
         return int(pq.read_metadata(file).num_rows)
 
     def _read_batches(self, file: Any, size: int, options: ReadOptions) -> Iterator[Any]:
-        reader = pq.ParquetFile(
-            file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=options.verify
-        )
-        least = _row_size(reader, is_sampled=not options.whole or reader.metadata.num_rows > _MANY)
-        footer, read, counted = reader.metadata, 0, 0
-        for groups, step in _runs(footer, size, least):
-            rows = step if options.whole else min(step, CHUNK_ROWS)
-            for batch in reader.iter_batches(rows, row_groups=groups):
-                read += batch.num_rows
-                yield _checked(batch)
-            counted += sum(footer.row_group(at).num_rows for at in groups)
-        # pyarrow skips a page whose header it does not know. Some writers leave the total 0.
-        for count in (counted, footer.num_rows or counted):
-            if read != count:
-                raise Damage(f"it is damaged: its footer counts {count:,} rows, not {read:,}")
+        reader = _reader(file, options)
+        return _read_runs(reader, _runs(reader, size, options))
 
     def _create(self, file: BinaryIO, schema: pa.Schema) -> Any:
         return pq.ParquetWriter(file, schema, write_page_checksum=True)
@@ -165,6 +173,11 @@ def _opened(path: FilePath) -> Iterator[Any]:
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise FileFormatError(f"{path}: pyarrow cannot read it: {error}") from None
+
+
+def _blamed(path: FilePath, read: Callable[[], Iterable[Chunk]]) -> Iterator[Chunk]:
+    with blaming(path):
+        yield from read()
 
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -204,17 +217,58 @@ def _fixed_size(kind: pa.DataType) -> int:
     return 1
 
 
-def _runs(metadata: Any, size: int, least: int) -> Iterator[tuple[list[int], int]]:
-    """Row groups to read together, and how many rows at a time. A row has `least` bytes."""
+class _Run(NamedTuple):
+    """Row groups that are read together."""
+
+    groups: list[int]
+    rows: int
+    bytes: int
+    step: int
+    """How many rows at a time."""
+
+
+def _reader(file: Any, options: ReadOptions) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=options.verify
+    )
+
+
+def _runs(reader: pq.ParquetFile, size: int, options: ReadOptions) -> list[_Run]:
+    """All row groups, to be read in batches of about a size."""
+    footer = reader.metadata
+    least = _row_size(reader, is_sampled=not options.whole or footer.num_rows > _MANY)
+    runs: list[_Run] = []
     groups: list[int] = []
     rows = held = 0
-    for at in range(metadata.num_row_groups):
-        group = metadata.row_group(at)
+
+    def end_run() -> None:
+        step = min(max(rows, 1), _rows_in(size, rows, held))
+        runs.append(_Run(groups, rows, held, step if options.whole else min(step, CHUNK_ROWS)))
+
+    for at in range(footer.num_row_groups):
+        group = footer.row_group(at)
         total = max(group.total_byte_size, least * group.num_rows)
         if groups and held + total > size:
-            yield groups, min(max(rows, 1), _rows_in(size, rows, held))
+            end_run()
             groups, rows, held = [], 0, 0
         groups.append(at)
         rows, held = rows + group.num_rows, held + total
     if groups:
-        yield groups, min(max(rows, 1), _rows_in(size, rows, held))
+        end_run()
+    if footer.num_rows:  # some writers leave the total 0
+        _check_count(footer.num_rows, sum(run.rows for run in runs))
+    return runs
+
+
+def _read_runs(reader: pq.ParquetFile, runs: list[_Run]) -> Iterator[pa.RecordBatch]:
+    for run in runs:
+        read = 0
+        for batch in reader.iter_batches(run.step, row_groups=run.groups):
+            read += batch.num_rows
+            yield _checked(batch)
+        _check_count(run.rows, read)  # pyarrow skips a page whose header it does not know
+
+
+def _check_count(counted: int, found: int) -> None:
+    if counted != found:
+        raise Damage(f"it is damaged: its footer counts {counted:,} rows, not {found:,}")
