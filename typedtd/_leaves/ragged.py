@@ -16,6 +16,7 @@ from .._base.errors import mismatch
 from .._base.statements import write_to_read
 from .._base.torch import is_compiling, ragged_dim, shares_memory, stated_longest, version_of
 from .._base.torch.backports import indexed
+from .._base.torch.jagged import jagged_view
 from .base import Entry, Leaf, Partitions
 from .casting import cast_for_write
 from .dense import (
@@ -212,11 +213,7 @@ class Ragged(Leaf):
         values = self.values.movedim(0, self.axis) if self.axis else self.values
         if not self.partition.batch:
             return values
-        offsets, dim = self.partition.offsets, self.axis + 1
-        # Untold, torch takes the longest row to be as long as all rows together.
-        return torch.nested.nested_tensor_from_jagged(
-            values, offsets, jagged_dim=dim, max_seqlen=self.partition.longest
-        )
+        return jagged_view(values, self.partition.offsets, self.axis + 1, self.partition.longest)
 
     def _describe(self) -> str:
         sizes = [*self.partition.batch, *self.row_shape()]
