@@ -42,18 +42,18 @@ def seaweed(folder):
     options |= {"dir": ".", "filer.localSocket": "filer.sock", "s3.localSocket": "s3.sock"}
     options |= {"s3": "true", "s3.port.iceberg": 0, "s3.iam": "false"}
     options |= {"volume.max": 100, "volume.minFreeSpace": 0, "master.volumeSizeLimitMB": 256}
-    options |= {"master.raftHashicorp": "true", "master.electionTimeout": "100ms"}
-    options |= {"master.heartbeatInterval": "50ms"}
+    options |= {"master.peers": "none", "master.electionTimeout": "100ms"}
     command = [shutil.which("weed"), "server", *[f"-{k}={v}" for k, v in options.items()]]
+    settings = {"HOME": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            command, cwd=folder, env={"HOME": str(folder)}, stdout=log, stderr=log
-        )
+        process = subprocess.Popen(command, cwd=folder, env=settings, stdout=log, stderr=log)
     try:
         for _ in range(1200):
             with contextlib.suppress(OSError):
                 _ask(options["s3.port"], "PUT", f"/{BUCKET}")
-                if _ask(options["s3.port"], "PUT", f"/{BUCKET}/ready", b"ready")[0] == 200:
+                # It takes one write at once, and the next only when it is 15 seconds old.
+                puts = [_ask(options["s3.port"], "PUT", f"/{BUCKET}/{n}", b"up") for n in (1, 2)]
+                if [status for status, *_ in puts] == [200, 200]:
                     break
             assert process.poll() is None, (folder / "log").read_text()
             time.sleep(0.05)
