@@ -303,7 +303,9 @@ _PUBLIC = {
 # Pickles hold these paths too. So a home may change, but never a name.
 _PICKLED = {
     "_api.collection": "typing.Extremes=Extremes",
+    "_api.groups": "typing.Groups=Groups",
     "_api.indexing": "typing.At=At",
+    "_api.packing": "typing.PackedSequences=PackedSequences",
     "_api.params": "_blank_params=_blank",
     "_api.pieces": "typing.Shards=Shards",
     "_api.tensorclass": "_ClassMeta",
@@ -321,6 +323,7 @@ _PICKLED = {
     "_io.remote.place": "_Remote=Remote",
     "_leaves": "_restore=restore",
     "_leaves.metadata": "_TypedMetaData",
+    "_leaves.packing": "_Packing=Packing",
     "_leaves.ragged": "typing.RaggedField=RaggedField",
     "_record.arguments": "_to_batch=to_batch",
     "_record.pytree": "_Context _Slot _Arrangement",

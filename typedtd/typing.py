@@ -1,7 +1,9 @@
 """Types for annotating code that handles records. Generated stubs use them too."""
 
 from ._api.collection import Extremes
+from ._api.groups import Groups
 from ._api.indexing import At, RowIndex
+from ._api.packing import PackedSequences
 from ._api.pieces import Shards
 from ._base.dtypes import Family
 from ._distributed.pipe import Pipe
@@ -26,8 +28,10 @@ __all__ = [
     "Extremes",
     "Family",
     "FilePath",
+    "Groups",
     "Layout",
     "NestedList",
+    "PackedSequences",
     "Pipe",
     "RaggedField",
     "Record",

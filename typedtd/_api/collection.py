@@ -67,11 +67,13 @@ from .keys import RekeyingMethods
 from .memory import MemoryMethods
 from .modules import give_to, of_module, of_modules
 from .operators import OperatorMethods
+from .packing import PackedSequences, pack_sequences
 from .padded_forms import Fills, Lengths, MaskKey, Sides, padded, unpadded
 from .padding import PadMethods
 from .params import ModuleRecord
 from .pickling import PickleMethods
 from .properties import PropertyMethods
+from .sequences import SequenceMethods, cat_ragged
 from .shapes import ReorderMethods, ShapeMethods
 from .splitting import KeySet, split_by_keys
 from .state_dicts import StateDictMethods
@@ -272,6 +274,78 @@ class RestructuringMethods(Record):
         For several masks, pass the mapping that `to_padded_tensor` took.
         """
         return unpadded(self._fetch_local(), mask_key, keys, into)
+
+    @overload
+    def cat_ragged(
+        self,
+        *keys: NestedKey,
+        out_key: NestedKey,
+        mask_key: NestedKey | None = None,
+        keep_entries: bool = False,
+        into: None = None,
+    ) -> TensorDict: ...
+    @overload
+    def cat_ragged(
+        self,
+        *keys: NestedKey,
+        out_key: NestedKey,
+        mask_key: NestedKey | None = None,
+        keep_entries: bool = False,
+        into: type[_Into],
+    ) -> _Into: ...
+    def cat_ragged(
+        self,
+        *keys: NestedKey,
+        out_key: NestedKey,
+        mask_key: NestedKey | None = None,
+        keep_entries: bool = False,
+        into: Any = None,
+    ) -> Any:
+        """A copy in which ragged fields are joined, end to end in each row.
+
+        Args:
+            keys: The fields, such as a prompt and a response.
+            out_key: Where to put the result.
+            mask_key: Where to put a ragged mask of the tokens that the last field gave.
+            keep_entries: Keep the fields that were joined.
+            into: The class of the result, if not a plain record.
+        """
+        return cat_ragged(self._make_dense(), keys, out_key, mask_key, keep_entries, into)
+
+    @overload
+    def pack_sequences(
+        self,
+        *keys: NestedKey,
+        max_length: int | None = None,
+        padding: Fills = 0,
+        into: None = None,
+    ) -> PackedSequences[TensorDict]: ...
+    @overload
+    def pack_sequences(
+        self,
+        *keys: NestedKey,
+        max_length: int | None = None,
+        padding: Fills = 0,
+        into: type[_Into],
+    ) -> PackedSequences[_Into]: ...
+    def pack_sequences(
+        self,
+        *keys: NestedKey,
+        max_length: int | None = None,
+        padding: Fills = 0,
+        into: Any = None,
+    ) -> PackedSequences[Any]:
+        """The rows of ragged fields end to end, for a model that keeps them apart by position.
+
+        Args:
+            keys: The fields, if not all ragged ones. They must have equal lengths. In a typed
+                record, the fields that share a ragged dimension with them come too.
+            max_length: Make as many sequences of this length as it takes, in place of one. Rows
+                stay whole and in order, and a longer one is an error.
+            padding: What ends such a sequence; or a mapping of that by key, for other than 0.
+            into: The class of the result's `tokens`, if not a plain record.
+        """
+        return pack_sequences(self._fetch_local(), keys, max_length, padding, into)
 
     def to_tensordict(self, *, retain_none: bool | None = None) -> TensorDict:
         """A copy of every tensor, in plain records.
@@ -1098,6 +1172,7 @@ class TensorCollection(
     RekeyingMethods,
     ReorderMethods,
     RestructuringMethods,
+    SequenceMethods,
     ShapeMethods,
     StateDictMethods,
     StoreMethods,

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from .._base.errors import mismatch
 from .._base.keys import NestedKey, nest, to_path
-from .._leaves import Ragged, describe
+from .._leaves import Ragged
 from .._record import (
     BatchSize,
     Device,
@@ -24,6 +23,7 @@ from .._schema.info import SchemaInfo, describe_schema
 from .collection import TensorCollection, TensorDict
 from .conversion import Framing
 from .padding import Padder, unpadded_row
+from .sequences import SequenceMethods
 from .typed import TypedTensorDict
 
 _Record = TypeVar("_Record", bound=TensorCollection)
@@ -131,14 +131,12 @@ def merge_tensordicts(
     return merged
 
 
-def group_by(tensordict: _Record, key: NestedKey) -> tuple[Tensor, tuple[_Record, ...]]:
-    """The distinct values of a key, in rising order, and the rows that have each."""
-    values = tensordict._find(to_path(key))
-    if not isinstance(values, Tensor) or values.is_nested or values.shape != tensordict._batch:
-        raise mismatch(f"one number for each row at {key!r}", describe(values))
-    ordered, order = values.reshape(-1).sort(stable=True)
-    distinct, counts = torch.unique_consecutive(ordered, return_counts=True)
-    return distinct, tensordict._flatten_batch()._take_along(order)._cut(counts.tolist(), 0)
+def group_by(tensordict: _Record, key: NestedKey) -> tuple[Any, tuple[_Record, ...]]:
+    """The distinct values of a key, as `groups(key).keys` has them, and the rows that have each."""
+    groups = SequenceMethods.groups(tensordict, key)
+    index = groups.index.reshape(-1)
+    ordered = tensordict._flatten_batch()._take_along(index.argsort(stable=True))
+    return groups.keys, ordered._cut(index.bincount().tolist(), 0)
 
 
 def collate(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, Unpack
 
-from .._base.errors import mismatch, plural
+from .._base.errors import brief, mismatch, plural
 from .._base.keys import NestedKey, to_path
 from .._leaves import Index, Leaf, describe
 from .._leaves.ops import narrowing, probe
+from .._leaves.ragged import is_jagged
+from .._leaves.sequences import check_budget, fill_in_turn, fill_padded_in_turn
 from .._record import Device, Record, cat, stack
 from .._record.forms import Form
 from .._record.joins import lazy_stack, maybe_dense_stack
 from .._storage.temporaries import guarded
+from .sequences import as_count
 
 _Record = TypeVar("_Record", bound=Record)
 _Result = TypeVar("_Result", bound=Record | Tensor)
@@ -92,25 +96,61 @@ class PieceMethods(Record):
 
     def minibatches(
         self,
-        size: int,
+        size: int | None = None,
         *,
+        max_tokens: int | None = None,
+        by: NestedKey | list[NestedKey] | Tensor | None = None,
+        count_padding: bool = False,
         shuffle: bool = False,
         drop_last: bool = False,
         generator: torch.Generator | None = None,
         dim: int = 0,
     ) -> Iterator[Self]:
-        """Every row once, `size` at a time. Shuffled ones are copied as they are needed."""
+        """Every row once, some at a time. Shuffled ones are copied as they are needed.
+
+        Args:
+            size: The number of rows in each; with `max_tokens`, the most.
+            max_tokens: Give each as many rows as fit in this many tokens. A row that has more by
+                itself is an error.
+            by: What counts tokens: a ragged field, a field or tensor of counts, or a mask. The
+                fields in a list are added up.
+            count_padding: Count every row as the longest in its minibatch, as padding will make it.
+            shuffle: Take the rows in a random order.
+            drop_last: Leave out a last minibatch of fewer than `size` rows.
+            generator: The source of the random order.
+            dim: The batch dimension to cut.
+        """
         dim = self._dim(dim)
         length = self._length(dim)
-        if size < 1:
+        if size is not None and size < 1:
             raise ValueError(f"a minibatch has at least one row, not {size}")
-        starts = range(0, length - size + 1 if drop_last else length, size)
-        if not shuffle:
-            return (self._rebatch(narrowing(dim, at, min(size, length - at))) for at in starts)
-        order = torch.randperm(
-            length, generator=generator, device=getattr(generator, "device", "cpu")
-        )
-        return (self._take_along(order[at : at + size], dim) for at in starts)
+        if max_tokens is not None and by is not None:
+            if drop_last:
+                raise ValueError("drop_last cannot go with max_tokens, which fixes no size")
+            max_tokens = as_count(max_tokens, "max_tokens", 1)
+            counts = self._count_tokens(by, dim)
+            check_budget(counts, max_tokens, "max_tokens")
+        elif size is None or max_tokens is not None or by is not None or count_padding:
+            raise TypeError("minibatches takes a size, or max_tokens= together with by=")
+        device = getattr(generator, "device", "cpu")
+        order = torch.randperm(length, generator=generator, device=device) if shuffle else None
+        edges: Iterable[int]
+        if max_tokens is not None:
+            fill = fill_padded_in_turn if count_padding else fill_in_turn
+            edges = fill(counts if order is None else counts[order.cpu()], max_tokens, size)
+        elif size is not None:
+            end = length - length % size if drop_last else length
+            edges = itertools.chain(range(0, end, size), [end])
+        runs = itertools.pairwise(edges)
+        if order is None:
+            return (self._rebatch(narrowing(dim, start, stop - start)) for start, stop in runs)
+        return (self._take_along(order[start:stop], dim) for start, stop in runs)
+
+    def _count_tokens(self, by: NestedKey | list[NestedKey] | Tensor, dim: int) -> Tensor:
+        each = [self._weigh_by(key, dim) for key in (by if isinstance(by, list) else [by])]
+        if not each or any([part.dtype is not torch.int64 or (part < 0).any() for part in each]):
+            raise mismatch("a ragged field, a mask, or whole numbers from 0 up", f"by={brief(by)}")
+        return torch.stack(each).sum(0)
 
     def shard(
         self, n: int, *, pad: bool = False, balance: NestedKey | Tensor | None = None
@@ -137,12 +177,13 @@ class PieceMethods(Record):
             [self._take_along(group % max(length, 1)) for group in groups], groups, length
         )
 
-    def _weigh_by(self, balance: NestedKey | Tensor) -> Tensor:
+    def _weigh_by(self, balance: NestedKey | Tensor, dim: int = 0) -> Tensor:
         entry = balance if isinstance(balance, Tensor) else self._find(to_path(balance))
         costs = entry._weigh_rows() if isinstance(entry, Leaf) else entry
-        if not isinstance(costs, Tensor) or costs.is_nested or costs.shape[:1] != self._batch[:1]:
+        lead = self._batch[: dim + 1]
+        if not isinstance(costs, Tensor) or costs.is_nested or costs.shape[: dim + 1] != lead:
             raise mismatch("a ragged field, or a cost for each row", describe(entry))
-        return costs[..., None].flatten(1).sum(1).cpu()
+        return costs.movedim(dim, 0)[..., None].flatten(1).sum(1).cpu()
 
     @classmethod
     def stack(
@@ -243,4 +284,7 @@ class Shards(Sequence[_Record]):
         if found != expected:
             raise mismatch(f"results of {expected} rows", f"{found}")
         order = torch.cat(self._slots).argsort()[: self._rows]
+        if is_jagged(parts[0]):  # which torch can neither join nor index
+            records = [Record._classes.plain({"results": part}, [len(part)]) for part in parts]
+            return cat(records)[order]["results"]
         return (torch.cat(parts) if isinstance(parts[0], Tensor) else cat(parts))[order]

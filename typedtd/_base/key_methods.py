@@ -36,6 +36,11 @@ _DRAWING = (
     "batch_size: {BatchSize} = ..., *, dims: {Mapping} | None = ..., device: {Device} | None = ..."
     ", names: {Sequence}[{str} | None] | None = ..., {fields}"
 )
+_JOINING = (
+    "*keys: {keys}, out_key: {any_key}, mask_key: {any_key} | None = ..."
+    ", keep_entries: {bool} = ..."
+)
+_PACKING = "*keys: {keys}, max_length: {int} | None = ..., padding: {float} | {Mapping} = ..."
 
 KEY_METHODS: Final = {
     "__getitem__": KeyMethod(
@@ -88,6 +93,27 @@ KEY_METHODS: Final = {
         "builds", _DRAWING + ", layout: {layout} = ... -> {Self}", is_classmethod=True
     ),
     "rand": KeyMethod("builds", _DRAWING + " -> {Self}", is_classmethod=True),
+    "cat_ragged": KeyMethod(
+        "keys",
+        _JOINING + ", into: None = ... -> {TensorDict}",
+        _JOINING + ", into: {type}[{T}] -> {T}",
+    ),
+    "pack_sequences": KeyMethod(
+        "keys",
+        _PACKING + ", into: None = ... -> {PackedSequences}[{TensorDict}]",
+        _PACKING + ", into: {type}[{T}] -> {PackedSequences}[{T}]",
+    ),
+    "truncate": KeyMethod(
+        "named keys", "length: {int}, *keys: {keys}, side: {side} = ... -> {Self}"
+    ),
+    "groups": KeyMethod("keys", "by: {keys} -> {Groups}"),
+    "minibatches": KeyMethod(
+        "named keys",
+        "size: {int} | None = ..., *, max_tokens: {int} | None = ..."
+        ", by: {keys} | {list}[{keys}] | {Tensor} | None = ..., count_padding: {bool} = ..."
+        ", shuffle: {bool} = ..., drop_last: {bool} = ..., generator: {Generator} | None = ..."
+        ", dim: {int} = ... -> {Iterator}[{Self}]",
+    ),
     "cat_tensors": KeyMethod("keys"),
     "copy_": KeyMethod("updates"),
     "entry_class": KeyMethod("keys"),
@@ -96,7 +122,7 @@ KEY_METHODS: Final = {
     "rename_key_": KeyMethod("keys"),
     "separates": KeyMethod("keys"),
     "set_non_tensor": KeyMethod("sets"),
-    "shard": KeyMethod("balance"),
+    "shard": KeyMethod("named keys"),
     "stack_tensors": KeyMethod("keys"),
     "unpad": KeyMethod("keys"),
 }

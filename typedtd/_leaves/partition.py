@@ -24,8 +24,8 @@ class Choice(NamedTuple):
 class Partition:
     """Row `i`, counting through the batch in order, has elements `offsets[i]:offsets[i + 1]`.
 
-    It never changes. Fields share one, as torch combines only jagged tensors whose offsets are the
-    same object.
+    It never changes. Fields share one, as jagged tensors whose offsets are the same object combine
+    without a look at them, and so in compiled code too.
     """
 
     __slots__ = ("_positions", "_twins", "batch", "longest", "offsets")

@@ -20,6 +20,8 @@ from .._values.types import type_name
 from .spelling import Speller, unused
 
 _SYMBOLS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<=", "multiple_of": "multiples of"}
+_CLASSES = (bool, complex, float, int, list, str, type, torch.Size, torch.Tensor)
+_TYPES = ("BatchSize", "Device", "Groups", "PackedSequences", "RowIndex")
 
 
 def hover_text(field: FieldInfo) -> str:
@@ -145,8 +147,10 @@ class Methods:
         plain = speller.name("typedtd", "TensorDict")
         return {
             **{name: speller.typing(name) for name in ("Any", "Never", "Self")},
-            **{cls.__name__: speller.hint(cls) for cls in (bool, complex, str, torch.Size)},
-            **{n: speller.name("typedtd.typing", n) for n in ("BatchSize", "Device", "RowIndex")},
+            **{cls.__name__: speller.hint(cls) for cls in _CLASSES},
+            **{name: speller.name("typedtd.typing", name) for name in _TYPES},
+            "Generator": speller.name("torch", "Generator"),
+            "Iterator": speller.name("collections.abc", "Iterator"),
             "Mapping": self._spell_mapping(),
             "Sequence": speller.name("collections.abc", "Sequence"),
             "T": speller.type_variable(),
@@ -157,6 +161,7 @@ class Methods:
             "false": speller.literal(False),
             "keys": " | ".join(entry.key for entry in self._entries),
             "layout": speller.literal("fields", "rows"),
+            "side": speller.literal("left", "right"),
             "source": f"{self._spell_mapping()} | {speller.hint(TensorCollection)} | None",
         }
 

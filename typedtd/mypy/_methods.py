@@ -79,9 +79,13 @@ def _names_lists_of_keys(record: RecordType, ctx: MethodContext) -> None:
             _names_key(record, key)
 
 
-def _names_balance(record: RecordType, ctx: MethodContext) -> None:
-    if (key := _argument(ctx, "balance")) is not None:
-        _names_key(record, key)
+def _names_keys_later(record: RecordType, ctx: MethodContext) -> None:
+    """Methods whose keys come after a first parameter of another kind."""
+    for formal, given, kinds in zip(ctx.callee_arg_names, ctx.args, ctx.arg_kinds, strict=True):
+        plain = [keys for keys, kind in zip(given, kinds, strict=True) if not kind.is_star()]
+        for keys in plain if formal in ("balance", "by", "keys") else ():
+            for key in keys.items if isinstance(keys, nodes.ListExpr) else [keys]:
+                _names_key(record, key)
 
 
 def _names_key(record: RecordType, key: nodes.Expression) -> None:
@@ -166,7 +170,7 @@ _CHECKS: dict[str, Hook] = {
     "reads": _hook(_reads),
     "keys": _hook(_names_keys),
     "lists of keys": _hook(_names_lists_of_keys),
-    "balance": _hook(_names_balance),
+    "named keys": _hook(_names_keys_later),
     "assigns": _item_assignment,
     "sets": _hook(_sets),
     "updates": _hook(partial(_takes_fields, leeway=Leeway(numbers=True))),

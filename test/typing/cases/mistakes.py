@@ -133,6 +133,12 @@ def more_methods() -> None:
     step.set_at_(("next", "rewrd"), 0, 0)  # stubs typedtd-key
     step.split_keys(["obs"], ["acton"])  # stubs typedtd-key
     step.shard(2, balance="ob")  # plugin typedtd-key
+    step.cat_ragged("obs", "acton", out_key="new")  # stubs typedtd-key
+    step.pack_sequences("ob")  # stubs typedtd-key
+    step.truncate(8, "obs", "acton")  # stubs typedtd-key
+    step.groups("nte")  # stubs typedtd-key
+    step.minibatches(max_tokens=8, by="ob")  # stubs typedtd-key
+    step.minibatches(max_tokens=8, by=["obs", "acton"])  # stubs typedtd-key
     step.rename_key_("ob", "obs")  # plugin typedtd-key
     print(step.exp().unsqueeze(0).ob)  # bare attr-defined
 

@@ -1,0 +1,131 @@
+"""Packing ragged rows into sequences for a model, and taking its results apart again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Generic, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from .._base.errors import dotted, mismatch, plural
+from .._base.keys import NestedKey, Path, nest, to_path
+from .._leaves import Entry, as_leaf, is_mapping
+from .._leaves.ops import bad_rows
+from .._leaves.packing import Packing
+from .._record import Record
+from .._record.base import as_requested
+from .padded_forms import Fills
+from .sequences import as_count, find_tied, for_each_path
+
+_Tokens = TypeVar("_Tokens", covariant=True)
+_Into = TypeVar("_Into", bound=Record)
+
+
+class PackedSequences(Generic[_Tokens]):
+    """What `pack_sequences` gives: rows end to end, and what tells a model where each one starts.
+
+    The padding that ends a sequence counts as one more row in `position_ids`, `cu_seqlens` and
+    `max_seqlen`, so that no real token attends to it.
+
+    Attributes:
+        tokens: The packed fields, in a record of batch size `[sequences, length]`.
+    """
+
+    def __init__(self, tokens: _Tokens, packing: Packing, axes: dict[Path, int]) -> None:
+        self.tokens: _Tokens = tokens
+        self._packing, self._axes = packing, axes
+
+    def __repr__(self) -> str:
+        rows = plural(len(self._packing.offsets) - 1, "row")
+        return f"PackedSequences({rows} in {list(self._packing.shape)})"
+
+    @cached_property
+    def position_ids(self) -> Tensor:
+        """Each token's position in its row: int64 `[sequences, length]`."""
+        return self._packing.number_places()
+
+    @cached_property
+    def cu_seqlens(self) -> Tensor:
+        """Where each row starts among the flattened tokens, and where the last ends: int32."""
+        return self._packing.bounds.to(torch.int32)
+
+    @cached_property
+    def max_seqlen(self) -> int:
+        """The greatest distance between neighbours in `cu_seqlens`."""
+        lengths = self._packing.bounds.diff()
+        return int(lengths.max()) if len(lengths) else 0
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """The row that each token came from, and -1 for padding: int64 `[sequences, length]`."""
+        return self._packing.pack(torch.repeat_interleave(self._packing.offsets.diff()), -1)
+
+    @overload
+    def unpack(self, result: Tensor, mask: Tensor | None = None) -> Tensor: ...
+    @overload
+    def unpack(
+        self, result: Record | None = None, mask: Tensor | None = None, *, into: None = None
+    ) -> Any: ...
+    @overload
+    def unpack(
+        self, result: Record | None = None, mask: Tensor | None = None, *, into: type[_Into]
+    ) -> _Into: ...
+    def unpack(self, result: Any = None, mask: Tensor | None = None, *, into: Any = None) -> Any:
+        """A copy of what was computed for each token, in the rows that the tokens came from.
+
+        Args:
+            result: A tensor whose shape starts with `[sequences, length]`, which gives a jagged
+                tensor. Or a record of such tensors, which gives one of ragged fields. The default
+                is `tokens`.
+            mask: Booleans of shape `[sequences, length]`, to keep only some tokens of each row.
+            into: The class of the result, if not a plain record.
+        """
+        packing, choice = self._packing, self._packing.choose(mask)
+        result = self.tokens if result is None else result
+        if not isinstance(result, Record):
+            return packing.unpack(result, choice)._read()
+        axes = self._axes if result is self.tokens else {}
+
+        def unpacked(path: Path, entry: Entry) -> Entry:
+            is_shared = as_leaf(entry)._extent() is None
+            return entry if is_shared else packing.unpack(entry, choice, axes.get(path, 0))
+
+        dense = result._densify_deeply(torch.strided)
+        paths = [path for path, entry in dense._walk() if not isinstance(entry, Record)]
+        entries = nest(for_each_path(dense, paths, unpacked).items())
+        record = Record._classes.plain(entries, choice.partition.batch, device=dense._device)
+        return as_requested(record, into)
+
+
+def pack_sequences(
+    source: Any, keys: Sequence[NestedKey], max_length: int | None, padding: Fills, into: Any
+) -> PackedSequences[Any]:
+    """`pack_sequences`."""
+    max_length = None if max_length is None else as_count(max_length, "max_length", 1)
+    leaves = find_tied(source, keys)
+    name, first = next(iter(leaves.items()))
+    if len(batch := first.partition.batch) != 1:
+        hint = "Call flatten() first" if batch else "Index the record with [None]"
+        raise mismatch("one batch dimension", f"batch size {list(batch)}", hint)
+    given: Any = padding if is_mapping(padding) else dict.fromkeys(leaves, padding)
+    fills = {source._stored_path(to_path(key)): fill for key, fill in given.items()}
+    if unknown := [dotted(path) for path in fills if path not in leaves]:
+        raise mismatch("padding for the fields that are packed", f"some for {', '.join(unknown)}")
+
+    def check_lengths(path: Path, _: Entry) -> None:
+        own, hint = leaves[path].partition, "Give the keys of the fields to pack"
+        if own.batch != batch:
+            raise mismatch(f"batch size {list(batch)}", str(list(own.batch)), hint)
+        if (unequal := first.partition.differs(own)) is not None:
+            raise bad_rows(unequal, f"the lengths of {dotted(name)}", "another length", hint)
+
+    for_each_path(source, leaves, check_lengths)
+    packing = Packing(first.partition, max_length)
+    grids = for_each_path(
+        source, leaves, lambda path, _: packing.pack(leaves[path].values, fills.get(path, 0))
+    )
+    tokens = Record._classes.plain(nest(grids.items()), packing.shape, device=source._device)
+    axes = {path: leaf.axis for path, leaf in leaves.items()}
+    return PackedSequences(as_requested(tokens, into), packing, axes)
