@@ -46,7 +46,7 @@ def identity_of(file: FilePath | int) -> Identity | None:
     """That of a path or a descriptor, or None if there is no such file."""
     try:
         status = os.stat(file)  # noqa: PTH116
-    except OSError:
+    except (OSError, ValueError):  # the latter of a URL
         return None
     return status.st_dev, status.st_ino
 

@@ -366,6 +366,7 @@ def _write_checkpoint(path: FilePath, step: Any, checkpoint: Checkpoint) -> None
 def _read_checkpoint(path: FilePath, step: Any) -> Checkpoint:
     """Load a checkpoint, and compare it with its checksums."""
     with RecordFile(path) as file:
+        file.select([(_MARKER,)])
         marker = file.read(None, lazy=True)._data.get(_MARKER)
     marker = marker._read() if isinstance(marker, Leaf) else None
     if marker is None or isinstance(marker, (Leaf, Tensor)):

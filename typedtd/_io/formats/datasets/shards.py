@@ -1,17 +1,22 @@
-"""Getting rows out of a dataset's shards, each of which is verified before it gives any.
+"""Getting rows out of a dataset's shards, none of whose bytes is used before it is verified.
 
-The shards of a small dataset are held in memory. Those of a large one are read a row at a time, and
-not mapped: a map shows whatever is written to its file, and ends the process if that is truncated.
+The shards of a small local dataset are held in memory. Those of a large one are verified once, and
+then read a row at a time. They are not mapped: a map shows whatever is written to its file, and
+ends the process if that is truncated. Of a remote shard, only the blocks of the rows are fetched.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
+import itertools
 import mmap
 import os
 import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.context import get_spawning_popen
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,26 +26,31 @@ from numpy.typing import NDArray
 from ...._base.errors import FileFormatError
 from ...._record import cat
 from ...damage import Damage, blaming
-from ...raw import stamp_of
+from ...paths import Place
+from ...raw import read_at, stamp_of
+from ...remote import Remote
+from ..recordfile.blocks import Blocks, Cache
 from ..recordfile.opening import prepare, record_of, whole
-from ..recordfile.picking import Picked, RowForm
+from ..recordfile.picking import Picked, Pieces, RowForm, read_rows
+from ..recordfile.ranges import takes_threads
 from ..recordfile.reader import RecordFile
-from ..recordfile.safetensors import StoredTensor
+from ..recordfile.safetensors import Span, StoredTensor
+from ..recordfile.unpacker import RowWindow
 from .manifest import Shard
 
-_HELD_BYTES = 1 << 28  # by all the datasets of a process together
+_HELD_BYTES = 1 << 28  # by all the local datasets of a process together, and by each remote one
+_MOST_REMOTE_HEADERS = 4096  # each of which has its blocks' checksums
+_THREADS = 16
 _MOST_MAPS = 8192  # of which Linux allows 65,530
 _CHANGED = "it has been changed since its rows were first read; open the dataset again"
 
 
-def without_rows(cls: Any, folder: Path, shard: Shard) -> Any:
+def without_rows(cls: Any, folder: Place, shard: Shard) -> Any:
     """None of a shard's rows, which tells what they are like."""
     with shard.open_in(folder) as file:
         file.check_header()
-        picked = Picked(RowForm(file), file.path)
-    with io.FileIO(file.path) as raw, blaming(file.path):
-        picked.add(raw, file.tensors, np.zeros(0, np.int64))
-    return _record(cls, picked)
+        tree = file.read(cls._schema, RowWindow(0, (0, *file.batch[1:])))
+        return record_of(cls, tree, file.buffer, file.path)
 
 
 def _record(cls: Any, picked: Picked) -> Any:
@@ -62,19 +72,22 @@ _holders: weakref.WeakKeyDictionary[ShardReader, int] = weakref.WeakKeyDictionar
 
 
 class _Header(NamedTuple):
-    """A shard that stays on the disk."""
+    """A shard that is not held in memory."""
 
     path: str
     state: int
     form: RowForm
     tensors: dict[str, StoredTensor]
+    blocks: Blocks | None
+    """Those of a remote one."""
 
 
 class ShardReader:
     """The shards that had been committed when the manifest was last read."""
 
-    def __init__(self, cls: Any, folder: Path, *, verify: bool, mmap: bool) -> None:
-        self._cls, self._folder, self._verify, self._mmap = cls, folder, verify, mmap
+    def __init__(self, cls: Any, folder: Place, *, verify: bool, mmap: bool) -> None:
+        self._cls, self._folder, self._verify = cls, folder, verify
+        self._mmap = mmap and not self._is_remote
         self.listed: list[Shard] = []
         self._seen: Any = _table(0)
         """By shard: its file's state when it was verified, and a checksum of its checksums.
@@ -85,10 +98,20 @@ class ShardReader:
         self._headers: dict[int, _Header] = {}
         self._forms: dict[str, RowForm] = {}
 
+    @property
+    def _is_remote(self) -> bool:
+        return isinstance(self._folder, Remote)
+
+    @functools.cached_property
+    def _cache(self) -> Cache:
+        return Cache(_HELD_BYTES)
+
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() and self._count_bytes() > _HELD_BYTES:
             self._seen = torch.as_tensor(self._seen, device="cpu")  # which is sent by reference
-        return {**vars(self), "_records": {}, "_headers": {}, "_forms": {}}
+        state = {**vars(self), "_records": {}, "_headers": {}, "_forms": {}}
+        state.pop("_cache", None)
+        return state
 
     def _count_bytes(self) -> int:
         return sum([shard.bytes for shard in self.listed])
@@ -100,7 +123,8 @@ class ShardReader:
         seen[:kept] = np.asarray(self._seen)[:kept]
         self.listed, self._seen = listed, seen
         _holders.pop(self, None)
-        self._is_whole = self._mmap or self._count_bytes() + sum(_holders.values()) <= _HELD_BYTES
+        is_small = self._count_bytes() + sum(_holders.values()) <= _HELD_BYTES
+        self._is_whole = self._mmap or (is_small and not self._is_remote)
         if self._is_whole and not self._mmap:
             _holders[self] = self._count_bytes()
         if not (kept and self._is_whole):
@@ -126,10 +150,7 @@ class ShardReader:
         if self._is_whole:
             parts = [self._hold(at)[torch.from_numpy(rows)] for at, rows in groups]
         else:
-            picks: list[Picked] = []
-            for at, rows in groups:
-                self._pick(at, rows, picks)
-            parts = [_record(self._cls, picked) for picked in picks]
+            parts = self._pick(groups)
         return parts[0] if len(parts) == 1 else cat(parts)
 
     def _hold(self, at: int) -> Any:
@@ -142,38 +163,82 @@ class ShardReader:
                 record = self._records[at] = whole(self._cls, file, lazy=True)
         return record
 
-    def _pick(self, at: int, rows: NDArray[np.int64], picks: list[Picked]) -> None:
-        """Add a shard's rows to the last pick, or to a new one if they are of another form."""
-        header = self._headers.get(at) or self._read_header(at)
-        try:
-            with io.FileIO(header.path) as file:
-                before = os.fstat(file.fileno())
-                if _state(before) != header.state:  # if only by a new link, or a copy of the same
-                    header = self._read_header(at)
-                if not picks or picks[-1].form is not header.form:
+    def _pick(self, groups: list[tuple[int, NDArray[np.int64]]]) -> list[Any]:
+        """A record for each stretch of shards that are of one form."""
+        homes, rows = zip(*groups, strict=True)
+        with self._mapping(len(groups)) as each:
+            headers = list(each(self._find_header, homes))
+            firsts = [True, *[a.form is not b.form for a, b in itertools.pairwise(headers)]]
+            picks: list[Picked] = []
+            found = each(self._read_rows, homes, headers, rows, firsts)
+            for header, is_first, pieces in zip(headers, firsts, found, strict=True):
+                if is_first:
                     picks.append(Picked(header.form, header.path))
-                picks[-1].add(file, header.tensors, rows)
-                after = os.fstat(file.fileno())
-                if _state(before) != header.state or stamp_of(after) != stamp_of(before):
-                    raise Damage(_CHANGED)
+                picks[-1].add(pieces)
+        if self._is_remote:
+            for at in list(self._headers)[:-_MOST_REMOTE_HEADERS]:
+                self._headers.pop(at, None)
+        return [_record(self._cls, picked) for picked in picks]
+
+    @contextlib.contextmanager
+    def _mapping(self, count: int) -> Iterator[Callable[..., Iterator[Any]]]:
+        """`map`, in threads if the shards are remote."""
+        if count > 1 and isinstance(self._folder, Remote) and takes_threads(self._folder):
+            with ThreadPoolExecutor(_THREADS) as pool:
+                yield pool.map
+        else:
+            yield map
+
+    def _read_rows(
+        self, at: int, header: _Header, rows: NDArray[np.int64], with_shared: bool
+    ) -> Pieces:
+        try:
+            if header.blocks is None:
+                return self._read_local_rows(at, header, rows, with_shared)
+            read = functools.partial(header.blocks.read, cache=self._cache)
+            return read_rows(read, header.form, header.tensors, rows, with_shared)
         except FileNotFoundError:
             raise FileFormatError(f"{header.path}: this shard is missing") from None
         except Damage as damage:
             raise FileFormatError(f"{header.path}: {damage}") from None
+        except FileFormatError:
+            self._headers.pop(at, None)  # the shard may yet be restored
+            raise
+
+    def _read_local_rows(
+        self, at: int, header: _Header, rows: NDArray[np.int64], with_shared: bool
+    ) -> Pieces:
+        def read(spans: list[Span]) -> list[bytes | bytearray]:
+            return [read_at(file, start, stop - start) for _, start, stop in spans]
+
+        with io.FileIO(header.path) as file:
+            before = os.fstat(file.fileno())
+            if _state(before) != header.state:  # if only by a new link, or a copy of the same
+                header = self._read_header(at)
+            pieces = read_rows(read, header.form, header.tensors, rows, with_shared)
+            after = os.fstat(file.fileno())
+        if _state(before) != header.state or stamp_of(after) != stamp_of(before):
+            raise Damage(_CHANGED)
+        return pieces
+
+    def _find_header(self, at: int) -> _Header:
+        return self._headers.get(at) or self._read_header(at)
 
     def _read_header(self, at: int) -> _Header:
         with self.listed[at].open_in(self._folder) as file:
-            self._admit(at, file, keep=False)
+            state = self._admit(at, file, keep=False)
             form = RowForm(file)
         form = self._forms.setdefault(form.key, form)
-        header = self._headers[at] = _Header(file.path, _state(file.status), form, file.tensors)
+        header = self._headers[at] = _Header(file.path, state, form, file.tensors, file.blocks)
         return header
 
-    def _admit(self, at: int, file: RecordFile, *, keep: bool) -> None:
-        """Verify a shard, unless that has been done since its file last changed."""
-        seen, state = np.asarray(self._seen)[at], _state(file.status)
-        contents = 1 + int(file.fingerprint, 16)
+    def _admit(self, at: int, file: RecordFile, *, keep: bool) -> int:
+        """Verify a shard, unless that has been done since it last changed. Gives its state."""
+        seen, contents = np.asarray(self._seen)[at], 1 + int(file.fingerprint, 16)
         if seen[1] not in (0, contents):
             raise FileFormatError(f"{file.path}: {_CHANGED}")
-        prepare(file, verify=self._verify and (keep or seen[0] != state), mmap=not keep)
+        state = 0 if self._is_remote else _state(file.local.status)
+        is_known = state and state == seen[0] and not keep
+        prepare(file, verify=self._verify and not is_known, mmap=not keep)
         seen[:] = state, contents
+        return state

@@ -12,7 +12,7 @@ from ...._values import json
 from ...damage import LARGE, Damage, member_of, parse_json
 from .header import CHECKSUMS_KEY, RECORD_KEY
 from .safetensors import TensorFile
-from .sums import WHOLE
+from .sums import WHOLE, digits_for
 
 _OPEN = re.compile(r"o([0-9a-f]{3})([0-9a-f]{4}|----)")
 _ABSENT = "-" * 8  # the mark of typedtd 0.1, which does not say whether the file was closed
@@ -102,6 +102,16 @@ class Checksums:
         if set(names) != self._file.tensors.keys():
             raise Damage("its checksums are not those of its tensors")
         return names
+
+    def of_tensors(self) -> dict[str, str]:
+        """Each tensor's, which are as many as it has blocks."""
+        stated = member_of(self._stated, "tensors", dict)
+        for name in self.names():
+            nbytes = self._file.tensors[name].nbytes
+            digits = member_of(stated, name, str)
+            if len(digits) != digits_for(nbytes, self.block) or (not nbytes and digits.strip("0")):
+                raise Damage("its checksums are not those of its tensors")
+        return stated  # type: ignore[no-any-return]
 
     def check_header(self) -> None:
         """Compare the record header with its checksum."""

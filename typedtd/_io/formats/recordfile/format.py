@@ -6,7 +6,6 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,8 +23,9 @@ from ...chunks import Chunk, merge_fault
 from ...doubts import doubt
 from ...format import Data, Description, Format, Progress, ReadOptions, WriteOptions
 from ...maps import identity_of
-from ...paths import FilePath
+from ...paths import FilePath, place
 from ...raw import stamp_of
+from .local import LocalFile
 from .opening import prepare, saved_in_place, share_anyway, share_file, whole
 from .reader import RecordFile
 from .safetensors import MAX_HEADER
@@ -42,7 +42,7 @@ class Safetensors(Format):
 
     def detect(self, path: FilePath) -> bool:
         """Whether it starts with a header's length, and then a header."""
-        with Path(path).open("rb") as file:
+        with place(path).open("rb") as file:
             head = file.read(9)
         return head[8:] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER
 
@@ -66,12 +66,12 @@ class Safetensors(Format):
         write_parts(records, options.batch, path)
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
-        """In one piece, which is mapped only if that is asked for."""
+        """In one piece, which is mapped only if that is asked for, and it is local."""
         with RecordFile(path, outlined=False) as file:
-            prepare(file, verify=options.verify, mmap=options.mmap)
-            record: Record = whole(cls, file)
-            if options.mmap and file.has_checksums:
-                doubt(record._tensors(), _MappedFile(file, is_verified=options.verify))
+            mmap = options.mmap and file.blocks is None
+            record = loaded(cls, file, options._replace(mmap=mmap))
+            if mmap and file.has_checksums:
+                doubt(record._tensors(), _MappedFile(file.local, is_verified=options.verify))
         return record
 
     def share(self, path: FilePath, cls: Any, options: ReadOptions) -> tuple[Record, Any]:
@@ -108,6 +108,18 @@ class Safetensors(Format):
         """From its header alone."""
         with RecordFile(path) as file:
             yield description_of(file)
+
+
+def loaded(cls: Any, file: RecordFile, options: ReadOptions) -> Record:
+    """An open file as a record, without the entries that are not asked for."""
+    keys = (options.subpath,) if options.subpath else options.keys
+    if keys is not None:
+        file.select(keys)
+    prepare(file, verify=options.verify, mmap=options.mmap)
+    record: Record = whole(cls, file)
+    # Packed rows hold the other fields too.
+    is_spread = keys is not None and file.buffer is not None and not options.mmap
+    return record._make_contiguous() if is_spread else record
 
 
 def schema_in(file: RecordFile, path: FilePath) -> Data | None:
@@ -157,7 +169,7 @@ def _nothing(shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
 class _MappedFile:
     """Tells whether a mapped file still holds what its checksums said when it was loaded."""
 
-    def __init__(self, file: RecordFile, *, is_verified: bool) -> None:
+    def __init__(self, file: LocalFile, *, is_verified: bool) -> None:
         self._path, self._is_verified = os.path.abspath(file.path), is_verified  # noqa: PTH100
         self._identity, self._stamp = file.identity, stamp_of(file.status)
 
@@ -180,7 +192,7 @@ def validate_file(
 
     Raises FileFormatError if the file is damaged. `advance` hears each fraction of the work done.
     """
-    share = 0.5 if file.has_checksums else 1.0
+    share = 0.5 if file.has_checksums and file.blocks is None else 1.0
     if file.has_checksums:
         file.verify(lambda nbytes: advance(share * nbytes / file.size))
     outline = file.outline(cls._schema)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
+from ...._base.keys import Path
 from ...._leaves import DenseNode, ObjectsNode, RaggedNode, Shape, SharedTensorNode, form_of
 
 TAGS_VERSION: Final = 2
@@ -44,6 +45,19 @@ def with_batch(note: Any, batch: Shape, rank: int) -> Any:
             key: with_batch(child, batch, rank) for key, child in note["entries"].items()
         }
     return changed
+
+
+def with_keys(note: Any, keys: Iterable[Path]) -> Any:
+    """A record's description with only the entries at some paths."""
+    keys = list(keys)
+    if () in keys or note.get("kind", "record") != "record":
+        return note
+    entries = {
+        name: with_keys(child, inner)
+        for name, child in note["entries"].items()
+        if (inner := [key[1:] for key in keys if key[0] == name])
+    }
+    return note | {"entries": entries}
 
 
 def leaves_in(note: Any) -> Iterator[tuple[Any, dict[str, str]]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -23,13 +22,13 @@ from .seal import Map, NotClosed, seals_on
 from .writer import Packer
 
 
-def record_of(cls: Any, tree: Tree, buffer: Tensor | None, path: FilePath) -> Any:
+def record_of(cls: Any, tree: Tree, buffer: Tensor | None, path: str) -> Any:
     """What a file holds as a record, which is packed if its fields are views of `buffer`."""
     try:
         batch = batch_of(cls, tree)
     except ValidationError as error:
-        raise ValidationError(error.errors, f"{os.fspath(path)} as {cls.__name__}") from None
-    record = adopted(cls, tree, batch, os.fspath(path))
+        raise ValidationError(error.errors, f"{path} as {cls.__name__}") from None
+    record = adopted(cls, tree, batch, path)
     return record if buffer is None else repacked(record, buffer)
 
 
@@ -84,8 +83,8 @@ def share_anyway(cls: Any, path: FilePath) -> tuple[Any, Map]:
 def _shared(cls: Any, path: FilePath) -> tuple[Any, Map, bool]:
     # A tensor that is made in inference mode does not count its writes.
     with RecordFile(path, outlined=False) as file, torch.inference_mode(False):
-        mapped = Map(path, file.identity)
-        file.share(mapped.storage())
+        mapped = Map(path, file.local.identity)
+        file.local.share(mapped.storage())
         record = whole(cls, file)
         check_mapped(record, path)
     return record, mapped, file.takes_checksums
@@ -111,7 +110,7 @@ def saved_in_place(record: Record, path: FilePath, layout: str) -> bool:
 
 def _is_all_of(record: Record, path: FilePath, storage: torch.UntypedStorage, layout: str) -> bool:
     with RecordFile(path) as file:
-        file.share(storage)
+        file.local.share(storage)
         try:
             stored = whole(record._kin, file)
         except ValidationError:

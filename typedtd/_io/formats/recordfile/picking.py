@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import math
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -16,11 +16,13 @@ from ...._leaves import Shape, Tree
 from ...._schema import Schema
 from ...._values import json
 from ...damage import Damage
-from ...raw import read_at
 from .header import leaves_in, roles, with_batch
 from .reader import RecordFile
-from .safetensors import StoredTensor
+from .safetensors import Span, StoredTensor
 from .unpacker import Unpacker
+
+Read: TypeAlias = Callable[[list[Span]], Sequence[bytes | bytearray]]
+"""Gives the bytes of each span of one file."""
 
 
 class RowForm:
@@ -50,6 +52,51 @@ class RowForm:
         """Of those parts, in bytes."""
 
 
+class Pieces(NamedTuple):
+    """Some rows of one file."""
+
+    rows: int
+    data: list[tuple[str, bytes | bytearray]]
+    """The bytes of each tensor, in parts that are in order."""
+    lengths: list[tuple[str, NDArray[np.int64]]]
+    """The same of the steps between offsets."""
+
+
+def read_rows(
+    read: Read,
+    form: RowForm,
+    tensors: Mapping[str, StoredTensor],
+    rows: NDArray[np.int64],
+    with_shared: bool,
+) -> Pieces:
+    """Read what has a known place, and then the values that offsets point to."""
+    runs, sizes = _runs(rows), form.sizes
+    placed: list[Span] = []
+    for name, role in form.roles.items():
+        at, size = tensors[name].start, sizes[name]
+        if role in ("tensor", "offsets"):
+            last = 8 * (role == "offsets")  # the end of the last row
+            placed += [(name, at + start * size, at + stop * size + last) for start, stop in runs]
+        elif role == "shared" and with_shared:
+            placed.append((name, at, at + size))
+    pieces, pointed = Pieces(len(rows), [], []), []
+    for (name, _, _), data in zip(placed, read(placed), strict=True):
+        if name not in form.divided:
+            pieces.data.append((name, data))
+            continue
+        edges = np.frombuffer(data, np.int64)
+        pieces.lengths.append((name, edges[1:] - edges[:-1]))
+        for values in form.divided[name]:
+            stored, size = tensors[values], sizes[values]
+            start, stop = edges.item(0), edges.item(-1)
+            if not 0 <= start <= stop or stored.start + stop * size > stored.stop:
+                raise Damage(f"the offsets of {values} are out of order, or do not fit its values")
+            pointed.append((values, stored.start + start * size, stored.start + stop * size))
+    if pointed:
+        pieces.data.extend(zip([span[0] for span in pointed], read(pointed), strict=True))
+    return pieces
+
+
 class Picked:
     """Rows of files of one form, in the order in which they were added."""
 
@@ -58,47 +105,18 @@ class Picked:
         self._data = {name: bytearray() for name in form.roles}
         self._lengths: dict[str, list[NDArray[np.int64]]] = {name: [] for name in form.divided}
         self._made: dict[int, Tensor] = {}
-        self._has_shared = False
         self.batch: Shape = (0, *form.batch)
         self.tensors: dict[str, StoredTensor] = {}
         self.owners: dict[str, Path] = {}
         self.shared_bytes: dict[str, int] = {}
 
-    def add(
-        self, file: io.RawIOBase, tensors: dict[str, StoredTensor], rows: NDArray[np.int64]
-    ) -> None:
-        """Read some rows of a file. Those that are consecutive take one read for each tensor."""
-        runs = _runs(rows)
-        for name, role in self.form.roles.items():
-            if role == "tensor":
-                self._read(file, name, tensors[name], runs)
-            elif role == "offsets":
-                spans = [self._read_span(file, name, tensors[name], *run) for run in runs]
-                for values in self.form.divided[name]:
-                    self._read(file, values, tensors[values], spans)
-            elif role == "shared" and not self._has_shared:
-                self._read(file, name, tensors[name], [(0, 1)])
-        self._has_shared = True
-        self.batch = (self.batch[0] + len(rows), *self.form.batch)
-
-    def _read(
-        self, file: io.RawIOBase, name: str, stored: StoredTensor, runs: list[tuple[int, int]]
-    ) -> None:
-        size, data = self.form.sizes[name], self._data[name]
-        for start, stop in runs:
-            if not 0 <= start <= stop or stored.start + stop * size > stored.stop:
-                raise Damage(f"the offsets of {name} are out of order, or do not fit its values")
-            data += read_at(file, stored.start + start * size, (stop - start) * size)
-
-    def _read_span(
-        self, file: io.RawIOBase, name: str, stored: StoredTensor, start: int, stop: int
-    ) -> tuple[int, int]:
-        """Read the lengths of some rows' values, and give where those lie."""
-        [each] = self.form.parts[name][1]
-        data = read_at(file, stored.start + 8 * start * each, 8 * ((stop - start) * each + 1))
-        edges = np.frombuffer(data, np.int64)
-        self._lengths[name].append(edges[1:] - edges[:-1])
-        return int(edges[0]), int(edges[-1])
+    def add(self, pieces: Pieces) -> None:
+        """Take more rows. The first that come have the tensors that all share."""
+        for name, data in pieces.data:
+            self._data[name] += data
+        for name, lengths in pieces.lengths:
+            self._lengths[name].append(lengths)
+        self.batch = (self.batch[0] + pieces.rows, *self.form.batch)
 
     def tree(self, schema: Schema | None) -> tuple[Tree, Tensor | None]:
         """The entries, and the packed rows that they are views of, if any."""

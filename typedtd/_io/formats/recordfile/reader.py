@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from typing_extensions import Self
 
@@ -18,10 +17,14 @@ from ...._base.keys import Path
 from ...._leaves import Shape, Tree
 from ...._schema import Schema
 from ...damage import LARGE, Damage, member_of, parse_json, parse_shape
-from ...paths import FilePath
+from ...paths import FilePath, resolve
+from ...remote import Remote
+from .blocks import Blocks, Expected
 from .checksums import Checksums
-from .header import BLOCKS_VERSION, RECORD_KEY, VERSION, VERSION_KEY
-from .safetensors import StoredTensor, TensorFile, disguise
+from .fetched import FetchedFile
+from .header import BLOCKS_VERSION, RECORD_KEY, VERSION, VERSION_KEY, roles, with_keys
+from .local import LocalFile
+from .safetensors import Span, StoredTensor, disguise
 from .seal import catch_up, check_data, note_abandoned
 from .sums import WHOLE
 from .unpacker import RowWindow, Unpacker, parse_form
@@ -37,10 +40,9 @@ class RecordFile:
 
     def __init__(self, path: FilePath, *, outlined: bool = True) -> None:
         """Without `outlined`, its tree is checked only by reading all of it, which must follow."""
-        catch_up(path)
-        self._file = file = TensorFile(path)
+        catch_up(at := resolve(path))
+        self._file = file = FetchedFile(at) if isinstance(at, Remote) else LocalFile(at)
         self.path, self.size = file.path, file.size
-        self.status, self.identity = file.status, file.identity
         self.is_record = any(key.startswith("typedtd.") for key in file.metadata)
         """False for a plain safetensors file."""
         self.notes = {} if self.is_record else file.metadata
@@ -50,6 +52,7 @@ class RecordFile:
         self.buffer: Tensor | None = None
         """The packed rows that the last reading's dense fields are views of."""
         self.tensors = file.tensors
+        """Those of the entries that are selected, which at first are all."""
         self.tensor_count = len(file.tensors)
         self.shared_bytes: dict[str, int] = {}
         self.root: Any = None
@@ -127,13 +130,40 @@ class RecordFile:
         """Eight hex digits, from its header alone, that tell it from a file of other contents."""
         return self._checksums.fingerprint if self._checksums else "0" * 8
 
-    def share(self, storage: torch.UntypedStorage) -> None:
-        """Have what is read from now on be views of a writable map of the file."""
-        self._file.share(storage)
+    @property
+    def local(self) -> LocalFile:
+        """The file on a disk, for what only that can do."""
+        if isinstance(self._file, FetchedFile):
+            raise ValueError(f"{self.path} is a URL, and only a local file can be mapped")
+        return self._file
+
+    @property
+    def blocks(self) -> Blocks | None:
+        """What reads parts of it, if it is remote. It outlives the closing."""
+        return self._file.blocks if isinstance(self._file, FetchedFile) else None
+
+    def select(self, keys: Sequence[Path]) -> None:
+        """Have only these entries verified and read from now on, as far as it has them."""
+        if self.is_record:
+            self.outline(None)
+            self.root, self.owners, self.shared_bytes = with_keys(self.root, keys), {}, {}
+            names = list(roles(self.root))
+        else:  # a name that a key starts with decides whether the key's dots are nesting
+            starts = tuple([".".join([*key, ""]) for key in keys])
+            names = [
+                name
+                for name in self.tensors
+                if any([f"{name}.".startswith(s) or s.startswith(f"{name}.") for s in starts])
+            ]
+        self.tensors = {name: self.tensors[name] for name in names}
 
     def check_closed(self) -> None:
         """Find out whether a killed process left it open, in which case it has checksums again."""
-        if self._checksums is not None:
+        if self._checksums is None:
+            return
+        if isinstance(self._file, FetchedFile):  # no map reaches it
+            self._checksums.is_abandoned = self.is_open
+        else:
             with self._file.explaining():
                 note_abandoned(self._file, self._checksums)
 
@@ -144,7 +174,7 @@ class RecordFile:
                 self._checksums.check_header()
 
     def verify(self, advance: Callable[[int], object] = int, *, keep: bool = False) -> None:
-        """Compare the file with the checksums that it has.
+        """Compare the file with the checksums that it has: a remote one, as its parts are fetched.
 
         With `keep`, all of it is read into memory, and `read` gives the bytes that were compared.
         """
@@ -155,22 +185,40 @@ class RecordFile:
             self.outline(None)  # which may tell what is wrong with it
             raise
         with self._file.explaining():
-            is_read = keep or self.has_checksums
-            found = self._file.checksums(self._block, advance, keep=keep) if is_read else {}
-            if self._checksums is not None and self.has_checksums:
-                check_data(self._file, self._checksums, found, self._name_field)
+            if isinstance(self._file, LocalFile):
+                self._verify_now(self._file, advance, keep)
+            else:
+                self._file.expect(self._expected())
+                if keep:
+                    self._file.keep(self.tensors)
         if self.committed and self.committed != self.fingerprint:
             raise self._file.error(
                 "it is not the shard that was committed under this name, or has been edited. "
                 "Restore it, or pass verify=False to read it as it is"
             )
+
+    def _verify_now(self, file: LocalFile, advance: Callable[[int], object], keep: bool) -> None:
+        if self._checksums is not None and self.has_checksums:
+            found = file.checksums(self._block, self.tensors, advance, keep=keep)
+            check_data(file, self._checksums, found, self._name_field)
+        elif keep:
+            file.checksums(WHOLE, self.tensors, advance, keep=True)
         if keep and not (self.has_checksums or self.is_open):
-            self._file.check_unchanged()
+            file.check_unchanged()
+
+    def _expected(self) -> Expected | None:
+        if self._checksums is None or not self.has_checksums:
+            return None
+        fields = {name: self._name_field(name) for name in self.tensors}
+        return Expected(self._block, self._checksums.of_tensors(), fields, self.is_open)
 
     def keep(self) -> None:
         """Read all of it into memory, as it is, for `read` to give."""
         with self._file.explaining():
-            self._file.checksums(WHOLE, keep=True)
+            if isinstance(self._file, LocalFile):
+                self._file.checksums(WHOLE, self.tensors, keep=True)
+            else:
+                self._file.keep(self.tensors)
 
     def _name_field(self, name: str) -> str:
         if not self.owners:
@@ -182,14 +230,28 @@ class RecordFile:
     ) -> Tree:
         """The entries, with values decoded by the types that `schema` declares.
 
-        Tensors that have not been kept are mapped copy-on-write, except in a small window. With
-        `lazy`, a per-row value is decoded each time that it is used.
+        Local tensors that have not been kept are mapped copy-on-write, except in a small window.
+        With `lazy`, a per-row value is decoded each time that it is used.
         """
-        self._file.allow(0 if window is None else 4 * _WINDOW_BYTES)
+        if isinstance(self._file, LocalFile):
+            self._file.allow(0 if window is None else 4 * _WINDOW_BYTES)
+        elif not self._file.is_kept:
+            self._file.prefetch(self._spans_in(window or RowWindow(0, self.batch)))
         unpacker = Unpacker(self, window, lazy=lazy, owning=self._file.is_kept)
         tree = self._unpack(unpacker, schema)
         self.buffer = next(iter(unpacker.buffers.values()), None)
         return tree
+
+    def _spans_in(self, window: RowWindow) -> list[Span]:
+        """Where a window's bytes lie, if all rows are of one size."""
+        rows, spans = math.prod(self.batch), []
+        for name, stored in self.tensors.items():
+            start, stop = 0, stored.nbytes
+            if rows and name not in self.shared_bytes:
+                start = stored.nbytes * window.start // rows
+                stop = stored.nbytes * (window.start + math.prod(window.batch)) // rows
+            spans.append((name, stored.start + start, stored.start + stop))
+        return spans
 
     def outline(self, schema: Schema | None) -> Tree:
         """The entries with their dtypes and shapes, and none of their rows."""
@@ -208,10 +270,10 @@ class RecordFile:
     def windows(self) -> Iterator[RowWindow]:
         """Windows that cover the batch in order, each of a bounded size if a row is.
 
-        The last is followed by an error if the file has changed, as what was verified is then gone.
+        The last is followed by an error if a local file has changed since it was verified.
         """
         yield from self._cut_windows()
-        if not self.is_open:
+        if isinstance(self._file, LocalFile) and not self.is_open:
             self._file.check_unchanged()
 
     def _cut_windows(self) -> Iterator[RowWindow]:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import errno
-import io
 import math
 import os
-import stat
 from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,9 +18,7 @@ from ...._leaves import Shape
 from ...._values import json
 from ...atomic import reserve
 from ...damage import LARGE, Damage, blaming, members, parse_shape
-from ...maps import mapped_tensor, private_storage
-from ...paths import FilePath, local
-from ...raw import blocks, check_room, fill, new_bytes, stamp_of
+from ...raw import blocks
 from .header import RECORD_KEY
 from .sums import Sums, digits_for
 
@@ -30,7 +26,6 @@ MAX_HEADER = 100_000_000
 """Bytes. The safetensors package has the same limit."""
 
 _LARGE_PIECE = 1 << 20  # bytes that are worth a second thread
-_STEP = 1 << 20  # bytes that are read at a time, and summed while they are in the processor's cache
 _MANY = 1 << 16
 _NOTES = "__metadata__"
 _NOT_STRINGS = f"its header's {_NOTES} is not a map of strings"
@@ -152,40 +147,37 @@ class StoredTensor(NamedTuple):
     """In bytes from the start of the file."""
     stop: int
 
+    @property
+    def nbytes(self) -> int:
+        """Its size."""
+        return self.stop - self.start
 
-class TensorFile:
+
+Span: TypeAlias = tuple[str, int, int]
+"""A tensor's name, and where some of its bytes start and stop in the file."""
+
+
+class TensorFile(abc.ABC):
     """A safetensors file whose sizes and offsets have been checked."""
 
-    def __init__(self, path: FilePath, descriptor: int | None = None) -> None:
-        """`descriptor` is the file, if it is open already."""
-        self.path = local(path)
-        mode = os.stat(self.path if descriptor is None else descriptor).st_mode  # noqa: PTH116
-        if stat.S_ISDIR(mode):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.path)
-        if not stat.S_ISREG(mode):
-            raise self.error("it is not a regular file")
-        self._file = io.FileIO(self.path if descriptor is None else os.dup(descriptor))
-        self.status = os.fstat(self.fileno())
-        self.size, self.identity = self.status.st_size, (self.status.st_dev, self.status.st_ino)
-        self._map: torch.UntypedStorage | None = None
-        self._shared: torch.UntypedStorage | None = None
+    def __init__(self, path: str, size: int) -> None:
+        self.path, self.size = path, size
         self._copies: dict[int, torch.UntypedStorage] = {}
-        self._allowance = 0
-        try:
-            with self.explaining():
-                self.metadata, self.tensors, start = self.read_header()
-                self._check_coverage(start)
-        except BaseException:
-            self.close()
-            raise
+        """The tensors that are kept in memory, by their starts."""
+        with self.explaining():
+            self.metadata, self.tensors, start = self.read_header()
+            self._check_coverage(start)
 
-    def close(self) -> None:
-        """Tensors that were read stay valid."""
-        self._file.close()
+    @abc.abstractmethod
+    def _read_bytes(self, start: int, stop: int) -> bytes:
+        """Some of the header."""
 
-    def fileno(self) -> int:
-        """Its descriptor."""
-        return self._file.fileno()
+    @abc.abstractmethod
+    def _read_part(self, stored: StoredTensor, shape: Shape, start: int) -> Tensor:
+        """Elements of a tensor that is not kept, from a place in the file on."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what is open."""
 
     def error(self, cause: str) -> FileFormatError:
         """The error that names this file and a cause."""
@@ -198,17 +190,18 @@ class TensorFile:
     def read_header(self) -> tuple[dict[str, str], dict[str, StoredTensor], int]:
         """The metadata, the tensors, and where their data starts."""
         length = self._read_header_length()
+        start = 8 + length
         metadata: Any = {}
-        tensors, room, empty = {}, self.size - 8 - length, 0
-        for name, entry in members(self._file.read(length), "its header", _NOTES, _vet_note):
+        tensors, room, empty = {}, self.size - start, 0
+        for name, entry in members(self._read_bytes(8, start), "its header", _NOTES, _vet_note):
             if name == _NOTES:
                 metadata = entry or {}
                 if not isinstance(metadata, dict):
                     raise Damage(_NOT_STRINGS)
                 continue
-            tensors[name] = stored = _stored(name, entry, 8 + length)
-            room -= stored.stop - stored.start
-            empty += stored.stop == stored.start
+            tensors[name] = stored = _stored(name, entry, start)
+            room -= stored.nbytes
+            empty += not stored.nbytes
             if length <= LARGE:  # whose faults are named exactly, once all of it is known
                 continue
             if room < 0:
@@ -217,11 +210,10 @@ class TensorFile:
                 raise Damage("its header is too long for what it describes")
         for at, note in enumerate(metadata.values()):
             _vet_note(at, note)
-        return metadata, tensors, 8 + length
+        return metadata, tensors, start
 
     def _read_header_length(self) -> int:
-        self._file.seek(0)
-        head = self._file.read(9)
+        head = self._read_bytes(0, 9)
         length = int.from_bytes(head[:8], "little")
         if len(head) < 9:
             raise Damage(f"it is truncated: {self.size} bytes are too few for a safetensors file")
@@ -236,7 +228,6 @@ class TensorFile:
             )
         if 8 + length > self.size:
             raise Damage(f"it is truncated: its header has {self.size - 8:,} of {length:,} bytes")
-        self._file.seek(8)
         return length
 
     def _check_coverage(self, end: int) -> None:
@@ -254,71 +245,23 @@ class TensorFile:
         if end != self.size:
             raise Damage(f"it has {self.size - end:,} bytes after its last tensor")
 
-    def check_unchanged(self) -> None:
-        """Refuse what has been read, if the file has been written to since it was opened."""
-        if stamp_of(os.fstat(self.fileno())) != stamp_of(self.status):
-            raise self.error("it was changed while it was being read")
-
-    def share(self, storage: torch.UntypedStorage) -> None:
-        """Have the next reads give views of a writable map of the file."""
-        self._shared = storage
-
     @property
     def is_kept(self) -> bool:
         """Whether reads give memory that does not depend on the file."""
-        return bool(self._copies) and self._shared is None
-
-    def allow(self, nbytes: int) -> None:
-        """Have the next reads copy this many bytes at most. Past that, they map the file."""
-        self._allowance, self._map = nbytes, None
+        return bool(self._copies)
 
     def read(self, stored: StoredTensor, shape: Shape, first: int = 0) -> Tensor:
-        """A tensor of `shape` from the elements from `first` on. Unless shared, it is private."""
-        dtype = stored.dtype
-        start, nbytes = stored.start + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
-        if nbytes == 0:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        if self._shared is not None:
-            if start % dtype.itemsize:
-                raise self.error(
-                    "its tensors are not aligned, and cannot be mapped; load and save it"
-                )
-            return mapped_tensor(self._shared, dtype, start // dtype.itemsize, shape)
-        tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
+        """A tensor of `shape` from the elements from `first` on."""
+        if 0 in shape:
+            return torch.empty(shape, dtype=stored.dtype, device="cpu")
         if stored.start in self._copies:
-            return tensor.set_(self._copies[stored.start], first, shape)  # type: ignore[no-any-return]
-        if nbytes <= self._allowance or start % dtype.itemsize:
-            self._allowance = max(self._allowance - nbytes, 0)
-            data = new_bytes(nbytes)
-            fill(self._file, data.numpy().data, start)
-            storage = data.untyped_storage()
-        else:
-            self._map = self._map or private_storage(self._file, self.size)
-            storage = self._map[start : start + nbytes]
-        return tensor.set_(storage, 0, shape)  # type: ignore[no-any-return]
+            return tensor_in(self._copies[stored.start], stored.dtype, first, shape)
+        return self._read_part(stored, shape, stored.start + first * stored.dtype.itemsize)
 
-    def checksums(
-        self, block: int, advance: Callable[[int], object] = int, *, keep: bool = False
-    ) -> dict[str, str]:
-        """Those of each tensor's blocks. `advance` hears how many bytes have been read.
 
-        With `keep`, the next reads give the very bytes that were summed.
-        """
-        if keep:
-            check_room(self.path, self.size)
-        found, passing = {}, memoryview(bytearray(0 if keep else min(_STEP, self.size)))
-        for name, stored in sorted(self.tensors.items(), key=lambda item: item[1].start):
-            sums, nbytes = Sums(block), stored.stop - stored.start
-            if keep and nbytes:
-                data = new_bytes(nbytes)
-                self._copies[stored.start], room = data.untyped_storage(), data.numpy().data
-            for at in range(0, nbytes, _STEP):
-                piece = room[at : at + _STEP] if keep else passing[: nbytes - at]
-                fill(self._file, piece, stored.start + at)
-                sums.add(piece)
-                advance(len(piece))
-            found[name] = sums.text()
-        return found
+def tensor_in(storage: Any, dtype: torch.dtype, first: int, shape: Shape) -> Tensor:
+    """A view of a storage's elements from `first` on."""
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, first, shape)  # type: ignore[call-overload, no-any-return]
 
 
 def _vet_note(at: int, note: Any) -> None:

@@ -35,7 +35,7 @@ from ...paths import FilePath
 from ...raw import stamp_of
 from .checksums import Checksums, checksum_of, checksums_text, open_mark, owners_in
 from .header import CHECKSUMS_KEY, RECORD_KEY
-from .safetensors import TensorFile
+from .local import LocalFile
 
 _START = f'"{CHECKSUMS_KEY}":"{{\\"record\\":\\"'.encode()
 _jitter = random.SystemRandom()
@@ -43,6 +43,15 @@ _jitter = random.SystemRandom()
 
 class NotClosed(FileFormatError):  # noqa: N818
     """A file's data differs from its checksums, as a map that could write to it was not closed."""
+
+
+def not_closed(path: str) -> NotClosed:
+    """The error for such a file."""
+    return NotClosed(
+        f"{path}: it was mapped for writing, changed and not closed, so rows may be "
+        "half written. Pass verify=False to open it anyway; load_memmap(path, "
+        "verify=False) accepts what it holds, and closes it again"
+    )
 
 
 class Map(BareMap):
@@ -179,7 +188,7 @@ class Seal:
                 raise
         self.is_lifted = True
 
-    def _take_over(self, file: TensorFile, checksums: Checksums, *, verify: bool) -> None:
+    def _take_over(self, file: LocalFile, checksums: Checksums, *, verify: bool) -> None:
         """Stop counting the maps of killed processes, if they wrote nothing or that is accepted."""
         note_abandoned(file, checksums)
         if not checksums.is_abandoned:
@@ -271,8 +280,8 @@ class Seal:
         return bool(status.st_nlink) and form == self._form
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[TensorFile]:
-        file = TensorFile(self._path, self._file.fileno())
+    def _reading(self) -> Iterator[LocalFile]:
+        file = LocalFile(self._path, self._file.fileno())
         with contextlib.closing(file), file.explaining():
             yield file
 
@@ -332,7 +341,7 @@ def _turn_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def _is_abandoned(file: TensorFile, checksums: Checksums) -> bool:
+def _is_abandoned(file: LocalFile, checksums: Checksums) -> bool:
     """Whether it is open, and no map of it is alive. If it is, the caller has its lock."""
     if any([seal.is_lifted for seal in _seals_of(file.identity)]):
         return False
@@ -342,7 +351,7 @@ def _is_abandoned(file: TensorFile, checksums: Checksums) -> bool:
     return checksums.is_open
 
 
-def note_abandoned(file: TensorFile, checksums: Checksums) -> None:
+def note_abandoned(file: LocalFile, checksums: Checksums) -> None:
     """Find out whether a map was left open on a file by a process that has ended."""
     if checksums.is_open:
         try:
@@ -352,7 +361,7 @@ def note_abandoned(file: TensorFile, checksums: Checksums) -> None:
 
 
 def check_data(
-    file: TensorFile,
+    file: LocalFile,
     checksums: Checksums,
     found: Mapping[str, str],
     field_of: Callable[[str], str] = str,
@@ -361,11 +370,7 @@ def check_data(
     if checksums.is_abandoned and checksums.differing(found):
         note_abandoned(file, checksums)  # another process may have mapped it meanwhile
         if checksums.is_abandoned:
-            raise NotClosed(
-                f"{file.path}: it was mapped for writing, changed and not closed, so rows may be "
-                "half written. Pass verify=False to open it anyway; load_memmap(path, "
-                "verify=False) accepts what it holds, and closes it again"
-            )
+            raise not_closed(file.path)
     elif checksums.are_present:
         checksums.check_data(found, field_of)
 

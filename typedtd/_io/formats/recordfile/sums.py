@@ -12,8 +12,10 @@ WHOLE: Final = 1 << 62
 DIGITS: Final = 8
 """Of one checksum."""
 
+SMALL_FILE: Final = 1 << 16
+"""Bytes that take no longer to fetch than a part of them."""
+
 _SMALLEST = 1 << 14
-_SMALL_FILE = 1 << 16  # bytes that take no longer to fetch than a part of them
 
 
 def block_size(nbytes: int) -> int:
@@ -29,7 +31,7 @@ def block_size(nbytes: int) -> int:
 
 def gain_from_blocks(sizes: list[int]) -> bool:
     """Whether a part of tensors of these sizes is any quicker to fetch than all of them."""
-    return (total := sum(sizes)) > _SMALL_FILE and max(sizes) > block_size(total)
+    return (total := sum(sizes)) > SMALL_FILE and max(sizes) > block_size(total)
 
 
 def digits_for(nbytes: int, block: int) -> int:

@@ -25,7 +25,7 @@ from ...._schema.info import describe_schema
 from ...._values import json
 from ...._values.codec import LATER_TAGS
 from ...atomic import replacing
-from ...paths import FilePath, local
+from ...paths import FilePath, place
 from ...raw import blocks
 from ...tree import RecordNode, check_storable, to_tagged_json
 from . import safetensors
@@ -198,8 +198,9 @@ def write_parts(parts: Iterable[Branch], batch: Shape | None, path: FilePath) ->
     if len(head) == 1:
         write_record(head[0], path)
         return
-    folder = pathlib.Path(local(path)).absolute().parent
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = None  # the system's, for a URL
+    if isinstance(target := place(path), pathlib.Path):
+        (folder := target.absolute().parent).mkdir(parents=True, exist_ok=True)
     schema, rank = head[0]._schema, len(head[0]._batch)
     with tempfile.TemporaryFile(dir=folder) as file:
         spool = _Spool(file, rank)

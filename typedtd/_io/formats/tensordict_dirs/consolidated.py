@@ -30,7 +30,7 @@ from ...maps import private_storage
 from ...paths import FilePath, local
 from ...raw import check_room, read_at
 from ...tree import check_depth
-from ..recordfile.safetensors import TensorFile
+from ..recordfile.local import LocalFile
 from .names import DTYPES, MAX_META
 
 _OWN_MEMBERS = ("cls", "non_tensors", "leaves", "cls_metadata")
@@ -175,7 +175,7 @@ def _values_in(node: Any) -> dict[str, tuple[Any, Shape]]:
 
 def read_safetensors(path: FilePath) -> Record | None:
     """What tensordict's `to_safetensors` wrote, in memory. None for any other safetensors file."""
-    with contextlib.closing(TensorFile(path)) as file, file.explaining():
+    with contextlib.closing(LocalFile(path)) as file, file.explaining():
         if (text := file.metadata.get("tensordict")) is None:
             return None
         check_room(path, file.size)
