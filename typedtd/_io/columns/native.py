@@ -156,7 +156,7 @@ class _ArrayBuilder:
 
     def build(self, values: list[Any], hint: Any, depth: int = 0) -> pa.Array:
         """`hint` gives the type where there is no value to tell it."""
-        hint, classes = _bare(hint), set(map(type, values)) - {type(None)}
+        hint, classes = bare(hint), set(map(type, values)) - {type(None)}
         if not classes <= {*_USUAL, list, dict}:
             values = list(map(self._simplify, values))
             classes = set(map(type, values)) - {type(None)}
@@ -238,10 +238,10 @@ def is_unsure(owner: Any, member: Any) -> bool:
     return bool(is_optional and value_type(member.hint).accepts(None))
 
 
-def _bare(hint: Any) -> Any:
+def bare(hint: Any) -> Any:
     """A type without its constraints, and without None."""
     origin, args = get_origin(hint), [arg for arg in get_args(hint) if arg is not type(None)]
-    return _bare(args[0]) if origin is Annotated or (origin in UNIONS and len(args) == 1) else hint
+    return bare(args[0]) if origin is Annotated or (origin in UNIONS and len(args) == 1) else hint
 
 
 def _class_of(hint: Any) -> type:

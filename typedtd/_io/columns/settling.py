@@ -29,7 +29,7 @@ _SLICE_BYTES = 1 << 24
 def to_table(record: Record) -> pa.Table:
     """A record of one batch dimension, which shares its memory where it can."""
     like = remembered_types(record)
-    return pa.Table.from_batches([_batch(record, written(record, like), like)])
+    return pa.Table.from_batches([batch_of_columns(record, written(record, like), like)])
 
 
 def batches_of(records: Iterable[Record], folder: Any) -> Iterator[pa.RecordBatch]:
@@ -51,7 +51,7 @@ def batches_of(records: Iterable[Record], folder: Any) -> Iterator[pa.RecordBatc
     schema = None
     for part in columns:
         named = {column.field.name: column for column in part}
-        batch = _batch(record, [named[name] for name in names], remembered_types(record))
+        batch = batch_of_columns(record, [named[name] for name in names], remembered_types(record))
         schema = schema or batch.schema
         yield pa.record_batch(batch.columns, schema=schema)
 
@@ -74,7 +74,10 @@ def _settled(
             ]
 
 
-def _batch(record: Record, columns: list[Written], like: pa.Schema | None) -> pa.RecordBatch:
+def batch_of_columns(
+    record: Record, columns: list[Written], like: pa.Schema | None
+) -> pa.RecordBatch:
+    """A record's columns, with their marks and its notes."""
     if 0 not in record._batch and not columns:
         raise mismatch("a field, as a table without columns has no rows", "none")
     arrays = [marked(c.array, notes.encoding_of(c.field), c.declared) for c in columns]

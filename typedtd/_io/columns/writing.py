@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +74,9 @@ def _form_of(node: ObjectsNode) -> pa.Array | None:
     return None if form is None or form.type == fixed_type(node.declared) else form
 
 
-def written(record: Branch, like: pa.Schema | None = None) -> list[Written]:
+def written(
+    record: Branch, like: pa.Schema | None = None, convert: Callable[..., Any] = array_of
+) -> list[Written]:
     """A column for each leaf, under its dotted name, or as `like` has it where it fits that."""
     leaves = by_name({path: (path, node) for path, node in leaves_of(record).items()}, ".")
     earlier = dict(_members(like or ()))
@@ -82,7 +84,7 @@ def written(record: Branch, like: pa.Schema | None = None) -> list[Written]:
     def write(name: str, leaf: tuple[Path, Node]) -> Written:
         path, node = leaf
         model = earlier.get(name)
-        array, encoding = array_of(node, record._batch[0], model.type if model else None)
+        array, encoding = convert(node, record._batch[0], model.type if model else None)
         metadata = notes.field_metadata(_hint(record, path, node, array), encoding)
         field = pa.field(name, array.type, metadata=metadata)
         if model and not encoding and (alike := _retyped(array, model.type, node)) is not None:
