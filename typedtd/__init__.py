@@ -98,7 +98,7 @@ if TYPE_CHECKING:
         set_list_to_stack,
     )
     from ._distributed.checkpoints import Checkpointed
-    from ._io.maps import MemoryMappedTensor
+    from ._io.mapped_tensors import MemoryMappedTensor
     from ._leaves import (
         MetaData,
         NonTensor,
@@ -287,7 +287,7 @@ _PUBLIC = {
         set_capture_non_tensor_stack set_get_defaults_to_none set_lazy_legacy set_list_to_stack
     """,
     "_distributed.checkpoints": "Checkpointed",
-    "_io.maps": "MemoryMappedTensor",
+    "_io.mapped_tensors": "MemoryMappedTensor",
     "_leaves": """
         MetaData NonTensor NonTensorData NonTensorDataBase NonTensorStack Rows UnbatchedTensor
         is_non_tensor

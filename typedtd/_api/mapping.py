@@ -15,12 +15,11 @@ from .._base.errors import LockedError, mismatch
 from .._base.keys import NestedKey
 from .._base.torch import has_storage, is_faked
 from .._io.doubts import check_trusted
+from .._io.mapped_tensors import MemoryMappedTensor, Sizes
 from .._io.maps import (
     BareMap,
-    MemoryMappedTensor,
     Mode,
     Occupied,
-    Sizes,
     check_copyable,
     check_free,
     identity_of,

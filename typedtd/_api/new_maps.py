@@ -15,7 +15,8 @@ from .._io.formats.tensordict_dirs.files import DirectoryFiles
 from .._io.formats.tensordict_dirs.growing import add_entry
 from .._io.formats.tensordict_dirs.names import DATA, escaped
 from .._io.formats.tensordict_dirs.reader import content_of
-from .._io.maps import MemoryMappedTensor, Sizes, identity_of, is_nested, map_under, ragged_axis
+from .._io.mapped_tensors import MemoryMappedTensor, Sizes, is_nested, ragged_axis
+from .._io.maps import identity_of, map_under
 from .._leaves import RaggedNode, as_leaf, describe, from_node
 from .._leaves.partition import Partition
 from .._record import Record, new

@@ -18,7 +18,8 @@ from torch import Tensor
 from .._api.collection import TensorDict
 from .._base.errors import Fault, ValidationError
 from .._base.processes import fork_count, keep_for_child
-from .._io.maps import MemoryMappedTensor, map_of, private_map
+from .._io.mapped_tensors import MemoryMappedTensor
+from .._io.maps import map_of, private_map
 from .._io.paths import FilePath
 from .._leaves import Entry, Index, Shape, Step, as_leaf, run
 from .._leaves.steps import joined

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ...._base.errors import FileFormatError
 from ...._leaves import Shape
-from ...maps import mapped_tensor, private_storage
+from ...mapped_tensors import mapped_tensor
+from ...maps import private_storage
 from ...paths import FilePath, local
 from ...raw import check_room, fill, new_bytes, stamp_of
 from .safetensors import StoredTensor, TensorFile, tensor_in

@@ -23,7 +23,8 @@ from ...._leaves import Shape
 from ...._storage.buffers import Place
 from ...damage import Damage, blaming, parse_json
 from ...format import USUAL, ReadOptions
-from ...maps import mapped_tensor, private_storage
+from ...mapped_tensors import mapped_tensor
+from ...maps import private_storage
 from ...raw import blocks, check_room, fill, new_bytes
 from ..recordfile.seal import NotClosed
 from .journal import holding

@@ -25,7 +25,8 @@ from ...._storage.buffers import Place
 from ...atomic import flock, replacing
 from ...damage import Damage, blaming
 from ...ending import at_exit
-from ...maps import BareMap, identity_of, live_maps, mapped_tensor, private_storage
+from ...mapped_tensors import mapped_tensor
+from ...maps import BareMap, identity_of, live_maps, private_storage
 from ...paths import FilePath, local
 from ...raw import blocks, read_at
 from .files import Files, Refusal
