@@ -1,6 +1,7 @@
 """`MemoryMappedTensor`: files of bare elements."""
 
 import gc
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -91,4 +92,32 @@ def test_writers_that_each_call_empty_share_the_file(path):
     second = MemoryMappedTensor.empty(2, filename=path, existsok=True)
     first[0], second[1] = 1, 2
     assert MemoryMappedTensor.from_filename(path, torch.float32, [2]).tolist() == [1, 2]
-    assert MemoryMappedTensor.empty(3, filename=path, existsok=True).tolist() == [0, 0, 0]
+
+
+UNFILLED = {
+    "empty": lambda size, **at: MemoryMappedTensor.empty(size, **at),
+    "empty_like": lambda size, **at: MemoryMappedTensor.empty_like(torch.ones(size), **at),
+    "no copy": lambda size, **at: MemoryMappedTensor.from_tensor(
+        torch.ones(size), copy_data=False, **at
+    ),
+}
+
+
+@pytest.mark.parametrize("make", UNFILLED.values(), ids=UNFILLED)
+@pytest.mark.parametrize("size", [0, 2, 5])
+def test_a_file_of_another_size_keeps_its_bytes(make, size, path):
+    first = MemoryMappedTensor.from_tensor(torch.tensor([1.0, 2, 3]), filename=path)
+    second = make(size, filename=path, existsok=True)
+    first[0] = 7
+    assert second.tolist() == [7, 2, 3, 0, 0][:size]
+    assert np.fromfile(path, np.float32).tolist() == [7, 2, 3, 0, 0][: max(size, 3)]
+
+
+def test_a_file_that_has_grown_is_sent_whole(path):
+    def sent(size):
+        tensor = MemoryMappedTensor.empty(size, filename=path, existsok=True)
+        return ForkingPickler.loads(ForkingPickler.dumps(tensor))
+
+    short, long = sent(2), sent(5000)
+    long.fill_(7)
+    assert (short.tolist(), np.fromfile(path, np.float32).sum()) == ([7, 7], 35000)

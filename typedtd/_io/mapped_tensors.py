@@ -148,7 +148,7 @@ class MemoryMappedTensor(Tensor):
             filename: The file. By default it is a temporary one.
             existsok: Replace a file that is there.
             copy_existing: False refuses a tensor that is mapped from another file.
-            copy_data: False gives zeros.
+            copy_data: False gives what `empty` does.
             shape: Another shape for the same elements, or any shape without `copy_data`.
         """
         from .raw import blocks  # keeps `import typedtd` quick
@@ -162,7 +162,7 @@ class MemoryMappedTensor(Tensor):
                 check_copyable([input], filename)
         sizes = sizes_of(input) if shape is None else shape
         if not copy_data:
-            return _created(sizes, input.dtype, (), filename, existsok)
+            return _unfilled(sizes, input.dtype, None, filename, existsok)
         parts = input.detach().unbind() if input.is_nested else [input.detach()]
         if (count := sum([part.numel() for part in parts])) != _count(sizes):
             raise mismatch(f"a shape of {count:,} elements", brief(sizes))
@@ -192,7 +192,7 @@ class MemoryMappedTensor(Tensor):
         filename: FilePath | None = None,
         existsok: bool = False,
     ) -> MemoryMappedTensor:
-        """Like `zeros`, but with `existsok` a file of the right size is mapped as it is."""
+        """Like `zeros`, but with `existsok` a file keeps its bytes, and grows if it is too short."""
         return _unfilled(_sizes(size, shape), dtype, device, filename, existsok)
 
     @classmethod
@@ -338,14 +338,25 @@ def _unfilled(
     existsok: bool,
 ) -> MemoryMappedTensor:
     """A new file would lose what an earlier run has written, or what another process will."""
+    from .atomic import reserve
+
     _check_device(device)
     dtype = dtype or torch.get_default_dtype()
-    if filename is not None:
-        check_free(filename, existsok)
-        path = Path(filename)
-        if path.is_file() and 0 < path.stat().st_size == _count(sizes) * dtype.itemsize:
-            return _shaped(BareMap(filename).storage(), dtype, sizes, None)
-    return _created(sizes, dtype, (), filename, existsok)
+    if filename is None or not Path(local(filename)).is_file():
+        return _created(sizes, dtype, (), filename, existsok)
+    check_free(filename, existsok)
+    nbytes = _file_size(sizes, dtype)
+    with Path(filename).open("r+b") as file:
+        if file.seek(0, os.SEEK_END) < nbytes:
+            reserve(file, nbytes)
+    return _shaped(BareMap(filename).storage(), dtype, sizes, None)
+
+
+def _file_size(sizes: Any, dtype: torch.dtype) -> int:
+    """What a tensor needs. Sizes that cannot be mapped are refused before a file is touched."""
+    if is_nested(sizes):
+        ragged_axis(sizes)
+    return max(_count(sizes) * dtype.itemsize, 1)
 
 
 def _filled(
@@ -373,15 +384,13 @@ def _created(
 ) -> MemoryMappedTensor:
     from .atomic import replacing, reserve
 
-    nbytes = _count(sizes) * dtype.itemsize
-    if is_nested(sizes):
-        ragged_axis(sizes)  # before the old file has gone
+    nbytes = _file_size(sizes, dtype)
     if filename is not None:
         check_free(filename, existsok)
     path = temporary_path() if filename is None else filename
     with replacing(path) as file:
         file.writelines(data)
-        reserve(file, max(nbytes, 1))
+        reserve(file, nbytes)
     mapped = BareMap(path)
     if filename is None:
         mapped.delete_when_unused()

@@ -200,9 +200,9 @@ def is_shared_storage(storage: torch.UntypedStorage) -> bool:
 _received: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
-def _reopened(kind: type[BareMap], path: str, identity: Identity, *state: Any) -> Any:
+def _reopened(kind: type[BareMap], nbytes: int, path: str, identity: Identity, *state: Any) -> Any:
     storage = _received.get((os.getpid(), identity))
-    if storage is None:
+    if storage is None or storage.nbytes() < nbytes:  # the file has grown
         storage = kind.received(path, identity, *state).storage()
         _received[os.getpid(), identity] = storage
     return storage
@@ -211,7 +211,7 @@ def _reopened(kind: type[BareMap], path: str, identity: Identity, *state: Any) -
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     """torch would move a mapped storage into shared memory, and so cut it off from its file."""
     mapped = map_of(storage)
-    return None if mapped is None else (_reopened, (type(mapped), *mapped.sent()))
+    return None if mapped is None else (_reopened, (type(mapped), storage.nbytes(), *mapped.sent()))
 
 
 send_storages_with(_reduce_storage)
