@@ -61,7 +61,7 @@ def die_at_call(number, *arguments):
 
         return call
 
-    for name in ("fsync", "replace", "mkdir", "rmdir"):
+    for name in ("fsync", "replace", "link", "mkdir", "rmdir"):
         setattr(os, name, deadly(getattr(os, name)))
         if accessor := getattr(Path, "_accessor", None):  # Python 3.10 keeps its own references
             setattr(accessor, name, getattr(os, name))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ._api.features import PackLayout
     from ._api.file_functions import (
         append_memmap,
+        compact,
         from_consolidated,
         from_safetensors,
         load,
@@ -172,6 +173,7 @@ __all__ = [
     "cat",
     "checked",
     "collate",
+    "compact",
     "default_is_leaf",
     "dense_stack_tds",
     "derive",
@@ -263,7 +265,8 @@ _PUBLIC = {
         make_tensordict merge_tensordicts pad pad_sequence schema_of unpad_sequence
     """,
     "_api.file_functions": """
-        append_memmap from_consolidated from_safetensors load load_memmap memmap save to_safetensors
+        append_memmap compact from_consolidated from_safetensors load load_memmap memmap save
+        to_safetensors
     """,
     "_api.archives": "is_memmap_archive pack_memmap refresh_archive_checksums unpack_memmap",
     "_api.table_functions": """
@@ -312,9 +315,11 @@ _PICKLED = {
     "_base.dtypes": "typing.Family=Family",
     "_base.errors": "_KeyFault=KeyFault",
     "_base.processes": "_Lineage=Lineage",
+    "_base.torch.loaders": "_Position=Position",
     "_distributed.nests": "_floating=floating",
     "_distributed.pipe": "typing.Pipe=Pipe",
     "_distributed.transfers": "typing.Work=Work",
+    "_io.formats.datasets.history": "_Version=Version",
     "_io.formats.datasets.manifest": "_Shard=Shard",
     "_io.formats.datasets.reading": "typing.Dataset=Dataset",
     "_io.formats.datasets.shards": "_Shards=ShardReader",

@@ -22,7 +22,7 @@ from typedtd import FileFormatError, TensorDict, TypedTensorDict, ValidationErro
 from typedtd._cli import main
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
-MANIFEST = "typedtd-dataset.json"
+MANIFEST, COMMIT = "typedtd-dataset.json", "commits/000000000001.json"
 
 
 def start(target, *arguments):
@@ -37,11 +37,14 @@ def ended(process):
 
 
 def files(path):
-    return {entry.name for entry in path.iterdir()} - {".lock", MANIFEST}
+    """The shards, and any drafts that hold data."""
+    found = [*path.glob("*.safetensors"), *path.glob(".writers/*/*.safetensors")]
+    return {entry.name for entry in found}
 
 
 def listed_files(path):
-    return {shard["file"] for shard in json.loads((path / MANIFEST).read_text())["shards"]}
+    commits = [json.loads(file.read_text()) for file in path.glob("commits/*.json")]
+    return {shard["file"] for commit in commits for shard in commit["shards"]}
 
 
 @pytest.fixture(scope="module", params=["rows", "fields"])
@@ -193,7 +196,9 @@ def holding(path, data):
 
 @given(st.data())
 def test_damage_is_refused_or_harmless(spare, data):
-    victim = spare / data.draw(st.sampled_from([MANIFEST] * 3 + sorted(files(spare))))
+    victim = spare / data.draw(
+        st.sampled_from([MANIFEST, COMMIT] * 3 + ["latest-version.txt"] + sorted(files(spare)))
+    )
     raw = victim.read_bytes()
     at, cut = data.draw(st.integers(0, len(raw) - 1)), data.draw(st.sampled_from([0, 1, 1, 10**9]))
     patch = data.draw(
@@ -230,10 +235,12 @@ def test_a_damaged_packed_field(tmp_path_factory, member, junk):
 
 
 @pytest.mark.parametrize("name", ["../{}", "/{}", "sub/{}", "..\\{}", "{}\n"])
-def test_a_manifest_cannot_point_outside(spare, name):
-    document = json.loads((spare / MANIFEST).read_text())
+@pytest.mark.parametrize("file", [MANIFEST, "commits/000000000034.json"])
+def test_a_list_of_shards_cannot_point_outside(tmp_path, name, file):
+    spare = shutil.copytree(ROOT / "test/io/golden/dataset-v2", tmp_path / "d")
+    document = json.loads((spare / file).read_text())
     document["shards"][0]["file"] = name.format(document["shards"][0]["file"])
-    damaged = holding(spare / MANIFEST, json.dumps(document).encode())
+    damaged = holding(spare / file, json.dumps(document).encode())
     with damaged, refused("is not the name of a shard", error=FileFormatError):
         Mixed.open(spare)
 
@@ -324,7 +331,7 @@ def test_a_fork_cannot_use_or_end_its_parents_writer(tmp_path):
         with pytest.raises(ValueError, match="another process"):
             writer.append(Inner.zeros([1]))
         writer.__exit__(None)
-        writer._life.close()  # as the end of its interpreter does
+        writer._committer._life.close()  # as the end of its interpreter does
 
     with Inner.writer(tmp_path, shard_bytes=16) as writer:
         writer.append(Inner.zeros([5]))

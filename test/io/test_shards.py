@@ -19,8 +19,7 @@ from torch.utils.data import DataLoader
 import typedtd
 from typedtd import FileFormatError, TensorDict, TypedTensorDict, field
 from typedtd._cli import main
-from typedtd._io.atomic import locked
-from typedtd._io.formats.datasets import shards, writing
+from typedtd._io.formats.datasets import cutting, shards
 from typedtd._io.formats.recordfile.reader import RecordFile
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
@@ -177,13 +176,12 @@ def unraised(monkeypatch):
 
 def test_a_writer_that_is_dropped_commits_nothing_and_says_so(tmp_path, unraised):
     appending(tmp_path).commit()
-    assert (unraised, list(tmp_path.glob(".writer*"))) == ([], [])
+    assert (unraised, list(tmp_path.glob(".writers/*"))) == ([], [])
     appending(tmp_path)
     cycle = [appending(tmp_path)]
     cycle.append(cycle)
-    with locked(tmp_path / ".lock"):
-        del cycle
-        gc.collect()
+    del cycle
+    gc.collect()
     assert len(Inner.open(tmp_path)) == 12
     assert ["lost 12 rows" in error for error in unraised] == [True, True]
 
@@ -230,7 +228,7 @@ def test_a_writer_that_is_called_in_the_middle_of_a_call(tmp_path, monkeypatch):
         assert in_a_fork(fork) == 0
         return 1
 
-    monkeypatch.setattr(writing, "_size", interrupting)
+    monkeypatch.setattr(cutting, "_size", interrupting)
     with Inner.writer(tmp_path) as writer:
         writer.append(ROWS)
     assert Inner.load(tmp_path).x.equal(ROWS.x)

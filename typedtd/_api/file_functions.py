@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, Literal, TypeVar
 
 from .._base.keys import NestedKey
+from .._io import SHARD_BYTES
 from .._io.maps import Mode
-from .._io.paths import FilePath
+from .._io.paths import FilePath, StorageOptions, place
 from .._record import Device, to_device
 from .._storage.packed import Layout
 from .collection import TensorCollection, TensorDict
@@ -172,3 +173,29 @@ def from_safetensors(path: FilePath, *, device: Device | None = None) -> TensorD
     if (record := read_safetensors(path)) is None:
         return TensorDict.load(path, device)
     return record if device is None else record._move_tensors(to_device(device))  # type: ignore[return-value]
+
+
+def compact(
+    path: FilePath,
+    *,
+    shard_bytes: int = SHARD_BYTES,
+    prune: bool = False,
+    storage_options: StorageOptions = None,
+) -> int:
+    """Merge a dataset's small shards, as a new version with the same rows in the same order.
+
+    Writers and readers may go on meanwhile. It returns the number of the newest version.
+
+    Args:
+        path: The directory, or its URL.
+        shard_bytes: The most that a merged shard holds.
+        prune: Also remove the files of shards that have been merged.
+        storage_options: For the driver of a URL, such as credentials.
+    """
+    from .._io.formats.datasets import compacting
+
+    folder = place(path, storage_options)
+    _, newest = compacting.compact(folder, shard_bytes)
+    if prune:
+        compacting.prune(folder, newest)
+    return newest.number

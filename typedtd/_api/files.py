@@ -10,7 +10,7 @@ from .._base.keys import NestedKey
 from .._io import SHARD_BYTES
 from .._io.doubts import check_trusted
 from .._io.maps import Mode, check_copyable
-from .._io.paths import FilePath
+from .._io.paths import FilePath, StorageOptions, resolve
 from .._record import Device
 from .._storage.packed import Layout
 from .destinations import delivered, either, has_lazy_stack, tree_format
@@ -192,31 +192,43 @@ class FileMethods(MapMethods):
         name: str = "",
         layout: Layout = "rows",
         shard_bytes: int = SHARD_BYTES,
+        storage_options: StorageOptions = None,
     ) -> Writer[Self]:
         """Add rows to a dataset, which is made if it is not there. Closing it commits them.
 
         Args:
-            path: The directory. Several processes may write to it at once.
+            path: The directory, or its URL. Many processes and machines may write to it at once.
             name: Tells this writer from the others, so that it can resume from its `committed`.
             layout: Of the shards. "rows" is quicker to sample from.
             shard_bytes: About how much is held in memory, and put in one file.
+            storage_options: For the driver of a URL, such as credentials.
         """
         from .._io.formats.datasets.writing import Writer
 
-        return Writer(cls, path, name, layout, shard_bytes)
+        return Writer(cls, resolve(path, storage_options), name, layout, shard_bytes)
 
     @classmethod
     def open(
-        cls, path: FilePath, *, packed: bool = False, mmap: bool = False, verify: bool = True
+        cls,
+        path: FilePath,
+        *,
+        version: int | None = None,
+        packed: bool = False,
+        mmap: bool = False,
+        verify: bool = True,
+        storage_options: StorageOptions = None,
     ) -> Dataset[Self]:
         """The rows that have been committed to a dataset, as a torch `Dataset`.
 
         Args:
-            path: The directory.
+            path: The directory, or its URL.
+            version: The one to open, if not the newest.
             packed: Leave batches as packed rows, which is quicker than ordinary tensors.
             mmap: Map the shards, which must then stay as they are while the dataset lives.
             verify: Compare each shard with its checksums before its first rows are used.
+            storage_options: For the driver of a URL, such as credentials.
         """
         from .._io.formats.datasets.reading import Dataset
 
-        return Dataset(cls, path, packed=packed, mmap=mmap, verify=verify)
+        folder = resolve(path, storage_options)
+        return Dataset(cls, folder, packed=packed, mmap=mmap, verify=verify, version=version)

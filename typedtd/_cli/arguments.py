@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import NoReturn
 
+from .._io import SHARD_BYTES
 from .._io.formats import suffixes
 from .._io.remote.urls import without_secrets
 from .._version import __version__
@@ -59,6 +60,16 @@ def _convert(parser: argparse.ArgumentParser) -> None:
 def _migrate(parser: argparse.ArgumentParser) -> None:
     """Rewrite a file at its class's current version. The source is never changed."""
     _add_paths(parser, "default: the class in [tool.typedtd]'s targets that the file names")
+
+
+def _compact(parser: argparse.ArgumentParser) -> None:
+    """Merge a dataset's small shards, as a new version with the same rows in the same order."""
+    parser.epilog = "Writers and readers may go on meanwhile."
+    parser.add_argument("path", metavar="DATASET", help="a dataset's directory")
+    text = f"the most that a merged shard holds (default: {SHARD_BYTES})"
+    parser.add_argument("--shard-bytes", type=int, default=SHARD_BYTES, metavar="N", help=text)
+    text = "also remove the files of shards that have been merged"
+    parser.add_argument("--prune", action="store_true", help=text)
 
 
 def _lock(parser: argparse.ArgumentParser) -> None:
@@ -176,6 +187,7 @@ def _add_format(parser: argparse.ArgumentParser) -> None:
 
 _COMMANDS = {
     "data": [_validate, _inspect, _convert, _migrate],
+    "compact": [_compact],
     "contracts": [_lock, _check, _diff],
     "dryrun": [_dryrun],
     "lsp": [_lsp],

@@ -185,10 +185,16 @@ class Remote:
         """What a folder holds."""
         return (self / name for name in self.listing())
 
-    def read_bytes(self) -> bytes:
-        """The whole file, in one request, so that it is never parts of two."""
+    def read_bytes(self, *, fresh: bool = False) -> bytes:
+        """The whole file in one request, so never parts of two. `fresh` skips any cache."""
         once = {"max_concurrency": 1} if self.scheme in ("s3", "s3a") else {}
-        return self.call(lambda system, path: bytes(system.cat_file(path, **once)))
+
+        def read(system: Any, path: str) -> bytes:
+            for _ in range(self._at * fresh):
+                system = system.fs
+            return bytes(system.cat_file(path, **once))
+
+        return self.call(read)
 
     def open(self, mode: Literal["rb"] = "rb", *, size: int | None = None) -> RemoteFile:
         """The file, which reads nothing ahead. A `size` that is known saves a request."""
@@ -248,14 +254,14 @@ class Remote:
                     system.rm_file(draft)
                 raise
 
-        self._change(put)
+        self.change(put)
 
     def unlink(self, missing_ok: bool = False) -> None:
         """Delete the file. Most object stores do not tell whether it was there."""
         with contextlib.suppress(*[FileNotFoundError] * missing_ok):
-            self._change(lambda system, path: system.rm_file(path))
+            self.change(lambda system, path: system.rm_file(path))
 
-    def _change(self, action: Callable[[Any, str], object]) -> None:
+    def change(self, action: Callable[[Any, str], object]) -> None:
         """Act on the store itself, and have each cache in front of it forget the file."""
 
         def change(system: Any, path: str) -> None:

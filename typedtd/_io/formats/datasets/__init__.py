@@ -1,1 +1,1 @@
-"""Datasets larger than memory: a directory of record files, and a manifest."""
+"""Datasets larger than memory: a directory of record files, and the commits that list them."""

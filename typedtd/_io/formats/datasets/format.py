@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ...._base.errors import FileFormatError, plural
+from ...._base.errors import Fault, FileFormatError, plural
 from ...._leaves import Shape
 from ...._record import Record, cat
 from ... import SHARD_BYTES
 from ...chunks import Chunk
-from ...format import Data, Description, Format, ReadOptions, WriteOptions
-from ...paths import FilePath
+from ...format import Data, Description, Format, Progress, ReadOptions, WriteOptions
+from ...parts import Runner
+from ...paths import FilePath, place
 from ...raw import check_room
 from ..recordfile.format import chunks_in, description_of, schema_in
 from ..recordfile.opening import prepare, whole
 from ..recordfile.reader import RecordFile
-from .manifest import Shard, is_dataset, read_manifest
+from .history import read_version
+from .manifest import MANIFEST, Shard, is_dataset
 from .writing import Writer
 
 
 class DatasetDirectory(Format):
-    """A directory of record files, and a manifest."""
+    """A directory of record files, and the commits that list them."""
 
     def detect(self, path: FilePath) -> bool:
         """Whether it has a manifest."""
@@ -32,7 +35,7 @@ class DatasetDirectory(Format):
 
     def stored_schema(self, path: FilePath) -> Data | None:
         """That of its first shard."""
-        for file in _opened(path, read_manifest(path)):
+        for file in _opened(path, read_version(place(path)).shards):
             return schema_in(file, path)
         return None
 
@@ -43,21 +46,16 @@ class DatasetDirectory(Format):
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """Each shard's windows."""
-        for file in _opened(path, read_manifest(path)):
+        for file in _opened(path, read_version(place(path)).shards):
             yield from chunks_in(file, cls)
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """Commit all rows to a new dataset at once."""
         remaining = iter(records)
         first = next(remaining)
-        writer = Writer(type(first), path, "", "rows", SHARD_BYTES)
-        try:
-            with writer:
-                for record in itertools.chain([first], remaining):
-                    writer.append(record)
-        except BaseException:
-            shutil.rmtree(path, ignore_errors=True)
-            raise
+        with new_dataset(type(first), path) as writer:
+            for record in itertools.chain([first], remaining):
+                writer.append(record)
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """Each shard in one piece, and then all joined."""
@@ -69,17 +67,42 @@ class DatasetDirectory(Format):
             records.append(whole(cls, file))
         return records[0] if len(records) == 1 else cat(records)
 
+    def validate(
+        self, path: FilePath, cls: Any, progress: Progress, run: Runner | None = None
+    ) -> tuple[list[Fault], str]:
+        """Also the file of each commit, which a reader skips if a summary repeats it."""
+        read_version(place(path), spans=(1,))
+        return super().validate(path, cls, progress, run)
+
     def describe(self, path: FilePath) -> Iterator[Description]:
-        """The manifest's totals, and then the first shard."""
-        shards = read_manifest(path)
-        rows, size = sum(shard.rows for shard in shards), sum(shard.bytes for shard in shards)
-        totals = f"{plural(rows, 'row')} in {plural(len(shards), 'shard')}, {size:,} bytes"
-        yield Description(path, {"format": "typedtd dataset", "size": totals})
+        """The newest version's totals, and then the first shard."""
+        version = read_version(place(path))
+        shards, size = version.shards, sum(shard.bytes for shard in version.shards)
+        totals = f"{plural(version.rows, 'row')} in {plural(len(shards), 'shard')}, {size:,} bytes"
+        facts = {"format": "typedtd dataset", "version": str(version.number), "size": totals}
+        yield Description(path, facts)
         yield from map(description_of, _opened(path, shards[:1]))
 
 
+@contextlib.contextmanager
+def new_dataset(cls: Any, path: FilePath) -> Iterator[Writer[Any]]:
+    """A writer of a dataset's first version. If the block fails, no dataset is left."""
+    folder = place(path)
+    writer: Writer[Any] = Writer(cls, folder, "", "rows", SHARD_BYTES)
+    try:
+        with writer:
+            yield writer
+    except BaseException:
+        with contextlib.suppress(OSError, FileFormatError):
+            if not read_version(folder).shards:
+                (folder / MANIFEST).unlink()
+                if isinstance(folder, Path):
+                    shutil.rmtree(folder)
+        raise
+
+
 def _committed(path: FilePath) -> list[Shard]:
-    if shards := read_manifest(path):
+    if shards := read_version(place(path)).shards:
         return shards
     raise FileFormatError(f"{path}: no rows have been committed to it")
 
@@ -87,6 +110,6 @@ def _committed(path: FilePath) -> list[Shard]:
 def _opened(path: FilePath, shards: list[Shard]) -> Iterator[RecordFile]:
     """Each shard's file, open until the next is asked for."""
     for shard in shards:
-        with shard.open_in(Path(path)) as file:
+        with shard.open_in(place(path)) as file:
             file.check_header()
             yield file

@@ -1,9 +1,11 @@
-"""A dataset's list of committed shards. docs/reference/dataset-format.md describes it."""
+"""The file that marks a dataset, and lists its version 0. See docs/reference/dataset-format.md."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,20 +14,19 @@ from typing import Any, NamedTuple
 
 from ...._base.errors import FileFormatError, brief
 from ...._values import json
-from ...atomic import replacing
-from ...damage import Damage, members
-from ...paths import FilePath
+from ...creating import contents
+from ...damage import Damage, blaming, members
+from ...paths import FilePath, Place, place
 from ..recordfile.reader import RecordFile
 from ..recordfile.safetensors import MAX_HEADER
 
 MANIFEST = "typedtd-dataset.json"
 SHARD_NAME = re.compile(r"(?P<writer>[0-9a-f]{16})-[0-9]{6,}\.safetensors")
-_VERSION = 1
-_MOST_MEMBERS = 100  # that are looked at; it has four
+FORMAT = 2
+MOST_MEMBERS = 100  # that are looked at, in a document that has a few
 _UNKNOWN = "-" * 8
-_FINGERPRINT = re.compile(rf"[0-9a-f]{{8}}|{_UNKNOWN}")
+FINGERPRINT = re.compile(rf"[0-9a-f]{{8}}|{_UNKNOWN}")
 _LISTED = {"file": str, "rows": int, "bytes": int, "writer": str}
-"""The members of an entry of `shards`, where version 0.1 refuses any other."""
 
 
 class Shard(NamedTuple):
@@ -43,84 +44,107 @@ class Shard(NamedTuple):
         path = folder / self.file
         if path.is_symlink() or not path.is_file():
             raise FileFormatError(f"{path}: this shard is missing, or is not a regular file")
-        if (size := path.stat().st_size) != self.bytes:
-            raise FileFormatError(
-                f"{path}: it has {size:,} bytes, and {self.bytes:,} were committed"
-            )
+        self._check_size(path, path.stat().st_size)
         return path
 
     @contextlib.contextmanager
-    def open_in(self, folder: Path) -> Iterator[RecordFile]:
+    def open_in(self, folder: Place) -> Iterator[RecordFile]:
         """Its file, which has the rows that were committed. Verifying it compares the rest."""
-        with RecordFile(self.path_in(folder)) as file:
+        path = self.path_in(folder) if isinstance(folder, Path) else folder / self.file
+        try:
+            file = RecordFile(path)
+        except FileNotFoundError:
+            raise FileFormatError(f"{path}: this shard is missing") from None
+        with file:
+            self._check_size(path, file.size)
             if file.batch[:1] != (self.rows,):
                 found = f"its batch size is {list(file.batch)}"
                 raise FileFormatError(f"{file.path}: {found}, and {self.rows} rows were committed")
             file.committed = self.fingerprint.strip("-")
             yield file
 
+    def _check_size(self, path: Place, size: int) -> None:
+        if size != self.bytes:
+            raise FileFormatError(
+                f"{path}: it has {size:,} bytes, and {self.bytes:,} were committed"
+            )
+
+
+class Manifest(NamedTuple):
+    """In format 1 it lists all shards. In format 2 it never changes, and commits add to it."""
+
+    format: int
+    shards: list[Shard]
+    checksum: str
+
 
 def is_dataset(path: FilePath) -> bool:
     """Whether a path is a dataset's directory."""
-    return Path(path, MANIFEST).is_file()
+    return (place(path) / MANIFEST).is_file()
 
 
-def _checksum(shards: Any) -> str:
-    return f"{zlib.crc32(json.dumps(shards, sort_keys=True).encode()):08x}"
+def checksum_of(data: Any) -> str:
+    """Of JSON data, however it was laid out."""
+    return f"{zlib.crc32(json.dumps(data, sort_keys=True).encode()):08x}"
 
 
-def write_manifest(folder: Path, shards: list[Shard]) -> None:
-    """Commit these shards, atomically."""
-    listed = [{name: getattr(shard, name) for name in _LISTED} for shard in shards]
-    document = {"typedtd_dataset": _VERSION, "shards": listed, "checksum": _checksum(listed)}
+def entries_of(shards: list[Shard]) -> list[dict[str, Any]]:
+    """The manifest's `shards`."""
+    return [{name: getattr(shard, name) for name in _LISTED} for shard in shards]
+
+
+def manifest_text(shards: list[Shard]) -> bytes:
+    """The manifest of a dataset whose version 0 has these shards."""
+    listed = entries_of(shards)
+    document = {"typedtd_dataset": FORMAT, "shards": listed, "checksum": checksum_of(listed)}
     document["fingerprints"] = "".join([shard.fingerprint for shard in shards])
-    with replacing(folder / MANIFEST) as file:
-        file.write(json.dumps(document, indent=1).encode() + b"\n")
+    return json.dumps(document, indent=1).encode() + b"\n"
 
 
-def read_manifest(folder: FilePath) -> list[Shard]:
-    """The committed shards, in order."""
-    path = Path(folder, MANIFEST)
-    if not path.is_file():
-        Path(folder).stat()
-        raise FileFormatError(
-            f"{folder}: it is not a dataset, as it has no {MANIFEST}"
-            + ". Read a file with load()" * Path(folder).is_file()
-        )
-    try:
-        if path.stat().st_size > MAX_HEADER:
+def read_manifest(folder: Place) -> Manifest:
+    """What the manifest says. A folder without one is refused."""
+    path = folder / MANIFEST
+    with blaming(path):
+        if isinstance(path, Path) and path.is_file() and path.stat().st_size > MAX_HEADER:
             raise Damage(f"it is over the limit of {MAX_HEADER:,} bytes")
-        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        found = members(data, "it", "shards", lambda _, entry: _shard(entry))
-        return _shards(dict(itertools.islice(found, _MOST_MEMBERS)))
-    except Damage as damage:
-        raise FileFormatError(f"{path}: {damage}") from None
+        if (data := contents(path)) is not None:
+            data = data.removeprefix(b"\xef\xbb\xbf")
+            found = members(data, "it", "shards", lambda _, entry: parse_shard(entry))
+            return _manifest(dict(itertools.islice(found, MOST_MEMBERS)))
+    if not folder.exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(folder))
+    raise FileFormatError(
+        f"{folder}: it is not a dataset, as it has no {MANIFEST}"
+        + ". Read a file with load()" * folder.is_file()
+    )
 
 
-def _shards(document: dict[str, Any]) -> list[Shard]:
+def _manifest(document: dict[str, Any]) -> Manifest:
     version = document.get("typedtd_dataset")
-    if version != _VERSION or type(version) is not int:
-        newer = type(version) is int and version > _VERSION
+    if version not in (1, FORMAT) or type(version) is not int:
+        newer = type(version) is int and version > FORMAT
         raise Damage(
-            f"its format version is {brief(version)}, and this typedtd reads version {_VERSION}"
+            f"its format version is {brief(version)}, and this typedtd reads up to {FORMAT}"
             + "; upgrade typedtd" * newer
         )
     listed = document.get("shards")
     if not isinstance(listed, list):
         raise Damage(f"its shards are {brief(listed)}")
-    shards = [_shard(entry) for entry in listed]
+    shards = [parse_shard(entry) for entry in listed]
     if len({shard.file for shard in shards}) < len(shards):
         raise Damage("it lists a shard twice")
-    if document.get("checksum") != _checksum(listed):
+    if document.get("checksum") != checksum_of(listed):
         raise Damage("it fails its checksum")
     text = document.get("fingerprints", _UNKNOWN * len(shards))
     fits = isinstance(text, str) and len(text) == 8 * len(shards)
-    if not fits or len(found := _FINGERPRINT.findall(text)) != len(shards):
+    if not fits or len(found := FINGERPRINT.findall(text)) != len(shards):
         raise Damage("its fingerprints are damaged")
-    return [shard._replace(fingerprint=own) for shard, own in zip(shards, found, strict=True)]
+    shards = [shard._replace(fingerprint=own) for shard, own in zip(shards, found, strict=True)]
+    return Manifest(version, shards, document["checksum"])
 
 
-def _shard(entry: Any) -> Shard:
+def parse_shard(entry: Any) -> Shard:
+    """An entry of a list of shards, without its fingerprint."""
     if not isinstance(entry, dict) or {key: type(item) for key, item in entry.items()} != _LISTED:
         raise Damage(f"the shard {brief(entry)} is damaged")
     shard = Shard(**entry)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
@@ -13,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...._base.errors import brief, mismatch, plural
+from ...._base.errors import FileFormatError, brief, mismatch, plural
 from ...._base.statements import WriteKind, write_to_index
+from ...._base.torch.loaders import Position, Versioned
 from ...._leaves import (
     Node,
     ObjectsNode,
@@ -24,8 +24,8 @@ from ...._leaves import (
 )
 from ...._record import Record
 from ...._values.encoded import Encoded
-from ...paths import FilePath, local
-from .manifest import read_manifest
+from ...paths import FilePath, place
+from .history import Version, caught_up, latest_number, read_version
 from .shards import ShardReader
 
 _Record = TypeVar("_Record")
@@ -62,19 +62,26 @@ def _is_mutable(node: Node) -> bool:
     return isinstance(node, SharedValueNode) and type(node.value) not in _IMMUTABLE
 
 
-class Dataset(torch.utils.data.Dataset[_Record]):
-    """The rows that were committed when it was opened. Whatever it gives is a copy.
+class Dataset(torch.utils.data.Dataset[_Record], Versioned):
+    """The rows of one version of a dataset. Whatever it gives is a copy.
 
     A `DataLoader` fetches a whole batch in one call, and its workers share what they have verified.
     """
 
     def __init__(
-        self, cls: type[_Record], path: FilePath, *, packed: bool, verify: bool, mmap: bool
+        self,
+        cls: type[_Record],
+        path: FilePath,
+        *,
+        packed: bool,
+        verify: bool,
+        mmap: bool,
+        version: int | None = None,
     ) -> None:
         cls = getattr(cls, "_dense_class", cls)
-        self._cls, self._folder, self._packed = cls, Path(local(path)).absolute(), packed
+        self._cls, self._folder, self._packed = cls, place(path).absolute(), packed
         self._shards = ShardReader(cls, self._folder, verify=verify, mmap=mmap)
-        self.refresh()
+        self._show(read_version(self._folder, version))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -82,21 +89,73 @@ class Dataset(torch.utils.data.Dataset[_Record]):
             del vars(self)["_starts"], vars(self)["_open"]
             self._shards = ShardReader(self._cls, self._folder, verify=True, mmap=False)
             self._shards.take(state["_shards"])
+        if "_source" not in state:  # of format 1
+            self._source = Version(0, "", self._shards.listed)
+            self._position = Position(0, self._source.rows, "")
+
+    @property
+    def version(self) -> int:
+        """The number of the version that it shows. Each commit adds one."""
+        return self._position.version
 
     def refresh(self) -> None:
-        """See the rows that have been committed since."""
-        self._shards.take(read_manifest(self._folder))
+        """Go on to the newest version."""
+        newest = caught_up(self._folder, self._source) or read_version(self._folder)
+        if (newest.number, newest.checksum) != (self.version, self._position.checksum):
+            self._show(newest)
+
+    def _show(self, version: Version) -> None:
+        self._shards.take(version.shards)
+        self._source = version
+        """Whose shards are read. It may be a later one, which starts with the same rows."""
+        self._position = Position(version.number, int(self._shards.starts[-1]), version.checksum)
         none = np.zeros(0, np.int64)
-        nodes = nodes_in(self._shards.rows(none)) if len(self) else []  # a wrong class is refused
+        nodes = nodes_in(self._read(none)) if len(self) else []  # a wrong class is refused
         self._has_unbatched = any([isinstance(node, SharedTensorNode) for node in nodes])
         self._has_mutable = any(map(_is_mutable, nodes))
 
+    def _return_to(self, position: Position) -> None:
+        if position == self._position:
+            return
+        if position.version <= latest_number(self._folder):
+            version = read_version(self._folder, position.version)
+            if not version.number:  # to which format 1 adds rows
+                version = version.cut_to(position.rows)
+            if version.checksum == position.checksum:
+                self._show(version)
+                return
+        if position.rows != len(self):  # with as many, it is taken for a converted copy
+            raise ValueError(
+                f"the loader's state is of version {position.version} of a dataset, with "
+                f"{plural(position.rows, 'row')}, and {self._folder} has no such version. Open "
+                "the dataset that it was saved with, or start without the state"
+            )
+
+    def _read(self, positions: NDArray[np.int64]) -> Any:
+        while True:
+            try:
+                return self._shards.rows(positions)
+            except FileFormatError:
+                if not self._follow_compaction():
+                    raise
+
+    def _follow_compaction(self) -> bool:
+        """Find the rows of shards that may have been removed, in those that took their place."""
+        listed = self._source.shards
+        newest = caught_up(self._folder, self._source)
+        if newest is None or newest.shards[: len(listed)] == listed:
+            return False
+        self._shards.take(newest.shards)
+        self._source = newest
+        return True
+
     def __repr__(self) -> str:
-        sizes = f"{plural(len(self), 'row')} in {plural(len(self._shards.listed), 'shard')}"
-        return f"Dataset({self._cls.__name__}, {str(self._folder)!r}, {sizes})"
+        sizes = f"{plural(len(self), 'row')} in {plural(len(self._source.shards), 'shard')}"
+        name = self._cls.__name__
+        return f"Dataset({name}, {str(self._folder)!r}, version {self.version}, {sizes})"
 
     def __len__(self) -> int:
-        return int(self._shards.starts[-1])
+        return self._position.rows
 
     def __getitem__(
         self, index: SupportsIndex | slice | Sequence[int] | Tensor | NDArray[Any]
@@ -112,7 +171,7 @@ class Dataset(torch.utils.data.Dataset[_Record]):
         return self.__getitems__([operator.index(index)])[0]  # type: ignore[index, no-any-return]
 
     def __getitems__(self, indices: Any) -> _Record:
-        record = self._shards.rows(self._locate(indices))
+        record = self._read(self._locate(indices))
         if not self._packed:
             record = record._make_contiguous()
         if self._has_mutable:

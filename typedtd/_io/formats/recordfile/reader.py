@@ -86,7 +86,7 @@ class RecordFile:
                 f"its format version is {brief(version)}, and this typedtd reads up to {VERSION}"
                 + ("; upgrade typedtd" if newer else "")
             )
-        text = member_of(metadata, RECORD_KEY, str)
+        self.version, text = int(version), member_of(metadata, RECORD_KEY, str)
         self._checksums = Checksums(self._file)
         if (self._block != WHOLE) != (int(version) >= BLOCKS_VERSION) and self.takes_checksums:
             raise Damage(f"its header is damaged: its checksums are not those of version {version}")

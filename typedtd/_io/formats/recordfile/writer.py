@@ -62,13 +62,17 @@ def write_record(
     packer = Packer(rows)
     tree = packer.pack(RecordNode(record))
     zeros = packer.payloads if blank else None
-    _write_packed(path, packer.version, record._schema, tree, packer.tensors, None, zeros)
+    write_packed(path, packer.version, _data_of(record._schema), tree, packer.tensors, None, zeros)
 
 
-def _write_packed(
+def _data_of(schema: Schema | None) -> dict[str, Any] | None:
+    return None if schema is None else describe_schema(schema).to_dict()
+
+
+def write_packed(
     path: FilePath,
     version: int,
-    schema: Schema | None,
+    schema: dict[str, Any] | None,
     tree: Any,
     tensors: dict[str, Tensor],
     data: Any = None,
@@ -77,7 +81,7 @@ def _write_packed(
     """Write what a `Packer` made. See `safetensors.write` for `data` and `blank`."""
     document = json.compact(
         {
-            "schema": schema and describe_schema(schema).to_dict(),
+            "schema": schema,
             "tree": tree,
             # Again, so that an edit of the safetensors entry is noticed, and for disguised dtypes.
             "tensors": {name: [dtype_name(t.dtype), t.shape] for name, t in tensors.items()},
@@ -201,7 +205,7 @@ def write_parts(parts: Iterable[Branch], batch: Shape | None, path: FilePath) ->
     folder = None  # the system's, for a URL
     if isinstance(target := place(path), pathlib.Path):
         (folder := target.absolute().parent).mkdir(parents=True, exist_ok=True)
-    schema, rank = head[0]._schema, len(head[0]._batch)
+    schema, rank = _data_of(head[0]._schema), len(head[0]._batch)
     with tempfile.TemporaryFile(dir=folder) as file:
         spool = _Spool(file, rank)
         for part in itertools.chain(head, remaining):
@@ -209,7 +213,7 @@ def write_parts(parts: Iterable[Branch], batch: Shape | None, path: FilePath) ->
         spool.drop_idle_tags()
         batch = (spool.rows,) if batch is None else batch
         tree = with_batch(spool.tree, batch, rank)
-        _write_packed(path, spool.version, schema, tree, spool.outlines(batch), spool.blocks)
+        write_packed(path, spool.version, schema, tree, spool.outlines(batch), spool.blocks)
 
 
 class _PartPacker(Packer):
