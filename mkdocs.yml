@@ -33,6 +33,7 @@ nav:
       - schemas.md
       - operations.md
       - ragged.md
+      - tokens.md
   - Checks:
       - dry-runs.md
       - static-checking.md
@@ -67,6 +68,7 @@ nav:
           - reference/indexing.md
           - reference/transforms.md
           - reference/ragged.md
+          - reference/tokens.md
           - reference/lazy-stacks.md
       - Checks:
           - reference/dry-runs.md

@@ -79,6 +79,14 @@ def test_any_batch_size_and_ragged_axis(batch):
         assert last.turned.equal(row.turned[:, -1:]) and last.tokens.equal(row.tokens[-1:])
 
 
+def test_narrow_ids_and_offsets():
+    values, offsets = torch.arange(3).to(torch.uint16), torch.tensor([0, 2, 3], dtype=torch.int32)
+    batch = TensorDict(ids=torch.nested.nested_tensor_from_jagged(values, offsets), batch_size=[2])
+    joined = batch.cat_ragged("ids", "ids", out_key="ids").truncate(3)
+    assert lists(joined.pack_sequences(max_length=4).unpack()["ids"]) == [[0, 1, 0], [2, 2]]
+    assert batch.truncate(1).pack_sequences().tokens["ids"].tolist() == [[0, 2]]
+
+
 def test_what_cannot_be_joined():
     batch = turns([1, 2])
     with refused("logp: expected ragged int64", "found ragged float32", unchanged=batch):

@@ -1,10 +1,14 @@
 """Short runs of the training programs, each of which must be seen to learn."""
 
+import functools
 import re
 import runpy
 
 import pytest
+import torch
 from support import ROOT
+
+from typedtd import TensorDict
 
 
 def figures(capsys, name, pattern, *arguments):
@@ -21,3 +25,27 @@ def test_the_agents_learn(name, iterations, capsys):
 def test_the_language_model_learns(capsys):
     before, after = figures(capsys, "finetune.py", r"loss ([\d.]+)", 1)
     assert after < before / 2
+
+
+def test_a_resumed_grpo_run_gives_what_an_uninterrupted_one_gives(tmp_path, monkeypatch):
+    grpo = runpy.run_path(str(ROOT / "docs" / "examples" / "grpo.py"))["train"].__globals__
+    grpo.update(GROUP=3, ROWS=12, LONGEST=4)
+    loader = grpo["AutoTokenizer"]
+    monkeypatch.setattr(loader, "from_pretrained", functools.cache(loader.from_pretrained))
+
+    def run(name, steps):
+        torch.manual_seed(0)
+        model = grpo["tiny_model"]()
+        model.transformer.ln_f.bias.data[0] = 5  # so that it often comes to a full stop
+        model.transformer.wte.weight.data[grpo["FULL_STOP"], 0] = 2
+        grpo["train"](model, tmp_path / name, steps)
+        return TensorDict.from_module(model), grpo["Rollouts"].load(tmp_path / name / "rollouts")
+
+    weights, rollouts = run("whole", 2)
+    early, _ = run("resumed", 1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(torch, "save", lambda *_: 1 / 0)  # after the step has been logged
+        run("resumed", 2)
+    later, logged = run("resumed", 2)
+    assert (later == weights).all() and not (early == weights).all()
+    assert (logged == rollouts).all() and len(logged) == 2 * grpo["ROWS"]

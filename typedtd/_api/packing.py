@@ -82,20 +82,20 @@ class PackedSequences(Generic[_Tokens]):
             mask: Booleans of shape `[sequences, length]`, to keep only some tokens of each row.
             into: The class of the result, if not a plain record.
         """
-        packing, choice = self._packing, self._packing.choose(mask)
+        packing, kept = self._packing, self._packing.choose(mask)
         result = self.tokens if result is None else result
         if not isinstance(result, Record):
-            return packing.unpack(result, choice)._read()
+            return packing.unpack(result, kept)._read()
         axes = self._axes if result is self.tokens else {}
 
         def unpacked(path: Path, entry: Entry) -> Entry:
             is_shared = as_leaf(entry)._extent() is None
-            return entry if is_shared else packing.unpack(entry, choice, axes.get(path, 0))
+            return entry if is_shared else packing.unpack(entry, kept, axes.get(path, 0))
 
         dense = result._densify_deeply(torch.strided)
         paths = [path for path, entry in dense._walk() if not isinstance(entry, Record)]
         entries = nest(for_each_path(dense, paths, unpacked).items())
-        record = Record._classes.plain(entries, choice.partition.batch, device=dense._device)
+        record = Record._classes.plain(entries, kept[0].batch, device=dense._device)
         return as_requested(record, into)
 
 

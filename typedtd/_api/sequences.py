@@ -12,8 +12,8 @@ from .._base.errors import ValidationError, brief, mismatch, refusal
 from .._base.keys import NestedKey, Path, nest, to_path
 from .._base.shapes import is_ragged
 from .._leaves import Entry, Ragged
-from .._leaves.partition import Choice
 from .._leaves.sequences import (
+    Kept,
     as_sequences,
     check_joinable,
     gathered,
@@ -49,12 +49,12 @@ class SequenceMethods(Record):
         if side not in ("left", "right"):
             raise ValueError(f"side is 'left' or 'right', not {brief(side)}")
         source = self._make_dense()
-        choices: dict[Any, Choice] = {}
+        kept: dict[Any, Kept] = {}
         changes = []
         for path, leaf in find_tied(source, keys).items():
-            if (key := leaf.partition.key()) not in choices:
-                choices[key] = shortened(leaf.partition, length, side)
-            changes.append((path, gathered(leaf.values, choices[key], leaf.axis)))
+            if (key := leaf.partition.key()) not in kept:
+                kept[key] = shortened(leaf.partition, length, side)
+            changes.append((path, gathered(leaf.values, *kept[key], leaf.axis)))
         return source._copy_replacing(nest(changes))._separate_from(source)  # type: ignore[no-any-return]
 
     def groups(self, by: NestedKey) -> Groups:

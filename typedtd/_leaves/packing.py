@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from .._base.errors import mismatch
-from .._base.torch.backports import indexed
 from .dense import describe, from_number
-from .partition import Choice, Partition
+from .partition import Partition
 from .ragged import Ragged
-from .sequences import check_budget, fill_in_turn, gathered, spans
+from .sequences import Kept, check_budget, fill_in_turn, gathered, spans, taken
 
 _MOST = torch.iinfo(torch.int32).max
 
@@ -41,46 +42,44 @@ class Packing:
         padding_starts = (offsets[firsts[1:]] + shifts[:-1])[shifts.diff() > 0]
         self.bounds = torch.cat([starts, padding_starts, offsets.new_full((1,), size)]).sort()[0]
         """Where each segment starts in the flattened grid, and where the last one ends."""
-        self.places = None if size == count else spans(starts, lengths, count)
+        self.places = None if size == count else spans(starts, offsets, count)
         """Each element's place in the flattened grid; None without padding."""
 
     def number_places(self) -> Tensor:
         """Each place's position in its segment."""
-        size = self.shape[0] * self.shape[1]
-        starts = self.bounds[:-1].repeat_interleave(self.bounds.diff(), output_size=size)
-        return (torch.arange(size, device=starts.device) - starts).view(self.shape)
+        zeros = torch.zeros_like(self.bounds[1:])
+        return spans(zeros, self.bounds, math.prod(self.shape)).view(self.shape)
 
     def pack(self, elements: Tensor, padding: complex) -> Tensor:
         """A copy of some elements, in the grid."""
-        rest, size = elements.shape[1:], self.shape[0] * self.shape[1]
+        rest, size = elements.shape[1:], math.prod(self.shape)
         fill = from_number(padding, elements.dtype, elements.device)
         if self.places is None:
             return elements.clone(memory_format=torch.contiguous_format).view(*self.shape, *rest)
         sources = self.places.new_full((size,), len(elements))
-        sources[self.places] = torch.arange(len(elements), device=sources.device)
+        sources.scatter_(0, self.places, torch.arange(len(elements), device=sources.device))
         padded = torch.cat([elements, fill.expand(1, *rest)])
-        return indexed(padded, sources.to(elements.device)).reshape(*self.shape, *rest)
+        return taken(padded, sources).reshape(*self.shape, *rest)
 
-    def choose(self, mask: Tensor | None) -> Choice:
+    def choose(self, mask: Tensor | None) -> Kept:
         """The rows, or what a mask over the grid leaves of them, and their places."""
         places, offsets = self.places, self.offsets
-        if places is None:
-            places = torch.arange(self.shape[0] * self.shape[1], device=offsets.device)
-        batch = (len(offsets) - 1,)
-        if mask is None:
-            return Choice(Partition(offsets, batch), places)
-        if not (_is_dense(mask) and mask.dtype is torch.bool and mask.shape == self.shape):
-            raise mismatch(f"a boolean mask of shape {list(self.shape)}", describe(mask))
-        kept = mask.reshape(-1).to(places.device)[places]
-        before = Partition.of(kept).offsets
-        return Choice(Partition(before[offsets], batch), places[kept])
+        if mask is not None:
+            if not (_is_dense(mask) and mask.dtype is torch.bool and mask.shape == self.shape):
+                raise mismatch(f"a boolean mask of shape {list(self.shape)}", describe(mask))
+            mask = mask.reshape(-1).to(offsets.device)
+            kept = (mask if places is None else taken(mask, places)).nonzero().view(-1)
+            offsets = torch.searchsorted(kept, offsets)
+            places = kept if places is None else taken(places, kept)
+        elif places is None:
+            places = torch.arange(math.prod(self.shape), device=offsets.device)
+        return Partition(offsets, (len(offsets) - 1,)), places
 
-    def unpack(self, grid: Tensor, choice: Choice, axis: int = 0) -> Ragged:
+    def unpack(self, grid: Tensor, kept: Kept, axis: int = 0) -> Ragged:
         """A copy of the rows that `choose` gave, out of a tensor that starts with the grid."""
         if not _is_dense(grid) or grid.shape[:2] != self.shape:
             raise mismatch(f"a shape that starts with {list(self.shape)}", describe(grid))
-        places: Tensor = choice.elements  # type: ignore[assignment]
-        return gathered(grid.flatten(0, 1), choice._replace(elements=places.to(grid.device)), axis)
+        return gathered(grid.flatten(0, 1), *kept, axis)
 
 
 def _is_dense(value: object) -> bool:

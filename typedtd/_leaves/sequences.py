@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .._base.dtypes import SIGNED
 from .._base.errors import mismatch
-from .._base.torch.backports import indexed
 from .base import Entry
 from .dense import describe
 from .ops import bad_rows
-from .partition import Choice, Partition
+from .partition import Partition
 from .ragged import Ragged
+
+Kept: TypeAlias = tuple[Partition, Tensor]
+"""New rows, and the numbers of the elements that they hold."""
 
 
 def is_sequences(entry: Entry) -> bool:
@@ -29,10 +32,20 @@ def as_sequences(entry: Entry) -> Ragged:
     return entry  # type: ignore[no-any-return]
 
 
-def spans(starts: Tensor, lengths: Tensor, count: int | None = None) -> Tensor:
-    """So many consecutive numbers from each start. Their `count` saves waiting for a device."""
-    shifts = (starts + lengths - lengths.cumsum(0)).repeat_interleave(lengths, output_size=count)
-    return shifts + torch.arange(len(shifts), device=shifts.device)
+def spans(starts: Tensor, offsets: Tensor, count: int) -> Tensor:
+    """`count` numbers in rows at these offsets, which go up by one from each row's start."""
+    # A running sum of steps is several times as quick as repeat_interleave.
+    shifts = starts - offsets[:-1]
+    steps = shifts.new_ones(count + 1)
+    steps.index_add_(0, offsets[:-1], shifts.diff(prepend=shifts.new_ones(1)))
+    return steps.cumsum_(0)[:count]
+
+
+def taken(values: Tensor, elements: Tensor) -> Tensor:
+    """`values[elements]`, by a quicker kernel, which lacks the wide unsigned dtypes."""
+    if values.dtype in SIGNED:
+        return taken(values.view(SIGNED[values.dtype]), elements).view(values.dtype)
+    return values.index_select(0, elements.to(values.device))
 
 
 def check_joinable(first: Ragged, other: Ragged) -> None:
@@ -51,23 +64,24 @@ def join_rows(parts: Sequence[Ragged]) -> tuple[Ragged, Ragged]:
     offsets = torch.stack([part.partition.offsets for part in parts], 1)
     totals = offsets[-1]
     starts = offsets[:-1] + (totals.cumsum(0) - totals)
-    order = spans(starts.view(-1), offsets.diff(dim=0).view(-1), len(values))
+    order = spans(starts.view(-1), Partition.of(offsets.diff(dim=0)).offsets, len(values))
     partition = Partition(offsets.sum(1), parts[0].partition.batch)
     is_last = order >= len(values) - len(parts[-1].values)
-    return gathered(values, Choice(partition, order), parts[0].axis), Ragged(is_last, partition, 0)
+    return gathered(values, partition, order, parts[0].axis), Ragged(is_last, partition, 0)
 
 
-def shortened(partition: Partition, length: int, side: Literal["left", "right"]) -> Choice:
+def shortened(partition: Partition, length: int, side: Literal["left", "right"]) -> Kept:
     """What is left once the rows that exceed a length have lost elements on one side."""
     offsets = partition.offsets.long()
     lengths = offsets.diff().clamp(max=min(length, torch.iinfo(torch.int64).max))
     starts = offsets[1:] - lengths if side == "left" else offsets[:-1]
-    return Choice(Partition.of(lengths.view(partition.batch)), spans(starts, lengths))
+    short = Partition.of(lengths.view(partition.batch))
+    return short, spans(starts, short.offsets, int(short.offsets[-1]))
 
 
-def gathered(values: Tensor, choice: Choice, axis: int) -> Ragged:
+def gathered(values: Tensor, partition: Partition, elements: Tensor, axis: int) -> Ragged:
     """A leaf of copies of some elements, which reads as a contiguous jagged tensor."""
-    leaf = Ragged(indexed(values, choice.elements), choice.partition.on(values.device), axis)
+    leaf = Ragged(taken(values, elements), partition.on(values.device), axis)
     return leaf._map(Tensor.contiguous) if axis else leaf
 
 
