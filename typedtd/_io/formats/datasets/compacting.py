@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from ...paths import Place
 from ..recordfile.joining import Stored, write_joined
@@ -15,6 +13,7 @@ from .committing import Committer
 from .drafts import publish
 from .history import Version, caught_up, every_shard, read_commits, read_version
 from .manifest import Shard
+from .threads import mapping
 
 
 class _Overtaken(Exception):  # noqa: N818
@@ -37,13 +36,9 @@ def prune(folder: Place, version: Version) -> list[Shard]:
     """Remove the shards that had been merged by a version, and give those that were still there."""
     unused = {path.name for path in folder.iterdir()} - {shard.file for shard in version.shards}
     merged = [shard for shard in every_shard(folder, version.number) if shard.file in unused]
-    with _threads_for(folder) as pool:
-        list(pool.map(lambda shard: (folder / shard.file).unlink(missing_ok=True), merged))
+    with mapping(folder, len(merged)) as each:
+        list(each(lambda shard: (folder / shard.file).unlink(missing_ok=True), merged))
     return merged
-
-
-def _threads_for(folder: Place) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1 if isinstance(folder, Path) else 16)
 
 
 def _runs(shards: list[Shard], shard_bytes: int) -> Iterator[tuple[int, list[Shard]]]:
@@ -95,9 +90,10 @@ def _joinable(
         with shard.open_in(folder) as file:
             return Stored.of(file)
 
-    with _threads_for(folder) as pool:
-        for start, run in runs:
-            for _, group in itertools.groupby(pool.map(read, run), Stored.form):
-                if len(parts := list(group)) > 1:
-                    yield start, parts
-                start += sum([part.tree["batch"][0] for part in parts])
+    for start, run in runs:
+        with mapping(folder, len(run)) as each:
+            found = list(each(read, run))
+        for _, group in itertools.groupby(found, Stored.form):
+            if len(parts := list(group)) > 1:
+                yield start, parts
+            start += sum([part.tree["batch"][0] for part in parts])

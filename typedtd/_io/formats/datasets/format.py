@@ -14,20 +14,41 @@ from ...._leaves import Shape
 from ...._record import Record, cat
 from ... import SHARD_BYTES
 from ...chunks import Chunk
-from ...format import Data, Description, Format, Progress, ReadOptions, WriteOptions
+from ...format import USUAL, Data, Description, Format, Progress, ReadOptions, WriteOptions
 from ...parts import Runner
 from ...paths import FilePath, place
 from ...raw import check_room
-from ..recordfile.format import chunks_in, description_of, schema_in
-from ..recordfile.opening import prepare, whole
+from ...source import ChunkedFile
+from ..recordfile.format import chunks_in, description_of, loaded, schema_in
 from ..recordfile.reader import RecordFile
-from .history import read_version
+from .history import Version, read_version
 from .manifest import MANIFEST, Shard, is_dataset
+from .threads import mapping
 from .writing import Writer
 
 
 class DatasetDirectory(Format):
     """A directory of record files, and the commits that list them."""
+
+    def __init__(self, name: str, version: Version | None = None) -> None:
+        super().__init__(name)
+        self._version = version
+        """The one to read, if not the newest."""
+
+    def _shards(self, path: FilePath) -> list[Shard]:
+        return (self._version or read_version(place(path))).shards
+
+    def _committed(self, path: FilePath) -> list[Shard]:
+        if shards := self._shards(path):
+            return shards
+        raise FileFormatError(f"{path}: no rows have been committed to it")
+
+    def open(
+        self, path: FilePath, cls: Any, *, converting: bool = False, options: ReadOptions = USUAL
+    ) -> ChunkedFile:
+        """One version throughout, whatever is committed meanwhile."""
+        fixed = DatasetDirectory(self.name, read_version(place(path)))
+        return Format.open(fixed, path, cls, converting=converting, options=options)
 
     def detect(self, path: FilePath) -> bool:
         """Whether it has a manifest."""
@@ -35,18 +56,18 @@ class DatasetDirectory(Format):
 
     def stored_schema(self, path: FilePath) -> Data | None:
         """That of its first shard."""
-        for file in _opened(path, read_version(place(path)).shards):
+        for file in _opened(path, self._shards(path)):
             return schema_in(file, path)
         return None
 
     def stored_batch(self, path: FilePath) -> Shape:
         """Its rows lie along the first dimension."""
-        shards = _committed(path)
+        shards = self._committed(path)
         return (sum(shard.rows for shard in shards), *next(_opened(path, shards)).batch[1:])
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """Each shard's windows."""
-        for file in _opened(path, read_version(place(path)).shards):
+        for file in _opened(path, self._shards(path)):
             yield from chunks_in(file, cls)
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
@@ -59,12 +80,17 @@ class DatasetDirectory(Format):
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """Each shard in one piece, and then all joined."""
-        shards = _committed(path)
+        shards = self._committed(path)
         check_room(path, sum([shard.bytes for shard in shards]))
-        records: list[Record] = []
-        for file in _opened(path, shards):
-            prepare(file, verify=options.verify, mmap=False)
-            records.append(whole(cls, file))
+        folder = place(path)
+
+        def load_one(shard: Shard) -> Record:
+            with shard.open_in(folder) as file:
+                file.check_header()
+                return loaded(cls, file, options._replace(mmap=False))
+
+        with mapping(folder, len(shards)) as each:
+            records: list[Record] = list(each(load_one, shards))
         return records[0] if len(records) == 1 else cat(records)
 
     def validate(
@@ -99,12 +125,6 @@ def new_dataset(cls: Any, path: FilePath) -> Iterator[Writer[Any]]:
                 if isinstance(folder, Path):
                     shutil.rmtree(folder)
         raise
-
-
-def _committed(path: FilePath) -> list[Shard]:
-    if shards := read_version(place(path)).shards:
-        return shards
-    raise FileFormatError(f"{path}: no rows have been committed to it")
 
 
 def _opened(path: FilePath, shards: list[Shard]) -> Iterator[RecordFile]:

@@ -11,8 +11,6 @@ import itertools
 import operator
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 from ...._base.errors import FileFormatError, brief
@@ -21,13 +19,13 @@ from ...damage import Damage, blaming
 from ...paths import Place
 from .commits import Commit, parse_commit
 from .manifest import Shard, checksum_of, entries_of, read_manifest
+from .threads import THREADS, mapping
 
 COMMITS = "commits"
 LATEST = "latest-version.txt"
 SPANS = (1024, 32, 1)
 """How many commits a file may hold. There is a largest, so that no commit costs more than that."""
 _COMMIT_NAME = re.compile(r"([0-9]{12})\.json")
-_AT_ONCE = 16
 
 
 class Version(NamedTuple):
@@ -85,9 +83,11 @@ def read_commits(
 ) -> Iterator[Commit]:
     """The commits from `first` to `last`, out of as few files as `spans` allows."""
     pieces = _pieces(first, last, spans)
-    while some := list(itertools.islice(pieces, 4 * _AT_ONCE)):
+    while some := list(itertools.islice(pieces, 4 * THREADS)):
         paths = [file_of(folder, *piece) for piece in some]
-        for (start, count), path, data in zip(some, paths, _contents_of(paths), strict=True):
+        with mapping(folder, len(paths)) as each:
+            found = list(each(contents, paths))
+        for (start, count), path, data in zip(some, paths, found, strict=True):
             if data is not None:
                 yield from _parse(path, data, start, count)
             elif count > 1:
@@ -101,13 +101,6 @@ def _pieces(first: int, last: int, spans: tuple[int, ...]) -> Iterator[tuple[int
         count = next(span for span in spans if (first - 1) % span == 0 and first + span <= last + 1)
         yield first, count
         first += count
-
-
-def _contents_of(paths: list[Place]) -> list[bytes | None]:
-    if len(paths) == 1 or isinstance(paths[0], Path):
-        return list(map(contents, paths))
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(contents, paths))
 
 
 def _parse(path: Place, data: bytes, first: int, count: int) -> list[Commit]:

@@ -7,15 +7,12 @@ ends the process if that is truncated. Of a remote shard, only the blocks of the
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import itertools
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
@@ -32,15 +29,14 @@ from ...remote import Remote
 from ..recordfile.blocks import Blocks, Cache
 from ..recordfile.opening import prepare, record_of, whole
 from ..recordfile.picking import Picked, Pieces, RowForm, read_rows
-from ..recordfile.ranges import takes_threads
 from ..recordfile.reader import RecordFile
 from ..recordfile.safetensors import Span, StoredTensor
 from ..recordfile.unpacker import RowWindow
 from .manifest import Shard
+from .threads import mapping
 
 _HELD_BYTES = 1 << 28  # by all the local datasets of a process together, and by each remote one
 _MOST_REMOTE_HEADERS = 4096  # each of which has its blocks' checksums
-_THREADS = 16
 _MOST_MAPS = 8192  # of which Linux allows 65,530
 _CHANGED = "it has been changed since its rows were first read; open the dataset again"
 
@@ -166,7 +162,7 @@ class ShardReader:
     def _pick(self, groups: list[tuple[int, NDArray[np.int64]]]) -> list[Any]:
         """A record for each stretch of shards that are of one form."""
         homes, rows = zip(*groups, strict=True)
-        with self._mapping(len(groups)) as each:
+        with mapping(self._folder, len(groups)) as each:
             headers = list(each(self._find_header, homes))
             firsts = [True, *[a.form is not b.form for a, b in itertools.pairwise(headers)]]
             picks: list[Picked] = []
@@ -179,15 +175,6 @@ class ShardReader:
             for at in list(self._headers)[:-_MOST_REMOTE_HEADERS]:
                 self._headers.pop(at, None)
         return [_record(self._cls, picked) for picked in picks]
-
-    @contextlib.contextmanager
-    def _mapping(self, count: int) -> Iterator[Callable[..., Iterator[Any]]]:
-        """`map`, in threads if the shards are remote."""
-        if count > 1 and isinstance(self._folder, Remote) and takes_threads(self._folder):
-            with ThreadPoolExecutor(_THREADS) as pool:
-                yield pool.map
-        else:
-            yield map
 
     def _read_rows(
         self, at: int, header: _Header, rows: NDArray[np.int64], with_shared: bool
