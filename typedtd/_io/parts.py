@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from .chunks import Chunk
@@ -13,8 +13,11 @@ PART_BYTES = 1 << 24
 """About how much of a file is worth sending another process to."""
 
 Job = Callable[[], Iterable[Any]]
-Runner = Callable[[Iterable[Job]], Iterator[Any]]
-"""Runs jobs, anywhere. It gives what they yield, and raises what they raise, in their order."""
+Runner = Callable[[Iterable[Job]], Generator[Any, None, None]]
+"""Runs jobs, anywhere. It gives what they yield, and raises what they raise, in their order.
+
+Once it has ended or been closed, none of them is running.
+"""
 
 
 class Part(NamedTuple):
@@ -24,6 +27,8 @@ class Part(NamedTuple):
     """It holds nothing open, so cloudpickle can send it to another machine."""
     rows: int | None = None
     bytes: int | None = None
+    start: int = 0
+    """The number that a fault in its first row is reported with."""
 
 
 def grouped(pieces: Iterable[_T], size: Callable[[_T], float]) -> Iterator[list[_T]]:

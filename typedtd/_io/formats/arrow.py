@@ -146,7 +146,7 @@ class Parquet(Arrow):
             for group in grouped(runs, lambda run: run.rows and run.bytes):
                 chunks = batches.part(cls._schema, start, partial(read, group))
                 rows, size = sum(run.rows for run in group), sum(run.bytes for run in group)
-                parts.append(Part(partial(_blamed, path, chunks), rows, size))
+                parts.append(Part(partial(_blamed, path, chunks), rows, size, start))
                 start += rows
         return parts
 

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import shutil
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...._record import Record, cat
 from ... import SHARD_BYTES
 from ...chunks import Chunk
 from ...format import USUAL, Data, Description, Format, Progress, ReadOptions, WriteOptions
-from ...parts import Runner
+from ...parts import Part, Runner, grouped
 from ...paths import FilePath, place
 from ...raw import check_room
 from ...source import ChunkedFile
@@ -47,7 +48,7 @@ class DatasetDirectory(Format):
         self, path: FilePath, cls: Any, *, converting: bool = False, options: ReadOptions = USUAL
     ) -> ChunkedFile:
         """One version throughout, whatever is committed meanwhile."""
-        fixed = DatasetDirectory(self.name, read_version(place(path)))
+        fixed = DatasetDirectory(self.name, self._version or read_version(place(path)))
         return Format.open(fixed, path, cls, converting=converting, options=options)
 
     def detect(self, path: FilePath) -> bool:
@@ -67,8 +68,16 @@ class DatasetDirectory(Format):
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """Each shard's windows."""
-        for file in _opened(path, self._shards(path)):
-            yield from chunks_in(file, cls)
+        yield from _chunks(path, self._shards(path), cls, options)
+
+    def split(self, path: FilePath, cls: Any, options: ReadOptions) -> list[Part]:
+        """A shard each, or several small ones."""
+        parts, start = [], 0
+        for group in grouped(self._shards(path), lambda shard: shard.bytes):
+            rows, size = sum(s.rows for s in group), sum(s.bytes for s in group)
+            parts.append(Part(partial(_chunks, path, group, cls, options), rows, size, start))
+            start += rows
+        return parts
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """Commit all rows to a new dataset at once."""
@@ -125,6 +134,11 @@ def new_dataset(cls: Any, path: FilePath) -> Iterator[Writer[Any]]:
                 if isinstance(folder, Path):
                     shutil.rmtree(folder)
         raise
+
+
+def _chunks(path: FilePath, shards: list[Shard], cls: Any, options: ReadOptions) -> Iterator[Chunk]:
+    for file in _opened(path, shards):
+        yield from chunks_in(file, cls, options.keys)
 
 
 def _opened(path: FilePath, shards: list[Shard]) -> Iterator[RecordFile]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...._base.errors import Fault, FileFormatError, ValidationError, brief, dotted, plural
+from ...._base.keys import Path
 from ...._leaves import Shape, Tree
 from ...._record import Record, batch_of
 from ...._schema import ValidationOptions, audit
@@ -23,12 +25,14 @@ from ...chunks import Chunk, merge_fault
 from ...doubts import doubt
 from ...format import Data, Description, Format, Progress, ReadOptions, WriteOptions
 from ...maps import identity_of
+from ...parts import Part, Runner
 from ...paths import FilePath, place
 from ...raw import stamp_of
 from .local import LocalFile
 from .opening import prepare, saved_in_place, share_anyway, share_file, whole
 from .reader import RecordFile
 from .safetensors import MAX_HEADER
+from .stretches import stretches
 from .unpacker import RowWindow
 from .writer import write_parts, write_record
 
@@ -59,7 +63,13 @@ class Safetensors(Format):
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """A window of rows at a time."""
         with RecordFile(path) as file:
-            yield from chunks_in(file, cls)
+            yield from chunks_in(file, cls, options.keys)
+
+    def split(self, path: FilePath, cls: Any, options: ReadOptions) -> list[Part]:
+        """Some windows each. A local file is verified here, as that takes all of it."""
+        with RecordFile(path) as file:
+            _verify(file, options.keys)
+            return [stretch.part(cls) for stretch in stretches(path, file, options.keys)]
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """In bounded memory."""
@@ -91,7 +101,9 @@ class Safetensors(Format):
         block = block_of(record) if layout == "rows" else None
         write_record(record, path, (block.layout, block.buffer) if block else None, blank)
 
-    def validate(self, path: FilePath, cls: Any, progress: Progress) -> tuple[list[Fault], str]:
+    def validate(
+        self, path: FilePath, cls: Any, progress: Progress, run: Runner | None = None
+    ) -> tuple[list[Fault], str]:
         """Against the whole file's shapes, unless it has to be migrated."""
         with RecordFile(path) as file:
             file.check_closed()
@@ -100,8 +112,9 @@ class Safetensors(Format):
                 size = plural(rows, "row") if file.batch else plural(tensors, "tensor")
                 sums = "checksums match" if file.has_checksums else "no checksums to compare"
                 with progress(1 + 1e-9) as bar:
-                    return validate_file(cls, file, bar.update), f"{size}, {sums}"
-        faults, facts = super().validate(path, cls, progress)
+                    jobs = None if run is None else partial(_run_stretches, run, path, file)
+                    return validate_file(cls, file, bar.update, jobs), f"{size}, {sums}"
+        faults, facts = super().validate(path, cls, progress, run)
         return faults, f"{facts}, once migrated"
 
     def describe(self, path: FilePath) -> Iterator[Description]:
@@ -133,10 +146,16 @@ def schema_in(file: RecordFile, path: FilePath) -> Data | None:
         raise FileFormatError(f"{path}: the schema in its header is damaged: {error}") from None
 
 
-def chunks_in(file: RecordFile, cls: Any) -> Iterator[Chunk]:
-    """An open file's windows, once it is verified."""
+def _verify(file: RecordFile, keys: Sequence[Path] | None) -> None:
     file.check_header()
+    if keys is not None:
+        file.select(keys)
     file.verify()
+
+
+def chunks_in(file: RecordFile, cls: Any, keys: Sequence[Path] | None = None) -> Iterator[Chunk]:
+    """An open file's windows, once it is verified."""
+    _verify(file, keys)
     for window in file.windows():
         yield Chunk(file.read(cls._schema, window), ValidationOptions())
 
@@ -186,11 +205,15 @@ class _MappedFile:
 
 
 def validate_file(
-    cls: type[Record], file: RecordFile, advance: Callable[[float], object] = float
+    cls: type[Record],
+    file: RecordFile,
+    advance: Callable[[float], object] = float,
+    run: Callable[[Any], Iterable[Any]] | None = None,
 ) -> list[Fault]:
     """Every way in which a file does not fit a class, found one window of rows at a time.
 
     Raises FileFormatError if the file is damaged. `advance` hears each fraction of the work done.
+    `run` has the windows read and checked elsewhere.
     """
     share = 0.5 if file.has_checksums and file.blocks is None else 1.0
     if file.has_checksums:
@@ -204,9 +227,13 @@ def validate_file(
         structural = error.errors
     blamed = {fault.path for fault in structural}
     found: dict[tuple[Any, ...], Fault] = {}
-    for window in file.windows():
-        tree = file.read(cls._schema, window)
-        for fault in _window_faults(cls, tree, window.batch if file.is_record else batch):
+    check = partial(_check_windows, cls, None if file.is_record else batch)
+    if run is None:
+        checked = check((window, file.read(cls._schema, window)) for window in file.windows())
+    else:
+        checked = run(lambda stretch: check(stretch.trees(cls)))
+    for window, faults in checked:
+        for fault in faults:
             # A field's structure is reported once, with the whole file's shapes.
             if fault.count is not None or not structural:
                 merge_fault(found, _located(fault, window, file.batch))
@@ -214,6 +241,17 @@ def validate_file(
                 merge_fault(found, fault)
         advance(share * math.prod(window.batch) / max(math.prod(file.batch), 1))
     return structural + list(found.values())
+
+
+def _run_stretches(run: Runner, path: FilePath, file: RecordFile, job: Any) -> Iterable[Any]:
+    return run([partial(job, stretch) for stretch in stretches(path, file)])
+
+
+def _check_windows(
+    cls: type[Record], batch: Shape | None, trees: Iterable[tuple[RowWindow, Tree]]
+) -> Iterable[tuple[RowWindow, list[Fault]]]:
+    for window, tree in trees:
+        yield window, _window_faults(cls, tree, window.batch if batch is None else batch)
 
 
 def _window_faults(cls: type[Record], tree: Tree, batch: Shape) -> list[Fault]:
