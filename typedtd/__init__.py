@@ -344,6 +344,7 @@ _PICKLED = {
         _MetaSpec=MetaSpec _ObjectSpec=ObjectSpec _RecordSpec=RecordSpec _RowsSpec=RowsSpec
     """,
     "_schema.spec": "_Scope=Scope _ValidationOptions=ValidationOptions",
+    "_schema.strided": "_StridedSpec=StridedSpec",
     "_schema.tensors": "_TensorSpec=TensorSpec _RaggedSpec=RaggedSpec _UnbatchedSpec=UnbatchedSpec",
     "_typed.builder": "_RecordMeta=RecordMeta _Declared",
     "_typed.codegen": "_leading _present=present",

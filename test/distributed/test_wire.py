@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from pictures import Picture, assert_pictures, pictures
 from support import Mixed, assert_rows, ids_of, mixed, plain, refused
 
 from typedtd import MessageError, MetaData, TensorDict
@@ -149,3 +150,8 @@ def test_damage_that_shows_on_decoding():
         received(edited(lambda d: d["tree"]["class"]["schema"].clear(), mixed(ids_of(2))), Mixed)
     with refused("members of its lazy stack", error=MessageError):
         received(edited(lambda d: d.update(stack={"dim": 0})))
+
+
+def test_rows_with_several_ragged_dimensions():
+    assert_pictures(received(sent(pictures([4, 0, 2])[1:]), Picture), [0, 2])
+    assert_pictures(received((GOLDEN / "images-1.bin").read_bytes(), Picture), [0, 1, 2])

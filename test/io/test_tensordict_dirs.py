@@ -218,14 +218,20 @@ def test_pytrees_and_unescaped_keys(path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_what_tensordict_lost_or_we_lack_is_reported(tmp_path):
+def test_what_tensordict_lost_is_reported(tmp_path):
     tensordict.TensorDict(shape=torch.ones(2)).save(tmp_path / "lost")
     with refused("shape.memmap", error=FileFormatError):
         read(tmp_path / "lost")
-    nested = torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(3, 4)])
-    tensordict.TensorDict(a=nested, batch_size=[2]).save(tmp_path / "nested")
-    with refused("differ in the dimensions [0, 1]", error=FileFormatError):
-        read(tmp_path / "nested")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_rows_that_differ_in_several_dimensions_go_both_ways(tmp_path):
+    rows = (torch.rand(1, 2), torch.rand(3, 4))
+    theirs = tensordict.TensorDict(a=torch.nested.nested_tensor(list(rows)), batch_size=[2])
+    theirs.save(tmp_path / "theirs")
+    (ours := read(tmp_path / "theirs")).memmap(tmp_path / "ours")
+    for record in (ours, tensordict.load(tmp_path / "ours")):
+        assert all(map(torch.equal, record["a"].unbind(), rows))
 
 
 def test_one_refusal_names_every_field(path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from typedtd import TensorDict, TypedTensorDict, UnbatchedTensor, ValidationError
+from typedtd import LockedError, TensorDict, TypedTensorDict, UnbatchedTensor, ValidationError
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
@@ -67,7 +67,7 @@ def test_strided_writes_reach_the_tensor_that_was_given():
     record["a"] *= 0
     record[1]["a"].add_(1)
     record[2] = {"a": torch.full((1, 5), 2.0)}
-    with pytest.raises(ValidationError, match="same shapes"):
+    with pytest.raises(LockedError):
         record[0] = {"a": torch.ones(3, 2)}
     assert [row.sum() for row in tensor.unbind()] == [0, 12, 10, 0]
 
@@ -82,8 +82,8 @@ def test_strided_rows_that_differ_in_one_dimension_are_ragged_in_files_and_field
         assert other["a"].layout is torch.jagged
         assert listed(other["a"].unbind()) == listed(rows_of(shapes))
     assert record.to_padded_tensor()["a"].shape == (2, 2, 3)
-    with pytest.raises(ValidationError, match="differ in one dimension"):
-        nested().save(tmp_path / "record")
+    nested().save(tmp_path / "record")
+    assert listed(TensorDict.load(tmp_path / "record")["a"].unbind()) == listed(rows_of(UNEVEN))
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,6 @@ def declare(annotation, default=NO_DEFAULT, name="x", **options):
         (Annotated[Tensor, "*batch 3"], "Leave the batch out: '3'"),
         (Annotated[Tensor, "n+1"], "Each dimension is a size"),
         (Annotated[Tensor, "... a ..."], "Keep one"),
-        (Annotated[Tensor, "~a ~b"], "two ragged"),
         (Annotated[Tensor, "~a a"], "both 'a' and '~a'"),
         (Annotated[Tensor, "3", "4"], "'3 4'"),
         (Annotated[Tensor, (3, 4)], "Write '3 4'"),

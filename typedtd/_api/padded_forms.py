@@ -15,6 +15,7 @@ from .._leaves.base import Partitions
 from .._leaves.ops import bad_rows
 from .._leaves.padding import Padding, Plan, crossed
 from .._leaves.partition import Partition
+from .._leaves.strided import Strided
 from .._record import Record
 from .._record.base import as_requested
 from .._schema import RaggedSpec, RecordSpec
@@ -217,14 +218,27 @@ def unpadded(source: Any, mask_key: MaskKey, keys: Sequence[NestedKey], into: An
         entry, own = record._find(path), by_field[path]
         if not isinstance(entry, Tensor):
             raise mismatch("a dense tensor", describe(entry))
+        spec, each = dimensions.specs.get(path), [marks.mask for marks in own]
+        axes = spec.axes(entry.ndim - rank) if spec else _axes_under(each, entry)
+        if len(axes) != len(own):
+            raise mismatch(f"a mask of {len(axes)} ragged dimensions", f"one of {len(own)}")
         if len(own) > 1:
-            raise mismatch("a mask of one more dimension than the batch", f"{len(own)} more")
-        spec = dimensions.specs.get(path)
-        return Ragged.from_padded(entry, *own[0], spec.axis(entry.ndim - rank) if spec else 0)
+            return Strided.from_padded(entry, each, axes)
+        return Ragged.from_padded(entry, *own[0], axes[0])
 
     leaves = gather([(".".join(path), path) for path in by_field], ragged, type(source).__name__)
     record._update(nest(zip(by_field, leaves.values(), strict=True)), False, False)
     return as_requested(record._separate_from(source), into)
+
+
+def _axes_under(masks: list[Tensor], padded: Tensor) -> list[int]:
+    """Where a mask lies in undeclared rows. One of several dimensions must fit in one place."""
+    row, sizes = padded.shape[masks[0].ndim - 1 :], [mask.shape[-1] for mask in masks]
+    starts = [at for at in range(len(row)) if list(row[at : at + len(sizes)]) == sizes]
+    if len(sizes) > 1 and len(starts) != 1:
+        expected = f"rows with the mask's sizes {sizes} in just one place"
+        raise mismatch(expected, describe(padded), "Declare the ragged dimensions with into=")
+    return [starts[0] + at for at in range(len(sizes))] if len(sizes) > 1 else [0]
 
 
 class _Marks(NamedTuple):

@@ -22,8 +22,6 @@ def parse_dims(text: str, whole: bool = False) -> Dims:
         raise ValueError(f"a shape lists the dimensions after the batch: {' '.join(tokens[1:])!r}")
     if tokens.count("...") > 1:
         raise ValueError(f"the shape {text!r} has '...' twice. Keep one, and use '_' for the rest")
-    if sum(token.startswith("~") for token in tokens) > 1:
-        raise ValueError(f"the shape {text!r} has two ragged dimensions. Keep one '~' and pad")
     return tuple(int(token) if token.isdigit() else token for token in tokens)
 
 

@@ -130,7 +130,8 @@ def _fact(entry: Entry, values: bool, lengths: bool) -> str:
         shape = ", ".join(["~" if size is None else str(size) for size in node.row_shape()])
         fact = f"ragged {dtype_name(node.values.dtype)} rows [{shape}]"
         if lengths:
-            sizes = node.partition.offsets.diff().tolist()
+            shapes = node.shapes()
+            sizes = (node.partition.offsets.diff() if shapes is None else shapes).tolist()
             fact += f" of the lengths {_shortened(str(sizes), brief(sizes))}"
         return fact
     if not isinstance(node, SharedValueNode) or node.kind == REPEATED:

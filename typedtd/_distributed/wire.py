@@ -197,7 +197,7 @@ class Plan:
     @functools.cached_property
     def offsets(self) -> list[int]:
         """The positions of the tensors that divide ragged fields into rows."""
-        names = {note["offsets"] for note in _leaves_in(self.root) if note["kind"] == "ragged"}
+        names = {note["offsets"] for note in _leaves_in(self.root) if "axis" in note}
         return [at for at, name in enumerate(self.tensors) if name in names]
 
     @functools.cached_property

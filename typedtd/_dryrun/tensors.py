@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,16 @@ from .._base.errors import ValidationError
 from .._base.shapes import Dims, is_name, is_ragged
 from .._leaves import Rows, Shape
 from .._leaves.partition import Partition
-from .._schema import Field, MetaSpec, RecordSpec, RowsSpec, Scope, TensorSpec, ValidationOptions
+from .._schema import (
+    Field,
+    MetaSpec,
+    RecordSpec,
+    RowsSpec,
+    Scope,
+    StridedSpec,
+    TensorSpec,
+    ValidationOptions,
+)
 from .._schema.constraints import Constraints
 from .sizes import Dimensions
 
@@ -51,6 +61,9 @@ class TensorMaker:
             self._dimensions.leading.add(str(spec.shape[0]))
         if not any(map(is_ragged, spec.shape)):
             return self._values(name, spec, shape)
+        if isinstance(spec, StridedSpec):
+            each = dataclasses.replace(spec, shape=spec.shape[1:])
+            return self._tensor_field(name, each, Scope(shape[:1]))._read()  # type: ignore[no-any-return]
         rows = [(n, *shape[2:]) for n in _lengths(shape[:1], shape[1]).tolist()]
         return torch.nested.as_nested_tensor(
             [self._values(name, spec, row) for row in rows], layout=torch.jagged
@@ -79,13 +92,7 @@ class TensorMaker:
         if isinstance(spec, RecordSpec):
             return self.record(name, spec.cls, (*scope.batch, *self.shape(spec.shape)), outer)
         if isinstance(spec, TensorSpec):
-            dims = spec.shape or ()
-            self._dimensions.layouts.add(dims)
-            for dim in dict.fromkeys(dim for dim in dims if is_name(dim) or dim == "_"):
-                [size] = self.shape((dim,))
-                ragged = is_ragged(dim) and Partition.of(_lengths(scope.batch, size))
-                scope.dims.setdefault(str(dim), ragged or size)
-            return spec._make(scope, lambda shape: self._values(name, spec, shape))
+            return self._tensor_field(name, spec, scope)
         if isinstance(spec, MetaSpec) and spec.dim is not None:
             return self._dimensions.size(spec.dim)
         if field.has_default:
@@ -98,6 +105,15 @@ class TensorMaker:
         if isinstance(spec, MetaSpec):
             return self._make_value(name, spec.type.hint)
         return self._values(name, TensorSpec(), scope.batch)
+
+    def _tensor_field(self, name: str, spec: TensorSpec, scope: Scope) -> Any:
+        dims = spec.shape or ()
+        self._dimensions.layouts.add(dims)
+        for dim in dict.fromkeys(dim for dim in dims if is_name(dim) or dim == "_"):
+            [size] = self.shape((dim,))
+            ragged = is_ragged(dim) and Partition.of(_lengths(scope.batch, size))
+            scope.dims.setdefault(str(dim), ragged or size)
+        return spec._make(scope, lambda shape: self._values(name, spec, shape))
 
     def _values(self, name: str, spec: TensorSpec, shape: Shape) -> Tensor:
         dtype, limits, choice = spec.made_dtype(), spec.constraints, self._dimensions.choice

@@ -11,6 +11,7 @@ import torch
 from .._base.errors import ValidationError, mismatch
 from .._base.keys import NestedKey, Path, nest, to_path
 from .._leaves import Branch, Tree, as_leaf, describe
+from .._leaves.nodes import STRIDED
 from .._record import Record
 from .._schema import MetaSpec, RowsSpec
 from .._schema.parsing import Column
@@ -71,7 +72,7 @@ def _is_objects(spellings: Spellings, columns: pa.Schema, path: Path) -> bool:
     if target := spellings.find(path):
         return isinstance(target.field.spec, (RowsSpec, MetaSpec))
     hints = [notes.hint_of(field) or {} for field in columns if field.name == path[0]]
-    return hints[0].get("kind", "tensor") not in ("tensor", "ragged")
+    return hints[0].get("kind", "tensor") not in ("tensor", "ragged", STRIDED)
 
 
 def _with_masks(record: Any, masks: dict[Path, torch.Tensor], place: Path) -> Any:

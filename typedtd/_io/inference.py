@@ -27,7 +27,7 @@ from .._leaves import (
     Tree,
     as_leaf,
 )
-from .._leaves.nodes import REPEATED
+from .._leaves.nodes import REPEATED, STRIDED
 from .._record import shared_start
 from .._schema import UNSET
 from .._schema.parsing import measure
@@ -62,6 +62,8 @@ class _Seen:
     extremes: set[int] = field(default_factory=set)
     """The least and the greatest integers of each chunk."""
     hint: Hint = field(default_factory=dict)
+    is_strided: bool = False
+    """Whether it was saved with several ragged dimensions."""
     shared: list[Any] | None = None
     """If the hint says that rows repeat one value: that value, or nothing once they differ."""
 
@@ -135,7 +137,7 @@ def _note(seen: _Seen, value: Any, rank: int) -> None:
 
 def _note_node(seen: _Seen, node: Node, rank: int) -> None:
     if isinstance(node, RaggedNode):
-        seen.kind = "ragged"
+        seen.kind, seen.is_strided = "ragged", node.kind == STRIDED
         seen.dtypes.add(dtype_name(node.values.dtype))
         seen.shapes.add(node.row_shape())
         seen.lengths = zlib.crc32(node.partition.lengths().long().numpy().tobytes(), seen.lengths)
@@ -168,6 +170,7 @@ def _note_column(seen: _Seen, column: Unconverted, rank: int) -> None:
     cells, hint, has_dtypes = column
     seen.hint = hint if seen.present == 1 else seen.hint
     kind = hint.get("kind")
+    seen.is_strided = kind == STRIDED
     is_shared = kind in ("metadata", "unbatched", REPEATED)
     if is_shared:
         _note_shared(seen, cells)
@@ -351,7 +354,9 @@ class _Merging:
         is_tensor = kinds <= {"tensor", "ragged"} or kinds == {"unbatched"}
         if kinds == {"metadata"}:
             return _objects("metadata", found)
-        if "rows" in kinds or (is_tensor and (None in rows or len(ragged) > 1 or _is_lossy(found))):
+        # Lists that differ at several depths need not be tensors, unless they were saved as such.
+        is_irregular = len(ragged) > 1 and not all(seen.is_strided for seen in found)
+        if "rows" in kinds or (is_tensor and (None in rows or is_irregular or _is_lossy(found))):
             return _objects("rows", found)
         if not (is_tensor or kinds == {"record"}):
             raise SchemaError(
@@ -373,7 +378,9 @@ class _Merging:
             return "..."
         dims = []
         for at, sizes in enumerate(zip(*rows, strict=True)):
-            if at in ragged:  # those that have had the same lengths share a name
+            if at in ragged and len(ragged) > 1:
+                dims.append(f"~{attribute}_dim{at}")
+            elif at in ragged:  # those that have had the same lengths share a name
                 measured = at == 0 or found[0].kind == "ragged"
                 together = tuple(seen.lengths for seen in found) if measured else attribute
                 dims.append(self._names.setdefault(("~", together), f"~{attribute}_length"))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .._leaves import Branch, Ragged
+from .._leaves.strided import Strided
 
 _T = TypeVar("_T")
 
@@ -72,9 +73,13 @@ def _is_changed(record: Any) -> bool:
 
 def _refer_to(entry: Any) -> Callable[[], Any]:
     """Numbers that are taken out of the record are not kept alive."""
-    return weakref.ref(entry) if isinstance(entry, (Tensor, Ragged, Branch)) else lambda: entry
+    return (
+        weakref.ref(entry)
+        if isinstance(entry, (Tensor, Ragged, Strided, Branch))
+        else lambda: entry
+    )
 
 
 def _writes_to(entry: Any) -> int:
-    tensor = entry.values if isinstance(entry, Ragged) else entry
+    tensor = entry._payload() if isinstance(entry, (Ragged, Strided)) else entry
     return tensor._version if isinstance(tensor, Tensor) and not tensor.is_inference() else 0

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .._base.errors import ValidationError, brief, gather, mismatch
 from .._base.keys import MAX_DEPTH, Path
+from .._base.torch import can_read
 from .._leaves import (
     Branch,
     DenseNode,
@@ -31,11 +32,13 @@ from .._leaves import (
     describe,
     from_node,
 )
+from .._leaves.nodes import STRIDED
+from .._leaves.shapes import Shapes
 from .._record import R
 from .._schema import RecordSpec, Schema, Spec, ValidationOptions
 from .._values import ANY, ValueType, same_value
 from .._values.codec import encode
-from .damage import Damage
+from .damage import Damage, parse_shape
 
 _T = TypeVar("_T")
 
@@ -197,6 +200,30 @@ def check_depth(depth: int, nested: str = "records") -> None:
     """Refuse to read a record that has this many around it, if no writer would have."""
     if depth >= MAX_DEPTH:
         raise Damage(f"its {nested} nest more than {MAX_DEPTH} levels deep")
+
+
+def with_shapes(node: RaggedNode, shapes: Tensor, form: Any, name: str) -> RaggedNode:
+    """Vectors as the rows that a file says they are, once that is known to fit them.
+
+    `shapes` has the batch size and then each row's shape. `form` is their `row_shape` in JSON.
+    """
+    rows = node.partition
+    if not (isinstance(form, list) and None in form):
+        raise Damage(f"the shape of the rows of {name} is {brief(form)}")
+    fixed = parse_shape([0 if size is None else size for size in form], "the shape", name)
+    is_laid_out = node.values.ndim == 1 and shapes.shape == (*rows.batch, len(form))
+    if shapes.dtype is not torch.int64 or not is_laid_out:
+        raise Damage(f"the shapes of {name} are not {len(form)} sizes for each row of a vector")
+    sizes = shapes.reshape(-1, len(form)).to(rows.offsets.device, copy=True)  # not a file's map
+    if can_read(sizes):
+        is_fixed = sizes.new_tensor([size is not None for size in form], dtype=torch.bool)
+        if (
+            ((sizes < 0) | (is_fixed & (sizes != sizes.new_tensor(fixed)))).any()
+            or (sizes.clamp(min=1).float().prod(1) >= 2.0**59).any()  # a product must not wrap
+            or (sizes.prod(1) != rows.offsets.diff()).any()
+        ):
+            raise Damage(f"the shapes of {name} do not fit its values")
+    return RaggedNode(node.values, Shapes(rows, sizes, tuple(form)), 0, STRIDED)
 
 
 def to_tree(

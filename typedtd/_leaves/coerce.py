@@ -34,7 +34,7 @@ def infer_entry(value: Any, batch: Shape) -> Entry:
     elif isinstance(value, Tensor):
         entry = value
         if value.is_nested:
-            entry = Ragged.from_jagged(value) if is_jagged(value) else Strided.of(value)
+            entry = Ragged.from_jagged(value) if is_jagged(value) else Strided.from_nested(value)
     elif isinstance(value, Leaf):
         entry = value
     elif (numbers := _as_numbers(value, batch)) is not None:

@@ -13,10 +13,13 @@ from torch import Tensor
 
 from .._values import ANY, ValueType
 from .ops import Shape
-from .partition import Partition, shape_of_rows
+from .partition import Partition
+from .shapes import Shapes
 
 REPEATED: Final = "repeated"
 """The kind of shared value that is every row's, until a write gives some rows another."""
+STRIDED: Final = "strided"
+"""The kind of rows with several ragged dimensions."""
 
 
 class DenseNode(NamedTuple):
@@ -27,7 +30,10 @@ class DenseNode(NamedTuple):
 
 
 class RaggedNode(NamedTuple):
-    """Rows that differ in the length of one axis."""
+    """Rows that differ in the length of one axis, or of several.
+
+    Those of several are vectors, so `axis` is 0, and their partition tells their `shapes`.
+    """
 
     values: Tensor
     """All rows' elements, with the ragged axis first."""
@@ -38,7 +44,11 @@ class RaggedNode(NamedTuple):
 
     def row_shape(self) -> tuple[int | None, ...]:
         """The shape of a row, with None for the ragged axis."""
-        return shape_of_rows(self.values, self.axis)
+        return self.partition.row_shape(self.values, self.axis)
+
+    def shapes(self) -> Tensor | None:
+        """If rows are vectors: the batch size, and then the shape that each stands for."""
+        return self.partition.shapes() if isinstance(self.partition, Shapes) else None
 
     def rows(self) -> list[Tensor]:
         """Each row as a dense view, in order."""

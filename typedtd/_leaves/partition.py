@@ -3,20 +3,60 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.torch import assert_in_graph, can_read, is_compiling, shares_memory
+from .._base.torch.backports import indexed
 from .ops import Rebatch, Shape, Transfer, bad_rows, positions
+
+
+class Spans:
+    """Elements that lie in a few long stretches, for which an index would outweigh the values."""
+
+    __slots__ = ("starts", "stops")
+
+    def __init__(self, starts: Tensor, stops: Tensor) -> None:
+        self.starts, self.stops = starts, stops
+
+    @classmethod
+    def of(cls, starts: Tensor, stops: Tensor) -> Spans:
+        """With those that adjoin made one."""
+        is_first = starts != stops.roll(1)
+        is_first[:1] = True
+        return cls(starts[is_first], stops[is_first.roll(-1)])
+
+    def __len__(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    def slices(self) -> list[slice]:
+        """One for each stretch."""
+        return list(map(slice, self.starts.tolist(), self.stops.tolist()))
+
+    def index(self) -> Tensor:
+        """The number of each element."""
+        lengths = self.stops - self.starts
+        shifts = (self.stops - lengths.cumsum(0)).repeat_interleave(lengths)
+        return shifts + torch.arange(len(shifts), device=shifts.device)
+
+
+def taken(values: Tensor, elements: Tensor | slice | Spans) -> Tensor:
+    """Some elements: a view for a slice, and otherwise a copy."""
+    if not isinstance(elements, Spans):
+        return indexed(values, elements)
+    if values.requires_grad:  # each stretch would get a gradient of the size of all
+        return indexed(values, elements.index())
+    edges = torch.stack([elements.starts, elements.stops], 1).view(-1).tolist()
+    return torch.cat(values.tensor_split(edges)[1::2])
 
 
 class Choice(NamedTuple):
     """Some rows of a partition, and the elements that they hold."""
 
     partition: Partition
-    elements: Tensor | slice
+    elements: Tensor | slice | Spans
     is_view: bool = False
     """Whether a dense tensor would have given a view."""
 
@@ -49,9 +89,18 @@ class Partition:
         """The rows of all parts, end to end."""
         return cls.of(torch.cat([part.offsets.diff() for part in parts]))
 
-    def key(self) -> tuple[int, Shape]:
+    def key(self) -> tuple[Any, ...]:
         """Equal for partitions that share their offsets."""
         return id(self.offsets), self.batch
+
+    def reshaped(self, batch: Shape) -> Partition:
+        """The same rows in another batch size."""
+        return Partition(self.offsets, batch, self.longest)
+
+    def row_shape(self, values: Tensor, axis: int) -> tuple[int | None, ...]:
+        """The shape of the rows that some elements divide into, with None for a ragged axis."""
+        rest = tuple(values.shape[1:])
+        return (*rest[:axis], None, *rest[axis:])
 
     def lengths(self) -> Tensor:
         """The length of each row, in the shape of the batch."""
@@ -105,15 +154,17 @@ class Partition:
         if self.offsets.device == device:
             return self
         if device not in self._twins:
-            self._twins[device] = Partition(self.offsets.to(device), self.batch, self.longest)
+            self._twins[device] = self._copied(Transfer(lambda tensor: tensor.to(device)))
         return self._twins[device]
 
     def transferred(self, op: Transfer) -> Partition:
         """This partition, copied as the values are; the same object for every field that asks."""
         if self.key() not in op.memo:
-            twin = Partition(op(self.offsets), self.batch, self.longest)
-            op.memo[self.key()] = self, twin  # self pins the id
+            op.memo[self.key()] = self, self._copied(op)  # self pins the id
         return op.memo[self.key()][1]  # type: ignore[no-any-return]
+
+    def _copied(self, copy: Transfer) -> Partition:
+        return Partition(copy(self.offsets), self.batch, self.longest)
 
     def follow(self, op: Rebatch) -> Choice:
         """The rows that a batch operation leaves."""
@@ -143,9 +194,3 @@ class Partition:
         offsets = self.offsets[first : first + count + 1]
         start, stop = int(offsets[0]), int(offsets[-1])
         return Choice(Partition(offsets - start, batch), slice(start, stop))
-
-
-def shape_of_rows(values: Tensor, axis: int) -> tuple[int | None, ...]:
-    """The shape of the rows that some elements divide into, with None for the ragged axis."""
-    rest = tuple(values.shape[1:])
-    return (*rest[:axis], None, *rest[axis:])

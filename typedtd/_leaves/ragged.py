@@ -35,7 +35,7 @@ from .index import USE_AT, Index, superseded
 from .nodes import Node, RaggedNode
 from .ops import Join, Rebatch, Reduction, Shape, Transfer, bad_rows, expansion
 from .padding import Plan
-from .partition import Partition, shape_of_rows
+from .partition import Partition, Spans, taken
 from .rows import NestedList, T, map_rows, renest, unnest
 from .steps import Assignment, Step
 
@@ -135,7 +135,7 @@ class Ragged(Leaf):
             start = int(partition.offsets[numbers.reshape(-1)[0]])
             elements = slice(start, start + len(elements))
         values = values if self._values.requires_grad else values.detach()
-        self._values, self._source = indexed(values, elements), source
+        self._values, self._source = taken(values, elements), source
         self._version = self._source_version() if self.tie is _Tie.LOST else None
 
     @classmethod
@@ -195,7 +195,7 @@ class Ragged(Leaf):
 
     def row_shape(self) -> tuple[int | None, ...]:
         """The shape of a row, with None for the ragged axis."""
-        return shape_of_rows(self._values, self.axis)
+        return self.partition.row_shape(self._values, self.axis)
 
     def rows(self) -> list[Tensor]:
         """Each row as a dense view, in order."""
@@ -273,7 +273,7 @@ class Ragged(Leaf):
 
     def _rebatch(self, op: Rebatch) -> Ragged:
         partition, elements, is_view = self.partition.follow(op)
-        values = indexed(self.values, elements)
+        values = taken(self.values, elements)
         if not is_view or 0 in partition.batch:
             return Ragged(_laid_out(values, self.axis), partition, self.axis)
         view = self._alias(values, partition)
@@ -296,20 +296,20 @@ class Ragged(Leaf):
         key = tuple([partition.key() for partition in partitions])
         if key not in op.memo:
             shapes = [partition.batch for partition in partitions]
-            chain = Partition.chain(partitions)
+            chain = self.partition.chain(partitions)
             op.memo[key] = (
                 partitions,  # pins the ids
-                (Partition(chain.offsets, op.batch(shapes)), slice(None))
+                (chain.reshaped(op.batch(shapes)), slice(None))
                 if op.dim == 0
                 else chain.choose(op.order(shapes, self.values.device))[:2],
             )
         partition, elements = op.memo[key][1]
-        values = torch.cat([part.values for part in parts])[elements]
+        values = taken(torch.cat([part.values for part in parts]), elements)
         return Ragged(_laid_out(values, self.axis), partition, self.axis)
 
     def _reduce(self, op: Reduction, batch: Shape) -> Entry:
         if op.dims is None:
-            kept = (1,) * (len(batch) + self.values.ndim) * op.keepdim
+            kept = (1,) * (len(batch) + len(self.row_shape())) * op.keepdim
             return op.fn(self.values).reshape(op.lead + kept)
         if op.dims != "feature":
             hint = (
@@ -401,7 +401,11 @@ class Ragged(Leaf):
         numbers = self.partition.positions()
         old = self.partition.choose(index.take(numbers))
         if old.partition.differs(incoming.partition) is None:
-            return [Assignment(self.values, (old.elements,), incoming.values)]
+            if not isinstance(old.elements, Spans):
+                return [Assignment(self.values, (old.elements,), incoming.values)]
+            spans = old.elements.slices()
+            parts = incoming.values.split([span.stop - span.start for span in spans])
+            return [Assignment(self.values, (s,), p) for s, p in zip(spans, parts, strict=True)]
         if self.tie is _Tie.VIEW:
             raise mismatch("rows of the same lengths in a view", "other lengths", USE_AT)
         if any([ref() for ref in self._originals]):
@@ -409,8 +413,8 @@ class Ragged(Leaf):
             raise mismatch("rows of the same lengths in a shallow copy", "other lengths", hint)
         order = numbers.clone()
         order[index.key_for(order)] = incoming.partition.positions() + numbers.numel()
-        new = Partition.chain([self.partition, incoming.partition]).choose(order)
-        values = torch.cat([self.values, incoming.values])[new.elements]
+        new = self.partition.chain([self.partition, incoming.partition]).choose(order)
+        values = taken(torch.cat([self.values, incoming.values]), new.elements)
         return Ragged(values, new.partition, self.axis)
 
     def _supersede(self, new: Any) -> None:

@@ -11,6 +11,7 @@ from .._base.torch import can_read, is_compiling
 from .base import Entry, Leaf
 from .ops import Shape
 from .ragged import Ragged
+from .strided import Strided
 
 
 class Unmapped(Leaf):
@@ -64,6 +65,7 @@ def is_in_step(leaf: Leaf, rank: int, batch: Shape) -> bool:
     """Whether a leaf still has the rows of a record that had `rank` dimensions, and has `batch`."""
     if is_compiling():
         return True
+    leaf = leaf.flat if isinstance(leaf, Strided) else leaf
     if isinstance(leaf, Ragged) and isinstance(leaf.values, Tensor):
         offsets = leaf.partition.offsets
         if can_read(offsets) and leaf.values.shape[:1] != (int(offsets[-1]),):

@@ -19,6 +19,7 @@ from .model import Field, Schema, nested_schema, spec_of
 from .objects import MetaSpec, RecordSpec, RowsSpec
 from .parsing import to_columns
 from .spec import Scope, Spec, ValidationOptions
+from .strided import StridedSpec
 from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "Schema",
     "Scope",
     "Spec",
+    "StridedSpec",
     "TensorSpec",
     "Unbatched",
     "UnbatchedSpec",

@@ -30,6 +30,7 @@ from .markers import UNSET, Fill, Marker, Options, Unbatched
 from .model import Field
 from .objects import MetaSpec, ObjectSpec, RecordSpec, RowsSpec, bare_value
 from .spec import Spec
+from .strided import StridedSpec
 from .tensors import RaggedSpec, TensorSpec, UnbatchedSpec
 
 TypeVars = Mapping[Any, Any]
@@ -276,15 +277,15 @@ def tensor_spec(extras: tuple[Any, ...], whole: bool = False) -> TensorSpec:
         elif not isinstance(extra, str) and extra is not Unbatched:
             constraints = _constrained(constraints, extra)
     shape = declared_shape(extras, whole)
-    ragged = any(map(is_ragged, shape or ()))
+    ragged = sum(map(is_ragged, shape or ()))
     _check_constraints(constraints, dtype, shape)
     limits = None if constraints == Constraints() else constraints
     if any(extra is Unbatched for extra in extras):
         if ragged:
             raise BadDeclaration("an Unbatched tensor has no rows to be ragged. Drop the '~'")
         return UnbatchedSpec(dtype, shape, limits)
-    return (
-        RaggedSpec(dtype, shape, limits) if ragged and shape else TensorSpec(dtype, shape, limits)
+    return (StridedSpec if ragged > 1 else RaggedSpec if ragged else TensorSpec)(
+        dtype, shape, limits
     )
 
 

@@ -13,8 +13,11 @@ from typing_extensions import Self
 from .._base.dtypes import dtype_name
 from .._base.errors import Fault, under
 from .._base.shapes import Dims, is_name, is_ragged
+from .._base.torch.nested import nested_shapes
 from .._leaves import Branch, describe
 from .._leaves.casting import wrong_dtype
+from .._leaves.ragged import is_strided_nested
+from .._leaves.shapes import common_shape
 from .._values.types import UNIONS
 from .annotations import (
     BadDeclaration,
@@ -25,7 +28,7 @@ from .annotations import (
     peel,
     tensor_spec,
 )
-from .tensors import TensorSpec
+from .tensors import TensorSpec, bracketed
 
 Sizes: TypeAlias = dict[str, Any]
 """The size of each name that the arguments of one call have bound so far."""
@@ -101,8 +104,11 @@ class TensorForm(Shaped):
             self.dims is not None and value.is_nested is not self._is_ragged
         ):
             return self._refuse(spec.describe(), value)
-        shape = () if self.dims is None else value.shape
-        found = None if self._fits(shape, sizes) else self._explain(shape, sizes, "shape")
+        if self._is_ragged and is_strided_nested(value):
+            found = self._check_rows(value, sizes)
+        else:
+            shape = () if self.dims is None else value.shape
+            found = None if self._fits(shape, sizes) else self._explain(shape, sizes, "shape")
         if value.dtype is spec.dtype or spec.admits_dtype(value.dtype):
             return found
         if hasattr(spec.dtype, "members"):
@@ -111,6 +117,15 @@ class TensorForm(Shaped):
                 *(found or ()),
             ]
         return [*wrong_dtype(spec.made_dtype(), value.dtype).errors, *(found or ())]
+
+    def _check_rows(self, nested: Tensor, sizes: Sizes) -> list[Fault] | None:
+        """For a strided nested tensor, which has no shape. Without rows it has no rank either."""
+        if not nested.size(0):
+            return None
+        shape = (nested.size(0), *common_shape(nested_shapes(nested)))
+        if self._fits(shape, sizes) and all([shape[at] is not None for at, _ in self._named]):
+            return None
+        return [Fault((), f"shape {bracketed(self.dims or ())}", f"shape {bracketed(shape)}")]
 
 
 class RecordForm(Shaped):

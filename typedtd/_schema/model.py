@@ -115,6 +115,9 @@ class Schema:
             field.key for field in declared if not self.shared_dims.isdisjoint(field.spec.dim_names)
         )
         """The keys of the fields that cannot be checked alone."""
+        depths = {f.key: sum(map(is_ragged, f.spec.dim_names)) for f in declared}
+        self._late = sorted([key for key in depths if depths[key] > 1], key=depths.__getitem__)
+        """The fields to convert last, as their empty lists take sizes from the others."""
         self._speller: Suggester | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -260,7 +263,13 @@ class Schema:
                 raise self.unknown(key)
             return infer_entry(value, scope.batch)
 
-        entries = gather(given.items(), take, self.name, faults)
+        late = [key for key in self._late if key in given] if validation.converting else []
+        if late:
+            keys = [key for key in given if key not in late] + late
+            entries = gather([(key, given[key]) for key in keys], take, self.name, faults)
+            entries = {key: entries[key] for key in given}
+        else:
+            entries = gather(given.items(), take, self.name, faults)
         if not wanted:
             return entries
         # A metadata default may bind a dimension that a tensor's default needs.

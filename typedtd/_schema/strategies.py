@@ -14,7 +14,7 @@ from .._base.dtypes import Complex, Family, Floating, Integer
 from .._base.errors import ValidationError
 from .._base.keys import nest
 from .._base.shapes import Dims, is_name, is_ragged
-from .._leaves import Ragged, Shape
+from .._leaves import Shape
 from .._leaves.partition import Partition
 from .._leaves.rows import renest
 from . import Field, MetaSpec, RaggedSpec, RecordSpec, RowsSpec, Schema, TensorSpec
@@ -97,20 +97,21 @@ class _Drawing:
         if not isinstance(spec, RaggedSpec):
             row = self._draw_sizes(("...",) if spec.shape is None else spec.shape)
             return self._draw_tensor(spec, (self._batch if spec.is_batched else ()) + row)
-        if spec.name not in self._dims:
-            length = self._dims.get(spec.name[1:])
+        lengths = [self._draw_lengths(name) for name in spec.ragged_names]
+        rest = self._draw_sizes(tuple([dim for dim in spec.shape if not is_ragged(dim)]))
+        return spec.assemble(lengths, rest, lambda shape: self._draw_tensor(spec, shape))
+
+    def _draw_lengths(self, name: str) -> Any:
+        if name not in self._dims:
+            length = self._dims.get(name[1:])
             lengths = [
-                draw(st.integers(0, 4)) if length is None else length
+                self._draw(st.integers(0, 4)) if length is None else length
                 for _ in range(math.prod(self._batch))
             ]
-            self._dims[spec.name] = Partition.of(
+            self._dims[name] = Partition.of(
                 torch.tensor(lengths, dtype=torch.int64).view(self._batch)
             )
-        partition = self._dims[spec.name]
-        at = [is_ragged(dim) for dim in spec.shape].index(True)
-        before, after = self._draw_sizes(spec.shape[:at]), self._draw_sizes(spec.shape[at + 1 :])
-        values = self._draw_tensor(spec, (int(partition.offsets[-1]), *before, *after))
-        return Ragged(values, partition, len(before))
+        return self._dims[name]
 
     def _draw_sizes(self, dims: Dims) -> Shape:
         sizes: list[int] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,11 +17,13 @@ from .._base.shapes import Dims, is_name, is_ragged, rank_of
 from .._base.torch import can_read
 from .._leaves import Entry, Ragged, Shape, UnbatchedLeaf, UnbatchedTensor, as_leaf, describe
 from .._leaves.casting import wrong_dtype
+from .._leaves.coerce import infer_entry
 from .._leaves.dense import from_number
 from .._leaves.ops import bad_rows
 from .._leaves.partition import Partition
-from .._leaves.ragged import is_jagged
+from .._leaves.ragged import is_jagged, is_strided_nested
 from .._leaves.rows import map_rows, renest, unnest
+from .._leaves.strided import Strided
 from .._leaves.unbatched import unmarked
 from .constraints import Constraints
 from .markers import Fill, Options
@@ -81,7 +84,7 @@ class TensorSpec(Spec):
         hint = ""
         if isinstance(value, (list, tuple, int, float, np.ndarray, np.generic)):
             hint = "Only parse() converts"
-        elif isinstance(value, Ragged) or is_jagged(value):
+        elif isinstance(value, (Ragged, Strided)) or getattr(value, "is_nested", False):
             hint = "Declare a ragged dimension as '~name'"
         return mismatch(self.describe(), describe(value), hint)
 
@@ -96,8 +99,8 @@ class TensorSpec(Spec):
         dims = ("...",) if self.shape is None else self.shape
         try:
             if sizes[: len(batch)] != batch or not scope.fits(dims, sizes[len(batch) :]):
-                expected = f"shape {_bracketed((*batch, *dims))}"
-                raise mismatch(expected, f"shape {_bracketed(sizes)}", _remedy(dims, sizes, batch))
+                expected = f"shape {bracketed((*batch, *dims))}"
+                raise mismatch(expected, f"shape {bracketed(sizes)}", _remedy(dims, sizes, batch))
         except ValidationError as error:
             faults += error.errors
         if faults:
@@ -106,7 +109,7 @@ class TensorSpec(Spec):
     def scan(self, entry: Entry, rank: int, verdicts: Verdicts = None) -> None:
         if self.constraints is None:
             return
-        values: Any = as_leaf(entry)._payload()
+        values = self._get_values(entry)
         if verdicts is not None and can_read(values):
             verdicts += self.constraints.verdicts(values)
         else:
@@ -118,9 +121,11 @@ class TensorSpec(Spec):
             if faults:
                 raise ValidationError(faults)
 
+    def _get_values(self, entry: Entry) -> Any:
+        return as_leaf(entry)._payload()
+
     def _find_offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
-        values: Any = as_leaf(entry)._payload()
-        return list(constraints.offences(values, rank if self.is_batched else 0))
+        return list(constraints.offences(self._get_values(entry), rank if self.is_batched else 0))
 
     def convert(self, value: Any, scope: Scope) -> Any:
         batch = self._get_batch(scope)
@@ -199,26 +204,30 @@ class RaggedSpec(TensorSpec):
     @property
     def name(self) -> str:
         """The ragged dimension, with its tilde."""
-        return str(self.shape[self._find_ragged()])
+        return self.ragged_names[0]
 
     @property
     def ragged_names(self) -> tuple[str, ...]:
         """Each ragged dimension, with its tilde."""
         return tuple([str(dim) for dim in self.shape if is_ragged(dim)])
 
-    def _find_ragged(self) -> int:
-        return [is_ragged(dim) for dim in self.shape].index(True)
+    def axes(self, rank: int) -> list[int]:
+        """Where the ragged dimensions stand in a row of this rank."""
+        return [
+            rank - (len(self.shape) - at) if "..." in self.shape[:at] else at
+            for at, dim in enumerate(self.shape)
+            if is_ragged(dim)
+        ]
 
     def axis(self, rank: int) -> int:
-        """Where the ragged dimension stands in a row of this rank."""
-        at = self._find_ragged()
-        return rank - (len(self.shape) - at) if "..." in self.shape[:at] else at
+        """The first of `axes`."""
+        return self.axes(rank)[0]
 
     def settle(self, value: Any) -> Shape | None:
-        if isinstance(value, Ragged):
-            return value.partition.batch
-        if is_jagged(value):
-            return (value.shape[0],)
+        if isinstance(value, (Ragged, Strided)):
+            return value._extent()
+        if isinstance(value, Tensor) and value.is_nested:
+            return (value.size(0),)
         outer: Shape = ()
         level = _listed(value)
         while isinstance(level, (list, tuple)):
@@ -231,53 +240,75 @@ class RaggedSpec(TensorSpec):
         return outer if level is None and outer == (0,) else outer[: -len(self.shape)]
 
     def admit(self, value: Any, scope: Scope) -> Entry:
-        if isinstance(value, (list, tuple)) and math.prod(scope.batch) == 0:
-            unnest(value, scope.batch)
-            value = self._make_empty(scope)
-        leaf = Ragged.of(value, scope.batch, self.axis)
+        leaf = Ragged.of(self._or_empty(value, scope), scope.batch, self.axis)
         row = leaf.row_shape()
         if leaf.partition.batch != scope.batch or leaf.axis != self.axis(len(row)):
-            raise mismatch(f"shape {_bracketed((*scope.batch, *self.shape))}", describe(leaf))
+            raise mismatch(f"shape {bracketed((*scope.batch, *self.shape))}", describe(leaf))
         self._check(leaf.values.dtype, (*scope.batch, *row), scope.batch, scope)
         return leaf.sharing(scope.share(self.name, leaf.partition))
 
-    def _make_empty(self, scope: Scope) -> Ragged:
-        rest, device = self._guess_sizes(scope), scope.validation.device
-        values = torch.empty((0, *rest), dtype=self.made_dtype(), device=device)
-        lengths = torch.zeros(scope.batch, dtype=torch.int64, device=device)
-        return Ragged(values, Partition.of(lengths), self.axis(len(rest) + 1))
+    def _or_empty(self, value: Any, scope: Scope) -> Any:
+        """The value, or a leaf if it is lists without a row."""
+        if not (isinstance(value, (list, tuple)) and math.prod(scope.batch) == 0):
+            return value
+        unnest(value, scope.batch)
+        return self._make_empty(scope)
+
+    def _make_empty(self, scope: Scope) -> Entry:
+        dtype, device = self.made_dtype(), scope.validation.device
+        none = Partition.of(torch.zeros(scope.batch, dtype=torch.int64, device="cpu"))
+        return self.assemble(
+            [none] * len(self.ragged_names),
+            self._guess_sizes(scope),
+            lambda shape: torch.empty(shape, dtype=dtype, device=device),
+        )
+
+    def _items(self, entry: Entry) -> tuple[Tensor, Tensor]:
+        """The values, ending in the dimensions that a bound may span, and the offsets of rows."""
+        return entry.values, entry.partition.offsets
+
+    def _get_values(self, entry: Entry) -> Any:
+        return self._items(entry)[0]
 
     def _find_offences(self, constraints: Constraints, entry: Entry, rank: int) -> list[Any]:
-        offences = []
-        for expected, found, elements in constraints.offences(entry.values, 1):
+        offences, (values, offsets) = [], self._items(entry)
+        for expected, found, elements in constraints.offences(values, 1):
             before = torch.nn.functional.pad(elements.cumsum(0), (1, 0))
-            rows = before[entry.partition.offsets].diff().view(entry.partition.batch) > 0
-            offences.append((expected, found, rows))
+            offences.append((expected, found, before[offsets].diff().view(entry._extent()) > 0))
         return offences
 
     def convert(self, value: Any, scope: Scope) -> Any:
-        if is_jagged(value) or isinstance(value, Ragged):
-            leaf = Ragged.of(value, scope.batch, self.axis)
+        if isinstance(value, Tensor) and value.is_nested and (value.size(0) or is_jagged(value)):
+            value = infer_entry(value, ())
+        if isinstance(value, (Ragged, Strided)):
             try:
-                return leaf._with_payload(convert(leaf.values, self.dtype, ()))
+                return value._with_payload(convert(value._payload(), self.dtype, ()))
             except ValidationError:  # to name the rows
-                map_rows(
-                    lambda row: convert(row, self.dtype, ()), leaf.rows(), leaf.partition.batch
-                )
+                map_rows(lambda row: convert(row, self.dtype, ()), value.rows(), value._extent())
                 raise
+        if is_strided_nested(value):
+            value = []
         given = unnest(_listed(value, len(scope.batch)), scope.batch)
         rows = map_rows(lambda row: convert(row, self.dtype, ()), given, scope.batch)
-        # An empty list has lost its inner dimensions and has no dtype; the other rows have both.
+        return renest(rows and self._restore_empty(rows, given, scope), scope.batch)
+
+    def _restore_empty(self, rows: list[Tensor], given: list[Any], scope: Scope) -> list[Tensor]:
+        """An empty list has lost its inner dimensions and has no dtype; other rows have both."""
         model = next((row for row in rows if row.numel()), None)
         for at, row in enumerate(given):
-            if isinstance(row, (list, tuple)) and not row and self._find_ragged() == 0:
+            if isinstance(row, (list, tuple)) and not row and is_ragged(self.shape[0]):
                 rest = self._guess_sizes(scope)
                 rows[at] = rows[at].new_empty((0, *rest)) if model is None else model[:0]
-        return renest(rows, scope.batch)
+        return rows
 
     def _make(self, scope: Scope, factory: Any) -> Any:
-        partition = scope.size(self.name)
+        lengths = [scope.size(name) for name in self.ragged_names]
         rest = scope.sizes(tuple([dim for dim in self.shape if not is_ragged(dim)]))
+        return self.assemble(lengths, rest, factory)
+
+    def assemble(self, lengths: Sequence[Partition], rest: Shape, factory: Any) -> Entry:
+        """A leaf with these lengths and other sizes, of values that `factory` makes for a shape."""
+        [partition] = lengths
         values = factory((int(partition.offsets[-1]), *rest))
         return Ragged(values, partition.on(values.device), self.axis(len(rest) + 1))
 
@@ -296,7 +327,8 @@ def _depth(value: Any) -> int:
     return len(shape) + all(shape) if shape else 0
 
 
-def _bracketed(sizes: tuple[Any, ...]) -> str:
+def bracketed(sizes: tuple[Any, ...]) -> str:
+    """A shape as errors show it."""
     return f"[{', '.join('~' if size is None else str(size) for size in sizes)}]"
 
 

@@ -27,6 +27,7 @@ from .._leaves import (
     infer_entry,
 )
 from .._leaves.rows import unnest
+from .._leaves.strided import Strided
 from .._record import REMOVE, Changes, Here, Mode, Record, Storage, new, to_device, traits_of
 from .._schema import MetaSpec, Schema, Spec, nested_schema, spec_of
 from .._values import same_value
@@ -202,7 +203,7 @@ def _value(leaf: Any, batch: Shape, depth: int) -> Any:
         if hasattr(peer.UnbatchedTensor, "__tensor_flatten__"):
             return peer.UnbatchedTensor(leaf.tensor)
         return leaf.tensor.as_subclass(peer.UnbatchedTensor)  # its constructor would detach
-    if isinstance(leaf, Ragged) and len(leaf.partition.batch) > 1:
+    if isinstance(leaf, (Ragged, Strided)) and len(leaf._extent()) > 1:
         raise mismatch("one batch dimension", describe(leaf), "Call flatten() first")
     if isinstance(leaf, Rows):
         return _stack(leaf.tolist(), tuple(leaf.shape))

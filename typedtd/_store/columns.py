@@ -19,7 +19,8 @@ from torch import Tensor
 
 from .._base.dtypes import BY_NAME, dtype_name
 from .._base.errors import mismatch
-from .._io.tree import RecordNode, to_node, to_tagged_json
+from .._io.damage import Damage
+from .._io.tree import RecordNode, to_node, to_tagged_json, with_shapes
 from .._leaves import (
     Branch,
     DenseNode,
@@ -33,6 +34,7 @@ from .._leaves import (
     describe,
     from_node,
 )
+from .._leaves.nodes import STRIDED
 from .._leaves.ops import widened
 from .._leaves.partition import Partition
 from .._leaves.rows import check_rows, map_rows
@@ -44,6 +46,9 @@ Note: TypeAlias = dict[str, Any]
 """What the header says of a record or an entry, as JSON data."""
 
 _split_copy: Any = torch.split_with_sizes_copy
+
+_SIZE = np.dtype("<i8")
+"""Of the shape that starts the cell of a row with several ragged dimensions."""
 
 PART = 1 << 24
 """The most bytes in one field of the hash, and about the most in one argument of a script."""
@@ -70,7 +75,8 @@ def cell_form(node: Node, rank: int) -> Note:
         return {"kind": node.kind, "dtype": dtype_name(node.tensor.dtype), "shape": shape}
     if isinstance(node, RaggedNode):
         dtype, shape = dtype_name(node.values.dtype), list(node.values.shape)[1:]
-        return {"kind": node.kind, "dtype": dtype, "shape": shape, "axis": node.axis}
+        form = {"kind": node.kind, "dtype": dtype, "shape": shape, "axis": node.axis}
+        return form | {"rows": list(node.row_shape())} if node.kind == STRIDED else form
     return {"kind": node.kind}
 
 
@@ -292,7 +298,11 @@ def cells_of(node: RaggedNode | ObjectsNode) -> list[bytes]:
     if not size and len(values):
         raise mismatch("ragged rows whose elements hold numbers", describe(from_node(node)))
     data, edges = _bytes_of(values, len(values), size), node.partition.offsets.tolist()
-    return [data[start:stop].tobytes() for start, stop in itertools.pairwise(edges)]
+    cells = [data[start:stop].tobytes() for start, stop in itertools.pairwise(edges)]
+    if (shapes := node.shapes()) is None:
+        return cells
+    heads = shapes.reshape(len(cells), shapes.shape[-1]).numpy(force=True).astype(_SIZE)
+    return [head.tobytes() + cell for head, cell in zip(heads, cells, strict=True)]
 
 
 def _uneven(note: Note, places: list[int], cells: list[bytes], rows: int) -> Iterator[CellWrite]:
@@ -372,6 +382,19 @@ def ragged_of(
         partitions[lengths] = Partition.of(counts.view(batch))
     values = _as(_tensor_of(b"".join(cells)), note, (sum(lengths),))
     return RaggedNode(values, partitions[lengths], note["axis"])
+
+
+def strided_of(note: Note, cells: list[bytes], batch: Shape) -> RaggedNode:
+    """Rows with several ragged dimensions, from their cells. An absent one has no elements."""
+    form = note["rows"]
+    blank = np.array([size or 0 for size in form], _SIZE).tobytes()
+    heads = b"".join([cell[: len(blank)] or blank for cell in cells])
+    shapes = np.frombuffer(heads, _SIZE).astype(np.int64).reshape(*batch, len(form))
+    vectors = ragged_of(note, [cell[len(blank) :] for cell in cells], batch, {})
+    try:
+        return with_shapes(vectors, torch.from_numpy(shapes), form, "a field")
+    except Damage as damage:
+        raise ValueError(str(damage)) from None
 
 
 def objects_of(note: Note, cells: list[bytes], batch: Shape, declared: ValueType) -> ObjectsNode:

@@ -23,12 +23,13 @@ from .._leaves import (
     from_node,
     infer_entry,
 )
+from .._leaves.nodes import STRIDED
 from .._leaves.ops import copying, widened
 from .._leaves.partition import Partition
 from .._record import Record, Traits, cat, new, traits_of
 from .._storage.fetching import Fetching, NumericOutline, Outline
 from .._values import ANY, ValueType
-from .columns import ColumnReading, Note, Selection, objects_of, ragged_of, row_bytes
+from .columns import ColumnReading, Note, Selection, objects_of, ragged_of, row_bytes, strided_of
 from .handle import Handle
 from .server import Changed
 from .sightings import Place, Sighting, Sightings, SourceRows
@@ -134,10 +135,13 @@ class StoreReader(Fetching):
             declared = type_of(self.cls, key)
             return Outline(f"{'object' if declared is ANY else declared} per row {batch}")
         shape = batch * (note["kind"] != "unbatched") + note["shape"]
-        if "axis" in note:
+        if "rows" in note:
+            shape += ["~" if size is None else size for size in note["rows"]]
+        elif "axis" in note:
             shape.insert(len(batch) + note["axis"], "~")
         sizes = ", ".join(map(str, shape))
-        return NumericOutline(f"{note['kind']} {note['dtype']} [{sizes}]".removeprefix("tensor "))
+        kind = "ragged" if "axis" in note else note["kind"]
+        return NumericOutline(f"{kind} {note['dtype']} [{sizes}]".removeprefix("tensor "))
 
     def child(self, key: str, note: Note) -> Any:
         """The nested record that a note describes. It is kept, for its lock and its names."""
@@ -310,6 +314,8 @@ def entry_of(
         return entry if cls._schema and key in cls._schema.fields else infer_entry(entry, batch)
     if kind == "ragged":
         return from_node(ragged_of(note, raw, batch, partitions))
+    if kind == STRIDED:
+        return from_node(strided_of(note, raw, batch))
     declared = type_of(cls, key)
     if kind == "rows":
         return from_node(objects_of(note, raw, batch, declared))

@@ -218,7 +218,7 @@ def _checked(
         run(local._put_here(Index(() if whole else (0,), local._batch), values, mode)[1])
     # Ragged rows of other lengths are bound anew only here: on the store they are written in place.
     bound = [k for k, e in data.items() if e is not before.get(k)]
-    if bound := [k for k in bound if notes.get(k, {}).get("kind") != "ragged"]:
+    if bound := [k for k in bound if "axis" not in notes.get(k, ())]:
         storage.check_unlocked(bound)
     changed = {}
     for key in values:
@@ -235,7 +235,7 @@ def _stand_in(storage: StoreReader, notes: dict[str, Note], rows: Tensor, values
     """A record of the entries that checking a write needs. It reads only those whose values do."""
     shared = storage.handle.shared
     frozen = storage.cls._schema and storage.cls._schema.frozen
-    ragged = [key for key, note in notes.items() if note["kind"] == "ragged"]
+    ragged = [key for key, note in notes.items() if "axis" in note]
     given = [key for key in ragged if key in values and not isinstance(values[key], NUMBERS)]
     # A number or a frozen class keeps the old lengths, and fields left out may have to share them.
     needed = ragged if (frozen or given != ragged) and not values.keys().isdisjoint(ragged) else []
@@ -252,7 +252,7 @@ def _blank(cls: type[Record], key: str, note: Note, batch: Shape, shared: dict[s
         return torch.zeros((*batch, *note["shape"]), dtype=BY_NAME[note["dtype"]], device="cpu")
     if note["kind"] == "rows":
         return from_node(ObjectsNode([None] * math.prod(batch), batch, type_of(cls, key)))
-    if note["kind"] == "ragged":
+    if "axis" in note:
         return entry_of(cls, key, note, [b""] * math.prod(batch), batch, {})
     return entry_of(cls, key, note, shared.get(note.get("segment", "")), batch, {})
 

@@ -11,7 +11,7 @@ from typedtd import TypedTensorDict
 class Malformed(TypedTensorDict):
     a: Annotated[Tensor, "3, 4"]  # tensor typedtd-annotation
     b: Annotated[Tensor, "*batch 3"]  # tensor typedtd-annotation
-    c: Annotated[Tensor, "~x ~y"] | None = None  # tensor typedtd-annotation
+    c: Annotated[Tensor, "~x ~_"] | None = None  # tensor typedtd-annotation
     d: Annotated[Scalar, "3"]  # tensor typedtd-annotation
     e: Annotated[Outcome, "-1"]  # tensor typedtd-annotation
 

@@ -14,3 +14,8 @@ def nested_view(elements: Tensor, shapes: Tensor, starts: Tensor) -> Tensor:
     after = torch.nn.functional.pad(shapes[:, 1:].clamp(min=1), (0, 1), value=1)
     strides = after.flip(1).cumprod(1).flip(1)
     return torch._nested_view_from_buffer(elements, shapes.contiguous(), strides, starts)
+
+
+def nested_shapes(nested: Tensor) -> Tensor:
+    """The shape of each row, on the CPU."""
+    return nested._nested_tensor_size()  # type: ignore[no-any-return]

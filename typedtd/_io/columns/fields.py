@@ -16,15 +16,16 @@ from torch import Tensor
 
 from ..._base.shapes import rank_of
 from ..._leaves import ObjectsNode, Rows, SharedTensorNode, SharedValueNode, from_node
-from ..._leaves.nodes import REPEATED
+from ..._leaves.nodes import REPEATED, STRIDED
 from ..._leaves.ops import bad_rows
-from ..._schema import UNSET, MetaSpec, RaggedSpec, RowsSpec, TensorSpec
+from ..._schema import UNSET, MetaSpec, RaggedSpec, RowsSpec, StridedSpec, TensorSpec
 from ..._schema.parsing import GAP, Column, convert, dtype_for, other_shape
 from ..._values import ANY, ValueType, same_value
 from ..spellings import Target
 from ..table import Cells, Hint
-from .looks import saved_dtype
+from .looks import saved_dtype, saved_rows
 from .numbers import Numbers
+from .shaped import shaped_node
 from .values import encoded, is_repeated, to_subclasses, to_values
 
 
@@ -63,6 +64,8 @@ def undeclared_value(cells: Cells, hint: Hint) -> Any:
         return (
             from_node(ObjectsNode(cells, (len(cells),))) if kind else Column(cells, (len(cells),))
         )
+    if kind == STRIDED and (node := saved_rows(cells, hint, rank)):
+        return from_node(node)
     numbers = None if kind == "rows" else Numbers.of(cells)
     if numbers is not None:
         dtype = saved_dtype(numbers, hint)
@@ -128,18 +131,24 @@ def _listed(cells: Cells, target: Target) -> Column:
 def _tensors(array: Any, spec: TensorSpec, depth: int | None, has_dtypes: bool) -> Any:
     if array.null_count:
         raise bad_rows(torch.from_numpy(array.is_null().to_numpy(zero_copy_only=False)), *GAP)
-    numbers = Numbers.of(array)
-    if numbers is None or depth is None:
-        return None
-    declared = [None] * depth * spec.is_batched + list(spec.shape or ())
-    if rank_of(spec.shape) is not None and len(numbers.levels) < len(declared):
-        return None  # empty lists have lost their inner dimensions
 
     def typed(tensor: Tensor) -> Tensor:
         dtype = dtype_for(tensor, spec.dtype, chosen=has_dtypes)
         if isinstance(spec.dtype, torch.dtype) or tensor.dtype is dtype:
             return tensor
         return convert(tensor, dtype, () if spec.kind == "ragged" else (len(tensor),))
+
+    if isinstance(spec, StridedSpec):
+        node = None if depth is None else shaped_node(array, depth)
+        if node is None or len(node.row_shape()) < len(spec.shape) - ("..." in spec.shape):
+            return None  # empty lists have lost their inner dimensions
+        return from_node(node._replace(values=typed(node.values)))
+    numbers = Numbers.of(array)
+    if numbers is None or depth is None:
+        return None
+    declared = [None] * depth * spec.is_batched + list(spec.shape or ())
+    if rank_of(spec.shape) is not None and len(numbers.levels) < len(declared):
+        return None  # empty lists have lost their inner dimensions
 
     if isinstance(spec, RaggedSpec):
         node = numbers.ragged(spec.axis(len(numbers.levels) - depth), depth, declared)

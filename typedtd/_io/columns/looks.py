@@ -11,8 +11,10 @@ import torch
 
 from ..._base.dtypes import BY_NAME, Floating, dtype_name
 from ..._leaves import RaggedNode
+from ..._leaves.nodes import STRIDED
 from ..table import Hint
 from .numbers import Numbers, dtype_of, innermost_type, is_list
+from .shaped import shaped_node
 
 
 class Look(NamedTuple):
@@ -30,6 +32,8 @@ class Look(NamedTuple):
 
 def look_at(array: pa.Array, hint: Hint, rank: int) -> Look | None:
     """None if no tensor can hold a column. Its first `rank` lists count as the batch."""
+    if hint.get("kind") == STRIDED and (rows := saved_rows(array, hint, rank)):
+        return Look(rows.row_shape(), dtype_name(rows.values.dtype), b"")
     is_untyped = pa.types.is_null(innermost_type(array.type)) and is_list(array.type)
     numbers = Numbers.of(array.cast(_typed(array.type)) if is_untyped else array)
     if numbers is None or len(numbers.levels) < rank:
@@ -59,12 +63,23 @@ def _typed(kind: pa.DataType) -> pa.DataType:
 def saved_dtype(numbers: Numbers, hint: Hint) -> torch.dtype:
     """The column's, or the one that was widened to it if that still holds every number."""
     own: Any = dtype_of(numbers.values.type)
-    saved = BY_NAME.get(hint.get("dtype", ""))
-    if own is torch.float32 and saved in Floating.members:
-        values: Any = Numbers(numbers.values, [], len(numbers.values)).dense()
-        if torch.allclose(values.to(saved).float(), values, 0, 0, equal_nan=True):
-            own = saved
+    if own is torch.float32 and "dtype" in hint:
+        own = _narrowed(Numbers(numbers.values, [], len(numbers.values)).dense(), hint).dtype
     return own  # type: ignore[no-any-return]
+
+
+def saved_rows(array: pa.Array, hint: Hint, rank: int) -> RaggedNode | None:
+    """A column that had several ragged dimensions, if it still has."""
+    node = shaped_node(array, rank, hint.get("shape"))
+    return node and node._replace(values=_narrowed(node.values, hint))
+
+
+def _narrowed(values: Any, hint: Hint) -> Any:
+    saved = BY_NAME.get(hint.get("dtype", ""))
+    if values.dtype is not torch.float32 or saved is values.dtype or saved not in Floating.members:
+        return values
+    narrow = values.to(saved)
+    return narrow if torch.allclose(narrow.float(), values, 0, 0, equal_nan=True) else values
 
 
 def may_spell_numbers(array: pa.Array, spellings: list[str]) -> bool:

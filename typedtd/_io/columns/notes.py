@@ -11,6 +11,7 @@ from typing import Any, Final
 import pyarrow as pa
 
 from ..._base.errors import brief
+from ..._leaves.nodes import STRIDED
 from ..._record import Record
 from ..._schema.info import describe_schema
 from ..._values import json
@@ -20,7 +21,8 @@ from ..origins import is_inferred
 from ..table import Hint
 from .numbers import is_list
 
-VERSION: Final = 1
+VERSION: Final = 2
+"""The newest. Only a file that has a column with several ragged dimensions needs it."""
 DISGUISED: Final = frozenset(
     {"tuple", "set", "frozenset", "pathlib.Path", "uuid.UUID", "torch.Size"}
 )
@@ -36,12 +38,13 @@ PLAIN: Final = "json"
 _NOTE: Final = b"typedtd"
 _ENCODING: Final = b"typedtd.encoding"
 _FILE_FORMS = {"format": int, "schema": dict, "versions": dict, "columns": list}
-_HINT_FORMS = {"kind": str, "keys": list, "records": list, "dtype": str, "axis": int}
+_HINT_FORMS = {"kind": str, "keys": list, "records": list, "dtype": str, "axis": int, "shape": list}
 
 
-def file_metadata(record: Record, names: list[str]) -> dict[bytes, str]:
+def file_metadata(record: Record, fields: list[pa.Field]) -> dict[bytes, str]:
     """The record's schema, and the version of each class in it."""
-    note: dict[str, Any] = {"format": VERSION}
+    names, kinds = [field.name for field in fields], [hint_of(f).get("kind") for f in fields]
+    note: dict[str, Any] = {"format": VERSION if STRIDED in kinds else 1}
     if not is_inferred(type(record)):
         records = [((), record), *record._walk()]
         schemas = {".".join(path): getattr(entry, "_schema", None) for path, entry in records}

@@ -82,7 +82,7 @@ class Numbers(NamedTuple):
             elif pa.types.is_dictionary(kind):
                 array = array.dictionary_decode()
             elif is_list(kind):
-                levels.append(_lengths(array))
+                levels.append(lengths_of(array))
                 array = array.flatten()
             else:
                 return cls(array, levels, rows)
@@ -130,7 +130,8 @@ def _is_permuted(kind: pa.FixedShapeTensorType) -> bool:
     return bool(kind.permutation and kind.permutation != sorted(kind.permutation))
 
 
-def _lengths(array: pa.Array) -> int | NDArray[np.int64] | None:
+def lengths_of(array: pa.Array) -> int | NDArray[np.int64] | None:
+    """The length of all lists, or of each. None if there is no list to tell."""
     if pa.types.is_fixed_size_list(array.type):
         return int(array.type.list_size)
     if not len(array):
@@ -192,7 +193,7 @@ def ragged_array(node: RaggedNode) -> pa.Array:
     values = _widened(values).reshape(len(values) * width, *after)
     if width > 1:
         values = values[_places(partition, width).argsort()]
-    lists = _with_lengths(dense_array(values), lengths.repeat(width))
+    lists = with_lengths(dense_array(values), lengths.repeat(width))
     return in_lists(lists, (*partition.batch, *before))
 
 
@@ -202,11 +203,12 @@ def in_lists(array: pa.Array, shape: tuple[int, ...]) -> pa.Array:
         if shape[at]:
             array = pa.FixedSizeListArray.from_arrays(array, shape[at])
         else:  # Parquet has no empty list of a fixed size
-            array = _with_lengths(array, np.zeros(math.prod(shape[:at]), np.int64))
+            array = with_lengths(array, np.zeros(math.prod(shape[:at]), np.int64))
     return array
 
 
-def _with_lengths(array: pa.Array, lengths: NDArray[Any]) -> pa.Array:
+def with_lengths(array: pa.Array, lengths: NDArray[Any]) -> pa.Array:
+    """An array's items in lists of these lengths."""
     is_short = len(array) < _SHORT
     offsets = np.zeros(len(lengths) + 1, np.int32 if is_short else np.int64)
     np.cumsum(lengths, out=offsets[1:])

@@ -82,7 +82,7 @@ def batch_of_columns(
         raise mismatch("a field, as a table without columns has no rows", "none")
     arrays = [marked(c.array, notes.encoding_of(c.field), c.declared) for c in columns]
     fields = [c.field.with_type(array.type) for c, array in zip(columns, arrays, strict=True)]
-    schema = pa.schema(fields, notes.file_metadata(record, [field.name for field in fields]))
+    schema = pa.schema(fields, notes.file_metadata(record, fields))
     schema = schema if like is None else with_metadata_of(like, schema)
     return pa.record_batch(arrays, schema=schema)
 

@@ -20,6 +20,7 @@ from ..._leaves import (
     SharedTensorNode,
     SharedValueNode,
 )
+from ..._leaves.nodes import STRIDED
 from ..._leaves.rows import renest
 from ..._values import ANY, ValueType
 from ..._values.encoded import Decoded
@@ -28,6 +29,7 @@ from ..table import by_name, leaves_of
 from . import notes
 from .native import as_form, fixed_type, to_array
 from .numbers import dense_array, dtype_of, in_lists, innermost_type, ragged_array, tensor_array
+from .shaped import list_array, struct_array
 from .values import recast, undecoded, without_views
 
 
@@ -49,7 +51,8 @@ def array_of(node: Node, count: int, like: pa.DataType | None = None) -> tuple[p
     What the batch shares is repeated. Python values take the type `like` if they fit it.
     """
     if isinstance(node, RaggedNode):
-        return ragged_array(node), ""
+        shapes = node.shapes()
+        return ragged_array(node) if shapes is None else list_array(node, shapes), ""
     if isinstance(node, ObjectsNode):
         array, encoding = undecoded(node.values), ""
         if (form := _form_of(node)) is not None:
@@ -84,7 +87,10 @@ def written(
     def write(name: str, leaf: tuple[Path, Node]) -> Written:
         path, node = leaf
         model = earlier.get(name)
-        array, encoding = convert(node, record._batch[0], model.type if model else None)
+        if isinstance(node, RaggedNode) and (shapes := node.shapes()) is not None:
+            array, encoding, model = struct_array(node, shapes), "", None
+        else:
+            array, encoding = convert(node, record._batch[0], model.type if model else None)
         metadata = notes.field_metadata(_hint(record, path, node, array), encoding)
         field = pa.field(name, array.type, metadata=metadata)
         if model and not encoding and (alike := _retyped(array, model.type, node)) is not None:
@@ -121,7 +127,7 @@ def _hint(record: Any, path: Path, node: Node, array: pa.Array) -> dict[str, Any
         if tensor.dtype is not dtype_of(array.type):
             hint["dtype"] = dtype_name(tensor.dtype)
     if isinstance(node, RaggedNode):
-        hint["axis"] = node.axis
+        hint |= {"shape": node.row_shape()} if node.kind == STRIDED else {"axis": node.axis}
     if isinstance(node, SharedValueNode) and not len(array):
         hint["value"] = node.declared.store(node.value)
     if isinstance(node, SharedTensorNode) and not len(array):

@@ -132,11 +132,10 @@ def _ragged(node: RaggedNode, encoding: str | None) -> _Encoded:
     empty = node.partition.lengths() * (0 not in values.shape[1:]) == 0
     if encoding.startswith("ndarray") and empty.any():
         raise bad_rows(empty, "elements, as MDS has no empty arrays", "none", _AS_JSON)
-    array, offsets = to_array(values), node.partition.offsets.tolist()
-    axes = [*range(1, node.axis + 1), 0, *range(node.axis + 1, array.ndim)]
+    rows = node._replace(values=values.cpu()).rows()
 
     def cell(row: int) -> Any:
-        part = array[offsets[row] : offsets[row + 1]].transpose(axes)
+        part = to_array(rows[row])
         return part.tolist() if encoding == "json" else part
 
     return _Encoded(encoding, cell)

@@ -30,11 +30,14 @@ from ..._leaves import (
     describe,
 )
 from ..._leaves.dense import to_tensor
+from ..._leaves.nodes import STRIDED
 from ..._leaves.ops import bad_rows
 from ..._leaves.partition import Partition
 from ..._leaves.rows import map_rows, renest
+from ..._leaves.shapes import Shapes
+from ..._leaves.strided import Strided
 from ..._record import Record
-from ..._schema import Schema, nested_schema, spec_of
+from ..._schema import Schema, StridedSpec, nested_schema, spec_of
 from ..._schema.parsing import Column, convert
 from ..._values import ANY
 from ..table import each_column
@@ -90,8 +93,8 @@ def _column(node: Node, count: int) -> tuple[Any, dict[str, Any]]:
     array = to_array(tensor).copy()
     hint["dtype"] = dtype_name(tensor.dtype)
     if isinstance(node, RaggedNode):
-        rows = np.split(array, node.partition.offsets[1:-1].tolist())[:count]
-        cells = _objects([np.moveaxis(row, 0, node.axis) for row in rows])
+        rows = node._replace(values=torch.from_numpy(array)).rows()
+        cells = _objects([row.numpy() for row in rows])
         return cells, hint | {"shape": list(node.row_shape())}
     if isinstance(node, SharedTensorNode):
         if not count:
@@ -220,6 +223,8 @@ def _as_kind(kind: str, series: Any, spec: Any, hint: dict[str, Any]) -> Entry:
     batch = (len(series),)
     if kind == "tensor":
         return _dense(series, hint)
+    if kind == STRIDED or isinstance(spec, StridedSpec):
+        return _strided(series, spec, hint)
     if kind == "ragged":
         return _ragged(series, spec, hint)
     if kind == "unbatched":
@@ -293,6 +298,17 @@ def _ragged(series: Any, spec: Any, hint: dict[str, Any]) -> Ragged:
     varying = next((axis for axis, column in enumerate(sizes) if len(set(column)) > 1), 0)
     axis = varying if hinted is None else hinted
     return Ragged.of(rows, (len(rows),), spec.axis if spec else lambda rank: axis)
+
+
+def _strided(series: Any, spec: Any, hint: dict[str, Any]) -> Any:
+    form = tuple(hint.get("shape", ()))
+    if series.empty:
+        values, sizes = _nothing(hint).view(0), torch.zeros(0, len(form), dtype=torch.int64)
+        return Strided.around(values, Shapes.having(sizes, form))
+    rows = [to_tensor(array) for array in _arrays(series)]
+    leaf = Strided.of(rows, (len(rows),))
+    axes = [at for at, size in enumerate(form) if size is None]
+    return leaf.ragged_in(axes) if spec is None and len(form) == rows[0].ndim else leaf
 
 
 def _nothing(hint: dict[str, Any]) -> Tensor:

@@ -17,7 +17,7 @@ from ..._leaves import (
     Tree,
     form_of,
 )
-from ..._leaves.nodes import REPEATED
+from ..._leaves.nodes import REPEATED, STRIDED
 from ..._leaves.ops import common_start
 from ..._record import to_names
 from ..._schema import Schema, nested_schema, spec_of
@@ -190,11 +190,12 @@ class Scanner:
         if form is None:
             raise Damage(f"it cannot be of the kind {brief(kind)}")
         if form is RaggedNode:
-            parts = [self._backend.child(item, name) for name in ("values", "offsets")]
-            values, offsets = [
+            names = ["values", "offsets", *["shapes"] * (kind == STRIDED)]
+            parts = [self._backend.child(item, name) for name in names]
+            values, *dividing = [
                 Numbers(self._array(part), self._note(part) | {"kind": "tensor"}) for part in parts
             ]
-            return Ragged(values, offsets.tensor(None), note)
+            return Ragged(values, note, *[part.tensor(None) for part in dividing])
         array = self._array(item)
         if form in (DenseNode, SharedTensorNode):
             return Numbers(array, note)

@@ -24,12 +24,13 @@ from ..._leaves import (
 )
 from ..._leaves.dense import to_tensor
 from ..._leaves.nodes import REPEATED, Unread
-from ..._leaves.ops import widened
-from ..._leaves.partition import Partition
+from ..._leaves.ops import Transfer, widened
+from ..._leaves.partition import Partition, Spans
 from ..._leaves.rows import renest, unnest
 from ..._values import ANY
 from ..._values.copying import copied
 from ..damage import Damage, parse_json, parse_shape
+from ..tree import with_shapes
 from . import BITS
 from .arrays import Array, Part
 from .planning import plan_strings, plan_tensor
@@ -115,7 +116,9 @@ class Numbers(Column):
 class Ragged(Column):
     """All rows' values end to end, and their offsets, which are kept in memory."""
 
-    def __init__(self, values: Numbers, offsets: Tensor, note: dict[str, Any]) -> None:
+    def __init__(
+        self, values: Numbers, note: dict[str, Any], offsets: Tensor, shapes: Tensor | None = None
+    ) -> None:
         batch, axis = parse_shape(note.get("batch"), "the batch size"), note.get("axis")
         if type(axis) is not int or not 0 <= axis < len(values.array.shape):
             raise Damage(f"it has no axis {brief(axis)}")
@@ -126,15 +129,19 @@ class Ragged(Column):
             raise Damage(f"its offsets do not cover its {count} values in order")
         self._values, self._partition = values, Partition(offsets, batch)
         self._axis, self._kind = axis, note["kind"]
+        if shapes is not None:
+            vectors = RaggedNode(values.hollow(), self._partition, axis)
+            self._partition = with_shapes(vectors, shapes, note.get("shape"), "a field").partition
 
     def extent(self) -> Shape:
         return self._partition.batch
 
     def _choose(self, part: Part | None) -> tuple[Partition, Part | None]:
         if part is None:
-            return Partition(self._partition.offsets.clone(), self._partition.batch), None
+            return self._partition.transferred(Transfer(Tensor.clone)), None
         places = widened(part.places, self._partition.batch[len(part.batch) :])
         partition, elements, _ = self._partition.choose(places)
+        elements = elements.index() if isinstance(elements, Spans) else elements
         assert isinstance(elements, Tensor)
         return partition, Part(self._values.array.shape[:1], elements)
 
@@ -147,6 +154,8 @@ class Ragged(Column):
 
     def overwrite(self, part: Part | None, node: Node) -> Overwrite | None:
         if not isinstance(node, RaggedNode) or node.axis != self._axis:
+            return None
+        if node.row_shape() != self._partition.row_shape(self._values.hollow(), self._axis):
             return None
         partition, elements = self._choose(part)
         if partition.batch != node.partition.batch or partition.differs(node.partition) is not None:

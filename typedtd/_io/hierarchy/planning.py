@@ -55,6 +55,8 @@ def plan_entry(key: str, node: Node | RecordNode) -> Item:
     if isinstance(node, RaggedNode):
         parts = {"values": node.values, "offsets": node.partition.offsets.long()}
         note = {"kind": node.kind, "batch": node.partition.batch, "axis": node.axis}
+        if (shapes := node.shapes()) is not None:
+            parts["shapes"], note["shape"] = shapes, node.row_shape()
         return Item(note, {name: plan_tensor(DenseNode(part)) for name, part in parts.items()})
     if isinstance(node, ObjectsNode):
         return plan_strings(*node)

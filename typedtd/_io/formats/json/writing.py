@@ -14,8 +14,9 @@ from ...._leaves import Branch, DenseNode, Node, ObjectsNode, RaggedNode, Shared
 from ...._leaves.rows import map_rows
 from ...._typed.loose import NOT_FINITE
 from ...._values import json
-from ...columns.numbers import dense_array, in_lists, is_list, ragged_array
+from ...columns.numbers import dense_array, in_lists, is_list
 from ...columns.values import undecoded
+from ...columns.writing import array_of
 from ...tree import RecordNode
 from .values import value_text
 
@@ -41,7 +42,7 @@ def _column(node: Node, count: int) -> pa.Array:
     if isinstance(node, DenseNode):
         return _spelled(dense_array(node.tensor))
     if isinstance(node, RaggedNode):
-        return _spelled(ragged_array(node))
+        return _spelled(array_of(node, count)[0])
     if isinstance(node, ObjectsNode):
         array = undecoded(node.values)
         if array is not None and _is_plain(array.type):

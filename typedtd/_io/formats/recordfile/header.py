@@ -28,7 +28,7 @@ PACKED: Final = "packed"
 _ROLES: dict[Any, dict[str, str]] = {
     DenseNode: {"tensor": "tensor"},
     SharedTensorNode: {"tensor": "shared"},
-    RaggedNode: {"values": "values", "offsets": "offsets"},
+    RaggedNode: {"values": "values", "offsets": "offsets", "shapes": "tensor"},
     ObjectsNode: {"values": "values", "offsets": "offsets", "tags": "tensor"},
 }
 

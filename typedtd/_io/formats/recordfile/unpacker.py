@@ -25,12 +25,12 @@ from ...._leaves import (
     form_of,
 )
 from ...._leaves.layout import UNITS, FieldGroup, PackedField
-from ...._leaves.nodes import Unread
+from ...._leaves.nodes import STRIDED, Unread
 from ...._leaves.partition import Partition
 from ...._schema import Schema, nested_schema, spec_of
 from ...._values import ANY, ValueType
 from ...damage import Damage, member_of, parse_shape
-from ...tree import check_depth, to_tree
+from ...tree import check_depth, to_tree, with_shapes
 from .header import PACKED
 from .objects import LazyRows, TaggedRows
 from .safetensors import StoredTensor
@@ -245,7 +245,12 @@ class Unpacker:
         axis = member_of(note, "axis", int)
         if not 0 <= axis < values.ndim:
             raise Damage(f"{dotted(path)} has no axis {brief(axis)}")
-        return RaggedNode(values, partition, axis, note["kind"])
+        node = RaggedNode(values, partition, axis, note["kind"])
+        if node.kind != STRIDED:
+            return node
+        stored = self._claim(note, "shapes", path)
+        shape, first = self._cut(_starting(stored.shape, tuple(note["batch"]), path))
+        return with_shapes(node, self._read(stored, shape, first), note.get("shape"), dotted(path))
 
     def _unpack_objects(
         self, note: Any, path: Path, batch: Shape, declared: ValueType

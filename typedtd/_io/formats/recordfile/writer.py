@@ -151,13 +151,16 @@ class Packer:
         offsets = node.partition.offsets
         if id(offsets) not in self._offsets:
             self._offsets[id(offsets)] = self._add(check_storable(offsets).long(), path, ":offsets")
-        return {
+        note = {
             "kind": node.kind,
             "batch": node.partition.batch,
             "axis": node.axis,
             "values": self._add_payload(node.values, path),
             "offsets": self._offsets[id(offsets)],
         }
+        if (shapes := node.shapes()) is not None:
+            note |= {"shape": node.row_shape(), "shapes": self._add(shapes, path, ":shapes")}
+        return note
 
     def _encode_rows(self, node: ObjectsNode) -> TaggedRows:
         return tagged_rows(node)

@@ -20,6 +20,8 @@ VERSION = 1
 
 NOTE = "_typedtd"
 """A member of a record's meta.json. It is a list, as tensordict takes any object for an entry."""
+ROWS = "_typedtd_rows"
+"""A member of a nested tensor's description: its rows' shape, if several sizes are ragged."""
 LEDGER = "typedtd.json"
 EXACT = "typedtd-value.json"
 OURS_ALONE = "<class 'typedtd.Value'>"

@@ -30,15 +30,16 @@ from ...._leaves import (
     form_of,
     from_node,
 )
-from ...._leaves.nodes import REPEATED
+from ...._leaves.nodes import REPEATED, STRIDED
 from ...._leaves.partition import Partition
 from ...._leaves.rows import unnest
+from ...._leaves.shapes import common_shape
 from ...._record import R, Record, new, to_names, traits_of
-from ...._schema import Schema, nested_schema, spec_of
+from ...._schema import Schema, StridedSpec, nested_schema, spec_of
 from ...._values import ValueType
 from ...._values.codec import Unstorable, decode, encode
 from ...damage import Damage, blaming, member_of, parse_shape
-from ...tree import adopted, check_depth
+from ...tree import adopted, check_depth, with_shapes
 from .files import Files, Refusal
 from .ledger import check_version
 from .names import (
@@ -54,6 +55,7 @@ from .names import (
     PICKLED_FIELDS,
     PICKLED_ROWS,
     PICKLED_TYPES,
+    ROWS,
     SHAPES,
     VERSION,
     is_position,
@@ -384,6 +386,8 @@ def _declared(entry: Entry, spec: Any, source: str, notes: Notes) -> Entry:
         return entry if schema is None else _declared_tree(entry, schema, source, notes)
     node, form = as_leaf(entry)._to_node(), form_of(spec.kind)
     if isinstance(node, RaggedNode):
+        if node.kind == STRIDED or isinstance(spec, StridedSpec):
+            return entry
         return (
             from_node(_turned(node, spec.axis(node.values.ndim))) if form is RaggedNode else entry
         )
@@ -437,12 +441,12 @@ def _read_tensor(
             f"the batch size {list(batch)}"
         )
     if nested:
-        return _read_ragged(files, directory, key, DTYPES[name], shape)
+        return _read_ragged(files, directory, key, DTYPES[name], shape, member.get(ROWS))
     return DenseNode(files.tensor(directory, key, DATA, DTYPES[name], shape))
 
 
 def _read_ragged(
-    files: Files, directory: Path, key: str, dtype: torch.dtype, shape: Shape
+    files: Files, directory: Path, key: str, dtype: torch.dtype, shape: Shape, form: Any
 ) -> RaggedNode:
     shapes = files.tensor(directory, key, SHAPES, torch.int64, shape)
     with blaming(files.find(directory, key, SHAPES)):
@@ -450,11 +454,11 @@ def _read_ragged(
         if shapes.min() < 0:
             raise Damage("it holds a negative size")
         axis, *others = (shapes != shapes[0]).any(0).nonzero().flatten().tolist() or [0]
-        if others:
-            raise Damage(
-                f"the rows of {brief(key)} differ in the dimensions {[axis, *others]}, "
-                "and a ragged field has one such dimension"
-            )
+    if others or form is not None:
+        partition = Partition.of(shapes.prod(1))
+        values = files.tensor(directory, key, DATA, dtype, (int(partition.offsets[-1]),))
+        form = list(common_shape(shapes)) if form is None else form
+        return with_shapes(RaggedNode(values, partition, 0), shapes, form, brief(key))
     partition = Partition.of(shapes[:, axis])
     rest = largest[:axis] + largest[axis + 1 :]
     values = files.tensor(directory, key, DATA, dtype, (int(partition.offsets[-1]), *rest))

@@ -37,6 +37,7 @@ from .names import (
     NOTE,
     OURS_ALONE,
     OWN_VERSION,
+    ROWS,
     SERVICE,
     SHAPES,
     VERSION,
@@ -149,6 +150,9 @@ class Planner:
         values, lengths = node.values.detach(), node.partition.lengths().cpu()
         if not values.numel():  # tensordict cannot load a nested tensor that has no file
             raise mismatch("a ragged field with some elements", describe(node), _ELSEWHERE)
+        if (shapes := node.shapes()) is not None:
+            own: Plan = {stem + DATA: [values], stem + SHAPES: shapes.numpy(force=True).tobytes()}
+            return _member(values, tuple(shapes.shape), nested=True) | {ROWS: node.row_shape()}, own
         sizes = [size or 0 for size in node.row_shape()]
         is_in_order = math.prod(sizes[: node.axis]) == 1
         if self._options.mappable and not is_in_order:
