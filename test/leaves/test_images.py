@@ -99,7 +99,14 @@ def test_a_field_reads_as_a_nested_tensor_and_writes_land_or_are_refused():
     record.flow = record.flow / 2
     with refused("set_"):
         record[:2].flow.mul_(0)
-    expected = [row_of(0)["flow"], row_of(1)["flow"] + 0.5, row_of(2)["flow"] * 0]
+    some = record[:2].flow
+    with refused("set_"):
+        some += 1
+    some[0] = 3
+    next(iter(some)).add_(1)
+    assert (some * 2)[0].unique().tolist() == [8]
+    assert (len(some), some.shape, some[-1].shape) == (2, (2, -1, -1, 2), (2, 3, 2))
+    expected = [row_of(0)["flow"] * 0 + 4, row_of(1)["flow"] + 0.5, row_of(2)["flow"] * 0]
     torch.testing.assert_close(record[:3].flow.unbind(), tuple(expected))
 
 

@@ -225,7 +225,7 @@ class Ragged(Leaf):
         if len(self.partition.batch) > 1:
             raise ValueError(
                 f"a ragged field of batch size {list(self.partition.batch)} cannot be read, as a "
-                "jagged tensor has one batch dimension; flatten() or index the record first"
+                "nested tensor has one batch dimension; flatten() or index the record first"
             )
         if self.tie is _Tie.LOST and write_to_read() is not None:
             self._check_writable()

@@ -17,6 +17,7 @@ from .._base.torch.nested import nested_shapes, nested_view
 from .base import Entry, Leaf, Partitions
 from .dense import NUMBERS, as_leaf, describe, disagreement, from_number
 from .index import Index
+from .nested_rows import NestedRows, write_to_copy
 from .nodes import STRIDED, Node, RaggedNode
 from .ops import Join, Rebatch, Reduction, Shape, bad_rows
 from .padding import Plan, crossed
@@ -67,6 +68,8 @@ class Strided(Leaf):
     @classmethod
     def from_nested(cls, nested: Tensor) -> Strided:
         """A leaf that shares a nested tensor's memory, if its rows lie end to end there."""
+        if isinstance(nested, NestedRows):
+            return cls.around(nested.values(), nested._flat.partition, False)  # type: ignore[arg-type]
         if not nested.size(0) or nested.ndim < 2:
             raise mismatch("a nested tensor of rows with dimensions", describe(nested))
         shapes = Shapes.having(nested_shapes(nested))
@@ -167,9 +170,10 @@ class Strided(Leaf):
     def _read(self) -> Tensor:
         self.flat.check_readable()
         if self._is_partial() and write_to_read() is not None:
-            hint = "Write with set_() or a method of the record, or to one row: record[i]"
-            raise mismatch("a write that reaches a record", "one to a copy of nested rows", hint)
-        return self._tensor()
+            raise write_to_copy()
+        if not self.shapes.batch:
+            return self._tensor()
+        return NestedRows.around(self._tensor, self.flat, self._is_partial())
 
     def _export(self) -> Any:
         return self._tensor() if len(self.shapes.batch) <= 1 else self._as_tensors()
@@ -320,8 +324,8 @@ class Strided(Leaf):
 
     @classmethod
     def _from_parts(cls, parts: dict[str, Any]) -> Entry:
-        shapes = Shapes.having(parts["shapes"], parts.get("form"))
-        return cls.around(parts["values"], shapes, parts.get("declared", False))
+        shapes = Shapes.having(parts["shapes"], parts["form"])
+        return cls.around(parts["values"], shapes, parts["declared"])
 
 
 def _in_form(masks: Sequence[Tensor], form: RowShape) -> Tensor:

@@ -210,7 +210,7 @@ def _value(leaf: Any, batch: Shape, depth: int) -> Any:
     if isinstance(leaf, MetaData):
         wrapper = peer.NonTensorData if isinstance(leaf, Repeated) else peer.MetaData
         return wrapper(leaf.data, batch_size=batch)
-    return leaf._read()
+    return leaf._export() if isinstance(leaf, Strided) else leaf._read()
 
 
 def _stack(items: Any, shape: Shape) -> Any:
