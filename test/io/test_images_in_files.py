@@ -46,7 +46,7 @@ def test_any_batch_size(tmp_path, name, batch):
 
 
 @pytest.mark.parametrize(
-    "name", ["images-v1.safetensors", "images-v1.h5", "images-v2.parquet", "images-v1.tdz"]
+    "name", ["images-v3.safetensors", "images-v1.h5", "images-v2.parquet", "images-v1.tdz"]
 )
 def test_golden_files_open(name):
     assert_pictures(Picture.load(GOLDEN / name), SIX)

@@ -131,7 +131,8 @@ def test_arithmetic_apply_and_reductions():
     result = (record * torch.arange(6.0) + record.apply(torch.sqrt)).double()
     expected = [(row * at + row.sqrt()).double() for at, row in enumerate(rows)]
     torch.testing.assert_close(list(result["flow"].unbind()), expected)
-    assert record.mean("feature")["flow"].tolist() == [row.mean() for row in rows]
+    assert record.sum("feature")["flow"].tolist() == [row.sum() for row in rows]
+    assert record.max("feature").indices["flow"].tolist() == [row.argmax() for row in rows]
     assert record.sum("feature", keepdim=True)["flow"].shape == (6, 1, 1, 1)
     assert record.sum()["flow"] == sum(row.sum() for row in rows)
     assert (record == record.clone()).all()

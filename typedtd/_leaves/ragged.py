@@ -317,12 +317,24 @@ class Ragged(Leaf):
                 "together, reduce the field's values()"
             )
             raise mismatch("rows of one shape to reduce", self._describe(), hint)
-        rows = self.rows() or [self.values.new_zeros([size or 1 for size in self.row_shape()])]
-        each = op._replace(dims=None)
-        reduced = torch.stack([each.of(row, 0) for row in rows], len(op.lead))
-        if 0 in self.partition.batch:
-            reduced = reduced.narrow(len(op.lead), 0, 0)
-        return reduced.reshape((*op.lead, *batch, *reduced.shape[len(op.lead) + 1 :]))
+        at, ones = len(op.lead), (1,) * len(self.row_shape()) * op.keepdim
+        lengths, order = self.partition.offsets.diff().sort(stable=True)
+        groups = self._stack_alike(lengths, order)
+        reduced = torch.cat([op.of(group, 1) for group in groups], at)
+        return reduced.index_select(at, order.argsort()).reshape((*op.lead, *batch, *ones))
+
+    def _stack_alike(self, lengths: Tensor, order: Tensor) -> list[Tensor]:
+        """The rows in an order of rising lengths, as one dense tensor for each length."""
+        rest = self.values.shape[1:]
+        if not len(order):  # a row to learn the result's dtype from
+            return [self.values.new_zeros((1, 1, *rest))]
+        sizes, counts = [part.tolist() for part in lengths.unique_consecutive(return_counts=True)]
+        values = taken(self.values, self.partition.choose(order).elements)
+        parts = values.split([size * count for size, count in zip(sizes, counts, strict=True)])
+        return [
+            part.reshape(count, size, *rest).movedim(1, 1 + self.axis)
+            for part, size, count in zip(parts, sizes, counts, strict=True)
+        ]
 
     def padded(self, padding: complex, length: int | None = None, left: bool = False) -> Tensor:
         """The rows in one dense tensor, of a length or as long as the longest."""

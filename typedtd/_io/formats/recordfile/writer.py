@@ -160,6 +160,7 @@ class Packer:
         }
         if (shapes := node.shapes()) is not None:
             note |= {"shape": node.row_shape(), "shapes": self._add(shapes, path, ":shapes")}
+            self.version = max(self.version, BLOCKS_VERSION)
         return note
 
     def _encode_rows(self, node: ObjectsNode) -> TaggedRows:
