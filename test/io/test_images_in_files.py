@@ -59,7 +59,7 @@ def test_a_golden_pickle_opens():
 def test_a_dataset_gives_any_rows(tmp_path):
     with Picture.writer(tmp_path / "data") as writer:
         writer.append(pictures(SIX[:4]))
-    with Picture.writer(tmp_path / "data", mode="a") as writer:
+    with Picture.writer(tmp_path / "data", append=True) as writer:
         writer.append(pictures(SIX[4:]))
     dataset = Picture.open(tmp_path / "data")
     for index in (3, slice(2, 5), [5, 0, 2]):
