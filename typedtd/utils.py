@@ -38,7 +38,7 @@ from ._base.switches import (
     set_lazy_legacy,
     set_list_to_stack,
 )
-from ._io.paths import FilePath
+from ._io.paths import FilePath, local
 from ._leaves import describe, is_non_tensor
 from ._leaves.linked import LinkedList
 from ._record import Device
@@ -160,7 +160,7 @@ def remove_duplicates(
 
 def print_directory_tree(path: FilePath, indent: str = "", display_metadata: bool = True) -> str:
     """Log the files under a path, after their total size if `display_metadata`, and give that."""
-    root = Path(path)
+    root = Path(local(path))
     found = [root, *sorted(root.rglob("*"))]
     lines = [
         f"{indent}{'    ' * len(item.relative_to(root).parts)}{item.name}{'/' * item.is_dir()}"

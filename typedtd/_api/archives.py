@@ -13,12 +13,14 @@ from .._io.formats.tensordict_dirs.files import DirectoryFiles
 from .._io.formats.tensordict_dirs.ledger import file_blocks
 from .._io.formats.tensordict_dirs.names import LEDGER, META, SERVICE
 from .._io.formats.tensordict_dirs.saving import put_save
-from .._io.paths import FilePath, local
+from .._io.paths import FilePath, StorageOptions, local, place, resolve
+from .._io.remote import Remote
+from .._io.remote.copies import on_disk
 
 
-def is_memmap_archive(path: FilePath) -> bool:
+def is_memmap_archive(path: FilePath, *, storage_options: StorageOptions = None) -> bool:
     """Whether a path is that of a zip file which holds a saved directory."""
-    return zips.is_archive(path)
+    return zips.is_archive(resolve(path, storage_options))
 
 
 def pack_memmap(
@@ -27,6 +29,7 @@ def pack_memmap(
     *,
     compression: str | int | None = None,
     compresslevel: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> Path:
     """Verify a saved directory, and write all its files as an archive. Gives the archive's path.
 
@@ -36,11 +39,29 @@ def pack_memmap(
         compression: "deflate", "bzip2", "lzma" or a constant of `zipfile`. By default tensors are
             stored as they are, so that they can be mapped.
         compresslevel: As in `zipfile`.
+        storage_options: As in `save`, for each of the two that is a URL.
     """
-    top = Path(os.path.realpath(local(prefix)))
+    source, target = _resolved(prefix, archive_path, storage_options)
+    with on_disk(source) as directory:
+        _pack(directory, target, compression, compresslevel)
+    return place(target)  # type: ignore[return-value]
+
+
+def _resolved(one: FilePath, other: FilePath, options: StorageOptions) -> list[str | Remote]:
+    are_remote = [isinstance(resolve(path), Remote) for path in (one, other)]
+    return [
+        resolve(path, options if is_remote or not any(are_remote) else None)
+        for path, is_remote in zip((one, other), are_remote, strict=True)
+    ]
+
+
+def _pack(
+    prefix: str, archive_path: str | Remote, compression: str | int | None, level: int | None
+) -> None:
+    top = Path(os.path.realpath(prefix))
     if not (top / META).is_file():
         raise FileFormatError(f"{prefix}: it is no saved directory, as it has no {META}")
-    if Path(os.path.realpath(local(archive_path))).is_relative_to(top):
+    if isinstance(archive_path, str) and Path(os.path.realpath(archive_path)).is_relative_to(top):
         raise ValueError(f"{archive_path}: an archive cannot lie in the directory that it holds")
     files = DirectoryFiles(top, ReadOptions(mmap=True))
     with files.reading():
@@ -50,19 +71,21 @@ def pack_memmap(
             for path, size in sizes.items()
             if path.name != LEDGER and not path.name.startswith(SERVICE)
         }
-        zips.write_archive(archive_path, members, compression, compresslevel)
-    return Path(archive_path)
+        zips.write_archive(archive_path, members, compression, level)
 
 
-def unpack_memmap(archive_path: FilePath, prefix: FilePath) -> Path:
+def unpack_memmap(
+    archive_path: FilePath, prefix: FilePath, *, storage_options: StorageOptions = None
+) -> Path:
     """Verify an archive, and write its files into a directory, as `save` does. Gives that path."""
-    with contextlib.closing(zips.Zip(archive_path)) as archive:
+    source, target = _resolved(archive_path, prefix, storage_options)
+    with on_disk(source) as path, contextlib.closing(zips.Zip(path)) as archive:
         members = {name: info for name, info in archive.members.items() if name.name != LEDGER}
         for name in members:
             if any([part.startswith(SERVICE) for part in name.parts]):
-                raise FileFormatError(f"{archive_path}: no save has a file called {name}")
-        put_save({name: archive.blocks(info) for name, info in members.items()}, prefix)
-    return Path(prefix)
+                raise FileFormatError(f"{source}: no save has a file called {name}")
+        put_save({name: archive.blocks(info) for name, info in members.items()}, target)
+    return place(target)  # type: ignore[return-value]
 
 
 def refresh_archive_checksums(archive_path: FilePath) -> Path:
@@ -70,5 +93,5 @@ def refresh_archive_checksums(archive_path: FilePath) -> Path:
 
     A map does this when it closes. Call it to accept what a killed process, or tensordict, wrote.
     """
-    zips.renew_checksums(archive_path)
-    return Path(archive_path)
+    zips.renew_checksums(path := local(archive_path))
+    return Path(path)

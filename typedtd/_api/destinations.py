@@ -26,7 +26,7 @@ def delivered(result: _T, num_threads: int, return_early: bool) -> _T:
     return future  # type: ignore[no-any-return]
 
 
-def either(path: FilePath | None, prefix: FilePath | None) -> FilePath | None:
+def either(path: _T | None, prefix: _T | None) -> _T | None:
     """The one argument that has two names."""
     if path is not None and prefix is not None:
         raise TypeError("path and prefix are the same argument; give one of them")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from .._base.keys import NestedKey
 from .._io import SHARD_BYTES
 from .._io.maps import Mode
-from .._io.paths import FilePath, StorageOptions, place
+from .._io.paths import FilePath, FilePaths, StorageOptions, place, resolve
 from .._record import Device, to_device
 from .._storage.packed import Layout
 from .collection import TensorCollection, TensorDict
@@ -16,10 +17,11 @@ _Record = TypeVar("_Record", bound=TensorCollection)
 
 
 def load(
-    path: FilePath | None = None,
+    path: FilePaths | None = None,
     device: Device | None = None,
     non_blocking: bool = False,
     *,
+    keys: Sequence[NestedKey] | None = None,
     mmap: bool = False,
     prefix: FilePath | None = None,
     out: Any = None,
@@ -29,12 +31,14 @@ def load(
     num_threads: int = 0,
     verify: bool = True,
     allow_pickle: bool | None = False,
+    storage_options: StorageOptions = None,
 ) -> TensorDict:
     """Read a record file, or any data file, without a class. See `TensorDict.load`."""
     return TensorDict.load(
         path,
         device,
         non_blocking,
+        keys=keys,
         mmap=mmap,
         prefix=prefix,
         out=out,
@@ -44,6 +48,7 @@ def load(
         num_threads=num_threads,
         verify=verify,
         allow_pickle=allow_pickle,
+        storage_options=storage_options,
     )
 
 
@@ -59,6 +64,7 @@ def load_memmap(
     num_threads: int = 0,
     verify: bool = True,
     allow_pickle: bool | None = False,
+    storage_options: StorageOptions = None,
 ) -> TensorDict:
     """The same as `TensorDict.load_memmap`."""
     return TensorDict.load_memmap(
@@ -72,6 +78,7 @@ def load_memmap(
         num_threads=num_threads,
         verify=verify,
         allow_pickle=allow_pickle,
+        storage_options=storage_options,
     )
 
 
@@ -90,6 +97,7 @@ def save(
     archive: bool | None = None,
     compression: str | int | None = None,
     atomic: bool = False,
+    storage_options: StorageOptions = None,
 ) -> _Record:
     """The same as `data.save`."""
     return TensorCollection.save(
@@ -106,6 +114,7 @@ def save(
         archive=archive,
         compression=compression,
         atomic=atomic,
+        storage_options=storage_options,
     )
 
 
@@ -156,21 +165,25 @@ def append_memmap(
     append_rows(prefix, rows, allow_pickle=allow_pickle is True)
 
 
-def from_consolidated(filename: FilePath) -> TensorDict:
+def from_consolidated(filename: FilePath, *, storage_options: StorageOptions = None) -> TensorDict:
     """The same as `TensorDict.from_consolidated`."""
-    return TensorDict.from_consolidated(filename)
+    return TensorDict.from_consolidated(filename, storage_options=storage_options)
 
 
-def to_safetensors(data: TensorCollection, path: FilePath) -> None:
+def to_safetensors(
+    data: TensorCollection, path: FilePath, *, storage_options: StorageOptions = None
+) -> None:
     """Write a record file, which is a safetensors file, also under a name that says no format."""
-    data._save(path, "fields")
+    data._save(resolve(path, storage_options), "fields")
 
 
-def from_safetensors(path: FilePath, *, device: Device | None = None) -> TensorDict:
+def from_safetensors(
+    path: FilePath, *, device: Device | None = None, storage_options: StorageOptions = None
+) -> TensorDict:
     """Read any safetensors file, with the structure that typedtd or tensordict has stored in it."""
     from .._io.formats.tensordict_dirs.consolidated import read_safetensors
 
-    if (record := read_safetensors(path)) is None:
+    if (record := read_safetensors(path := resolve(path, storage_options))) is None:
         return TensorDict.load(path, device)
     return record if device is None else record._move_tensors(to_device(device))  # type: ignore[return-value]
 

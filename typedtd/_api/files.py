@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from typing_extensions import Self
 
@@ -10,7 +11,7 @@ from .._base.keys import NestedKey
 from .._io import SHARD_BYTES
 from .._io.doubts import check_trusted
 from .._io.maps import Mode, check_copyable
-from .._io.paths import FilePath, StorageOptions, resolve
+from .._io.paths import FilePath, FilePaths, StorageOptions, resolve
 from .._record import Device
 from .._storage.packed import Layout
 from .destinations import delivered, either, has_lazy_stack, tree_format
@@ -43,17 +44,18 @@ class FileMethods(MapMethods):
         archive: bool | None = None,
         compression: str | int | None = None,
         atomic: bool = False,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """Write the record, without pickling. The old save survives any failure.
 
         A mapped record that is saved to its own place is written to the disk, and stays mapped.
 
         Args:
-            path: The file. A name that ends in .csv, .tsv, .json, .jsonl, .parquet, .arrow, .npz,
-                .h5 or .tdz gets that format, and text may add .gz or .zst. The name of any other
-                format is refused. A directory that exists, or a name that ends in a slash, gets
-                tensordict's layout, and so does a lazy stack under a new name that says no format.
-                Without any path, this is `memmap()`.
+            path: The file, or its URL. A name that ends in .csv, .tsv, .json, .jsonl, .parquet,
+                .arrow, .npz, .h5 or .tdz gets that format, and text may add .gz or .zst. The name
+                of any other format is refused. A directory that exists, or a name that ends in a
+                slash, gets tensordict's layout, and so does a lazy stack under a new name that says
+                no format. Without any path, this is `memmap()`.
             copy_existing: False refuses a tensor that is mapped from a file of its own elsewhere.
             layout: With "rows", the file holds packed rows, and loads as such.
             format: "tensordict" writes a directory, and refuses values that tensordict would not
@@ -67,6 +69,7 @@ class FileMethods(MapMethods):
             archive: Write a directory's files as one zip file, whatever its name.
             compression: Of an archive: "deflate", "bzip2", "lzma" or a constant of `zipfile`.
             atomic: Has no effect, as every save is.
+            storage_options: For a URL, what fsspec's driver takes, such as credentials.
         """
         from .._io import formats
         from .._io.format import WriteOptions
@@ -80,6 +83,7 @@ class FileMethods(MapMethods):
         if (target := either(path, prefix)) is None:
             return delivered(self._copy_to_map(None, options, archive), num_threads, return_early)
         check_trusted(self)
+        target = resolve(target, storage_options)
         if not copy_existing:
             check_copyable(self._tensors(), target)
         by_default = path is None or has_lazy_stack(self)
@@ -101,6 +105,7 @@ class FileMethods(MapMethods):
         archive: bool | None = None,
         compression: str | int | None = None,
         atomic: bool = False,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """The same as `save(prefix=...)`."""
         return FileMethods.save(
@@ -113,15 +118,18 @@ class FileMethods(MapMethods):
             robust_key=robust_key,
             archive=archive,
             compression=compression,
+            storage_options=storage_options,
         )
 
+    @overload
     @classmethod
     def load(
         cls,
-        path: FilePath | None = None,
+        path: FilePaths | None = None,
         device: Device | None = None,
         non_blocking: bool = False,
         *,
+        keys: None = None,
         mmap: bool = False,
         prefix: FilePath | None = None,
         out: Any = None,
@@ -131,16 +139,59 @@ class FileMethods(MapMethods):
         num_threads: int = 0,
         verify: bool = True,
         allow_pickle: bool | None = False,
-    ) -> Self:
+        storage_options: StorageOptions = None,
+    ) -> Self: ...
+    @overload
+    @classmethod
+    def load(
+        cls,
+        path: FilePaths | None = None,
+        device: Device | None = None,
+        non_blocking: bool = False,
+        *,
+        keys: Sequence[NestedKey],
+        mmap: bool = False,
+        prefix: FilePath | None = None,
+        out: Any = None,
+        robust_key: bool | None = True,
+        subpath: NestedKey | None = None,
+        mode: Mode | None = None,
+        num_threads: int = 0,
+        verify: bool = True,
+        allow_pickle: bool | None = False,
+        storage_options: StorageOptions = None,
+    ) -> Any: ...
+    @classmethod
+    def load(
+        cls,
+        path: FilePaths | None = None,
+        device: Device | None = None,
+        non_blocking: bool = False,
+        *,
+        keys: Sequence[NestedKey] | None = None,
+        mmap: bool = False,
+        prefix: FilePath | None = None,
+        out: Any = None,
+        robust_key: bool | None = True,
+        subpath: NestedKey | None = None,
+        mode: Mode | None = None,
+        num_threads: int = 0,
+        verify: bool = True,
+        allow_pickle: bool | None = False,
+        storage_options: StorageOptions = None,
+    ) -> Any:
         """Read what `save` wrote, or any data file or dataset, as a record of this class.
 
         The record is in memory, and has been compared with the checksums that the file has. An
         earlier version of the class is migrated. Other formats are told by their suffix.
 
         Args:
-            path: The file, or a directory.
+            path: The file or a directory, or its URL. A folder of tables, a pattern such as
+                "logs/*.jsonl" or a list gives the rows of all those files.
             device: Where to move the tensors. For "meta", a directory's data is not read.
             non_blocking: As in `to`.
+            keys: Read only these. The result is a plain `TensorDict`, as that of `select` is. This
+                class still checks and converts them.
             mmap: Map a safetensors file, a directory or an archive copy-on-write, so that it may be
                 larger than memory. The file must then stay as it is while the record lives.
             prefix: Another name for `path`.
@@ -152,11 +203,14 @@ class FileMethods(MapMethods):
             verify: False opens a file that fails its checksums, or was not closed. With `mmap`, it
                 also skips reading the data.
             allow_pickle: Unpickle the values of a tensordict directory, which can run any code.
+            storage_options: For a URL, what fsspec's driver takes, such as credentials.
         """
         if (source := either(path, prefix)) is None:
             raise TypeError("load() needs a path")
-        request = Request(device, non_blocking, robust_key, subpath, verify, allow_pickle)
-        return loaded(cls, source, request, "r" if mmap and not mode else mode, out)  # type: ignore[no-any-return]
+        request = Request(
+            device, non_blocking, robust_key, subpath, verify, allow_pickle, keys, storage_options
+        )
+        return loaded(cls, source, request, "r" if mmap and not mode else mode, out)
 
     def load_(
         self,
@@ -166,21 +220,31 @@ class FileMethods(MapMethods):
         mode: Mode | None = None,
         verify: bool = True,
         allow_pickle: bool | None = False,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """`load`, with this record as `out`."""
-        request = Request(robust_key=robust_key, verify=verify, allow_pickle=allow_pickle)
+        request = Request(
+            robust_key=robust_key,
+            verify=verify,
+            allow_pickle=allow_pickle,
+            storage_options=storage_options,
+        )
         return loaded(type(self), prefix, request, mode, self)  # type: ignore[no-any-return]
 
     @classmethod
-    def from_consolidated(cls, filename: FilePath) -> Self:
+    def from_consolidated(
+        cls, filename: FilePath, *, storage_options: StorageOptions = None
+    ) -> Self:
         """Map, copy-on-write, what `consolidate(filename)` wrote, here or in tensordict."""
         from .._io import formats
         from .._io.formats.tensordict_dirs.consolidated import read_consolidated
         from .._io.formats.tensordict_dirs.reader import as_class
+        from .._io.remote.copies import on_disk
 
-        if formats.named(formats.OWN).detect(filename):
+        if formats.named(formats.OWN).detect(filename := resolve(filename, storage_options)):
             return loaded(cls, filename, Request(), "r", None)  # type: ignore[no-any-return]
-        return as_class(stored_class(cls), read_consolidated(filename), str(filename))  # type: ignore[no-any-return]
+        with on_disk(filename) as path:
+            return as_class(stored_class(cls), read_consolidated(path), str(filename))  # type: ignore[no-any-return]
 
     # Datasets, whose rows lie along the first batch dimension
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from typing_extensions import Self
 
 from .._base.errors import brief
-from .._io.paths import FilePath
+from .._io.paths import FilePath, StorageOptions
 from .._record import BatchSize, Device, Record, to_device
 from .files import stored_class
 
@@ -20,29 +20,42 @@ class HierarchyMethods(Record):
 
     __slots__ = ()
 
-    def to_h5(self, filename: FilePath, **kwargs: Any) -> Self:
+    def to_h5(
+        self, filename: FilePath, *, storage_options: StorageOptions = None, **kwargs: Any
+    ) -> Self:
         """Write an HDF5 file. The old file survives any failure.
 
         The result stays in the file, as with `from_h5(mode="r+")`, and opens it on its first use.
         A record with a ragged batch dimension cannot, and gives itself.
 
         Args:
-            filename: The file.
+            filename: The file. At a URL, the result can only be read.
+            storage_options: As in `save`.
             kwargs: Options of h5py's `create_dataset`, such as `compression="gzip"`.
         """
-        stored: Self = write_file("h5", filename, self, kwargs, self._device)
+        stored: Self = write_file("h5", filename, self, kwargs, self._device, None, storage_options)
         return stored
 
-    def to_zarr(self, filename: Any, *, allow_pickle: bool | None = None, **kwargs: Any) -> Self:
+    def to_zarr(
+        self,
+        filename: Any,
+        *,
+        allow_pickle: bool | None = None,
+        storage_options: StorageOptions = None,
+        **kwargs: Any,
+    ) -> Self:
         """The same as `to_h5`, for zarr. A directory is replaced only if it is a zarr group.
 
         Args:
             filename: A directory, or one of zarr's `Store`s, which is not replaced atomically.
             allow_pickle: Nothing is ever pickled, so this cannot be True.
+            storage_options: As in `save`.
             kwargs: Options of zarr's `create_array`. `chunks` and `shards` give the sizes of the
                 first dimensions of every array.
         """
-        stored: Self = write_file("zarr", filename, self, kwargs, self._device, allow_pickle)
+        stored: Self = write_file(
+            "zarr", filename, self, kwargs, self._device, allow_pickle, storage_options
+        )
         return stored
 
     @classmethod
@@ -57,6 +70,7 @@ class HierarchyMethods(Record):
         batch_dims: int | None = None,
         device: Device | None = None,
         non_tensor_as_stack: bool = True,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """Any HDF5 file as a record of this class. No dtype is converted.
 
@@ -72,9 +86,10 @@ class HierarchyMethods(Record):
             batch_dims: The same, of at most this many dimensions.
             device: Where to put the tensors.
             non_tensor_as_stack: False takes another program's array of strings for one value.
+            storage_options: As in `load`. A file at a URL takes no `mode` but "r".
         """
         framing = group, batch_size, auto_batch_size, batch_dims, device, non_tensor_as_stack
-        record: Self = _opened("h5", filename, mode, cls, *framing)
+        record: Self = _opened("h5", filename, mode, cls, *framing, storage_options)
         return record
 
     @classmethod
@@ -90,6 +105,7 @@ class HierarchyMethods(Record):
         device: Device | None = None,
         non_tensor_as_stack: bool = True,
         allow_pickle: bool | None = None,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """The record that stays in a zarr directory or `Store`. See `from_h5`.
 
@@ -99,7 +115,7 @@ class HierarchyMethods(Record):
 
         refuse_pickles(allow_pickle)
         framing = group, batch_size, auto_batch_size, batch_dims, device, non_tensor_as_stack
-        record: Self = _opened("zarr", filename, mode, cls, *framing)
+        record: Self = _opened("zarr", filename, mode, cls, *framing, storage_options)
         return record
 
     def close_file(self) -> None:
@@ -128,12 +144,14 @@ def write_file(
     options: dict[str, Any],
     device: Device | None,
     allow_pickle: bool | None = None,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Write a file, and give the record that is in it."""
     from .._io.hierarchy import opening
 
     opening.refuse_pickles(allow_pickle)
     place = None if device is None else to_device(device)
+    location = opening.locate(location, storage_options)
     return opening.save(backend_named(backend), location, record, options, place)
 
 
@@ -148,6 +166,7 @@ def _opened(
     batch_dims: int | None,
     device: Device | None,
     as_stack: bool,
+    storage_options: StorageOptions,
 ) -> Any:
     from .._io.hierarchy import opening
 
@@ -155,7 +174,7 @@ def _opened(
         raise TypeError("give batch_size or auto_batch_size=True, not both")
     place = None if device is None else to_device(device)
     request = opening.Request(group, batch_size, auto_batch_size, batch_dims, place, as_stack)
-    library = backend_named(backend)
+    library, location = backend_named(backend), opening.locate(location, storage_options)
     if mode is None and not cls._is_handle:
         return opening.load(library, location, stored_class(cls), request)
     mode = "r" if mode is None else mode

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +14,8 @@ from .._base.keys import NestedKey, to_path
 from .._distributed import registry
 from .._distributed.multiprocess import fix_rows
 from .._io.maps import Mode, check_mode, map_under
-from .._io.paths import FilePath
+from .._io.paths import FilePath, FilePaths, StorageOptions, resolve_all
+from .._io.remote import Remote
 from .._leaves import as_leaf
 from .._record import Device, Record, to_device
 from .._record.locking import Bracket
@@ -35,6 +36,8 @@ class Request(NamedTuple):
     subpath: NestedKey | None = None
     verify: bool = True
     allow_pickle: bool | None = False
+    keys: Iterable[NestedKey] | None = None
+    storage_options: StorageOptions = None
 
 
 def stored_class(cls: Any) -> Any:
@@ -42,9 +45,14 @@ def stored_class(cls: Any) -> Any:
     return Record._classes.plain if cls._is_module else getattr(cls, "_dense_class", cls)
 
 
-def loaded(cls: Any, path: FilePath, request: Request, mode: Mode | None, out: Any) -> Any:
+def loaded(cls: Any, source: FilePaths, request: Request, mode: Mode | None, out: Any) -> Any:
     """A record in memory, for no mode; or else a map. It is `out`, if that is given."""
     check_mode(mode)
+    path = resolve_all(source, request.storage_options)
+    if mode == "r+" and isinstance(path, Remote):
+        raise path.refusal()
+    if request.keys is not None and (mode == "r+" or out is not None):
+        raise ValueError('keys gives a new, plain record, so it takes no `out` and no mode="r+"')
     device = None if request.device is None else to_device(request.device)
     if out is not None:
         if None not in (device, out._device) and device != out._device:
@@ -54,7 +62,9 @@ def loaded(cls: Any, path: FilePath, request: Request, mode: Mode | None, out: A
     cls, options = stored_class(cls), _options(request, device, mode)
     if mode == "r+" and device not in (None, torch.device("cpu")):
         raise ValueError(f'writes on {device} cannot reach a file, so mode must not be "r+"')
-    if mode != "r+":
+    if request.keys is not None:
+        record, mapped = _read_keys(cls, path, options, device, request.keys), None
+    elif mode != "r+":
         record, mapped = _read(cls, path, options, device), None
     else:
         record, mapped = shared(cls, path, options)
@@ -94,12 +104,34 @@ def tensorclasses(module: str, name: str) -> list[Any]:
     ]
 
 
+def _read_keys(
+    cls: Any,
+    path: FilePath,
+    options: ReadOptions,
+    device: torch.device | None,
+    keys: Iterable[NestedKey],
+) -> Any:
+    from .._io import formats
+    from .selecting import selected, to_paths
+
+    def read(cls: Any, wanted: Any) -> Any:
+        return _read(cls, path, options._replace(keys=wanted), device)
+
+    def names() -> list[tuple[str, ...]]:
+        above, known = options.subpath, formats.format_of(path).list_keys(path)
+        return [key[len(above) :] for key in known if key[: len(above)] == above != key]
+
+    return selected(cls, to_paths(keys), read, names, path)
+
+
 def _read(cls: Any, path: FilePath, options: ReadOptions, device: torch.device | None) -> Any:
     from .._io import formats
     from .._io.formats.recordfile.opening import read_anyway
 
     found = formats.format_of(path)
     is_cut = options.subpath and not found.has_parts
+    if is_cut and options.keys:
+        options = options._replace(keys=tuple([options.subpath + key for key in options.keys]))
 
     def read(verify: bool) -> Any:
         given = options._replace(verify=verify)

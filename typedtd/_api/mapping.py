@@ -26,7 +26,7 @@ from .._io.maps import (
     map_of,
     temporary_path,
 )
-from .._io.paths import FilePath
+from .._io.paths import FilePath, StorageOptions, local, resolve
 from .._leaves import as_leaf
 from .._record import Device, Record, to_device
 from .._schema import ValidationOptions
@@ -181,6 +181,7 @@ class MapMethods(Record):
             if not (has_lazy_stack(self) and fits_directory(self, mappable)):
                 return self._copy_to_file(None, options.layout, options.blank)
             return self._copy_to_temporary_directory(mappable)
+        path = local(path)
         found = tree_format(self, path, mappable, archive, by_default=True)
         if found is None or found is formats.named("tdz"):
             check_free(path, existsok)
@@ -207,7 +208,7 @@ class MapMethods(Record):
         from .._io import formats
         from .._io.format import WriteOptions
 
-        formats.check_name(path, formats.OWN)
+        formats.check_name(path := resolve(path), formats.OWN)
         check_trusted(self)
         formats.named(formats.OWN).save(path, self, WriteOptions(layout))
 
@@ -274,6 +275,7 @@ class MapMethods(Record):
         num_threads: int = 0,
         verify: bool = True,
         allow_pickle: bool | None = False,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """Verify a file or a directory, and map it so that writes reach it.
 
@@ -282,11 +284,13 @@ class MapMethods(Record):
 
         With `mode="r"` writes stay in this process, and the record is not locked. That is the
         default for an archive, and for a device other than the CPU. `load` explains the rest.
+        A URL needs `mode="r"`, and is read into memory.
 
         `verify=False` accepts a file that was not closed, and whatever a directory holds. It also
         maps a record file that fails its checksums, which goes on failing them.
         """
         request = Request(device, non_blocking, robust_key, subpath, verify, allow_pickle)
+        prefix = resolve(prefix, storage_options)
         place = out._device if device is None and out is not None else device
         return loaded(cls, prefix, request, mode or _usual_mode(prefix, place), out)  # type: ignore[no-any-return]
 
@@ -406,7 +410,7 @@ def _usual_mode(path: FilePath, device: Device | None) -> Mode:
     from .._io import formats
 
     is_moved = is_faked() or (device is not None and to_device(device).type != "cpu")
-    return "r" if is_moved or formats.format_of(path) is formats.named("tdz") else "r+"
+    return "r" if is_moved or formats.format_of(path).name == "tdz" else "r+"
 
 
 def _outline(record: Any) -> Any:

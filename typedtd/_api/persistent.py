@@ -10,6 +10,7 @@ import torch
 from typing_extensions import Self
 
 from .._base.errors import mismatch
+from .._io.paths import StorageOptions
 from .._leaves import Join, Shape
 from .._record import BatchSize, Device, Record, to_batch, to_device
 from .collection import TensorDict
@@ -32,6 +33,7 @@ class PersistentTensorDict(TensorDict):
         validate_batch_size: Has no effect: shapes are always checked, which reads no rows.
         non_tensor_as_stack: False takes another program's array of strings for one value.
         allow_pickle: A pickle in a file is never loaded, so this cannot be True.
+        storage_options: As in `load`. A file at a URL takes no `mode` but "r".
         kwargs: For new arrays, as in `to_h5` and `to_zarr`.
     """
 
@@ -55,6 +57,7 @@ class PersistentTensorDict(TensorDict):
         validate_batch_size: bool = True,
         non_tensor_as_stack: bool = True,
         allow_pickle: bool | None = None,
+        storage_options: StorageOptions = None,
         **kwargs: Any,
     ) -> None:
         from .._io.hierarchy import opening
@@ -69,7 +72,8 @@ class PersistentTensorDict(TensorDict):
         )
         library = backend_named(backend)
         if group is None:
-            record = opening.open_file(library, filename, mode, TensorDict, request, kwargs)
+            location = opening.locate(filename, storage_options)
+            record = opening.open_file(library, location, mode, TensorDict, request, kwargs)
         else:
             record = opening.open_group(library, group, request, kwargs)
         self._traits = record._traits
@@ -125,6 +129,7 @@ class PersistentTensorDict(TensorDict):
         backend: Backend = "h5",
         batch_dims: int | None = None,
         allow_pickle: bool | None = None,
+        storage_options: StorageOptions = None,
         **kwargs: Any,
     ) -> PersistentTensorDict:
         """Write a file as `to_h5` or `to_zarr` does, and give the plain record that is in it.
@@ -141,7 +146,7 @@ class PersistentTensorDict(TensorDict):
                 input_dict, batch_size=batch_size, auto_batch_size=True, batch_dims=batch_dims
             )
         stored: PersistentTensorDict = write_file(
-            backend, filename, record, kwargs, device, allow_pickle
+            backend, filename, record, kwargs, device, allow_pickle, storage_options
         )
         return stored
 

@@ -8,7 +8,7 @@ from typing import IO, Any, Literal
 import torch
 
 from .._base.keys import NestedKey
-from .._io.paths import FilePath
+from .._io.paths import FilePath, FilePaths, StorageOptions
 from .._record import (
     BatchSize,
     Device,
@@ -27,6 +27,7 @@ def from_h5(
     batch_dims: int | None = None,
     device: Device | None = None,
     non_tensor_as_stack: bool = True,
+    storage_options: StorageOptions = None,
 ) -> TensorDict:
     """Any HDF5 file as a plain record. See `TensorDict.from_h5`."""
     return TensorDict.from_h5(
@@ -38,6 +39,7 @@ def from_h5(
         batch_dims=batch_dims,
         device=device,
         non_tensor_as_stack=non_tensor_as_stack,
+        storage_options=storage_options,
     )
 
 
@@ -52,6 +54,7 @@ def from_zarr(
     device: Device | None = None,
     non_tensor_as_stack: bool = True,
     allow_pickle: bool | None = None,
+    storage_options: StorageOptions = None,
 ) -> TensorDict:
     """The plain record that stays in a zarr store. See `TensorDict.from_zarr`."""
     return TensorDict.from_zarr(
@@ -64,6 +67,7 @@ def from_zarr(
         device=device,
         non_tensor_as_stack=non_tensor_as_stack,
         allow_pickle=allow_pickle,
+        storage_options=storage_options,
     )
 
 
@@ -90,7 +94,7 @@ def from_pandas(
 
 
 def from_csv(
-    path: FilePath | IO[Any],
+    path: FilePaths | IO[Any],
     *,
     auto_batch_size: bool = False,
     batch_dims: int | None = None,
@@ -98,6 +102,7 @@ def from_csv(
     batch_size: BatchSize | None = None,
     separator: str | None = None,
     dtype: torch.dtype | None = None,
+    storage_options: StorageOptions = None,
     **kwargs: Any,
 ) -> TensorDict:
     """A CSV file as a plain record. See `TensorDict.from_csv`."""
@@ -109,12 +114,13 @@ def from_csv(
         batch_size=batch_size,
         separator=separator,
         dtype=dtype,
+        storage_options=storage_options,
         **kwargs,
     )
 
 
 def from_json(
-    path: FilePath | IO[Any],
+    path: FilePaths | IO[Any],
     *,
     auto_batch_size: bool = False,
     batch_dims: int | None = None,
@@ -123,6 +129,7 @@ def from_json(
     separator: str | None = None,
     dtype: torch.dtype | None = None,
     lines: bool = False,
+    storage_options: StorageOptions = None,
     **kwargs: Any,
 ) -> TensorDict:
     """A JSON file of rows as a plain record. See `TensorDict.from_json`."""
@@ -135,12 +142,13 @@ def from_json(
         separator=separator,
         dtype=dtype,
         lines=lines,
+        storage_options=storage_options,
         **kwargs,
     )
 
 
 def from_parquet(
-    path: FilePath | IO[Any],
+    path: FilePaths | IO[Any],
     *,
     auto_batch_size: bool = False,
     batch_dims: int | None = None,
@@ -149,6 +157,7 @@ def from_parquet(
     separator: str | None = None,
     dtype: torch.dtype | None = None,
     columns: Sequence[str] | None = None,
+    storage_options: StorageOptions = None,
     **kwargs: Any,
 ) -> TensorDict:
     """A Parquet file as a plain record. See `TensorDict.from_parquet`."""
@@ -161,6 +170,7 @@ def from_parquet(
         separator=separator,
         dtype=dtype,
         columns=columns,
+        storage_options=storage_options,
         **kwargs,
     )
 

@@ -11,7 +11,7 @@ from typing_extensions import Self
 from .._base.errors import mismatch
 from .._base.keys import NestedKey
 from .._io.doubts import check_trusted
-from .._io.paths import FilePath
+from .._io.paths import FilePath, FilePaths, StorageOptions
 from .._record import BatchSize, Device, R, Record, to_batch, to_device
 from .files import stored_class
 
@@ -69,7 +69,7 @@ class TableMethods(Record):
     @classmethod
     def from_csv(
         cls,
-        path: FilePath | IO[Any],
+        path: FilePaths | IO[Any],
         *,
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
@@ -77,15 +77,17 @@ class TableMethods(Record):
         batch_size: BatchSize | None = None,
         separator: str | None = None,
         dtype: torch.dtype | None = None,
+        storage_options: StorageOptions = None,
         **kwargs: Any,
     ) -> Self:
-        """A CSV file of any name, read as by `load`. The keywords are those of `from_pandas`.
+        """CSV files of any name, read as by `load`. The keywords are those of `from_pandas`.
 
         Without a class, only `separator` nests keys, and a gap among numbers is NaN. Given an open
         file or other keywords, `pandas.read_csv` takes those and does the reading.
         """
         from .._io import tabular
 
+        path = tabular.located(path, storage_options)
         record: Self = tabular.read_text("csv", path, stored_class(cls), separator, kwargs)
         record = tabular.converted(record, dtype)
         return _framed(record, batch_size, auto_batch_size, batch_dims, device)
@@ -93,7 +95,7 @@ class TableMethods(Record):
     @classmethod
     def from_json(
         cls,
-        path: FilePath | IO[Any],
+        path: FilePaths | IO[Any],
         *,
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
@@ -102,6 +104,7 @@ class TableMethods(Record):
         separator: str | None = None,
         dtype: torch.dtype | None = None,
         lines: bool = False,
+        storage_options: StorageOptions = None,
         **kwargs: Any,
     ) -> Self:
         """A JSON list of rows, or with `lines` an object on each line. See `from_csv`.
@@ -111,6 +114,7 @@ class TableMethods(Record):
         """
         from .._io import tabular
 
+        path = tabular.located(path, storage_options)
         kind = "jsonl" if lines else "json"
         record: Self = tabular.read_text(kind, path, stored_class(cls), separator, kwargs)
         record = tabular.converted(record, dtype)
@@ -119,7 +123,7 @@ class TableMethods(Record):
     @classmethod
     def from_parquet(
         cls,
-        path: FilePath | IO[Any],
+        path: FilePaths | IO[Any],
         *,
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
@@ -128,31 +132,40 @@ class TableMethods(Record):
         separator: str | None = None,
         dtype: torch.dtype | None = None,
         columns: Sequence[str] | None = None,
+        storage_options: StorageOptions = None,
         **kwargs: Any,
     ) -> Self:
-        """A Parquet file or a directory of them; given `columns`, only those. See `from_csv`.
+        """A Parquet file, or several; given `columns`, only those. See `from_csv`.
 
         Other keywords are those of `pyarrow.parquet.read_table`, such as `filters`.
         """
         from .._io import tabular
 
+        path = tabular.located(path, storage_options)
         kwargs |= {} if columns is None else {"columns": columns}
         record: Self = tabular.read_parquet(path, stored_class(cls), separator, kwargs)
         record = tabular.converted(record, dtype)
         return _framed(record, batch_size, auto_batch_size, batch_dims, device)
 
     def to_csv(
-        self, path: FilePath | IO[Any], *, separator: str | None = None, **kwargs: Any
+        self,
+        path: FilePath | IO[Any],
+        *,
+        separator: str | None = None,
+        storage_options: StorageOptions = None,
+        **kwargs: Any,
     ) -> None:
         """Write a CSV file as `save` does, of a record that has one batch dimension.
 
         Args:
             path: The file. The old one survives any failure.
             separator: Joins nested keys into column names. Without it they are refused.
+            storage_options: As in `save`.
             kwargs: Given these or an open file, `pandas.DataFrame.to_csv` does the writing.
         """
         from .._io import tabular
 
+        path = tabular.located(path, storage_options)
         tabular.write("csv", path, self, separator, kwargs)
 
     def to_json(
@@ -161,6 +174,7 @@ class TableMethods(Record):
         *,
         separator: str | None = None,
         lines: bool = False,
+        storage_options: StorageOptions = None,
         **kwargs: Any,
     ) -> None:
         """Write a JSON list of rows, or with `lines` an object on each line. See `to_csv`.
@@ -169,14 +183,21 @@ class TableMethods(Record):
         """
         from .._io import tabular
 
+        path = tabular.located(path, storage_options)
         tabular.write("jsonl" if lines else "json", path, self, separator, kwargs)
 
     def to_parquet(
-        self, path: FilePath | IO[Any], *, separator: str | None = None, **kwargs: Any
+        self,
+        path: FilePath | IO[Any],
+        *,
+        separator: str | None = None,
+        storage_options: StorageOptions = None,
+        **kwargs: Any,
     ) -> None:
         """The same as `to_csv`, for Parquet. `kwargs` are those of pyarrow's `write_table`."""
         from .._io import tabular
 
+        path = tabular.located(path, storage_options)
         tabular.write("parquet", path, self, separator, kwargs)
 
     def to_arrow(self) -> Any:

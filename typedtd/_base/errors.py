@@ -32,6 +32,8 @@ class Fault:
     """The first of those rows: integers at batch rank 1, index tuples above."""
     lines: tuple[int, ...] = ()
     """For a text file, the lines on which those rows end."""
+    file: str = ""
+    """In a table of several files, the one that has the fault. Rows are counted from its start."""
 
     def _move_under(self, path: tuple[str, ...]) -> Fault:
         """This fault as seen from further up."""
@@ -47,7 +49,8 @@ class Fault:
             text += f" in {plural(self.count, 'row')} ({listed})"
         if self.hint:
             text += f". {self.hint}"
-        return f"{dotted(self.path)}: {text}" if self.path else text
+        text = f"{dotted(self.path)}: {text}" if self.path else text
+        return f"{self.file}: {text}" if self.file else text
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .._contract.changes import key_of
 from .._io.atomic import replacing
 from .._io.format import Data
 from .._io.formats import format_of
-from .._io.paths import FilePath, place
+from .._io.paths import FilePath, is_url, place, resolve
 from .._io.spellings import plain_name
 from .against import since
 from .breaks import differences, finding, has_errors, has_new_version, orphan
@@ -88,9 +88,12 @@ def _stubs(table: dict[str, Any]) -> list[Finding]:
     ]
 
 
-def _matches(patterns: list[str]) -> list[str]:
-    paths = []
+def _matches(patterns: list[str]) -> list[FilePath]:
+    paths: list[FilePath] = []
     for pattern in patterns:
+        if is_url(pattern):
+            paths.append(resolve(pattern))  # its matches are one table, whose faults name them
+            continue
         found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
         if not found:
             raise CannotRun(f"no data file matches {pattern!r}")
@@ -98,13 +101,16 @@ def _matches(patterns: list[str]) -> list[str]:
     return paths
 
 
-def _data(target: str, path: str) -> list[Finding]:
-    cls = find_class(target)
+def _data(target: str, path: FilePath) -> list[Finding]:
+    cls, name = find_class(target), str(path)
     try:
         faults, _ = faults_of(cls, path)
     except FileFormatError as error:
-        return [Finding("error", path, str(error).removeprefix(f"{path}: "), path)]
-    return [Finding("error", path, str(fault), path, (*fault.lines, 0)[0]) for fault in faults]
+        return [Finding("error", name, str(error).removeprefix(f"{name}: "), name)]
+    return [
+        Finding("error", name, str(fault), fault.file or name, (*fault.lines, 0)[0])
+        for fault in faults
+    ]
 
 
 def lock(arguments: argparse.Namespace) -> Exit:

@@ -28,6 +28,7 @@ from .columns.values import is_repeated
 from .damage import Damage
 from .inference import infer_schema, inferred_class
 from .origins import remember_types
+from .selection import Keys
 from .source import ChunkedFile
 from .spellings import Spellings
 from .table import Cells, Hint, Table
@@ -44,11 +45,12 @@ class Batches:
         read: Callable[[], Iterable[pa.RecordBatch]],
         rows: Callable[[], int],
         name: Any,
+        keys: Keys = None,
     ) -> None:
         _check_names(schema)
         self._schema, self._read, self._rows, self._name = schema, read, rows, name
         self._note = notes.file_note(schema)
-        self._start = 0
+        self._keys, self._start = keys, 0
         self._plain: Any = None
         self._hints: dict[Path, Hint] = {
             (field.name,): hint for field in schema if (hint := notes.hint_of(field))
@@ -81,7 +83,7 @@ class Batches:
     def chunks(self, schema: Schema | None, *, whole: bool = False) -> Iterator[Chunk]:
         """The rows as a schema wants them. Those of another version come as they were saved."""
         if self.is_current(schema):
-            spellings = Spellings(schema)
+            spellings = Spellings(schema, self._keys)
             return row_chunks(self._tables(spellings), spellings)
         records = [self.load()] if whole else self._open_plainly().records(scan=False)
         return (Chunk(self._as_saved(record, ()), CONVERTING) for record in records)
@@ -111,7 +113,7 @@ class Batches:
     def load(self) -> Record:
         """The rows as one plain record. They are read once."""
         kept = list(self._read())
-        again = Batches(self._schema, lambda: kept, self._rows, self._name)
+        again = Batches(self._schema, lambda: kept, self._rows, self._name, self._keys)
         record: Record = again._open_plainly().join()._copy(plain=True)
         for path, entry in record._walk():
             kind = self._hints.get((".".join(path),), {}).get("kind")
@@ -134,7 +136,7 @@ class Batches:
 
     def _open_plainly(self) -> ChunkedFile:
         cls = self._plain_class()
-        spellings = Spellings(cls._schema)
+        spellings = Spellings(cls._schema, self._keys)
         return ChunkedFile(row_chunks(self._tables(spellings), spellings), cls, None, True)
 
     def _as_saved(self, record: Branch, path: Path) -> Tree:

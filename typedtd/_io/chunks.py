@@ -24,6 +24,13 @@ VERSION_HINT = (
 )
 
 
+class Origin(NamedTuple):
+    """Which of a table's files a chunk is from."""
+
+    position: int = 0
+    name: str = ""
+
+
 class Chunk(NamedTuple):
     """Consecutive rows of a file, or all of it."""
 
@@ -35,6 +42,7 @@ class Chunk(NamedTuple):
     is_text: bool = False
     optional: frozenset[Path] = frozenset()
     """The fields that have a column in a table's chunk, and need not have one."""
+    origin: Origin = Origin()
 
     def with_faults(self, others: Iterable[Fault]) -> list[Fault]:
         """Its faults and others, but for those that miss a column which could not be read."""
@@ -191,13 +199,15 @@ def _as_dict(value: Any) -> Any:
 
 
 def with_lines(chunk: Chunk, faults: Iterable[Fault]) -> list[Fault]:
-    """Faults of a chunk, with the lines of their rows."""
+    """Faults of a chunk, with their file and the lines of their rows."""
 
     def lines(fault: Fault) -> tuple[int, ...]:
         rows = [row if isinstance(row, int) else row[0] for row in fault.rows]
         return tuple(chunk.lines[row] for row in rows) if rows and chunk.lines else ()
 
-    return [dataclasses.replace(fault, lines=lines(fault)) for fault in faults]
+    return [
+        dataclasses.replace(fault, lines=lines(fault), file=chunk.origin.name) for fault in faults
+    ]
 
 
 def shifted(fault: Fault, start: int) -> Fault:
@@ -208,7 +218,7 @@ def shifted(fault: Fault, start: int) -> Fault:
 
 def merge_fault(found: dict[tuple[Any, ...], Fault], fault: Fault) -> None:
     """Add a fault to those of earlier rows, counting it with any that is the same."""
-    first = found.setdefault((fault.path, fault.expected), fault)
+    first = found.setdefault((fault.path, fault.expected, fault.file), fault)
     if first is not fault and first.count is not None and fault.count is not None and fault.rows:
         rows = (first.rows + fault.rows)[:FIRST_ROWS]
         merged = dataclasses.replace(
@@ -217,4 +227,4 @@ def merge_fault(found: dict[tuple[Any, ...], Fault], fault: Fault) -> None:
             rows=rows,
             lines=(first.lines + fault.lines)[:FIRST_ROWS],
         )
-        found[fault.path, fault.expected] = merged
+        found[fault.path, fault.expected, fault.file] = merged

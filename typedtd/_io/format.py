@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
+import itertools
+import pathlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -18,6 +21,7 @@ from .chunks import Chunk
 from .origins import passed_on
 from .parts import Part, Runner
 from .paths import FilePath
+from .selection import Keys
 from .spellings import Spellings
 from .table import Table, slices_of
 
@@ -44,7 +48,7 @@ class ReadOptions(NamedTuple):
     """Whether such a format gives meta tensors, and reads no data."""
     classes: Callable[[str, str], Iterable[Any]] | None = None
     """For such a format: the classes to try for a record, by the stored module and name."""
-    keys: tuple[tuple[str, ...], ...] | None = None
+    keys: Keys = None
     """The only entries that are wanted. A format may give more, and skips a key that it lacks."""
 
 
@@ -113,13 +117,24 @@ class Format(abc.ABC):
         """The batch size of the whole file."""
         return None
 
+    def needs_file(self, options: ReadOptions, name: pathlib.Path) -> bool:
+        """For a directory at a URL, whether a reading may look into one of its files."""
+        return True
+
+    def list_keys(self, path: FilePath) -> list[tuple[str, ...]]:
+        """The paths of the entries, for an error to offer."""
+        with contextlib.closing(self.read(path, Record._classes.plain, USUAL)) as chunks:  # type: ignore[type-var]
+            return [key for chunk in itertools.islice(chunks, 1) for key in paths_in(chunk.tree)]
+
     # Whole files
 
-    def infer_schema(self, path: FilePath, verify: bool = True) -> Data:
+    def infer_schema(self, path: FilePath, options: ReadOptions = USUAL) -> Data:
         """A schema that fits the file's values."""
         from .inference import infer_schema
 
-        chunks = self.read(path, Record._classes.plain, ReadOptions(verify))
+        chunks = self.read(
+            path, Record._classes.plain, ReadOptions(options.verify, keys=options.keys)
+        )
         return infer_schema([(path, chunks)])
 
     def open(
@@ -134,7 +149,7 @@ class Format(abc.ABC):
             if stored := self.stored_schema(path):
                 cls = build_class(stored)
             else:
-                cls = inferred_class(self.infer_schema(path, options.verify))
+                cls = inferred_class(self.infer_schema(path, options))
             converting = True
         batch = self.stored_batch(path)
         split = functools.partial(self.split, path, cls, options)
@@ -210,13 +225,20 @@ class TableFormat(Format):
         """A chunk for each table."""
         from .columns.reading import row_chunks
 
-        spellings = Spellings(cls._schema)
+        spellings = Spellings(cls._schema, options.keys)
         return row_chunks(self.read_tables(path, spellings, options), spellings)
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """Write a bounded slice of rows at a time."""
         with replacing(path) as file:
             self.write_rows(file, slices_of(records))
+
+
+def paths_in(branch: Branch) -> Iterator[tuple[str, ...]]:
+    """Those of its entries, at any depth."""
+    for key, entry in branch._data.items():
+        yield (key,)
+        yield from [(key, *path) for path in paths_in(entry)] if isinstance(entry, Branch) else ()
 
 
 def joined(records: Iterable[Record], batch: Shape | None) -> Record:

@@ -24,6 +24,7 @@ from .._base.torch.patches import send_storages_with
 from .._leaves import Branch, as_leaf
 from .paths import FilePath as FilePath
 from .paths import local
+from .remote import NotLocal, Remote
 
 Identity: TypeAlias = tuple[int, int]
 """A file's device and number, which no change of its name or contents affects."""
@@ -40,7 +41,7 @@ def identity_of(file: FilePath | int) -> Identity | None:
     """That of a path or a descriptor, or None if there is no such file."""
     try:
         status = os.stat(file)  # noqa: PTH116
-    except (OSError, ValueError):  # the latter of a URL
+    except (OSError, NotLocal):
         return None
     return status.st_dev, status.st_ino
 
@@ -135,7 +136,7 @@ def check_mode(mode: object) -> None:
 
 def check_copyable(tensors: Iterable[Tensor], target: FilePath) -> None:
     """Refuse a second file for tensors that have one of their own, away from `target`."""
-    place = os.path.realpath(target)
+    place = str(target) if isinstance(target, Remote) else os.path.realpath(target)
     for mapped in filter(None, map(map_under, tensors)):
         is_there = Path(os.path.realpath(mapped.path)).is_relative_to(place)
         if mapped.is_bare and not (mapped.is_temporary or is_there):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -13,6 +13,8 @@ from .remote import Remote
 
 FilePath: TypeAlias = str | os.PathLike[str]
 """A path or a URL, as a string or a path object."""
+FilePaths: TypeAlias = FilePath | Sequence[FilePath]
+"""One file, or the files of one table: a folder, a pattern or a list."""
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 """What fsspec's driver for a URL takes, such as credentials."""
 Place: TypeAlias = Path | Remote
@@ -20,8 +22,36 @@ Place: TypeAlias = Path | Remote
 CODECS = {".gz": "gzip", ".zst": "zstd"}
 """What may follow the suffix of a text format, and pyarrow's name for it."""
 
+_WILDCARD = re.compile(r"[*?[]")
 # One letter is a drive. pathlib makes one slash of the two, and fsspec chains schemes with "::".
 _URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*:)([/\\]{1,2})")
+
+
+class FileList:
+    """Files that are read as one table. It goes where a path does."""
+
+    def __init__(self, paths: Sequence[FilePath], storage_options: StorageOptions = None) -> None:
+        self.paths = [resolve(path, storage_options) for path in paths]
+        if not self.paths:
+            raise ValueError("the list of files is empty")
+
+    def __str__(self) -> str:
+        return f"{self.paths[0]} and {len(self.paths) - 1:,} more".removesuffix(" and 0 more")
+
+    def __fspath__(self) -> str:
+        raise TypeError(f"this takes one path, and not a list: {self}")
+
+
+def resolve_all(paths: FilePaths, storage_options: StorageOptions = None) -> FilePath:
+    """`resolve`, for what may be a list."""
+    if isinstance(paths, (list, tuple)):
+        return FileList(paths, storage_options)
+    return paths if isinstance(paths, FileList) else resolve(paths, storage_options)  # type: ignore[arg-type]
+
+
+def has_wildcard(path: FilePath) -> bool:
+    """Whether a path is a pattern, unless a file has that very name."""
+    return _WILDCARD.search(path.path if isinstance(path, Remote) else str(path)) is not None
 
 
 def resolve(path: FilePath, storage_options: StorageOptions = None) -> str | Remote:

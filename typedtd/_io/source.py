@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._base.errors import Fault, ValidationError
+from .._base.errors import FIRST_ROWS, Fault, ValidationError, plural
 from .._base.keys import Path
 from .._leaves import Shape
 from .._record import Record, batch_of, cat
 from .._schema import audit
-from .chunks import CONVERTING, Chunk, merge_fault, shifted, starts_of, with_lines
+from .chunks import CONVERTING, Chunk, Origin, merge_fault, shifted, starts_of, with_lines
 from .parts import Part, Runner
 
 
@@ -27,6 +28,7 @@ class Checked(NamedTuple):
     """None of its rows, which other chunks must be able to join."""
     optional: frozenset[Path]
     unread: frozenset[Path]
+    origin: Origin
 
 
 class Checker(NamedTuple):
@@ -55,6 +57,7 @@ class Checker(NamedTuple):
             record._flatten_batch()[:0]._map(lambda tensor: tensor.clone()) if has_rows else None,
             chunk.optional,
             frozenset([fault.path for fault in chunk.faults]),
+            chunk.origin,
         )
 
     def _record(self, chunk: Chunk) -> tuple[Any, list[Fault]]:
@@ -121,31 +124,47 @@ class ChunkedFile:
         """The same, of chunks that have been checked anywhere. It compares them with each other."""
         found: dict[tuple[Any, ...], Fault] = {}
         model = optional = None
+        origin, start, blamed = Origin(), 0, set[Path]()
         for chunk in chunks:
+            if chunk.origin != origin:
+                origin, start, blamed = chunk.origin, self.rows, set()
+            row = self.rows - start
             optional = chunk.optional if optional is None else optional
-            faults = [*_gaps(optional, chunk, self.rows), *chunk.faults]
+            faults = [*_gaps(optional, chunk, row), *chunk.faults]
             if model is None:
                 model = chunk.model
             elif chunk.model is not None:
-                known, unlike = starts_of(faults), _disagreements(model, chunk.model, self.rows)
+                known, unlike = starts_of(faults), _disagreements(model, chunk.model, row)
                 faults += [fault for fault in unlike if fault.path not in known]
-            blamed = {fault.path for fault in found.values() if fault.count is None}
             for fault in faults:
                 # A fault in a field's structure would come again with each chunk's sizes.
                 if fault.count is not None or fault.path not in blamed:
-                    merge_fault(found, shifted(fault, self.rows))
+                    merge_fault(found, replace(shifted(fault, row), file=origin.name))
+            blamed |= {fault.path for fault in faults if fault.count is None}
             self.rows += chunk.count
             self.rank = self.rank if chunk.rank is None else chunk.rank
             advance(chunk.count)
             if not found:
                 yield chunk.record
         if found:
-            raise ValidationError(list(found.values()), self.cls.__name__)
+            raise ValidationError(_abridged(found.values()), self.cls.__name__)
 
     def join(self) -> Record:
         """All rows as one record."""
         records = list(self.records(scan=False))
         return records[0] if len(records) == 1 else cat(records)  # type: ignore[no-any-return]
+
+
+def _abridged(faults: Iterable[Fault]) -> list[Fault]:
+    """A fault that many files have is listed for the first few."""
+    alike: dict[tuple[Any, ...], list[Fault]] = {}
+    for fault in faults:
+        alike.setdefault((fault.path, fault.expected), []).append(fault)
+    for group in alike.values():
+        if more := len(group[FIRST_ROWS:]):
+            last, others = group[FIRST_ROWS - 1], f"The same in {plural(more, 'more file')}"
+            group[FIRST_ROWS - 1 :] = [replace(last, hint=f"{last.hint}. {others}".lstrip(". "))]
+    return [fault for group in alike.values() for fault in group]
 
 
 def _gaps(first: frozenset[Path], later: Checked, row: int) -> list[Fault]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .._base.keys import MAX_DEPTH, Path
 from .._base.shapes import rank_of
 from .._schema import UNSET, Field, RecordSpec, RowsSpec, Schema, TensorSpec
+from .selection import Keys, is_within
 from .table import Cells, from_rows
 
 
@@ -38,10 +39,10 @@ class Target(NamedTuple):
 
 
 class Spellings:
-    """The spellings of a schema's fields, at any depth."""
+    """The spellings of a schema's fields, at any depth, and which of them are wanted."""
 
-    def __init__(self, schema: Schema | None) -> None:
-        self.schema = schema
+    def __init__(self, schema: Schema | None, keys: Keys = None) -> None:
+        self.schema, self.keys = schema, keys
         self._exact: dict[str, Target] = {}
         self._loose: dict[str, Target | None] = {}
         for spelling, target in _targets(schema, (), None, ()) if schema else ():
@@ -64,17 +65,35 @@ class Spellings:
             return None
         return target, int(number)
 
+    def wants(self, name: Sequence[str]) -> bool:
+        """Whether a column has anything that is wanted."""
+        if self.keys is None:
+            return True
+        target = self.find(name) or (self.element(name) or [None])[0]
+        names = [name, target.path] if target else [name]
+        return any(is_within(n, key) or is_within(key, n) for n in names for key in self.keys)
+
+    def cuts(self, name: Sequence[str]) -> bool:
+        """Whether only some members of a column are wanted."""
+        path = target.path if (target := self.find(name)) else name
+        keys = self.keys or ()
+        return any(is_within(k, path) for k in keys) and not any(is_within(path, k) for k in keys)
+
     def opened(
         self, columns: dict[Path, Cells], closed: Container[Path] = ()
     ) -> Iterator[tuple[Path, Cells]]:
-        """The columns, with those of dicts split up unless `closed`, or a field takes them whole.
+        """The wanted columns. Those of dicts are split up unless `closed`, or a field takes them.
 
         Without a class, one that has gaps is whole too, as a nested record has none.
         """
         for name, cells in columns.items():
-            target = self.find(name)
-            whole = not isinstance(target.field.spec, RecordSpec) if target else name in closed
-            if not whole and len(name) < MAX_DEPTH and (inner := _members(cells, self.schema)):
+            if not self.wants(name):
+                continue
+            target, is_cut = self.find(name), self.cuts(name)
+            is_closed = name in closed and not is_cut
+            whole = not isinstance(target.field.spec, RecordSpec) if target else is_closed
+            with_gaps = self.schema or is_cut
+            if not whole and len(name) < MAX_DEPTH and (inner := _members(cells, with_gaps)):
                 yield from self.opened({name + key: column for key, column in inner.items()})
             else:
                 yield name, cells

@@ -9,7 +9,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,13 @@ from . import exchange, formats
 from .atomic import replacing
 from .chunks import CONVERTING
 from .doubts import check_trusted
-from .format import ReadOptions, WriteOptions
+from .format import Format, ReadOptions, WriteOptions
 from .formats import pandas as frames
 from .formats import text
-from .paths import codec_of, local
+from .paths import FileList, StorageOptions, codec_of, place, resolve_all
+from .remote import Remote
+from .remote.copies import on_disk
+from .selection import is_within
 from .table import each_column
 from .tree import to_array, to_node
 
@@ -41,7 +44,31 @@ def _is_path(source: Any) -> bool:
     return isinstance(source, (str, os.PathLike))
 
 
+def located(source: Any, storage_options: StorageOptions) -> Any:
+    """Paths and URLs resolved, and an open file as it is."""
+    if _is_path(source) or isinstance(source, (list, tuple)):
+        return resolve_all(source, storage_options)
+    if storage_options:
+        raise ValueError("storage_options are for URLs, and not for an open file")
+    return source
+
+
 # Reading
+
+
+def _format_for(kind: str, source: Any) -> Format:
+    if not formats.is_many(source):
+        return formats.reaching(kind, source)
+    from .formats.many.format import ManyFiles
+
+    return ManyFiles("many", kind)
+
+
+def _readable(source: Any, library: str) -> contextlib.AbstractContextManager[Any]:
+    """What another library is to read: never a URL, as its errors would show the credentials."""
+    if isinstance(source, FileList):
+        raise TypeError(f"{library}'s options are for one path. Leave them out to read a list")
+    return on_disk(source) if isinstance(source, Remote) else contextlib.nullcontext(source)
 
 
 def read_text(
@@ -49,15 +76,16 @@ def read_text(
 ) -> Any:
     """A "csv", "json" or "jsonl" file as a record of a class."""
     if _is_path(source) and not options:
-        record = formats.named(kind).load(local(source), cls, ReadOptions())
+        record = _format_for(kind, source).load(source, cls, ReadOptions())
         return _as_columns(record, separator)
-    pandas, source = library("pandas"), Path(local(source)) if _is_path(source) else source
-    if kind == "csv":
-        frame = pandas.read_csv(source, **_exact_floats(options) | options)
-    else:
-        frame = pandas.read_json(
-            source, **{"lines": kind == "jsonl", "precise_float": True} | options
-        )
+    pandas = library("pandas")
+    with _readable(source, "pandas") as file:
+        file = Path(file) if isinstance(file, str) else file
+        if kind == "csv":
+            frame = pandas.read_csv(file, **_exact_floats(options) | options)
+        else:
+            usual = {"lines": kind == "jsonl", "precise_float": True}
+            frame = pandas.read_json(file, **usual | options)
     tree = frames.from_frame(frame, cls._schema, separator, None)
     return cls._adopt(tree, tree._batch, CONVERTING)
 
@@ -72,13 +100,28 @@ def _exact_floats(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_parquet(source: Any, cls: Any, separator: str | None, options: dict[str, Any]) -> Any:
-    """A file, or a directory of them, as a record of a class."""
-    source = local(source) if _is_path(source) else source
-    if _is_path(source) and not options and not Path(source).is_dir():
-        return _as_columns(formats.named("parquet").load(source, cls, ReadOptions()), separator)
+    """A file, or several, as a record of a class."""
+    if _is_path(source) and options.keys() <= {"columns"}:
+        found = _format_for("parquet", source)
+        if not options:
+            return _as_columns(found.load(source, cls, ReadOptions()), separator)
+        if isinstance(source, Remote) or found.name == "many":
+            return _as_columns(_read_columns(found, source, cls, options["columns"]), separator)
     options = {"page_checksum_verification": True} | options
-    table = library("pyarrow.parquet").read_table(source, **options)
+    with _readable(source, "pyarrow") as file:
+        table = library("pyarrow.parquet").read_table(file, **options)
     return _as_columns(exchange.from_arrow(cls, table, copy=True), separator)
+
+
+def _read_columns(found: Format, source: Any, cls: Any, columns: Sequence[str]) -> Any:
+    record = found.load(source, cls, ReadOptions(keys=tuple([(name,) for name in columns])))
+    if cls._schema is not None:
+        return record
+    flat = record._flatten_keys(".")
+    names = {name: [key for key in flat._data if is_within([key], [name])] for name in columns}
+    if missing := [name for name, keys in names.items() if not keys]:
+        raise ValueError(f"{source} has no column {', '.join(map(repr, missing))}")
+    return flat._keep_keys([key for keys in names.values() for key in keys], True, True)
 
 
 def _as_columns(record: Any, separator: str | None) -> Any:
@@ -126,7 +169,7 @@ def write(
     check = _check_cell if kind == "csv" else _check_digits
     each_column(record, separator, lambda _, node: None if is_exact else check(node))
     if _is_path(target):
-        _check_name(local(target), "tsv" if options.get("sep") == "\t" else kind)
+        _check_name(target, "tsv" if options.get("sep") == "\t" else kind)
     if by_pandas:
         _write_frame(kind, target, frames.to_frame(record, separator), dict(options))
         return
@@ -140,7 +183,7 @@ def write(
         library("pyarrow.parquet").write_table(table, file, **options)
 
 
-def _check_name(path: str, kind: str) -> None:
+def _check_name(path: Any, kind: str) -> None:
     """A CSV file may have any delimiter, and text of any kind may be called .txt."""
     promised = formats.promised_by(path)
     if promised == "json" and kind == "jsonl":
@@ -198,9 +241,9 @@ def _draft(path: Any, mode: str) -> Iterator[Any]:
     if mode.strip("bt") not in ("w", "x", "a"):
         raise ValueError(f'the mode is "w", "x" or "a", not {mode!r}')
     with text.writing(path) as file:
-        if "x" in mode and Path(path).exists():
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
-        if "a" in mode and Path(path).exists():
-            with text.opened(path) as old:
+        if "x" in mode and place(path).exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+        if "a" in mode and place(path).exists():
+            with on_disk(path) as copy, text.opened(copy) as old:
                 shutil.copyfileobj(old, file)
         yield file

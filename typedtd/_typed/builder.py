@@ -341,7 +341,11 @@ def _build(cls: Any, needed: bool = False) -> None:
     validators = tuple(dict.fromkeys(name for name, member in members if is_validator(member)))
     options = {name: option_of(cls, name) for name in OPTIONS}
     options |= {"autocast": option_of(cls, "autocast"), "lenient": cls._lenient}
-    schema = Schema(cls.__name__, fields, validators, _migrations(cls, members), **options)
+    install(cls, Schema(cls.__name__, fields, validators, _migrations(cls, members), **options))
+
+
+def install(cls: Any, schema: Schema) -> None:
+    """Give a class its schema, and the code that is generated from that."""
     positional = cls._lenient and not option_of(cls, "kw_only")
     has_hook, lazy = hasattr(cls, "__post_init__"), hasattr(cls, "_dense_class")
     code = Generated(schema, cls.__qualname__, has_hook=has_hook, positional=positional, lazy=lazy)

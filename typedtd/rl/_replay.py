@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from .._base.errors import Fault, FileFormatError, ValidationError, brief, misma
 from .._base.processes import Lineage, fork_safe_lock
 from .._base.statements import WriteKind, write_to_index
 from .._io.formats.recordfile.reader import RecordFile
-from .._io.paths import FilePath, local
+from .._io.paths import FilePath, StorageOptions, local, resolve
 from .._leaves import Index, Leaf, MetaData, Shape, UnbatchedTensor, as_leaf, describe, is_mapping
 from .._record import Device, Record, to_device
 from .._record.base import as_requested
@@ -88,7 +87,7 @@ class ReplayBuffer(Generic[_Step]):
         if scratch_dir is not None and place not in (None, torch.device("cpu")):
             raise ValueError(f"a buffer in scratch_dir is on the CPU, not on {place}")
         if scratch_dir is not None:
-            Path(local(scratch_dir)).mkdir(parents=True, exist_ok=True)
+            Path(scratch_dir := local(scratch_dir)).mkdir(parents=True, exist_ok=True)
         self._class = step
         self._ring = Ring(capacity, place, scratch_dir)
         self._sampler = RandomSampler() if sampler is None else sampler
@@ -284,7 +283,7 @@ class ReplayBuffer(Generic[_Step]):
             **sampler._list_settings(),
         }
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FilePath, *, storage_options: StorageOptions = None) -> None:
         """Write the rows, and the state of the sampler and its generator, as one file."""
         with self._lock, torch.device("cpu"):
             self._diverge()
@@ -294,13 +293,14 @@ class ReplayBuffer(Generic[_Step]):
                 **self._sampler._export_state(written),
             }
             checkpoint = Checkpoint(rows, written, self._list_settings(), state)
-            _write_checkpoint(path, self._class, checkpoint)
+            _write_checkpoint(resolve(path, storage_options), self._class, checkpoint)
 
-    def load(self, path: FilePath) -> None:
+    def load(self, path: FilePath, *, storage_options: StorageOptions = None) -> None:
         """Go on exactly as the buffer that saved a file would have. This one's rows are replaced.
 
         It needs the same capacity and sampler. Rows of an earlier class version are migrated.
         """
+        path = resolve(path, storage_options)
         with torch.device("cpu"):
             rows, written, settings, state = _read_checkpoint(path, self._class)
         faults = [
@@ -309,7 +309,7 @@ class ReplayBuffer(Generic[_Step]):
             if settings.get(name, ours) != ours
         ]
         if faults:
-            raise ValidationError(faults, os.fspath(path))
+            raise ValidationError(faults, str(path))
         generator = torch.Generator().set_state(state.pop("generator").clone())
         with self._lock:
             self._ring.restore(rows, written)
@@ -370,10 +370,10 @@ def _read_checkpoint(path: FilePath, step: Any) -> Checkpoint:
         marker = file.read(None, lazy=True)._data.get(_MARKER)
     marker = marker._read() if isinstance(marker, Leaf) else None
     if marker is None or isinstance(marker, (Leaf, Tensor)):
-        raise FileFormatError(f"{os.fspath(path)}: it is not a replay buffer's checkpoint")
+        raise FileFormatError(f"{path}: it is not a replay buffer's checkpoint")
     if marker != _VERSION:
         found = f"its version is {brief(marker)}, not {_VERSION}"
-        raise FileFormatError(f"{os.fspath(path)}: {found}; upgrade typedtd")
+        raise FileFormatError(f"{path}: {found}; upgrade typedtd")
     record = _class_for(step).load(path)
     state: Any = {key: as_leaf(entry)._payload() for key, entry in record.state._data.items()}
     return Checkpoint(record.rows, record.written, record.settings, state)

@@ -76,6 +76,10 @@ class FrameNotes:
             elif new not in self._schema.names:
                 self._names[name] = new
 
+    def name_of(self, stored: str) -> str:
+        """What the frame called a column."""
+        return self._names.get(stored) or stored
+
     def apply(self, columns: dict[str, Cells], start: int, count: int) -> dict[str, Cells]:
         """The columns of `count` rows from `start` on, as the frame had them."""
         parts = {name: numbers[start : start + count] for name, numbers in self._ranges.items()}

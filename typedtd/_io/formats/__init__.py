@@ -7,7 +7,9 @@ import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..._base.errors import FileFormatError
-from ..paths import CODECS, FilePath, place, resolve
+from ..paths import CODECS, FileList, FilePath, has_wildcard, place, resolve
+from ..remote import Remote
+from ..remote.pinned import Pinned
 
 if TYPE_CHECKING:
     from ..format import Format
@@ -24,22 +26,25 @@ class FormatRow(NamedTuple):
     """What to do, if `save` does not write it."""
     is_text: bool = False
     """Whether a suffix of compression may follow its own."""
+    reads_urls: bool = False
+    """Whether it reads a `Remote` itself. Any other is given a local copy."""
 
 
 FORMATS = {
-    "safetensors": FormatRow(".recordfile.format:Safetensors", (".safetensors",)),
+    "safetensors": FormatRow(".recordfile.format:Safetensors", (".safetensors",), reads_urls=True),
     "npz": FormatRow(".arrays:Npz", (".npz",)),
     "pt": FormatRow(".arrays:Pt", (".pt", ".pth"), "Name it .safetensors, or call torch.save()"),
     "json": FormatRow(".json:Json", (".json",), is_text=True),
     "jsonl": FormatRow(".json:JsonLines", (".jsonl", ".ndjson"), is_text=True),
     "csv": FormatRow(".csv.format:Csv", (".csv",), is_text=True),
     "tsv": FormatRow(".csv.format:Tsv", (".tsv",), is_text=True),
-    "parquet": FormatRow(".arrow:Parquet", (".parquet",)),
-    "arrow": FormatRow(".arrow:Arrow", (".arrow", ".feather")),
-    "hdf5": FormatRow(".hdf5.format:Hdf5", (".h5", ".hdf5", ".hdf", ".he5")),
-    "dataset": FormatRow(".datasets.format:DatasetDirectory"),
+    "parquet": FormatRow(".arrow:Parquet", (".parquet",), reads_urls=True),
+    "arrow": FormatRow(".arrow:Arrow", (".arrow", ".feather"), reads_urls=True),
+    "hdf5": FormatRow(".hdf5.format:Hdf5", (".h5", ".hdf5", ".hdf", ".he5"), reads_urls=True),
+    "dataset": FormatRow(".datasets.format:DatasetDirectory", reads_urls=True),
     "tensordict": FormatRow(".tensordict_dirs.format:TensorDictDirectory"),
     "tdz": FormatRow(".tensordict_dirs.format:TensorDictArchive", (".tdz",)),
+    "many": FormatRow(".many.format:ManyFiles", reads_urls=True),
 }
 OWN = "safetensors"
 """The format of a record file, which may have any name that promises no other."""
@@ -80,13 +85,13 @@ def suffixes(*, saved: bool = False) -> str:
 
 def by_suffix(path: FilePath) -> Format | None:
     """The format that a name ends in."""
-    name = _row_of(path)
+    name = row_of(path)
     return named(name) if name else None
 
 
 def for_saving(path: FilePath) -> Format:
     """The format that `save` writes under a name."""
-    name = _row_of(path)
+    name = row_of(path)
     if name is None or FORMATS[name].instead:
         check_name(path, name := OWN)
     return named(name)
@@ -97,27 +102,50 @@ def format_of(path: FilePath) -> Format:
 
     What is of none is taken for a record file, whose reader explains what is wrong with it.
     """
+    if isinstance(path, FileList):
+        return named("many")
     path = resolve(path)
+    return reaching(_name_of(path if isinstance(path, str) else Pinned(path)), path)
+
+
+def reaching(name: str, path: FilePath) -> Format:
+    """The format of a row, in a form that can read a path."""
+    if FORMATS[name].reads_urls or not isinstance(path, Remote):
+        return named(name)
+    from ..fetching import Fetching
+
+    return Fetching(named(name))
+
+
+def is_many(path: FilePath) -> bool:
+    """Whether it is a list, a folder or a pattern."""
+    if isinstance(path, FileList):
+        return True
+    return (found := place(path)).is_dir() or (has_wildcard(found) and not found.exists())
+
+
+def _name_of(path: str | Remote) -> str:
     # pathlib would take a tenth of a small load.
     if os.path.isdir(path) if isinstance(path, str) else path.is_dir():  # noqa: PTH112
-        formats = (named(name) for name, row in FORMATS.items() if not row.suffixes)
-        return next((each for each in formats if each.detect(path)), None) or named(OWN)
-    own = named(OWN)
-    if (row := _row_of(path)) == OWN or not place(path).is_file():
-        return own
-    if row is None and not own.detect(path) and named("tdz").detect(path):
-        return named("tdz")
-    if promised_by(path) is None:
-        return own
-    if found := own if own.detect(path) else by_suffix(path):
-        return found
+        names = (name for name, row in FORMATS.items() if not row.suffixes)
+        return next((name for name in names if named(name).detect(path)), OWN)
+    if has_wildcard(path) and not place(path).exists():
+        return "many"
+    if (row := row_of(path)) == OWN or not place(path).is_file():
+        return OWN
+    if row is None and not named(OWN).detect(path) and named("tdz").detect(path):
+        return "tdz"
+    if promised_by(path) is None or named(OWN).detect(path):
+        return OWN
+    if row:
+        return row
     raise FileFormatError(f"{path}: this format is not read. Those that are: {suffixes()}")
 
 
 def means_directory(path: FilePath, *, by_default: bool) -> bool:
     """Whether to save in a directory. `by_default` decides for a new name that says no format."""
     if place(path).is_dir():
-        return _row_of(path) is None  # or else the writer of that format explains
+        return row_of(path) is None  # or else the writer of that format explains
     if ends_in_slash(path):
         return True
     return by_default and promised_by(path) is None and not place(path).exists()
@@ -143,7 +171,8 @@ def _text_of(path: FilePath) -> str:
     return found if isinstance(found := resolve(path), str) else found.path
 
 
-def _row_of(path: FilePath) -> str | None:
+def row_of(path: FilePath) -> str | None:
+    """The name of the format that a file's name ends in."""
     text = _text_of(path).lower().rstrip("/")
     inner = text.rpartition(".")[0] if text.endswith(_COMPRESSED) else text
     for name, row in FORMATS.items():
@@ -154,9 +183,9 @@ def _row_of(path: FilePath) -> str | None:
 
 def promised_by(path: FilePath) -> str | None:
     """The format that a name promises, if any. That of `a.csv.part` is in its middle."""
-    if name := _row_of(path):
+    if name := row_of(path):
         return name
     stem, dot, last = place(path).name.lower().rpartition(".")
     if dot and last in _STRANGERS:
         return last
-    return _row_of(f"./{stem}")
+    return row_of(f"./{stem}")

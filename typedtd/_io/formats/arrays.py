@@ -45,7 +45,8 @@ class Npz(Format):
         """One chunk."""
         if options.verify:
             _verify_archive(path)
-        yield whole_chunk(_read_npz(path), Spellings(cls._schema), KEEPING_DTYPES)
+        spellings = Spellings(cls._schema, options.keys)
+        yield whole_chunk(_read_npz(path, spellings), spellings, KEEPING_DTYPES)
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """Not through `np.savez`, which would take a key `file` for its own argument."""
@@ -64,7 +65,8 @@ class Pt(Format):
         """A record, a dict of fields, or a list of rows."""
         if options.verify:
             _verify_archive(path)
-        content, spellings = _read_pt(path, cls), Spellings(cls._schema)
+        whole = getattr(cls, "_selected_from", cls)  # all of the file is unpickled
+        content, spellings = _read_pt(path, whole), Spellings(cls._schema, options.keys)
         if isinstance(content, Branch):
             yield record_chunk(content)
         elif isinstance(content, Mapping):
@@ -107,13 +109,14 @@ def _is_misread(member: zipfile.ZipInfo) -> bool:
     return bool(is_directory) or b"PK\x01\x02" in member.comment + member.extra
 
 
-def _read_npz(path: FilePath) -> dict[str, Any]:
+def _read_npz(path: FilePath, spellings: Spellings) -> dict[str, Any]:
     name = ""
     try:
         with np.load(path, allow_pickle=False) as archive:
             values = {}
             for name in archive.files:
-                values[name] = _unpacked(archive[name])
+                if spellings.wants([name]):
+                    values[name] = _unpacked(archive[name])
             return values
     except Exception as error:  # NumPy, zipfile and zlib each have their own
         cause = str(error) if _is_zip(path) else "it is not a zip archive"

@@ -12,18 +12,26 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..._base.errors import FileFormatError, ValidationError, gather, mismatch
+from ..._base.keys import Path as KeyPath
 from ..._record import Record
 from ..atomic import replacing
 from ..batches import Batches
 from ..chunks import Chunk
+from ..columns.projecting import wanted_columns
 from ..columns.settling import batches_of
 from ..columns.values import joined
 from ..damage import Damage, blaming
 from ..format import USUAL, Data, Format, ReadOptions, WriteOptions
 from ..parts import Part, grouped
-from ..paths import FilePath
+from ..paths import FilePath, place, resolve
+from ..remote import is_from_store
+from ..remote.pinned import Pinned
 from ..source import ChunkedFile
+from ..spellings import Spellings
 from ..table import CHUNK_BYTES, CHUNK_ROWS, LOAD_BYTES
+
+_Columns = list[KeyPath] | None
+"""Those to read. None stands for all."""
 
 _SAMPLE_ROWS = 16
 _MANY = 1 << 18
@@ -40,10 +48,17 @@ class Arrow(Format):
         with blaming(path):
             return self._find_batches(path, USUAL).stored_schema()
 
+    def list_keys(self, path: FilePath) -> list[KeyPath]:
+        """From its schema."""
+        with _opened(_source(path)) as file:
+            return list(_names_in(self._read_schema(file, None)))
+
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """The rows, a batch at a time."""
         with blaming(path):
-            yield from self._find_batches(path, options).chunks(cls._schema, whole=options.whole)
+            yield from self._find_batches(path, options, cls).chunks(
+                cls._schema, whole=options.whole
+            )
 
     def open(
         self, path: FilePath, cls: Any, *, converting: bool = False, options: ReadOptions = USUAL
@@ -63,9 +78,10 @@ class Arrow(Format):
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """A bounded slice of rows at a time."""
+        folder = found.parent if isinstance(found := place(path), Path) else None
         with replacing(path) as file, contextlib.ExitStack() as stack:
             writer = None
-            for batch in batches_of(records, Path(path).parent):
+            for batch in batches_of(records, folder):
                 try:
                     writer = writer or stack.enter_context(self._create(file, batch.schema))
                     writer.write_batch(batch)
@@ -89,30 +105,38 @@ class Arrow(Format):
             return faults
         return mismatch(f"columns that {self.name} can hold", str(error))
 
-    def _find_batches(self, path: FilePath, options: ReadOptions) -> Batches:
+    def _find_batches(self, path: FilePath, options: ReadOptions, cls: Any = None) -> Batches:
         def read() -> Iterator[pa.RecordBatch]:
-            with _opened(path) as file:
+            with _opened(source, is_all_read=columns is None) as file:
                 size = LOAD_BYTES if options.whole else CHUNK_BYTES
-                yield from self._read_batches(file, size, options)
+                yield from self._read_batches(file, size, options, columns)
+            if isinstance(source, Pinned) and columns is not None:
+                source.check_unchanged()
 
         def count() -> int:
-            with _opened(path) as file:
+            with _opened(source) as file:
                 return self._count_rows(file)
 
-        with _opened(path) as file:
-            return Batches(self._read_schema(file), read, count, path)
+        with _opened(source := _source(path)) as file:
+            schema = self._read_schema(file, None)
+            columns = wanted_columns(schema, Spellings(cls and cls._schema, options.keys))
+            if columns is not None:
+                schema = self._read_schema(file, columns)
+            return Batches(schema, read, count, path, options.keys)
 
-    def _read_schema(self, file: Any) -> pa.Schema:
-        return _stream(file).schema
+    def _read_schema(self, file: Any, columns: _Columns) -> pa.Schema:
+        return _stream(file, columns).schema
 
     def _count_rows(self, file: Any) -> int:
         return sum(batch.num_rows for batch in _stream(file))
 
-    def _read_batches(self, file: Any, size: int, options: ReadOptions) -> Iterator[Any]:
+    def _read_batches(
+        self, file: Any, size: int, options: ReadOptions, columns: _Columns
+    ) -> Iterator[Any]:
         """Batches of about a size. They are copies, as what the reader gives is read-only."""
         waiting: list[pa.RecordBatch] = []
         held = 0
-        for batch in map(_checked, _stream(file)):
+        for batch in map(_checked, _stream(file, columns)):
             step = _rows_in(size, batch.num_rows, batch.nbytes)
             for start in range(0, batch.num_rows, step):
                 part = batch.slice(start, step)
@@ -135,14 +159,16 @@ class Parquet(Arrow):
         """Some row groups each."""
 
         def read(runs: list[_Run]) -> Iterator[pa.RecordBatch]:
-            with _opened(path) as file:
-                yield from _read_runs(_reader(file, options), runs)
+            with _opened(_source(path)) as file:
+                yield from _read_runs(_Reader(file, options, columns), runs)
 
         parts, start = [], 0
         with blaming(path):
-            batches = self._find_batches(path, options)
-            with _opened(path) as file:
-                runs = _runs(_reader(file, options), CHUNK_BYTES, options)
+            batches = self._find_batches(path, options, cls)
+            with _opened(_source(path)) as file:
+                spellings = Spellings(cls._schema, options.keys)
+                columns = wanted_columns(pq.read_schema(file), spellings)
+                runs = _runs(_Reader(file, options, columns), CHUNK_BYTES, options)
             for group in grouped(runs, lambda run: run.rows and run.bytes):
                 chunks = batches.part(cls._schema, start, partial(read, group))
                 rows, size = sum(run.rows for run in group), sum(run.bytes for run in group)
@@ -150,29 +176,54 @@ class Parquet(Arrow):
                 start += rows
         return parts
 
-    def _read_schema(self, file: Any) -> pa.Schema:
-        return pq.read_schema(file)
+    def _read_schema(self, file: Any, columns: _Columns) -> pa.Schema:
+        if columns is None:
+            return pq.read_schema(file)
+        reader = pq.ParquetFile(file)
+        cut = reader.read_row_groups([], _dotted(columns), use_threads=False).schema
+        return cut.with_metadata(reader.schema_arrow.metadata or {})
 
     def _count_rows(self, file: Any) -> int:
         return int(pq.read_metadata(file).num_rows)
 
-    def _read_batches(self, file: Any, size: int, options: ReadOptions) -> Iterator[Any]:
-        reader = _reader(file, options)
+    def _read_batches(
+        self, file: Any, size: int, options: ReadOptions, columns: _Columns
+    ) -> Iterator[Any]:
+        reader = _Reader(file, options, columns)
         return _read_runs(reader, _runs(reader, size, options))
 
     def _create(self, file: BinaryIO, schema: pa.Schema) -> Any:
         return pq.ParquetWriter(file, schema, write_page_checksum=True)
 
 
+def _source(path: FilePath) -> str | Pinned:
+    return found if isinstance(found := resolve(path), str) else Pinned.of(found)
+
+
 @contextlib.contextmanager
-def _opened(path: FilePath) -> Iterator[Any]:
+def _opened(path: str | Pinned, *, is_all_read: bool = False) -> Iterator[Any]:
+    """A remote file is read by ranges, unless all of it is needed."""
     try:
-        with pa.OSFile(str(path)) as file:  # mapped pages would stay resident
-            yield file
-    except FileNotFoundError:
-        raise
+        if isinstance(path, Pinned) and not is_all_read:
+            yield pa.PythonFile(path.open(), "r")
+        else:  # mapped pages would stay resident
+            with pa.OSFile(path if isinstance(path, str) else str(path.copy.path)) as file:
+                yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
+        if isinstance(error, FileNotFoundError) or is_from_store(error):
+            raise
         raise FileFormatError(f"{path}: pyarrow cannot read it: {error}") from None
+
+
+def _names_in(fields: Iterable[pa.Field]) -> Iterator[KeyPath]:
+    for field in fields:
+        yield (field.name,)
+        if pa.types.is_struct(field.type):
+            yield from [(field.name, *inner) for inner in _names_in(field.type)]
+
+
+def _dotted(columns: _Columns) -> list[str] | None:
+    return None if columns is None else [".".join(path) for path in columns]
 
 
 def _blamed(path: FilePath, read: Callable[[], Iterable[Chunk]]) -> Iterator[Chunk]:
@@ -186,11 +237,17 @@ def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch
 
 
-def _stream(file: Any) -> pa.RecordBatchReader:
+def _stream(file: Any, columns: _Columns = None) -> pa.RecordBatchReader:
+    """The columns that have these paths. A struct is read whole."""
+    options = None
+    if columns is not None:
+        names, tops = _stream(file).schema.names, {path[0] for path in columns}
+        wanted = [at for at, name in enumerate(names) if name in tops]
+        options = pa.ipc.IpcReadOptions(included_fields=wanted or [0])  # none would mean all
     if file.read_at(6, 0) != b"ARROW1":
         file.seek(0)
-        return pa.ipc.open_stream(file)
-    reader = pa.ipc.open_file(file)
+        return pa.ipc.open_stream(file, options=options)
+    reader = pa.ipc.open_file(file, options=options)
     batches = map(reader.get_batch, range(reader.num_record_batches))
     return pa.RecordBatchReader.from_batches(reader.schema, batches)
 
@@ -200,13 +257,13 @@ def _rows_in(size: int, rows: int, total: int) -> int:
     return max(1, size * rows // max(total, rows, 1))
 
 
-def _row_size(reader: pq.ParquetFile, *, is_sampled: bool) -> int:
+def _row_size(reader: _Reader, *, is_sampled: bool) -> int:
     """The bytes that a row takes at least, as the footer's sizes say little of values that repeat.
 
     Its counts of values would, but pyarrow ends the process when asked for those of a damaged one.
     """
-    sample = next(reader.iter_batches(_SAMPLE_ROWS), None) if is_sampled else None
-    fixed = sum(map(_fixed_size, reader.schema_arrow.types))
+    sample = next(reader.batches(_SAMPLE_ROWS), None) if is_sampled else None
+    fixed = sum(map(_fixed_size, reader.file.schema_arrow.types))
     return max(fixed, int(sample.nbytes // sample.num_rows) if sample else 0)
 
 
@@ -227,15 +284,27 @@ class _Run(NamedTuple):
     """How many rows at a time."""
 
 
-def _reader(file: Any, options: ReadOptions) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=options.verify
-    )
+class _Reader:
+    """Some columns of a Parquet file."""
+
+    def __init__(self, file: Any, options: ReadOptions, columns: _Columns) -> None:
+        # A buffer never passes its column's end. Arrow's threads would need Python's lock to fetch.
+        self._columns, self._is_local = _dotted(columns), not isinstance(file, pa.PythonFile)
+        self.file = pq.ParquetFile(
+            file,
+            buffer_size=1 << (16 if self._is_local else 23),
+            pre_buffer=False,
+            page_checksum_verification=options.verify,
+        )
+
+    def batches(self, rows: int, groups: list[int] | None = None) -> Iterator[pa.RecordBatch]:
+        """So many rows at a time."""
+        return self.file.iter_batches(rows, groups, self._columns, self._is_local)  # type: ignore[no-any-return]
 
 
-def _runs(reader: pq.ParquetFile, size: int, options: ReadOptions) -> list[_Run]:
+def _runs(reader: _Reader, size: int, options: ReadOptions) -> list[_Run]:
     """All row groups, to be read in batches of about a size."""
-    footer = reader.metadata
+    footer = reader.file.metadata
     least = _row_size(reader, is_sampled=not options.whole or footer.num_rows > _MANY)
     runs: list[_Run] = []
     groups: list[int] = []
@@ -260,10 +329,10 @@ def _runs(reader: pq.ParquetFile, size: int, options: ReadOptions) -> list[_Run]
     return runs
 
 
-def _read_runs(reader: pq.ParquetFile, runs: list[_Run]) -> Iterator[pa.RecordBatch]:
+def _read_runs(reader: _Reader, runs: list[_Run]) -> Iterator[pa.RecordBatch]:
     for run in runs:
         read = 0
-        for batch in reader.iter_batches(run.step, row_groups=run.groups):
+        for batch in reader.batches(run.step, run.groups):
             read += batch.num_rows
             yield _checked(batch)
         _check_count(run.rows, read)  # pyarrow skips a page whose header it does not know

@@ -7,6 +7,7 @@ import errno
 import os
 import re
 import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -26,6 +27,7 @@ from ..hierarchy import NOTE_KEY, THEIR_GROUP, THEIR_STACK, THEIR_VALUE, VERSION
 from ..hierarchy.backend import Action, Backend, Key, blaming
 from ..hierarchy.planning import Item, chunks_for
 from ..paths import local
+from ..remote import Remote, folders
 from . import check_name
 from .tensordict_dirs.swap import replacing_directory
 
@@ -33,7 +35,7 @@ _CHUNK = 1 << 20  # bytes. Each chunk is a file
 
 
 class Zarr(Backend):
-    """A location is the path of a directory, or one of zarr's `Store`s."""
+    """A location is the path or the URL of a directory, or one of zarr's `Store`s."""
 
     forbidden = re.compile(r"[/\\\0]|^(\.|__|zarr\.json\Z|\Z)")
     keeps_order = False
@@ -44,6 +46,10 @@ class Zarr(Backend):
             raise TypeError(f"to_zarr stores tensors as they are, so it takes no {min(unsafe)}")
 
     def write(self, location: Any, root: Item, options: dict[str, Any]) -> None:
+        if isinstance(location, Remote):
+            with _uploading(location) as draft:
+                self.write(draft, root, options)
+            return
         zarr, path = library("zarr"), _path_of(location)
         with contextlib.ExitStack() as stack:
             if path is not None:
@@ -71,7 +77,12 @@ class Zarr(Backend):
 
     def open(self, location: Any, writable: bool, is_guest: bool = False) -> Any:
         zarr, store = library("zarr"), location
-        if isinstance(location, (str, os.PathLike)):
+        if isinstance(location, Remote):
+            from .zarr_store import RemoteStore
+
+            location.status()  # for the usual errors
+            store = RemoteStore(location)
+        elif isinstance(location, (str, os.PathLike)):
             Path(local(location)).stat()  # for the usual errors
             store = _path_of(location)
         elif writable and location.read_only:
@@ -83,10 +94,11 @@ class Zarr(Backend):
             return zarr.open_group(store, mode="r+" if writable else "r", use_consolidated=False)
 
     def locate(self, group: Any) -> tuple[Any, str, bool]:
-        return _path_of(group.store) or group.store, group.name, not group.store.read_only
+        location = getattr(group.store, "folder", None) or _path_of(group.store) or group.store
+        return location, group.name, not group.store.read_only
 
     def is_shared(self, location: Any) -> bool:
-        return isinstance(location, str) or (
+        return isinstance(location, (str, Remote)) or (
             location.read_only and not isinstance(location, library("zarr").storage.MemoryStore)
         )
 
@@ -173,6 +185,23 @@ class Zarr(Backend):
 
 
 _GROUP_FILES = ("zarr.json", ".zgroup")
+
+
+@contextlib.contextmanager
+def _uploading(folder: Remote) -> Iterator[Path]:
+    """A local place for a group, which takes that of the one at a URL."""
+    check_name(folder, "zarr")
+    folder.check_writable()
+    old = set(folders.files_under(folder))
+    marks = {folders.DRAFT, folders.PENDING}
+    if folder.is_file() or (old and old.isdisjoint([*_GROUP_FILES, *marks])):
+        raise FileExistsError(
+            errno.EEXIST, "it is no zarr group, so it is not replaced", str(folder)
+        )
+    with tempfile.TemporaryDirectory(prefix="typedtd-") as scratch:
+        yield (draft := Path(scratch, "group"))
+        last = next(name for name in _GROUP_FILES if (draft / name).exists())
+        folders.upload(draft, folder, last, old - marks)
 
 
 def _path_of(location: Any) -> str | None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..._base.errors import FileFormatError
 from ..damage import Damage
+from ..remote import Remote, is_from_store
 from .planning import Item
 
 Key: TypeAlias = tuple[Any, ...]
@@ -53,7 +54,7 @@ class Backend:
 
     def is_shared(self, location: Any) -> bool:
         """Whether another process can open it."""
-        return isinstance(location, str)
+        return isinstance(location, (str, Remote))
 
     def is_open(self, group: Any) -> bool:
         """False once its file has been closed."""
@@ -139,4 +140,6 @@ def blaming(source: str, name: str = "") -> Iterator[None]:
     except FileFormatError:
         raise
     except (Damage, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+        if is_from_store(error):
+            raise
         raise FileFormatError(f"{source}: {name and name + ': '}{error}") from None

@@ -22,6 +22,7 @@ from ..._leaves.ops import common_start
 from ..._record import to_names
 from ..._schema import Schema, nested_schema, spec_of
 from ..damage import Damage, parse_json, parse_shape
+from ..selection import Keys, keys_under
 from ..tree import check_depth, to_tree
 from . import NOTE_KEY, THEIR_GROUP, THEIR_STACK, THEIR_VALUE, THEIRS, VERSION, VERSION_KEY
 from .arrays import Array
@@ -82,6 +83,13 @@ class Group:
         for key, member in self.members.items():
             attributes |= {f"{key}@{name}": value for name, value in member.attributes.items()}
         self.entries = entries | {f"@{k}" if k in entries else k: v for k, v in attributes.items()}
+
+    def keep(self, keys: Keys) -> None:
+        """Forget the other entries."""
+        self.entries = {k: e for k, e in self.entries.items() if keys_under(keys, k) != ()}
+        for key, entry in self.entries.items():
+            if isinstance(entry, Group):
+                entry.keep(keys_under(keys, key))
 
     def path_of(self, key: str) -> str:
         """Where an entry is in the file."""

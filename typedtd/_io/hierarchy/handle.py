@@ -15,6 +15,7 @@ from ..._base.errors import LockedError
 from ..._base.keys import Path
 from ..._leaves import Shape
 from ..._leaves.ops import positions
+from ..remote import NotLocal, Remote
 from .backend import Backend
 from .catalog import Group, Scanner
 
@@ -42,7 +43,7 @@ if hasattr(os, "register_at_fork"):  # HDF5 writes what it knew of a file when i
 
 def identity_of(location: Any) -> tuple[int, int] | None:
     """What tells a file from another that has taken its name."""
-    with contextlib.suppress(OSError, TypeError):
+    with contextlib.suppress(OSError, TypeError, NotLocal):
         found = os.stat(location)  # noqa: PTH116 (it may be no path)
         return found.st_dev, found.st_ino
     return None
@@ -160,6 +161,8 @@ class Handle:
                 f"{self.source} can be written only by the process that opened it. Send the "
                 "results to that one"
             )
+        if isinstance(self.location, Remote):
+            raise self.location.refusal()
         if not self.writable:
             raise LockedError(
                 f'{self.source} is open for reading. Open it with mode="r+", or write to a clone()'

@@ -15,6 +15,9 @@ from ..._leaves.ops import common_start
 from ..._record import BatchSize, Record, batch_of, new, to_batch
 from ..._schema import ValidationOptions
 from ..._typed.migrations import needs_migration
+from ..paths import StorageOptions, resolve
+from ..remote import Remote
+from ..selection import Keys
 from ..tree import adopted
 from .backend import Backend
 from .catalog import Group, Scanner
@@ -35,12 +38,22 @@ class Request(NamedTuple):
     batch_dims: int | None = None
     device: torch.device | None = None
     as_stack: bool = True
+    keys: Keys = None
 
 
 def refuse_pickles(allow_pickle: bool | None) -> None:
     """Refuse the value of tensordict's keyword that asks for them."""
     if allow_pickle:
         raise ValueError("allow_pickle cannot be True: values are kept as JSON, which runs no code")
+
+
+def locate(location: Any, storage_options: StorageOptions) -> Any:
+    """A path or a URL resolved, and a store as it is."""
+    if isinstance(location, (str, os.PathLike)):
+        return resolve(location, storage_options)
+    if storage_options:
+        raise ValueError(f"storage_options are for URLs, not for {type(location).__name__}")
+    return location
 
 
 def load(backend: Backend, location: Any, cls: Any, request: Request) -> Any:
@@ -55,6 +68,7 @@ def read_tree(backend: Backend, location: Any, cls: Any, request: Request) -> Tr
     root = backend.open(location, writable=False)
     try:
         group = Scanner(backend, str(location), request.as_stack).scan(root, request.group)
+        group.keep(request.keys)
         return group.tree(cls._schema, _requested_batch(group, cls, request))
     finally:
         backend.close(root)
@@ -92,8 +106,10 @@ def save(
     backend.write(location, plan_record(record), options)
     if has_ragged_batch(record):
         return record
-    # Most callers drop the result, so a file is not opened for it yet.
-    root = backend.open(location, True) if backend.is_directory else os.path.realpath(location)
+    if isinstance(location, Remote) or backend.is_directory:
+        root = backend.open(location, writable=not isinstance(location, Remote))
+    else:  # most callers drop the result, so a file is not opened for it yet
+        root = os.path.realpath(location)
     handle = Handle(backend, root, "/", True, options, is_ours=True)
     handle.classes = classes_in(record)
     return InFile.open(handle, (), Frame(record._batch, record._names, device))
@@ -106,6 +122,8 @@ def open_file(
     if mode not in MODES:
         raise ValueError(f"the mode is one of {', '.join(map(repr, MODES))}, not {brief(mode)}")
     backend.check_options(options)
+    if mode != "r" and isinstance(location, Remote):
+        raise location.refusal()
     if mode in ("w-", "x") and backend.exists(location):
         raise FileExistsError(errno.EEXIST, f"the mode {mode!r} replaces nothing", str(location))
     if mode in ("w", "w-", "x") or (mode == "a" and not backend.exists(location)):

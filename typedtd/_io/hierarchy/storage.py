@@ -204,7 +204,8 @@ def attach_again(reference: dict[str, Any], device: torch.device | None) -> Any:
     """The inverse of `InFile.reference`."""
     backend: Backend
     backend, location, identity = reference["file"]
-    root = backend.open(location, writable=False) if backend.is_directory else location
+    is_lazy = isinstance(location, str) and not backend.is_directory
+    root = location if is_lazy else backend.open(location, writable=False)
     path, as_stack = reference["scan"]
     handle = Handle(backend, root, path, as_stack, {}, is_ours=True)
     if handle.identity != identity:

@@ -146,6 +146,11 @@ def restore_access(url: str, token: str | None) -> Access:
 ForkingPickler.register(Access, lambda access: (Access, (access.links, access._options)))
 
 
+def is_from_store(error: BaseException) -> bool:
+    """Whether a request has failed, which says nothing of the file's contents."""
+    return isinstance(error, OSError) and "://" in str(error.filename)
+
+
 def _is_from_web(error: BaseException | None) -> bool:
     return isinstance(error, TimeoutError) or type(error).__module__.startswith("aiohttp")
 

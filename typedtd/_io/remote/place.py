@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import posixpath
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -21,7 +22,12 @@ T = TypeVar("T")
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci", "hf")
 """An upload to these appears whole or not at all."""
 _READ_ONLY = (*WEB, "zip", "tar", "libarchive", "git", "github", "gist", "data", "reference")
+_BLOCK = 1 << 24
 _STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
+
+
+class NotLocal(ValueError):  # noqa: N818
+    """A URL was given where only a local file will do."""
 
 
 class Status(NamedTuple):
@@ -128,7 +134,11 @@ class Remote:
         return Remote, (self._access, self._path)
 
     def __fspath__(self) -> NoReturn:
-        raise ValueError(
+        raise self.refusal()
+
+    def refusal(self) -> NotLocal:
+        """The error of what cannot be done at a URL."""
+        return NotLocal(
             f"{self} is a URL, and this needs a local file, as it maps the file or changes it in "
             "place. Use load() and save(), or work on a local copy"
         )
@@ -195,6 +205,18 @@ class Remote:
             return bytes(system.cat_file(path, **once))
 
         return self.call(read)
+
+    def download(self, target: Path) -> None:
+        """Copy the file, in bounded memory."""
+
+        def get(system: Any, path: str) -> None:
+            if self.scheme in WEB and not self._at:  # its open file would need ranges
+                system.get_file(path, str(target), chunk_size=_BLOCK)
+                return
+            with system.open(path, "rb") as source, target.open("wb") as file:
+                shutil.copyfileobj(source, file, _BLOCK)
+
+        self.call(get)
 
     def open(self, mode: Literal["rb"] = "rb", *, size: int | None = None) -> RemoteFile:
         """The file, which reads nothing ahead. A `size` that is known saves a request."""

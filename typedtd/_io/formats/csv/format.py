@@ -65,6 +65,8 @@ class _CsvFile:
         self._numeric = {name for name, spec in self._specs.items() if reads_numbers(spec)}
         if self._schema is None:
             self._numeric = set(labels)
+        self._wants = spellings.wants
+        self._numeric = {name for name in self._numeric if self._wants([name])}
         self._cells = CellReader(header.delimiter, functools.cache(self._judge), self._look_ahead)
 
     def read(self) -> Iterator[Table]:
@@ -76,7 +78,7 @@ class _CsvFile:
             for (name,), column in table.columns.items():
                 if name in self._numeric:
                     self._cells.learn(column)
-                if self._schema is None:
+                if self._schema is None and self._wants([name]):
                     tallies[name].add(column, table.lines)
             table.decode = functools.partial(self._cells.decode, block.text)
             last = (block, table) if table.count else last
@@ -89,7 +91,7 @@ class _CsvFile:
     def _check_index(self, table: Table) -> None:
         name = label("", 0)
         is_unknown = not (self._header.names[0] or name in self._specs) and (name,) in table.columns
-        if is_unknown and self._schema is not None:
+        if is_unknown and self._schema is not None and self._wants([name]):
             hint = (
                 "It looks like an index. Leave it out, with index=False in pandas or "
                 "row.names=FALSE in R"

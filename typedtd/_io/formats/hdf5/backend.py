@@ -26,17 +26,19 @@ from ...hierarchy import NOTE_KEY, VERSION, VERSION_KEY
 from ...hierarchy.backend import Action, Backend, Key, blaming
 from ...hierarchy.columns import texts
 from ...hierarchy.planning import Item, chunks_for
-from ...paths import local
+from ...paths import local, place
+from ...remote import Remote
 from .. import check_name
 from ..recordfile.seal import check_not_open
 from .spilling import Spilling
 
 _SLAB = 1 << 24
 _CHUNK = 1 << 16  # bytes. Reading one row reads its chunk, and compares that one's checksum
+_PAGE = 1 << 14  # bytes that are fetched at least, as HDF5 reads its structure in tiny parts
 
 
 class H5py(Backend):
-    """A location is a path."""
+    """A location is a path or a URL."""
 
     forbidden = re.compile(r"[/\0]|^\.?\Z")
     keeps_order = True
@@ -61,9 +63,15 @@ class H5py(Backend):
                 self._make(file, name, item, options, disk.check)
 
     def exists(self, location: Any) -> bool:
-        return Path(local(location)).exists()
+        return place(location).exists()
 
     def open(self, location: Any, writable: bool, is_guest: bool = False) -> Any:
+        if isinstance(location, Remote):
+            source = io.BufferedReader(location.open(), _PAGE)
+            with blaming(str(location)):
+                file = library("h5py").File(source, "r")
+            file.remote = location
+            return file
         path = os.path.realpath(local(location))
         with Path(location).open("r+b" if writable else "rb"):
             pass  # for the usual errors, where h5py has its own
@@ -82,7 +90,7 @@ class H5py(Backend):
     def locate(self, group: Any) -> tuple[Any, str, bool]:
         file = group.file
         location = os.path.realpath(file.filename) if file.driver in ("sec2", "windows") else file
-        return location, group.name, file.mode != "r"
+        return getattr(group, "remote", location), group.name, file.mode != "r"
 
     def is_open(self, group: Any) -> bool:
         return bool(group.id.valid)

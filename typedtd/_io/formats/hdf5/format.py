@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from ...chunks import Chunk
 from ...format import Format, ReadOptions, WriteOptions, joined
 from ...hierarchy.opening import Request, read_tree, shared_start
 from ...hierarchy.planning import plan_record
-from ...paths import FilePath
+from ...paths import FilePath, resolve
 from ...tree import adopted
 from .backend import H5py
 
@@ -24,7 +23,7 @@ class Hdf5(Format):
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """One chunk."""
-        yield Chunk(_read_tree(path, cls), ValidationOptions())
+        yield Chunk(_read_tree(path, cls, options), ValidationOptions())
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
         """All rows at once."""
@@ -32,8 +31,8 @@ class Hdf5(Format):
 
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """No dtype is converted."""
-        tree = _read_tree(path, cls)
-        record: Record = adopted(cls, tree, tree._batch, os.fspath(path))
+        tree = _read_tree(path, cls, options)
+        record: Record = adopted(cls, tree, tree._batch, str(path))
         return record
 
     def save(self, path: FilePath, record: Record, options: WriteOptions) -> None:
@@ -43,9 +42,9 @@ class Hdf5(Format):
         H5py().write(path, plan_record(record), {})
 
 
-def _read_tree(path: FilePath, cls: Any) -> Tree:
+def _read_tree(path: FilePath, cls: Any, options: ReadOptions) -> Tree:
     """Where neither file nor class gives a batch size, a length that all datasets share does."""
-    tree, schema = read_tree(H5py(), path, cls, Request()), cls._schema
+    tree, schema = read_tree(H5py(), resolve(path), cls, Request(keys=options.keys)), cls._schema
     if tree.batched:
         return tree
     is_implied = schema is not None and schema.implied_batch(tree._data) is not None

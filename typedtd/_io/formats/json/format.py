@@ -58,7 +58,7 @@ class Json(Format):
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """The whole text is held at once."""
-        text, spellings = b"".join(utf8_blocks(path)), Spellings(cls._schema)
+        text, spellings = b"".join(utf8_blocks(path)), Spellings(cls._schema, options.keys)
         if blocks := list_blocks(text, CHUNK_BYTES):
             reader = _RowReader(path, spellings, has_lines=False)
             yield from row_chunks(map(reader.parse, blocks), spellings)

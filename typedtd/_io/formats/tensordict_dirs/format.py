@@ -16,11 +16,14 @@ from ...chunks import Chunk, record_chunk
 from ...doubts import doubt
 from ...format import Description, Format, ReadOptions, WriteOptions, joined
 from ...maps import check_mapped
-from ...paths import FilePath
+from ...paths import FilePath, place
+from ...remote import Remote
+from ...remote.folders import PENDING
 from . import writer, zips
 from .files import DirectoryFiles, Files
 from .names import COMMITTED, META
 from .reader import Reader
+from .remote import is_needed
 from .saving import blocks_of, put_save
 
 
@@ -34,11 +37,16 @@ class TensorDictDirectory(Format):
 
     def detect(self, path: FilePath) -> bool:
         """Whether it has tensordict's description of itself."""
-        return Path(path, META).exists() or Path(path, COMMITTED).exists()
+        marks = (META, PENDING) if isinstance(folder := place(path), Remote) else (META, COMMITTED)
+        return any((folder / mark).exists() for mark in marks)
+
+    def needs_file(self, options: ReadOptions, name: Path) -> bool:
+        """Not the tensors of other keys."""
+        return is_needed(options, name)
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """One chunk, which is mapped, as it may be larger than memory."""
-        record = self.load(path, cls, ReadOptions(options.verify, mmap=True))
+        record = self.load(path, cls, ReadOptions(options.verify, True, keys=options.keys))
         yield record_chunk(record._densify_deeply(torch.strided))
 
     def write(self, path: FilePath, records: Iterable[Record], options: WriteOptions) -> None:
@@ -50,8 +58,8 @@ class TensorDictDirectory(Format):
         reader = Reader(self._files(Path(path), options))
         record = reader.read(cls)
         if options.mmap and not options.verify and reader.files.has_checksums:
-            place = os.path.abspath(path)  # noqa: PTH100
-            doubt(record._tensors(), partial(self._verify, place, options))
+            absolute = os.path.abspath(path)  # noqa: PTH100
+            doubt(record._tensors(), partial(self._verify, absolute, options))
         return record
 
     def _verify(self, path: FilePath, options: ReadOptions) -> None:

@@ -39,6 +39,7 @@ from ...._schema import Schema, StridedSpec, nested_schema, spec_of
 from ...._values import ValueType
 from ...._values.codec import Unstorable, decode, encode
 from ...damage import Damage, blaming, member_of, parse_shape
+from ...selection import keys_under
 from ...tree import adopted, check_depth, with_shapes
 from .files import Files, Refusal
 from .ledger import check_version
@@ -92,6 +93,8 @@ class Reader:
         self.files, self.start = files, files.root
         self.origins: dict[int, tuple[Path, dict[str, Any]]] = {}
         """The directory and the description of each record, by its `id`."""
+        self._keys = files.options.keys
+        """What is wanted of the record that is being read."""
         self._notes: dict[int, dict[str, Any]] = {}
         self._records: list[Record] = []  # which keeps their ids apart
 
@@ -179,13 +182,16 @@ class Reader:
         _check_start(batch, parent)
         if not (is_ours := isinstance(meta.get(NOTE), list)):
             _check_nothing_lost(self.files, directory, meta)
-        entries = {}
+        entries, wanted = {}, self._keys
         for key, member in meta.items():
             if isinstance(member, dict):
-                entries[key] = self.read_member(directory, key, member, batch, depth, is_ours)
+                self._keys = keys_under(wanted, key)
+                if self._keys != ():
+                    entries[key] = self.read_member(directory, key, member, batch, depth, is_ours)
+                self._keys = wanted
             elif key not in NODE_KEYS and _has_data(self.files, directory, key):
                 raise Damage(f"the entry of {brief(key)} is {brief(member)}")
-        names = None if "_names" in entries else meta.get("_names")
+        names = None if isinstance(meta.get("_names"), dict) else meta.get("_names")
         if not isinstance(names, (list, type(None))):
             raise Damage(f"its names are {brief(names)}")
         return new(Record._classes.plain, entries, batch, traits_of(to_names(names, batch), None))

@@ -16,8 +16,9 @@ from ...._base.errors import FileFormatError
 from ...._base.keys import MAX_DEPTH
 from ...atomic import reserve
 from ...maps import BareMap, Occupied, identity_of, live_maps, map_under
-from ...paths import FilePath, local
+from ...paths import FilePath, resolve
 from ...raw import blocks
+from ...remote import Remote
 from .files import DirectoryFiles
 from .journal import committing, holding, sync_tree
 from .ledger import Sum, ledger_text, read_ledger, sum_of
@@ -33,6 +34,7 @@ from .names import (
     SHAPES,
     is_position,
 )
+from .remote import uploading
 from .seal import forget_killed
 from .swap import replacing_directory
 
@@ -51,7 +53,11 @@ def blocks_of(content: Content) -> Iterable[Any]:
 
 def put_save(files: Mapping[Path, Content], path: FilePath, *, blank: bool = False) -> None:
     """Make these the files of the save in a directory. With `blank`, every tensor is zeros."""
-    target = Path(os.path.realpath(local(path)))  # through a link, not over it
+    if isinstance(path := resolve(path), Remote):
+        with uploading(path, listed_files) as draft:
+            _write_save(draft, files, {}, blank)
+        return
+    target = Path(os.path.realpath(path))  # through a link, not over it
     if not target.exists():
         with replacing_directory(target) as draft:
             _write_save(draft, files, {}, blank)

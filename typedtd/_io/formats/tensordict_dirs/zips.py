@@ -27,7 +27,7 @@ from ...damage import Damage, blaming
 from ...ending import at_exit
 from ...mapped_tensors import mapped_tensor
 from ...maps import BareMap, identity_of, live_maps, private_storage
-from ...paths import FilePath, local
+from ...paths import FilePath, local, place
 from ...raw import blocks, read_at
 from .files import Files, Refusal
 from .ledger import sum_of
@@ -48,10 +48,10 @@ _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeErro
 
 def is_archive(path: FilePath) -> bool:
     """Whether it is a zip file with a meta.json at its top."""
-    if not Path(local(path)).is_file():
+    if not (found := place(path)).is_file():
         return False
     try:
-        with zipfile.ZipFile(path) as archive:
+        with found.open("rb") as file, zipfile.ZipFile(file) as archive:
             return META in archive.namelist()
     except _FAULTS:
         return False
@@ -158,8 +158,8 @@ def renew_checksums(path: FilePath) -> None:
                 if member.flag_bits & 8:  # it follows the data, perhaps after a signature
                     own = opened.start_of(member) + member.file_size
                     own += 4 * (read_at(file, own, 4) == b"PK\7\10")
-                for place in (own, at + 16) if crc != member.CRC else ():
-                    file.seek(place)
+                for offset in (own, at + 16) if crc != member.CRC else ():
+                    file.seek(offset)
                     file.write(struct.pack("<I", crc))
             at += _CENTRAL + sum(struct.unpack("<HHH", read_at(file, at + 28, 6)))
         os.fsync(file.fileno())

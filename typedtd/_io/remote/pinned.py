@@ -1,0 +1,56 @@
+"""A remote file for one reading, which may open it many times."""
+
+from __future__ import annotations
+
+import errno
+import functools
+from collections.abc import Sequence
+
+from .copies import LocalCopy
+from .file import Span
+from .place import Remote, Status
+
+_KEPT_BYTES = 1 << 26
+
+
+class Pinned(Remote):
+    """It asks for its status once, and keeps the first bytes that it fetches, such as a footer."""
+
+    def __init__(self, file: Remote) -> None:
+        super().__init__(file._access, file.path)
+        self._status: Status | None = None
+        self._kept: dict[Span, bytes] = {}
+        self._room = _KEPT_BYTES
+
+    @classmethod
+    def of(cls, file: Remote) -> Pinned:
+        """The file itself, if it is pinned already."""
+        return file if isinstance(file, Pinned) else cls(file)
+
+    def status(self) -> Status:
+        """As it was at first."""
+        self._status = self._status or super().status()
+        return self._status
+
+    def check_unchanged(self) -> None:
+        """Refuse what has been read, if it may be parts of two files."""
+        if self.status() != super().status():
+            raise OSError(errno.EIO, "it was changed while it was read", str(self))
+
+    @functools.cached_property
+    def copy(self) -> LocalCopy:
+        """All of it, on the disk."""
+        return LocalCopy(self)
+
+    def _fetch(self, spans: Sequence[Span] | None) -> list[bytes]:
+        if spans is None or len(spans) > 1:
+            return super()._fetch(spans)
+        if (whole := self._kept.get((0, self.status().size or 0))) is not None:
+            return [whole]
+        if (data := self._kept.get(spans[0])) is None:
+            [data] = super()._fetch(spans)
+            is_whole = len(data) == self.status().size  # which some servers send for any range
+            if len(data) <= self._room or is_whole:
+                self._kept[(0, len(data)) if is_whole else spans[0]] = data
+                self._room -= len(data)
+        return [data]
