@@ -134,3 +134,21 @@ def refused(*phrases, unchanged=None, error=ValidationError):
         assert phrase in str(caught.value)
     if unchanged is not None:
         assert listed(unchanged.to_dict()) == before
+
+
+class Portable(TypedTensorDict):
+    """The fields of `Mixed` that every format holds."""
+
+    id: Annotated[Tensor, torch.int64, ""]
+    inner: Inner
+    crowd: Annotated[Inner, "members"]
+    tokens: Annotated[Tensor, torch.int64, "~length"]
+    note: NonTensor[str]
+    tag: MetaData[str]
+
+
+def portable(ids):
+    fields = {
+        key: value for key, value in fields_for(ids).items() if key in Portable._schema.fields
+    }
+    return Portable(**fields, batch_size=ids.shape)

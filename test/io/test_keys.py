@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import Mixed, ids_of, listed, mixed, plain, refused
+from support import Portable, ids_of, listed, plain, portable, refused
 from torch import Tensor
 
 import typedtd
@@ -29,12 +29,12 @@ def assert_same(found, expected):
     assert listed(found.to_dict()) == listed(expected.to_dict())
 
 
-@pytest.mark.parametrize("cls", [Mixed, TensorDict])
+@pytest.mark.parametrize("cls", [Portable, TensorDict])
 @pytest.mark.parametrize("name", NAMES)
 def test_it_is_a_selection(name, cls):
-    mixed(ids_of(5)).save(name)
+    portable(ids_of(5)).save(name)
     whole = cls.load(name)
-    for keys in (["id"], ["tokens", "note"], [("inner", "x"), "turned"], ["crowd", "tag"], ["tag"]):
+    for keys in (["id"], ["tokens", "note"], [("inner", "x"), "tokens"], ["crowd", "tag"], ["tag"]):
         assert_same(cls.load(name, keys=keys), whole.select(*keys))
     assert_same(cls.load(name, keys=["inner.x"]), whole.select("inner"))
     with refused("'tokns'", "tokens", error=KeyError):
@@ -49,10 +49,10 @@ def test_arrays_and_datasets():
     torch.save(record.to_dict(), "a.pt")
     for name in ("a.npz", "a.pt"):
         assert_same(typedtd.load(name, keys=[("b", "d")]), record.select(("b", "d")))
-    with Mixed.writer("d") as writer:
-        writer.append(mixed(ids_of(3)))
-    for cls in (Mixed, TensorDict):
-        assert_same(cls.load("d", keys=["tokens"]), mixed(ids_of(3)).select("tokens"))
+    with Portable.writer("d") as writer:
+        writer.append(portable(ids_of(3)))
+    for cls in (Portable, TensorDict):
+        assert_same(cls.load("d", keys=["tokens"]), portable(ids_of(3)).select("tokens"))
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a/"])
@@ -91,7 +91,8 @@ class New(TypedTensorDict, version=2):
     price: Annotated[Tensor, torch.int64, ""]
     total: Annotated[Tensor, torch.int64, ""]
 
-    @migration(1)
+    @migration(from_version=1)
+    @staticmethod
     def _from_one(record):
         price = record["price"] * 100 + record["cents"]
         return record.exclude("cents").update({"price": price, "total": 2 * price})

@@ -166,7 +166,8 @@ def test_parts_that_differ():
 class Doubled(TypedTensorDict, version=2):
     n: Annotated[Tensor, torch.int32, ""]
 
-    @migration(1)
+    @migration(from_version=1)
+    @staticmethod
     def _from_one(record):
         return record.update({"n": record["n"] * 2})
 

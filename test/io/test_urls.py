@@ -1,7 +1,6 @@
 """Files at URLs: in fsspec's memory, on a web server of our own, and in chains."""
 
 import multiprocessing
-import os
 import pickle
 import subprocess
 import sys
@@ -17,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from support import Inner, Mixed, assert_rows, ids_of, listed, mixed, plain, refused
+from support import Inner, Portable, ids_of, listed, plain, portable, refused
 from web import serving
 
 import typedtd
@@ -28,9 +27,19 @@ from typedtd.rl import ReplayBuffer
 
 RECORD = Inner(x=torch.arange(6.0).view(3, 2))
 OTHER = Inner(x=torch.ones(5, 2))
-NAMES = (
-    "a a.safetensors a.parquet a.arrow a.jsonl a.jsonl.zst a.json.gz a.csv a.h5 a.tdz a/".split()
-)  # noqa: SIM905
+NAMES = [
+    "a",
+    "a.safetensors",
+    "a.parquet",
+    "a.arrow",
+    "a.jsonl",
+    "a.jsonl.zst",
+    "a.json.gz",
+    "a.csv",
+    "a.h5",
+    "a.tdz",
+    "a/",
+]
 SECRET = "s3cr3t-t0ken"
 MEMORY = fsspec.filesystem("memory")
 
@@ -60,22 +69,22 @@ def same(one, other):
 def test_every_format(name):
     url = f"memory://bucket/x[1] y/{name}"
     for ids in (ids_of(5), ids_of(3, start=7)):
-        mixed(ids).save(url)
-        assert_rows(Mixed.load(url), ids)
-    mixed(ids).save(name)
+        portable(ids).save(url)
+        assert same(Portable.load(url), portable(ids))
+    portable(ids).save(name)
     assert same(typedtd.load(url), typedtd.load(name))
     assert not [name for name in MEMORY.store if ".typedtd" in name]
-    assert not os.listdir(tempfile.tempdir)
+    assert not list(Path(tempfile.tempdir).glob("typedtd*"))
 
 
 @pytest.mark.parametrize("knows_ranges", [True, False])
 @pytest.mark.parametrize("name", NAMES)
 def test_every_format_on_the_web(web, name, knows_ranges):
-    mixed(ids_of(4)).save(name)
+    portable(ids_of(4)).save(name)
     web.knows_ranges, web.secret = knows_ranges, SECRET
-    assert_rows(Mixed.load(f"{web.url}/{name}?sig={SECRET}"), ids_of(4))
+    assert same(Portable.load(f"{web.url}/{name}?sig={SECRET}"), portable(ids_of(4)))
     options = {"headers": {"Authorization": f"Bearer {SECRET}"}}
-    part = Mixed.load(f"{web.url}/{name}", keys=["id"], storage_options=options)
+    part = Portable.load(f"{web.url}/{name}", keys=["id"], storage_options=options)
     assert part["id"].tolist() == [0, 1, 2, 3]
 
 
@@ -102,7 +111,7 @@ def test_every_function(name, write, read):
     for record in (OTHER, RECORD):
         write(record, f"memory://b/{name}")
         assert same(read(f"memory://b/{name}"), record)
-    assert not os.listdir()
+    assert not set(Path().iterdir())
 
 
 def test_pandas_options():
@@ -188,17 +197,23 @@ def test_what_needs_a_local_file():
         with refused("is a URL", "needs a local file", error=ValueError):
             use(url)
     assert before == {name: file.getvalue() for name, file in MEMORY.store.items()}
-    assert not os.listdir()
+    assert not set(Path().iterdir())
 
 
-def test_mistakes(monkeypatch):
+def test_a_missing_driver_is_named(monkeypatch):
+    def missing(scheme):
+        raise ImportError
+
+    monkeypatch.setattr(fsspec, "get_filesystem_class", missing)  # so nothing can be reached
+    with refused("pip install gcsfs", error=ImportError):
+        Inner.load("gs://b/a.csv")
+
+
+def test_mistakes():
     with refused("storage_options are for URLs", error=ValueError):
         RECORD.save("a.csv", storage_options={"anon": True})
     with refused("nosuch://", error=ValueError):
         Inner.load("nosuch://b/a.csv")
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with refused("pip install gcsfs", error=ImportError):
-        Inner.load("gs://b/a.csv")
     for name in NAMES:
         with refused("memory://b/a", error=FileNotFoundError):
             Inner.load(f"memory://b/{name}")
@@ -284,9 +299,12 @@ def test_only_a_member_of_a_struct_is_fetched_and_it_is_verified(web, wide):
 def test_a_file_that_is_replaced_while_it_is_read(web, wide):
     wide.save("a.parquet")
     wide.apply(torch.clone).save("b.parquet")
-    web.before = lambda _: (
-        web.sent and Path("b.parquet").exists() and Path("b.parquet").rename("a.parquet")
-    )
+
+    def replace(_):
+        if web.sent > 65536 and Path("b.parquet").exists():  # the footer has been read
+            Path("b.parquet").rename("a.parquet")
+
+    web.before = replace
     with refused("changed while it was read", error=OSError):
         typedtd.load(f"{web.url}/a.parquet", keys=["id"])
 
@@ -388,13 +406,13 @@ def test_commands(web, capsys, command, status):
     for name in ("a.parquet", "a.jsonl", "a.safetensors", "d/"):
         RECORD.save(name)
     main(["lock", "support:Inner", "--dir", "."])
-    before, web.secret = os.listdir(), SECRET
+    before, web.secret = set(Path().iterdir()), SECRET
     found = main(command.replace("WEB", web.url).replace("KEY", f"sig={SECRET}").split())
     output = "".join(capsys.readouterr())
     assert found == status, output
     assert SECRET not in output
     assert tempfile.tempdir not in output
-    assert os.listdir() == before
+    assert set(Path().iterdir()) == before
     assert bool(MEMORY.store) == ("memory" in command)
     assert not any(SECRET.encode() in file.getvalue() for file in MEMORY.store.values())
 

@@ -158,7 +158,8 @@ def _stubs(parser: argparse.ArgumentParser) -> None:
 
 def _add_paths(parser: argparse.ArgumentParser, about_schema: str) -> None:
     """Declare SRC, DST and their options."""
-    parser.add_argument("source", metavar="SRC", help="the file to read, which is never changed")
+    text = "the file to read, which is never changed. Several, or a folder, are one table"
+    parser.add_argument("source", nargs="+", metavar="SRC", help=text)
     parser.add_argument("destination", metavar="DST", help=f"the file to write: {suffixes()}")
     parser.add_argument("--schema", metavar="CLASS", help=about_schema)
     parser.add_argument("--force", action="store_true", help="replace DST if it exists")

@@ -16,7 +16,8 @@ from .._io import formats
 from .._io.chunks import VERSION_HINT
 from .._io.format import WriteOptions
 from .._io.formats import format_of
-from .._io.paths import FilePath, Place, place
+from .._io.formats.many.finding import members_of
+from .._io.paths import FileList, FilePath, Place, place
 from .._leaves import Branch, describe
 from .._record import Record
 from .._values.typedata import class_name
@@ -97,22 +98,23 @@ def convert(arguments: argparse.Namespace) -> Exit:
 
 def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exit:
     """Stream SRC to DST as records of a class. If any row is wrong, nothing is written."""
-    origin, destination = place(arguments.source), place(arguments.destination)
+    origin, destination = _source_of(arguments), place(arguments.destination)
+    sources = list(map(place, arguments.source))
     target, dataset = formats.by_suffix(destination), formats.named("dataset")
     is_folder = formats.ends_in_slash(arguments.destination)
-    if not destination.suffix and (is_folder or dataset.detect(origin)):
+    if not destination.suffix and (is_folder or any(map(dataset.detect, sources))):
         target = dataset
         if destination.exists():
             raise CannotRun(
                 f"{destination} exists, and a dataset is written only to a new directory"
             )
-    if origin.is_dir() and _is_within(destination, origin):
+    if any(each.is_dir() and _is_within(destination, each) for each in sources):
         raise CannotRun(f"{destination} is in the source, which is never changed")
     if target is None:
         raise CannotRun(
             f"{destination}: its suffix must be one of {formats.suffixes()}, or / for a dataset"
         )
-    if _is_same(destination, origin):
+    if destination.exists() and any(_is_same(destination, each) for each in _files_of(origin)):
         raise CannotRun(f"{destination} is the source, which is never changed")
     if destination.exists() and not arguments.force:
         raise CannotRun(f"{destination} exists; pass --force to replace it")
@@ -137,6 +139,17 @@ def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exi
     return Exit.OK
 
 
+def _source_of(arguments: argparse.Namespace) -> FilePath:
+    first, *others = arguments.source
+    return FileList(arguments.source) if others else place(first)
+
+
+def _files_of(source: FilePath) -> list[Place]:
+    if format_of(source).name != "many":
+        return [place(source)]
+    return [member.path for member in members_of(source)]
+
+
 def _is_within(inner: Place, outer: Place) -> bool:
     if isinstance(inner, Path) and isinstance(outer, Path):
         return inner.resolve().is_relative_to(outer.resolve())
@@ -151,7 +164,7 @@ def _is_same(one: Place, other: Place) -> bool:
 
 def migrate(arguments: argparse.Namespace) -> Exit:
     """Migrate the file."""
-    path = arguments.source
+    path = _source_of(arguments)
     cls = find_class(arguments.schema) if arguments.schema else _class_for(path)
     if any(migrations_of(cls).values()) and format_of(path).stored_schema(path) is None:
         raise CannotRun(f"{path}: no migration can be chosen. {VERSION_HINT}")

@@ -6,13 +6,13 @@ import enum
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
 from tqdm import tqdm
 
 from .._base.errors import FileFormatError, SchemaError, ValidationError
-from .._io.paths import FilePath, place
+from .._io.paths import FilePath
 from .._values import json
 
 _LIBRARY = Path(__file__).parents[1]
@@ -71,7 +71,7 @@ def progress(path: FilePath, total: float | None = None) -> tqdm[Any]:
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else None
     return tqdm(
         total=total,
-        desc=place(path).name,
+        desc=PurePath(str(path)).name,
         unit=" rows",
         bar_format=layout,
         disable=None,

@@ -33,6 +33,10 @@ _pickled: dict[str, Access] = {}
 """Those with secrets that were pickled here, so that this process and its forks can load them."""
 
 
+class _UnknownScheme(Exception):  # noqa: N818
+    """No driver is registered for a URL."""
+
+
 class Access:
     """A chain of URLs and its options. `multiprocessing` sends it whole, and pickle does not."""
 
@@ -77,6 +81,8 @@ class Access:
                 package = _PACKAGES.get(link.scheme)
                 fix = f"pip install {package}" if package else error
                 raise ImportError(f"{link.scheme}:// needs a driver: {fix}") from None
+            except ValueError:
+                raise _UnknownScheme(f"fsspec has no driver for {link.scheme}://") from None
         # Options are the store's, though fsspec would give them to a cache in front of it.
         scheme = self.links[-1].scheme
         if len(self.links) > 1 and not any([link.scheme in options for link in self.links]):
@@ -100,6 +106,8 @@ class Access:
         text = self.hide(getattr(error, "strerror", None) or str(error))
         if isinstance(error, ImportError):
             return ImportError(f"{name}: {text}")
+        if isinstance(error, _UnknownScheme):
+            return ValueError(f"{name}: {text}")
         if isinstance(error, MemoryError):
             return MemoryError(name)
         for known, number in _ERRORS.items():

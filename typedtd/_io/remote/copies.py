@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -22,7 +23,7 @@ class LocalCopy:
         scratch = os.path.realpath(tempfile.mkdtemp(prefix="typedtd-"))
         self.remove = weakref.finalize(self, _remove, scratch, os.getpid())
         name = source.name if source.name.strip(".") else "copy"
-        self.path, self._source = Path(scratch, name.replace("/", "_").replace("\\", "_")), source
+        self.path, self._url = Path(scratch, re.sub(r"[/\\]", "_", name)), str(source).rstrip("/")
         try:
             if source.is_dir():
                 folders.download(source, self.path, is_wanted)
@@ -34,7 +35,7 @@ class LocalCopy:
 
     def renamed(self, text: object) -> str:
         """A text that speaks of the URL in place of the copy."""
-        return str(text).replace(str(self.path), str(self._source).rstrip("/"))
+        return str(text).replace(str(self.path), self._url)
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[Path]:

@@ -10,7 +10,7 @@ import errno
 import os
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 PENDING = ".typedtd-pending.zip"
 DRAFT = ".typedtd-upload"
-"""Says that the files beside it are those of a first upload, which may have been killed."""
+"""Lists the files of a first upload, while that lasts."""
 _THREADS = 8
 _ATTEMPTS = 3
 
@@ -45,6 +45,13 @@ def current(folder: Remote) -> Remote:
         return folder
     url, options = (folder / PENDING).reveal()
     return Remote.parse(f"zip://::{url}", options)
+
+
+def leftovers(folder: Remote, there: Container[str]) -> set[str]:
+    """Those of a folder's files that are from an upload which has not ended."""
+    names = set(files_under(current(folder))) if PENDING in there else set()
+    names.update((folder / DRAFT).read_bytes().decode().split("\0") if DRAFT in there else ())
+    return {name for name in names if name in there}
 
 
 def download(folder: Remote, target: Path, is_wanted: Callable[[Path], bool]) -> None:
@@ -82,6 +89,8 @@ def upload(source: Path, folder: Remote, last: str, old: set[str]) -> None:
             with zipfile.ZipFile(file, "w") as archive:
                 for name in names:
                     archive.write(source / name, name)
+        else:
+            file.write("\0".join(names).encode())
     try:
         # What lists others goes after them, so that the next writer finds what a killed one left.
         for name in sorted(old - {*names}, key=lambda n: (-n.count("/"), n.endswith(last))):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import html
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +24,8 @@ T = TypeVar("T")
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci", "hf")
 """An upload to these appears whole or not at all."""
 _READ_ONLY = (*WEB, "zip", "tar", "libarchive", "git", "github", "gist", "data", "reference")
+_LINK = re.compile(r"""href=["'](?:\./)?(?!\.\.?[/"'])([^"'/?#:]+)(/?)["']""", re.IGNORECASE)
+"""One from a web server's index to something in the same folder."""
 _BLOCK = 1 << 24
 _STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "created")
 
@@ -181,15 +185,17 @@ class Remote:
 
         def names(system: Any, path: str) -> dict[str, Status]:
             found = {}
-            top = path.partition("?")[0] if self.scheme in WEB else path
             for info in system.ls(path, detail=True):
                 folder, _, name = info["name"].rstrip("/").rpartition("/")
-                if name and folder.strip("/") == top.strip("/"):  # not the folder's own marker
-                    found[unquote(name) if self.scheme in WEB else name] = Status.of(info)
-            return dict(sorted(found.items()))
+                if name and folder.strip("/") == path.strip("/"):  # not the folder's own marker
+                    found[name] = Status.of(info)
+            return found
 
-        is_open_ended = self.scheme in WEB and not self._path.endswith("/")
-        return (self / "" if is_open_ended else self).call(names)
+        if self.scheme not in WEB:
+            return dict(sorted(self.call(names).items()))
+        # fsspec would put the names after the query.
+        links = _LINK.findall((self / "").read_bytes().decode(errors="replace"))
+        return {unquote(html.unescape(n)): Status(bool(end), None, "") for n, end in sorted(links)}
 
     def iterdir(self) -> Iterator[Remote]:
         """What a folder holds."""

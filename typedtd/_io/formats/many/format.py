@@ -229,11 +229,11 @@ def _parts(files: list[_File], cls: Any, options: ReadOptions) -> list[Part]:
         return [Part(functools.partial(_chunks, files, cls, options))]
     parts = []
     for large, run in itertools.groupby(files, is_large):
-        for group in grouped(run, lambda file: file.member.size or PART_BYTES):
-            file, path = group[0], group[0].member.path
-            if large:
-                own = reaching(file.kind, path).split(path, cls, options)
-                parts += [part._replace(read=full(_placed, file, part.read)) for part in own]
-            else:
-                parts.append(Part(full(_chunks, group)))
+        if not large:
+            groups = grouped(run, lambda file: file.member.size or PART_BYTES)
+            parts += [Part(full(_chunks, group)) for group in groups]
+            continue
+        for file in run:
+            own = reaching(file.kind, file.member.path).split(file.member.path, cls, options)
+            parts += [part._replace(read=full(_placed, file, part.read)) for part in own]
     return parts

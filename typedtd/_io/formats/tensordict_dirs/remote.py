@@ -40,9 +40,9 @@ def uploading(folder: Remote, listed_files: Callable[[Path], set[Path]]) -> Iter
             (outline / name).parent.mkdir(parents=True, exist_ok=True)
             (outline / name).write_bytes((folder / name).read_bytes() if _is_meta(name) else b"")
         old = {path.as_posix() for path in listed_files(outline)} if META in there else set()
-        is_ours = folders.DRAFT in there or folders.PENDING in there
+        old |= folders.leftovers(folder, there)
         for name in sorted(there.keys() - old - {LEDGER}):
-            if (new / name).exists() and not is_ours:
+            if (new / name).exists():
                 cause = "only a tensordict save is replaced, and this is in the way of the new one"
                 raise Occupied(errno.EEXIST, cause, str(folder / name))
         folders.upload(new, folder, META, old)
