@@ -29,7 +29,9 @@ from ...damage import Damage, blaming, member_of, parse_json, parse_shape
 from ...maps import private_storage
 from ...paths import FilePath, local
 from ...raw import check_room, read_at
+from ...remote import Remote
 from ...tree import check_depth
+from ..recordfile.fetched import FetchedFile
 from ..recordfile.local import LocalFile
 from .names import DTYPES, MAX_META
 
@@ -175,7 +177,8 @@ def _values_in(node: Any) -> dict[str, tuple[Any, Shape]]:
 
 def read_safetensors(path: FilePath) -> Record | None:
     """What tensordict's `to_safetensors` wrote, in memory. None for any other safetensors file."""
-    with contextlib.closing(LocalFile(path)) as file, file.explaining():
+    opened = FetchedFile(path) if isinstance(path, Remote) else LocalFile(path)
+    with contextlib.closing(opened) as file, file.explaining():
         if (text := file.metadata.get("tensordict")) is None:
             return None
         check_room(path, file.size)
