@@ -192,7 +192,7 @@ class MemoryMappedTensor(Tensor):
         filename: FilePath | None = None,
         existsok: bool = False,
     ) -> MemoryMappedTensor:
-        """Like `zeros`, but with `existsok` a file keeps its bytes, and grows if it is too short."""
+        """Like `zeros`, but with `existsok` a file keeps its bytes, and grows if it must."""
         return _unfilled(_sizes(size, shape), dtype, device, filename, existsok)
 
     @classmethod
