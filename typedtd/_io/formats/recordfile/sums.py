@@ -47,10 +47,14 @@ class Sums:
 
     def add(self, piece: Any) -> None:
         """Take the next bytes."""
-        view, block, room = memoryview(piece), self._block, self._room
+        block, room = self._block, self._room
+        if len(piece) <= room:
+            self._sums[-1], self._room = zlib.crc32(piece, self._sums[-1]), room - len(piece)
+            return
+        view = memoryview(piece)
         self._sums[-1] = zlib.crc32(view[:room], self._sums[-1])
         self._sums += [zlib.crc32(view[at : at + block]) for at in range(room, len(view), block)]
-        self._room = room - len(view) if len(view) <= room else (room - len(view)) % block
+        self._room = (room - len(view)) % block
 
     def text(self) -> str:
         """All of them in hex, end to end, as the header has them."""
