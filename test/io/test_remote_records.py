@@ -20,7 +20,7 @@ from typedtd._io.formats.datasets import shards
 from typedtd._io.formats.recordfile import blocks, ranges, reader, sums, writer
 
 BLOCK = 1 << 14
-HEAD = 10_000  # what opening fetches of a file of a few megabytes
+HEAD = 11_000  # what opening fetches of a file of a few megabytes
 STORE = fsspec.filesystem("memory")
 
 
