@@ -19,7 +19,7 @@ from ...maps import private_storage
 from ...paths import FilePath, local
 from ...raw import check_room, fill, new_bytes, stamp_of
 from .safetensors import StoredTensor, TensorFile, tensor_in
-from .sums import Sums
+from .sums import WHOLE, Sums
 
 _STEP = 1 << 20  # bytes that are read at a time, and summed while they are in the processor's cache
 
@@ -89,6 +89,10 @@ class LocalFile(TensorFile):
             return tensor_in(data.untyped_storage(), dtype, 0, shape)
         self._map = self._map or private_storage(self._file, self.size)
         return tensor_in(self._map[start : start + nbytes], dtype, 0, shape)
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Read whole tensors into memory, for the next reads to give."""
+        self.checksums(WHOLE, names, keep=True)
 
     def checksums(
         self,

@@ -202,7 +202,7 @@ class RecordFile:
             found = file.checksums(self._block, self.tensors, advance, keep=keep)
             check_data(file, self._checksums, found, self._name_field)
         elif keep:
-            file.checksums(WHOLE, self.tensors, advance, keep=True)
+            file.keep(self.tensors)
         if keep and not (self.has_checksums or self.is_open):
             file.check_unchanged()
 
@@ -215,10 +215,7 @@ class RecordFile:
     def keep(self) -> None:
         """Read all of it into memory, as it is, for `read` to give."""
         with self._file.explaining():
-            if isinstance(self._file, LocalFile):
-                self._file.checksums(WHOLE, self.tensors, keep=True)
-            else:
-                self._file.keep(self.tensors)
+            self._file.keep(self.tensors)
 
     def _name_field(self, name: str) -> str:
         if not self.owners:
