@@ -3,6 +3,7 @@
 import json
 import pickle
 import uuid
+from typing import Annotated
 
 import fsspec
 import pytest
@@ -12,9 +13,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import ROOT, Inner, Mixed, assert_rows, ids_of, listed, mixed, refused
+from torch import Tensor
 
 import typedtd
-from typedtd import FileFormatError, TensorDict
+from typedtd import FileFormatError, TensorDict, TypedTensorDict
 from typedtd._cli import main
 from typedtd._io.formats.datasets import shards
 from typedtd._io.formats.recordfile import blocks, ranges, reader, sums, writer
@@ -268,10 +270,10 @@ def test_a_row_takes_a_block_of_each_tensor(folder, fetched, layout, tensors):
     written(folder, wide(8192).split(4096), layout=layout)
     dataset = TensorDict.open(folder)
     fetched.clear()
-    typedtd.assert_close(dataset[5000], wide(8192)[5000])
+    typedtd.assert_close(dataset[5001], wide(8192)[5001])
     assert (len(fetched), sum(fetched) < HEAD + tensors * BLOCK) == (1 + tensors, True)
     fetched.clear()
-    assert (dataset[5001]["id"], fetched) == (5001, [])
+    assert (dataset[5002]["id"], fetched) == (5002, [])
     typedtd.assert_close(dataset[1000:3000], wide()[1000:3000])
     assert len(fetched) == tensors
 
@@ -285,6 +287,18 @@ def test_ragged_rows_and_strings_take_a_few_blocks(folder, fetched):
     row = TensorDict.open(folder)[1234]
     assert (row["tokens"].tolist(), row["text"]) == (tokens[1234].tolist(), text[1234])
     assert sum(fetched) < HEAD + 7 * BLOCK
+
+
+class Picture(TypedTensorDict):
+    pixels: Annotated[Tensor, torch.float32, "3 ~h ~w"]
+
+
+def test_an_image_takes_a_few_blocks(folder, fetched):
+    images = [torch.rand(3, 20 + at % 7, 30 - at % 5) for at in range(200)]
+    written(folder, [Picture(pixels=images, batch_size=[200])])
+    fetched.clear()
+    assert Picture.open(folder)[123].pixels.equal(images[123])
+    assert sum(fetched) < HEAD + 3 * BLOCK
 
 
 @pytest.mark.parametrize("held", [0, 1 << 28])
