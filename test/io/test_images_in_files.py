@@ -59,7 +59,7 @@ def test_a_golden_pickle_opens():
 def test_a_dataset_gives_any_rows(tmp_path):
     with Picture.writer(tmp_path / "data") as writer:
         writer.append(pictures(SIX[:4]))
-    with Picture.writer(tmp_path / "data", append=True) as writer:
+    with Picture.writer(tmp_path / "data") as writer:
         writer.append(pictures(SIX[4:]))
     dataset = Picture.open(tmp_path / "data")
     for index in (3, slice(2, 5), [5, 0, 2]):
@@ -125,3 +125,11 @@ def test_a_column_whose_shapes_do_not_fit_is_refused():
     rows[1]["image"]["shape"] = [3, 9, 9]
     with refused("image", "as many numbers"):
         Picture.from_arrow(pa.Table.from_pylist(rows))
+
+
+def test_chosen_rows_are_fetched_from_a_url(tmp_path):
+    pictures(SIX).save(url := f"memory://{tmp_path.name}/a.safetensors")
+    assert_pictures(Picture.load(url), SIX)
+    with Picture.writer(url := f"memory://{tmp_path.name}/data") as writer:
+        writer.append(pictures(SIX))
+    assert_pictures(Picture.open(url)[[4, 1]], [4, 1])

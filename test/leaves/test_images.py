@@ -126,15 +126,16 @@ def test_rows_that_do_not_fit_are_refused(changes, message):
         pictures([1, 2]).update(changes)
 
 
-def test_arithmetic_apply_and_reductions():
-    record, rows = pictures(SIX).select("flow"), [row_of(number)["flow"] for number in SIX]
+@scales
+def test_arithmetic_apply_and_reductions(scale):
+    record, rows = pictures(SIX, scale).select("flow"), [row_of(n, scale)["flow"] for n in SIX]
     result = (record * torch.arange(6.0) + record.apply(torch.sqrt)).double()
     expected = [(row * at + row.sqrt()).double() for at, row in enumerate(rows)]
     torch.testing.assert_close(list(result["flow"].unbind()), expected)
     assert record.sum("feature")["flow"].tolist() == [row.sum() for row in rows]
     assert record.max("feature").indices["flow"].tolist() == [row.argmax() for row in rows]
     assert record.sum("feature", keepdim=True)["flow"].shape == (6, 1, 1, 1)
-    assert record.sum()["flow"] == sum(row.sum() for row in rows)
+    assert record.double().sum()["flow"] == sum(row.double().sum() for row in rows)
     assert (record == record.clone()).all()
     with refused("same shapes"):
         record[1] + record[2]

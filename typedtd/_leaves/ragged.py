@@ -39,6 +39,9 @@ from .partition import Partition, Spans, taken
 from .rows import NestedList, T, map_rows, renest, unnest
 from .steps import Assignment, Step
 
+_COSTLIER_THAN_A_CALL = 1024
+"""Gathering a row of more numbers takes longer than a call of its own."""
+
 
 class _Tie(enum.Enum):
     """How a leaf stands to the one that it was indexed from."""
@@ -318,23 +321,28 @@ class Ragged(Leaf):
             )
             raise mismatch("rows of one shape to reduce", self._describe(), hint)
         at, ones = len(op.lead), (1,) * len(self.row_shape()) * op.keepdim
-        lengths, order = self.partition.offsets.diff().sort(stable=True)
-        groups = self._stack_alike(lengths, order)
+        groups, order = self._stack_alike()
         reduced = torch.cat([op.of(group, 1) for group in groups], at)
         return reduced.index_select(at, order.argsort()).reshape((*op.lead, *batch, *ones))
 
-    def _stack_alike(self, lengths: Tensor, order: Tensor) -> list[Tensor]:
-        """The rows in an order of rising lengths, as one dense tensor for each length."""
-        rest = self.values.shape[1:]
-        if not len(order):  # a row to learn the result's dtype from
-            return [self.values.new_zeros((1, 1, *rest))]
-        sizes, counts = [part.tolist() for part in lengths.unique_consecutive(return_counts=True)]
-        values = taken(self.values, self.partition.choose(order).elements)
-        parts = values.split([size * count for size, count in zip(sizes, counts, strict=True)])
-        return [
-            part.reshape(count, size, *rest).movedim(1, 1 + self.axis)
-            for part, size, count in zip(parts, sizes, counts, strict=True)
-        ]
+    def _stack_alike(self) -> tuple[list[Tensor], Tensor]:
+        """The rows as dense tensors, each with some of one length, and their numbers in turn."""
+        values, lengths, rest = self.values, self.partition.offsets.diff(), self.values.shape[1:]
+        if not len(lengths):  # a row to learn the result's dtype from
+            return [values.new_zeros((1, 1, *rest))], lengths.long()
+        if values.numel() > _COSTLIER_THAN_A_CALL * len(lengths):
+            order, sizes, counts = (
+                self.partition.positions().view(-1),
+                lengths,
+                torch.ones_like(lengths),
+            )
+        else:
+            lengths, order = lengths.sort()
+            sizes, counts = lengths.unique_consecutive(return_counts=True)
+            values = taken(values, self.partition.choose(order).elements)
+        parts = values.split((sizes * counts).tolist())
+        groups = zip(parts, counts.tolist(), sizes.tolist(), strict=True)
+        return [p.unflatten(0, (n, size)).movedim(1, 1 + self.axis) for p, n, size in groups], order
 
     def padded(self, padding: complex, length: int | None = None, left: bool = False) -> Tensor:
         """The rows in one dense tensor, of a length or as long as the longest."""
