@@ -108,7 +108,7 @@ def padded(
     """`to_padded_tensor`."""
     dimensions = _Dimensions(source, _specs_in(source))
     lengths, sides = _Setting(length, None, dimensions), _Setting(side, "right", dimensions)
-    given = padding.items() if is_mapping(padding) else [((), padding)]
+    given: Any = padding.items() if is_mapping(padding) else [((), padding)]
     fills = {key and dimensions.path(key): value for key, value in given}
 
     def plan(path: Path) -> Padding:
@@ -182,7 +182,8 @@ def unpadded(source: Any, mask_key: MaskKey, keys: Sequence[NestedKey], into: An
     if is_mapped and keys:
         raise TypeError("give the fields as the keys of the mapping or after a mask, not both")
     given: Any = mask_key if is_mapped else dict.fromkeys(keys, mask_key)
-    masks = {key: _find_mask(source, key) for key in (given.values() if is_mapped else [mask_key])}
+    places: Any = given.values() if is_mapped else [mask_key]
+    masks = {key: _find_mask(source, key) for key in places}
     gone = source._add_emptied([to_path(key) for key in masks])
     record = source._exclude_paths(gone, False)._copy(plain=True)
     dimensions = _Dimensions(source, _specs_of(into._schema if into else None))

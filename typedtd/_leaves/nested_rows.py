@@ -94,23 +94,23 @@ class NestedRows(Tensor):
 
     # torch's own operators would take a refusal for NotImplemented, and compute a new tensor.
 
-    def __iadd__(self, other: Any) -> Tensor:
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self.add_(other)
 
-    def __isub__(self, other: Any) -> Tensor:
+    def __isub__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self.sub_(other)
 
-    def __imul__(self, other: Any) -> Tensor:
+    def __imul__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self.mul_(other)
 
-    def __itruediv__(self, other: Any) -> Tensor:
+    def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self.div_(other)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._refresh().as_subclass(Tensor))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return self._refresh().as_subclass(Tensor).__reduce_ex__(protocol)
+        return self._refresh().as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()

@@ -338,9 +338,9 @@ class Ragged(Leaf):
             )
         else:
             lengths, order = lengths.sort()
-            sizes, counts = lengths.unique_consecutive(return_counts=True)
+            sizes, counts = torch.unique_consecutive(lengths, return_counts=True)
             values = taken(values, self.partition.choose(order).elements)
-        parts = values.split((sizes * counts).tolist())
+        parts = values.split_with_sizes((sizes * counts).tolist())
         groups = zip(parts, counts.tolist(), sizes.tolist(), strict=True)
         return [p.unflatten(0, (n, size)).movedim(1, 1 + self.axis) for p, n, size in groups], order
 
@@ -424,7 +424,7 @@ class Ragged(Leaf):
             if not isinstance(old.elements, Spans):
                 return [Assignment(self.values, (old.elements,), incoming.values)]
             spans = old.elements.slices()
-            parts = incoming.values.split([span.stop - span.start for span in spans])
+            parts = incoming.values.split_with_sizes([span.stop - span.start for span in spans])
             return [Assignment(self.values, (s,), p) for s, p in zip(spans, parts, strict=True)]
         if self.tie is _Tie.VIEW:
             raise mismatch("rows of the same lengths in a view", "other lengths", USE_AT)

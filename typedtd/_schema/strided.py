@@ -75,10 +75,10 @@ class StridedSpec(RaggedSpec):
 
         def size(row: int, at: int) -> int:
             if is_ragged(dim := dims[at]):
-                return lengths[dim][row] if dim in lengths else 0  # type: ignore[index]
+                return lengths[dim][row] if dim in lengths else 0
             if isinstance(dim, int):
                 return dim
-            return scope.dims.get(dim, 0) if model is None or model.ndim <= at else model.shape[at]  # type: ignore[no-any-return]
+            return scope.dims.get(dim, 0) if model is None or model.ndim <= at else model.shape[at]
 
         def restored(at: int, row: Tensor) -> Tensor:
             if row.numel() or not isinstance(given[at], (list, tuple)):

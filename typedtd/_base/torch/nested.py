@@ -18,4 +18,4 @@ def nested_view(elements: Tensor, shapes: Tensor, starts: Tensor) -> Tensor:
 
 def nested_shapes(nested: Tensor) -> Tensor:
     """The shape of each row, on the CPU."""
-    return nested._nested_tensor_size()  # type: ignore[no-any-return]
+    return nested._nested_tensor_size()

@@ -77,7 +77,7 @@ def _from_structs(array: pa.Array, rank: int) -> tuple[Tensor, Partition, Tensor
     node, shapes = data and data.ragged(0), shape and shape.dense()
     if not node or shapes is None or shapes.ndim != 2 or shapes.is_floating_point():
         return None
-    return node.values, node.partition.reshaped(tuple(batch)), shapes.long().unflatten(0, batch)
+    return node.values, node.partition.reshaped(tuple(batch)), torch.unflatten(shapes.long(), 0, batch)
 
 
 def _from_lists(array: pa.Array, rank: int) -> tuple[Tensor, Partition, Tensor] | None:
@@ -94,7 +94,7 @@ def _from_lists(array: pa.Array, rank: int) -> tuple[Tensor, Partition, Tensor] 
             return None
         counts = counts * sizes
         columns.append(sizes)
-    shapes = torch.from_numpy(np.stack(columns, 1)).unflatten(0, batch)
+    shapes = torch.unflatten(torch.from_numpy(np.stack(columns, 1)), 0, batch)
     values: Any = Numbers(numbers.values, [], len(numbers.values)).dense()
     return values, Shapes.having(shapes), shapes
 
