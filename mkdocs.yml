@@ -42,6 +42,7 @@ nav:
       - existing-classes.md
   - Files and datasets:
       - files.md
+      - remote.md
       - storage.md
       - other-formats.md
   - Training:
@@ -76,6 +77,8 @@ nav:
           - reference/contracts.md
       - Files and storage:
           - reference/saving.md
+          - reference/remote.md
+          - reference/many-files.md
           - reference/data-files.md
           - reference/arrow.md
           - reference/csv.md

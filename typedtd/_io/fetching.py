@@ -59,6 +59,11 @@ class Fetching(Format):
         with self._copy(path) as copy:
             return self._inner.stored_batch(copy)
 
+    def list_keys(self, path: FilePath) -> list[tuple[str, ...]]:
+        """The copy's."""
+        with self._copy(path) as copy:
+            return self._inner.list_keys(copy)
+
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """In memory, as the copy does not stay."""
         with self._copy(path, options) as copy:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import functools
-import itertools
 import pathlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
@@ -123,8 +121,12 @@ class Format(abc.ABC):
 
     def list_keys(self, path: FilePath) -> list[tuple[str, ...]]:
         """The paths of the entries, for an error to offer."""
-        with contextlib.closing(self.read(path, Record._classes.plain, USUAL)) as chunks:  # type: ignore[type-var]
-            return [key for chunk in itertools.islice(chunks, 1) for key in paths_in(chunk.tree)]
+        return [
+            key
+            for each in self.describe(path)
+            if each.fields is not None
+            for key in paths_in(each.fields)
+        ]
 
     # Whole files
 
@@ -220,6 +222,10 @@ class TableFormat(Format):
     @abc.abstractmethod
     def write_rows(self, file: BinaryIO, records: Iterable[Record]) -> None:
         """Write records of one batch dimension. `columns.writing` gives their columns."""
+
+    def list_keys(self, path: FilePath) -> list[tuple[str, ...]]:
+        """Those of the first rows."""
+        return list(paths_in(next(self.read(path, Record._classes.plain, USUAL)).tree))
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
         """A chunk for each table."""

@@ -144,8 +144,10 @@ def _name_of(path: str | Remote) -> str:
 
 def means_directory(path: FilePath, *, by_default: bool) -> bool:
     """Whether to save in a directory. `by_default` decides for a new name that says no format."""
+    if row_of(path) is not None and not ends_in_slash(path):
+        return False  # if one is there, the writer of that format explains
     if place(path).is_dir():
-        return row_of(path) is None  # or else the writer of that format explains
+        return row_of(path) is None
     if ends_in_slash(path):
         return True
     return by_default and promised_by(path) is None and not place(path).exists()

@@ -204,10 +204,10 @@ def _source(path: FilePath) -> str | Pinned:
 def _opened(path: str | Pinned, *, is_all_read: bool = False) -> Iterator[Any]:
     """A remote file is read by ranges, unless all of it is needed."""
     try:
-        if isinstance(path, Pinned) and not is_all_read:
+        if isinstance(path, Pinned) and not (is_all_read or path.copy):
             yield pa.PythonFile(path.open(), "r")
         else:  # mapped pages would stay resident
-            with pa.OSFile(path if isinstance(path, str) else str(path.copy.path)) as file:
+            with pa.OSFile(path if isinstance(path, str) else str(path.fetch_copy().path)) as file:
                 yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
         if isinstance(error, FileNotFoundError) or is_from_store(error):

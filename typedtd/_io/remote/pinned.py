@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import functools
 from collections.abc import Sequence
 
 from .copies import LocalCopy
@@ -21,6 +20,7 @@ class Pinned(Remote):
         self._status: Status | None = None
         self._kept: dict[Span, bytes] = {}
         self._room = _KEPT_BYTES
+        self.copy: LocalCopy | None = None
 
     @classmethod
     def of(cls, file: Remote) -> Pinned:
@@ -37,10 +37,10 @@ class Pinned(Remote):
         if self.status() != super().status():
             raise OSError(errno.EIO, "it was changed while it was read", str(self))
 
-    @functools.cached_property
-    def copy(self) -> LocalCopy:
+    def fetch_copy(self) -> LocalCopy:
         """All of it, on the disk."""
-        return LocalCopy(self)
+        self.copy = self.copy or LocalCopy(self)
+        return self.copy
 
     def _fetch(self, spans: Sequence[Span] | None) -> list[bytes]:
         if spans is None or len(spans) > 1:

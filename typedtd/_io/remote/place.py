@@ -129,7 +129,7 @@ class Remote:
         return repr(str(self))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Remote) and str(self) == str(other)
+        return isinstance(other, Remote) and self._links() == other._links()
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -255,7 +255,10 @@ class Remote:
     def replacing(self) -> Iterator[BinaryIO]:
         """A local file, which is uploaded once the block has ended."""
         self.check_writable()
-        if self._path.endswith("/") or self.is_dir():
+        is_folder = self._path.endswith("/")
+        with contextlib.suppress(PermissionError):  # a key may allow nothing but writing
+            is_folder = is_folder or self.is_dir()
+        if is_folder:
             raise IsADirectoryError(
                 errno.EISDIR, "a record is saved as one file; name it", str(self)
             )

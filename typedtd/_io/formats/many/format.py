@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -85,6 +86,7 @@ class ManyFiles(Format):
         files = self._find(path)
         if options.whole:  # what is fetched for inference is kept
             files = [f._replace(member=f.member._replace(path=_pinned(f))) for f in files]
+            _fetch_ahead(files, options)
         if cls._schema is None:
             cls, converting = _class_of(files, path, cls, options), True
         files = _prepared(files, cls, options)
@@ -119,6 +121,18 @@ class ManyFiles(Format):
 
 def _pinned(file: _File) -> Place:
     return Pinned.of(path) if isinstance(path := file.member.path, Remote) else path
+
+
+def _fetch_ahead(files: list[_File], options: ReadOptions) -> None:
+    """Fetch at once the remote tables that are needed whole. Reading meets any failure again."""
+    wanted = [
+        path
+        for file in files
+        if isinstance(path := file.member.path, Pinned)
+        and (FORMATS[file.kind].is_text or (file.kind in ("parquet", "arrow") and not options.keys))
+    ]
+    with ThreadPoolExecutor(8) as pool, contextlib.suppress(OSError):
+        list(pool.map(Pinned.fetch_copy, wanted))
 
 
 def _prepared(files: list[_File], cls: Any, options: ReadOptions) -> list[_File]:
@@ -163,7 +177,7 @@ def _reader(file: _File) -> Iterator[tuple[Format | None, Any]]:
         if not FORMATS[file.kind].is_text:
             yield reaching(file.kind, path), path
             return
-        copy = path.copy.standing_in() if isinstance(path, Pinned) else None
+        copy = path.fetch_copy().standing_in() if isinstance(path, Pinned) else None
         with copy or contextlib.nullcontext(path) as path:
             yield _text_format(file.kind, path), path
     except ValidationError as error:
