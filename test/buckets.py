@@ -4,6 +4,7 @@ The server is SeaweedFS's `weed`. Both listen on loopback only.
 """
 
 import contextlib
+import functools
 import http.client
 import http.server
 import os
@@ -164,7 +165,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if proxy.page_size and "list-type=" in target and "max-keys=" not in target:
             target += f"&max-keys={proxy.page_size}"
         act = proxy.take_rule(request)
-        reply = act(lambda: _ask(proxy.behind, self.command, target, body, headers))
+        reply = act(functools.partial(_ask, proxy.behind, self.command, target, body, headers))
         if reply is None:
             self.close_connection = True
             return

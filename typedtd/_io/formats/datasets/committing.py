@@ -15,7 +15,7 @@ from ...paths import Place
 from ...remote import Remote
 from .commits import Commit
 from .drafts import alive, discard, drafts_of, sweep
-from .history import COMMITS, LATEST, SPANS, file_of, latest_number, read_commit, read_commits
+from .history import COMMITS, LATEST, SPANS, file_of, latest_commit, read_commit, read_commits
 from .manifest import FORMAT, MANIFEST, Shard, is_dataset, manifest_text, read_manifest
 
 
@@ -45,7 +45,7 @@ class Committer:
         if not exists:
             create(folder / MANIFEST, manifest_text([]), self.drafts)
         manifest = read_manifest(folder)
-        self.head = read_commit(folder, latest_number(folder))
+        self.head = latest_commit(folder)
         """The newest commit that it has seen."""
         self._check(self.head)
         if manifest.format != FORMAT:
@@ -57,9 +57,9 @@ class Committer:
             sweep(folder)
 
     def _look(self) -> None:
-        if (number := latest_number(self.folder)) < self.head.version:
+        if (head := latest_commit(self.folder)).version < self.head.version:
             raise FileFormatError(f"{self.folder}: its version {self.head.version} has gone")
-        self.head = read_commit(self.folder, number)
+        self.head = head
 
     def commit(self, shards: list[Shard], starts: list[int]) -> None:
         """Make one version of these shards, and take them out of the list.

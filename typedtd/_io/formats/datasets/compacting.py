@@ -6,12 +6,13 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
+from ...._base.errors import FileFormatError
 from ...paths import Place
 from ..recordfile.joining import Stored, write_joined
 from .commits import Commit
 from .committing import Committer
 from .drafts import publish
-from .history import Version, caught_up, every_shard, read_commits, read_version
+from .history import Version, caught_up, every_shard, latest_commit, read_commits, read_version
 from .manifest import Shard
 from .threads import mapping
 
@@ -76,6 +77,9 @@ def _merge(folder: Place, before: Version, runs: list[tuple[int, list[Shard]]]) 
         if not shards:
             return before
         committer.commit(shards, starts)
+    except FileFormatError:
+        check(latest_commit(folder))  # another may have removed what it merged
+        raise
     finally:
         committer.end(is_tidy=False)
     return caught_up(folder, before) or read_version(folder)

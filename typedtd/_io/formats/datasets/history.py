@@ -78,6 +78,11 @@ def read_commit(folder: Place, number: int) -> Commit:
     return Commit(0, "", next(iter(manifest.shards), None), manifest.shards, [], manifest.checksum)
 
 
+def latest_commit(folder: Place) -> Commit:
+    """That of the newest version."""
+    return read_commit(folder, latest_number(folder))
+
+
 def read_commits(
     folder: Place, first: int, last: int, spans: tuple[int, ...] = SPANS
 ) -> Iterator[Commit]:

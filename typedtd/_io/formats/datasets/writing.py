@@ -20,7 +20,7 @@ from ...remote import Remote
 from .commits import Commit
 from .committing import Committer
 from .cutting import Cutter, Order
-from .history import latest_number, read_commit, read_commits
+from .history import latest_commit, read_commit, read_commits
 from .manifest import Shard
 
 _Record = TypeVar("_Record")
@@ -187,7 +187,7 @@ class _Gate:
         try:
             self._cutter.check_shard(head.first)
         except FileFormatError:  # unless a compaction has just removed it
-            newest = read_commit(self._folder, latest_number(self._folder))
+            newest = latest_commit(self._folder)
             if newest.first == head.first:
                 raise
             self(newest)
