@@ -1,5 +1,6 @@
 """Fields with several ragged dimensions in every format."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -133,3 +134,11 @@ def test_chosen_rows_are_fetched_from_a_url(tmp_path):
     with Picture.writer(url := f"memory://{tmp_path.name}/data") as writer:
         writer.append(pictures(SIX))
     assert_pictures(Picture.open(url)[[4, 1]], [4, 1])
+
+
+def test_a_golden_store_opens(server):
+    cells = json.loads((GOLDEN / "images-v1.store.json").read_text())
+    server.client().hset(
+        "typedtd:golden-pictures", mapping={key: bytes.fromhex(cell) for key, cell in cells.items()}
+    )
+    assert_pictures(Picture.from_store("golden-pictures", server.url)[:], [0, 1, 2])

@@ -231,7 +231,7 @@ def test_rows_that_differ_in_several_dimensions_go_both_ways(tmp_path):
     theirs.save(tmp_path / "theirs")
     (ours := read(tmp_path / "theirs")).memmap(tmp_path / "ours")
     for record in (ours, tensordict.load(tmp_path / "ours")):
-        assert all(map(torch.equal, record["a"].unbind(), rows))
+        assert all(torch.equal(record["a"][at], row) for at, row in enumerate(rows))
 
 
 def test_one_refusal_names_every_field(path):

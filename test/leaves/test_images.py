@@ -20,6 +20,8 @@ from typedtd import LazyStackedTensorDict, TensorDict, TypedTensorDict, Validati
 from typedtd.rl import ReplayBuffer
 from typedtd.testing import records
 
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+
 SIX = [0, 1, 2, 3, 4, 5]
 scales = pytest.mark.parametrize("scale", [1, 16])  # long rows are moved in another way
 
@@ -209,6 +211,8 @@ def test_loaders_shards_stacks_and_buffers():
     assert_pictures(torch.cat(list(record.minibatches(4))), SIX)
     shards = record.shard(4, pad=True, balance="image")
     assert_pictures(shards.unshard(list(shards)), SIX)
+    doubled = shards.unshard([part.flow * 2 for part in shards])
+    assert torch.equal(doubled[4], record[4].flow * 2)
     buffer = ReplayBuffer(Picture, 4)
     buffer.extend(record[:3])
     buffer.extend(record[3:])
@@ -216,7 +220,6 @@ def test_loaders_shards_stacks_and_buffers():
     assert_pictures(sample := buffer.sample(5), sample["id"])
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_any_dimension_of_undeclared_rows_may_come_to_differ():
     rows = [torch.rand(2, 3), torch.rand(2, 4), torch.rand(5, 1)]
     record = TensorDict(a=torch.nested.nested_tensor(rows[:2]), batch_size=[2])

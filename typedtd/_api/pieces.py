@@ -15,7 +15,6 @@ from .._base.errors import brief, mismatch, plural
 from .._base.keys import NestedKey, to_path
 from .._leaves import Index, Leaf, describe
 from .._leaves.ops import narrowing, probe
-from .._leaves.ragged import is_jagged
 from .._leaves.sequences import check_budget, fill_in_turn, fill_padded_in_turn
 from .._record import Device, Record, cat, stack
 from .._record.forms import Form
@@ -280,11 +279,15 @@ class Shards(Sequence[_Record]):
     def unshard(self, results: Sequence[Any] | None = None) -> Any:
         """The parts, or a record or tensor computed from each, in the first order and unpadded."""
         parts: list[Any] = list(self._parts if results is None else results)
-        expected, found = [len(slots) for slots in self._slots], [len(part) for part in parts]
+        expected = [len(slots) for slots in self._slots]
+        found = [part.size(0) if isinstance(part, Tensor) else len(part) for part in parts]
         if found != expected:
             raise mismatch(f"results of {expected} rows", f"{found}")
         order = torch.cat(self._slots).argsort()[: self._rows]
-        if is_jagged(parts[0]):  # which torch can neither join nor index
-            records = [Record._classes.plain({"results": part}, [len(part)]) for part in parts]
+        if (
+            isinstance(parts[0], Tensor) and parts[0].is_nested
+        ):  # which torch can neither join nor index
+            filled = [part for part in parts if part.size(0)] or parts
+            records = [Record._classes.plain({"results": part}, [part.size(0)]) for part in filled]
             return cat(records)[order]["results"]
         return (torch.cat(parts) if isinstance(parts[0], Tensor) else cat(parts))[order]

@@ -77,7 +77,11 @@ def _from_structs(array: pa.Array, rank: int) -> tuple[Tensor, Partition, Tensor
     node, shapes = data and data.ragged(0), shape and shape.dense()
     if not node or shapes is None or shapes.ndim != 2 or shapes.is_floating_point():
         return None
-    return node.values, node.partition.reshaped(tuple(batch)), torch.unflatten(shapes.long(), 0, batch)
+    return (
+        node.values,
+        node.partition.reshaped(tuple(batch)),
+        torch.unflatten(shapes.long(), 0, batch),
+    )
 
 
 def _from_lists(array: pa.Array, rank: int) -> tuple[Tensor, Partition, Tensor] | None:
