@@ -31,9 +31,9 @@ class Ranges:
             except OSError:
                 self.check_unchanged()  # which says more than a store does
                 raise
-            for request, reply in zip(wave, map(memoryview, replies), strict=True):
-                first = request[0][0]
-                yield from [reply[start - first : stop - first] for start, stop in request]
+            for request, reply in zip(wave, replies, strict=True):
+                first, view = request[0][0], memoryview(reply)
+                yield from [view[start - first : stop - first] for start, stop in request]
 
     def check_unchanged(self) -> None:
         """Refuse what has been fetched, if the store now has another file under this name."""
