@@ -27,7 +27,7 @@ from buckets import BUCKET, proxied, seaweed
 ROWS = int(sys.argv[1]) if len(sys.argv) > 1 else 120_000
 ROW_GROUP = 1024
 DELAY = 0.02
-ROUNDS = 3
+ROUNDS = 2
 
 
 def write(store):

@@ -28,7 +28,7 @@ from ...._storage.buffers import Place
 from ...damage import Damage, blaming, member_of, parse_json, parse_shape
 from ...maps import private_storage
 from ...paths import FilePath, local
-from ...raw import check_room, read_at
+from ...raw import read_at
 from ...remote import Remote
 from ...tree import check_depth
 from ..recordfile.fetched import FetchedFile
@@ -181,8 +181,7 @@ def read_safetensors(path: FilePath) -> Record | None:
     with contextlib.closing(opened) as file, file.explaining():
         if (text := file.metadata.get("tensordict")) is None:
             return None
-        check_room(path, file.size)
-        file.allow(file.size)
+        file.keep(file.tensors)
         tensors = {name: file.read(stored, stored.shape) for name, stored in file.tensors.items()}
     return _arranged(tensors, text, path)
 
