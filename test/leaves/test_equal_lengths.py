@@ -82,11 +82,14 @@ def test_compiled_code_agrees_or_refuses():
             subtract(one, other)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_unshard_takes_jagged_results():
     batch = mixed(ids_of(7))
     shards = batch.shard(3, pad=True, balance="tokens")
     results = [pickle.loads(pickle.dumps(part.turned * 2)) for part in shards]
     assert not (shards.unshard(results) - 2 * batch.turned).values().any()
+    strided = [torch.nested.nested_tensor([*part.tokens.unbind()]) for part in shards]
+    assert shards.unshard(strided)[3].equal(batch[3].tokens)
     with refused("record 1"):
         shards.unshard([results[0], torch.ones(3), results[2]])
     shards = batch[:1].shard(2)

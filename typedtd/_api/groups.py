@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._base.errors import mismatch, plural
 from .._leaves import Entry, Shape, as_leaf, describe
+from .._leaves.dense import is_dense
 from .._leaves.ops import bad_rows
 
 
@@ -76,7 +77,7 @@ class Groups:
     def _centre(self, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """For each row its group's mean, its own distance from that, and its group's count."""
         batch = self.index.shape
-        if not _is_dense(values) or values.shape[: len(batch)] != batch or values.is_complex():
+        if not is_dense(values) or values.shape[: len(batch)] != batch or values.is_complex():
             expected = f"real numbers of a shape that starts with {list(batch)}"
             raise mismatch(expected, describe(values))
         counted = self._check_mask(mask, values).to(values.device)
@@ -107,13 +108,9 @@ class Groups:
         if mask is None:
             return torch.ones(self.index.shape, dtype=torch.bool, device=like.device)
         shapes = (self.index.shape, like.shape)
-        if not _is_dense(mask) or mask.dtype is not torch.bool or mask.shape not in shapes:
+        if not is_dense(mask) or mask.dtype is not torch.bool or mask.shape not in shapes:
             raise mismatch(f"a boolean mask of shape {list(self.index.shape)}", describe(mask))
         return mask
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and not value.is_nested
 
 
 def _like(result: Tensor, values: Tensor) -> Tensor:
@@ -122,7 +119,7 @@ def _like(result: Tensor, values: Tensor) -> Tensor:
 
 def groups_of(entry: Entry, batch: Shape, device: torch.device | None) -> Groups:
     """The groups of the rows that are equal in an entry."""
-    if _is_dense(entry) and entry.shape == batch:
+    if is_dense(entry) and entry.shape == batch:
         if entry.is_floating_point() and entry.isnan().any():
             raise bad_rows(entry.isnan(), "a key that equals itself", "NaN")
         return Groups(*torch.unique(entry, return_inverse=True))

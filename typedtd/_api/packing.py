@@ -33,9 +33,10 @@ class PackedSequences(Generic[_Tokens]):
         tokens: The packed fields, in a record of batch size `[sequences, length]`.
     """
 
-    def __init__(self, tokens: _Tokens, packing: Packing, axes: dict[Path, int]) -> None:
+    def __init__(self, tokens: _Tokens, packing: Any, axes: dict[Path, int]) -> None:
         self.tokens: _Tokens = tokens
-        self._packing, self._axes = packing, axes
+        self._packing: Packing = packing
+        self._axes = axes
 
     def __repr__(self) -> str:
         rows = plural(len(self._packing.offsets) - 1, "row")

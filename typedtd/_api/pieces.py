@@ -284,9 +284,7 @@ class Shards(Sequence[_Record]):
         if found != expected:
             raise mismatch(f"results of {expected} rows", f"{found}")
         order = torch.cat(self._slots).argsort()[: self._rows]
-        if (
-            isinstance(parts[0], Tensor) and parts[0].is_nested
-        ):  # which torch can neither join nor index
+        if isinstance(parts[0], Tensor) and parts[0].is_nested:  # whose rows torch cannot pick
             filled = [part for part in parts if part.size(0)] or parts
             records = [Record._classes.plain({"results": part}, [part.size(0)]) for part in filled]
             return cat(records)[order]["results"]

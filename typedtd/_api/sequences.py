@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -67,12 +68,12 @@ class SequenceMethods(Record):
 
 
 def as_count(value: Any, name: str, least: int) -> int:
-    """An argument as an integer, which must not be below some other."""
+    """A limit as an integer that a tensor can hold. It must not be below `least`."""
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} is an integer, not {brief(value)}")
     if (count := operator.index(value)) < least:
         raise ValueError(f"{name} is at least {least}, not {count}")
-    return count
+    return min(count, sys.maxsize)
 
 
 def for_each_path(

@@ -145,6 +145,11 @@ def describe(value: Any) -> str:
     return f"{dtype_name(value.dtype)} {list(value.shape)}{where(value)}"
 
 
+def is_dense(value: object) -> bool:
+    """Whether a value is a tensor, and no nested one."""
+    return isinstance(value, Tensor) and not value.is_nested
+
+
 def where(tensor: Tensor) -> str:
     """The device, when it is worth a mention."""
     return "" if tensor.is_cpu or tensor.is_meta else f" on {tensor.device}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import mismatch
-from .dense import describe, from_number
+from .dense import describe, from_number, is_dense
 from .partition import Partition
 from .ragged import Ragged
 from .sequences import Kept, check_budget, fill_in_turn, gathered, spans, taken
@@ -65,7 +65,7 @@ class Packing:
         """The rows, or what a mask over the grid leaves of them, and their places."""
         places, offsets = self.places, self.offsets
         if mask is not None:
-            if not (_is_dense(mask) and mask.dtype is torch.bool and mask.shape == self.shape):
+            if not (is_dense(mask) and mask.dtype is torch.bool and mask.shape == self.shape):
                 raise mismatch(f"a boolean mask of shape {list(self.shape)}", describe(mask))
             mask = mask.reshape(-1).to(offsets.device)
             kept = (mask if places is None else taken(mask, places)).nonzero().view(-1)
@@ -77,10 +77,6 @@ class Packing:
 
     def unpack(self, grid: Tensor, kept: Kept, axis: int = 0) -> Ragged:
         """A copy of the rows that `choose` gave, out of a tensor that starts with the grid."""
-        if not _is_dense(grid) or grid.shape[:2] != self.shape:
+        if not is_dense(grid) or grid.shape[:2] != self.shape:
             raise mismatch(f"a shape that starts with {list(self.shape)}", describe(grid))
         return gathered(grid.flatten(0, 1), *kept, axis)
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and not value.is_nested

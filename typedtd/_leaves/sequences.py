@@ -73,7 +73,7 @@ def join_rows(parts: Sequence[Ragged]) -> tuple[Ragged, Ragged]:
 def shortened(partition: Partition, length: int, side: Literal["left", "right"]) -> Kept:
     """What is left once the rows that exceed a length have lost elements on one side."""
     offsets = partition.offsets.long()
-    lengths = offsets.diff().clamp(max=min(length, torch.iinfo(torch.int64).max))
+    lengths = offsets.diff().clamp(max=length)
     starts = offsets[1:] - lengths if side == "left" else offsets[:-1]
     short = Partition.of(lengths.view(partition.batch))
     return short, spans(starts, short.offsets, int(short.offsets[-1]))
