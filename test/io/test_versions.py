@@ -8,6 +8,7 @@ import pickle
 import shutil
 import uuid
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 import torch
@@ -214,6 +215,7 @@ def test_format_1_becomes_version_0(tmp_path):
 def test_golden_dataset_of_format_2(tmp_path, capsys):
     path = shutil.copytree(GOLDEN / "dataset-v2", tmp_path / "d")
     assert_rows(Mixed.load(path), ids_of(38))
+    assert typedtd.load(path, keys=["id"])["id"].equal(ids_of(38))
     assert_rows(Mixed.open(path, version=3)[:], ids_of(8))
     with Mixed.writer(path, name="actor") as writer:
         assert (writer.version, writer.committed) == (34, 33)
@@ -249,6 +251,16 @@ def test_compaction_of_ragged_batches_and_odd_values(tmp_path):
     found = TensorDict.load(tmp_path)
     assert found["word"].tolist() == [["a", b"b"], [None], [None], ["a", b"b"], [None]]
     assert found.flatten()["step"].tolist() == [1, 1, 0, 0, 1, 1, 0]
+
+
+def test_compaction_of_images(tmp_path):
+    class Photo(TypedTensorDict):
+        pixels: Annotated[torch.Tensor, torch.float32, "3 ~h ~w"]
+
+    images = [torch.rand(3, 1 + n, 4 - n) for n in range(4)]
+    parts = [Photo(pixels=images[n : n + 2], batch_size=[2]) for n in (0, 2)]
+    assert typedtd.compact(commit_each(tmp_path, parts, Photo), prune=True) == 3
+    assert all(map(torch.equal, Photo.load(tmp_path).pixels.unbind(), images))
 
 
 def test_shards_of_two_versions_of_a_class_are_merged_apart(path):

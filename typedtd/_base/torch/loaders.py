@@ -63,7 +63,7 @@ def _go_back(loader: Any, state: dict[str, Any] | None) -> None:
     # These two of torch's classes keep the lengths that they were made with.
     for each in _within(loader.dataset, set()):
         if isinstance(each, ConcatDataset):
-            each.cumulative_sizes = each.cumsum(each.datasets)
+            each.cumulative_sizes = ConcatDataset(each.datasets).cumulative_sizes
     for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
         if isinstance(sampler, DistributedSampler):
             anew: DistributedSampler[Any] = DistributedSampler(

@@ -53,7 +53,8 @@ class Committer:
             self._look()
         if isinstance(folder, Path):
             (folder / COMMITS).mkdir(exist_ok=True)
-            sync_directory(folder.parent)
+            if not exists:
+                sync_directory(folder.parent)
             sweep(folder)
 
     def _look(self) -> None:

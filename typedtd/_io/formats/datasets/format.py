@@ -90,7 +90,7 @@ class DatasetDirectory(Format):
     def load(self, path: FilePath, cls: Any, options: ReadOptions) -> Record:
         """Each shard in one piece, and then all joined."""
         shards = self._committed(path)
-        check_room(path, sum([shard.bytes for shard in shards]))
+        check_room(path, _bytes_wanted(path, shards, options))
         folder = place(path)
 
         def load_one(shard: Shard) -> Record:
@@ -139,6 +139,16 @@ def new_dataset(cls: Any, path: FilePath) -> Iterator[Writer[Any]]:
 def _chunks(path: FilePath, shards: list[Shard], cls: Any, options: ReadOptions) -> Iterator[Chunk]:
     for file in _opened(path, shards):
         yield from chunks_in(file, cls, options.keys)
+
+
+def _bytes_wanted(path: FilePath, shards: list[Shard], options: ReadOptions) -> int:
+    """Some keys are taken to have the share of all shards that they have of the first."""
+    total = sum([shard.bytes for shard in shards])
+    if options.keys is None:
+        return total
+    with shards[0].open_in(place(path)) as file:
+        file.select(options.keys)
+        return total * sum([tensor.nbytes for tensor in file.tensors.values()]) // file.size
 
 
 def _opened(path: FilePath, shards: list[Shard]) -> Iterator[RecordFile]:
