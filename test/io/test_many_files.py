@@ -197,6 +197,7 @@ def test_nothing_is_passed_over():
         typedtd.load([])
     for name, phrase in [
         ("d/2.csv", "several formats"),
+        ("d/model.safetensors", "several formats"),
         ("d/2.parquet", "2.parquet"),
         ("d/2.jsonl.bz2", "may be a part"),
         ("d/_delta_log/0.json", "Delta"),
@@ -223,6 +224,8 @@ def test_functions_of_one_format():
     put({"p/000000_0": {"n": [1]}, "p/_SUCCESS": "", "a.txt": "n\n1\n", "b.txt": "n\n2\n"})
     assert typedtd.from_parquet("p")["n"].tolist() == [1]
     assert Row.from_csv("*.txt").n.tolist() == Row.from_csv(["a.txt", "b.txt"]).n.tolist() == [1, 2]
+    with refused("no list or pattern", error=TypeError):
+        Row.from_csv("*.txt", nrows=1)
 
 
 def test_parts_for_other_processes(monkeypatch):

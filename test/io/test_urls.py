@@ -423,6 +423,19 @@ def test_an_argument_too_many_is_not_repeated_with_its_password(capsys):
     assert "unrecognized arguments: memory://b/a" in capsys.readouterr().err
 
 
-def test_a_plain_class_at_a_url():
+def test_a_map_is_read_into_memory():
     TensorDict(a=torch.ones(2)).save("memory://a.tdz", compression="deflate")
     assert typedtd.load("memory://a.tdz", mmap=True)["a"].tolist() == [1, 1]
+
+
+def test_a_clone_in_another_file():
+    RECORD.to_h5("a.h5")
+    assert same(PersistentTensorDict.from_h5("a.h5").clone(newfile="memory://b.h5"), RECORD)
+    assert list(Path().iterdir()) == [Path("a.h5")]
+
+
+def test_a_safetensors_file_of_tensordicts():
+    tensordict = pytest.importorskip("tensordict")
+    tensordict.TensorDict(RECORD.to_dict(), [3]).to_safetensors("a.safetensors")
+    MEMORY.put("a.safetensors", "a.safetensors")
+    assert same(typedtd.from_safetensors("memory://a.safetensors"), RECORD)

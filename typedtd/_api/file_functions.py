@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 from .._base.keys import NestedKey
@@ -34,7 +34,8 @@ def load(
     storage_options: StorageOptions = None,
 ) -> TensorDict:
     """Read a record file, or any data file, without a class. See `TensorDict.load`."""
-    return TensorDict.load(
+    read: Callable[..., TensorDict] = TensorDict.load
+    return read(
         path,
         device,
         non_blocking,

@@ -59,7 +59,8 @@ def resolve(path: FilePath, storage_options: StorageOptions = None) -> str | Rem
     if isinstance(path, Remote):
         return path
     if type(path) is not str and hasattr(path, "storage_options"):  # universal-pathlib's
-        path, storage_options = str(path), {**path.storage_options, **(storage_options or {})}
+        storage_options = {**path.storage_options, **(storage_options or {})}
+        path = str(path)
     text = os.fspath(path)
     if (url := _URL.match(text)) is None or (len(url[2]) == 1 and Path(url[1]).is_dir()):
         if storage_options:

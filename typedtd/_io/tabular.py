@@ -30,7 +30,7 @@ from .doubts import check_trusted
 from .format import Format, ReadOptions, WriteOptions
 from .formats import pandas as frames
 from .formats import text
-from .paths import FileList, StorageOptions, codec_of, place, resolve_all
+from .paths import FileList, StorageOptions, codec_of, has_wildcard, place, resolve_all
 from .remote import Remote
 from .remote.copies import on_disk
 from .selection import is_within
@@ -66,8 +66,11 @@ def _format_for(kind: str, source: Any) -> Format:
 
 def _readable(source: Any, library: str) -> contextlib.AbstractContextManager[Any]:
     """What another library is to read: never a URL, as its errors would show the credentials."""
-    if isinstance(source, FileList):
-        raise TypeError(f"{library}'s options are for one path. Leave them out to read a list")
+    is_list = isinstance(source, FileList)
+    if is_list or (_is_path(source) and has_wildcard(source) and not place(source).exists()):
+        raise TypeError(
+            f"{source}: {library} takes these options, and no list or pattern. Leave them out"
+        )
     return on_disk(source) if isinstance(source, Remote) else contextlib.nullcontext(source)
 
 

@@ -43,7 +43,9 @@ def selection_of(cls: Any, paths: tuple[Path, ...]) -> Any:
         tree = Tree(kept, known, tree.names, unset=tree.unset, version=tree.version)
         return typed._restore_tree.__func__(own, tree, batch, validation)
 
-    selection: Any = RecordMeta(cls.__name__, (typed,), {"__module__": cls.__module__})
+    # It gets the name later, or a record from another process could be received as this class.
+    selection: Any = RecordMeta("_Selection", (typed,), {"__module__": __name__})
+    selection.__name__ = cls.__name__
     selection._restore_tree, selection._selected_from = classmethod(restore), cls
     options = {name: getattr(whole, name) for name in ("check_values", "version", "lenient")}
     install(selection, Schema(whole.name, fields, (), whole.migrations, shadow=True, **options))

@@ -103,6 +103,7 @@ def save(
 ) -> Any:
     """Write a file, and give the record that is in it; or the same one, if it cannot stay there."""
     backend.check_options(options)
+    location = locate(location, None)
     backend.write(location, plan_record(record), options)
     if has_ragged_batch(record):
         return record

@@ -46,7 +46,8 @@ class Link(NamedTuple):
     def __str__(self) -> str:
         return self.scheme if self.scheme in CACHES else f"{self.scheme}://{self.path}"
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return str(self)
 
     def secrets(self) -> list[str]:
         """Each way in which an error might repeat a part of its login or its query."""

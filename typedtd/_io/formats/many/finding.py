@@ -24,6 +24,7 @@ _NOT_ONE_TABLE = {
     "_delta_log": "a Delta table, whose log says which files count. Read it with deltalake",
     ".hoodie": "a Hudi table, whose log says which files count. Export it first",
     "dataset_dict.json": "several splits. Name the folder of one",
+    "typedtd.json": "a tensordict directory, or a part of one. Name that directory",
     "zarr.json": "a zarr store. Open it with from_zarr()",
     ".zgroup": "a zarr store. Open it with from_zarr()",
 }
@@ -98,7 +99,7 @@ def _is_part(file: Place, kind: str | None, is_explicit: bool, source: Place) ->
     name, row = file.name.lower(), row_of(file)
     if name in _NOTES or name.startswith(("readme", "license")):
         return False
-    if is_explicit or row in _TABLES:
+    if is_explicit or row is not None:
         is_same = kind is None or row == kind or {row, kind} == {"json", "jsonl"}
         return is_explicit or is_same
     if _NO_PART.search(name) or not _SEEMS_A_PART.search(name):
