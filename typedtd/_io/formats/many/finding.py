@@ -20,11 +20,14 @@ _NOTES = ("dataset_info.json", "dataset_infos.json", "state.json")
 """What Hugging Face puts beside the data."""
 _SEEMS_A_PART = re.compile(r"^part[-_]|^\d+_\d+$|\.(parquet|parq|pq|arrow|jsonl?|[ct]sv|orc)\b")
 _NO_PART = re.compile(r"\.(crc|md5|sha\d+|lock|metadata|md)$")
+# By a name in the folder, or by the end of one.
 _NOT_ONE_TABLE = {
     "_delta_log": "a Delta table, whose log says which files count. Read it with deltalake",
     ".hoodie": "a Hudi table, whose log says which files count. Export it first",
     "dataset_dict.json": "several splits. Name the folder of one",
     "typedtd.json": "a tensordict directory, or a part of one. Name that directory",
+    ".memmap": "a tensordict directory, or a part of one. Name that directory",
+    ".metadata.json": "the log of an Iceberg table. Read that with pyiceberg",
     "zarr.json": "a zarr store. Open it with from_zarr()",
     ".zgroup": "a zarr store. Open it with from_zarr()",
 }
@@ -61,8 +64,11 @@ def members_of(source: FilePath, kind: str | None = None) -> list[Member]:
 
 
 def has_tables(folder: FilePath) -> bool:
-    """Whether a folder has a table at any depth."""
-    return any(row_of(member.path) in _TABLES for member in _walk(place(folder), (), set()))
+    """Whether a folder has a table at any depth, or something that reading it will explain."""
+    try:
+        return any(row_of(member.path) in _TABLES for member in _walk(place(folder), (), set()))
+    except FileFormatError:
+        return True
 
 
 def _folders_of(folder: Place) -> tuple[str, ...]:
@@ -140,10 +146,9 @@ def _is_new(folder: Place, seen: set[Place]) -> bool:
 
 def _walk(folder: Place, above: tuple[str, ...], seen: set[Place]) -> Iterator[Member]:
     entries = _entries(folder) if _is_new(folder, seen) else {}
-    for name in entries.keys() & _NOT_ONE_TABLE.keys():
-        raise FileFormatError(f"{folder}: it holds {_NOT_ONE_TABLE[name]}")
-    if any(name.endswith(".metadata.json") for name in entries):
-        raise FileFormatError(f"{folder}: it is an Iceberg table's. Read that with pyiceberg")
+    for mark, cause in _NOT_ONE_TABLE.items():
+        if any(name.endswith(mark) if mark[0] == "." else name == mark for name in entries):
+            raise FileFormatError(f"{folder}: it holds {cause}")
     for name, entry in entries.items():
         if _is_hidden(name) or ("state.json" in entries and name.startswith("cache-")):
             continue
