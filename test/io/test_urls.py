@@ -436,6 +436,6 @@ def test_a_clone_in_another_file():
 
 def test_a_safetensors_file_of_tensordicts():
     tensordict = pytest.importorskip("tensordict")
-    tensordict.TensorDict(RECORD.to_dict(), [3]).to_safetensors("a.safetensors")
+    tensordict.to_safetensors(tensordict.TensorDict(RECORD.to_dict(), [3]), "a.safetensors")
     MEMORY.put("a.safetensors", "a.safetensors")
     assert same(typedtd.from_safetensors("memory://a.safetensors"), RECORD)
