@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import Tensor
+import numpy as np
+from torch import SymInt, Tensor
 
 from .._base.errors import brief, mismatch
 from .._base.keys import Path
 from .partition import Partition
+
+_WHOLE = (int, SymInt, np.integer, Tensor)
 
 
 class Padding(NamedTuple):
@@ -34,7 +37,7 @@ class Padding(NamedTuple):
         for length, side in zip(lengths, sides, strict=True):
             if side not in ("left", "right"):
                 raise mismatch("the side 'left' or 'right'", brief(side))
-            if length is not None and (not hasattr(length, "__index__") or length < 0):
+            if length is not None and (not isinstance(length, _WHOLE) or length < 0):
                 raise mismatch("a length to pad to", brief(length))
         return [(length, side == "left") for length, side in zip(lengths, sides, strict=True)]
 
