@@ -45,6 +45,7 @@ nav:
       - remote.md
       - storage.md
       - other-formats.md
+      - ray.md
   - Training:
       - trainers.md
       - nn.md

@@ -20,6 +20,7 @@ PAGES = {
 }
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 EXAMPLES = {page: BLOCK.findall(text) for page, text in PAGES.items()}
+del EXAMPLES["docs/ray.md"]  # test/services/test_ray.py runs them, on its Ray instance
 STEP = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 
 

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import tempfile
 import uuid
 
 import pytest
@@ -32,3 +33,21 @@ def s3(s3_service, monkeypatch):
 def bucket(s3):
     """The URL of an empty folder in the server's bucket."""
     return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def ray_instance(tmp_path_factory):
+    """The one Ray instance of the session. It listens on loopback, and reaches nothing else."""
+    if not importlib.util.find_spec("ray"):
+        (pytest.fail if os.environ.get("TYPEDTD_NO_SKIPS") else pytest.skip)("needs ray[data]")
+    from typedtd.ray import local_instance
+
+    # A socket's path has room for about 100 characters.
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        options = {"object_store_memory": 200 << 20, "_temp_dir": folder, "log_to_driver": False}
+        options["_system_config"] = {"idle_worker_killing_time_threshold_ms": 600_000}
+        with local_instance(num_cpus=2, **options):
+            patch.undo()
+            yield

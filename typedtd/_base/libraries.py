@@ -6,6 +6,7 @@ import importlib
 from typing import Any
 
 _EXTRAS = {
+    "ray": ("ray", '"ray[data]"'),
     "streaming": ("mds", "mosaicml-streaming"),
     "tensordict": ("torchrl", "tensordict"),
     "ucxx": ("ucxx", "ucxx-cu12"),

@@ -39,12 +39,13 @@ def command_line() -> argparse.ArgumentParser:
 
 def _validate(parser: argparse.ArgumentParser) -> None:
     """Check files against a record class: checksums, structure, values and validators."""
-    parser.usage = "%(prog)s [-h] [CLASS] FILE [FILE ...]"
+    parser.usage = "%(prog)s [-h] [--ray] [CLASS] FILE [FILE ...]"
     parser.epilog = (
         "CLASS is file.py:Class, package.module:Class or a snapshot. Without it, only the files' "
         "own integrity is checked. Files are read a window of rows at a time."
     )
     parser.add_argument("paths", nargs="+", metavar="FILE", help=_DATA)
+    _add_ray(parser)
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
@@ -163,6 +164,13 @@ def _add_paths(parser: argparse.ArgumentParser, about_schema: str) -> None:
     parser.add_argument("destination", metavar="DST", help=f"the file to write: {suffixes()}")
     parser.add_argument("--schema", metavar="CLASS", help=about_schema)
     parser.add_argument("--force", action="store_true", help="replace DST if it exists")
+    _add_ray(parser)
+
+
+def _add_ray(parser: argparse.ArgumentParser) -> None:
+    """Declare `--ray`."""
+    text = "share the work among the Ray cluster at RAY_ADDRESS, or else this machine's cores"
+    parser.add_argument("--ray", action="store_true", help=text)
 
 
 def _add_out(parser: argparse.ArgumentParser) -> None:

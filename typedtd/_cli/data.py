@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,9 @@ from .._io import formats
 from .._io.chunks import VERSION_HINT
 from .._io.format import WriteOptions
 from .._io.formats import format_of
+from .._io.formats.datasets.delegating import write_in_parts
 from .._io.formats.many.finding import members_of
+from .._io.parts import Runner
 from .._io.paths import FileList, FilePath, Place, place
 from .._leaves import Branch, describe
 from .._record import Record
@@ -24,6 +28,8 @@ from .._values.typedata import class_name
 from .outcome import CannotRun, Exit, each_file, progress
 from .settings import settings
 from .targets import find_class, find_classes, is_target
+
+_FILES_AT_ONCE = 32
 
 
 def validate(arguments: argparse.Namespace) -> Exit:
@@ -37,20 +43,44 @@ def validate(arguments: argparse.Namespace) -> Exit:
             raise CannotRun(
                 f"{first}: no such file. A class is written {module or 'file.py'}:{name}"
             )
-        return each_file(paths, partial(_validate, TensorDict))
+        return _validate(TensorDict, paths, arguments.ray)
     cls = find_class(first)
     if not rest:
         raise CannotRun(f"name the files to check: typedtd validate {first} FILE")
-    return each_file(rest, partial(_validate, cls))
+    return _validate(cls, rest, arguments.ray)
 
 
-def faults_of(cls: Any, path: FilePath) -> tuple[list[Fault], str]:
+def faults_of(cls: Any, path: FilePath, run: Runner | None = None) -> tuple[list[Fault], str]:
     """Every way in which a file does not fit a class, and what was checked."""
-    return format_of(path).validate(path, cls, partial(progress, path))
+    return format_of(path).validate(path, cls, partial(progress, path), run)
 
 
-def _validate(cls: type[Record], path: FilePath) -> Exit:
-    faults, facts = faults_of(cls, path)
+@contextlib.contextmanager
+def _runner(cls: type[Record], with_ray: bool) -> Iterator[Runner | None]:
+    """Who reads the parts of files. None is this process."""
+    if not with_ray:
+        yield None
+        return
+    try:
+        from ..ray._jobs import runner
+    except ImportError as error:
+        raise CannotRun(f"--ray: {error}") from None
+    with runner(cls) as run:
+        yield run
+
+
+def _validate(cls: type[Record], paths: list[FilePath], with_ray: bool) -> Exit:
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(_runner(cls, with_ray))
+        results = {path: partial(faults_of, cls, path, run) for path in paths}
+        if run is not None:  # a file may have too few parts to keep the workers busy
+            pool = ThreadPoolExecutor(_FILES_AT_ONCE)
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+            results = {path: partial(pool.submit(job).result) for path, job in results.items()}
+        return each_file(paths, lambda path: _report(cls, path, *results[path]()))
+
+
+def _report(cls: type[Record], path: FilePath, faults: list[Fault], facts: str) -> Exit:
     if faults:
         print(f"{path}: {ValidationError(faults, cls.__name__)}")
         return Exit.PROBLEM
@@ -125,9 +155,13 @@ def rewrite(arguments: argparse.Namespace, cls: Any, *, converting: bool) -> Exi
             raise CannotRun(
                 f"{origin} has several batch dimensions; append it with writer() instead"
             )
-        with progress(origin) as bar:
-            records = source.records(scan=cls is not TensorDict, advance=bar.update)
-            target.write(destination, records, WriteOptions(batch=source.batch))
+        scan = cls is not TensorDict
+        with _runner(cls, arguments.ray) as run, progress(origin) as bar:
+            if run is not None and target is dataset:
+                write_in_parts(destination, source, scan, bar.update, run)
+            else:
+                records = source.records(scan=scan, advance=bar.update, run=run)
+                target.write(destination, records, WriteOptions(batch=source.batch))
     except ValidationError as error:
         print(f"{origin}: {error}\nNothing was written.")
         return Exit.PROBLEM

@@ -40,17 +40,15 @@ def explain(error: BaseException) -> str:
     """An exception from the user's code in one line, with the last place in that code."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith("<") and _LIBRARY not in Path(frame.filename).parents
-    ]
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [(frame.filename, frame.lineno) for frame in frames]
     own = [
-        frame
-        for frame in frames
-        if "-packages" not in frame.filename and "importlib" not in frame.filename
+        f" ({file}, line {line})"
+        for file, line in [*places, *getattr(error, "_places", ())]  # those in a Ray worker
+        if not (file.startswith("<") or "-packages" in file or "importlib" in file)
+        and _LIBRARY not in Path(file).parents
     ]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    place = own[-1] if own else ""
     return (
         str(error) if isinstance(error, SchemaError) else f"{type(error).__name__}: {error}"
     ) + place
