@@ -52,7 +52,7 @@ class Rollout(TypedTensorDict):
     image: Annotated[Tensor, torch.uint8, "3 ~h ~w"]
     scale: Annotated[Tensor, Unbatched, "2"]
     scores: Scores
-    split: NonTensor[Literal["train", "test"]]
+    stage: NonTensor[Literal["train", "test"]]
     turns: NonTensor[list[Turn]]
     when: NonTensor[dt.datetime | None]
     info: NonTensor[dict[str, Any]]
@@ -73,7 +73,7 @@ def rollouts(ids):
             "image": torch.full((3, 1 + n % 2, 1 + n % 3), n, dtype=torch.uint8),
             "scale": torch.tensor([1.0, 2.0]),
             "scores": {"reward": n / 2},
-            "split": "train" if n % 2 else "test",
+            "stage": "train" if n % 2 else "test",
             "turns": [Turn("user", f"é{n}")] * (n // 4),
             "when": dt.datetime(2024, 1, n) if n > 3 else None,
             "info": [{"a": 1}, {"a": 1.5, "b": None}, {}][n // 4],
@@ -131,7 +131,7 @@ def logged():
 
 
 def test_every_kind_of_field_comes_through_rays_own_operations(logged):
-    rows = read(logged, Rollout).filter(lambda row: row["split"] == "train" or row["id"] < 6)
+    rows = read(logged, Rollout).filter(lambda row: row["stage"] == "train" or row["id"] < 6)
     rows = rows.random_shuffle(seed=0).repartition(2).sort("scores.reward", descending=True)
     assert write(rows, "sorted", Rollout) == 1
     assert spelled(Rollout.load("sorted")) == spelled(rollouts([11, 9, 7, 5, 4, 3, 2, 1, 0]))
@@ -322,7 +322,7 @@ def both(capsys, tmp_path, monkeypatch):
             results.append((main([*arguments, *filter(None, [out]), *flags]), capsys.readouterr()))
             if out and Path(out).exists():
                 Path(out).rename(f"{'ray' if flags else 'serial'}-{out}")
-        assert results[0] == results[1]
+        assert results[0] == results[1], results
         return results[0][0], "".join(results[0][1])
 
     yield both
@@ -361,9 +361,10 @@ def test_validate_gives_the_same_report(both, ids):
 
 def test_faults_that_only_show_across_parts(both):
     table = pa.concat_tables([steps(range(8)).to_arrow(), steps(range(8), "large").to_arrow()])
-    table = table.append_column("bonus", pa.array([1.0] * 8 + [None] * 8))
     pq.write_table(table, "a.parquet", row_group_size=8)
-    status, report = both("validate", "schema.py:Step", "a.parquet")
+    table = table.append_column("bonus", pa.array([1.0] * 8 + [None] * 8))
+    pq.write_table(table, "b.parquet", row_group_size=8)
+    status, report = both("validate", "schema.py:Step", "a.parquet", "b.parquet")
     assert status == 1 and "'large'" in report and "bonus: expected a value in every row" in report
     assert both("convert", "--schema", "schema.py:Step", "a.parquet", out="out/")[0] == 1
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,8 +27,6 @@ from .._values.typedata import class_name
 from .outcome import CannotRun, Exit, each_file, progress
 from .settings import settings
 from .targets import find_class, find_classes, is_target
-
-_FILES_AT_ONCE = 32
 
 
 def validate(arguments: argparse.Namespace) -> Exit:
@@ -56,7 +53,7 @@ def faults_of(cls: Any, path: FilePath, run: Runner | None = None) -> tuple[list
 
 
 @contextlib.contextmanager
-def _runner(cls: type[Record], with_ray: bool) -> Iterator[Runner | None]:
+def _runner(cls: type[Record], with_ray: bool) -> Iterator[Any]:
     """Who reads the parts of files. None is this process."""
     if not with_ray:
         yield None
@@ -70,13 +67,10 @@ def _runner(cls: type[Record], with_ray: bool) -> Iterator[Runner | None]:
 
 
 def _validate(cls: type[Record], paths: list[FilePath], with_ray: bool) -> Exit:
-    with contextlib.ExitStack() as stack:
-        run = stack.enter_context(_runner(cls, with_ray))
-        results = {path: partial(faults_of, cls, path, run) for path in paths}
+    with _runner(cls, with_ray) as run:
+        results: dict[FilePath, Any] = {path: partial(faults_of, cls, path, run) for path in paths}
         if run is not None:  # a file may have too few parts to keep the workers busy
-            pool = ThreadPoolExecutor(_FILES_AT_ONCE)
-            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-            results = {path: partial(pool.submit(job).result) for path, job in results.items()}
+            results = {path: run.begin(job) for path, job in results.items()}
         return each_file(paths, lambda path: _report(cls, path, *results[path]()))
 
 

@@ -13,7 +13,7 @@ PART_BYTES = 1 << 24
 """About how much of a file is worth sending another process to."""
 
 Job = Callable[[], Iterable[Any]]
-Runner = Callable[[Iterable[Job]], Generator[Any, None, None]]
+Runner = Callable[[list[Job]], Generator[Any, None, None]]
 """Runs jobs, anywhere. It gives what they yield, and raises what they raise, in their order.
 
 Once it has ended or been closed, none of them is running.

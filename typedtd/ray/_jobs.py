@@ -10,7 +10,9 @@ import os
 import site
 import sys
 import traceback
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,16 +21,17 @@ from ray import cloudpickle
 
 from .._base.folders import working_in
 from .._base.imports import module_name
-from .._io.parts import Job, Runner
+from .._io.parts import Job
 from ._instance import local_instance
-from ._parcels import Parcel
+from ._parcels import Classes, Parcel
 
 _AHEAD = 2
 """How many jobs are begun for each CPU. Their results wait for their turn."""
+_FILES_AT_ONCE = 32
 
 
 @contextlib.contextmanager
-def runner(cls: type) -> Iterator[Runner]:
+def runner(cls: type) -> Iterator[Tasks]:
     """On the cluster that `RAY_ADDRESS` names, or else on this machine. Workers get the class."""
     with contextlib.ExitStack() as stack:
         quiet: Any = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -39,7 +42,7 @@ def runner(cls: type) -> Iterator[Runner]:
         for module in _modules_beside(cls):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield _run
+        yield stack.enter_context(contextlib.closing(Tasks()))
 
 
 def _modules_beside(cls: type) -> list[Any]:
@@ -68,18 +71,51 @@ class _Failure(NamedTuple):
     places: list[tuple[str, int | None]]
 
 
-def _run(jobs: Iterable[Job]) -> Generator[Any]:
-    waiting, folder = iter(jobs), Path.cwd()
+class Tasks:
+    """A `Runner`, which several files can use at once."""
+
+    def __init__(self) -> None:
+        self._threads, self._is_closed = ThreadPoolExecutor(_FILES_AT_ONCE), False
+
+    def __call__(self, jobs: list[Job]) -> Generator[Any]:
+        """What the jobs yield, in their order."""
+        if self._is_closed:
+            raise CancelledError
+        with contextlib.closing(_run(jobs)) as results:
+            for result in results:
+                yield result
+                if self._is_closed:
+                    raise CancelledError
+
+    def begin(self, work: Callable[[], Any]) -> Callable[[], Any]:
+        """Begin one file's work in a thread. The function that it gives waits for the result."""
+        return partial(_result, self._threads.submit(work))
+
+    def close(self) -> None:
+        """End the threads. One that outlived the instance would have Ray start another."""
+        self._is_closed = True
+        self._threads.shutdown(cancel_futures=True)
+
+
+def _result(future: Future[Any]) -> Any:
+    """An error is reported with its last place outside typedtd, which must not be the pool."""
+    if (error := future.exception()) is not None:
+        raise error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+    return future.result()
+
+
+def _run(jobs: list[Job]) -> Generator[Any]:
+    waiting, classes, folder = iter(jobs), Classes(jobs[:1]), Path.cwd()
     begun: collections.deque[Any] = collections.deque()
     try:
         while True:
             room = _AHEAD * max(1, int(ray.cluster_resources().get("CPU", 0))) - len(begun)
             for job in itertools.islice(waiting, max(room, 0)):
-                begun.append(_work.remote(Parcel(job), folder))
+                begun.append(_work.remote(Parcel(job, classes), folder))
             if not begun:
                 return
             for reference in begun[0]:
-                if isinstance(result := cloudpickle.loads(ray.get(reference)), _Failure):
+                if isinstance(result := classes.loads(ray.get(reference)), _Failure):
                     vars(result.error)["_places"] = result.places
                     raise result.error
                 yield result
@@ -96,7 +132,7 @@ def _work(parcel: Parcel[Job], folder: Path) -> Iterator[bytes]:
     """Paths are as the user typed them, since reports repeat them."""
     with working_in(folder) if folder.is_dir() else contextlib.nullcontext():
         try:
-            yield from map(cloudpickle.dumps, parcel.open()())
+            yield from map(parcel.classes.dumps, parcel.open()())
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            yield cloudpickle.dumps(_Failure(error, [(f.filename, f.lineno) for f in frames]))
+            yield parcel.classes.dumps(_Failure(error, [(f.filename, f.lineno) for f in frames]))

@@ -29,7 +29,7 @@ from .._io.table import check_flat, slices_of
 from .._record import Record
 from .._typed.selections import NeedsAllFields
 from ._blocks import in_worker, record_class, to_block
-from ._parcels import Parcel
+from ._parcels import Classes, Parcel
 
 
 def read(
@@ -139,8 +139,8 @@ class TypedtdDatasource(Datasource):
     def __init__(self, parts: list[Part], reader: Callable[[Part], Any]) -> None:
         super().__init__()
         self._sizes = [(part.rows, part.bytes) for part in parts]
-        self._parts = [Parcel(part) for part in parts]
-        self._reader = Parcel(reader)
+        self._reader = Parcel(reader, classes := Classes((reader, parts[0])))
+        self._parts = [Parcel(part, classes) for part in parts]
 
     def estimate_inmemory_data_size(self) -> int | None:
         """Their stored size."""
