@@ -439,3 +439,19 @@ def test_a_safetensors_file_of_tensordicts():
     tensordict.to_safetensors(tensordict.TensorDict(RECORD.to_dict(), [3]), "a.safetensors")
     MEMORY.put("a.safetensors", "a.safetensors")
     assert same(typedtd.from_safetensors("memory://a.safetensors"), RECORD)
+
+
+def test_data_that_the_settings_name(web, capsys):
+    Path("logs").mkdir()
+    Path("logs/1.jsonl").write_text('{"x": [1, 2]}\n{"x": [1, "two"]}\n')
+    Path("pyproject.toml").write_text(
+        '[tool.typedtd]\ntargets = ["support:Inner"]\n[tool.typedtd.data]\n'
+        f'"support:Inner" = ["{web.url}/logs/*.jsonl?sig={SECRET}"]\n'
+    )
+    web.secret = SECRET
+    assert main(["lock"]) == 0
+    for form in ("text", "json", "github"):
+        assert main(["check", "--format", form]) == 1
+        output = "".join(capsys.readouterr())
+        assert f"{web.url}/logs/1.jsonl: x:" in output
+        assert SECRET not in output
