@@ -168,3 +168,11 @@ def test_a_progress_bar_shows_on_a_terminal_only(tmp_path):
     assert b"%|" in os.read(screen, 4096)
     os.close(screen)
     os.close(terminal)
+
+
+def test_without_ray_the_error_names_the_extra(run, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("typedtd.ray")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    status, output = run("validate", "--ray", "a.csv")
+    assert status == 2 and "needs typedtd's `ray` extra" in output

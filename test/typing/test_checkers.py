@@ -103,6 +103,7 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     # It also compares a cached function with the cache's own `__call__`.
     hidden.append(r"typedtd\._dryrun\.\w+\.(_silenced_in|_parsed|_context)")
     hidden.append(r"typedtd\._lsp\.reading\.\w+\.(methods|module_of)")
+    hidden.append(r"(typedtd\.ray\b.*)?")  # which cannot be imported without its extra
     if sys.version_info < (3, 11):  # an enum's `__new__` is not that of its first base
         hidden.append(r"typedtd\.nn\._interaction\.\w+\.__new__")
     if sys.version_info >= (3, 13):  # mypy takes this metaclass itself for a dataclass
@@ -111,7 +112,8 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     # mypy's own parser refuses `x[(*a, b)]` on Python 3.10, where it is valid.
     ini = f"[mypy]\nnative_parser = {sys.version_info >= (3, 11)}\n"
     (tmp_path / "mypy.ini").write_text(
-        f"{ini}[mypy-accelerate.*,pyarrow.*,webencodings.*]\nignore_missing_imports = true"
+        f"{ini}[mypy-accelerate.*,pyarrow.*,webencodings.*]\nignore_missing_imports = true\n"
+        "[mypy-ray.*]\nignore_missing_imports = true\nfollow_imports = skip"
     )
     options = ["--concise", "--allowlist=hidden", "--mypy-config-file=mypy.ini"]
     result = python("mypy.stubtest", *options, "typedtd", cwd=tmp_path)
@@ -123,6 +125,7 @@ def test_the_manuals_examples_are_clean_under_the_plugin(tmp_path, caches):
     configure(tmp_path, ["typedtd.mypy"])
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     pages.remove(ROOT / "docs" / "trainers.md")  # its libraries are not in the `test` extra
+    pages.remove(ROOT / "docs" / "ray.md")  # nor is Ray
     for page in pages:
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
         code = re.sub(r".*\n(?=# ValidationError)", "", "\n".join(blocks))

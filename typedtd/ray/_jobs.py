@@ -132,7 +132,8 @@ def _work(parcel: Parcel[Job], folder: Path) -> Iterator[bytes]:
     """Paths are as the user typed them, since reports repeat them."""
     with working_in(folder) if folder.is_dir() else contextlib.nullcontext():
         try:
-            yield from map(parcel.classes.dumps, parcel.open()())
+            for result in parcel.open()():
+                yield parcel.classes.dumps(result)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             yield parcel.classes.dumps(_Failure(error, [(f.filename, f.lineno) for f in frames]))

@@ -14,7 +14,7 @@ import ray
 from ray import cloudpickle
 
 from .._io.remote.access import Access
-from .._leaves import Branch, Leaf, ObjectsNode, from_node
+from .._leaves import Leaf, from_node
 from .._values.strings import Strings
 
 _T = TypeVar("_T")
@@ -86,8 +86,8 @@ class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Access):  # whose own pickle has no credentials
             return Access, (obj.links, obj.options)
-        node = obj._to_node() if isinstance(obj, Leaf) and not isinstance(obj, Branch) else None
-        if isinstance(node, ObjectsNode) and not isinstance(node.values, Strings):
+        is_rows = isinstance(obj, Leaf) and getattr(obj, "_kind", "") == "rows"
+        if is_rows and not isinstance((node := obj._to_node()).values, Strings):
             return from_node, (node,)  # its own pickle forgets the Arrow type of its values
         if id(obj) in self._numbers:
             return _numbered, (self._numbers[id(obj)],)
