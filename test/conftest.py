@@ -1,10 +1,14 @@
+import gc
 import itertools
+import shutil
 import sys
 import uuid
 from collections import Counter
 
 import pytest
 import torch
+from checkers import configure, errors
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from servers import Server
 from support import BUILDERS
@@ -33,6 +37,27 @@ vars(pytree).setdefault("is_structseq_instance", lambda value: hasattr(value, "n
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """With all tests collected, a pass of the garbage collector would take a second."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def warm_mypy(tmp_path, tmp_path_factory, worker_id):
+    """Gives `tmp_path` a cache in which mypy, with the plugin, has read torch and typedtd."""
+    run = tmp_path_factory.getbasetemp()
+    folder = (run if worker_id == "master" else run.parent) / "warm_mypy"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            configure(folder, ["typedtd.mypy"])
+            (folder / "warm.py").write_text("import pydantic, torch, typedtd.nn, typedtd.rl\n")
+            assert errors("mypy", folder, ["warm.py"]) == {}
+    shutil.copytree(folder / ".mypy_cache", tmp_path / ".mypy_cache")
 
 
 @pytest.fixture(scope="session")

@@ -85,7 +85,7 @@ def test_the_page_on_dry_runs(tmp_path):
     follow(STEP.findall(PAGES["docs/dry-runs.md"]), tmp_path)
 
 
-def test_tutorial(tmp_path):
+def test_tutorial(tmp_path, warm_mypy):
     install, *steps = STEP.findall(PAGES["docs/tutorial.md"])
     assert "pip install" in install[2]  # which is the job of .ci/install
     follow(steps, tmp_path)
@@ -120,7 +120,9 @@ def test_the_schema_of_published_weights(tmp_path):
 
 def test_the_reference_has_every_public_name(tmp_path):
     pytest.importorskip("mkdocstrings")
-    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--quiet", "-d", tmp_path]
+    # With ruff at hand, it would start a process to wrap each signature.
+    script = "import sys; sys.modules['ruff'] = None; from mkdocs.__main__ import cli; cli()"
+    command = [sys.executable, "-c", script, "build", "--strict", "--quiet", "-d", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
     anchors = set(re.findall(r'id="([^"]+)"', (tmp_path / "api" / "index.html").read_text()))
     packages = [getattr(typedtd, name) for name in ("nn", "rl", "interop", "testing", "typing")]

@@ -38,22 +38,24 @@ def test_without_the_plugin(checker, stubs, tmp_path, caches):
     [["typedtd.mypy"], ["pydantic.mypy", "typedtd.mypy"], ["typedtd.mypy", "pydantic.mypy"]],
     ids="+".join,
 )
-def test_with_the_plugin(plugins, tmp_path, caches):
+def test_with_the_plugin(plugins, tmp_path, request):
+    if len(plugins) == 1:
+        request.getfixturevalue("warm_mypy")
     set_up(tmp_path, plugins=plugins)
     (tmp_path / "model.py").write_text(
         "import pydantic\nclass Model(pydantic.BaseModel):\n    n: int\nModel.model_construct()\n"
     )
     files = ["correct.py", "mistakes.py", "declarations.py", "model.py"]
-    found = errors("mypy", tmp_path, files, caches / plugins[0] / plugins[-1])
+    found = errors("mypy", tmp_path, files)
     assert bool(found.pop(("model.py", 4), None)) == ("pydantic.mypy" in plugins)
     assert_verdicts(found, ["bare", "stubs", "plugin", "tensor"], set())
     for place, match in MISTAKES.items():
         assert f"[{match[2]}]" in found[place]
 
 
-def test_with_the_plugin_and_stubs(tmp_path, caches):
+def test_with_the_plugin_and_stubs(tmp_path, warm_mypy):
     set_up(tmp_path, stubs=True, plugins=["typedtd.mypy"])
-    found = errors("mypy", tmp_path, cache=caches / "typedtd.mypy" / "typedtd.mypy")
+    found = errors("mypy", tmp_path)
     assert_verdicts(found, ["bare", "stubs", "plugin", "tensor"], set())
 
 
@@ -120,7 +122,7 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_the_manuals_examples_are_clean_under_the_plugin(tmp_path, caches):
+def test_the_manuals_examples_are_clean_under_the_plugin(tmp_path, warm_mypy):
     """Lines that show an error are the exception. `.ci/run` checks schemas/ and docs/examples/."""
     configure(tmp_path, ["typedtd.mypy"])
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
@@ -131,4 +133,4 @@ def test_the_manuals_examples_are_clean_under_the_plugin(tmp_path, caches):
         code = re.sub(r".*\n(?=# ValidationError)", "", "\n".join(blocks))
         name = re.sub(r"\W", "_", str(page.relative_to(ROOT)))
         (tmp_path / f"{name}.py").write_text(code)
-    assert errors("mypy", tmp_path, ["."], caches / "typedtd.mypy" / "typedtd.mypy") == {}
+    assert errors("mypy", tmp_path, ["."]) == {}

@@ -209,7 +209,7 @@ def values(step: Step, text: Text, x: Tensor, pair: tuple[list[Tensor], Tensor])
 """
 
 
-def test_edges(tmp_path):
+def test_edges(tmp_path, warm_mypy):
     set_up(tmp_path, plugins=["typedtd.mypy"])
     (tmp_path / "edges.py").write_text(PROGRAM)
     found = {line: text for (_, line), text in errors("mypy", tmp_path, ["edges.py"]).items()}
