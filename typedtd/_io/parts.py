@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from .chunks import Chunk
@@ -13,7 +13,7 @@ PART_BYTES = 1 << 24
 """About how much of a file is worth sending another process to."""
 
 Job = Callable[[], Iterable[Any]]
-Runner = Callable[[list[Job]], Generator[Any, None, None]]
+Runner = Callable[[Sequence[Job]], Generator[Any, None, None]]
 """Runs jobs, anywhere. It gives what they yield, and raises what they raise, in their order.
 
 Once it has ended or been closed, none of them is running.

@@ -22,7 +22,7 @@ class Checked(NamedTuple):
 
     record: Any
     faults: list[Fault]
-    count: int
+    rows: int
     rank: int | None
     model: Any
     """None of its rows, which other chunks must be able to join."""
@@ -141,9 +141,9 @@ class ChunkedFile:
                 if fault.count is not None or fault.path not in blamed:
                     merge_fault(found, replace(shifted(fault, row), file=origin.name))
             blamed |= {fault.path for fault in faults if fault.count is None}
-            self.rows += chunk.count
+            self.rows += chunk.rows
             self.rank = self.rank if chunk.rank is None else chunk.rank
-            advance(chunk.count)
+            advance(chunk.rows)
             if not found:
                 yield chunk.record
         if found:

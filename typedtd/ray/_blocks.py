@@ -45,7 +45,7 @@ def from_block(cls: Any, table: pa.Table) -> Any:
     return from_arrow(cls, table, copy=True)
 
 
-class BatchError(ValidationError, UserCodeException):
+class BatchError(ValidationError, UserCodeException):  # type: ignore[misc]
     """Ray takes any other exception from a task for a bug of its own."""
 
 

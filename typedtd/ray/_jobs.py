@@ -10,7 +10,7 @@ import os
 import site
 import sys
 import traceback
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -77,7 +77,7 @@ class Tasks:
     def __init__(self) -> None:
         self._threads, self._is_closed = ThreadPoolExecutor(_FILES_AT_ONCE), False
 
-    def __call__(self, jobs: list[Job]) -> Generator[Any]:
+    def __call__(self, jobs: Sequence[Job]) -> Generator[Any]:
         """What the jobs yield, in their order."""
         if self._is_closed:
             raise CancelledError
@@ -104,7 +104,7 @@ def _result(future: Future[Any]) -> Any:
     return future.result()
 
 
-def _run(jobs: list[Job]) -> Generator[Any]:
+def _run(jobs: Sequence[Job]) -> Generator[Any]:
     waiting, classes, folder = iter(jobs), Classes(jobs[:1]), Path.cwd()
     begun: collections.deque[Any] = collections.deque()
     try:
@@ -127,7 +127,7 @@ def _run(jobs: list[Job]) -> Generator[Any]:
             ray.wait([task.completed() for task in begun], num_returns=len(begun))
 
 
-@ray.remote(num_returns="streaming")
+@ray.remote(num_returns="streaming")  # type: ignore[untyped-decorator]
 def _work(parcel: Parcel[Job], folder: Path) -> Iterator[bytes]:
     """Paths are as the user typed them, since reports repeat them."""
     with working_in(folder) if folder.is_dir() else contextlib.nullcontext():

@@ -77,7 +77,7 @@ class _Unpickler(pickle.Unpickler):
         return self._sent.__getitem__ if found is _numbered else found
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, sent: list[type]) -> None:
         super().__init__(file)
         self._numbers = {id(cls): at for at, cls in enumerate(sent)}

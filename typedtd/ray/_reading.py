@@ -133,7 +133,7 @@ def _blocks(checker: Checker, finish: Any, flatten: bool, part: Part) -> Iterato
         raise ValidationError(faults, error.subject) from None
 
 
-class TypedtdDatasource(Datasource):
+class TypedtdDatasource(Datasource):  # type: ignore[misc]
     """A file's parts, as they were when it was made."""
 
     def __init__(self, parts: list[Part], reader: Callable[[Part], Any]) -> None:

@@ -53,7 +53,7 @@ def write(
     return writer.version
 
 
-class TypedtdDatasink(Datasink[tuple[int, list[Shard]]]):
+class TypedtdDatasink(Datasink[tuple[int, list[Shard]]]):  # type: ignore[misc]
     """Ray keeps the result of one run of each task, so no other run's shards are committed."""
 
     def __init__(self, destination: Parcel[Any]) -> None:
