@@ -131,4 +131,4 @@ def run(rows):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, working_in(Path(folder)):
-        run(int(sys.argv[1]) if sys.argv[1:] else 320_000)
+        run(int(sys.argv[1]) if sys.argv[1:] else 240_000)
