@@ -1,8 +1,13 @@
 """An MkDocs hook that makes the README the site's first page."""
 
+import functools
 from pathlib import Path
 
+import griffe
 from mkdocs.structure.files import File
+
+# griffe would put a record's many bases in order again for each member, which takes a minute.
+griffe.Class.mro = functools.cache(griffe.Class.mro)
 
 
 def on_files(files, config):

@@ -12,7 +12,7 @@ from buckets import BUCKET, proxied, seaweed
 def s3_service(tmp_path_factory):
     """The proxy before a running server. Clients need its `environment`."""
     if not (shutil.which("weed") and importlib.util.find_spec("s3fs")):
-        end = pytest.fail if os.environ.get("TYPEDTD_NO_SKIPS") else pytest.skip
+        end = pytest.fail if os.environ.get("TYPEDTD_ALL_CLIENTS") else pytest.skip
         end("needs s3fs, and SeaweedFS's weed on PATH")
     with seaweed(tmp_path_factory.mktemp("s3")) as port, proxied(port) as proxy:
         yield proxy
@@ -39,7 +39,7 @@ def bucket(s3):
 def ray_instance(tmp_path_factory):
     """The one Ray instance of the session. It listens on loopback, and reaches nothing else."""
     if not importlib.util.find_spec("ray"):
-        (pytest.fail if os.environ.get("TYPEDTD_NO_SKIPS") else pytest.skip)("needs ray[data]")
+        (pytest.fail if os.environ.get("TYPEDTD_ALL_CLIENTS") else pytest.skip)("needs ray[data]")
     from typedtd.ray import local_instance
 
     # A socket's path has room for about 100 characters.

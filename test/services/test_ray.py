@@ -23,7 +23,7 @@ import typedtd
 from typedtd import NonTensor, TensorDict, TypedTensorDict, Unbatched, ValidationError
 from typedtd._cli import main
 
-if importlib.util.find_spec("ray") or os.environ.get("TYPEDTD_NO_SKIPS"):
+if importlib.util.find_spec("ray") or os.environ.get("TYPEDTD_ALL_CLIENTS"):
     import ray.data
     from ray import cloudpickle
 

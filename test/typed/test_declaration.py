@@ -139,6 +139,7 @@ def test_names():
 # The methods that came after the list was fixed, and that a field may therefore hide.
 ADDED = set(
     """
+    cat_ragged groups pack_sequences truncate
     as_tensor attrs clear_redis clear_refs_for_compile_ close_file dumps from_arrow
     from_consolidated from_csv from_json from_parquet from_schema from_zarr load_ load_memmap_
     make_memmap make_memmap_from_storage make_memmap_from_tensor memmap_refresh_ qint32 qint8

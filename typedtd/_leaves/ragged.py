@@ -342,7 +342,8 @@ class Ragged(Leaf):
             values = taken(values, self.partition.choose(order).elements)
         parts = values.split_with_sizes((sizes * counts).tolist())
         groups = zip(parts, counts.tolist(), sizes.tolist(), strict=True)
-        return [p.unflatten(0, (n, size)).movedim(1, 1 + self.axis) for p, n, size in groups], order
+        blocks = [torch.unflatten(part, 0, (n, size)) for part, n, size in groups]
+        return [block.movedim(1, 1 + self.axis) for block in blocks], order
 
     def padded(self, padding: complex, length: int | None = None, left: bool = False) -> Tensor:
         """The rows in one dense tensor, of a length or as long as the longest."""
