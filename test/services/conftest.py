@@ -7,6 +7,9 @@ import uuid
 import pytest
 from buckets import BUCKET, proxied, seaweed
 
+# Ray must never start by itself, as it would ask the clouds' metadata services where it is.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+
 
 @pytest.fixture(scope="session")
 def s3_service(tmp_path_factory):
