@@ -101,3 +101,14 @@ def test_bad_keys_values_and_masks():
             grouped(1, 2).mean(values)
     with refused("boolean mask"):
         grouped(1, 2).mean(torch.ones(2), torch.ones(2))
+
+
+def test_sums_and_extremes():
+    groups, values = grouped(0, 1, 0, 0), torch.tensor([1.0, -2, 5, 3], requires_grad=True)
+    mask = torch.tensor([True, False, False, True])
+    assert groups.sum(values).tolist() == [9, -2, 9, 9]
+    assert groups.sum(values, mask).tolist() == [4, 0, 4, 4]
+    assert groups.max(values, mask).tolist() == [3, -math.inf, 3, 3]
+    assert groups.min(values).tolist() == [1, -2, 1, 1]
+    groups.max(values).sum().backward()
+    assert values.grad.tolist() == [0, 1, 3, 0]

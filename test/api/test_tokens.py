@@ -282,11 +282,52 @@ def test_what_cannot_be_packed_or_unpacked():
 
 def test_a_real_model_gives_packed_rows_what_it_gives_each_alone():
     transformers = pytest.importorskip("transformers")
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").transformer
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     batch = TensorDict(ids=jagged([4, 1, 0, 3, 2], 1000), batch_size=[5])
     with torch.inference_mode():
-        alone = torch.cat([model(row[None])[0][0] for row in batch["ids"].unbind() if len(row)])
+        rows = [row for row in batch["ids"].unbind() if len(row)]
+        logits = [model(row[None]).logits[0] for row in rows]
+        before = torch.cat([each[:-1] for each in logits])
+        loss = torch.nn.functional.cross_entropy(before, torch.cat([row[1:] for row in rows]))
+        alone, close = torch.cat(logits), {"atol": 1e-3, "rtol": 0}
         for max_length in (None, 6):
             packed = batch.pack_sequences(max_length=max_length)
-            hidden = model(packed.tokens["ids"], position_ids=packed.position_ids, use_cache=False)
-            torch.testing.assert_close(packed.unpack(hidden[0]).values(), alone, atol=1e-3, rtol=0)
+            output = model(**packed.model_inputs("ids", labels="ids"))
+            torch.testing.assert_close(packed.unpack(output.logits).values(), alone, **close)
+            torch.testing.assert_close(output.loss, loss, **close)
+
+
+def test_labels_of_packed_rows():
+    batch = TensorDict(input_ids=jagged([2, 0, 3], 1, torch.int32), batch_size=[3])
+    batch.update({"odd": batch["input_ids"] % 2 == 1, "own": batch["input_ids"] * 2})
+    packed = batch.pack_sequences(max_length=6, padding=1)
+    for key, labels in [("odd", [-100, -100, -100, -100, 5]), ("own", [-100, 4, -100, 8, 10])]:
+        assert packed.model_inputs(labels=key)["labels"].tolist() == [[*labels, -100]]
+    assert packed.model_inputs()["cu_seq_lens_k"].tolist() == [0, 2, 2, 5, 6]
+    with refused("odd: expected one integer for each token"):
+        packed.model_inputs("odd")
+
+
+def test_packed_sequences_move():
+    packed = turns([1, 3]).pack_sequences("prompt", max_length=3)
+    moved = packed.to("meta")
+    assert moved.tokens["prompt"].is_meta and moved.position_ids.is_meta
+    assert moved.cu_seqlens.is_meta and packed.cu_seqlens.tolist() == [0, 1, 3, 6]
+
+
+@pytest.mark.parametrize("shape", [(2,), (1, 2)])
+def test_joining_dense_fields(shape):
+    batch = TensorDict(start=[[7, 8], [7, 9]], ids=jagged([2, 0], 1), end=[5, 6], batch_size=[2])
+    joined = batch.reshape(shape).cat_ragged("start", "ids", "end", out_key="ids").reshape(-1)
+    assert lists(joined["ids"]) == [[7, 8, 1, 2, 5], [7, 9, 6]]
+    assert batch[0].cat_ragged("ids", "end", out_key="ids")["ids"].tolist() == [1, 2, 5]
+    with refused("start: expected a field with one ragged dimension"):
+        batch.cat_ragged("start", "end", out_key="ids")
+
+
+def test_shards_balance_several_fields_and_take_lists_back():
+    batch = turns([5, 1, 1, 1, 0], [0, 4, 0, 0, 1])
+    shards = batch.shard(2, pad=True, balance=["prompt", "response"])
+    totals = [len(part.prompt.values()) + len(part.response.values()) for part in shards]
+    assert totals == [11, 7]
+    assert shards.unshard([list(part.name) for part in shards]) == list(batch.name)

@@ -304,7 +304,8 @@ class RestructuringMethods(Record):
         """A copy in which ragged fields are joined, end to end in each row.
 
         Args:
-            keys: The fields, such as a prompt and a response.
+            keys: The fields, such as a prompt and a response. Some may be dense, with one token
+                for each row or equally many, such as an end token.
             out_key: Where to put the result.
             mask_key: Where to put a ragged mask of the tokens that the last field gave.
             keep_entries: Keep the fields that were joined.

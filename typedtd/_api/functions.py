@@ -10,8 +10,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._base.errors import mismatch
-from .._base.keys import NestedKey, nest, to_path
-from .._leaves import Ragged
+from .._base.keys import NestedKey, to_path
 from .._record import (
     BatchSize,
     Device,
@@ -20,6 +19,7 @@ from .._record import (
 )
 from .._record.state import holds_values
 from .._schema.info import SchemaInfo, describe_schema
+from .collating import Uneven, collated
 from .collection import TensorCollection, TensorDict
 from .conversion import Framing
 from .padding import Padder, unpadded_row
@@ -142,30 +142,24 @@ def group_by(tensordict: _Record, key: NestedKey) -> tuple[Any, tuple[_Record, .
 def collate(
     batch: Iterable[TensorCollection | Mapping[Any, Any]],
     *,
-    pad_keys: Sequence[NestedKey] = (),
-    nested_keys: Sequence[NestedKey] = (),
+    pad_keys: Uneven = (),
+    nested_keys: Uneven = (),
     mask_key: NestedKey | None = None,
 ) -> Any:
-    """Stack samples, where the tensors under some keys differ in their first axis.
+    """Stack samples, where the tensors under some keys differ in size.
+
+    They differ in the ragged dimensions that their class declares, or else in their first and in
+    whichever others they do. To name the dimensions, give a mapping: `{"image": (1, 2)}`.
 
     Args:
         batch: Records or mappings.
         pad_keys: Those to pad with zeros.
         nested_keys: Those to keep ragged.
-        mask_key: Where to put a nested record with the mask of each of `pad_keys`.
+        mask_key: Where to put a nested record with the mask of each of `pad_keys`. A mask has the
+            dimensions that are declared or named, or else the first.
     """
     rows = [row if isinstance(row, TensorCollection) else TensorDict(row) for row in batch]
-    if not (pad_keys or nested_keys):
-        return stack(rows)
-    paths = [to_path(key) for key in (*pad_keys, *nested_keys)]
-    record = stack([TensorCollection.exclude(row, *paths) for row in rows])
-    changes: dict[Any, Any] = {}
-    for at, path in enumerate(paths):
-        leaf = Ragged.of([row[path] for row in rows], (len(rows),), lambda rank: 0)
-        changes[path] = leaf.padded(0) if at < len(pad_keys) else leaf
-        if at < len(pad_keys) and mask_key is not None:
-            changes[(*to_path(mask_key), *path)] = leaf.partition.mask()
-    return record._update(nest(changes.items()), False, True)
+    return collated(rows, pad_keys, nested_keys, mask_key)
 
 
 def pad_sequence(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,9 @@ class Groups:
 
     def count(self, mask: Tensor | None = None) -> Tensor:
         """The number of rows in the group, or of those where `mask` is true."""
-        return self._total(self._check_mask(mask, self.index).long())
+        ones = torch.ones_like(self.index) if mask is None else self._check_mask(mask).long()
+        members = self._arrange(ones, None, torch.int64)
+        return members.to_rows(members.total(members.values))
 
     def any(self, mask: Tensor) -> Tensor:
         """Whether `mask` is true for some row of the group."""
@@ -48,17 +51,34 @@ class Groups:
 
     def all(self, mask: Tensor) -> Tensor:
         """Whether `mask` is true for every row of the group."""
-        return ~self.any(~self._check_mask(mask, self.index))
+        return ~self.any(~self._check_mask(mask))
+
+    def sum(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The group's sum."""
+        members = self._arrange(values, mask)
+        return _like(members.to_rows(members.total(members.counted(members.values))), values)
+
+    def max(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The group's greatest value; -inf if none of its rows counts."""
+        members = self._arrange(values, mask)
+        return _like(members.to_rows(members.greatest(members.values)), values)
+
+    def min(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The group's least value; inf if none of its rows counts."""
+        members = self._arrange(values, mask)
+        return _like(members.to_rows(-members.greatest(-members.values)), values)
 
     def mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         """The group's mean; NaN if none of its rows counts."""
-        mean, _, counts = self._centre(values, mask)
-        return _like(mean.where(counts > 0, math.nan), values)
+        members = self._arrange(values, mask)
+        mean = members.centre()[0].where(members.counts > 0, math.nan)
+        return _like(members.to_rows(mean), values)
 
     def std(self, values: Tensor, mask: Tensor | None = None, *, correction: float = 1) -> Tensor:
         """The group's standard deviation: exactly 0 for equal values, and for too few rows."""
-        _, deviations, counts = self._centre(values, mask)
-        return _like(self._spread(deviations, counts - correction), values)
+        members = self._arrange(values, mask)
+        scale, is_flat = members.spread(members.centre()[1], correction)
+        return _like(members.to_rows(scale.masked_fill(is_flat, 0)), values)
 
     def normalize(
         self,
@@ -69,48 +89,80 @@ class Groups:
         eps: float = 1e-6,
     ) -> Tensor:
         """`(values - mean) / (std + eps)`; 0 where the divisor is 0, or the row does not count."""
-        _, deviations, counts = self._centre(values, mask)
-        scale = self._spread(deviations, counts - correction)
-        is_flat = scale == 0
-        return _like((deviations / (scale + eps).masked_fill(is_flat, 1)) * ~is_flat, values)
+        members = self._arrange(values, mask)
+        deviations = members.centre()[1]
+        scale, is_flat = members.spread(deviations, correction)
+        scale = (scale + eps).masked_fill(is_flat, math.inf)
+        return _like(deviations.view(values.shape) / members.to_rows(scale), values)
 
-    def _centre(self, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """For each row its group's mean, its own distance from that, and its group's count."""
+    def _arrange(
+        self, values: Tensor, mask: Tensor | None, dtype: torch.dtype | None = None
+    ) -> _Members:
         batch = self.index.shape
         if not is_dense(values) or values.shape[: len(batch)] != batch or values.is_complex():
             expected = f"real numbers of a shape that starts with {list(batch)}"
             raise mismatch(expected, describe(values))
-        counted = self._check_mask(mask, values).to(values.device)
-        counted = counted[(..., *[None] * (values.ndim - counted.ndim))].expand(values.shape)
-        wide = values.to(torch.float32 if values.is_mps else torch.float64)
-        # Measured from one of their own, equal values cancel exactly, and large ones lose nothing.
-        largest = self._total(wide.detach().where(counted, -math.inf), "amax")
-        origin = largest.nan_to_num(0, 0, 0)
-        distances, counts = (wide - origin).where(counted, 0), self._total(counted.long())
-        shift = self._total(distances) / counts.clamp(min=1)
-        return origin + shift, (distances - shift).where(counted, 0), counts
+        if mask is not None:
+            mask = self._check_mask(mask, values.shape).to(values.device)
+            mask = mask[(..., *[None] * (values.ndim - mask.ndim))].expand(values.shape)
+        wide = values.to(dtype or (torch.float32 if values.is_mps else torch.float64))
+        return _Members(self.index.to(values.device), len(self), wide, mask)
 
-    def _spread(self, deviations: Tensor, freedom: Tensor) -> Tensor:
-        variance = self._total(deviations.square()) / freedom.where(freedom > 0, math.inf)
-        is_flat = variance == 0  # where the root has no gradient
-        return variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0)
-
-    def _total(self, values: Tensor, reduce: str = "sum") -> Tensor:
-        index, rest = self.index.reshape(-1).to(values.device), values.shape[self.index.ndim :]
-        rows = values.reshape(len(index), math.prod(rest))
-        totals = rows.new_zeros(len(self), rows.shape[1]).scatter_reduce(
-            0, index[:, None].expand(rows.shape), rows, reduce, include_self=False
-        )
-        return totals.index_select(0, index).view(values.shape)
-
-    def _check_mask(self, mask: Tensor | None, like: Tensor) -> Tensor:
-        """A mask of the batch's shape, or of that of a tensor."""
-        if mask is None:
-            return torch.ones(self.index.shape, dtype=torch.bool, device=like.device)
-        shapes = (self.index.shape, like.shape)
+    def _check_mask(self, mask: Tensor, *shapes: Shape) -> Tensor:
+        """A mask of the batch's shape, or of one of these."""
+        shapes = (self.index.shape, *shapes)
         if not is_dense(mask) or mask.dtype is not torch.bool or mask.shape not in shapes:
             raise mismatch(f"a boolean mask of shape {list(self.index.shape)}", describe(mask))
         return mask
+
+
+class _Members:
+    """Values as a vector. Each has a group, and each place within a row has groups of its own."""
+
+    def __init__(self, index: Tensor, groups: int, values: Tensor, mask: Tensor | None) -> None:
+        width = math.prod(values.shape[index.ndim :])
+        if width != 1:
+            index = index[..., None] * width + torch.arange(width, device=index.device)
+        self._index, self._groups, self._shape = index.reshape(-1), groups * width, values.shape
+        self._mask = None if mask is None else mask.reshape(-1)
+        self.values = values.reshape(-1)
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """How many count in each group."""
+        return self.total(self.counted(torch.ones_like(self.values)))
+
+    def counted(self, each: Tensor, other: float = 0) -> Tensor:
+        """A number for each member, with `other` for those that do not count."""
+        return each if self._mask is None else each.where(self._mask, other)
+
+    def total(self, each: Tensor) -> Tensor:
+        """Each group's sum."""
+        return each.new_zeros(self._groups).scatter_add_(0, self._index, each)
+
+    def greatest(self, each: Tensor) -> Tensor:
+        """The greatest that counts in each group."""
+        lowest = each.new_full((self._groups,), -math.inf)
+        return lowest.scatter_reduce_(0, self._index, self.counted(each, -math.inf), "amax")
+
+    def centre(self) -> tuple[Tensor, Tensor]:
+        """Each group's mean, and each member's distance from it."""
+        # Measured from one of their own, equal values cancel exactly, and large ones lose nothing.
+        origin = self.greatest(self.values.detach()).nan_to_num(0, 0, 0)
+        distances = self.counted(self.values - origin.index_select(0, self._index))
+        shift = self.total(distances) / self.counts.clamp(min=1)
+        return origin + shift, self.counted(distances - shift.index_select(0, self._index))
+
+    def spread(self, deviations: Tensor, correction: float) -> tuple[Tensor, Tensor]:
+        """Each group's standard deviation, with 1 in place of 0; and where that is."""
+        freedom = self.counts - correction
+        variance = self.total(deviations * deviations) / freedom.masked_fill(freedom <= 0, math.inf)
+        is_flat = variance == 0  # where the root has no gradient
+        return variance.masked_fill(is_flat, 1).sqrt(), is_flat
+
+    def to_rows(self, results: Tensor) -> Tensor:
+        """Each group's result for its members, in the shape that they came in."""
+        return results.index_select(0, self._index).view(self._shape)
 
 
 def _like(result: Tensor, values: Tensor) -> Tensor:

@@ -11,16 +11,20 @@ from torch import Tensor
 
 from .._base.errors import dotted, mismatch, plural
 from .._base.keys import NestedKey, Path, nest, to_path
-from .._leaves import Entry, as_leaf, is_mapping
+from .._leaves import Entry, as_leaf, describe, is_mapping
+from .._leaves.dense import is_dense
 from .._leaves.ops import bad_rows
 from .._leaves.packing import Packing
-from .._record import Record
+from .._record import Device, Record
 from .._record.base import as_requested
 from .padded_forms import Fills
 from .sequences import as_count, find_tied, for_each_path
 
 _Tokens = TypeVar("_Tokens", covariant=True)
 _Into = TypeVar("_Into", bound=Record)
+
+_NO_LABEL = -100
+"""What `cross_entropy` ignores."""
 
 
 class PackedSequences(Generic[_Tokens]):
@@ -62,6 +66,51 @@ class PackedSequences(Generic[_Tokens]):
     def rows(self) -> Tensor:
         """The row that each token came from, and -1 for padding: int64 `[sequences, length]`."""
         return self._packing.pack(torch.repeat_interleave(self._packing.offsets.diff()), -1)
+
+    def to(self, device: Device, *, non_blocking: bool = False) -> PackedSequences[_Tokens]:
+        """The same sequences on a device."""
+        tokens: Any = self.tokens
+        moved = tokens.to(device, non_blocking=non_blocking)
+        return PackedSequences(moved, self._packing.on(device, non_blocking), self._axes)
+
+    def model_inputs(
+        self, key: NestedKey = "input_ids", *, labels: NestedKey | None = None
+    ) -> dict[str, Any]:
+        """The keyword arguments with which a Hugging Face decoder keeps the rows apart.
+
+        Args:
+            key: The packed field of token ids.
+            labels: For the model's own loss: a field of labels, which may be `key`, or a boolean
+                mask of the tokens to learn. Padding gets -100. So does each row's first token,
+                or the model would learn it from the row before.
+        """
+        ids = self._find_integers(key)
+        inputs = {
+            "input_ids": ids,
+            "position_ids": self.position_ids,
+            "use_cache": False,  # with a cache, it takes each sequence for one row
+            # Flash attention reads the rows off the positions only if there is one sequence.
+            **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], self.cu_seqlens),
+            **dict.fromkeys(["max_length_q", "max_length_k"], self.max_seqlen),
+        }
+        if labels is not None:
+            tokens: Any = self.tokens
+            is_learnt = (self.position_ids > 0) & (self.rows >= 0)
+            if tokens[labels].dtype is torch.bool:
+                is_learnt, labels = is_learnt & tokens[labels], key
+            inputs["labels"] = self._find_integers(labels).where(is_learnt, _NO_LABEL)
+        return inputs
+
+    def _find_integers(self, key: NestedKey) -> Tensor:
+        def as_ids(_: Path, entry: Entry) -> Tensor:
+            is_grid = is_dense(entry) and entry.shape == self._packing.shape
+            if not is_grid or entry.is_floating_point() or entry.dtype is torch.bool:
+                raise mismatch("one integer for each token", describe(entry))
+            return entry.long()  # type: ignore[no-any-return]
+
+        tokens: Any = self.tokens
+        path = tokens._stored_path(to_path(key))
+        return for_each_path(tokens, [path], as_ids)[path]
 
     @overload
     def unpack(self, result: Tensor, mask: Tensor | None = None) -> Tensor: ...

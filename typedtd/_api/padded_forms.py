@@ -58,11 +58,12 @@ def _specs_of(schema: Any, enclosing: tuple[Any, ...] = ()) -> dict[Path, Ragged
     return found
 
 
-def _specs_in(record: Any) -> dict[Path, RaggedSpec]:
+def specs_in(record: Any) -> dict[Path, RaggedSpec]:
+    """The ragged fields that the classes of a record and of its nested ones declare."""
     if record._schema is not None or type(record._data) is not dict:
         return _specs_of(record._schema)
     nested = [(key, entry) for key, entry in record._data.items() if isinstance(entry, Record)]
-    return {(key, *path): spec for key, entry in nested for path, spec in _specs_in(entry).items()}
+    return {(key, *path): spec for key, entry in nested for path, spec in specs_in(entry).items()}
 
 
 def _unknown(key: Any) -> ValidationError:
@@ -106,7 +107,7 @@ def padded(
     into: Any = None,
 ) -> Any:
     """`to_padded_tensor`."""
-    dimensions = _Dimensions(source, _specs_in(source))
+    dimensions = _Dimensions(source, specs_in(source))
     lengths, sides = _Setting(length, None, dimensions), _Setting(side, "right", dimensions)
     given: Any = padding.items() if is_mapping(padding) else [((), padding)]
     fills = {key and dimensions.path(key): value for key, value in given}

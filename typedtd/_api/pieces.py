@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -23,7 +24,8 @@ from .._storage.temporaries import guarded
 from .sequences import as_count
 
 _Record = TypeVar("_Record", bound=Record)
-_Result = TypeVar("_Result", bound=Record | Tensor)
+_Result = TypeVar("_Result", bound=Record | Tensor | list[Any])
+_Costs: TypeAlias = NestedKey | list[NestedKey] | Tensor
 
 
 class PieceMethods(Record):
@@ -98,7 +100,7 @@ class PieceMethods(Record):
         size: int | None = None,
         *,
         max_tokens: int | None = None,
-        by: NestedKey | list[NestedKey] | Tensor | None = None,
+        by: _Costs | None = None,
         count_padding: bool = False,
         shuffle: bool = False,
         drop_last: bool = False,
@@ -145,15 +147,13 @@ class PieceMethods(Record):
             return (self._rebatch(narrowing(dim, start, stop - start)) for start, stop in runs)
         return (self._take_along(order[start:stop], dim) for start, stop in runs)
 
-    def _count_tokens(self, by: NestedKey | list[NestedKey] | Tensor, dim: int) -> Tensor:
-        each = [self._weigh_by(key, dim) for key in (by if isinstance(by, list) else [by])]
-        if not each or any([part.dtype is not torch.int64 or (part < 0).any() for part in each]):
+    def _count_tokens(self, by: _Costs, dim: int) -> Tensor:
+        counts = self._weigh_by(by, dim) if isinstance(by, Tensor) or by else None
+        if counts is None or counts.dtype is not torch.int64 or (counts < 0).any():
             raise mismatch("a ragged field, a mask, or whole numbers from 0 up", f"by={brief(by)}")
-        return torch.stack(each).sum(0)
+        return counts
 
-    def shard(
-        self, n: int, *, pad: bool = False, balance: NestedKey | Tensor | None = None
-    ) -> Shards[Self]:
+    def shard(self, n: int, *, pad: bool = False, balance: _Costs | None = None) -> Shards[Self]:
         """Exactly `n` parts along the first dimension, whose row counts differ by one at most.
 
         Args:
@@ -161,6 +161,7 @@ class PieceMethods(Record):
             pad: Repeat rows from the start until all parts have equally many.
             balance: Deal the rows so that the parts' totals are close: of the lengths of this
                 ragged field, of this field's values, or of a tensor with a cost for each row.
+                The fields in a list are added up.
         """
         length = self._length(self._dim(0))
         if n < 1:
@@ -176,7 +177,9 @@ class PieceMethods(Record):
             [self._take_along(group % max(length, 1)) for group in groups], groups, length
         )
 
-    def _weigh_by(self, balance: NestedKey | Tensor, dim: int = 0) -> Tensor:
+    def _weigh_by(self, balance: _Costs, dim: int = 0) -> Tensor:
+        if isinstance(balance, list) and balance:
+            return functools.reduce(torch.add, [self._weigh_by(key, dim) for key in balance])
         entry = balance if isinstance(balance, Tensor) else self._find(to_path(balance))
         costs = entry._weigh_rows() if isinstance(entry, Leaf) else entry
         lead = self._batch[: dim + 1]
@@ -277,13 +280,16 @@ class Shards(Sequence[_Record]):
     @overload
     def unshard(self, results: Sequence[_Result]) -> _Result: ...
     def unshard(self, results: Sequence[Any] | None = None) -> Any:
-        """The parts, or a record or tensor computed from each, in the first order and unpadded."""
+        """The parts, or a record, tensor or list made from each, in the first order, unpadded."""
         parts: list[Any] = list(self._parts if results is None else results)
         expected = [len(slots) for slots in self._slots]
         found = [part.size(0) if isinstance(part, Tensor) else len(part) for part in parts]
         if found != expected:
             raise mismatch(f"results of {expected} rows", f"{found}")
         order = torch.cat(self._slots).argsort()[: self._rows]
+        if isinstance(parts[0], list):
+            items = list(itertools.chain(*parts))
+            return [items[at] for at in order.tolist()]
         if isinstance(parts[0], Tensor) and parts[0].is_nested:  # whose rows torch cannot pick
             filled = [part for part in parts if part.size(0)] or parts
             records = [Record._classes.plain({"results": part}, [part.size(0)]) for part in filled]

@@ -15,6 +15,7 @@ from .._base.shapes import is_ragged
 from .._leaves import Entry, Ragged
 from .._leaves.sequences import (
     Kept,
+    as_part,
     as_sequences,
     check_joinable,
     gathered,
@@ -123,7 +124,9 @@ def cat_ragged(
     if not keys:
         raise TypeError("cat_ragged takes the keys of the fields to join")
     paths = [source._stored_path(to_path(key)) for key in keys]
-    leaves = for_each_path(source, paths, lambda _, entry: as_sequences(entry))
+    ragged = [path for path in paths if is_sequences(source._find(path))] or paths
+    model, *_ = for_each_path(source, ragged, lambda _, entry: as_sequences(entry)).values()
+    leaves = for_each_path(source, paths, lambda _, entry: as_part(entry, model))
     parts = [leaves[path] for path in paths]
     for_each_path(source, leaves, lambda path, _: check_joinable(parts[0], leaves[path]))
     gone = [] if keep_entries else source._add_emptied(paths)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from .._base.errors import mismatch
 from .dense import describe, from_number, is_dense
-from .partition import Partition
+from .partition import Partition, spans, taken
 from .ragged import Ragged
-from .sequences import Kept, check_budget, fill_in_turn, gathered, spans, taken
+from .sequences import Kept, check_budget, fill_in_turn, gathered
 
 _MOST = torch.iinfo(torch.int32).max
 
@@ -44,6 +45,14 @@ class Packing:
         """Where each segment starts in the flattened grid, and where the last one ends."""
         self.places = None if size == count else spans(starts, offsets, count)
         """Each element's place in the flattened grid; None without padding."""
+
+    def on(self, device: torch.device | str | int, non_blocking: bool) -> Packing:
+        """The same packing on a device."""
+        moved = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(moved, name, value.to(device, non_blocking=non_blocking))
+        return moved
 
     def number_places(self) -> Tensor:
         """Each place's position in its segment."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.dtypes import SIGNED
 from .._base.torch import assert_in_graph, can_read, is_compiling, shares_memory
-from .._base.torch.backports import indexed
 from .ops import Rebatch, Shape, Transfer, bad_rows, positions
 
 
@@ -37,17 +37,31 @@ class Spans:
 
     def index(self) -> Tensor:
         """The number of each element."""
-        lengths = self.stops - self.starts
-        shifts = (self.stops - lengths.cumsum(0)).repeat_interleave(lengths)
-        return shifts + torch.arange(len(shifts), device=shifts.device)
+        offsets = Partition.of(self.stops - self.starts).offsets
+        return spans(self.starts, offsets, int(offsets[-1]))
+
+
+def spans(starts: Tensor, offsets: Tensor, count: int) -> Tensor:
+    """`count` numbers in rows at these offsets, which go up by one from each row's start."""
+    # A running sum of steps is several times as quick as repeat_interleave.
+    firsts = offsets[:-1]
+    shifts = starts - firsts
+    steps = shifts.new_ones(count + 1)
+    steps.index_add_(0, firsts, shifts.diff(prepend=steps[:1]))
+    return steps.cumsum_(0)[:count]
 
 
 def taken(values: Tensor, elements: Tensor | slice | Spans) -> Tensor:
     """Some elements: a view for a slice, and otherwise a copy."""
-    if not isinstance(elements, Spans):
-        return indexed(values, elements)
+    if isinstance(elements, slice):
+        return values[elements]
+    if isinstance(elements, Tensor):
+        if values.dtype in SIGNED:  # which the kernels lack
+            return taken(values.view(SIGNED[values.dtype]), elements).view(values.dtype)
+        elements = elements.to(values.device)
+        return values.index_select(0, elements) if values.is_contiguous() else values[elements]
     if values.requires_grad:  # each stretch would get a gradient of the size of all
-        return indexed(values, elements.index())
+        return taken(values, elements.index())
     edges = torch.stack([elements.starts, elements.stops], 1).view(-1).tolist()
     return torch.cat(values.tensor_split(edges)[1::2])
 
@@ -117,17 +131,38 @@ class Partition:
             lengths = self.offsets.diff()
             self.longest = int(lengths.max()) if len(lengths) else 0
 
+    def width(self, length: int | None = None) -> int:
+        """The length that rows are padded to: one that none of them exceeds, or the longest."""
+        if length is not None and is_compiling():
+            is_short = (self.lengths() <= length).all()
+            assert_in_graph(is_short, "a row is longer than the length to pad to")
+            return length
+        lengths = self.lengths()
+        longest = int(lengths.max()) if lengths.numel() else 0
+        if length is not None and longest > length:
+            raise bad_rows(lengths > length, f"a length of at most {length}", "a greater one")
+        return longest if length is None else length
+
     def mask(self, length: int | None = None, left: bool = False) -> Tensor:
         """Which places hold an element, when every row is padded to a length or to the longest."""
-        lengths = self.lengths()
-        if length is None:
-            length = int(lengths.max()) if lengths.numel() else 0
-        elif is_compiling():
-            assert_in_graph((lengths <= length).all(), "a row is longer than the length to pad to")
-        elif lengths.numel() and int(lengths.max()) > length:
-            raise bad_rows(lengths > length, f"a length of at most {length}", "a greater one")
-        places = torch.arange(length, device=lengths.device)
-        return (places.flip(0) if left else places) < lengths[..., None]
+        length, lengths = self.width(length), self.offsets.diff()
+        # Each row is a window on one pattern, and copying is quicker than comparing.
+        places = torch.arange(2 * length, device=lengths.device)
+        pattern = places >= length if left else places < length
+        windows = pattern.unfold(0, length, 1)
+        return windows[lengths if left else length - lengths].view(*self.batch, length)
+
+    def pad(self, values: Tensor, fill: Tensor, length: int | None, left: bool) -> Tensor:
+        """Some elements in the places that `mask` marks, and `fill` in the others."""
+        if (dtype := values.dtype) in SIGNED:  # which the kernel lacks
+            signed = SIGNED[dtype]
+            return self.pad(values.view(signed), fill.view(signed), length, left).view(dtype)
+        offsets, width, rest = self.offsets.long(), self.width(length), values.shape[1:]
+        edges = torch.arange(len(offsets), device=offsets.device) * width
+        starts = edges[1:] - offsets.diff() if left else edges[:-1]
+        grid = fill.expand((len(offsets) - 1) * width, *rest).clone()
+        grid[spans(starts, offsets, len(values))] = values
+        return grid.view(*self.batch, width, *rest)
 
     def places(self, length: int | None = None, left: bool = False) -> Tensor:
         """In the shape of `mask`, each element's number, and -1 for padding."""
@@ -179,11 +214,10 @@ class Partition:
     def choose(self, picked: Tensor) -> Choice:
         """The rows with these numbers, in this shape."""
         rows = picked.reshape(-1)
-        starts = self.offsets[rows].long()
-        lengths = self.offsets[rows + 1] - starts
+        starts = taken(self.offsets, rows).long()
+        lengths = taken(self.offsets[1:], rows) - starts
         chosen = Partition.of(lengths.view(picked.shape))
-        shifts = (starts - chosen.offsets[:-1]).repeat_interleave(lengths)
-        return Choice(chosen, shifts + torch.arange(len(shifts), device=shifts.device))
+        return Choice(chosen, spans(starts, chosen.offsets, int(chosen.offsets[-1])))
 
     def _run(self, picked: Tensor) -> Choice:
         """Consecutive rows, whose elements are consecutive too."""

@@ -15,7 +15,6 @@ from .._base.dtypes import dtype_name
 from .._base.errors import mismatch
 from .._base.statements import write_to_read
 from .._base.torch import is_compiling, ragged_dim, shares_memory, stated_longest, version_of
-from .._base.torch.backports import indexed
 from .._base.torch.jagged import jagged_view
 from .base import Entry, Leaf, Partitions
 from .casting import cast_for_write
@@ -169,7 +168,10 @@ class Ragged(Leaf):
 
         def turned(row: Any) -> Tensor:
             if not isinstance(row, Tensor) or row.is_nested or not 0 <= at < row.ndim:
-                raise mismatch("a dense tensor with a ragged axis for each row", describe(row))
+                hint = "To convert lists, call the class's parse()" if type(row) is list else ""
+                raise mismatch(
+                    "a dense tensor with a ragged axis for each row", describe(row), hint
+                )
             if row is not first and isinstance(first, Tensor) and form(row) != form(first):
                 expected = f"rows that differ from {describe(first)} only in axis {at}"
                 raise mismatch(expected, describe(row))
@@ -347,11 +349,10 @@ class Ragged(Leaf):
 
     def padded(self, padding: complex, length: int | None = None, left: bool = False) -> Tensor:
         """The rows in one dense tensor, of a length or as long as the longest."""
-        rank = len(self.partition.batch)
-        fill = from_number(padding, self.values.dtype, self.values.device)
-        values = torch.cat([self.values, fill.expand(1, *self.values.shape[1:])])
-        places = self.partition.places(length, left)
-        return indexed(values, places).movedim(rank, rank + self.axis)
+        rank, values = len(self.partition.batch), self.values
+        fill = from_number(padding, values.dtype, values.device)
+        grid = self.partition.pad(values, fill, length, left)
+        return grid.movedim(rank, rank + self.axis)
 
     @classmethod
     def from_padded(cls, padded: Tensor, mask: Tensor, partition: Partition, axis: int) -> Ragged:

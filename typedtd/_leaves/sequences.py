@@ -8,12 +8,11 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from .._base.dtypes import SIGNED
 from .._base.errors import mismatch
 from .base import Entry
-from .dense import describe
+from .dense import describe, is_dense
 from .ops import bad_rows
-from .partition import Partition
+from .partition import Partition, spans, taken
 from .ragged import Ragged
 
 Kept: TypeAlias = tuple[Partition, Tensor]
@@ -32,20 +31,18 @@ def as_sequences(entry: Entry) -> Ragged:
     return entry  # type: ignore[no-any-return]
 
 
-def spans(starts: Tensor, offsets: Tensor, count: int) -> Tensor:
-    """`count` numbers in rows at these offsets, which go up by one from each row's start."""
-    # A running sum of steps is several times as quick as repeat_interleave.
-    shifts = starts - offsets[:-1]
-    steps = shifts.new_ones(count + 1)
-    steps.index_add_(0, offsets[:-1], shifts.diff(prepend=shifts.new_ones(1)))
-    return steps.cumsum_(0)[:count]
-
-
-def taken(values: Tensor, elements: Tensor) -> Tensor:
-    """`values[elements]`, by a quicker kernel, which lacks the wide unsigned dtypes."""
-    if values.dtype in SIGNED:
-        return taken(values.view(SIGNED[values.dtype]), elements).view(values.dtype)
-    return values.index_select(0, elements.to(values.device))
+def as_part(entry: Entry, model: Ragged) -> Ragged:
+    """An entry to join with a field. A dense one has one element in each row, or equally many."""
+    batch = model.partition.batch
+    if not is_dense(entry) or entry.shape[: len(batch)] != batch:
+        return as_sequences(entry)
+    at, rank = len(batch) + model.axis, len(batch) + model.values.ndim
+    rows = entry.unsqueeze(at) if entry.ndim == rank - 1 else entry
+    if rows.ndim != rank:
+        raise mismatch(f"{describe(model)}, or rows of its rank", describe(entry))
+    lengths = torch.full(batch, rows.shape[at], device=rows.device)
+    values = rows.movedim(at, len(batch)).flatten(0, len(batch))
+    return Ragged(values, Partition.of(lengths), model.axis)
 
 
 def check_joinable(first: Ragged, other: Ragged) -> None:
