@@ -93,7 +93,8 @@ class PieceMethods(Record):
         return self._cut([len(model) for model in models], dim)
 
     def _take_along(self, rows: Tensor, dim: int = 0) -> Self:
-        return self._rebatch(Index.parse((slice(None),) * dim + (rows,), self._batch).rebatch())
+        batch = (*self._batch[:dim], *rows.shape, *self._batch[dim + 1 :])
+        return self._rebatch(Index((slice(None),) * dim + (rows,), self._batch).rebatch(), batch)
 
     def minibatches(
         self,
