@@ -83,3 +83,16 @@ def test_the_state_of_another_dataset(tmp_path):
 
 def test_other_datasets_are_left_alone():
     assert "typedtd_versions" not in StatefulDataLoader(range(9)).state_dict()
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("rank", 30), ("wrapped", 63)])
+def test_a_resumed_loader_goes_on_to_the_newest_version(tmp_path, kind, rows):
+    grow(tmp_path, 0, 40)
+    next(iter(loader := LOADERS[kind](TensorDict.open(tmp_path))))
+    state = saved(loader)
+    grow(tmp_path, 40, 60)
+    loader = LOADERS[kind](data := TensorDict.open(tmp_path))
+    loader.load_state_dict(state)
+    assert max(ids(loader)) < 40
+    data.refresh()
+    assert len(ids(loader)) == rows

@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, Dataset, DistributedSampler
 from ..imports import when_imported
 
 _KEY = "typedtd_versions"
+_FITTED = "_typedtd_fitted"
 _FINISHED = "_iterator_finished"
 
 
@@ -55,12 +56,18 @@ def _positions(loader: Any) -> list[dict[str, Any]]:
 
 
 def _go_back(loader: Any, state: dict[str, Any] | None) -> None:
-    before = _positions(loader)
+    _fit(loader)
     for dataset, saved in zip(_versioned(loader), (state or {}).get(_KEY, ()), strict=False):
         dataset._return_to(Position(**saved))
-    if _positions(loader) == before:
+    _fit(loader)
+
+
+def _fit(loader: Any) -> None:
+    """Tell a change of version to two of torch's classes, which keep their first lengths."""
+    positions = _positions(loader)
+    if not positions or vars(loader).setdefault(_FITTED, positions) == positions:
         return
-    # These two of torch's classes keep the lengths that they were made with.
+    setattr(loader, _FITTED, positions)
     for each in _within(loader.dataset, set()):
         if isinstance(each, ConcatDataset):
             each.cumulative_sizes = ConcatDataset(each.datasets).cumulative_sizes
@@ -81,6 +88,7 @@ def _wrap(module: Any) -> None:
         state = loader.next_iter_state
         if state and not state.get(_FINISHED):
             _go_back(loader, state)  # again, as a loop may refresh before each epoch
+        _fit(loader)
         setattr(loader, _KEY, _positions(loader))
         return begin(loader)
 
