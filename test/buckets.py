@@ -15,6 +15,7 @@ import time
 import urllib.parse
 from dataclasses import dataclass
 from email.message import Message
+from pathlib import Path
 
 from servers import free_port
 
@@ -64,6 +65,9 @@ def seaweed(folder):
     finally:
         process.kill()
         process.wait()
+        for part in ("master", "volume", "filer", "s3"):  # no option moves these
+            port = options[f"{part}.port.grpc"]
+            Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 @dataclass
