@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .._io import SHARD_BYTES
 from .._io.formats import suffixes
@@ -19,6 +19,20 @@ class _Parser(argparse.ArgumentParser):
         super().error(without_secrets(message))
 
 
+class _Command(_Parser):
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Options may stand between the files."""
+        if self._is_parsing or "--" in args:  # argparse calls back, and would drop the "--"
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_parsing = False
+
+
 def command_line() -> argparse.ArgumentParser:
     """The parser. It gives `module` and `command`, which name the function that does the work."""
     parser = _Parser(
@@ -27,7 +41,7 @@ def command_line() -> argparse.ArgumentParser:
         epilog="Exit status: 0 if all is well, 1 if it found a problem, 2 if it could not run.",
     )
     parser.add_argument("--version", action="version", version=f"typedtd {__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=_Command)
     for module, declarations in _COMMANDS.items():
         for declare in declarations:
             name, summary = declare.__name__.lstrip("_"), declare.__doc__
