@@ -151,7 +151,7 @@ def test_a_vector_in_numbered_columns(tmp_path):
         ("a.csv", CLEAN.replace("0.5", '"1,234.5"').encode(), "without thousands separators"),
         ("a.jsonl", b"", "it is empty"),
         ("a.jsonl", b"[1]", "not an object"),
-        ("a.json", b'{"a": 1}\n{"a": 2}', "name it .jsonl"),
+        ("a.json", b'{"a": 1} {"a": 2}', "Put them in a list"),
         ("a.json", b"[" * 10**5, "nests too deeply"),
         ("a.parquet", b"junk", "pyarrow cannot read"),
         ("a.npz", b"junk", "not a zip archive"),

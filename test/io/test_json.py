@@ -207,7 +207,7 @@ FAULTS = [
     ("jsonl", '{"x": {"$typedtd": {"$bytes": "?"}}}', "on line 1"),
     ("jsonl", "", "it is empty"),
     ("json", "", "it is empty"),
-    ("json", f"{ROW}\n{ROW}", "name it .jsonl"),
+    ("json", f"{ROW} {ROW}", "Put them in a list"),
     ("json", f"[{ROW} {ROW}]", "line 1 is not JSON"),
     ("json", f"[{ROW}, 3]", "row 1 is 3, not an object"),
     ("json", f"[{ROW}] x", "Extra data"),

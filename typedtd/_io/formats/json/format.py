@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
@@ -13,6 +14,7 @@ from ...._base.errors import FileFormatError, brief, plural
 from ...._base.keys import MAX_DEPTH, Path
 from ...._record import Record
 from ...._schema import RecordSpec
+from ...._values import json
 from ...chunks import CONVERTING, Chunk, whole_chunk
 from ...columns.reading import row_chunks
 from ...format import Format, ReadOptions, WriteOptions
@@ -57,8 +59,15 @@ class Json(Format):
     is_flat = True
 
     def read(self, path: FilePath, cls: Any, options: ReadOptions) -> Iterator[Chunk]:
-        """The whole text is held at once."""
-        text, spellings = b"".join(utf8_blocks(path)), Spellings(cls._schema, options.keys)
+        """The whole text is held at once, unless it is JSON lines by another name."""
+        texts = utf8_blocks(path)
+        start = b"".join(itertools.islice(texts, 2))
+        if starts_with_row(start.strip(SPACE)):
+            texts.close()
+            yield from JsonLines(self.name).read(path, cls, options)
+            return
+        text, spellings = b"".join([start, *texts]), Spellings(cls._schema, options.keys)
+        del start
         if blocks := list_blocks(text, CHUNK_BYTES):
             reader = _RowReader(path, spellings, has_lines=False)
             yield from row_chunks(map(reader.parse, blocks), spellings)
@@ -82,6 +91,15 @@ class Json(Format):
                     file.write(text[is_first:])
                     is_first = False
             file.write(b"]\n" if is_first else b"\n]\n")
+
+
+def starts_with_row(text: bytes) -> bool:
+    """Whether the first line is a whole object, and has a line end."""
+    if text.startswith(b"{") and (end := text.find(b"\n")) > 0:
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(text[:end])
+            return True
+    return False
 
 
 def tables_of(rows: Any, path: FilePath, spellings: Spellings) -> Iterator[Table]:

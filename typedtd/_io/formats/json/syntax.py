@@ -90,7 +90,7 @@ def _cause(error: json.JSONDecodeError, around: bytes, *, is_row: bool) -> str:
         if rest.startswith(("{", ",")):
             if is_row:
                 return "It has several objects. Give each a line of its own"
-            return "It has several objects. Put them in a list; for one a line, name it .jsonl"
+            return "It has several objects. Put them in a list, or each on one line"
     if not rest or error.msg.startswith("Unterminated"):
         if is_row and before == "[":
             return "It opens a list. A list of rows belongs in a .json file"
