@@ -358,7 +358,7 @@ def test_a_file_without_a_version_is_given_none():
 
 
 @pytest.mark.parametrize(
-    ("note", "phrase"), [('{"format": 2}', "upgrade typedtd"), ("[", "damaged"), ("[]", "damaged")]
+    ("note", "phrase"), [('{"format": 9}', "upgrade typedtd"), ("[", "damaged"), ("[]", "damaged")]
 )
 def test_metadata_that_cannot_be_understood_is_refused(note, phrase):
     written(pa.table({"x": [1]}, metadata={"typedtd": note}))

@@ -455,3 +455,34 @@ def test_data_that_the_settings_name(web, capsys):
         output = "".join(capsys.readouterr())
         assert f"{web.url}/logs/1.jsonl: x:" in output
         assert SECRET not in output
+
+
+@pytest.mark.parametrize("password", [SECRET, f"{SECRET}/x", f"/{SECRET}", f"12/{SECRET}"])
+def test_a_login_before_a_bucket_is_refused_and_not_shown(password):
+    with refused("s3://bucket/a.csv", "takes no login", error=ValueError) as caught:
+        Inner.load(f"s3://key:{password}@bucket/a.csv")
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_piece_of_a_password_is_hidden():
+    def fail(system, path):
+        raise ValueError(f"no host is called me:{SECRET}")
+
+    with refused("no host", error=OSError) as caught:
+        place(f"memory://me:{SECRET}/x@host/a").call(fail)
+    assert SECRET not in str(caught.value)
+
+
+def test_the_chunks_of_columns_are_fetched_together(monkeypatch):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({name: torch.rand(40_000).numpy() for name in "abc"})
+    with (file := place("memory://chunks/a.parquet")).replacing() as draft:
+        pq.write_table(table, draft, row_group_size=2000)
+    fetch, rounds = type(file)._fetch, []
+    monkeypatch.setattr(type(file), "_fetch", lambda f, s: rounds.append(s) or fetch(f, s))
+    assert typedtd.load(file, keys=["a", "c"])["c"].tolist() == table["c"].to_pylist()
+    spans = [span for each in rounds for span in each]
+    assert len(rounds) <= 3 and len(set(spans)) == len(spans) > 40
+    file.unlink()

@@ -82,7 +82,7 @@ def test_a_key_that_may_only_write(bucket, s3):
 
 
 def test_a_password_in_the_url(bucket, s3):
-    with pytest.raises(OSError, match="s3://tests/") as caught:
+    with pytest.raises(ValueError, match=r"s3://tests/.*takes no login") as caught:
         Portable.load(bucket.replace("://", f"://me:a/{SECRET}@") + "/a.csv")
     assert SECRET not in "".join(traceback.format_exception(caught.value))
 

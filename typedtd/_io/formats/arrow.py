@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,6 +25,7 @@ from ..format import USUAL, Data, Format, ReadOptions, WriteOptions
 from ..parts import Part, grouped
 from ..paths import FilePath, place, resolve
 from ..remote import is_from_store
+from ..remote.file import RemoteFile, Span
 from ..remote.pinned import Pinned
 from ..source import ChunkedFile
 from ..spellings import Spellings
@@ -200,12 +201,24 @@ def _source(path: FilePath) -> str | Pinned:
     return found if isinstance(found := resolve(path), str) else Pinned.of(found)
 
 
+class _Ranged(pa.PythonFile):  # type: ignore[misc]
+    """A remote file, as pyarrow reads it by ranges."""
+
+    source: Pinned
+
+    @classmethod
+    def of(cls, source: Pinned) -> _Ranged:
+        file = cls(source.open(), "r")
+        file.source = source
+        return file
+
+
 @contextlib.contextmanager
 def _opened(path: str | Pinned, *, is_all_read: bool = False) -> Iterator[Any]:
     """A remote file is read by ranges, unless all of it is needed."""
     try:
         if isinstance(path, Pinned) and not (is_all_read or path.copy):
-            yield pa.PythonFile(path.open(), "r")
+            yield _Ranged.of(path)
         else:  # mapped pages would stay resident
             with pa.OSFile(path if isinstance(path, str) else str(path.fetch_copy().path)) as file:
                 yield file
@@ -289,17 +302,40 @@ class _Reader:
 
     def __init__(self, file: Any, options: ReadOptions, columns: _Columns) -> None:
         # A buffer never passes its column's end. Arrow's threads would need Python's lock to fetch.
-        self._columns, self._is_local = _dotted(columns), not isinstance(file, pa.PythonFile)
-        self.file = pq.ParquetFile(
-            file,
-            buffer_size=1 << (16 if self._is_local else 23),
+        self._columns, self._source = _dotted(columns), getattr(file, "source", None)
+        self._open = partial(
+            pq.ParquetFile,
+            buffer_size=1 << (23 if self._source else 16),
             pre_buffer=False,
             page_checksum_verification=options.verify,
         )
+        self.file = self._open(file)
+
+    def announce(self, groups: list[int]) -> None:
+        """Have a remote file's column chunks fetched many at once.
+
+        pyarrow ends the process when asked where a damaged one lies. So it is set to read each
+        from a file that only notes the request.
+        """
+        if self._source is None or self._source.status().size is None:
+            return
+        spans: list[Span] = []
+
+        def note(asked: Sequence[Span] | None) -> NoReturn:
+            spans.extend(asked or ())
+            raise EOFError
+
+        blank = pa.PythonFile(RemoteFile("", self._source.status().size, note), "r")
+        reader = self._open(blank, metadata=self.file.metadata)
+        for group in groups:
+            for column in self._columns or self.file.schema_arrow.names:
+                with contextlib.suppress(EOFError, OSError, pa.ArrowException):
+                    reader.read_row_group(group, [column], use_threads=False)
+        self._source.expect(spans)
 
     def batches(self, rows: int, groups: list[int] | None = None) -> Iterator[pa.RecordBatch]:
         """So many rows at a time."""
-        return self.file.iter_batches(rows, groups, self._columns, self._is_local)  # type: ignore[no-any-return]
+        return self.file.iter_batches(rows, groups, self._columns, not self._source)  # type: ignore[no-any-return]
 
 
 def _runs(reader: _Reader, size: int, options: ReadOptions) -> list[_Run]:
@@ -330,6 +366,7 @@ def _runs(reader: _Reader, size: int, options: ReadOptions) -> list[_Run]:
 
 
 def _read_runs(reader: _Reader, runs: list[_Run]) -> Iterator[pa.RecordBatch]:
+    reader.announce([group for run in runs for group in run.groups])
     for run in runs:
         read = 0
         for batch in reader.batches(run.step, run.groups):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
-from .urls import CACHES, Link, links_of, without_secrets
+from .urls import BUCKETS, CACHES, Link, links_of, without_secrets
 
 T = TypeVar("T")
 
@@ -33,8 +33,8 @@ _pickled: dict[str, Access] = {}
 """Those with secrets that were pickled here, so that this process and its forks can load them."""
 
 
-class _UnknownScheme(Exception):  # noqa: N818
-    """No driver is registered for a URL."""
+class _BadUrl(Exception):  # noqa: N818
+    """No driver takes a URL."""
 
 
 class Access:
@@ -75,6 +75,11 @@ class Access:
 
         options = _copied(given)  # fsspec changes them
         for link in self.links:
+            if link.login and link.scheme in BUCKETS:
+                raise _BadUrl(
+                    "a bucket's URL takes no login. Give the credentials in storage_options, or "
+                    "by the environment"
+                )
             try:
                 driver = fsspec.get_filesystem_class(link.scheme)
             except ImportError as error:
@@ -82,7 +87,7 @@ class Access:
                 fix = f"pip install {package}" if package else error
                 raise ImportError(f"{link.scheme}:// needs a driver: {fix}") from None
             except ValueError:
-                raise _UnknownScheme(f"fsspec has no driver for {link.scheme}://") from None
+                raise _BadUrl(f"fsspec has no driver for {link.scheme}://") from None
         # Options are the store's, though fsspec would give them to a cache in front of it.
         scheme = self.links[-1].scheme
         if len(self.links) > 1 and not any([link.scheme in options for link in self.links]):
@@ -106,7 +111,7 @@ class Access:
         text = self.hide(getattr(error, "strerror", None) or str(error))
         if isinstance(error, ImportError):
             return ImportError(f"{name}: {text}")
-        if isinstance(error, _UnknownScheme):
+        if isinstance(error, _BadUrl):
             return ValueError(f"{name}: {text}")
         if isinstance(error, MemoryError):
             return MemoryError(name)

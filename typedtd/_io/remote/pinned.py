@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .copies import LocalCopy
 from .file import Span
 from .place import Remote, Status
 
 _KEPT_BYTES = 1 << 26
+_AHEAD_BYTES = 1 << 25
 
 
 class Pinned(Remote):
@@ -20,6 +21,8 @@ class Pinned(Remote):
         self._status: Status | None = None
         self._kept: dict[Span, bytes] = {}
         self._room = _KEPT_BYTES
+        self._expected: dict[Span, None] = {}
+        self._ahead: dict[Span, bytes] = {}
         self.copy: LocalCopy | None = None
 
     @classmethod
@@ -42,13 +45,30 @@ class Pinned(Remote):
         self.copy = self.copy or LocalCopy(self)
         return self.copy
 
+    def expect(self, spans: Iterable[Span]) -> None:
+        """Tell which spans will be read, in about this order, so that many are fetched at once."""
+        self._expected = dict.fromkeys([span for span in spans if span not in self._kept])
+        self._ahead = {}
+
+    def _take(self, span: Span) -> bytes:
+        if span not in self._ahead:
+            spans, room = [span], _AHEAD_BYTES
+            for start, stop in self._expected if span in self._expected else ():
+                if (room := room - (stop - start)) < 0:
+                    break
+                spans += [(start, stop)] * ((start, stop) != span)
+            self._ahead.update(zip(spans, super()._fetch(spans), strict=True))
+            for each in spans:
+                self._expected.pop(each, None)
+        return self._ahead.pop(span)
+
     def _fetch(self, spans: Sequence[Span] | None) -> list[bytes]:
         if spans is None or len(spans) > 1:
             return super()._fetch(spans)
         if (whole := self._kept.get((0, self.status().size or 0))) is not None:
             return [whole]
         if (data := self._kept.get(spans[0])) is None:
-            [data] = super()._fetch(spans)
+            data = self._take(spans[0])
             is_whole = len(data) == self.status().size  # which some servers send for any range
             if len(data) <= self._room or is_whole:
                 self._kept[(0, len(data)) if is_whole else spans[0]] = data

@@ -8,9 +8,12 @@ from urllib.parse import quote, unquote
 
 CACHES = ("simplecache", "filecache", "blockcache", "cached")
 WEB = ("http", "https")
+BUCKETS = ("s3", "s3a", "gs", "gcs")
+"""Their URLs start with a bucket, which has neither a port nor a login."""
 
 # A password may hold an unescaped slash or "@". Digits before a slash are a port.
-_LOGIN = re.compile(r"[^/:?]*:(?!\d*(?:[/?]|$))(?:[^/?]*@|[^@]*@(?:[^/?]*@)?)")
+_LOGIN = re.compile(r"[^/:?]*:(?:[^/?]*@|[^@]*@(?:[^/?]*@)?)")
+_PORT = re.compile(r"[^/:?]*:\d*(?:[/?]|$)")
 _TOKEN = re.compile(r"[^/?]*@")
 # Elsewhere than on the web, a question mark may be part of a name or a pattern.
 _QUERY = re.compile(r"\?[\w.%-]+=")
@@ -32,7 +35,8 @@ class Link(NamedTuple):
         if not found:
             return cls(text, "", "", "") if text.isalnum() else cls("file", "", text, "")
         is_web = (scheme := scheme.lower()) in WEB
-        match = _LOGIN.match(rest) or (_TOKEN.match(rest) if is_web else None)
+        has_port = scheme not in BUCKETS and _PORT.match(rest)
+        match = (not has_port and _LOGIN.match(rest)) or (is_web and _TOKEN.match(rest))
         login = match[0] if match else ""
         rest = rest[len(login) :]
         query = re.search(r"[?#]", rest) if is_web else _QUERY.search(rest)
@@ -53,6 +57,7 @@ class Link(NamedTuple):
         """Each way in which an error might repeat a part of its login or its query."""
         login, query = self.login[:-1], self.query[1:]
         values = [pair.partition("=")[2] for pair in query.split("&")]
+        values += re.split(r"[/:@?#]", login)  # a driver may cut the login at any of these
         # A value such as "1" is no secret, and hiding it would garble a message.
         parts = [login, *login.split(":", 1), query, *[each for each in values if len(each) > 5]]
         return [form for part in parts for form in (part, unquote(part), quote(part, safe=""))]
