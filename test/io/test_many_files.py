@@ -156,8 +156,7 @@ def test_parts_that_differ():
     assert [row.tolist() for row in typedtd.load("d")["v"].unbind()] == [[1, 2], [3]]
     put({"e/1.parquet": {"n": [1]}, "e/2.parquet": {"n": pa.array([2], pa.int8())}})
     assert column("e", cls=Row) == [1, 2]
-    with refused("2.parquet", "int8"):
-        typedtd.load("e")
+    assert typedtd.load("e")["n"].dtype == torch.int64
     put({"e/3.parquet": {"m": [1]}})
     with refused("3.parquet: n:", "nothing"):
         Row.load("e")
@@ -247,3 +246,63 @@ def test_commands(capsys):
     for source in ("d/*/*.jsonl", "d/k=1/a.jsonl d/k=2/a.jsonl"):
         assert main(f"convert {source} d/k=1/a.jsonl --force".split()) == 2
     assert "never changed" in capsys.readouterr().err
+
+
+def test_integers_beside_floats():
+    put({"d/1.parquet": {"n": [1], "v": [[1, 2]]}, "d/2.parquet": {"n": [0.5], "v": [[0.5]]}})
+    assert column("d") == [1, 0.5]
+    assert typedtd.load("d")["v"].values().tolist() == [1, 2, 0.5]
+    for value in (2**53 + 1, True):
+        put({"d/3.parquet": {"n": [value], "v": [[1]]}})
+        with refused(".parquet: n:"):
+            typedtd.load("d")
+
+
+@pytest.mark.parametrize("name", ["000000_0", "a.jsonl.bz2"])
+def test_a_folder_of_nothing_but_unread_parts(name):
+    put({f"d/{name}": "x"})
+    with refused(name, "may be a part", error=FileFormatError):
+        typedtd.load("d")
+
+
+def test_one_file_of_lines_called_json():
+    put({"a.json.gz": gzip.compress(b'{"n":1}\n{"n":2}\n'), "b.json": '{"n":[1,2]}\n\n'})
+    assert column("a.json.gz") == column("a.json.gz", cls=Row) == column("b.json") == [1, 2]
+
+
+@pytest.mark.parametrize("root", ["runs", "memory://many/runs"])
+def test_datasets(root, request):
+    if "://" in root:
+        request.addfinalizer(lambda: fsspec.filesystem("memory").rm("many", recursive=True))
+    names = [f"{root}/{name}" for name in "abc"]
+    for name, numbers in zip(names, [[0, 1], [], [2, 3]], strict=True):
+        with Row.writer(name) as writer:
+            for number in numbers:
+                writer.append(Row.parse({"n": [number]}))
+                writer.commit()
+    typedtd.compact(names[0])  # whose files now hold each row twice
+    for source in (root, f"{root}/*", names):
+        assert column(source) == column(source, cls=Row, keys=["n"]) == [0, 1, 2, 3]
+    parts = format_of(root).split(root, Row, USUAL)
+    assert sum(chunk.tree._batch[0] for part in parts for chunk in part.read()) == 4
+    for pattern in ("a/*.safetensors", "**/*.safetensors", "*/*"):
+        with refused("Name the dataset", error=FileFormatError):
+            Row.load(f"{root}/{pattern}")
+    with refused("no data file", error=FileNotFoundError):
+        Row.load(f"{root}/**/*.json")
+
+
+def test_options_between_files():
+    put({f"{n}.parquet": {"n": [n]} for n in (1, 2)})
+    assert main(["convert", "1.parquet", "2.parquet", "--force", "out.csv"]) == 0
+    assert main(["convert", "--force", "--", "out.csv", "-out.csv"]) == 0
+    assert column("-out.csv") == [1, 2]
+
+
+@pytest.mark.parametrize("path", ["d", "memory://saved-over/d"])
+def test_a_save_over_a_dataset_is_refused(path):
+    with Row.writer(path) as writer:
+        writer.append(Row.parse({"n": [1]}))
+    with refused("it is a dataset", "writer()", error=FileExistsError):
+        Row.parse({"n": [2]}).save(path)
+    assert column(path) == [1]

@@ -359,6 +359,17 @@ def test_validate_gives_the_same_report(both, ids):
     assert both("validate", *SOURCES)[0] == 0
 
 
+def test_patterns_and_folders_of_datasets(both):
+    for at, part in enumerate(steps(BAD).split(8)):
+        part.save(f"{at}.parquet")
+        commit(f"runs/{at}", part)
+    for source in ("*.parquet", "runs"):
+        status, report = both("validate", "schema.py:Step", source)
+        assert (status, report.count("in 1 row")) == (1, 4)
+    assert both("convert", "runs/*", out="b/")[0] == 0
+    assert typedtd.load("ray-b")["id"].tolist() == BAD
+
+
 def test_faults_that_only_show_across_parts(both):
     table = pa.concat_tables([steps(range(8)).to_arrow(), steps(range(8), "large").to_arrow()])
     pq.write_table(table, "a.parquet", row_group_size=8)

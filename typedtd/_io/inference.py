@@ -61,6 +61,8 @@ class _Seen:
     """In how many chunks."""
     extremes: set[int] = field(default_factory=set)
     """The least and the greatest integers of each chunk."""
+    has_unseen: bool = False
+    """Whether a stored tensor may have integers beyond those."""
     hint: Hint = field(default_factory=dict)
     is_strided: bool = False
     """Whether it was saved with several ragged dimensions."""
@@ -84,6 +86,7 @@ def _observe(path: Any, chunks: Iterable[Chunk]) -> dict[Path, _Seen]:
             del seen[where]  # other chunks had gaps in its record
         if item.kind == "record":
             continue
+        _widen(item)
         if item.present < total:
             item.types.add("None")
         if item.shared and item.hint["kind"] != "unbatched":
@@ -95,6 +98,17 @@ def _observe(path: Any, chunks: Iterable[Chunk]) -> dict[Path, _Seen]:
         if is_text and "str" in item.types:
             item.types &= {"str", "None"}  # though a chunk by itself may look like numbers
     return seen
+
+
+def _widen(seen: _Seen) -> None:
+    """Give one dtype to parts that have several, if it holds all of their numbers."""
+    dtypes = {BY_NAME[name] for name in seen.dtypes if name[0] != "~"}
+    if len(dtypes) < 2 or not dtypes <= Integer.members | Floating.members:
+        return
+    if dtypes <= Integer.members:
+        seen.dtypes = {"int64"}
+    elif not seen.has_unseen and max(map(abs, seen.extremes), default=0) <= _EXACT:
+        seen.dtypes = {"float64"}
 
 
 def _payloads(tree: Tree) -> Data:
@@ -123,6 +137,7 @@ def _note(seen: _Seen, value: Any, rank: int) -> None:
         _note_column(seen, value, rank)
     elif isinstance(value, (Tensor, Leaf)):
         _note_node(seen, as_leaf(value)._to_node(), rank)
+        seen.has_unseen |= not seen.dtypes.isdisjoint(["int64", "uint64"])
     elif rank and isinstance(value, list):
         cells = value
         for _ in range(rank - 1):

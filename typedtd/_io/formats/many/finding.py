@@ -14,8 +14,9 @@ from ...._base.errors import FileFormatError
 from ...paths import FileList, FilePath, Place, has_wildcard, place
 from ...remote import Remote
 from .. import FORMATS, row_of
+from ..datasets.manifest import MANIFEST
 
-_TABLES = ("parquet", "arrow", "jsonl", "json", "csv", "tsv")
+_TABLES = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "dataset")
 _NOTES = ("dataset_info.json", "dataset_infos.json", "state.json")
 """What Hugging Face puts beside the data."""
 _SEEMS_A_PART = re.compile(r"^part[-_]|^\d+_\d+$|\.(parquet|parq|pq|arrow|jsonl?|[ct]sv|orc)\b")
@@ -34,12 +35,18 @@ _NOT_ONE_TABLE = {
 
 
 class Member(NamedTuple):
-    """One of the files."""
+    """One of the files, or a dataset."""
 
     path: Place
     size: int | None
     folders: tuple[str, ...]
     """Those between the place that the user has named and the file."""
+    is_dataset: bool = False
+
+    @property
+    def kind(self) -> str | None:
+        """The name of its format, if that shows."""
+        return "dataset" if self.is_dataset else row_of(self.path)
 
 
 class _Entry(NamedTuple):
@@ -66,7 +73,8 @@ def members_of(source: FilePath, kind: str | None = None) -> list[Member]:
 def has_tables(folder: FilePath) -> bool:
     """Whether a folder has a table at any depth, or something that reading it will explain."""
     try:
-        return any(row_of(member.path) in _TABLES for member in _walk(place(folder), (), set()))
+        members = _walk(place(folder), (), set())
+        return any(each.kind in _TABLES or _seems_a_part(each.path.name) for each in members)
     except FileFormatError:
         return True
 
@@ -86,36 +94,43 @@ def _expand(source: Place, kind: str | None) -> list[Member]:
         found = list({member.path: member for member in matches}.values())
     # A pattern that ends in a suffix says which files it means.
     is_explicit = not is_folder and bool(source.suffix) and not has_wildcard(source.suffix)
-    found = [each for each in found if _is_part(each.path, kind, is_explicit, source)]
+    found = [each for each in found if _is_part(each, kind, is_explicit, source)]
     if not found:
         cause = "it has no data files" if is_folder else "no data file matches it"
         raise FileNotFoundError(errno.ENOENT, cause, str(source))
-    kinds = {row_of(each.path): each.path.name for each in found}
+    kinds = {each.kind: each.path.name for each in found}
     if kind is None and len(kinds) > 1:
         first, second, *_ = kinds.values()
+        suffix, *_ = [end for name in kinds for end in FORMATS[name or "parquet"].suffixes]
         raise FileFormatError(
             f"{source}: it has files of several formats, such as {first} and {second}. Choose "
-            f"with a pattern, such as **/*{FORMATS[next(iter(kinds)) or 'parquet'].suffixes[0]}"
+            f"with a pattern, such as **/*{suffix}"
         )
     return sorted(found, key=lambda each: [_natural(n) for n in (*each.folders, each.path.name)])
 
 
-def _is_part(file: Place, kind: str | None, is_explicit: bool, source: Place) -> bool:
+def _is_part(member: Member, kind: str | None, is_explicit: bool, source: Place) -> bool:
     """Whether a file has rows. One that may have, and cannot be read, is not passed over."""
-    name, row = file.name.lower(), row_of(file)
+    if member.is_dataset:
+        return kind is None
+    file, name, row = member.path, member.path.name.lower(), member.kind
     if name in _NOTES or name.startswith(("readme", "license")):
         return False
     if is_explicit or row is not None:
         is_same = kind is None or row == kind or {row, kind} == {"json", "jsonl"}
         return is_explicit or is_same
-    if _NO_PART.search(name) or not _SEEMS_A_PART.search(name):
+    if not _seems_a_part(name):
         return kind is not None and not file.suffix
     if kind is None:
         raise FileFormatError(
             f"{file}: it may be a part of {source}, but its name says no format that is read. "
-            "Rename it, or choose the files with a pattern"
+            "Rename it, choose the files with a pattern, or call from_parquet() or the like"
         )
     return True
+
+
+def _seems_a_part(name: str) -> bool:
+    return bool(_SEEMS_A_PART.search(name.lower())) and not _NO_PART.search(name.lower())
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
@@ -146,6 +161,9 @@ def _is_new(folder: Place, seen: set[Place]) -> bool:
 
 def _walk(folder: Place, above: tuple[str, ...], seen: set[Place]) -> Iterator[Member]:
     entries = _entries(folder) if _is_new(folder, seen) else {}
+    if MANIFEST in entries:
+        yield Member(folder, None, above, is_dataset=True)
+        return
     for mark, cause in _NOT_ONE_TABLE.items():
         if any(name.endswith(mark) if mark[0] == "." else name == mark for name in entries):
             raise FileFormatError(f"{folder}: it holds {cause}")
@@ -163,6 +181,14 @@ def _match(
 ) -> Iterator[Member]:
     """A name that is there stands for itself, whatever characters it has."""
     (first, *rest), entries = pattern, _entries(folder)
+    if MANIFEST in entries:
+        shards = [name for name in entries if name.endswith(FORMATS["safetensors"].suffixes)]
+        if fnmatch.filter(shards, pattern[-1]):
+            raise FileFormatError(
+                f"{folder}: it is a dataset, whose commits say which of its files count. Name "
+                "the dataset, and not its files"
+            )
+        return
     if first == "**":
         if _is_new(folder, seen):
             yield from _match(folder, rest or ["*"], above, seen)

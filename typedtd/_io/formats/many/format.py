@@ -15,7 +15,6 @@ from ...._base.errors import FileFormatError, ValidationError, plural
 from ...._base.keys import Path
 from ...._contract import build_class
 from ...._record import Record
-from ...._values import json
 from ...chunks import Chunk, Origin
 from ...columns.reading import row_chunks
 from ...format import USUAL, Data, Description, Format, ReadOptions, WriteOptions
@@ -26,7 +25,9 @@ from ...remote import Remote
 from ...remote.pinned import Pinned
 from ...source import ChunkedFile
 from ...spellings import Spellings
-from .. import FORMATS, named, reaching, row_of, suffixes
+from .. import FORMATS, named, reaching, suffixes
+from ..datasets.history import read_version
+from ..json.format import starts_with_row
 from ..text import utf8_blocks
 from . import partitions
 from .finding import Member, has_tables, members_of
@@ -109,7 +110,7 @@ class ManyFiles(Format):
     def _find(self, path: FilePath) -> list[_File]:
         files = []
         for at, member in enumerate(members_of(path, self._kind)):
-            if (kind := self._kind or row_of(member.path)) is None:
+            if (kind := self._kind or member.kind) is None:
                 raise FileFormatError(
                     f"{member.path}: its name says no format. Those that are read: {suffixes()}"
                 )
@@ -124,15 +125,18 @@ def _pinned(file: _File) -> Place:
 
 
 def _fetch_ahead(files: list[_File], options: ReadOptions) -> None:
-    """Fetch at once the remote tables that are needed whole. Reading meets any failure again."""
-    wanted = [
-        path
-        for file in files
-        if isinstance(path := file.member.path, Pinned)
-        and (FORMATS[file.kind].is_text or (file.kind in ("parquet", "arrow") and not options.keys))
-    ]
-    with ThreadPoolExecutor(8) as pool, contextlib.suppress(OSError):
-        list(pool.map(Pinned.fetch_copy, wanted))
+    """Fetch remote tables at once: all of each, or its footer. Reading meets any failure again."""
+
+    def fetch(file: _File) -> None:
+        path, is_columnar = file.member.path, file.kind in ("parquet", "arrow")
+        assert isinstance(path, Pinned)
+        if is_columnar and options.keys:
+            named(file.kind).list_keys(path)
+        elif is_columnar or FORMATS[file.kind].is_text:
+            path.fetch_copy()
+
+    with ThreadPoolExecutor(8) as pool, contextlib.suppress(OSError, FileFormatError):
+        list(pool.map(fetch, [file for file in files if isinstance(file.member.path, Pinned)]))
 
 
 def _prepared(files: list[_File], cls: Any, options: ReadOptions) -> list[_File]:
@@ -171,9 +175,12 @@ def _class_of(files: list[_File], path: FilePath, plain: Any, options: ReadOptio
 
 @contextlib.contextmanager
 def _reader(file: _File) -> Iterator[tuple[Format | None, Any]]:
-    """The format, or None for a text of no rows; and the path for it. Faults name the file."""
+    """The format, or None if it has no columns; and the path for it. Faults name the file."""
     path: Any = _pinned(file)
     try:
+        if file.member.is_dataset and not read_version(path).rows:
+            yield None, path
+            return
         if not FORMATS[file.kind].is_text:
             yield reaching(file.kind, path), path
             return
@@ -189,11 +196,8 @@ def _text_format(kind: str, path: Place) -> Format | None:
     """Spark and Ray call their JSON lines .json, and leave empty files."""
     with contextlib.closing(utf8_blocks(path, 1 << 16)) as blocks:
         start = next(filter(None, map(bytes.lstrip, blocks)), b"")
-    line, end, _ = start.partition(b"\n")
-    if kind == "json" and line.startswith(b"{") and end:
-        with contextlib.suppress(ValueError, RecursionError):
-            json.loads(line)
-            return named("jsonl")
+    if kind == "json" and starts_with_row(start):
+        return named("jsonl")
     return named(kind) if start else None
 
 
@@ -234,7 +238,8 @@ def _chunks(files: list[_File], cls: Any, options: ReadOptions) -> Iterator[Chun
 
 def _parts(files: list[_File], cls: Any, options: ReadOptions) -> list[Part]:
     def is_large(file: _File) -> bool:
-        return (file.member.size or 0) > PART_BYTES and not FORMATS[file.kind].is_text
+        is_binary = not FORMATS[file.kind].is_text
+        return file.member.is_dataset or (is_binary and (file.member.size or 0) > PART_BYTES)
 
     def full(read: Callable[..., Iterable[Chunk]], *arguments: Any) -> Callable[[], Any]:
         return lambda: filter(_has_rows, read(*arguments, cls, options))

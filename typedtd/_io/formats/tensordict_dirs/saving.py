@@ -19,6 +19,7 @@ from ...maps import BareMap, Occupied, identity_of, live_maps, map_under
 from ...paths import FilePath, resolve
 from ...raw import blocks
 from ...remote import Remote
+from ..datasets.manifest import is_dataset
 from .files import DirectoryFiles
 from .journal import committing, holding, sync_tree
 from .ledger import Sum, ledger_text, read_ledger, sum_of
@@ -53,7 +54,10 @@ def blocks_of(content: Content) -> Iterable[Any]:
 
 def put_save(files: Mapping[Path, Content], path: FilePath, *, blank: bool = False) -> None:
     """Make these the files of the save in a directory. With `blank`, every tensor is zeros."""
-    if isinstance(path := resolve(path), Remote):
+    if is_dataset(path := resolve(path)):
+        cause = "it is a dataset, which would hide the save. Add rows with writer()"
+        raise Occupied(errno.EEXIST, cause, str(path))
+    if isinstance(path, Remote):
         with uploading(path, listed_files) as draft:
             _write_save(draft, files, {}, blank)
         return
