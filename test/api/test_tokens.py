@@ -331,3 +331,13 @@ def test_shards_balance_several_fields_and_take_lists_back():
     totals = [len(part.prompt.values()) + len(part.response.values()) for part in shards]
     assert totals == [11, 7]
     assert shards.unshard([list(part.name) for part in shards]) == list(batch.name)
+
+
+def test_a_pad_token_does_not_fill_the_loss_mask():
+    rows = torch.nested.nested_tensor([torch.tensor([5, 6])], layout=torch.jagged)
+    joined = TensorDict(a=rows, b=rows, batch_size=[1]).cat_ragged(
+        "a", "b", out_key="ids", mask_key="loss"
+    )
+    tokens = joined.pack_sequences("ids", "loss", max_length=5, padding=1).tokens
+    assert tokens["ids"].tolist() == [[5, 6, 5, 6, 1]]
+    assert tokens["loss"].tolist() == [[False, False, True, True, False]]

@@ -159,7 +159,9 @@ def pack_sequences(
     if len(batch := first.partition.batch) != 1:
         hint = "Call flatten() first" if batch else "Index the record with [None]"
         raise mismatch("one batch dimension", f"batch size {list(batch)}", hint)
-    given: Any = padding if is_mapping(padding) else dict.fromkeys(leaves, padding)
+    # A pad token of 1 must not put the padding into a loss mask.
+    numeric = [path for path, leaf in leaves.items() if leaf.values.dtype is not torch.bool]
+    given: Any = padding if is_mapping(padding) else dict.fromkeys(numeric, padding)
     fills = {source._stored_path(to_path(key)): fill for key, fill in given.items()}
     if unknown := [dotted(path) for path in fills if path not in leaves]:
         raise mismatch("padding for the fields that are packed", f"some for {', '.join(unknown)}")
