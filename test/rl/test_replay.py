@@ -320,7 +320,7 @@ def test_the_wrong_checkpoint_changes_nothing(tmp_path):
     steps(0, 2).save(path)
     with refused("not a replay buffer's checkpoint", error=FileFormatError):
         buffer.load(path)
-    TensorDict(typedtd_replay=MetaData(2)).save(path)
+    TensorDict(typedtd_replay=MetaData(3)).save(path)
     with refused("upgrade typedtd", error=FileFormatError):
         buffer.load(path)
     assert buffer[:].n.tolist() == [0, 1]

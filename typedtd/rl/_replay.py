@@ -1,35 +1,30 @@
-"""The replay buffer, and its checkpoints."""
+"""The replay buffer."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from .._api.collection import TensorCollection, TensorDict
+from .._api.collection import TensorCollection
 from .._api.indexing import RowIndex
-from .._api.typed import TypedTensorDict
-from .._base.errors import Fault, FileFormatError, ValidationError, brief, mismatch
+from .._base.errors import Fault, ValidationError, brief, mismatch
 from .._base.processes import Lineage, fork_safe_lock
 from .._base.statements import WriteKind, write_to_index
-from .._io.formats.recordfile.reader import RecordFile
 from .._io.paths import FilePath, StorageOptions, local, resolve
-from .._leaves import Index, Leaf, MetaData, Shape, UnbatchedTensor, as_leaf, describe, is_mapping
+from .._leaves import Index, Shape, describe, is_mapping
 from .._record import Device, Record, to_device
 from .._record.base import as_requested
-from .._record.fast import gather_quickly
 from .._schema.spec import STRICT
-from .._storage.buffers import zeroed
-from .._storage.fetching import is_fetched
-from .._storage.packed import pack
 from .._store.storage import Stored
-from .._typed.builder import RecordMeta
+from ._checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from ._episodes import counted, time_dim, time_last
+from ._frames import Frames
 from ._places import DatedPlace, Ledger, dated, undated
 from ._ring import Ring, StoreRing
 from ._samplers import PrioritizedSampler, RandomSampler, Sampler
@@ -61,6 +56,7 @@ class ReplayBuffer(Generic[_Step]):
         step: The class of the rows.
         capacity: How many it holds.
         sampler: How `sample` chooses; by default a `RandomSampler`.
+        frames: The observations whose frames are stored once, and stacked when rows are read.
         device: Where the rows are; by default, where the first ones were.
         scratch_dir: Map the dense fields from a temporary file in this directory.
         seed: For sampling; by default it is drawn from torch's generator.
@@ -72,6 +68,7 @@ class ReplayBuffer(Generic[_Step]):
         capacity: int,
         *,
         sampler: Sampler | None = None,
+        frames: Frames | Sequence[Frames] = (),
         device: Device | None = None,
         scratch_dir: FilePath | None = None,
         seed: int | None = None,
@@ -89,7 +86,7 @@ class ReplayBuffer(Generic[_Step]):
         if scratch_dir is not None:
             Path(scratch_dir := local(scratch_dir)).mkdir(parents=True, exist_ok=True)
         self._class = step
-        self._ring = Ring(capacity, place, scratch_dir)
+        self._ring = Ring(capacity, place, scratch_dir, frames)
         self._sampler = RandomSampler() if sampler is None else sampler
         self._sampler._attach(self._ring)
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
@@ -203,7 +200,7 @@ class ReplayBuffer(Generic[_Step]):
                 if not (written := self._ring.count()):
                     raise IndexError("cannot sample from an empty replay buffer; add() steps first")
                 places = self._sampler._draw(batch_size, written, self._generator)
-                rows = self._gather(places, packed)
+                rows = self._ring.take(places, packed)
                 if not self._sampler._are_spoiled(places, written):
                     break
             else:
@@ -221,18 +218,6 @@ class ReplayBuffer(Generic[_Step]):
         if self._lineage.diverge(self._generator):
             self._sampler._diverge()
 
-    def _gather(self, places: Tensor, packed: bool) -> Any:
-        stored = self._ring.rows
-        if places.ndim != 1:
-            rows = stored._take_rows(places.reshape(-1))._reshape_batch(tuple(places.shape))
-        elif packed or (rows := gather_quickly(stored, places)) is None:
-            rows = stored._take_rows(places)
-        else:
-            return rows
-        if is_fetched(stored):
-            return pack(rows, zeroed) if packed else rows
-        return rows if packed else rows._make_contiguous()
-
     @functools.cached_property
     def _every_place(self) -> Tensor:
         return torch.arange(self.capacity, device="cpu")
@@ -246,7 +231,7 @@ class ReplayBuffer(Generic[_Step]):
             if not (size := len(self)):
                 raise IndexError("the replay buffer is empty")
             places = Index.parse(index, (size,)).take(self._every_place[:size])
-            return self._gather(places, False)  # type: ignore[no-any-return]
+            return self._ring.take(places, False)  # type: ignore[no-any-return]
 
     def update_priority(self, index: Tensor | int, priority: Tensor | float) -> None:
         """Set the priorities of the rows at some places: one for each, or one for all.
@@ -287,13 +272,13 @@ class ReplayBuffer(Generic[_Step]):
         """Write the rows, and the state of the sampler and its generator, as one file."""
         with self._lock, torch.device("cpu"):
             self._diverge()
-            rows = self._ring.stored(written := self._ring.count())
+            contents = self._ring.export(written := self._ring.count())
             state = {
                 "generator": self._generator.get_state(),
                 **self._sampler._export_state(written),
             }
-            checkpoint = Checkpoint(rows, written, self._list_settings(), state)
-            _write_checkpoint(resolve(path, storage_options), self._class, checkpoint)
+            checkpoint = Checkpoint(contents, written, self._list_settings(), state)
+            write_checkpoint(resolve(path, storage_options), self._class, checkpoint)
 
     def load(self, path: FilePath, *, storage_options: StorageOptions = None) -> None:
         """Go on exactly as the buffer that saved a file would have. This one's rows are replaced.
@@ -302,7 +287,7 @@ class ReplayBuffer(Generic[_Step]):
         """
         path = resolve(path, storage_options)
         with torch.device("cpu"):
-            rows, written, settings, state = _read_checkpoint(path, self._class)
+            contents, written, settings, state = read_checkpoint(path, self._class)
         faults = [
             Fault((name,), f"this buffer's {ours!r}", brief(settings[name]))
             for name, ours in self._list_settings().items()
@@ -312,7 +297,7 @@ class ReplayBuffer(Generic[_Step]):
             raise ValidationError(faults, str(path))
         generator = torch.Generator().set_state(state.pop("generator").clone())
         with self._lock:
-            self._ring.restore(rows, written)
+            self._ring.restore(contents, written)
             self._sampler._restore(state)
             self._generator, self._lineage = generator, Lineage()
 
@@ -321,59 +306,3 @@ class ReplayBuffer(Generic[_Step]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_lineage": Lineage(), **state}, _lock=fork_safe_lock())
-
-
-_MARKER = "typedtd_replay"
-_VERSION = 1
-
-
-class Checkpoint(NamedTuple):
-    """All that a buffer needs to go on. Its file is a record file, which the manual describes."""
-
-    rows: Any
-    """In the order of their places; None if there are none."""
-    written: int
-    settings: dict[str, Any]
-    state: dict[str, Tensor]
-
-
-_classes: dict[type, Any] = {}
-
-
-def _class_for(step: Any) -> Any:
-    """With the rows declared, loading migrates them, or lists how they differ."""
-    if step in _classes:
-        return _classes[step]
-    fields = {
-        _MARKER: MetaData[int],
-        "written": MetaData[int],
-        "settings": MetaData[dict[str, Any]],
-        "state": TensorDict,
-        "rows": step | None,
-    }
-    body = {"__module__": __name__, "__annotations__": fields, "rows": None}
-    return _classes.setdefault(step, RecordMeta("ReplayCheckpoint", (TypedTensorDict,), body))
-
-
-def _write_checkpoint(path: FilePath, step: Any, checkpoint: Checkpoint) -> None:
-    """Save a checkpoint. The old file survives any failure."""
-    state = {key: UnbatchedTensor(tensor) for key, tensor in checkpoint.state.items()}
-    values = checkpoint._asdict() | {_MARKER: _VERSION, "state": state}
-    batch = (0,) if checkpoint.rows is None else checkpoint.rows._batch
-    _class_for(step)(**values, batch_size=batch)._save(path, "fields")
-
-
-def _read_checkpoint(path: FilePath, step: Any) -> Checkpoint:
-    """Load a checkpoint, and compare it with its checksums."""
-    with RecordFile(path) as file:
-        file.select([(_MARKER,)])
-        marker = file.read(None, lazy=True)._data.get(_MARKER)
-    marker = marker._read() if isinstance(marker, Leaf) else None
-    if marker is None or isinstance(marker, (Leaf, Tensor)):
-        raise FileFormatError(f"{path}: it is not a replay buffer's checkpoint")
-    if marker != _VERSION:
-        found = f"its version is {brief(marker)}, not {_VERSION}"
-        raise FileFormatError(f"{path}: {found}; upgrade typedtd")
-    record = _class_for(step).load(path)
-    state: Any = {key: as_leaf(entry)._payload() for key, entry in record.state._data.items()}
-    return Checkpoint(record.rows, record.written, record.settings, state)

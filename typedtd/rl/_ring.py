@@ -7,16 +7,18 @@ import os
 import sys
 import tempfile
 import weakref
+from collections.abc import Sequence
 from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._api.collection import TensorDict
 from .._base.errors import Fault, ValidationError
+from .._base.keys import NestedKey, to_path
 from .._base.processes import fork_count, keep_for_child
 from .._io.mapped_tensors import MemoryMappedTensor
 from .._io.maps import map_of, private_map
@@ -24,10 +26,24 @@ from .._io.paths import FilePath
 from .._leaves import Entry, Index, Shape, Step, as_leaf, run
 from .._leaves.steps import joined
 from .._record import Mode, Record, new, traits_of
-from .._record.fast import put_quickly
+from .._record.fast import gather_quickly, put_quickly
 from .._storage.buffers import zeroed
+from .._storage.fetching import is_fetched
 from .._storage.packed import block_of, pack
+from .._storage.views import live_view
 from .._store.server import Cursor
+from ._frames import Frames
+
+
+class Contents(NamedTuple):
+    """What a ring holds, for a checkpoint."""
+
+    rows: Any
+    """In the order of their places; None if there are none."""
+
+    def select(self, places: Tensor) -> Contents:
+        """The rows at some places, in that order."""
+        return self._replace(rows=self.rows._take_rows(places))
 
 
 class Ring:
@@ -42,10 +58,16 @@ class Ring:
     """Whether the rows have gone to another process, or have come from a pickle."""
 
     def __init__(
-        self, capacity: int, device: torch.device | None, scratch_dir: FilePath | None
+        self,
+        capacity: int,
+        device: torch.device | None,
+        scratch_dir: FilePath | None,
+        frames: Frames | Sequence[Frames] = (),
+        streams: int = 1,
     ) -> None:
         self.capacity, self.device, self._scratch_dir = capacity, device, scratch_dir
         self.rows: Any = None
+        """For reading ids, flags, masks and rewards in place. Only `take` gives whole rows."""
         self.written = 0
 
     def count(self) -> int:
@@ -74,10 +96,40 @@ class Ring:
         self.rows, self.written = target, first + count
         return first
 
+    def put(self, places: Tensor, rows: Any) -> None:
+        """Overwrite stored rows, all or none, with a record that may have only some of the keys."""
+        self._unshare()
+        with torch.no_grad():
+            run(_staged(self.rows, places, rows, whole=False))
+
+    def take(self, places: Tensor, packed: bool = False) -> Any:
+        """A copy of whole rows, in the shape of their places."""
+        stored = self.rows
+        if places.ndim != 1:
+            rows = stored._take_rows(places.reshape(-1))._reshape_batch(tuple(places.shape))
+        elif packed or (rows := gather_quickly(stored, places)) is None:
+            rows = stored._take_rows(places)
+        else:
+            return rows
+        if is_fetched(stored):
+            return pack(rows, zeroed) if packed else rows
+        return rows if packed else rows._make_contiguous()
+
+    def take_keys(self, places: Tensor, keys: Sequence[NestedKey]) -> Any:
+        """A copy of some entries of rows, as a plain record in the shape of their places."""
+        view = live_view(self.rows, Index((places,), self.rows._batch))
+        pairs = [(key, view._find(to_path(key))) for key in keys]
+        copies = [(key, as_leaf(entry)._map(Tensor.contiguous)) for key, entry in pairs]
+        return view._plain_of(copies)
+
     def _unshare(self) -> None:
         """Move to a copy of the rows, unless this ring alone has them, with room for all."""
         if self._is_lent or (self._scratch is not None and self._scratch.is_shared()):
-            self.restore(self.stored(self.written), self.written)
+            self.restore(self.export(self.written), self.written)
+
+    def export(self, written: int) -> Contents:
+        """What `restore` takes, once so many rows have been written."""
+        return Contents(self.stored(written))
 
     def stored(self, written: int) -> Any:
         """The rows in the order of their places, once so many have been written; or None."""
@@ -99,11 +151,11 @@ class Ring:
         places = torch.arange(start, start + count, device="cpu")
         return places if start + count <= self.capacity else places % self.capacity
 
-    def restore(self, rows: Any, written: int) -> None:
+    def restore(self, contents: Contents, written: int) -> None:
         """Hold these rows alone, in these places."""
         fresh = Ring(self.capacity, self.device, self._scratch_dir)
-        if rows is not None:
-            fresh.extend(rows)
+        if contents.rows is not None:
+            fresh.extend(contents.rows)
         self.rows, self.written = fresh.rows, written
         self._scratch, self._is_lent = fresh._scratch, False
 
@@ -172,9 +224,9 @@ class StoreRing(Ring):
         """Write rows, all or none, and give the number of the first."""
         return self._write(*self._place_last(rows, 0), Cursor(rows._batch[0], self.capacity))
 
-    def restore(self, rows: Any, written: int) -> None:
+    def restore(self, contents: Contents, written: int) -> None:
         """Hold these rows alone, in these places."""
-        rows = self.rows[:0]._copy() if rows is None else rows
+        rows = self.rows[:0]._copy() if contents.rows is None else contents.rows
         self._write(slice(len(rows)), rows, Cursor(written=written))
 
     def _write(self, index: Any, rows: Any, cursor: Cursor) -> int:
@@ -211,11 +263,12 @@ def _paths(record: Any) -> list[tuple[str, ...]]:
     return paths
 
 
-def _staged(target: Any, index: Any, rows: Any) -> list[Step]:
+def _staged(target: Any, index: Any, rows: Any, whole: bool = True) -> list[Step]:
     """A row that lacked a key would keep the value of the one that it replaces."""
     ours, theirs = dict.fromkeys(_paths(target)), dict.fromkeys(_paths(rows))
     hint = "The first rows of a buffer settle its keys"
     faults = [Fault(path, "a value", "nothing", hint) for path in ours if path not in theirs]
+    faults = faults if whole else []
     faults += [Fault(path, "nothing", "a value", hint) for path in theirs if path not in ours]
     if faults:
         raise ValidationError(faults, type(target).__name__)
