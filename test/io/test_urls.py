@@ -478,11 +478,12 @@ def test_the_chunks_of_columns_are_fetched_together(monkeypatch):
     import pyarrow.parquet as pq
 
     table = pa.table({name: torch.rand(40_000).numpy() for name in "abc"})
+    table = table.set_column(0, "a", table.select(["a", "c"]).to_struct_array())
     with (file := place("memory://chunks/a.parquet")).replacing() as draft:
         pq.write_table(table, draft, row_group_size=2000)
     fetch, rounds = type(file)._fetch, []
     monkeypatch.setattr(type(file), "_fetch", lambda f, s: rounds.append(s) or fetch(f, s))
     assert typedtd.load(file, keys=["a", "c"])["c"].tolist() == table["c"].to_pylist()
     spans = [span for each in rounds for span in each]
-    assert len(rounds) <= 3 and len(set(spans)) == len(spans) > 40
+    assert len(rounds) <= 3 and len(set(spans)) == len(spans) > 60
     file.unlink()

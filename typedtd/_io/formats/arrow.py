@@ -327,8 +327,12 @@ class _Reader:
 
         blank = pa.PythonFile(RemoteFile("", self._source.status().size, note), "r")
         reader = self._open(blank, metadata=self.file.metadata)
+        leaves = [leaf.path for leaf in reader.schema]
+        if self._columns is not None:
+            wanted = tuple([f"{name}." for name in self._columns])
+            leaves = [leaf for leaf in leaves if f"{leaf}.".startswith(wanted)]
         for group in groups:
-            for column in self._columns or self.file.schema_arrow.names:
+            for column in leaves:
                 with contextlib.suppress(EOFError, OSError, pa.ArrowException):
                     reader.read_row_group(group, [column], use_threads=False)
         self._source.expect(spans)
