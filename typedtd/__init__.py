@@ -349,7 +349,7 @@ _PICKLED = {
     "_typed.builder": "_RecordMeta=RecordMeta _Declared",
     "_typed.codegen": "_leading _present=present",
     "_values.types": "_ValueType=ValueType",
-    "interop._outlines": "_record_class=record_class _Outline=Outline _Objects=Objects",
+    "rl._outlines": "_record_class=record_class _Outline=Outline _Objects=Objects",
     "nn._distributions": "_BiasedSoftplus _expln",
     "nn._sequence": "_Function",
     "rl._places": "_Ledger=Ledger _dated_places=_rebuilt",

@@ -19,7 +19,7 @@ from .._record import BatchSize, Device, to_batch
 from .._schema import TensorSpec
 from .._schema.bounds import shape_of, to_bound
 from .._schema.constraints import Constraints
-from ._outlines import (
+from ..rl._outlines import (
     Objects,
     Outline,
     Part,

@@ -18,7 +18,7 @@ from .._base.shapes import Dims
 from .._schema import TensorSpec
 from .._schema.bounds import to_bound
 from .._schema.constraints import Constraints
-from ..interop._outlines import (
+from ._outlines import (
     BINARY,
     Outline,
     Part,
