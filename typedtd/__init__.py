@@ -354,7 +354,7 @@ _PICKLED = {
     "nn._sequence": "_Function",
     "rl._places": "_Ledger=Ledger _dated_places=_rebuilt",
     "rl._ring": "_Ring=Ring _StoreRing=StoreRing _received_ring=_received",
-    "rl._samplers": "_WeightTree=WeightTree",
+    "rl._weights": "_WeightTree=WeightTree",
 }
 _HOMES = exports.parse(_PUBLIC) | exports.parse(_PICKLED)
 

@@ -36,7 +36,7 @@ from typedtd.rl import (
     SliceSampler,
     split_trajectories,
 )
-from typedtd.rl._samplers import WeightTree
+from typedtd.rl._weights import WeightTree
 
 pytestmark = pytest.mark.usefixtures("either_path")
 
@@ -309,8 +309,8 @@ def test_the_wrong_checkpoint_changes_nothing(tmp_path):
     with refused("rows.n: expected int32, found int64", "rows.obs", str(path)):
         other.load(path)
     assert other[:].n.tolist() == [0]
-    buffer = filled(5, 2, PrioritizedSampler())
-    with refused("capacity: expected this buffer's 5, found 4", "RandomSampler"):
+    buffer = filled(3, 2, PrioritizedSampler())
+    with refused("capacity: expected at most this buffer's 3, found 4", "RandomSampler"):
         buffer.load(path)
     data = bytearray(path.read_bytes())
     data[-1] ^= 1
@@ -355,7 +355,7 @@ def saved_and_loaded(value):
 
 
 def priorities(buffer):
-    return buffer._sampler._export_state(buffer.write_count)["weights"].tolist()
+    return (buffer._catch_up() and buffer._chooser.export_state())["weights"].tolist()
 
 
 @pytest.fixture(params=["memory", "store"])

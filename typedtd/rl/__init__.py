@@ -7,11 +7,13 @@ from ._replay import ReplayBuffer, SampleInfo
 from ._returns import Advantages, gae, n_step_returns, n_step_transitions
 from ._samplers import (
     PrioritizedSampler,
+    PrioritizedSliceSampler,
     RandomSampler,
-    Sampler,
     SamplerWithoutReplacement,
     SliceSampler,
 )
+from ._sampling import Sampler
+from ._source import SampleSource
 from ._spaces import from_space, step_class, to_space
 from ._trajectories import split_trajectories, step_mdp
 
@@ -20,9 +22,11 @@ __all__ = [
     "Collector",
     "Primer",
     "PrioritizedSampler",
+    "PrioritizedSliceSampler",
     "RandomSampler",
     "ReplayBuffer",
     "SampleInfo",
+    "SampleSource",
     "Sampler",
     "SamplerWithoutReplacement",
     "SliceSampler",

@@ -25,9 +25,10 @@ TIME: Final = "time"
 TRAJECTORY: Final = "traj_ids"
 COLLECTOR: Final = "collector"
 FLAGS: Final = ("terminated", "truncated", "done")
+REWARD: Final = (NEXT, "reward")
 
-_ID_PATHS = [(TRAJECTORY,), (COLLECTOR, TRAJECTORY)]
-_FLAG_PATHS: list[Path] = [(NEXT, flag) for flag in FLAGS]
+ID_PATHS: list[Path] = [(TRAJECTORY,), (COLLECTOR, TRAJECTORY)]
+FLAG_PATHS: list[Path] = [(NEXT, flag) for flag in FLAGS]
 
 
 def misfit(steps: Record, path: Path, expected: str, found: str, hint: str = "") -> ValidationError:
@@ -117,13 +118,13 @@ def boundary_paths(
     trajectory_key: NestedKey | None,
     done_key: NestedKey | None,
     prefix: Path = (),
-    flag_paths: list[Path] = _FLAG_PATHS,
+    flag_paths: list[Path] = FLAG_PATHS,
 ) -> tuple[list[Path], list[Path]]:
     """Where the ids and the flags are: at the keys given, or if none is, at the usual ones."""
     if trajectory_key is not None or done_key is not None:
         ids, flags = ([] if key is None else [to_path(key)] for key in (trajectory_key, done_key))
         return ids, flags
-    ids = [path for path in [(*prefix, TRAJECTORY), *_ID_PATHS] if steps._has(path)][:1]
+    ids = [path for path in [(*prefix, TRAJECTORY), *ID_PATHS] if steps._has(path)][:1]
     flags = [path for path in flag_paths if steps._has(path)]
     if not ids and not flags:
         expected = f"{TRAJECTORY}, or one of {', '.join(FLAGS)} under {NEXT}"
@@ -192,3 +193,20 @@ def padding_of(steps: Any, masks: dict[Path, Tensor], tail: Shape, device: torch
             hint = "Give its any(-1) if those are padding, or else give it another name"
             raise misfit(steps, path, "a mask for each step, or for each reward", found, hint)
     return padding
+
+
+def list_mark_paths(*keys: NestedKey | None, reward: Path = REWARD) -> list[Path]:
+    """Every place where ids, flags, masks or the reward may be looked for, with some keys given."""
+    given = [to_path(key) for key in keys if key is not None]
+    group = reward[reward[0] == NEXT : -1]
+    homes = [(NEXT,), (NEXT, *group), reward[:-1]]
+    flags = [(*home, flag) for home in homes for flag in FLAGS]
+    masks = [(*home, "mask") for home in [(), (COLLECTOR,), group, *[p[:-1] for p in given]]]
+    return [*dict.fromkeys([*given, *ID_PATHS, *flags, *masks, reward])]
+
+
+def agents_of(steps: Any, flag_paths: list[Path]) -> Shape:
+    """The shape that the agents have in a step, going by its flags and its reward."""
+    scalars = [steps._find(path) for path in [*flag_paths, REWARD] if steps._has(path)]
+    tails = [tail_of(steps, each) for each in scalars if isinstance(each, Tensor)]
+    return max(tails, key=len, default=())

@@ -131,6 +131,7 @@ class Ledger:
     """
 
     def __init__(self, capacity: int) -> None:
+        """With a capacity of 0 it only gives dates."""
         self._start = self._latest = 0
         self._given = np.zeros(capacity, np.int64)
         """For each place, when it was last given out."""
@@ -144,6 +145,10 @@ class Ledger:
     def restart(self) -> None:
         """Count every row as written after all the dates so far, as a checkpoint's rows are."""
         self._start = self._latest
+
+    def is_current(self, numbers: Places, dates: Places) -> Flags:
+        """Whether the rows of these numbers had been written by these dates."""
+        return self._start + numbers < dates
 
     def give(self, places: Places, date: int) -> None:
         """Note that the user holds these places."""
@@ -159,7 +164,7 @@ class Ledger:
         given, is_owed, is_dated = self._given[places], self._owed[places] > 0, dates != UNDATED
         dates = np.where(is_owed & ~is_dated, given, dates)
         numbers = written - 1 - (written - 1 - places) % len(self._given)  # of the present rows
-        kept: Flags = self._start + numbers < dates
+        kept = self.is_current(numbers, dates)
         # A place that is skipped for want of a date stays owed, as it may come again.
         np.subtract.at(self._owed, places[kept & is_owed & ~is_dated], 1)
         self._owed[places[(self._owed[places] < 0) | (is_dated & (dates <= given))]] = 0

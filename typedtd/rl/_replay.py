@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._api.collection import TensorCollection
 from .._api.indexing import RowIndex
-from .._base.errors import Fault, ValidationError, brief, mismatch
+from .._base.errors import brief, mismatch
+from .._base.keys import NestedKey, to_path
 from .._base.processes import Lineage, fork_safe_lock
 from .._base.statements import WriteKind, write_to_index
 from .._io.paths import FilePath, StorageOptions, local, resolve
@@ -23,15 +25,24 @@ from .._record.base import as_requested
 from .._schema.spec import STRICT
 from .._store.storage import Stored
 from ._checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-from ._episodes import counted, time_dim, time_last
+from ._episodes import REWARD, counted
 from ._frames import Frames
-from ._places import DatedPlace, Ledger, dated, undated
+from ._lookahead import Lookahead
+from ._marks import EpisodeMarks, Marks, ReturnMarks
+from ._places import DatedPlace, Ledger, date_of, dated, undated
+from ._resuming import check_settings, fit
+from ._returns import check_fractions
+from ._revisions import check_whole, flatten_once, read_changed_marks, read_revised
 from ._ring import Ring, StoreRing
-from ._samplers import PrioritizedSampler, RandomSampler, Sampler
+from ._samplers import RandomSampler, SliceSampler
+from ._sampling import Chooser, Sampler, claim, defines
+from ._source import RingSource
+from ._streams import Continuity, arrange, check_even
 
 _Step = TypeVar("_Step", bound=TensorCollection)
 
 _ATTEMPTS = 100
+_REBUILT = ("_lock", "_source", "_chooser", "_lookahead", "_continuity")
 _READS = (None, WriteKind.IN_PLACE_KEPT, WriteKind.PART_IN_PLACE_KEPT)
 
 
@@ -43,6 +54,8 @@ class SampleInfo:
     """The rows' places in the buffer, in the sample's batch size, on the CPU."""
     weight: Tensor
     """An importance weight for each row or slice, on the sample's device; 1 without priorities."""
+    discount: Tensor | Any = None
+    """`gamma` to the power of each transition's number of steps; None without `n_step`."""
 
 
 class ReplayBuffer(Generic[_Step]):
@@ -55,7 +68,13 @@ class ReplayBuffer(Generic[_Step]):
     Args:
         step: The class of the rows.
         capacity: How many it holds.
+        streams: How many environments write to it, side by side. They share the capacity.
         sampler: How `sample` chooses; by default a `RandomSampler`.
+        n_step: Have `sample` give transitions that each stand for so many steps.
+        gamma: The discount of those; by default 0.99.
+        reward_key: For `n_step`, as for `n_step_transitions`. So are the next two.
+        trajectory_key: By default, that of a `SliceSampler`.
+        done_key: Likewise.
         frames: The observations whose frames are stored once, and stacked when rows are read.
         device: Where the rows are; by default, where the first ones were.
         scratch_dir: Map the dense fields from a temporary file in this directory.
@@ -67,7 +86,13 @@ class ReplayBuffer(Generic[_Step]):
         step: type[_Step],
         capacity: int,
         *,
+        streams: int | None = None,
         sampler: Sampler | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        reward_key: NestedKey = REWARD,
+        trajectory_key: NestedKey | None = None,
+        done_key: NestedKey | None = None,
         frames: Frames | Sequence[Frames] = (),
         device: Device | None = None,
         scratch_dir: FilePath | None = None,
@@ -76,9 +101,12 @@ class ReplayBuffer(Generic[_Step]):
         if not (isinstance(step, type) and issubclass(step, TensorCollection)):
             raise TypeError(f"expected the class of the rows, not {brief(step)}")
         capacity = counted("capacity", capacity)
-        if not isinstance(sampler, Sampler | None) or type(sampler) is Sampler:
-            raise TypeError(
-                f"expected a sampler such as PrioritizedSampler(), not {brief(sampler)}"
+        self._streams = None if streams is None else counted("streams", streams)
+        self._n_step = _check_n_step(n_step, gamma, reward_key, trajectory_key, done_key)
+        if capacity < (least := self.streams * (n_step or 1)):
+            raise ValueError(
+                f"capacity is the total over all streams, so it must be at least {least:,}, "
+                f"not {capacity:,}"
             )
         place = None if device is None else to_device(device)
         if scratch_dir is not None and place not in (None, torch.device("cpu")):
@@ -86,27 +114,55 @@ class ReplayBuffer(Generic[_Step]):
         if scratch_dir is not None:
             Path(scratch_dir := local(scratch_dir)).mkdir(parents=True, exist_ok=True)
         self._class = step
-        self._ring = Ring(capacity, place, scratch_dir, frames)
-        self._sampler = RandomSampler() if sampler is None else sampler
-        self._sampler._attach(self._ring)
+        self._ring = Ring(capacity, place, scratch_dir, frames, self.streams)
+        self._sampler = claim(RandomSampler() if sampler is None else sampler)
+        self._has_priorities = defines(self._sampler, "update_priority")
+        self._ledger = Ledger(capacity * self._has_priorities)
+        self._dropped = 0
+        """How many rows were written that the ring does not count, since it has grown."""
+        self._connect()
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         self._generator = torch.Generator().manual_seed(seed)
         self._lock, self._lineage = fork_safe_lock(), Lineage()
 
+    def _connect(self, heard: int | None = None) -> None:
+        """Make the parts that follow from the ring, the sampler and the settings."""
+        rules: list[Marks] = []
+        keys, length, returns = EpisodeMarks(), None, None
+        if isinstance(self._sampler, SliceSampler):
+            keys, length = self._sampler._marks, self._sampler._length
+            rules.append(keys)
+        span, gamma, reward_key, *own = self._n_step or (1, None, None)
+        if self._n_step:
+            keys = EpisodeMarks(*own) if any(own) else keys
+            rules.insert(0, returns := ReturnMarks(reward_key, *keys))
+        self._source = source = RingSource(self._ring, self.streams, span, returns)
+        self._chooser = Chooser(self._sampler, source, heard)
+        self._lookahead = returns and Lookahead(source, returns, span, gamma)
+        least = None if span > 1 else length or 1
+        self._continuity = Continuity(source, rules, keys, least) if rules else None
+
     @classmethod
     def from_store(
-        cls, store: _Step, *, sampler: Sampler | None = None, seed: int | None = None
+        cls,
+        store: _Step,
+        *,
+        streams: int | None = None,
+        sampler: Sampler | None = None,
+        seed: int | None = None,
     ) -> ReplayBuffer[_Step]:
         """A buffer in the rows of a record on a store, which any number of processes may share.
 
-        It starts empty, whatever those rows hold. Each process has its own sampler.
+        It starts empty, whatever those rows hold. Each process has its own sampler, and all must
+        give the same `streams`.
         """
         if not isinstance(getattr(store, "_data", None), Stored) or len(store._batch) != 1:
             raise TypeError(f"expected a record of batch rank 1 on a store, not {describe(store)}")
         if store._data.place != (0,) or "stack_dim" in store._data.handle.state[1]:  # type: ignore[attr-defined]
             raise TypeError("expected the whole record on a store, not a part of it")
-        buffer = cls(type(store), store._batch[0], sampler=sampler, seed=seed)
-        buffer._ring = buffer._sampler._ring = StoreRing(store)
+        buffer = cls(type(store), store._batch[0], streams=streams, sampler=sampler, seed=seed)
+        buffer._ring = StoreRing(store)
+        buffer._connect(0)
         return buffer
 
     @property
@@ -115,60 +171,96 @@ class ReplayBuffer(Generic[_Step]):
         return self._ring.capacity
 
     @property
+    def streams(self) -> int:
+        """How many environments write to it."""
+        return self._streams or 1
+
+    @property
     def write_count(self) -> int:
         """How many rows have ever been written."""
-        return self._ring.count()
+        return self._dropped + self._ring.count()
 
     def __len__(self) -> int:
         return min(self._ring.count(), self._ring.capacity)
 
     def __repr__(self) -> str:
         sizes = f"{len(self):,} of {self.capacity:,} rows"
+        sizes += f" in {self.streams:,} streams" * (self.streams > 1)
         return f"ReplayBuffer[{self._class.__name__}]({sizes}, {type(self._sampler).__name__})"
 
     # Writing
 
-    def add(self, step: _Step | Mapping[str, Any]) -> int:
-        """Copy in one step, of batch size `[]`, and give its place."""
-        row = step if type(step) is self._class else self._take(step, ())
+    def add(self, step: _Step | Mapping[str, Any]) -> Any:
+        """Copy in one step, of batch size `[]`, and give its place, an int.
+
+        With `streams`, copy in a step of each, of batch size `[streams]`, and give a tensor.
+        """
+        streams = self._streams
+        row = step if type(step) is self._class else self._take_step(step)
+        if row._batch == (streams,):
+            return self._append(row._make_dense())
+        if streams not in (None, 1):
+            expected = f"a step of each stream, of batch size [{streams}]"
+            raise mismatch(expected, describe(row), "Use extend() for [streams, time]")
         if row._batch:
-            raise mismatch("one step, of batch size []", describe(row), "Use extend() for several")
+            hint = "Use extend() for several, or streams= if each is from another environment"
+            raise mismatch("one step, of batch size []", describe(row), hint)
         with self._lock:
-            if not self._ring.written:
-                self._sampler._check_runs(rows := row[None]._make_dense(), rows)
-            number = self._ring.add(row)
-            if not isinstance(self._sampler, PrioritizedSampler):
-                return number % self._ring.capacity
-            place = DatedPlace(number % self._ring.capacity)
-            place._date = self._sampler._ledger.date(number + 1)
+            ring = self._ring
+            number = ring.add(row) if self._continuity is None else self._write(ring.add, row)
+            if not self._has_priorities:
+                return number % ring.capacity
+            place = DatedPlace(number % ring.capacity)
+            place._date = self._ledger.date(number + 1)
             return place
 
     def extend(self, steps: _Step) -> Tensor:
         """Copy in steps, and give their places, in the order of `steps.flatten()`.
 
-        Steps that follow one another in time are stored one after another.
+        With `streams`, their batch size is `[streams, time]`. Without, steps that follow one
+        another in time are stored one after another.
         """
         rows = steps if type(steps) is self._class else self._take(steps, None)
         if not rows._batch:
             raise mismatch("a batch of steps", describe(rows), "Use add() for one")
-        runs = time_last(rows)
+        if is_ragged := -1 in steps._batch:
+            check_even(steps, self.streams)
+        runs, time, moved = arrange(rows, None if is_ragged else self._streams)
         rows = (runs._flatten_batch() if len(runs._batch) > 1 else runs)._make_dense()
-        if count := rows._batch[0]:
-            self._sampler._check_runs(steps if -1 in steps._batch else runs, rows)
-        ledger = self._get_ledger()
+        if self._continuity and self.streams == 1 and rows._batch[0] and len(steps._batch) > 1:
+            self._continuity.check_runs(steps if is_ragged else runs, rows)
+        if time == moved:
+            return self._append(rows)
+        return self._append(rows, lambda at: at.view(runs._batch).movedim(moved, time).flatten())
+
+    def _append(self, rows: Any, reorder: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Write flat rows, and give their places."""
+        ring, count = self._ring, rows._batch[0]
         with self._lock:
-            first = self._ring.extend(rows) if count else 0
-            date = ledger.date(first + count) if ledger else 0
-        places = self._ring.places(first, count)
-        if len(runs._batch) > 1 and (time := time_dim(steps)) < len(runs._batch) - 1:
-            places = places.view(runs._batch).movedim(-1, time).flatten()
-        if ledger:
-            give, places = functools.partial(ledger.give, places.numpy(), date), dated(places, date)
+            first = self._write(ring.extend, rows) if count else 0
+            date = self._ledger.date(first + count) if self._has_priorities else None
+        places = ring.places(first, count)
+        places = places if reorder is None else reorder(places)
+        if date is not None:
+            give = functools.partial(self._ledger.give, places.numpy(), date)
+            places = dated(places, date)
             places._on_use = give
         return places
 
-    def _get_ledger(self) -> Ledger | None:
-        return self._sampler._ledger if isinstance(self._sampler, PrioritizedSampler) else None
+    def _write(self, write: Callable[[Any], int], rows: Any) -> int:
+        if (continuity := self._continuity) is None:
+            return write(rows)
+        checked = continuity.check(rows, None if self._is_shared else self._ring.written)
+        first = write(rows)
+        continuity.accept(rows, checked, self._ring.written)
+        return first
+
+    @property
+    def _is_shared(self) -> bool:
+        return isinstance(self._ring, StoreRing)
+
+    def _take_step(self, value: Any) -> Any:
+        return self._take(value, () if self._streams is None else (self._streams,))
 
     def _take(self, value: Any, batch: Shape | None) -> Any:
         if is_mapping(value) and batch is not None:
@@ -192,117 +284,235 @@ class ReplayBuffer(Generic[_Step]):
         """A copy of the rows that the sampler chooses, in ordinary, independent tensors.
 
         With `packed` they stay packed rows, which is quicker to make and to move to a device.
+        With `n_step`, pass `return_info`, as a target needs `info.discount`.
         """
         batch_size = counted("batch_size", batch_size)
+        if self._source._span > 1 and not return_info:
+            raise TypeError(
+                "n_step transitions differ in length near the ends of episodes, so a target needs "
+                "info.discount in place of gamma; use batch, info = sample(..., return_info=True)"
+            )
         with self._lock:
             self._diverge()
             for _ in range(_ATTEMPTS):
-                if not (written := self._ring.count()):
+                if not (written := self._catch_up()):
                     raise IndexError("cannot sample from an empty replay buffer; add() steps first")
-                places = self._sampler._draw(batch_size, written, self._generator)
-                rows = self._ring.take(places, packed)
-                if not self._sampler._are_spoiled(places, written):
+                places = self._chooser.choose(batch_size, self._generator)
+                if self._lookahead is None:
+                    rows, discount = self._ring.take(places, packed), None
+                else:
+                    rows, discount = self._lookahead.take(places, packed)
+                if self._ring.written == written or not self._are_spoiled(places, written):
                     break
             else:
-                raise RuntimeError("slices are overwritten faster than read; raise the capacity")
+                raise RuntimeError("rows are overwritten faster than read; raise the capacity")
             if not return_info:
                 return rows
-            weights = self._sampler._compute_weights(places)
-            if ledger := self._get_ledger():
-                ledger.ask(places.numpy(), date := ledger.date(self._ring.written))
-                places = dated(places, date)
+            weights, date = self._chooser.weigh(places), self._ledger.date(self._ring.written)
+            if self._has_priorities:
+                self._ledger.ask(places.numpy(), date)
         device = next((tensor.device for tensor in rows._tensors()), None)
-        return rows, SampleInfo(places, weights.to(device))
+        return rows, SampleInfo(dated(places, date), weights.to(device), discount)
+
+    def _catch_up(self) -> int:
+        """Let the sampler hear of the rows so far, and say how many have been written."""
+        if (written := self._ring.count()) != self._source.written:
+            if written % self.streams:
+                raise ValueError(
+                    f"{written:,} rows are no whole number of steps for streams={self.streams}; "
+                    "every process must give the same streams="
+                )
+            self._chooser.catch_up(written)
+        return written
+
+    def _are_spoiled(self, places: Tensor, written: int) -> bool:
+        """Whether other processes' writes since the draw have spoiled the rows that were read."""
+        if places.ndim == 1 and self._source._limits is None:
+            return False  # any row is as good
+        return bool(((places - written) % self.capacity < self._ring.written - written).any())
 
     def _diverge(self) -> None:
         if self._lineage.diverge(self._generator):
-            self._sampler._diverge()
+            self._sampler.diverge()
 
     @functools.cached_property
     def _every_place(self) -> Tensor:
         return torch.arange(self.capacity, device="cpu")
 
+    def _locate(self, index: RowIndex) -> Tensor:
+        if not (size := len(self)):
+            raise IndexError("the replay buffer is empty")
+        return Index.parse(index, (size,)).take(self._every_place[:size])
+
     def __getitem__(self, index: RowIndex) -> _Step:
         """A copy of the rows at some places. A write straight to it would be lost, and raises."""
         if write_to_index() not in _READS:
-            hint = "A buffer's rows cannot be changed. To change a copy, give it a name first"
+            hint = (
+                "Write with buffer[index] = rows, or buffer.set_at_(key, value, index). "
+                "To change a copy, give it a name first"
+            )
             raise mismatch("a write that reaches a record", "one to a copy that has no name", hint)
         with self._lock:
-            if not (size := len(self)):
-                raise IndexError("the replay buffer is empty")
-            places = Index.parse(index, (size,)).take(self._every_place[:size])
-            return self._ring.take(places, False)  # type: ignore[no-any-return]
+            return self._ring.take(self._locate(index), False)  # type: ignore[no-any-return]
+
+    def holds(self, index: Tensor) -> Tensor:
+        """For the places that a sample gave, whether each still has the row that was sampled."""
+        with self._lock:
+            self._catch_up()
+            return torch.as_tensor(self._holds(self._locate(index), index))
+
+    def _holds(self, places: Tensor, index: Any) -> Any:
+        return self._ledger.is_current(self._source._number(places.numpy()), date_of(index).numpy())
+
+    # Changing rows
+
+    def __setitem__(self, index: RowIndex, rows: _Step | Mapping[str, Any]) -> None:
+        """Replace the rows at some places, all or none. They keep their priorities."""
+        with self._lock:
+            places = self._locate_held(index)
+            if type(rows) is not self._class:
+                rows = self._take(rows, tuple(places.shape))
+            if rows._batch != places.shape:  # type: ignore[union-attr]
+                raise mismatch(f"rows of batch size {list(places.shape)}", describe(rows))
+            self._replace(places, rows, whole=True)
+
+    def set_at_(self, key: NestedKey, value: Any, index: RowIndex) -> None:
+        """Write one field of the rows at some places."""
+        self.update_at_({key: value}, index)
+
+    def update_at_(self, values: Mapping[Any, Any] | TensorCollection, index: RowIndex) -> None:
+        """Write some fields of the rows at some places, all or none."""
+        with self._lock:
+            places = self._locate_held(index)
+            self._replace(places, read_revised(self._source, places, values), whole=False)
+
+    def _locate_held(self, index: RowIndex) -> Tensor:
+        self._catch_up()
+        places = self._locate(index)
+        if not (is_held := self._holds(places, index)).all():
+            raise IndexError(
+                f"the row at {places.numpy()[~is_held][0]} has been overwritten since its place "
+                "was given out. Write only where buffer.holds(index)"
+            )
+        return places
+
+    def _replace(self, places: Tensor, rows: Any, whole: bool) -> None:
+        if not places.numel():
+            return
+        places, rows = flatten_once(places, rows)
+        if whole:
+            check_whole(self._ring.take(places[:1]), rows)
+        marks = read_changed_marks(self._source, places, rows)
+        if marks is not None and self._is_shared:
+            raise ValueError(
+                "the ids, flags and masks of a buffer on a store cannot be changed, as the "
+                "samplers of other processes would not notice"
+            )
+        if marks is not None and self._continuity:
+            self._continuity.check_marks(marks)
+        self._ring.put(places, rows)
+        if marks is not None and self._continuity:
+            self._continuity.revise()
+        self._chooser.revise(places.numpy(), has_marks=marks is not None)
 
     def update_priority(self, index: Tensor | int, priority: Tensor | float) -> None:
-        """Set the priorities of the rows at some places: one for each, or one for all.
+        """Set the priorities of the rows at some places: one for each, for each slice, or for all.
 
         A row that has been overwritten since its place was given out is skipped. A place that does
         not remember that, as in a NumPy array, is taken to be from its latest sample if a sample's
         priority is still to come for it, and else to mean the row that is there.
         """
-        if not isinstance(self._sampler, PrioritizedSampler):
+        if not self._has_priorities:
             raise TypeError("this buffer has no priorities; give it sampler=PrioritizedSampler()")
         places, dates = undated(index)
         values = torch.as_tensor(priority, device="cpu").detach().double()
         if places.dtype is not torch.int64:
             raise mismatch("places, as int64", describe(places))
-        if values.shape not in ((), places.shape):
-            raise mismatch(f"priorities of shape {list(places.shape)}", describe(priority))
+        if places.ndim == 2 and values.shape == places.shape[:1]:
+            values = values[:, None]
+        elif values.shape not in ((), places.shape):
+            shapes = f"{list(places.shape)}" + f" or {list(places.shape[:1])}" * (places.ndim == 2)
+            raise mismatch(f"priorities of shape {shapes}", describe(priority))
         if (bad := ~(values.isfinite() & (values >= 0))).any():
             raise mismatch("finite priorities from 0 up", str(values[bad][0].item()))
         with self._lock:
-            written = self._ring.count()
-            size = min(written, self.capacity)
+            size = min(written := self._catch_up(), self.capacity)
             if (bad := (places < 0) | (places >= size)).any():
                 raise IndexError(f"there is no row at {int(places[bad][0])}: the buffer has {size}")
+            kept = self._ledger.answer(places.numpy(), dates, written)
+            if places.ndim == 2 and isinstance(self._sampler, SliceSampler):
+                kept = kept.all(1)
+            elif places.ndim > 1 and kept.all():
+                kept = np.ones(len(places), np.bool_)  # which keeps their shape
             priorities = values.expand(places.shape).numpy()
-            self._sampler._update(places.numpy(), dates, priorities, written)
+            self._chooser.update_priority(places.numpy()[kept], priorities[kept])
 
     # Checkpoints
 
     def _list_settings(self) -> dict[str, Any]:
-        sampler = self._sampler
-        return {
-            "capacity": self.capacity,
-            "sampler": type(sampler).__name__,
-            **sampler._list_settings(),
-        }
+        own = {"capacity": self.capacity, "streams": self.streams}
+        return {**self._sampler.settings(), **own, "sampler": type(self._sampler).__name__}
 
     def save(self, path: FilePath, *, storage_options: StorageOptions = None) -> None:
         """Write the rows, and the state of the sampler and its generator, as one file."""
         with self._lock, torch.device("cpu"):
             self._diverge()
-            contents = self._ring.export(written := self._ring.count())
-            state = {
-                "generator": self._generator.get_state(),
-                **self._sampler._export_state(written),
-            }
-            checkpoint = Checkpoint(contents, written, self._list_settings(), state)
+            contents = self._ring.export(written := self._catch_up())
+            state = {"generator": self._generator.get_state(), **self._chooser.export_state()}
+            settings = self._list_settings() | {"dropped": self._dropped}
+            checkpoint = Checkpoint(contents, written, settings, state)
             write_checkpoint(resolve(path, storage_options), self._class, checkpoint)
 
     def load(self, path: FilePath, *, storage_options: StorageOptions = None) -> None:
         """Go on exactly as the buffer that saved a file would have. This one's rows are replaced.
 
-        It needs the same capacity and sampler. Rows of an earlier class version are migrated.
+        It needs the same streams and sampler, and at least the capacity. Rows of an earlier class
+        version are migrated.
         """
         path = resolve(path, storage_options)
         with torch.device("cpu"):
-            contents, written, settings, state = read_checkpoint(path, self._class)
-        faults = [
-            Fault((name,), f"this buffer's {ours!r}", brief(settings[name]))
-            for name, ours in self._list_settings().items()
-            if settings.get(name, ours) != ours
-        ]
-        if faults:
-            raise ValidationError(faults, str(path))
+            checkpoint = read_checkpoint(path, self._class)
+            check_settings(checkpoint, self._list_settings(), str(path))
+            (contents, written, settings, state), origins = fit(checkpoint, self.capacity)
+            if self._continuity and written:
+                self._continuity.check_history(contents.rows, written)
         generator = torch.Generator().set_state(state.pop("generator").clone())
         with self._lock:
             self._ring.restore(contents, written)
-            self._sampler._restore(state)
+            self._dropped = settings.get("dropped", 0)
+            self._ledger.restart()
+            self._connect()
+            self._chooser.catch_up(written)
+            self._sampler.load_state_dict(self._source, state, origins)
             self._generator, self._lineage = generator, Lineage()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return state | {"_heard": self._chooser.heard}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_lineage": Lineage(), **state}, _lock=fork_safe_lock())
+        state = dict(state) if "_heard" in state else _upgrade(state)
+        heard = state.pop("_heard")
+        vars(self).update(state, _lock=fork_safe_lock())
+        self._connect(heard)
+
+
+def _upgrade(state: dict[str, Any]) -> dict[str, Any]:
+    """In older pickles, the sampler has the ring, the ledger and the count of the rows it knows."""
+    own, has_priorities = vars(state["_sampler"]), defines(state["_sampler"], "update_priority")
+    own["_is_claimed"], capacity = True, own.pop("_ring").capacity
+    ledger = own.pop("_ledger", None) or Ledger(capacity * has_priorities)
+    added = {"_lineage": Lineage(), "_streams": None, "_n_step": None, "_dropped": 0}
+    moved = {"_has_priorities": has_priorities, "_ledger": ledger, "_heard": own.pop("_seen", 0)}
+    return added | moved | state
+
+
+def _check_n_step(n_step: Any, gamma: float | None, *keys: NestedKey | None) -> Any:
+    """The settings of n-step transitions, as plain values; or None."""
+    paths = [None if key is None else to_path(key) for key in keys]
+    if n_step is None:
+        if gamma is not None or paths != [REWARD, None, None]:
+            raise ValueError("gamma and the keys are for n-step transitions; pass n_step= too")
+        return None
+    check_fractions(gamma=(gamma := 0.99 if gamma is None else gamma))
+    return counted("n_step", n_step), float(gamma), *paths

@@ -32,6 +32,11 @@ from ._episodes import (
 
 _Steps = TypeVar("_Steps", bound=TensorCollection)
 
+_TOO_SHORT = (
+    "Collect more steps at a time, or have ReplayBuffer(streams=, n_step=) merge them. "
+    "To take shorter returns, pass allow_short=True"
+)
+
 
 class Advantages(NamedTuple):
     """What `gae` gives, in the shape of the rewards."""
@@ -42,7 +47,7 @@ class Advantages(NamedTuple):
     """The advantage plus the value."""
 
 
-def _check_fractions(**values: float) -> None:
+def check_fractions(**values: float) -> None:
     for name, value in values.items():
         if not 0 <= value <= 1:
             raise ValueError(f"{name} lies between 0 and 1, not at {value}")
@@ -67,7 +72,7 @@ def gae(
     each agent. By default they are those under "next" and beside the rewards. Where a boolean
     "mask" is false, a step is padding, and its results are 0.
     """
-    _check_fractions(gamma=gamma, lmbda=lmbda)
+    check_fractions(gamma=gamma, lmbda=lmbda)
     rewards = Rewards(steps, reward_key, terminated_key, trajectory_key, done_key)
     before = rewards.estimates("value", value)
     total = rewards.values + gamma * rewards.bootstrap(next_value, terminated_key) - before
@@ -91,15 +96,19 @@ def n_step_returns(
     terminated_key: NestedKey | None = None,
     trajectory_key: NestedKey | None = None,
     done_key: NestedKey | None = None,
+    allow_short: bool = False,
 ) -> Tensor:
     """For each step, `n` discounted rewards, or as many as are left, and the value after them.
 
-    The arguments are those of `gae`.
+    The arguments are those of `gae`. Steps that all stand alone, as those of `collect(1)` do, are
+    refused without `allow_short`.
     """
-    _check_fractions(gamma=gamma)
+    check_fractions(gamma=gamma)
     rewards = Rewards(steps, reward_key, terminated_key, trajectory_key, done_key)
     after = rewards.bootstrap(next_value, terminated_key)
-    total, final, discount = rewards.ahead(counted("n", n), gamma, rewards.last)
+    if (n := counted("n", n)) > 1 and not allow_short:
+        _refuse_single_steps(rewards, n)
+    total, final, discount = rewards.ahead(n, gamma, rewards.last)
     return rewards.batched(total + discount * after.take_along_dim(final, 0))
 
 
@@ -111,34 +120,22 @@ def n_step_transitions(
     reward_key: NestedKey = (NEXT, "reward"),
     trajectory_key: NestedKey | None = None,
     done_key: NestedKey | None = None,
+    allow_short: bool = False,
 ) -> tuple[_Steps, Tensor]:
     """Steps that each stand for `n`, or for as many as are left, to put in a replay buffer.
 
     Each has the "next" of the last of those, and their discounted reward. The tensor is the
     discount of the value that follows: `gamma` to the power of their number. An agent that
-    terminates before the others has its own rewards and flags up to there. Steps that all stand
-    alone, as those of `collect(1)` do, are refused.
+    terminates before the others has its own rewards and flags up to there. Without `allow_short`,
+    a batch whose runs are too short for `n`, as those of `collect(1)` are, is refused.
     """
-    _check_fractions(gamma=gamma)
+    check_fractions(gamma=gamma)
     rewards = Rewards(steps, reward_key, None, trajectory_key, done_key)
     record, batch, n = rewards.steps, rewards.steps._batch, counted("n", n)
-    if n > 1:
-        _check_runs(rewards, n)
-    # The agents share one "next", so all stop where one of them needs the value that follows.
-    agents = tuple(range(1, rewards.last.ndim))
-    last = rewards.last
-    is_cut = last & ~rewards.terminated & ~rewards.padding
-    shared = last.all(agents, keepdim=True) | is_cut.any(agents, keepdim=True)
-    total, final, discount = rewards.ahead(n, gamma, shared)
-    ends = final
-    if last.shape != shared.shape:
-        total, ends, _ = rewards.ahead(n, gamma, last | shared)
-    own: list[tuple[NestedKey, Tensor]] = []
-    for path, flag in rewards.flags.items():
-        if (is_each := flag.shape != shared.shape) or path[0] != NEXT:
-            taken = flag.take_along_dim(ends if is_each else final, 0)
-            own.append((path, taken.sum_to_size(flag.shape) > 0))
-    own.append((reward_key, total))
+    if n > 1 and not allow_short:
+        _refuse_single_steps(rewards, n)
+        _refuse_short_runs(rewards, n)
+    own, final, discount = rewards.merge(n, gamma)
     places = Index(torch.unravel_index(final.reshape(batch), batch), batch)
     record = record._copy_replacing({NEXT: record._find((NEXT,))._rebatch(places.rebatch())})
     shaped = [(key, flat.reshape(tensor_at(record, key).shape)) for key, flat in own]
@@ -146,7 +143,7 @@ def n_step_transitions(
     return merged, rewards.batched(discount.reshape(-1))
 
 
-def _check_runs(rewards: Rewards, n: int) -> None:
+def _refuse_single_steps(rewards: Rewards, n: int) -> None:
     """Raise if no step is followed by another, though their episodes go on."""
     if not rewards.last.all():
         return
@@ -155,8 +152,21 @@ def _check_runs(rewards: Rewards, n: int) -> None:
     if length > 1:  # any batch may end within an episode
         unfinished[length - 1 :: length] = False
     if unfinished.any():
-        hint = "Collect more steps at a time"
-        raise misfit(rewards.steps, (), f"runs of steps, to merge {n}", "single steps", hint)
+        raise misfit(rewards.steps, (), f"runs of steps, to merge {n}", "single steps", _TOO_SHORT)
+
+
+def _refuse_short_runs(rewards: Rewards, n: int) -> None:
+    """Raise if no run has `n` steps, and most steps are in runs that are cut off."""
+    stops = rewards.last.reshape(len(rewards.last), -1 if len(rewards.last) else 1).all(1)
+    if not len(ends := stops.nonzero()[:, 0]):
+        return
+    lengths = ends.diff(prepend=ends.new_full((1,), -1))
+    if (longest := int(lengths.max())) >= n:
+        return
+    is_over = (rewards.ended | rewards.padding.roll(-1, 0))[ends].reshape(len(ends), -1).all(1)
+    if 2 * int(lengths[~is_over].sum()) > len(stops):
+        found = f"none longer than {longest}"
+        raise misfit(rewards.steps, (), f"runs of steps, to merge {n}", found, _TOO_SHORT)
 
 
 class Rewards:
@@ -179,6 +189,7 @@ class Rewards:
         rewards = tensor_at(self.steps, path := to_path(key))
         if not rewards.is_floating_point():
             raise misfit(steps, path, "floating rewards", describe(rewards))
+        self._path = path
         self._tail = tuple(rewards.shape[self._rank :])
         group = path[path[0] == NEXT : -1]
         # The flags of a group of agents lie under "next", or else beside its rewards.
@@ -251,6 +262,26 @@ class Rewards:
             final = final + going
             total += torch.where(going, gamma**taken * self.values.take_along_dim(final, 0), 0)
         return total, final, gamma ** (final - start + 1).to(total.dtype)
+
+    def find_shared_stops(self) -> Tensor:
+        """Agents share one "next", so all stop where one of them needs the value that follows."""
+        agents = tuple(range(1, self.last.ndim))
+        is_cut = self.last & ~self.terminated & ~self.padding
+        return self.last.all(agents, keepdim=True) | is_cut.any(agents, keepdim=True)
+
+    def merge(self, n: int, gamma: float) -> tuple[list[tuple[Path, Tensor]], Tensor, Tensor]:
+        """As `ahead`, for transitions. With the sum come the flags that the last "next" lacks."""
+        shared = self.find_shared_stops()
+        total, final, discount = self.ahead(n, gamma, shared)
+        ends = final
+        if self.last.shape != shared.shape:
+            total, ends, _ = self.ahead(n, gamma, self.last | shared)
+        own = []
+        for path, flag in self.flags.items():
+            if (is_each := flag.shape != shared.shape) or path[0] != NEXT:
+                taken = flag.take_along_dim(ends if is_each else final, 0)
+                own.append((path, taken.sum_to_size(flag.shape) > 0))
+        return [*own, (self._path, total)], final, discount
 
 
 def _any(marks: list[Tensor], nowhere: Tensor) -> Tensor:

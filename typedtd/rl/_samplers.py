@@ -1,85 +1,56 @@
-"""The ways to choose a replay buffer's rows.
-
-A sampler is not told of writes. It catches up when it is next used, so a write costs the same with
-each, and may come from another process.
-"""
+"""The ways to choose rows."""
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.keys import NestedKey, Path, to_path
-from .._leaves import Index
-from .._storage.views import live_view
-from ._episodes import (
-    NEXT,
-    TRAJECTORY,
-    boundary_paths,
-    counted,
-    last_steps,
-    masks_of,
-    misfit,
-    padding_of,
-    tail_of,
-    tensor_at,
-)
-from ._places import Floats, Ledger, Places
-from ._ring import Ring
+from .._base.errors import brief
+from .._base.keys import NestedKey, to_path
+from ._episodes import counted
+from ._marks import EpisodeMarks
+from ._places import Floats, Places
+from ._sampling import Sampler
+from ._source import SampleSource
+from ._weights import WeightTree
+
+_REDRAWS = 8
 
 
-class Sampler:
-    """Any of the samplers, for annotations; it is not for subclassing. One serves one buffer."""
-
-    _ring: Ring
-
-    def _attach(self, ring: Ring) -> None:
-        if hasattr(self, "_ring"):
-            raise ValueError(f"this {type(self).__name__} already serves a buffer; make another")
-        self._ring = ring
-        self._restore({})
-
-    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
-        """Places in the ring, of which `written` rows have been written."""
-        raise NotImplementedError
-
-    def _diverge(self) -> None:
-        """Forget what has been drawn ahead, as another process has a copy of it."""
-
-    def _check_runs(self, runs: Any, rows: Any) -> None:
-        """Raise if steps with time last could not be sampled, once they are flattened to rows."""
-
-    def _are_spoiled(self, places: Tensor, written: int) -> bool:
-        """Whether other processes' writes since the draw have spoiled the rows that were read."""
-        return False
-
-    def _compute_weights(self, places: Tensor) -> Tensor:
-        """What undoes the sampler's bias."""
-        return torch.ones(len(places), device="cpu")
-
-    def _list_settings(self) -> dict[str, Any]:
-        """What must be the same when a checkpoint is loaded."""
-        return {}
-
-    def _export_state(self, written: int) -> dict[str, Tensor]:
-        """What a checkpoint holds."""
-        return {}
-
-    def _restore(self, state: dict[str, Tensor]) -> None:
-        """Take what `_state` gave; or given nothing, start anew."""
+def _list_fit(source: SampleSource) -> Tensor:
+    """Every place that can be sampled. There must be one."""
+    places = torch.arange(len(source), device="cpu")
+    if not len(places := places[source.can_sample(places)]):
+        raise ValueError(
+            "cannot sample: every step is padding, or its n_step future is yet to come; "
+            "add more steps first"
+        )
+    return places
 
 
 class RandomSampler(Sampler):
     """Every row is as likely, and may come twice."""
 
-    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
-        size = min(written, self._ring.capacity)
-        return torch.randint(size, (count,), generator=generator, device="cpu")
+    def choose(self, source: SampleSource, count: int, generator: torch.Generator) -> Tensor:
+        """So many places, independently."""
+        size = len(source)
+        places = torch.randint(size, (count,), generator=generator, device="cpu")
+        if source._limits is None:
+            return places
+        drawn = places.numpy()
+        unfit = np.flatnonzero(~source._can_sample(drawn))
+        for _ in range(_REDRAWS):
+            if not len(unfit):
+                return places
+            drawn[unfit] = torch.randint(size, unfit.shape, generator=generator, device="cpu").numpy()
+            unfit = unfit[~source._can_sample(drawn[unfit])]
+        fit = _list_fit(source)
+        places[unfit] = fit[torch.randint(len(fit), unfit.shape, generator=generator, device="cpu")]
+        return places
 
 
 class SamplerWithoutReplacement(Sampler):
@@ -88,61 +59,91 @@ class SamplerWithoutReplacement(Sampler):
     The last batch of a pass may be short. With `drop_last` it is skipped.
     """
 
-    _left: Tensor
-
     def __init__(self, *, drop_last: bool = False) -> None:
         self._drop_last = drop_last
+        self.diverge()
 
-    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
-        if len(self._left) < (count if self._drop_last else 1):
-            size = min(written, self._ring.capacity)
-            if self._drop_last and size < count:
-                raise ValueError(f"cannot sample {count:,} distinct rows: the buffer has {size:,}")
-            self._left = torch.randperm(size, generator=generator, device="cpu")
-        places, self._left = self._left[:count], self._left[count:]
+    def choose(self, source: SampleSource, count: int, generator: torch.Generator) -> Tensor:
+        """The next places of this pass."""
+        least = count if self._drop_last else 1
+        if len(places := self._take(source, count)) < least:
+            if len(fit := _list_fit(source)) < least:
+                raise ValueError(f"cannot sample {count:,} distinct rows: there are {len(fit):,}")
+            self._left = fit[torch.randperm(len(fit), generator=generator, device="cpu")]
+            places = self._take(source, count)
         return places
 
-    def _diverge(self) -> None:
-        self._restore({})
+    def _take(self, source: SampleSource, count: int) -> Tensor:
+        """Rows may have been replaced, since the pass began, by some that cannot be sampled."""
+        places, self._left = self._left[:count], self._left[count:]
+        while source._limits is not None and not (fit := source.can_sample(places)).all():
+            missing = count - int(fit.sum())
+            places, self._left = torch.cat([places[fit], self._left[:missing]]), self._left[missing:]
+        return places
 
-    def _list_settings(self) -> dict[str, Any]:
+    def reset(self, source: SampleSource) -> None:
+        """Start with no pass."""
+        self.diverge()
+
+    def diverge(self) -> None:
+        """Drop the rest of this pass."""
+        self._left = torch.arange(0, device="cpu")
+
+    def settings(self) -> dict[str, Any]:
+        """`drop_last`."""
         return {"drop_last": self._drop_last}
 
-    def _export_state(self, written: int) -> dict[str, Tensor]:
+    def state_dict(self, source: SampleSource) -> dict[str, Tensor]:
+        """The rest of this pass."""
         return {"left": self._left}
 
-    def _restore(self, state: dict[str, Tensor]) -> None:
-        self._left = state["left"].clone() if state else torch.arange(0, device="cpu")
+    def load_state_dict(
+        self, source: SampleSource, state: dict[str, Tensor], origins: Tensor
+    ) -> None:
+        """Go on with the pass that was saved."""
+        left, (saved, places) = state["left"], origins.sort()
+        self._left = places[torch.searchsorted(saved, left[torch.isin(left, saved)])]
 
 
 class _Weighted(Sampler):
-    """Draws in proportion to a weight for each place."""
+    """Draws in proportion to a weight for each place, which is 0 where nothing can start."""
 
-    def _restore(self, state: dict[str, Tensor]) -> None:
-        self._tree, self._seen = WeightTree(self._ring.capacity), 0
+    def reset(self, source: SampleSource) -> None:
+        """Start with no rows."""
+        self._tree = WeightTree(source.capacity)
 
-    def _catch_up(self, written: int) -> None:
-        if written < self._seen:  # another process has loaded a checkpoint
-            self._restore({})
-        if written != self._seen:
-            self._weigh(max(self._seen, written - self._ring.capacity), written)
-            self._seen = written
+    def rows_added(self, source: SampleSource, places: Tensor) -> None:
+        """Weigh the new rows."""
+        self._refresh(source, self._find_affected(source, places))
 
-    def _list_places(self, first: int, end: int) -> Places:
-        return np.arange(first, end) % self._ring.capacity
+    def rows_changed(self, source: SampleSource, places: Tensor) -> None:
+        """Weigh the rows again."""
+        self._refresh(source, self._find_affected(source, places))
 
-    def _weigh(self, first: int, end: int) -> None:
-        """Take in the rows with these numbers."""
-        raise NotImplementedError
-
-    def _explain_emptiness(self) -> str:
-        raise NotImplementedError
-
-    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
-        self._catch_up(written)
+    def choose(self, source: SampleSource, count: int, generator: torch.Generator) -> Tensor:
+        """So many places, independently."""
         if not self._tree.total:
-            raise ValueError(f"cannot sample: {self._explain_emptiness()}")
+            self._check_starts(source)
+            raise ValueError("cannot sample: every priority is 0")
         return torch.from_numpy(self._tree.draw(count, generator))
+
+    def _refresh(self, source: SampleSource, places: Tensor) -> None:
+        at = places.numpy()
+        self._tree.set(at, self._get_weights(at) * self._can_start(source, places).numpy())
+
+    def _get_weights(self, places: Places) -> Floats | float:
+        return 1.0
+
+    def _find_affected(self, source: SampleSource, places: Tensor) -> Tensor:
+        """The places whose weights depend on some rows."""
+        return places
+
+    def _can_start(self, source: SampleSource, places: Tensor) -> Tensor:
+        return source.can_sample(places)
+
+    def _check_starts(self, source: SampleSource) -> None:
+        """Raise if nothing can start anywhere."""
+        _list_fit(source)
 
 
 class PrioritizedSampler(_Weighted):
@@ -152,8 +153,6 @@ class PrioritizedSampler(_Weighted):
     `chance ** -beta`, scaled so that the greatest that the buffer could give is 1.
     """
 
-    _greatest: float
-
     def __init__(self, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-8) -> None:
         if not all([0 <= value < math.inf for value in (alpha, beta, eps)]):
             raise ValueError(f"alpha, beta and eps are from 0 up, not {alpha}, {beta} and {eps}")
@@ -161,47 +160,58 @@ class PrioritizedSampler(_Weighted):
         self.beta: float = beta
         """It may be changed at any time, and a checkpoint holds it."""
 
-    @functools.cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger(self._ring.capacity)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_tree" in state:  # in older pickles, the tree alone has the weights
+            state.setdefault("_weights", state["_tree"].weights.copy())
+        vars(self).update(state)
 
-    def _weigh(self, first: int, end: int) -> None:
-        self._tree.set(self._list_places(first, end), self._greatest)
+    def reset(self, source: SampleSource) -> None:
+        """Start with no rows."""
+        super().reset(source)
+        self._weights: Floats = np.zeros(source.capacity)
+        """Also of the rows that cannot be sampled now."""
+        self._greatest: float = (1 + self._eps) ** self._alpha
 
-    def _explain_emptiness(self) -> str:
-        return "every priority is 0"
+    def _get_weights(self, places: Places) -> Floats:
+        return self._weights[places]
 
-    def _update(self, places: Places, dates: Places, priorities: Floats, written: int) -> None:
-        self._catch_up(written)
-        kept = self._ledger.answer(places, dates, written)
-        places, weights = places[kept], (priorities[kept] + self._eps) ** self._alpha
-        self._tree.set(places, weights)
+    def rows_added(self, source: SampleSource, places: Tensor) -> None:
+        """Give the new rows the greatest priority so far."""
+        self._weights[places.numpy()] = self._greatest
+        super().rows_added(source, places)
+
+    def update_priority(self, source: SampleSource, places: Tensor, priorities: Tensor) -> None:
+        """Of two priorities for one place, the later counts."""
+        weights = (priorities.numpy() + self._eps) ** self._alpha
+        self._weights[places.numpy()] = weights
         self._greatest = float(weights.max(initial=self._greatest))
+        self._refresh(source, places.reshape(-1))
 
-    def _compute_weights(self, places: Tensor) -> Tensor:
-        weights = (self._tree.weights[places.numpy()] / self._tree.least) ** -self.beta
+    def weigh(self, source: SampleSource, places: Tensor) -> Tensor:
+        """What undoes the bias."""
+        starts = places.numpy().reshape(len(places), -1)[:, 0]
+        weights = (self._weights[starts] / self._tree.least) ** -self.beta
         return torch.from_numpy(weights).to(torch.get_default_dtype())
 
-    def _list_settings(self) -> dict[str, Any]:
-        return {"alpha": self._alpha, "eps": self._eps}
+    def settings(self) -> dict[str, Any]:
+        """`alpha` and `eps`."""
+        return {**super().settings(), "alpha": self._alpha, "eps": self._eps}
 
-    def _export_state(self, written: int) -> dict[str, Tensor]:
-        self._catch_up(written)
+    def state_dict(self, source: SampleSource) -> dict[str, Tensor]:
+        """The priorities, and `beta`."""
         return {
-            "weights": torch.from_numpy(self._tree.weights[: min(written, self._ring.capacity)]),
+            "weights": torch.from_numpy(self._weights[: len(source)]),
             "greatest": torch.tensor(self._greatest, dtype=torch.float64),
             "beta": torch.tensor(self.beta, dtype=torch.float64),
-            "seen": torch.tensor(written),
         }
 
-    def _restore(self, state: dict[str, Tensor]) -> None:
-        super()._restore(state)
-        self._ledger.restart()
-        self._greatest = (1 + self._eps) ** self._alpha
-        if state:
-            self._tree.set(np.arange(len(state["weights"])), state["weights"].numpy())
-            self._greatest, self.beta = float(state["greatest"]), float(state["beta"])
-            self._seen = int(state["seen"])
+    def load_state_dict(
+        self, source: SampleSource, state: dict[str, Tensor], origins: Tensor
+    ) -> None:
+        """Take the priorities, and `beta`."""
+        self._weights[: len(origins)] = state["weights"][origins].numpy()
+        self._greatest, self.beta = float(state["greatest"]), float(state["beta"])
+        self._refresh(source, torch.arange(len(origins), device="cpu"))
 
 
 class SliceSampler(_Weighted):
@@ -209,7 +219,7 @@ class SliceSampler(_Weighted):
 
     `sample(n)` then has the batch size `[n, slice_len]`. Trajectories are told apart as by
     `split_trajectories`, and a step whose boolean "mask" is false is padding, which no slice
-    holds. Give the steps ids if they come from several environments or actors.
+    holds. For several environments, give the buffer `streams=`.
     """
 
     def __init__(
@@ -219,116 +229,68 @@ class SliceSampler(_Weighted):
         trajectory_key: NestedKey | None = None,
         done_key: NestedKey | None = None,
     ) -> None:
-        slice_len = counted("slice_len", slice_len)
-        self._length, self._keys = slice_len, (trajectory_key, done_key)
+        self._length, self._keys = counted("slice_len", slice_len), (trajectory_key, done_key)
 
-    def _weigh(self, first: int, end: int) -> None:
-        """A place weighs 1 if a run starts there. The new rows may complete earlier ones."""
-        ring, reach = self._ring, self._length - 1
-        places = self._list_places(max(first - reach, end - ring.capacity, 0), end)
-        steps = live_view(ring.rows, Index((torch.from_numpy(places),), ring.rows._batch))
-        last, padding = self._read_marks(steps, *boundary_paths(ring.rows, *self._keys))
-        ends = np.pad(last.numpy(force=True).cumsum(), (1, 0))
-        starts = np.arange(len(places))
-        is_whole = ends[np.minimum(starts + reach, len(places))] == ends[starts]
-        self._tree.set(places, (is_whole & ~padding.numpy(force=True)).astype(np.float64))
+    @property
+    def _marks(self) -> EpisodeMarks:
+        return EpisodeMarks(*[None if key is None else to_path(key) for key in self._keys])
 
-    @staticmethod
-    def _read_marks(steps: Any, ids: list[Path], flags: list[Path]) -> tuple[Tensor, Tensor]:
-        """The rows that the next one does not follow, and those that are padding for all agents."""
-        last = last_steps(steps, ids, flags)
-        masks = {p: mask for p, mask in masks_of(steps, ids).items() if mask.dtype is torch.bool}
-        if not masks:
-            return last, torch.zeros_like(last)
-        scalars = [steps._find(path) for path in [*flags, (NEXT, "reward")] if steps._has(path)]
-        tails = [tail_of(steps, each) for each in scalars if isinstance(each, Tensor)]
-        padding = padding_of(steps, masks, max(tails, key=len, default=()), last.device)
-        padding = padding[..., None].flatten(1).all(1)
-        return last | padding | padding.roll(-1), padding
+    def choose(self, source: SampleSource, count: int, generator: torch.Generator) -> Tensor:
+        """The places of so many slices, each drawn independently."""
+        starts = super().choose(source, count, generator).numpy()
+        steps = np.arange(self._length) * source.streams
+        return torch.from_numpy((starts[:, None] + steps) % source.capacity)
 
-    def _check_runs(self, runs: Any, rows: Any) -> None:
-        ids, flags = boundary_paths(rows, *self._keys)
-        has_exact_ids = ids and not tensor_at(rows, ids[0]).is_floating_point()
-        if has_exact_ids and self._ring.written and not masks_of(rows, ids):
-            return  # no value can be at fault, and the first rows have settled the rest
-        last, _ = self._read_marks(rows, ids, flags)
-        if not ids and not last[_ends_of(runs)].all():
-            hint = "Without them a slice would run from the end of one row into the next"
-            raise misfit(runs, (TRAJECTORY,), "the ids of the trajectories", "nothing", hint)
+    def _find_affected(self, source: SampleSource, places: Tensor) -> Tensor:
+        return source.find_earlier(places, self._length - 1)
 
-    def _explain_emptiness(self) -> str:
-        return f"no trajectory in the buffer has {self._length:,} consecutive steps"
+    def _can_start(self, source: SampleSource, places: Tensor) -> Tensor:
+        ids, done = self._keys
+        counts = source.count_steps(places, self._length, trajectory_key=ids, done_key=done)
+        ends = (places.numpy() + (self._length - 1) * source.streams) % source.capacity
+        return (counts == self._length) & source.can_sample(torch.from_numpy(ends))
 
-    def _draw(self, count: int, written: int, generator: torch.Generator) -> Tensor:
-        starts = super()._draw(count, written, generator)
-        return (starts[:, None] + torch.arange(self._length, device="cpu")) % self._ring.capacity
+    def _check_starts(self, source: SampleSource) -> None:
+        if self._can_start(source, torch.arange(len(source), device="cpu")).any():
+            return
+        steps = f"{self._length:,} consecutive steps" + " with their future" * (source._span > 1)
+        hint = ". If several environments take turns, give the buffer streams="
+        raise ValueError(f"cannot sample: no trajectory has {steps}{hint * (source.streams == 1)}")
 
-    def _are_spoiled(self, places: Tensor, written: int) -> bool:
-        since = self._ring.written - written
-        return since > 0 and bool(((places - written) % self._ring.capacity < since).any())
-
-    def _list_settings(self) -> dict[str, Any]:
-        keys = [None if key is None else list(to_path(key)) for key in self._keys]
-        return {"slice_len": self._length, "trajectory_key": keys[0], "done_key": keys[1]}
+    def settings(self) -> dict[str, Any]:
+        """`slice_len` and the keys."""
+        ids, done = [key and list(key) for key in self._marks]
+        own = {"slice_len": self._length, "trajectory_key": ids, "done_key": done}
+        return {**super().settings(), **own}
 
 
-def _ends_of(runs: Any) -> Any:
-    """An index of the last step of each run, among the flattened steps."""
-    if (length := runs._batch[-1]) != -1:
-        return slice(length - 1, None, length)
-    return runs._densify_deeply(torch.jagged)._data.partition.offsets[1:].cpu() - 1
+class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
+    """Slices as from `SliceSampler`, each with a priority as a row has in `PrioritizedSampler`.
 
-
-_FAN = 32  # a level costs a few NumPy calls however wide it is, so there are few of them
-
-
-class WeightTree:
-    """Weights, under levels of their sums and of their least positive values.
-
-    A node is always computed anew from its children, so it depends on the weights alone, and not on
-    the order in which they were set.
+    A slice is known by its first step. `update_priority` takes a priority for each slice, or one
+    for each step, of which the slice gets the `reduction`.
     """
 
-    def __init__(self, size: int) -> None:
-        self._sums: list[Floats] = []
-        while not self._sums or size > 1:
-            size = -(-size // _FAN)
-            self._sums.append(np.zeros((size, _FAN)))
-        self._least = [np.full_like(level, np.inf) for level in self._sums]
+    def __init__(
+        self,
+        slice_len: int,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        eps: float = 1e-8,
+        *,
+        reduction: Literal["max", "mean"] = "max",
+        trajectory_key: NestedKey | None = None,
+        done_key: NestedKey | None = None,
+    ) -> None:
+        if reduction not in ("max", "mean"):
+            raise ValueError(f"reduction is 'max' or 'mean', not {brief(reduction)}")
+        SliceSampler.__init__(self, slice_len, trajectory_key=trajectory_key, done_key=done_key)
+        PrioritizedSampler.__init__(self, alpha, beta, eps)
+        self._reduction = reduction
 
-    @property
-    def weights(self) -> Floats:
-        """By place, with zeros after the last."""
-        return self._sums[0].reshape(-1)
-
-    @property
-    def total(self) -> float:
-        """The sum of the weights."""
-        return float(self._sums[-1].sum())
-
-    @property
-    def least(self) -> float:
-        """The least weight that is not zero."""
-        return float(self._least[-1].min())
-
-    def set(self, places: Places, weights: Floats | float) -> None:
-        """Of two weights for one place, the later counts."""
-        least = np.where(np.greater(weights, 0), weights, np.inf)
-        for sums, leasts in zip(self._sums, self._least, strict=True):
-            sums.reshape(-1)[places], leasts.reshape(-1)[places] = weights, least
-            places = np.unique(places // _FAN)
-            weights, least = sums[places].sum(1), leasts[places].min(1)
-
-    def draw(self, count: int, generator: torch.Generator) -> Places:
-        """So many places, independently. None has a weight of zero."""
-        points = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator)
-        left = points.numpy() * self.total
-        places, rows = np.zeros(count, np.int64), np.arange(count)
-        for sums in reversed(self._sums):
-            children = sums[places]
-            running = children.cumsum(1)
-            left = left.clip(0, np.nextafter(running[:, -1], 0))  # rounding may have overshot
-            picked = (running > left[:, None]).argmax(1)
-            left -= running[rows, picked] - children[rows, picked]
-            places = places * _FAN + picked
-        return places
+    def update_priority(self, source: SampleSource, places: Tensor, priorities: Tensor) -> None:
+        """Places of two dimensions are slices. Any others are where slices start."""
+        if places.ndim == 2:
+            places = places[:, 0]
+            priorities = priorities.amax(1) if self._reduction == "max" else priorities.mean(1)
+        super().update_priority(source, places, priorities)

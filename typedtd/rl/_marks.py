@@ -1,0 +1,102 @@
+"""Reading, off pairs of successive steps, where episodes end and where there is padding."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._base.keys import Path
+from ._episodes import (
+    FLAG_PATHS,
+    ID_PATHS,
+    agents_of,
+    boundary_paths,
+    last_steps,
+    list_mark_paths,
+    masks_of,
+    padding_of,
+    tail_of,
+)
+from ._returns import Rewards
+
+
+class Marks(Protocol):
+    """A rule for which steps belong together. Equal rules share their results."""
+
+    def list_paths(self) -> list[Path]:
+        """The keys that it reads, where the steps have them."""
+
+    def read(self, steps: Any) -> tuple[Tensor, Tensor]:
+        """The steps that the next one in time does not follow, and those that are padding."""
+
+
+class EpisodeMarks(NamedTuple):
+    """An episode goes on while one of its agents does."""
+
+    trajectory_key: Path | None = None
+    done_key: Path | None = None
+
+    def list_paths(self) -> list[Path]:
+        return list_mark_paths(*self)
+
+    def read(self, steps: Any) -> tuple[Tensor, Tensor]:
+        ids, flags = boundary_paths(steps, *self)
+        last = last_steps(steps, ids, flags)
+        masks = {p: mask for p, mask in masks_of(steps, ids).items() if mask.dtype is torch.bool}
+        if not masks:
+            return last, torch.zeros_like(last)
+        padding = _for_all(steps, padding_of(steps, masks, agents_of(steps, flags), last.device))
+        return last | padding | padding.roll(-1), padding
+
+
+class ReturnMarks(NamedTuple):
+    """A transition reaches as far as one of `n_step_transitions` does."""
+
+    reward_key: Path
+    trajectory_key: Path | None
+    done_key: Path | None
+
+    def list_paths(self) -> list[Path]:
+        return list_mark_paths(self.trajectory_key, self.done_key, reward=self.reward_key)
+
+    def read_rewards(self, steps: Any) -> Rewards:
+        """The rewards of some steps, with their ends."""
+        return Rewards(steps, self.reward_key, None, self.trajectory_key, self.done_key)
+
+    def read(self, steps: Any) -> tuple[Tensor, Tensor]:
+        rewards = self.read_rewards(steps)
+        return _for_all(steps, rewards.find_shared_stops()), _for_all(steps, rewards.padding)
+
+
+class PaddingMarks(NamedTuple):
+    """Every step stands alone, and only padding matters."""
+
+    masks: tuple[Path, ...]
+
+    @classmethod
+    def find(cls, steps: Any, streams: int) -> PaddingMarks | None:
+        """The rule for rows like these, if they are steps and have a mask that can mark padding."""
+        are_steps = any([steps._has(path) for path in [*ID_PATHS, *FLAG_PATHS]])
+        agents = agents_of(steps, FLAG_PATHS)
+        masks = [
+            path
+            for path, mask in masks_of(steps, []).items()
+            if mask.dtype is torch.bool and (own := tail_of(steps, mask)) == agents[: len(own)]
+        ]
+        return cls(tuple(masks)) if masks and (are_steps or streams > 1) else None
+
+    def list_paths(self) -> list[Path]:
+        return list(self.masks)
+
+    def read(self, steps: Any) -> tuple[Tensor, Tensor]:
+        masks = {path: steps._find(path) for path in self.masks}
+        agents = max([tail_of(steps, mask) for mask in masks.values()], key=len)
+        padding = _for_all(steps, padding_of(steps, masks, agents, masks[self.masks[0]].device))
+        return torch.ones_like(padding), padding
+
+
+def _for_all(steps: Any, marks: Tensor) -> Tensor:
+    """In the batch size of the steps, whether all agents have a mark."""
+    return marks.reshape(*steps._batch, -1).all(-1)

@@ -1,0 +1,213 @@
+"""What a sampler sees of the rows that it chooses from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._api.collection import TensorDict
+from .._base.keys import NestedKey, Path, to_path
+from ._episodes import list_mark_paths
+from ._marks import EpisodeMarks, Marks, PaddingMarks
+from ._places import Flags, Places
+
+_CHUNK = 2**18  # the rows whose marks are read at once
+
+
+class Timeline(NamedTuple):
+    """A rule's marks, by place."""
+
+    paths: list[Path]
+    """The keys that the rule reads from these rows."""
+    last: Flags
+    """Whether the next step of the stream does not follow. One that is yet to come may."""
+    padding: Flags
+
+
+class SampleSource(ABC):
+    """The rows of a replay buffer or a dataset, as a sampler sees them.
+
+    Row number `k`, of the `written` so far, is of stream `k % streams`, and lies at the place
+    `k % capacity`. So the places are those below `len(source)`, and the step that follows a
+    row lies `streams` places on. Places are int64 tensors on the CPU.
+    """
+
+    def __init__(self, capacity: int, streams: int = 1) -> None:
+        self.capacity: int = capacity
+        self.streams: int = streams
+        self._span = 1
+        """How many steps a sampled row needs, itself included, unless its episode ends."""
+        self._returns: Marks | None = None
+        """Where it ends, if that is more than 1."""
+        self._forget()
+
+    def _forget(self) -> None:
+        self.written: int = 0
+        self._timelines: dict[tuple[type, Marks], Timeline] = {}
+        self._limits: Timeline | None = None
+        """The marks that keep rows from being sampled, if there can be any."""
+
+    def __len__(self) -> int:
+        return min(self.written, self.capacity)
+
+    @abstractmethod
+    def has(self, key: NestedKey) -> bool:
+        """Whether the rows have an entry."""
+
+    @abstractmethod
+    def read(self, places: Tensor, keys: Sequence[NestedKey]) -> TensorDict:
+        """A copy of some entries of the rows at some places, in the shape of the places."""
+
+    def can_sample(self, places: Tensor) -> Tensor:
+        """False for padding, and for steps whose `n_step` future is yet to come."""
+        return torch.from_numpy(self._can_sample(places.numpy()))
+
+    def count_steps(
+        self,
+        places: Tensor,
+        limit: int,
+        *,
+        trajectory_key: NestedKey | None = None,
+        done_key: NestedKey | None = None,
+    ) -> Tensor:
+        """How many steps of its episode are stored from each row on, itself included, up to `limit`.
+
+        It is 0 for padding. Episodes are told apart as by `split_trajectories`.
+        """
+        keys = [None if key is None else to_path(key) for key in (trajectory_key, done_key)]
+        timeline = self._get_timeline(EpisodeMarks(*keys))
+        flat = places.numpy().reshape(-1)
+        counts = self._count_steps(timeline, flat, limit) * ~timeline.padding[flat]
+        return torch.from_numpy(counts).view(places.shape)
+
+    def find_earlier(self, places: Tensor, steps: int) -> Tensor:
+        """These places, and those of the stored rows up to so many steps before them, once each."""
+        return torch.from_numpy(self._find_earlier(places.numpy().reshape(-1), steps))
+
+    # Numbers and ranks. A row's rank orders the rows by stream, and then by time.
+
+    def _number(self, places: Places) -> Places:
+        return self.written - 1 - (self.written - 1 - places) % self.capacity
+
+    def _rank(self, numbers: Places) -> Places:
+        times, streams = np.divmod(numbers, self.streams)
+        return streams * self.written + times  # type: ignore[no-any-return]
+
+    def _unrank(self, ranks: Places) -> Places:
+        streams, times = np.divmod(ranks, self.written)
+        return times * self.streams + streams  # type: ignore[no-any-return]
+
+    def _find_earlier(self, places: Places, steps: int) -> Places:
+        if not steps or not len(places):
+            return places
+        numbers = self._number(places)
+        ranks = self._rank(numbers)
+        stored = (numbers - (self.written - len(self))) // self.streams
+        return self._unrank(_cover(ranks - np.minimum(stored, steps), ranks)) % self.capacity
+
+    def _count_steps(self, timeline: Timeline, places: Places, limit: int) -> Places:
+        """Up to the first last step, or to the newest of the stream."""
+        if not len(places):
+            return places
+        numbers = self._number(places)
+        ranks = self._rank(numbers)
+        ends = ranks + np.minimum((self.written - 1 - numbers) // self.streams, limit - 1)
+        covered = _cover(ranks, ends)
+        stops = np.append(covered[timeline.last[self._unrank(covered) % self.capacity]], ends.max())
+        return np.minimum(stops[stops.searchsorted(ranks)], ends) - ranks + 1  # type: ignore[no-any-return]
+
+    def _can_sample(self, places: Places) -> Flags:
+        if (limits := self._limits) is None:
+            return np.ones(places.shape, np.bool_)
+        flat = places.reshape(-1)
+        fit = ~limits.padding[flat]
+        ages = (self.written - 1 - flat) % self.capacity
+        if len(young := np.flatnonzero(ages < (self._span - 1) * self.streams)):
+            steps = np.minimum(np.arange(self._span - 1), ages[young, None] // self.streams)
+            ahead = (flat[young, None] + steps * self.streams) % self.capacity
+            fit[young] &= limits.last[ahead].any(1)
+        return fit.reshape(places.shape)
+
+    # Keeping the marks true
+
+    def _advance(self, written: int) -> None:
+        """Take in the rows that have been written since."""
+        before, self.written = self.written, written
+        try:
+            if self._timelines:
+                first = max(before - self.streams, written - self.capacity, 0)
+                self._mark_all(np.arange(first, written))
+            if not before:
+                rule = self._returns or self._find_padding()
+                self._limits = None if rule is None else self._get_timeline(rule)
+        except BaseException:
+            self.written = before
+            raise
+
+    def _revise(self, places: Places) -> None:
+        """Take in rows that have been changed."""
+        if self._timelines:
+            self._mark_all(self._number(self._find_earlier(places, 1)))
+
+    def _find_padding(self) -> Marks | None:
+        paths = [path for path in list_mark_paths() if self.has(path)]
+        if all([path[-1] != "mask" for path in paths]):
+            return None
+        first = torch.zeros(1, dtype=torch.int64, device="cpu")
+        return PaddingMarks.find(self.read(first, paths), self.streams)
+
+    def _get_timeline(self, rule: Marks) -> Timeline:
+        if (timeline := self._timelines.get((type(rule), rule))) is None:
+            paths = [path for path in rule.list_paths() if self.has(path)]
+            timeline = Timeline(paths, *np.zeros((2, self.capacity), np.bool_))
+            self._mark(rule, timeline, np.arange(self.written - len(self), self.written))
+            self._timelines[type(rule), rule] = timeline
+        return timeline
+
+    def _mark_all(self, numbers: Places) -> None:
+        for (_, rule), timeline in self._timelines.items():
+            self._mark(rule, timeline, numbers)
+
+    def _mark(self, rule: Marks, timeline: Timeline, numbers: Places) -> None:
+        for start in range(0, len(numbers), _CHUNK):
+            pairs = self._list_ahead(numbers[start : start + _CHUNK], 2)
+            steps: Any = self.read(torch.from_numpy(pairs), timeline.paths)
+            last, padding = rule.read(steps)
+            timeline.last[pairs[:, 0]] = last.numpy(force=True)[:, 0]
+            timeline.padding[pairs[:, 0]] = padding.numpy(force=True)[:, 0]
+
+    def _list_ahead(self, numbers: Places, count: int) -> Places:
+        """The places of so many steps from each row on. The newest stands for those to come."""
+        stored = (self.written - 1 - numbers[:, None]) // self.streams
+        steps = np.minimum(np.arange(count), stored)
+        return (numbers[:, None] + steps * self.streams) % self.capacity  # type: ignore[no-any-return]
+
+
+def _cover(firsts: Places, lasts: Places) -> Places:
+    """The numbers in some ranges, ends included, in order. No range lies strictly in another."""
+    firsts, lasts = np.sort(firsts), np.sort(lasts)
+    firsts[1:] = np.maximum(firsts[1:], lasts[:-1] + 1)
+    counts = lasts - firsts + 1
+    totals = counts.cumsum()
+    return np.arange(totals[-1]) + np.repeat(firsts - totals + counts, counts)
+
+
+class RingSource(SampleSource):
+    """The rows of a replay buffer."""
+
+    def __init__(self, ring: Any, streams: int, span: int, returns: Marks | None) -> None:
+        super().__init__(ring.capacity, streams)
+        self._ring, self._span, self._returns = ring, span, returns
+
+    def has(self, key: NestedKey) -> bool:
+        """Whether the rows have an entry."""
+        return self._ring.rows is not None and self._ring.rows._has(to_path(key))
+
+    def read(self, places: Tensor, keys: Sequence[NestedKey]) -> TensorDict:
+        """A copy of some entries of the rows at some places, in the shape of the places."""
+        return self._ring.take_keys(places, keys)  # type: ignore[no-any-return]
