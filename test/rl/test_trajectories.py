@@ -325,9 +325,9 @@ def sums(steps, value=0.0, key=("next", "reward"), **keys):
     """The undiscounted sums that each of the three functions gives, which must agree."""
     value, options = torch.zeros_like(steps[key]) + value, {"gamma": 1, "reward_key": key, **keys}
     advantage, target = gae(steps, value, value, lmbda=1, **options)
-    returns = n_step_returns(steps, value, 9, **options)
+    returns = n_step_returns(steps, value, 9, allow_short=True, **options)
     assert advantage.equal(target) and advantage.equal(returns)
-    assert n_step_transitions(steps, 9, **options)[0][key].equal(returns)
+    assert n_step_transitions(steps, 9, allow_short=True, **options)[0][key].equal(returns)
     return returns
 
 

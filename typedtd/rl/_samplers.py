@@ -46,7 +46,9 @@ class RandomSampler(Sampler):
         for _ in range(_REDRAWS):
             if not len(unfit):
                 return places
-            drawn[unfit] = torch.randint(size, unfit.shape, generator=generator, device="cpu").numpy()
+            drawn[unfit] = torch.randint(
+                size, unfit.shape, generator=generator, device="cpu"
+            ).numpy()
             unfit = unfit[~source._can_sample(drawn[unfit])]
         fit = _list_fit(source)
         places[unfit] = fit[torch.randint(len(fit), unfit.shape, generator=generator, device="cpu")]
@@ -78,7 +80,10 @@ class SamplerWithoutReplacement(Sampler):
         places, self._left = self._left[:count], self._left[count:]
         while source._limits is not None and not (fit := source.can_sample(places)).all():
             missing = count - int(fit.sum())
-            places, self._left = torch.cat([places[fit], self._left[:missing]]), self._left[missing:]
+            places, self._left = (
+                torch.cat([places[fit], self._left[:missing]]),
+                self._left[missing:],
+            )
         return places
 
     def reset(self, source: SampleSource) -> None:

@@ -75,7 +75,7 @@ class SampleSource(ABC):
         trajectory_key: NestedKey | None = None,
         done_key: NestedKey | None = None,
     ) -> Tensor:
-        """How many steps of its episode are stored from each row on, itself included, up to `limit`.
+        """The stored steps of its episode from each row on, itself included, up to `limit`.
 
         It is 0 for padding. Episodes are told apart as by `split_trajectories`.
         """

@@ -41,7 +41,9 @@ def arrange(steps: Any, streams: int | None) -> tuple[Any, int, int]:
                 "Use add() for one step of each. Steps that come one environment after another, "
                 f"as many of each, need .view({streams}, -1)"
             )
-        raise mismatch(f"steps of batch size [{streams}, time], for streams={streams}", describe(steps), hint)
+        raise mismatch(
+            f"steps of batch size [{streams}, time], for streams={streams}", describe(steps), hint
+        )
     return dim_moved(steps, time, 0), time, 0
 
 
@@ -154,7 +156,9 @@ class Continuity:
             stored = source.read(places, [p for p in self._rules[0].list_paths() if rows._has(p)])
             before = tensor_at(stored, self._ids[0]).numpy(force=True).reshape(1, streams)
             ids, start = np.concatenate([before, ids.astype(before.dtype)]), start - 1
-            ended, padding = map(np.concatenate, zip(self._read_ends(stored), (ended, padding), strict=True))
+            ended, padding = map(
+                np.concatenate, zip(self._read_ends(stored), (ended, padding), strict=True)
+            )
         for time, stream in np.argwhere(ids[:-1] != ids[1:]).tolist():
             now = start + time + 1
             old, new = [(stream, ids[at, stream].item()) for at in (time, time + 1)]
