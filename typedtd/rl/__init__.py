@@ -1,7 +1,8 @@
 """The data layer of reinforcement learning, in which the schema is the spec."""
 
 from .._base.exports import publish_all as _publish_all
-from ._collector import Collector, check_env
+from ._checking import check_env
+from ._collector import Collector
 from ._primer import Primer
 from ._replay import ReplayBuffer, SampleInfo
 from ._returns import Advantages, gae, n_step_returns, n_step_transitions

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._base.keys import Path
-from .._schema import Schema, TensorSpec, nested_schema
+from .._schema import RecordSpec, Schema, TensorSpec, nested_schema
 from .._schema.model import Field
 from ._episodes import NEXT
 
@@ -34,12 +34,14 @@ class Layout:
     ) -> None:
         self.schema, self.state, self.obs_key = schema, state, obs_key
         self.filled, self.flat = filled, flat
+        self._stored: dict[Path, Path] = {}
         self.next = self.stored((NEXT,))[0]
 
     def stored(self, path: Path) -> Path:
         """A path as the steps store it."""
-        fields = list(_fields_along(self.schema, path))
-        return (*[field.key for field in fields], *path[len(fields) :])
+        if (found := self._stored.get(path)) is None:
+            found = self._stored[path] = stored_path(self.schema, path)
+        return found
 
     def field(self, path: Path) -> Field | None:
         """The declaration at a path."""
@@ -61,6 +63,18 @@ class Layout:
         """Whether the class can say that a step is padding."""
         spec = self.spec(("mask",))
         return spec is not None and spec.dtype is torch.bool and spec.shape in ((), (1,))
+
+
+def stored_path(schema: Schema | None, path: Path) -> Path:
+    """A path as a class stores it."""
+    fields = list(_fields_along(schema, path))
+    return (*[field.key for field in fields], *path[len(fields) :])
+
+
+def added_rank(schema: Schema | None, path: Path) -> int:
+    """How many batch dimensions the nested records along a path add."""
+    specs = [field.spec for field in _fields_along(schema, path)]
+    return sum([len(spec.shape) for spec in specs if isinstance(spec, RecordSpec)])
 
 
 def field_at(schema: Schema | None, path: Path) -> Field | None:

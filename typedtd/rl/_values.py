@@ -5,8 +5,8 @@ NumPy's arrays stay what they are until a batch is made, as a call on one takes 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 import torch
@@ -21,12 +21,17 @@ Array: TypeAlias = Any
 """A tensor, or one of NumPy's arrays."""
 Values: TypeAlias = dict[Path, Any]
 
+SUBJECT: Final = "what the environment gave"
 
-def flattened(value: Any, path: Path = ()) -> Values:
-    """The entries of nested records and mappings, but for None, which leaves a field unset."""
+
+def flattened(value: Any, path: Path = (), is_leaf: Callable[[Path], bool] | None = None) -> Values:
+    """The entries of nested records and mappings, but for None, which leaves a field unset.
+
+    `is_leaf` tells the mappings that are values themselves.
+    """
     if isinstance(value, Record) and not value._is_lazy:
         value = value._data
-    elif not isinstance(value, Mapping):
+    elif not isinstance(value, Mapping) or (path and is_leaf and is_leaf(path)):
         return {} if value is None else {path: value}
     values = {}
     for key, item in value.items():
@@ -34,7 +39,7 @@ def flattened(value: Any, path: Path = ()) -> Values:
         if type(item) is Tensor:
             values[inner] = item
         else:
-            values.update(flattened(item, inner))
+            values.update(flattened(item, inner, is_leaf))
     return values
 
 
@@ -70,7 +75,7 @@ def copied(value: Any, path: Path) -> Values:
         with torch.device("cpu"):  # whatever torch's default is
             return {path: to_tensor(value).clone()}
     except ValidationError as error:
-        raise ValidationError([Fault(path, *fault[1:]) for fault in error.errors]) from None
+        raise ValidationError([each._move_under(path) for each in error.errors], SUBJECT) from None
 
 
 _PLAIN = frozenset(map(np.dtype, "?bhiqBHIQefd"))
@@ -85,8 +90,21 @@ def where(marks: Array, chosen: Array, other: Array) -> Array:
     return np.where(on_host(marks), on_host(chosen), other)
 
 
-def joined(arrays: list[Array]) -> Array:
-    """Arrays of one kind, end to end."""
-    if len(arrays) == 1:
-        return arrays[0]
-    return torch.cat(arrays) if isinstance(arrays[0], Tensor) else np.concatenate(arrays)
+def joined(arrays: Sequence[Array]) -> Array:
+    """Arrays of one kind, end to end in a new one."""
+    return torch.cat(tuple(arrays)) if isinstance(arrays[0], Tensor) else np.concatenate(arrays)
+
+
+def form_of(values: Values) -> list[Any] | None:
+    """What the checks of arrays depend on, short of their values. None if some are no arrays."""
+    form = []
+    for path, value in values.items():
+        if (kind := type(value)) is not np.ndarray and (kind is not Tensor or value.is_nested):
+            return None
+        form.append((path, kind, value.dtype, value.shape))
+    return form
+
+
+def misgiven(path: Path, expected: str, found: str, hint: str = "") -> ValidationError:
+    """The error for something that an environment gave."""
+    return ValidationError([Fault(path, expected, found, hint)], SUBJECT)

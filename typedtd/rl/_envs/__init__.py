@@ -6,9 +6,12 @@ from typing import Any
 
 from ..._base.errors import brief
 from .._layout import Layout
+from .batched import BatchedTensors
+from .gymnasium import Single, Vector
+from .pettingzoo import ParallelAgents
 from .protocol import Environments
 
-_KINDS: list[type[Environments]] = []
+_KINDS: list[type[Environments]] = [ParallelAgents, BatchedTensors, Vector, Single]
 """The first that takes an environment gets it."""
 
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from ..._base.keys import Path
 from .._layout import Layout
 from .._values import Array, Values
-
-SUBJECT: Final = "what the environment gave"
 
 
 class Transition(NamedTuple):
@@ -43,6 +41,8 @@ class Environments(ABC):
     count: int
     spends_steps: bool = False
     """Whether some transitions are not real."""
+    hides_ends: bool = False
+    """Whether some are likely not to be whole."""
 
     def __init__(self, env: Any, layout: Layout) -> None:
         self.env, self.layout = env, layout

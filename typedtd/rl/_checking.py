@@ -1,0 +1,83 @@
+"""Checking an environment against the class of its steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._api.collection import TensorDict
+from .._api.typed import TypedTensorDict
+from .._base.errors import ValidationError, brief, gather
+from .._base.keys import Path
+from .._record import as_tree
+from .._schema import RecordSpec, Schema, Scope, ValidationOptions
+from ._collector import Collector
+from ._episodes import NEXT
+from ._spaces import step_class
+
+
+def check_env(
+    env: Any,
+    step: type[TypedTensorDict] | None = None,
+    *,
+    steps: int = 200,
+    seed: int = 0,
+    obs_key: str = "obs",
+) -> None:
+    """Act at random, and raise a `ValidationError` that lists all that breaks the declaration.
+
+    Dtypes, shapes and values are checked, of the observations, actions, rewards and flags. Check a
+    single environment if you can, as gymnasium's vector ones cast what theirs give. An
+    observation is cast as a collector would cast it, but only if it has the dtype of its space.
+
+    Args:
+        env: A gymnasium environment, or one of PettingZoo's parallel ones. It is reset.
+        step: The class of its steps, whose other fields are ignored; by default, its own spaces.
+        steps: How many to take.
+        seed: For the environment and the actions.
+        obs_key: The name of the observation in `step`.
+    """
+    if step is not None and getattr(step, "_schema", None) is None:
+        raise TypeError(f"expected a class that declares the steps' fields, not {brief(step)}")
+    cls: Any = step_class(env) if step is None else step
+    trial = _Trial(env, cls._schema, seed, obs_key)
+    try:
+        _check_fields(cls._schema, trial.collect(steps), trial.whole)
+    except ValidationError as error:
+        raise ValidationError(error.errors, f"{env} as {cls.__name__}") from None
+
+
+class _Trial(Collector[TensorDict]):
+    """Collects plain steps at random, with no more fields than the environment fills."""
+
+    def __init__(self, env: Any, schema: Schema, seed: int, obs_key: str) -> None:
+        try:
+            self._both: tuple[Schema, Schema | None] = schema, step_class(env)._schema
+        except (TypeError, ValidationError, ImportError):  # it has no spaces that say what it gives
+            self._both = schema, None
+        super().__init__(env, dict, TensorDict, seed=seed, obs_key=obs_key, trajectory_key=None)
+        self.policy = self._envs.random_policy(seed)
+        paths = [*self._envs.observations, *self._envs.actions]
+        self.whole = {self._layout.stored(home + path) for path in paths for home in [(), (NEXT,)]}
+        """The records that must have all their fields."""
+
+    def _schemas(self) -> tuple[Schema | None, Schema | None]:
+        return self._both
+
+
+def _check_fields(schema: Schema, record: Any, whole: set[Path], home: Path = ()) -> None:
+    """Only the fields that are there, in nested records too."""
+    scope = Scope(record._batch, ValidationOptions(scanning=True))
+
+    def take(key: str, entry: Any) -> None:
+        if key not in schema.fields:
+            raise schema.unknown(key)
+        spec, path = schema.fields[key].spec, (*home, key)
+        if not isinstance(entry, TensorDict):
+            schema.take(key, entry, scope)
+        elif isinstance(spec, RecordSpec) and spec.cls._schema and path not in whole:
+            inner = entry._resize_batch(spec.batch_of(dict(entry._data), record._batch))
+            _check_fields(spec.cls._schema, inner, whole, path)
+        else:
+            schema.take(key, as_tree(entry), scope)
+
+    gather(schema.stored(record._data).items(), take)

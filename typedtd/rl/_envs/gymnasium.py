@@ -1,0 +1,247 @@
+"""gymnasium's environments: a single one, or a vector in any autoreset mode."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._base.keys import Path
+from ..._base.libraries import library
+from ..._leaves import describe
+from .._episodes import FLAGS, NEXT
+from .._layout import Layout
+from .._values import Array, Values, as_tensor, copied, joined, misgiven, on_host, where
+from .info import InfoFields
+from .members import as_row, member, sampler, to_numpy
+from .protocol import Environments, Transition
+
+STEP: Final = ("obs", "reward", "terminated", "truncated", "info")
+_REWARD, _TERMINATED, _TRUNCATED = ("reward",), ("terminated",), ("truncated",)
+
+# They keep nothing from step to step. Of the others, some take a partial reset for a whole one.
+_STATELESS: Final = """
+    ArrayConversion NumpyToTorch DictInfoToList TransformObservation VectorizeTransformObservation
+    FilterObservation FlattenObservation GrayscaleObservation ResizeObservation ReshapeObservation
+    RescaleObservation DtypeObservation TransformAction VectorizeTransformAction ClipAction
+    RescaleAction TransformReward VectorizeTransformReward ClipReward
+"""
+
+
+class Vector(Environments):
+    """A vector environment."""
+
+    def __init__(self, env: Any, layout: Layout) -> None:
+        super().__init__(env, layout)
+        self._describe()
+        if self._mode == "NEXT_STEP" and not layout.flat and _resets_in_part(env):
+            self._mode = "DISABLED"
+        self.spends_steps = self._mode == "NEXT_STEP"
+        self._obs = (layout.obs_key,)
+        self._has_done = layout.field((NEXT, "done")) is not None
+        self._state_info, self._outcome_info = InfoFields(layout, ()), InfoFields(layout, (NEXT,))
+        self._ended = np.zeros(self.count, bool)
+        self._held: Values = {}
+        """What `info` gave for the state."""
+        self._convert: Callable[[Tensor], Array] = to_numpy
+
+    @staticmethod
+    def takes(env: Any) -> bool:
+        vector = sys.modules.get("gymnasium.vector")
+        return vector is not None and isinstance(env, vector.VectorEnv)
+
+    def _describe(self) -> None:
+        """Find the number of environments, their mode and their action space."""
+        self.count, self._action_space = self.env.num_envs, self.env.single_action_space
+        if (mode := autoreset_mode(self.env)) is None:
+            hint = "set metadata['autoreset_mode']"
+            raise ValueError(f"{self.env} does not say when it resets: {hint}")
+        self._mode = mode
+
+    def _reset(self, **options: Any) -> tuple[Values, Any]:
+        obs, info = results(self.env.reset(**options), "reset", ("obs", "info"))
+        return copied(obs, self._obs), info
+
+    def _step(self, decision: Values) -> tuple[Values, Values, Any]:
+        """The observation, the reward and the flags, and `info`."""
+        action = member(self._action_space, decision, ("action",), self.layout, self._convert)
+        obs, reward, terminated, truncated, info = results(self.env.step(action), "step", STEP)
+        scalars = copied(reward, _REWARD)
+        scalars |= copied(terminated, _TERMINATED)
+        scalars |= copied(truncated, _TRUNCATED)
+        return copied(obs, self._obs), scalars, info
+
+    def reset(self, seed: int | None) -> Values:
+        obs, info = self._reset(seed=seed)
+        self._ended = np.zeros(self.count, bool)
+        self._convert = Tensor.clone if isinstance(next(iter(obs.values())), Tensor) else to_numpy
+        self._held = self._state_info.read(info)
+        return obs | self._held
+
+    def step(self, decision: Values, state: Values) -> Transition:
+        obs, scalars, info = self._step(decision)
+        ended = self._flag(scalars, _TERMINATED) | self._flag(scalars, _TRUNCATED)
+        if self._has_done:
+            scalars["done",] = ended
+        if self._mode == "SAME_STEP":
+            return self._after_reset(obs, scalars, info, ended)
+        ended, reward = on_host(ended), scalars[_REWARD]
+        is_real = ~self._ended if self.spends_steps else None
+        outcome = obs | scalars | self._outcome_info.read(info, is_real)
+        if is_real is not None:
+            is_new, self._ended = self._ended, ended
+            start = obs | self._read_state(info, ended)
+            return Transition(outcome, reward, ended, start, is_new, is_real)
+        held = self._read_state(info, ended)
+        if np.count_nonzero(ended):
+            obs, info = self._reset(options={"reset_mask": ended.copy()})
+            first = self._state_info.read(info, ended)
+            held = first | {path: where(ended, first[path], old) for path, old in held.items()}
+            self._held = held
+        return Transition(outcome, reward, ended, obs | held, ended)
+
+    def _read_state(self, info: Any, ended: Array) -> Values:
+        """Where an episode has ended it stays as it was: no policy need cope with an empty mask."""
+        if not (values := self._state_info.read(info, ~ended)):
+            return values
+        if np.count_nonzero(ended):
+            values |= {path: where(ended, old, values[path]) for path, old in self._held.items()}
+        self._held = values
+        return values
+
+    def _after_reset(self, obs: Values, scalars: Values, info: Any, ended: Array) -> Transition:
+        """The transition of environments that have begun their next episodes already."""
+        start, last, final, is_whole = obs | self._state_info.read(info), obs, None, None
+        if isinstance(ended, Tensor) or np.count_nonzero(ended):
+            final = _final_info(info)
+            if (given := self._final_obs(info, ended)) is not None:
+                last = {path: where(ended, given[path], value) for path, value in obs.items()}
+            elif isinstance(ended, Tensor):
+                is_whole = scalars[_TERMINATED] | ~ended
+            else:
+                raise misgiven(("info", "final_obs"), "an episode's last observation", "nothing")
+        outcome = last | scalars | self._outcome_info.read(info, None, final, ended)
+        return Transition(outcome, scalars[_REWARD], ended, start, ended, None, is_whole)
+
+    def _final_obs(self, info: Any, ended: Array) -> Values | None:
+        """A batch, in which the rows that have ended hold their last observation."""
+        if isinstance(info, list):  # one for each environment, as from DictInfoToList
+            rows = [each.get("final_obs") for each in info]
+        else:
+            rows = info.get("final_obs", info.get("final_observation"))
+            if rows is None or getattr(rows, "dtype", None) != np.dtype(object):
+                return None if rows is None else self._whole_batch(copied(rows, self._obs))
+        places = on_host(ended).nonzero()[0].tolist()
+        if not places or any([rows[at] is None for at in places]):
+            return None
+        space = getattr(self.env, "single_observation_space", None)
+        given = [as_row(space, rows[at], self._obs) for at in places]
+        spread = np.maximum(on_host(ended).cumsum() - 1, 0)
+        columns = {path: joined([row[path] for row in given])[spread] for path in given[0]}
+        return {path: _in_dtype_of(space, path[1:], value) for path, value in columns.items()}
+
+    def _whole_batch(self, final: Values) -> Values:
+        for value in final.values():
+            if value.shape[:1] != (self.count,):
+                expected = f"a row for each of {self.count} environments"
+                raise misgiven(("info", "final_obs"), expected, describe(as_tensor(value)))
+        return final
+
+    def _flag(self, scalars: Values, path: Path) -> Array:
+        flag = scalars[path]
+        if (flag.dtype is not _BOOL and flag.dtype is not torch.bool) or flag.shape != (
+            self.count,
+        ):
+            raise misgiven(path, f"bool [{self.count}]", describe(as_tensor(flag)))
+        return flag
+
+    def is_spare(self, path: Path) -> bool:
+        return path[0] in FLAGS or self._state_info.has(path)
+
+    def random_policy(self, seed: int) -> Callable[[Any], Any]:
+        draw = sampler(self._action_space, self.count, seed)
+        return lambda _: {path: as_tensor(v) for path, v in copied(draw(), ("action",)).items()}
+
+
+class Single(Vector):
+    """One environment. Unlike in gymnasium's vectors nothing is cast, or hidden from a check."""
+
+    @staticmethod
+    def takes(env: Any) -> bool:
+        gymnasium = sys.modules.get("gymnasium")
+        return gymnasium is not None and isinstance(env, gymnasium.Env)
+
+    def _describe(self) -> None:
+        self.count, self._mode = 1, "DISABLED"
+        self._action_space, self._space = self.env.action_space, self.env.observation_space
+
+    def _reset(self, **options: Any) -> tuple[Values, Any]:
+        obs, info = results(self.env.reset(seed=options.get("seed")), "reset", ("obs", "info"))
+        return as_row(self._space, obs, self._obs), [info]
+
+    def _step(self, decision: Values) -> tuple[Values, Values, Any]:
+        action = member(self._action_space, decision, ("action",), self.layout, self._only)
+        obs, reward, terminated, truncated, info = results(self.env.step(action), "step", STEP)
+        scalars = {_REWARD: reward, _TERMINATED: terminated, _TRUNCATED: truncated}
+        for path, value in scalars.items():
+            is_number = type(value) in _NUMBERS
+            scalars[path] = np.array([value]) if is_number else as_row(None, value, path)[path]
+        return as_row(self._space, obs, self._obs), scalars, [info]
+
+    def _only(self, action: Tensor) -> Array:
+        return self._convert(action)[0]
+
+
+_BOOL: Final = np.dtype(bool)
+_NUMBERS: Final = frozenset([bool, float, np.bool_, np.float32, np.float64])
+
+
+def results(value: Any, method: str, names: tuple[str, ...]) -> Any:
+    """What a method gave, if it is so many values. Environments written for gym give fewer."""
+    if not isinstance(value, (tuple, list)) or len(value) != len(names):
+        found = f"{len(value)} values" if isinstance(value, (tuple, list)) else describe(value)
+        raise misgiven((method,), f"({', '.join(names)})", found)
+    return value
+
+
+def autoreset_mode(env: Any) -> str | None:
+    """The name of the mode that an environment says it has."""
+    # The metadata may be a dict that other vector environments of the class write to as well.
+    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode")
+    return mode and library("gymnasium.vector").AutoresetMode(mode).name  # type: ignore[no-any-return]
+
+
+def _resets_in_part(env: Any) -> bool:
+    """Whether "reset_mask" is known to reset those environments, in place of their next step."""
+    vector, wrappers = library("gymnasium.vector"), library("gymnasium.wrappers.vector")
+    while type(env).__module__.startswith(wrappers.__name__):
+        if type(env).__name__ not in _STATELESS.split():
+            return False
+        env = env.env
+    # Without shared memory, a worker resets again in the next step.
+    is_async = type(env) is vector.AsyncVectorEnv and env.shared_memory
+    return is_async or type(env) is vector.SyncVectorEnv
+
+
+def _final_info(info: Any) -> Any:
+    if isinstance(info, list):
+        return [each.get("final_info", each) for each in info]
+    if (final := info.get("final_info")) is None:
+        return None
+    if isinstance(final, np.ndarray):
+        return list(final)
+    # A vector's RecordEpisodeStatistics writes beside "final_info", not in it.
+    return {key: info[key] for key in ("episode", "_episode") if key in info} | dict(final)
+
+
+def _in_dtype_of(space: Any, path: Path, value: Array) -> Array:
+    """As a vector casts the other observations."""
+    for key in path:
+        space = space[key if hasattr(space, "keys") else int(key)]
+    dtype = getattr(space, "dtype", None)
+    return value if dtype is None or isinstance(value, Tensor) else value.astype(dtype)

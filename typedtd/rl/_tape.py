@@ -1,0 +1,220 @@
+"""The steps that a collector has made, until they are given as one batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._base.errors import mismatch
+from .._base.keys import Path, nest
+from .._leaves import Shape
+from .._record import cat
+from .._schema.spec import STRICT
+from ._envs.protocol import Environments
+from ._episodes import TIME
+from ._lanes import Lanes
+from ._ledger import Ledger, Marks, fetched
+from ._moulds import Mould, naming_sources, shared
+from ._values import Values, as_tensor, form_of, joined, misgiven, where
+
+BACKLOG: Final = 5_000
+"""How many steps of each environment may wait for a row."""
+
+
+@dataclass(slots=True, eq=False)
+class _Tick:
+    """One step of each environment: arrays and their mould, or else a finished record."""
+
+    values: Any
+    mould: Mould | None
+    marks: Marks
+    ids: Any = None
+
+
+class Tape:
+    """Keeps steps, each of which fits the class.
+
+    A step whose arrays are like those of the last in keys, dtypes and shapes is not checked again.
+    """
+
+    def __init__(
+        self,
+        cls: Any,
+        envs: Environments,
+        ledger: Ledger,
+        ids_path: Path | None,
+        metadata: Mapping[str, Any],
+        device: torch.device | None,
+    ) -> None:
+        layout = self._layout = envs.layout
+        self._class, self._count, self._device = cls, envs.count, device
+        self._ledger, self._ids_path = ledger, ids_path and layout.stored(ids_path)
+        given = {layout.stored((key,)): value for key, value in metadata.items()}
+        self._constants = {path: value for path, value in given.items() if type(value) is Tensor}
+        self._metadata = {
+            path: value if cls._schema else shared(value)
+            for path, value in given.items()
+            if path not in self._constants
+        }
+        fields = [layout.field(path) for path in self._metadata]
+        self._has_moulds = all([not field or field.spec.kind == "metadata" for field in fields])
+        is_masked = layout.has_mask or (layout.schema is None and envs.hides_ends)
+        self._mask_path = layout.stored(("mask",)) if is_masked else None
+        is_uneven = envs.spends_steps and not (layout.flat or is_masked)
+        self._lanes = Lanes(envs.count) if is_uneven else None
+        self._ticks: list[_Tick] = []
+        self._first = 0
+        """The time of the first tick."""
+        self._settled = 0
+        """How many of the ticks the ledger has counted."""
+        self._backlog = 0
+        self._form: list[Any] | None = None
+        self._mould: Mould | None = None
+
+    def append(self, values: Values, marks: Marks) -> None:
+        """Keep a step of each environment, or raise if they do not fit."""
+        if self._constants:
+            values = {path: value.clone() for path, value in self._constants.items()} | values
+        form = form_of(values)
+        if self._mould is None or form != self._form:
+            record, filled = self._build(values, marks)
+            if form != self._form:
+                sources = {path: path for path in filled}
+                self._form = form
+                self._mould = Mould.of(record, sources) if form and self._has_moulds else None
+            values = record if self._mould is None else values
+        self._ticks.append(_Tick(values, self._mould, marks))
+
+    def _build(self, values: Values, marks: Marks) -> tuple[Any, Values]:
+        self._settle()
+        (marks,) = fetched([marks])
+        filled = self._complete(values, self._ledger.ids_after(marks.is_first), _kept([marks]))
+        entries = {path: as_tensor(value) for path, value in (self._metadata | filled).items()}
+        with naming_sources():
+            record = self._class._adopt(nest(entries.items()), (self._count,), STRICT)
+        return record if self._device is None else record._move_tensors(self._device), filled
+
+    def _complete(self, values: Values, ids: Any, is_kept: Any) -> Values:
+        """With the ids and the mask, which lie on the device of the first of the others."""
+        own: Values = {}
+        if path := self._ids_path:
+            is_wide = self._ledger.dtype is torch.int64
+            own[path] = ids if is_wide else torch.from_numpy(ids).to(self._ledger.dtype)
+        if path := self._mask_path:
+            own[path] = np.ones(len(ids), bool) if is_kept is None else is_kept
+        first = next(iter(values.values()))
+        for path, value in own.items():
+            if getattr(self._layout.spec(path), "shape", None) == (1,):
+                value = value[:, None]
+            if path == self._mask_path and path in values:
+                value = where(value, values[path], np.zeros(value.shape, bool))
+            own[path] = as_tensor(value).to(first.device) if type(first) is Tensor else value
+        return values | own
+
+    def _settle(self) -> None:
+        ticks = self._ticks[self._settled :]
+        for tick, marks in zip(ticks, fetched([tick.marks for tick in ticks]), strict=True):
+            tick.marks, tick.ids = marks, self._ledger.enter(marks)
+            self._settled += 1
+            if self._lanes is not None:
+                self._lanes.enter(marks)
+
+    def shortage(self, steps: int, made: int) -> int:
+        """How many more steps to make for a batch, now that `made` have been."""
+        if self._lanes is None:
+            return steps - made
+        if self._backlog > BACKLOG:
+            hint = "One episode goes on far longer than the rest. Declare a boolean 'mask' field"
+            expected = f"at most {BACKLOG:,} steps that wait for their row"
+            raise mismatch(expected, f"{self._backlog:,}", f"{hint}, to pad the resets instead")
+        self._settle()
+        return self._lanes.shortage(steps)
+
+    def take(self, steps: int) -> Any:
+        """The steps as a batch. They are let go of, even if they cannot be joined."""
+        self._settle()
+        ticks, count = self._ticks, self._count
+        if self._lanes is None:
+            self._drop(len(ticks))
+            order = np.arange(len(ticks) * count).reshape(-1, count).T.ravel()
+        else:
+            times, envs = np.divmod(self._lanes.take(steps), count)
+            used, times = np.unique(times - self._first, return_inverse=True)
+            self._drop(self._lanes.oldest() - self._first)
+            self._backlog = len(self._ticks)
+            ticks, order = [ticks[at] for at in used.tolist()], times * count + envs
+        if self._mask_path is None:
+            _check_whole(ticks)
+        if not self._layout.flat:
+            return self._join(ticks, order, (count, len(order) // count))
+        if (is_real := _column([tick.marks.is_real for tick in ticks])) is not None:
+            order = order[is_real[order]]
+        return self._join(ticks, order, (len(order),))
+
+    def _drop(self, number: int) -> None:
+        self._ticks = self._ticks[number:]
+        self._first += number
+        self._settled -= number
+
+    def _join(self, ticks: list[_Tick], order: Any, batch: Shape) -> Any:
+        names = None if len(batch) == 1 else (None, TIME)
+        runs = [(mould, list(run)) for mould, run in groupby(ticks, attrgetter("mould"))]
+        if len(runs) == 1 and (mould := runs[0][0]) is not None:
+            columns = self._columns(ticks)
+            tensors = {path: _rows(columns.pop(path), order, batch) for path in list(columns)}
+            return mould.cast(tensors, batch, self._device, names)
+        parts = []
+        for mould, run in runs:
+            if mould is None:
+                parts += [tick.values for tick in run]
+            else:
+                tensors = {path: as_tensor(value) for path, value in self._columns(run).items()}
+                parts.append(mould.cast(tensors, (len(run) * self._count,), self._device))
+        record: Any = cat(parts)._take_rows(torch.from_numpy(order))
+        if names is not None:
+            record = record._reshape_batch(batch)
+            record._rename(names)
+        return record
+
+    def _columns(self, ticks: list[_Tick]) -> Values:
+        """The arrays of some ticks of one mould, end to end."""
+        arrays = zip(*[tick.values.values() for tick in ticks], strict=True)
+        columns = dict(zip(ticks[0].values, map(joined, arrays), strict=True))
+        is_kept = self._mask_path and _kept([tick.marks for tick in ticks])
+        return self._complete(columns, joined([tick.ids for tick in ticks]), is_kept)
+
+
+def _rows(column: Any, order: Any, batch: Shape) -> Tensor:
+    if isinstance(column, Tensor):
+        rows = column.index_select(0, torch.from_numpy(order).to(column.device))
+        return rows if len(batch) == 1 else rows.unflatten(0, batch)
+    return torch.from_numpy(column.take(order.reshape(batch), 0))
+
+
+def _column(marks: list[Any]) -> Any:
+    """Marks end to end, of which None is all true."""
+    if (some := next((each for each in marks if each is not None), None)) is None:
+        return None
+    return np.concatenate([np.ones_like(some) if each is None else each for each in marks])
+
+
+def _kept(steps: list[Marks]) -> Any:
+    """False where a step is padding. None if none is."""
+    is_real = _column([marks.is_real for marks in steps])
+    is_whole = _column([marks.is_whole for marks in steps])
+    return is_whole if is_real is None else is_real if is_whole is None else is_real & is_whole
+
+
+def _check_whole(ticks: list[_Tick]) -> None:
+    is_whole = _column([tick.marks.is_whole for tick in ticks])
+    if is_whole is not None and not is_whole.all():
+        expected = "the last observation of an episode that was truncated"
+        hint = "Have the environment give it, or declare a boolean 'mask' field to mark those steps"
+        raise misgiven(("info", "final_obs"), expected, "nothing", hint)
