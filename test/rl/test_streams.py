@@ -237,7 +237,7 @@ def test_an_n_step_sample_needs_its_discount():
         filled(gamma=0.9)
     with refused("at least 14", error=ValueError):
         filled(n_step=7)
-    with refused("next.reward", error=KeyError):
+    with refused("next.reward: expected the rewards", "reward_key="):
         ReplayBuffer(TensorDict, 9, n_step=2).extend(TensorDict(traj_ids=[1, 1], batch_size=[2]))
 
 

@@ -16,6 +16,7 @@ from ._episodes import (
     last_steps,
     list_mark_paths,
     masks_of,
+    misfit,
     padding_of,
     tail_of,
 )
@@ -63,6 +64,9 @@ class ReturnMarks(NamedTuple):
 
     def read_rewards(self, steps: Any) -> Rewards:
         """The rewards of some steps, with their ends."""
+        if not steps._has(self.reward_key):
+            hint = "If they are elsewhere, pass reward_key="
+            raise misfit(steps, self.reward_key, "the rewards, for n_step", "nothing", hint)
         return Rewards(steps, self.reward_key, None, self.trajectory_key, self.done_key)
 
     def read(self, steps: Any) -> tuple[Tensor, Tensor]:

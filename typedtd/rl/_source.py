@@ -210,4 +210,6 @@ class RingSource(SampleSource):
 
     def read(self, places: Tensor, keys: Sequence[NestedKey]) -> TensorDict:
         """A copy of some entries of the rows at some places, in the shape of the places."""
+        if not places.ndim:  # which would index as an int does, and give views
+            return self.read(places[None], keys)._reshape_batch(())
         return self._ring.take_keys(places, keys)  # type: ignore[no-any-return]
