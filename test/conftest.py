@@ -1,5 +1,6 @@
 import gc
 import itertools
+import multiprocessing
 import shutil
 import sys
 import uuid
@@ -32,6 +33,11 @@ torch.set_num_threads(1)
 # tensordict needs torch 2.11. With these two names it serves as the reference on older ones too.
 vars(pytree).setdefault("tree_is_leaf", getattr(pytree, "_is_leaf", None))
 vars(pytree).setdefault("is_structseq_instance", lambda value: hasattr(value, "n_sequence_fields"))
+
+
+def pytest_runtest_setup():
+    """Importing TorchRL makes "spawn" the start method of the whole process."""
+    multiprocessing.set_start_method(None, force=True)
 
 
 @pytest.fixture(autouse=True)

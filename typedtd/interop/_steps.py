@@ -105,7 +105,7 @@ def to_torchrl(
         if not isinstance(info, SampleInfo):
             raise TypeError(f"info is what sample(return_info=True) gives, not {brief(info)}")
         entries[("priority_weight",)] = _expanded("info.weight", info.weight, batch)
-        discount = getattr(info, "discount", None) if discount is None else discount
+        discount = info.discount if discount is None else discount
     if discount is not None:
         counts = _expanded("a discount", _exponents(discount, gamma), reward.shape)
         entries[("steps_to_next_obs",)] = column(counts)

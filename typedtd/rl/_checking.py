@@ -11,6 +11,7 @@ from .._base.keys import Path
 from .._record import as_tree
 from .._schema import RecordSpec, Schema, Scope, ValidationOptions
 from ._collector import Collector
+from ._envs.torchrl import TorchRLEnvironments
 from ._episodes import NEXT
 from ._spaces import step_class
 
@@ -38,6 +39,8 @@ def check_env(
     """
     if step is not None and getattr(step, "_schema", None) is None:
         raise TypeError(f"expected a class that declares the steps' fields, not {brief(step)}")
+    if TorchRLEnvironments.takes(env):
+        raise TypeError("check_env does not take TorchRL's environments. Use its check_env_specs")
     cls: Any = step_class(env) if step is None else step
     trial = _Trial(env, cls._schema, seed, obs_key)
     try:

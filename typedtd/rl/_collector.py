@@ -150,7 +150,7 @@ class Collector(Generic[_Step]):
         if state is None:
             first, self._seed = self._envs.reset(self._seed), None
             state = self._start({}, first, np.ones(self._envs.count, bool))
-        decision = policy.decide(state)
+        decision = policy.decide(state, self._is_first)
         self._state = None  # until the step has been kept
         result = self._envs.step(decision, state)
         values: Values = {}

@@ -14,12 +14,13 @@ from .._base.errors import Fault, ValidationError, brief, mismatch
 from .._base.keys import Path
 from .._record import Record
 from .._schema import RecordSpec, Scope, nested_schema
+from ._actors import Actor
 from ._envs.protocol import Environments
 from ._episodes import NEXT
 from ._layout import added_rank, field_at, stored_path
 from ._moulds import Mould, naming_sources, shared
 from ._trajectories import declared_part
-from ._values import Values, as_tensor, flattened, form_of, nested
+from ._values import Array, Values, as_tensor, flattened, form_of, nested
 
 
 class Policy:
@@ -40,6 +41,7 @@ class Policy:
         self.function, self._envs, self._layout = function, envs, envs.layout
         self._schema, self._metadata, self._device = step._schema, metadata, device
         self._class = state or getattr(function, "input_type", None)
+        self._actor = Actor(function, envs) if Actor.takes(function) else None
         self._batch = (envs.count,)
         self._action = self._layout.stored(("action",))
         self._mould: Mould | None = None
@@ -48,9 +50,9 @@ class Policy:
         self._echoes: list[tuple[Path, Path]] = []
         """The paths in a decision and in the state of the entries that both have."""
 
-    def decide(self, state: Values) -> Values:
+    def decide(self, state: Values, is_first: Array) -> Values:
         """Copies of what the policy gives, checked, by stored key."""
-        result = self._call(state)
+        result = self._call(state, is_first)
         if isinstance(result, Tensor):
             given = {self._action: result}
         elif isinstance(result, (Record, Mapping)):
@@ -70,7 +72,7 @@ class Policy:
         # The policy may write its next result into the same tensors.
         return {path: _clone(value) for path, value in given.items()}
 
-    def _call(self, state: Values) -> Any:
+    def _call(self, state: Values, is_first: Array) -> Any:
         """The steps hold the state's arrays, and a policy may write to its own."""
         tensors = {path: _clone(value) for path, value in state.items()}
         if (form := form_of(state)) != self._state_form or self._mould is None:
@@ -83,7 +85,7 @@ class Policy:
                 self._state_form, self._form = form, None
         else:
             record = self._mould.cast(tensors, self._batch, self._device)
-        return self.function(record)
+        return self.function(record) if self._actor is None else self._actor(record, is_first)
 
     def _make_state(self, tensors: Values) -> Any:
         state: Any = TensorDict(nested(tensors), self._batch, self._device)

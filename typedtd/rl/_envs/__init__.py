@@ -10,8 +10,15 @@ from .batched import BatchedTensors
 from .gymnasium import Single, Vector
 from .pettingzoo import ParallelAgents
 from .protocol import Environments
+from .torchrl import TorchRLEnvironments
 
-_KINDS: list[type[Environments]] = [ParallelAgents, BatchedTensors, Vector, Single]
+_KINDS: list[type[Environments]] = [
+    TorchRLEnvironments,
+    ParallelAgents,
+    BatchedTensors,
+    Vector,
+    Single,
+]
 """The first that takes an environment gets it."""
 
 
