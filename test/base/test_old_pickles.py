@@ -145,7 +145,7 @@ def test_new_pickles_name_no_private_module(tmp_path):
         if inspect.isclass(thing):
             methods = inspect.getmembers(thing, inspect.isfunction)
             # Other libraries add methods of their own to torch's `Module`.
-            methods = [m for m in methods if m[1].__module__.startswith(("typedtd", "torch."))]
+            methods = [m for m in methods if str(m[1].__module__).startswith(("typedtd", "torch."))]
             values += [f for name, f in methods if name == f.__name__ and name[0] != "_"]
     assert {module for module, _ in named_in(values)} == {module.__name__ for module in PUBLIC}
 
