@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from actors import Draws, always_one, serve
+from games import Game, assert_same
 from support import Mixed, assert_rows, ids_of, mixed
 from torch.distributions import Normal
 from torch.utils.data import DataLoader
@@ -17,6 +18,7 @@ from typedtd import TensorDict, cat
 from typedtd.nn import ProbabilisticTensorDictModule
 from typedtd.rl import (
     Collector,
+    Frames,
     PrioritizedSampler,
     RandomSampler,
     ReplayBuffer,
@@ -155,16 +157,34 @@ def test_no_process_overwrites_anothers_rows(method, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_no_process_overwrites_anothers_frames(method, tmp_path):
+    steps, other = Game(0).run(12), Game(1).run(6)
+    folders = (None, tmp_path) * 2
+    buffers = [ReplayBuffer(TensorDict, 6, frames=Frames(stack=4), scratch_dir=f) for f in folders]
+    for buffer in buffers:
+        buffer.extend(steps[:6])
+    with Child(method, *buffers) as child:
+        for at, buffer in enumerate(buffers):
+            if at < 2:
+                buffer.extend(steps[6:])
+            assert_same(child(at, "__getitem__", slice(None)), steps[:6])
+            child(at, "extend", other)
+            assert_same(buffer[:], steps[6:] if at < 2 else steps[:6])
+            assert_same(child(at, "__getitem__", slice(None)), other)
+    assert not list(tmp_path.iterdir())
+
+
 @forks
 def test_a_file_is_not_copied_for_forks_that_have_gone(tmp_path):
     buffer = ReplayBuffer(Mixed, 3, scratch_dir=tmp_path)
     buffer.extend(mixed(ids_of(2)))
-    ids = buffer._ring.rows.id
+    ids = buffer._ring.rows["id"]
     for _ in range(2):
         with Child("fork", buffer) as child:
             child(0, "sample", 1)
         buffer.add(mixed(torch.tensor(5)))
-    assert buffer._ring.rows.id.is_set_to(ids)
+    assert buffer._ring.rows["id"].is_set_to(ids)
 
 
 @forks

@@ -224,6 +224,14 @@ class Leaf:
         self._read()  # which explains, for a leaf that stands for what cannot be had
         raise mismatch("a value that can be stored", self._describe())
 
+    def _to_exact_node(self) -> Any:
+        """A node of the leaf's own form, where `_to_node` might choose a simpler one."""
+        return self._to_node()
+
+    def _with_node(self, node: Any) -> Entry:
+        """A leaf like this one, around a node like that of `_to_exact_node`."""
+        return self._from_node(node)
+
     @classmethod
     def _from_node(cls, node: Any) -> Entry:
         """The inverse of `_to_node`."""

@@ -91,9 +91,7 @@ class Shapes(Partition):
     def choose(self, picked: Tensor) -> Choice:
         rows = picked.reshape(-1)
         chosen = Shapes.having(self.sizes[rows].view(*picked.shape, len(self.form)), self.form)
-        spans = Spans.of(self.offsets[rows], self.offsets[rows + 1])
-        is_long = len(spans) >= _LONG * max(len(spans.starts), 1)
-        return Choice(chosen, spans if is_long else spans.index())
+        return Choice(chosen, elements_between(self.offsets[rows], self.offsets[rows + 1]))
 
     def _run(self, picked: Tensor) -> Choice:
         choice = super()._run(picked)
@@ -102,6 +100,12 @@ class Shapes(Partition):
 
     def _around(self, rows: Partition, sizes: Tensor) -> Shapes:
         return Shapes(rows, sizes, self.form)
+
+
+def elements_between(starts: Tensor, stops: Tensor) -> Tensor | Spans:
+    """The elements of some rows, in the form in which they are quicker to take."""
+    spans = Spans.of(starts, stops)
+    return spans if len(spans) >= _LONG * max(len(spans.starts), 1) else spans.index()
 
 
 def common_shape(sizes: Tensor) -> RowShape:

@@ -312,7 +312,13 @@ class Strided(Leaf):
     def _to_node(self) -> Node:
         if (ragged := self._as_ragged()) is not None:
             return ragged._to_node()
+        return self._to_exact_node()
+
+    def _to_exact_node(self) -> RaggedNode:
         return RaggedNode(self.flat.values, self.shapes, 0, self._kind)
+
+    def _with_node(self, node: RaggedNode) -> Entry:
+        return self._like(Ragged(node.values, node.partition, 0))
 
     @classmethod
     def _from_node(cls, node: RaggedNode) -> Entry:

@@ -3,6 +3,7 @@
 from .._base.exports import publish_all as _publish_all
 from ._checking import check_env
 from ._collector import Collector
+from ._frames import Frames
 from ._primer import Primer
 from ._replay import ReplayBuffer, SampleInfo
 from ._returns import Advantages, gae, n_step_returns, n_step_transitions
@@ -21,6 +22,7 @@ from ._trajectories import split_trajectories, step_mdp
 __all__ = [
     "Advantages",
     "Collector",
+    "Frames",
     "Primer",
     "PrioritizedSampler",
     "PrioritizedSliceSampler",

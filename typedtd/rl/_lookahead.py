@@ -32,8 +32,7 @@ class Lookahead:
         stops[:, -1] = True
         further = stops.argmax(1)
         final = torch.from_numpy(ahead[np.arange(len(ahead)), further].reshape(places.shape))
-        rows = source._ring.take(places, packed)
-        rows._write_at({NEXT: source.read(final, [NEXT])._find((NEXT,))}, ...)
+        rows = source._ring.take(places, packed, next_places=final)
         if self._known[0] is not timeline:
             self._known = timeline, self._can_end_apart(ahead[:1], timeline.paths)
         if self._known[1]:

@@ -136,6 +136,7 @@ class ReplayBuffer(Generic[_Step]):
         if self._n_step:
             keys = EpisodeMarks(*own) if any(own) else keys
             rules.insert(0, returns := ReturnMarks(reward_key, *keys))
+        self._ring.marks = keys
         self._source = source = RingSource(self._ring, self.streams, span, returns)
         self._chooser = Chooser(self._sampler, source, heard)
         self._lookahead = returns and Lookahead(source, returns, span, gamma)

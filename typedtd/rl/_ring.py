@@ -2,48 +2,35 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
+import functools
 import sys
-import tempfile
-import weakref
 from collections.abc import Sequence
-from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._api.collection import TensorDict
-from .._base.errors import Fault, ValidationError
-from .._base.keys import NestedKey, to_path
-from .._base.processes import fork_count, keep_for_child
-from .._io.mapped_tensors import MemoryMappedTensor
-from .._io.maps import map_of, private_map
+from .._base.keys import NestedKey, Path, to_path
+from .._base.processes import keep_for_child
 from .._io.paths import FilePath
-from .._leaves import Entry, Index, Shape, Step, as_leaf, run
+from .._leaves import Entry, Index, as_leaf, run
 from .._leaves.steps import joined
-from .._record import Mode, Record, new, traits_of
+from .._record import Record, new
 from .._record.fast import gather_quickly, put_quickly
 from .._storage.buffers import zeroed
 from .._storage.fetching import is_fetched
 from .._storage.packed import block_of, pack
 from .._storage.views import live_view
 from .._store.server import Cursor
-from ._frames import Frames
-
-
-class Contents(NamedTuple):
-    """What a ring holds, for a checkpoint."""
-
-    rows: Any
-    """In the order of their places; None if there are none."""
-
-    def select(self, places: Tensor) -> Contents:
-        """The rows at some places, in that order."""
-        return self._replace(rows=self.rows._take_rows(places))
+from ._annex import Annex
+from ._contents import Contents
+from ._episodes import NEXT
+from ._frames import Frames, listed_frames
+from ._marks import EpisodeMarks
+from ._rows import blank, staged
+from ._scratch import Scratch
 
 
 class Ring:
@@ -54,6 +41,11 @@ class Ring:
     """
 
     _scratch: Scratch | None = None
+    _annex: Annex | None = None
+    _frames: tuple[Frames, ...] = ()
+    streams = 1
+    marks = EpisodeMarks()
+    """With frames, a row must follow on from the last of its stream, unless these part them."""
     _is_lent = False
     """Whether the rows have gone to another process, or have come from a pickle."""
 
@@ -66,18 +58,30 @@ class Ring:
         streams: int = 1,
     ) -> None:
         self.capacity, self.device, self._scratch_dir = capacity, device, scratch_dir
+        self._frames, self.streams = listed_frames(frames), streams
         self.rows: Any = None
-        """For reading ids, flags, masks and rewards in place. Only `take` gives whole rows."""
+        """The packed entries. If the annex has others, it is a plain record."""
         self.written = 0
 
     def count(self) -> int:
         """How many rows have ever been written."""
         return self.written
 
+    def places(self, first: int, count: int) -> Tensor:
+        """Where some rows lie, from the one of a number on."""
+        start = first % self.capacity
+        places = torch.arange(start, start + count, device="cpu")
+        return places if start + count <= self.capacity else places % self.capacity
+
+    # Writing
+
     def add(self, row: Any) -> int:
         """Write a record of batch size `[]`, and give its number."""
         self._unshare()
-        if self.rows is None or not put_quickly(self.rows, self.written % self.capacity, row):
+        place = self.written % self.capacity
+        if self._annex is not None:
+            self._append(self.rows, self._annex, row._make_dense(), place, True)
+        elif self.rows is None or not put_quickly(self.rows, place, row):
             return self.extend(row[None])
         self.written += 1
         return self.written - 1
@@ -85,25 +89,81 @@ class Ring:
     def extend(self, rows: Any) -> int:
         """Write rows, all or none, and give the number of the first."""
         self._unshare()
+        return self._extend(rows, True)
+
+    def _extend(self, rows: Any, following: bool) -> int:
         count, first = rows._batch[0], self.written
-        index, rows = self._place_last(rows, first)
+        index, kept = self._place_last(rows, first)
         with torch.no_grad():
-            target = self._allocate(rows) if self.rows is None else self.rows
-            if not put_quickly(target, index, rows):
-                run(_staged(target, index, rows))
+            target, annex = self._allocate(kept) if self.rows is None else (self.rows, self._annex)
+            if annex is not None:
+                self._append(target, annex, rows._make_dense(), index, following)
+            elif not put_quickly(target, index, kept):
+                run(staged(target, index, kept))
         if (block := block_of(target)) and block.made:
             target = target._copy()  # without views of the fields, which every use would check
-        self.rows, self.written = target, first + count
+        self.rows, self._annex, self.written = target, annex, first + count
         return first
+
+    def _append(self, target: Any, annex: Annex, rows: Any, index: Any, following: bool) -> None:
+        rest, steps = annex.stage_append(self, rows, following)
+        if not put_quickly(target, index, rest):
+            with torch.no_grad():
+                run(staged(target, index, annex.conform_rest(rest, rows)))
+        for step in steps:
+            step()
 
     def put(self, places: Tensor, rows: Any) -> None:
         """Overwrite stored rows, all or none, with a record that may have only some of the keys."""
         self._unshare()
         with torch.no_grad():
-            run(_staged(self.rows, places, rows, whole=False))
+            steps: list[Any] = []
+            if self._annex is not None:
+                rows, steps = self._annex.stage_put(places, self._take_packed(places), rows)
+            run(staged(self.rows, places, rows, whole=False) + steps)
 
-    def take(self, places: Tensor, packed: bool = False) -> Any:
-        """A copy of whole rows, in the shape of their places."""
+    def _place_last(self, rows: Any, first: int) -> tuple[Any, Any]:
+        """The places of the rows that there is room for, and those rows."""
+        count = rows._batch[0]
+        kept = min(count, self.capacity)
+        start = (first + count - kept) % self.capacity
+        index: Any = slice(start, start + kept)
+        if index.stop > self.capacity:
+            index = self.places(start, kept)
+        return index, rows if kept == count else rows[-kept:]
+
+    def _allocate(self, rows: Any) -> tuple[Any, Annex | None]:
+        rows._check_deeply()  # they may be from `tree_map`, and all later rows must be like them
+        self._scratch = None if self._scratch_dir is None else Scratch(self._scratch_dir)
+        allocate = zeroed if self._scratch is None else self._scratch.allocate
+        with torch.inference_mode(False):
+            model = rows[:1]._map_aliasing(Tensor.detach)
+            if self._scratch_dir is not None or self.device is not None:
+                model = model._move_tensors(self.device or torch.device("cpu"))
+            annex = Annex.of(model, self.capacity, self._frames, self._scratch_dir)
+            packed = model if annex is None else annex.split(model)[0]
+            return pack(blank(packed, self.capacity), allocate, copying=False), annex
+
+    # Reading
+
+    def has(self, path: Path) -> bool:
+        """Whether the rows have an entry."""
+        model = self.rows if self._annex is None else self._annex.model
+        return model is not None and bool(model._has(path))
+
+    def take(self, places: Tensor, packed: bool = False, next_places: Tensor | None = None) -> Any:
+        """A copy of whole rows, in the shape of their places. Their "next" may be from others."""
+        if self._annex is None and next_places is None:
+            return self._take_packed(places, packed)
+        rows = self._take_packed(places)
+        if next_places is not None:
+            data = {**rows._data, NEXT: self._take_packed(next_places)._data[NEXT]}
+            rows = new(rows._kin, data, rows._batch, rows._traits)
+        if self._annex is not None:
+            rows = self._annex.complete(rows, places, next_places)
+        return pack(rows, zeroed) if packed else rows
+
+    def _take_packed(self, places: Tensor, packed: bool = False) -> Any:
         stored = self.rows
         if places.ndim != 1:
             rows = stored._take_rows(places.reshape(-1))._reshape_batch(tuple(places.shape))
@@ -117,61 +177,68 @@ class Ring:
 
     def take_keys(self, places: Tensor, keys: Sequence[NestedKey]) -> Any:
         """A copy of some entries of rows, as a plain record in the shape of their places."""
-        view = live_view(self.rows, Index((places,), self.rows._batch))
-        pairs = [(key, view._find(to_path(key))) for key in keys]
-        copies = [(key, as_leaf(entry)._map(Tensor.contiguous)) for key, entry in pairs]
-        return view._plain_of(copies)
+        batch = tuple(places.shape)
+        rows = new(Record._classes.plain, {}, batch)
+        for path in map(to_path, keys):
+            data = rows._data
+            for key in path[:-1]:
+                if key not in data:
+                    data[key] = new(Record._classes.plain, {}, batch)
+                data = data[key]._data
+            data[path[-1]] = self._read_entry(path, places)
+        return rows
+
+    def _read_entry(self, path: Path, places: Tensor) -> Entry:
+        if (column := self._columns.get(path)) is not None:
+            picked = column.index_select(0, places.reshape(-1).to(column.device))
+            return picked.view(places.shape + column.shape[1:])
+        if self._annex is not None and path in self._annex.paths:
+            return self._annex.read(path, places)
+        return self.take(places)._find(path)
+
+    @functools.cached_property
+    def _columns(self) -> dict[Path, Tensor]:
+        """Views of the packed tensors, made apart from `rows`, whose every use would check them."""
+        if block_of(self.rows) is None:
+            return {}
+        return {path: e for path, e in self.rows._copy()._walk() if type(e) is Tensor}
+
+    # Checkpoints, pickles and other processes
+
+    def export(self, written: int) -> Contents:
+        """What `restore` takes, once so many rows have been written."""
+        rows = self._view_stored(written)
+        return Contents(rows) if self._annex is None else Contents.of(rows, self._annex)
+
+    def _view_stored(self, written: int) -> Any:
+        return self.rows[: min(written, self.capacity)] if written else None
+
+    def restore(self, contents: Contents, written: int) -> None:
+        """Hold these rows alone, in these places."""
+        fresh = Ring(self.capacity, self.device, self._scratch_dir, self._frames, self.streams)
+        if contents.has_frames_as(self._frames):
+            with torch.no_grad():
+                fresh.rows, annex = fresh._allocate(contents.example)
+                fresh._annex = annex
+                assert annex is not None
+                run(staged(fresh.rows, slice(len(contents.rows)), annex.restore(*contents[:2])))
+        else:
+            for rows in contents.build_parts(bool(self._frames)):
+                fresh._extend(rows, False)
+        self.rows, self._annex, self.written = fresh.rows, fresh._annex, written
+        self._scratch, self._is_lent = fresh._scratch, False
+        vars(self).pop("_columns", None)
 
     def _unshare(self) -> None:
         """Move to a copy of the rows, unless this ring alone has them, with room for all."""
         if self._is_lent or (self._scratch is not None and self._scratch.is_shared()):
             self.restore(self.export(self.written), self.written)
 
-    def export(self, written: int) -> Contents:
-        """What `restore` takes, once so many rows have been written."""
-        return Contents(self.stored(written))
-
-    def stored(self, written: int) -> Any:
-        """The rows in the order of their places, once so many have been written; or None."""
-        return self.rows[: min(written, self.capacity)] if written else None
-
-    def _place_last(self, rows: Any, first: int) -> tuple[Any, Any]:
-        """The places of the rows that there is room for, and those rows."""
-        count = rows._batch[0]
-        kept = min(count, self.capacity)
-        start = (first + count - kept) % self.capacity
-        index: Any = slice(start, start + kept)
-        if index.stop > self.capacity:
-            index = self.places(start, kept)
-        return index, rows if kept == count else rows[-kept:]
-
-    def places(self, first: int, count: int) -> Tensor:
-        """Where some rows lie, from the one of a number on."""
-        start = first % self.capacity
-        places = torch.arange(start, start + count, device="cpu")
-        return places if start + count <= self.capacity else places % self.capacity
-
-    def restore(self, contents: Contents, written: int) -> None:
-        """Hold these rows alone, in these places."""
-        fresh = Ring(self.capacity, self.device, self._scratch_dir)
-        if contents.rows is not None:
-            fresh.extend(contents.rows)
-        self.rows, self.written = fresh.rows, written
-        self._scratch, self._is_lent = fresh._scratch, False
-
-    def _allocate(self, rows: Any) -> Any:
-        rows._check_deeply()  # they may be from `tree_map`, and all later rows must be like them
-        self._scratch = None if self._scratch_dir is None else Scratch(self._scratch_dir)
-        allocate = zeroed if self._scratch is None else self._scratch.allocate
-        with torch.inference_mode(False):
-            model = rows[:1]._map_aliasing(Tensor.detach)
-            if self._scratch_dir is not None or self.device is not None:
-                model = model._move_tensors(self.device or torch.device("cpu"))
-            return pack(blank(model, self.capacity), allocate, copying=False)
-
     def __getstate__(self) -> dict[str, Any]:
-        rows = self.stored(self.written)  # the blank ones need not fit their class
-        return vars(self) | {"rows": rows, "_scratch": None, "_is_lent": rows is not None}
+        rows = self._view_stored(self.written)  # the blank ones need not fit their class
+        state = vars(self) | {"rows": rows, "_scratch": None, "_is_lent": rows is not None}
+        state.pop("_columns", None)
+        return state | {"_annex": self._annex and self._annex.trimmed(len(rows))}
 
     def _reduce_for_process(self) -> tuple[Any, ...]:
         """Rows in a file are not copied: the file goes as its descriptor."""
@@ -182,7 +249,7 @@ class Ring:
             state["rows"] = None
             own = {"buffer": self._scratch, "batch": rows._batch, "entries": block.rest}
             parts = self.rows._parts() | own
-        keep_for_child(rows, self._scratch)
+        keep_for_child(rows, self._scratch, state["_annex"])
         return _received, (state, parts)
 
 
@@ -226,107 +293,19 @@ class StoreRing(Ring):
 
     def restore(self, contents: Contents, written: int) -> None:
         """Hold these rows alone, in these places."""
-        rows = self.rows[:0]._copy() if contents.rows is None else contents.rows
+        rows = self.rows[:0]._copy() if contents.rows is None else contents.build(slice(None))
         self._write(slice(len(rows)), rows, Cursor(written=written))
+
+    def _read_entry(self, path: Path, places: Tensor) -> Entry:
+        view = live_view(self.rows, Index((places,), self.rows._batch))
+        return as_leaf(view._find(path))._map(Tensor.contiguous)
 
     def _write(self, index: Any, rows: Any, cursor: Cursor) -> int:
         write: Any
-        [write] = joined(_staged(self.rows, index, rows))
+        [write] = joined(staged(self.rows, index, rows))
         write.cursor = cursor
         return write()  # type: ignore[no-any-return]
 
 
 ForkingPickler.register(Ring, Ring._reduce_for_process)
 ForkingPickler.register(StoreRing, lambda ring: (StoreRing, (ring.rows,)))
-
-
-def blank(model: Any, capacity: int) -> Any:
-    """So many empty rows like those of a record. Its dense tensors take no memory."""
-
-    def like(entry: Entry) -> Entry:
-        if isinstance(entry, Tensor):
-            return entry.new_zeros(()).expand(capacity, *entry.shape[1:])
-        if isinstance(entry, Record):
-            return blank(entry._make_dense(), capacity)
-        return as_leaf(as_leaf(entry)._make_blank((capacity,), 1))._map(Tensor.clone)
-
-    data = {key: like(entry) for key, entry in model._data.items()}
-    names = model._names and (None, *model._names[1:])
-    return new(model._kin, data, (capacity, *model._batch[1:]), traits_of(names, model._device))
-
-
-def _paths(record: Any) -> list[tuple[str, ...]]:
-    paths: list[tuple[str, ...]] = []
-    for key in record._data:
-        inner = _paths(record._data[key]) if record._is_record(key) else []
-        paths += [(key,), *[(key, *path) for path in inner]]
-    return paths
-
-
-def _staged(target: Any, index: Any, rows: Any, whole: bool = True) -> list[Step]:
-    """A row that lacked a key would keep the value of the one that it replaces."""
-    ours, theirs = dict.fromkeys(_paths(target)), dict.fromkeys(_paths(rows))
-    hint = "The first rows of a buffer settle its keys"
-    faults = [Fault(path, "a value", "nothing", hint) for path in ours if path not in theirs]
-    faults = faults if whole else []
-    faults += [Fault(path, "nothing", "a value", hint) for path in theirs if path not in ours]
-    if faults:
-        raise ValidationError(faults, type(target).__name__)
-    return target._put_rows(Index.parse(index, target._batch), rows, Mode())  # type: ignore[no-any-return]
-
-
-class Scratch:
-    """A mapped file without a name, so that a kill leaves nothing. A fork maps the same file."""
-
-    def __init__(self, directory: FilePath) -> None:
-        Path(directory).mkdir(parents=True, exist_ok=True)  # a pickle may be far from home
-        self._directory, self._maker = directory, os.getpid()
-        self._watch_forks()
-
-    def allocate(self, shape: Shape, dtype: torch.dtype, device: Any) -> Tensor:
-        """The zeros that the file is to hold."""
-        descriptor, path = tempfile.mkstemp(".rows", "typedtd-replay-", self._directory)
-        os.close(descriptor)
-        mapped = None
-        try:
-            tensor = MemoryMappedTensor.zeros(shape, dtype=dtype, filename=path, existsok=True)
-            mapped = map_of(tensor.untyped_storage())
-            if sys.platform != "win32":
-                self._descriptor, self._form = os.open(path, os.O_RDONLY), (shape, dtype)
-                weakref.finalize(self, os.close, self._descriptor)
-        finally:
-            if sys.platform == "win32" and mapped is not None:
-                mapped.delete_when_unused()
-            else:
-                os.unlink(path)  # noqa: PTH108
-        return tensor.as_subclass(Tensor)
-
-    def _watch_forks(self) -> None:
-        """Forks inherit the writing end, so the pipe reaches its end when the last has gone."""
-        self._forks = fork_count()
-        self._reader, self._writer = multiprocessing.Pipe(duplex=False)
-
-    def is_shared(self) -> bool:
-        """Whether a write could show in a fork of this process, or in its parent."""
-        if self._forks == fork_count():
-            return False
-        if self._maker != os.getpid() or self._writer.closed:
-            return True
-        self._writer.close()
-        if not self._reader.poll():
-            return True
-        self._watch_forks()
-        return False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For `multiprocessing`. It arrives as the tensor."""
-        return _received_scratch, (reduction.DupFd(self._descriptor), *self._form)
-
-
-def _received_scratch(handle: Any, shape: Shape, dtype: torch.dtype) -> Tensor:
-    descriptor = handle.detach()
-    try:
-        storage = private_map(descriptor, torch.Size(shape).numel() * dtype.itemsize)
-    finally:
-        os.close(descriptor)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)

@@ -206,7 +206,7 @@ class RingSource(SampleSource):
 
     def has(self, key: NestedKey) -> bool:
         """Whether the rows have an entry."""
-        return self._ring.rows is not None and self._ring.rows._has(to_path(key))
+        return self._ring.has(to_path(key))  # type: ignore[no-any-return]
 
     def read(self, places: Tensor, keys: Sequence[NestedKey]) -> TensorDict:
         """A copy of some entries of the rows at some places, in the shape of the places."""
