@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.keys import Path
-from ._episodes import NEXT, tensor_at
+from .._base.keys import NestedKey, Path, to_path
+from ._episodes import NEXT, REWARD, counted, misfit, tensor_at
 from ._marks import ReturnMarks
+from ._returns import check_fractions
 from ._source import RingSource
 
 
@@ -20,8 +21,6 @@ class Lookahead:
     def __init__(self, source: RingSource, marks: ReturnMarks, n: int, gamma: float) -> None:
         self._source, self._marks, self._n, self._gamma = source, marks, n, gamma
         self._powers = gamma ** np.arange(n + 1.0)
-        self._known: tuple[Any, bool] = None, False
-        """A timeline, and whether the agents of its rows can end apart."""
 
     def take(self, places: Tensor, packed: bool) -> tuple[Any, Tensor]:
         """The transitions that start at some places, and their discounts."""
@@ -33,10 +32,9 @@ class Lookahead:
         further = stops.argmax(1)
         final = torch.from_numpy(ahead[np.arange(len(ahead)), further].reshape(places.shape))
         rows = source._ring.take(places, packed, next_places=final)
-        if self._known[0] is not timeline:
-            self._known = timeline, self._can_end_apart(ahead[:1], timeline.paths)
-        if self._known[1]:
-            own = self._merge(source.read(torch.from_numpy(ahead), timeline.paths))
+        if not timeline.scalars or any([path[0] != NEXT for path in timeline.scalars.flags]):
+            paths = [*timeline.paths, self._marks.reward_key]
+            own = self._merge(source.read(torch.from_numpy(ahead), [*dict.fromkeys(paths)]))
         else:
             own = [(self._marks.reward_key, self._sum(torch.from_numpy(ahead), further))]
         for path, values in own:
@@ -44,18 +42,37 @@ class Lookahead:
         discount = torch.from_numpy(self._powers[further + 1].reshape(places.shape))
         return rows, discount.to(target)
 
-    def _can_end_apart(self, ahead: Any, paths: list[Path]) -> bool:
-        rewards = self._marks.read_rewards(self._source.read(torch.from_numpy(ahead), paths))
-        return rewards.last[0].numel() > 1 or any([path[0] != NEXT for path in rewards.flags])
+    def check_single(self, places: Tensor, rows: Any) -> None:
+        """Raise if rows that are to replace some steps are the transitions that start at them."""
+        stored, merged = self._source._ring.take(places), self.take(places, False)[0]
+        for path, own in stored._find((NEXT,))._walk():
+            if isinstance(own, Tensor) and own.dtype is not torch.bool:
+                given, far = [tensor_at(each, (NEXT, *path)).to(own) for each in (rows, merged)]
+                if given.equal(far) and not given.equal(own):
+                    hint = "Write single fields with set_at_(), or change buffer[index] instead"
+                    raise misfit(rows, (NEXT, *path), "single steps", "an n_step sample", hint)
 
     def _merge(self, steps: Any) -> list[tuple[Path, Tensor]]:
         own, _, _ = self._marks.read_rewards(steps).merge(self._n, self._gamma)
         return [(path, values[:: self._n]) for path, values in own]
 
     def _sum(self, ahead: Tensor, further: Any) -> Tensor:
-        """All that is left to do where the agents end together, as a single one does."""
+        """The fast path of `_merge`, for where "next" has all the flags, each with one value."""
         key = self._marks.reward_key
-        rewards = tensor_at(self._source.read(ahead, [key]), key).reshape(*ahead.shape, -1)
-        is_beyond = torch.from_numpy((np.arange(self._n) > further[:, None])[..., None])
-        powers = torch.from_numpy(self._powers[:-1, None]).to(rewards)
-        return (rewards.masked_fill(is_beyond.to(rewards.device), 0) * powers).sum(1)
+        stored = tensor_at(self._source.read(ahead, [key]), key)
+        rewards = stored.cpu().double().numpy().reshape(*ahead.shape, -1)
+        total = rewards[:, 0].copy()
+        for taken in range(1, self._n):
+            total += np.where(further[:, None] >= taken, self._powers[taken] * rewards[:, taken], 0)
+        return torch.from_numpy(total)
+
+
+def check_n_step(n_step: Any, gamma: float | None, *keys: NestedKey | None) -> Any:
+    """The settings of n-step transitions, as plain values; or None."""
+    paths = [None if key is None else to_path(key) for key in keys]
+    if n_step is None:
+        if gamma is not None or paths != [REWARD, None, None]:
+            raise ValueError("gamma and the keys are for n-step transitions; pass n_step= too")
+        return None
+    check_fractions(gamma=(gamma := 0.99 if gamma is None else gamma))
+    return counted("n_step", n_step), float(gamma), *paths

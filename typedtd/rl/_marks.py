@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,41 @@ from ._episodes import (
     padding_of,
     tail_of,
 )
+from ._places import Flags
 from ._returns import Rewards
+
+
+class Scalars(NamedTuple):
+    """The fast path of a rule, for steps with whole ids, and one value of each flag and mask."""
+
+    ids: list[Path]
+    flags: list[Path]
+    masks: list[Path]
+
+    @classmethod
+    def of(
+        cls, steps: Any, ids: list[Path], flags: list[Path], masks: list[Path]
+    ) -> Scalars | None:
+        """The fast path, if steps like these can take it."""
+        fits = [not steps._find(path).is_floating_point() for path in ids]
+        fits += [steps._find(path).dtype is torch.bool for path in masks]
+        fits += [not tail_of(steps, steps._find(path)) for path in [*flags, *masks]]
+        return cls(ids, flags, masks) if all(fits) else None
+
+    def read(self, pairs: Any) -> tuple[Flags, Flags]:
+        """What the rule gives for the first of each pair of steps."""
+        ids, flags, masks = [
+            [pairs._find(path).numpy(force=True).reshape(-1, 2) for path in paths] for paths in self
+        ]
+        last, padding = np.zeros((2, pairs._batch[0]), np.bool_)
+        for each in ids:
+            last |= each[:, 0] != each[:, 1]
+        for each in flags:
+            last |= each[:, 0]
+        for each in masks:
+            padding |= ~each[:, 0]
+            last |= ~each[:, 1]
+        return last | padding, padding
 
 
 class Marks(Protocol):
@@ -31,6 +66,9 @@ class Marks(Protocol):
 
     def read(self, steps: Any) -> tuple[Tensor, Tensor]:
         """The steps that the next one in time does not follow, and those that are padding."""
+
+    def simplify(self, steps: Any) -> Scalars | None:
+        """The fast path for steps like these, which `read` has taken; or None."""
 
 
 class EpisodeMarks(NamedTuple):
@@ -50,6 +88,10 @@ class EpisodeMarks(NamedTuple):
             return last, torch.zeros_like(last)
         padding = _for_all(steps, padding_of(steps, masks, agents_of(steps, flags), last.device))
         return last | padding | padding.roll(-1), padding
+
+    def simplify(self, steps: Any) -> Scalars | None:
+        ids, flags = boundary_paths(steps, *self)
+        return Scalars.of(steps, ids, flags, [*masks_of(steps, ids)])
 
 
 class ReturnMarks(NamedTuple):
@@ -73,9 +115,13 @@ class ReturnMarks(NamedTuple):
         rewards = self.read_rewards(steps)
         return _for_all(steps, rewards.find_shared_stops()), _for_all(steps, rewards.padding)
 
+    def simplify(self, steps: Any) -> Scalars | None:
+        rewards = self.read_rewards(steps)
+        return Scalars.of(steps, rewards.ids, [*rewards.flags], [*rewards.masks])
+
 
 class PaddingMarks(NamedTuple):
-    """Every step stands alone, and only padding matters."""
+    """Only padding matters."""
 
     masks: tuple[Path, ...]
 
@@ -98,7 +144,10 @@ class PaddingMarks(NamedTuple):
         masks = {path: steps._find(path) for path in self.masks}
         agents = max([tail_of(steps, mask) for mask in masks.values()], key=len)
         padding = _for_all(steps, padding_of(steps, masks, agents, masks[self.masks[0]].device))
-        return torch.ones_like(padding), padding
+        return padding | padding.roll(-1), padding
+
+    def simplify(self, steps: Any) -> Scalars | None:
+        return Scalars.of(steps, [], [], list(self.masks))
 
 
 def _for_all(steps: Any, marks: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._api.collection import TensorCollection
 from .._api.indexing import RowIndex
 from .._base.errors import brief, mismatch
-from .._base.keys import NestedKey, to_path
+from .._base.keys import NestedKey
 from .._base.processes import Lineage, fork_safe_lock
 from .._base.statements import WriteKind, write_to_index
 from .._io.paths import FilePath, StorageOptions, local, resolve
@@ -27,11 +27,10 @@ from .._store.storage import Stored
 from ._checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from ._episodes import REWARD, counted
 from ._frames import Frames
-from ._lookahead import Lookahead
+from ._lookahead import Lookahead, check_n_step
 from ._marks import EpisodeMarks, Marks, ReturnMarks
 from ._places import DatedPlace, Ledger, date_of, dated, undated
-from ._resuming import check_settings, fit
-from ._returns import check_fractions
+from ._resuming import check_settings, fit, upgrade_pickle
 from ._revisions import check_whole, flatten_once, read_changed_marks, read_revised
 from ._ring import Ring, StoreRing
 from ._samplers import RandomSampler, SliceSampler
@@ -102,7 +101,7 @@ class ReplayBuffer(Generic[_Step]):
             raise TypeError(f"expected the class of the rows, not {brief(step)}")
         capacity = counted("capacity", capacity)
         self._streams = None if streams is None else counted("streams", streams)
-        self._n_step = _check_n_step(n_step, gamma, reward_key, trajectory_key, done_key)
+        self._n_step = check_n_step(n_step, gamma, reward_key, trajectory_key, done_key)
         if capacity < (least := self.streams * (n_step or 1)):
             raise ValueError(
                 f"capacity is the total over all streams, so it must be at least {least:,}, "
@@ -317,7 +316,8 @@ class ReplayBuffer(Generic[_Step]):
 
     def _catch_up(self) -> int:
         """Let the sampler hear of the rows so far, and say how many have been written."""
-        if (written := self._ring.count()) != self._source.written:
+        written = self._ring.count()
+        if written != self._source.written or written != self._chooser.heard:
             if written % self.streams:
                 raise ValueError(
                     f"{written:,} rows are no whole number of steps for streams={self.streams}; "
@@ -403,6 +403,8 @@ class ReplayBuffer(Generic[_Step]):
         places, rows = flatten_once(places, rows)
         if whole:
             check_whole(self._ring.take(places[:1]), rows)
+            if self._lookahead is not None:
+                self._lookahead.check_single(places, rows)
         marks = read_changed_marks(self._source, places, rows)
         if marks is not None and self._is_shared:
             raise ValueError(
@@ -492,28 +494,7 @@ class ReplayBuffer(Generic[_Step]):
         return state | {"_heard": self._chooser.heard}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state) if "_heard" in state else _upgrade(state)
+        state = dict(state) if "_heard" in state else upgrade_pickle(state)
         heard = state.pop("_heard")
         vars(self).update(state, _lock=fork_safe_lock())
         self._connect(heard)
-
-
-def _upgrade(state: dict[str, Any]) -> dict[str, Any]:
-    """In older pickles, the sampler has the ring, the ledger and the count of the rows it knows."""
-    own, has_priorities = vars(state["_sampler"]), defines(state["_sampler"], "update_priority")
-    own["_is_claimed"], capacity = True, own.pop("_ring").capacity
-    ledger = own.pop("_ledger", None) or Ledger(capacity * has_priorities)
-    added = {"_lineage": Lineage(), "_streams": None, "_n_step": None, "_dropped": 0}
-    moved = {"_has_priorities": has_priorities, "_ledger": ledger, "_heard": own.pop("_seen", 0)}
-    return added | moved | state
-
-
-def _check_n_step(n_step: Any, gamma: float | None, *keys: NestedKey | None) -> Any:
-    """The settings of n-step transitions, as plain values; or None."""
-    paths = [None if key is None else to_path(key) for key in keys]
-    if n_step is None:
-        if gamma is not None or paths != [REWARD, None, None]:
-            raise ValueError("gamma and the keys are for n-step transitions; pass n_step= too")
-        return None
-    check_fractions(gamma=(gamma := 0.99 if gamma is None else gamma))
-    return counted("n_step", n_step), float(gamma), *paths

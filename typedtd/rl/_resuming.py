@@ -1,4 +1,4 @@
-"""Fitting a checkpoint to the buffer that loads it."""
+"""Fitting a checkpoint, or an older pickle, to the buffer that loads it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from .._base.errors import Fault, ValidationError, brief
+from .._base.processes import Lineage
 from ._checkpoints import Checkpoint
+from ._places import Ledger
+from ._sampling import defines
 
 
 def check_settings(checkpoint: Checkpoint, ours: dict[str, Any], name: str) -> None:
@@ -37,3 +40,13 @@ def fit(checkpoint: Checkpoint, capacity: int) -> tuple[Checkpoint, Tensor]:
     settings = settings | {"dropped": settings.get("dropped", 0) + written - kept}
     moved = checkpoint._replace(contents=contents.select(origins), written=kept, settings=settings)
     return moved, origins
+
+
+def upgrade_pickle(state: dict[str, Any]) -> dict[str, Any]:
+    """In older pickles, the sampler has the ring, the ledger and the count of the rows it knows."""
+    own, has_priorities = vars(state["_sampler"]), defines(state["_sampler"], "update_priority")
+    own["_is_claimed"], capacity = True, own.pop("_ring").capacity
+    ledger = own.pop("_ledger", None) or Ledger(capacity * has_priorities)
+    added = {"_lineage": Lineage(), "_streams": None, "_n_step": None, "_dropped": 0}
+    moved = {"_has_priorities": has_priorities, "_ledger": ledger, "_heard": own.pop("_seen", 0)}
+    return added | moved | state

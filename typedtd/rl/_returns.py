@@ -201,8 +201,8 @@ class Rewards:
         ids, flags = boundary_paths(self.steps, trajectory_key, done_key, flag_paths=beside)
         self.flags = {p: self._read_flag(p) for p in dict.fromkeys([*flags, *self.terminations])}
         nowhere = self.flat(rewards.new_zeros(self.steps._batch, dtype=torch.bool))
-        masks = masks_of(self.steps, ids, group)
-        self.padding = self.flat(padding_of(self.steps, masks, self._tail, rewards.device))
+        self.ids, self.masks = ids, masks_of(self.steps, ids, group)
+        self.padding = self.flat(padding_of(self.steps, self.masks, self._tail, rewards.device))
         self.terminated = _any([self.flags[path] for path in self.terminations], nowhere)
         self.ended = _any([*self.flags.values(), self.padding], nowhere)
         """Marks the steps that a flag ends, and padding."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._api.collection import TensorDict
 from .._base.keys import NestedKey, Path, to_path
 from ._episodes import list_mark_paths
-from ._marks import EpisodeMarks, Marks, PaddingMarks
+from ._marks import EpisodeMarks, Marks, PaddingMarks, Scalars
 from ._places import Flags, Places
 
 _CHUNK = 2**18  # the rows whose marks are read at once
@@ -24,6 +24,7 @@ class Timeline(NamedTuple):
 
     paths: list[Path]
     """The keys that the rule reads from these rows."""
+    scalars: Scalars | None
     last: Flags
     """Whether the next step of the stream does not follow. One that is yet to come may."""
     padding: Flags
@@ -158,13 +159,18 @@ class SampleSource(ABC):
         paths = [path for path in list_mark_paths() if self.has(path)]
         if all([path[-1] != "mask" for path in paths]):
             return None
-        first = torch.zeros(1, dtype=torch.int64, device="cpu")
-        return PaddingMarks.find(self.read(first, paths), self.streams)
+        return PaddingMarks.find(self._read_first(paths), self.streams)
+
+    def _read_first(self, paths: list[Path]) -> Any:
+        return self.read(torch.zeros(1, dtype=torch.int64, device="cpu"), paths)
 
     def _get_timeline(self, rule: Marks) -> Timeline:
         if (timeline := self._timelines.get((type(rule), rule))) is None:
             paths = [path for path in rule.list_paths() if self.has(path)]
-            timeline = Timeline(paths, *np.zeros((2, self.capacity), np.bool_))
+            rule.read(first := self._read_first(paths))
+            if scalars := rule.simplify(first):
+                paths = [*scalars.ids, *scalars.flags, *scalars.masks]
+            timeline = Timeline(paths, scalars, *np.zeros((2, self.capacity), np.bool_))
             self._mark(rule, timeline, np.arange(self.written - len(self), self.written))
             self._timelines[type(rule), rule] = timeline
         return timeline
@@ -177,9 +183,11 @@ class SampleSource(ABC):
         for start in range(0, len(numbers), _CHUNK):
             pairs = self._list_ahead(numbers[start : start + _CHUNK], 2)
             steps: Any = self.read(torch.from_numpy(pairs), timeline.paths)
-            last, padding = rule.read(steps)
-            timeline.last[pairs[:, 0]] = last.numpy(force=True)[:, 0]
-            timeline.padding[pairs[:, 0]] = padding.numpy(force=True)[:, 0]
+            if timeline.scalars:
+                last, padding = timeline.scalars.read(steps)
+            else:
+                last, padding = [each.numpy(force=True)[:, 0] for each in rule.read(steps)]
+            timeline.last[pairs[:, 0]], timeline.padding[pairs[:, 0]] = last, padding
 
     def _list_ahead(self, numbers: Places, count: int) -> Places:
         """The places of so many steps from each row on. The newest stands for those to come."""

@@ -20,7 +20,6 @@ from ._episodes import (
     dim_moved,
     masks_of,
     misfit,
-    tensor_at,
     time_dim,
     time_last,
 )
@@ -124,21 +123,27 @@ class Continuity:
         With None, other processes write too, so trajectories are not followed.
         """
         if not self._is_settled:
-            self.check_marks(rows if rows._batch else rows[None]._make_dense())
+            self.check_marks(_as_rows(rows))
             self._ids = self._find_ids(rows)
         if not self._ids or written is None or self._length == 1:
             return None, {}
-        ids = tensor_at(rows, self._ids[0]).numpy(force=True).reshape(-1, self._source.streams)
+        ids = self._read_ids(rows)
         latest = ids[-1].tolist()
         if latest == self._latest and (len(ids) == 1 or (ids == ids[-1]).all()):
             return latest, {}
         return latest, self._follow(rows, ids, written)
 
+    def _read_ids(self, rows: Any) -> Any:
+        """By time and stream."""
+        ids = rows._find(self._ids[0])
+        ids = ids.detach().double() if ids.is_floating_point() else ids
+        return ids.cpu().numpy().reshape(-1, self._source.streams)
+
     def accept(self, rows: Any, checked: tuple[Any, _Notes], written: int) -> None:
         """Note that checked rows have been written, and that there are now so many."""
         self._latest, notes = checked
-        if not self._is_settled and not masks_of(rows, self._ids):
-            self._is_settled = not any([tensor_at(rows, p).is_floating_point() for p in self._ids])
+        if not self._is_settled:
+            self._is_settled = all([rule.simplify(_as_rows(rows)) for rule in self._rules])
         for key, note in notes.items():
             self._notes.pop(key, None)
             if note[0] is not None:
@@ -154,8 +159,7 @@ class Continuity:
         if written:
             places = torch.from_numpy(np.arange(written - streams, written) % source.capacity)
             stored = source.read(places, [p for p in self._rules[0].list_paths() if rows._has(p)])
-            before = tensor_at(stored, self._ids[0]).numpy(force=True).reshape(1, streams)
-            ids, start = np.concatenate([before, ids.astype(before.dtype)]), start - 1
+            ids, start = np.concatenate([self._read_ids(stored), ids]), start - 1
             ended, padding = map(
                 np.concatenate, zip(self._read_ends(stored), (ended, padding), strict=True)
             )
@@ -196,6 +200,10 @@ class Continuity:
             )
         found = f"trajectory {trajectory} again, after steps of another"
         return misfit(rows, self._ids[0], "the steps of a trajectory in one run", found, hint)
+
+
+def _as_rows(rows: Any) -> Any:
+    return rows if rows._batch else rows[None]._make_dense()
 
 
 def _ends_of(runs: Any) -> Any:
