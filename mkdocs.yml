@@ -103,6 +103,7 @@ nav:
           - reference/spaces.md
           - reference/returns.md
           - reference/replay.md
+          - reference/samplers.md
       - Between processes:
           - reference/collectives.md
           - reference/parallel-modules.md

@@ -472,3 +472,17 @@ def test_split_ends_where_all_agents_do():
     assert sums(split)[split["mask"]].equal(sums(steps))
     with refused("next.terminated: expected one value for each step", "needs ids"):
         split_trajectories(steps.exclude("traj_ids"))
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_runs_that_are_all_too_short_are_refused(flat):
+    steps = steps_of(["..", ".T", ".."])
+    steps["traj_ids"] = ids_of(3, 2) // 2
+    steps = steps.flatten() if flat else steps
+    with refused("to merge 3", "none longer than 2", "n_step=", "allow_short=True"):
+        n_step_transitions(steps, 3)
+    assert n_step_transitions(steps, 3, gamma=0.5, allow_short=True)[1].min() == 0.25
+    assert n_step_transitions(steps, 2, gamma=0.5)[1].min() == 0.25
+    assert n_step_transitions(steps_of([".T.C.T."]), 3, gamma=0.5)[1].min() == 0.25
+    with refused("single steps"):
+        n_step_returns(steps_of([".", "."]), torch.zeros(2, 1).double(), 3)
