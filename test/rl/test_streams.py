@@ -350,6 +350,15 @@ def test_a_refused_write_changes_no_field(values, phrase):
     assert (buffer[:] == filled()[:]).all()
 
 
+def test_transitions_are_not_written_back_as_steps():
+    buffer = filled(n_step=2)
+    batch, info = buffer.sample(9, return_info=True)
+    with refused("an n_step sample", "set_at_"):
+        buffer[info.index] = batch
+    buffer[info.index] = buffer[info.index]
+    assert (buffer[:] == filled()[:]).all()
+
+
 def test_a_write_does_not_land_on_the_rows_that_replaced_a_sample():
     buffer = filled(8)
     batch, info = buffer.sample(50, return_info=True)
