@@ -125,6 +125,13 @@ def every_shard(folder: Place, last: int) -> Iterator[Shard]:
         yield from commit.shards
 
 
+def as_written(folder: Place, first: int, last: int) -> list[Shard]:
+    """The shards that some versions have added, in the order of their rows, and never merged."""
+    origin = [] if first else [read_commit(folder, 0)]
+    commits = [*origin, *read_commits(folder, max(first, 1), last)]
+    return [shard for commit in commits if not commit.starts for shard in commit.shards]
+
+
 def read_version(
     folder: Place, number: int | None = None, spans: tuple[int, ...] = SPANS
 ) -> Version:

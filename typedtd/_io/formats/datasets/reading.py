@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
@@ -60,6 +60,25 @@ def own_values(record: Any) -> None:
 
 def _is_mutable(node: Node) -> bool:
     return isinstance(node, SharedValueNode) and type(node.value) not in _IMMUTABLE
+
+
+def refuse_write() -> None:
+    """For `__getitem__`: raise if its caller writes straight to the copy that it gives."""
+    if write_to_index(3) in _LOST:
+        hint = "A dataset's rows cannot be changed. To change a copy, give it a name first"
+        raise mismatch("a write that reaches a record", "one to a copy that has no name", hint)
+
+
+def locate(indices: Any, size: int) -> NDArray[np.int64]:
+    """A list of positions among so many rows, each from 0 up."""
+    rows = np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)
+    if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
+        raise IndexError(
+            f"a dataset takes integers, slices and lists of them, not {brief(indices)}"
+        )
+    if not size or (len(rows) and not -size <= rows.min() <= rows.max() < size):
+        raise IndexError(f"{brief(indices)} is out of range for {plural(size, 'row')}")
+    return rows.astype(np.int64) % size
 
 
 class Dataset(torch.utils.data.Dataset[_Record], Versioned):
@@ -131,10 +150,11 @@ class Dataset(torch.utils.data.Dataset[_Record], Versioned):
                 "the dataset that it was saved with, or start without the state"
             )
 
-    def _read(self, positions: NDArray[np.int64]) -> Any:
+    def _read(self, positions: NDArray[np.int64], read: Callable[..., Any] | None = None) -> Any:
+        """Rows of the shards, as they are or through the `read` of a projection."""
         while True:
             try:
-                return self._shards.rows(positions)
+                return (read or self._shards.rows)(positions)
             except FileFormatError:
                 if not self._follow_compaction():
                     raise
@@ -161,9 +181,7 @@ class Dataset(torch.utils.data.Dataset[_Record], Versioned):
         self, index: SupportsIndex | slice | Sequence[int] | Tensor | NDArray[Any]
     ) -> _Record:
         """A row, or the rows of a slice or of a list of positions."""
-        if write_to_index() in _LOST:
-            hint = "A dataset's rows cannot be changed. To change a copy, give it a name first"
-            raise mismatch("a write that reaches a record", "one to a copy that has no name", hint)
+        refuse_write()
         if isinstance(index, slice):
             return self.__getitems__(np.arange(*index.indices(len(self))))
         if isinstance(index, Sequence) or getattr(index, "ndim", None):
@@ -171,25 +189,15 @@ class Dataset(torch.utils.data.Dataset[_Record], Versioned):
         return self.__getitems__([operator.index(index)])[0]  # type: ignore[index, no-any-return]
 
     def __getitems__(self, indices: Any) -> _Record:
-        record = self._read(self._locate(indices))
+        return self._detach(self._read(locate(indices, len(self))))  # type: ignore[no-any-return]
+
+    def _detach(self, record: Any) -> Any:
+        """Rows that have just been read, as a copy that shares nothing with the shards."""
         if not self._packed:
             record = record._make_contiguous()
         if self._has_mutable:
             own_values(record)
-        return record._transfer_bytes(torch.clone) if self._has_unbatched else record  # type: ignore[no-any-return]
-
-    def _locate(self, indices: Any) -> NDArray[np.int64]:
-        rows, size = (
-            np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices),
-            len(self),
-        )
-        if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
-            raise IndexError(
-                f"a dataset takes integers, slices and lists of them, not {brief(indices)}"
-            )
-        if not size or (len(rows) and not -size <= rows.min() <= rows.max() < size):
-            raise IndexError(f"{brief(indices)} is out of range for {plural(size, 'row')}")
-        return rows.astype(np.int64) % size
+        return record._transfer_bytes(torch.clone) if self._has_unbatched else record
 
     def __iter__(self) -> Iterator[_Record]:
         for start in range(0, len(self), 1024):

@@ -37,7 +37,7 @@ from .threads import mapping
 
 _HELD_BYTES = 1 << 28  # by all the local datasets of a process together, and by each remote one
 _MOST_REMOTE_HEADERS = 4096  # each of which has its blocks' checksums
-_MOST_MAPS = 8192  # of which Linux allows 65,530
+MOST_MAPS = 8192  # of which Linux allows 65,530
 _CHANGED = "it has been changed since its rows were first read; open the dataset again"
 
 
@@ -67,7 +67,7 @@ def _table(rows: int) -> NDArray[np.int64]:
 _holders: weakref.WeakKeyDictionary[ShardReader, int] = weakref.WeakKeyDictionary()
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     """A shard that is not held in memory."""
 
     path: str
@@ -91,7 +91,7 @@ class ShardReader:
         It is in shared memory, so that not every worker of every epoch reads all shards again.
         """
         self._records: dict[int, Any] = {}
-        self._headers: dict[int, _Header] = {}
+        self._headers: dict[int, Header] = {}
         self._forms: dict[str, RowForm] = {}
 
     @property
@@ -118,16 +118,21 @@ class ShardReader:
         seen = _table(len(listed))
         seen[:kept] = np.asarray(self._seen)[:kept]
         self.listed, self._seen = listed, seen
-        _holders.pop(self, None)
-        is_small = self._count_bytes() + sum(_holders.values()) <= _HELD_BYTES
-        self._is_whole = self._mmap or (is_small and not self._is_remote)
-        if self._is_whole and not self._mmap:
-            _holders[self] = self._count_bytes()
+        self._is_whole = self._should_hold()
         if not (kept and self._is_whole):
             self._records = {}
         if not kept:
             self._headers = {}
         self.starts = np.cumsum([0, *[shard.rows for shard in listed]], dtype=np.int64)
+
+    def _should_hold(self) -> bool:
+        """Whether shards are mapped, or there is room for them all, which is then set aside."""
+        _holders.pop(self, None)
+        if self._mmap or self._is_remote:
+            return self._mmap
+        if is_small := self._count_bytes() + sum(_holders.values()) <= _HELD_BYTES:
+            _holders[self] = self._count_bytes()
+        return is_small
 
     def rows(self, positions: NDArray[np.int64]) -> Any:
         """A copy of the rows at some positions, counted through all shards."""
@@ -152,7 +157,7 @@ class ShardReader:
     def _hold(self, at: int) -> Any:
         record = self._records.get(at)
         if record is None:
-            if self._mmap and len(self._records) >= _MOST_MAPS:
+            if self._mmap and len(self._records) >= MOST_MAPS:
                 self._records.pop(next(iter(self._records)), None)
             with self.listed[at].open_in(self._folder) as file:
                 self._admit(at, file, keep=not self._mmap)
@@ -177,7 +182,7 @@ class ShardReader:
         return [_record(self._cls, picked) for picked in picks]
 
     def _read_rows(
-        self, at: int, header: _Header, rows: NDArray[np.int64], with_shared: bool
+        self, at: int, header: Header, rows: NDArray[np.int64], with_shared: bool
     ) -> Pieces:
         try:
             if header.blocks is None:
@@ -193,7 +198,7 @@ class ShardReader:
             raise
 
     def _read_local_rows(
-        self, at: int, header: _Header, rows: NDArray[np.int64], with_shared: bool
+        self, at: int, header: Header, rows: NDArray[np.int64], with_shared: bool
     ) -> Pieces:
         def read(spans: list[Span]) -> list[bytes | bytearray]:
             return [read_at(file, start, stop - start) for _, start, stop in spans]
@@ -208,15 +213,15 @@ class ShardReader:
             raise Damage(_CHANGED)
         return pieces
 
-    def _find_header(self, at: int) -> _Header:
+    def _find_header(self, at: int) -> Header:
         return self._headers.get(at) or self._read_header(at)
 
-    def _read_header(self, at: int) -> _Header:
+    def _read_header(self, at: int) -> Header:
         with self.listed[at].open_in(self._folder) as file:
             state = self._admit(at, file, keep=False)
-            form = RowForm(file)
+            form = RowForm(file.root, file.tensors)
         form = self._forms.setdefault(form.key, form)
-        header = self._headers[at] = _Header(file.path, state, form, file.tensors, file.blocks)
+        header = self._headers[at] = Header(file.path, state, form, file.tensors, file.blocks)
         return header
 
     def _admit(self, at: int, file: RecordFile, *, keep: bool) -> int:

@@ -20,7 +20,7 @@ from ...remote import Remote
 from .commits import Commit
 from .committing import Committer
 from .cutting import Cutter, Order
-from .history import latest_commit, read_commit, read_commits
+from .history import as_written, latest_commit
 from .manifest import Shard
 
 _Record = TypeVar("_Record")
@@ -55,10 +55,8 @@ class Writer(Generic[_Record]):
     def committed(self) -> int:
         """How many rows writers of this name have committed: where to resume."""
         (version, rows), last = self._counted, self._committer.head.version
-        origin = [read_commit(self._folder, 0)] if version < 0 else []
-        for commit in [*origin, *read_commits(self._folder, max(version, 0) + 1, last)]:
-            added = [] if commit.starts else commit.shards
-            rows += sum([shard.rows for shard in added if shard.writer == self._order.name])
+        added = as_written(self._folder, version + 1, last)
+        rows += sum([shard.rows for shard in added if shard.writer == self._order.name])
         self._counted = last, rows
         return rows
 

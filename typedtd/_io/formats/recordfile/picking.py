@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,45 +12,75 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...._base.dtypes import BY_NAME
 from ...._base.keys import Path
 from ...._leaves import Shape, Tree
 from ...._schema import Schema
 from ...._values import json
 from ...damage import Damage
-from .header import leaves_in, roles, with_batch
-from .reader import RecordFile
+from .header import PACKED, leaves_in, roles, with_batch
 from .safetensors import Span, StoredTensor
 from .unpacker import Unpacker
 
 Read: TypeAlias = Callable[[list[Span]], Sequence[bytes | bytearray]]
 """Gives the bytes of each span of one file."""
 
+_WIDE = 2048  # bytes, which take longer to read than to skip
+_ALIGNMENT = 16  # that of the widest dtype
+
 
 class RowForm:
-    """What record files share if they differ only in their rows."""
+    """What record files share if they differ only in their rows.
 
-    def __init__(self, file: RecordFile) -> None:
-        self.tree = with_batch(file.root, (), 1)
-        self.batch = file.batch[1:]
-        self.roles = roles(file.root)
+    With `narrowing`, wide stretches of packed rows that the tree does not name are left out.
+    """
+
+    def __init__(
+        self, root: Any, tensors: Mapping[str, StoredTensor], *, narrowing: bool = False
+    ) -> None:
+        self.tree = with_batch(root, (), 1)
+        self.batch: Shape = tuple(root["batch"][1:])
+        self.roles = roles(root)
         self.parts: dict[str, tuple[torch.dtype, Shape]] = {}
         """By tensor: its dtype, and the shape of one row, or of one value if offsets divide it."""
         for name, role in self.roles.items():
-            stored = file.tensors[name]
+            stored = tensors[name]
             shape = stored.shape[role != "shared" :]
             if role == "offsets":
-                shape = ((stored.shape[0] - 1) // file.batch[0],)
+                shape = ((stored.shape[0] - 1) // max(root["batch"][0], 1),)
             self.parts[name] = stored.dtype, shape
         self.divided: dict[str, list[str]] = {}
         """By tensor of offsets: the values that it divides."""
-        for leaf, members in leaves_in(file.root):
+        for leaf, members in leaves_in(root):
             if "offsets" in members:
                 self.divided.setdefault(leaf["offsets"], []).append(leaf["values"])
-        self.key = json.dumps([self.tree, str(self.parts)])
         self.sizes = {
             name: dtype.itemsize * math.prod(shape) for name, (dtype, shape) in self.parts.items()
         }
-        """Of those parts, in bytes."""
+        """Of those parts in a file, in bytes."""
+        self.columns: dict[str, list[list[int]]] = {}
+        """By tensor: the start and stop of each stretch of a row that is read, if not all are."""
+        if narrowing and not self.batch:
+            self._narrow([leaf for leaf, _ in leaves_in(self.tree) if leaf["kind"] == PACKED])
+        self.key = json.dumps([self.tree, str(self.parts), self.columns, self.sizes])
+
+    def _narrow(self, fields: list[Any]) -> None:
+        """Describe rows that have only the stretches in which these packed fields lie."""
+        if not fields:
+            return
+        name, columns, skipped = fields[0]["tensor"], [[0, 0]], 0
+        (dtype, _), width = self.parts[name], self.sizes[name]
+        for field in sorted(fields, key=itemgetter("offset")):
+            start = field["offset"]
+            stop = start + BY_NAME[field["dtype"]].itemsize * math.prod(field["shape"])
+            if (gap := start - start % _ALIGNMENT - columns[-1][1]) >= _WIDE:
+                columns.append([columns[-1][1] + gap] * 2)
+                skipped += gap
+            columns[-1][1] = min(width, max(columns[-1][1], stop + -stop % _ALIGNMENT))
+            field["offset"] = start - skipped
+        if skipped or width - columns[-1][1] >= _WIDE:
+            self.columns[name] = [column for column in columns if column[1]]
+            self.parts[name] = dtype, ((columns[-1][1] - skipped) // dtype.itemsize,)
 
 
 class Pieces(NamedTuple):
@@ -74,7 +105,10 @@ def read_rows(
     placed: list[Span] = []
     for name, role in form.roles.items():
         at, size = tensors[name].start, sizes[name]
-        if role in ("tensor", "offsets"):
+        if columns := form.columns.get(name):
+            firsts = (at + rows * size).tolist()
+            placed += [(name, first + a, first + b) for first in firsts for a, b in columns]
+        elif role in ("tensor", "offsets"):
             last = 8 * (role == "offsets")  # the end of the last row
             placed += [(name, at + start * size, at + stop * size + last) for start, stop in runs]
         elif role == "shared" and with_shared:
@@ -152,8 +186,8 @@ class Picked:
 
 def _runs(rows: NDArray[np.int64]) -> list[tuple[int, int]]:
     """The start and stop of each stretch of consecutive rows."""
-    runs: list[tuple[int, int]] = []
-    for row in rows.tolist():
-        start = runs.pop()[0] if runs and runs[-1][1] == row else row
-        runs.append((start, row + 1))
-    return runs
+    if len(rows) < 2:
+        return [(row, row + 1) for row in rows.tolist()]
+    breaks = np.flatnonzero(rows[1:] != rows[:-1] + 1)
+    starts, stops = [rows.item(0), *rows[breaks + 1].tolist()], (rows[breaks] + 1).tolist()
+    return list(zip(starts, [*stops, rows.item(-1) + 1], strict=True))
