@@ -50,6 +50,7 @@ nav:
       - trainers.md
       - nn.md
       - rl.md
+      - offline.md
       - torchrl.md
       - distributed.md
       - store.md

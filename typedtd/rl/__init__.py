@@ -4,6 +4,7 @@ from .._base.exports import publish_all as _publish_all
 from ._checking import check_env
 from ._collector import Collector
 from ._frames import Frames
+from ._offline import Episodes
 from ._primer import Primer
 from ._replay import ReplayBuffer, SampleInfo
 from ._returns import Advantages, gae, n_step_returns, n_step_transitions
@@ -18,10 +19,12 @@ from ._sampling import Sampler
 from ._source import SampleSource
 from ._spaces import from_space, step_class, to_space
 from ._trajectories import split_trajectories, step_mdp
+from ._windows import Windows
 
 __all__ = [
     "Advantages",
     "Collector",
+    "Episodes",
     "Frames",
     "Primer",
     "PrioritizedSampler",
@@ -33,6 +36,7 @@ __all__ = [
     "Sampler",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "Windows",
     "check_env",
     "from_space",
     "gae",

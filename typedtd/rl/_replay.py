@@ -34,14 +34,14 @@ from ._resuming import check_settings, fit, upgrade_pickle
 from ._revisions import check_whole, flatten_once, read_changed_marks, read_revised
 from ._ring import Ring, StoreRing
 from ._samplers import RandomSampler, SliceSampler
-from ._sampling import Chooser, Sampler, claim, defines
+from ._sampling import Chooser, Sampler, claim, defines, read_priorities
 from ._source import RingSource
 from ._streams import Continuity, arrange, check_even
 
 _Step = TypeVar("_Step", bound=TensorCollection)
 
 _ATTEMPTS = 100
-_REBUILT = ("_lock", "_source", "_chooser", "_lookahead", "_continuity")
+_REBUILT = ("_lock", "_source", "_chooser", "_lookahead", "_continuity", "_keys")
 _READS = (None, WriteKind.IN_PLACE_KEPT, WriteKind.PART_IN_PLACE_KEPT)
 
 
@@ -79,6 +79,8 @@ class ReplayBuffer(Generic[_Step]):
         scratch_dir: Map the dense fields from a temporary file in this directory.
         seed: For sampling; by default it is drawn from torch's generator.
     """
+
+    _has_windows = False
 
     def __init__(
         self,
@@ -139,8 +141,19 @@ class ReplayBuffer(Generic[_Step]):
         self._source = source = RingSource(self._ring, self.streams, span, returns)
         self._chooser = Chooser(self._sampler, source, heard)
         self._lookahead = returns and Lookahead(source, returns, span, gamma)
-        least = None if span > 1 else length or 1
+        self._keys = keys
+        least = None if span > 1 or self._has_windows else length or 1
+        rules = rules or [keys] * self._has_windows
         self._continuity = Continuity(source, rules, keys, least) if rules else None
+
+    def _keep_episodes_whole(self) -> None:
+        """Refuse an episode in pieces, now and from now on, as windows would be cut short."""
+        with self._lock:
+            rules = self._continuity._rules if self._continuity else [self._keys]
+            continuity = Continuity(self._source, rules, self._keys, None)
+            if written := self._catch_up():
+                continuity.check_history(self._ring.rows[: len(self)], written)
+            self._continuity, self._has_windows = continuity, True
 
     @classmethod
     def from_store(
@@ -293,11 +306,8 @@ class ReplayBuffer(Generic[_Step]):
                 "info.discount in place of gamma; use batch, info = sample(..., return_info=True)"
             )
         with self._lock:
-            self._diverge()
             for _ in range(_ATTEMPTS):
-                if not (written := self._catch_up()):
-                    raise IndexError("cannot sample from an empty replay buffer; add() steps first")
-                places = self._chooser.choose(batch_size, self._generator)
+                places, written = self._choose(batch_size), self._source.written
                 if self._lookahead is None:
                     rows, discount = self._ring.take(places, packed), None
                 else:
@@ -308,11 +318,21 @@ class ReplayBuffer(Generic[_Step]):
                 raise RuntimeError("rows are overwritten faster than read; raise the capacity")
             if not return_info:
                 return rows
-            weights, date = self._chooser.weigh(places), self._ledger.date(self._ring.written)
-            if self._has_priorities:
-                self._ledger.ask(places.numpy(), date)
-        device = next((tensor.device for tensor in rows._tensors()), None)
-        return rows, SampleInfo(dated(places, date), weights.to(device), discount)
+            device = next((tensor.device for tensor in rows._tensors()), None)
+            return rows, self._describe(places, device, discount)
+
+    def _describe(self, places: Tensor, device: Any, discount: Tensor | None) -> SampleInfo:
+        """The info of the places that were just chosen, for which priorities may now come."""
+        weights, date = self._chooser.weigh(places), self._ledger.date(self._ring.written)
+        if self._has_priorities:
+            self._ledger.ask(places.numpy(), date)
+        return SampleInfo(dated(places, date), weights.to(device), discount)
+
+    def _choose(self, batch_size: int) -> Tensor:
+        self._diverge()
+        if not self._catch_up():
+            raise IndexError("cannot sample from an empty replay buffer; add() steps first")
+        return self._chooser.choose(batch_size, self._generator)
 
     def _catch_up(self) -> int:
         """Let the sampler hear of the rows so far, and say how many have been written."""
@@ -428,16 +448,7 @@ class ReplayBuffer(Generic[_Step]):
         if not self._has_priorities:
             raise TypeError("this buffer has no priorities; give it sampler=PrioritizedSampler()")
         places, dates = undated(index)
-        values = torch.as_tensor(priority, device="cpu").detach().double()
-        if places.dtype is not torch.int64:
-            raise mismatch("places, as int64", describe(places))
-        if places.ndim == 2 and values.shape == places.shape[:1]:
-            values = values[:, None]
-        elif values.shape not in ((), places.shape):
-            shapes = f"{list(places.shape)}" + f" or {list(places.shape[:1])}" * (places.ndim == 2)
-            raise mismatch(f"priorities of shape {shapes}", describe(priority))
-        if (bad := ~(values.isfinite() & (values >= 0))).any():
-            raise mismatch("finite priorities from 0 up", str(values[bad][0].item()))
+        priorities = read_priorities(places, priority)
         with self._lock:
             size = min(written := self._catch_up(), self.capacity)
             if (bad := (places < 0) | (places >= size)).any():
@@ -447,7 +458,6 @@ class ReplayBuffer(Generic[_Step]):
                 kept = kept.all(1)
             elif places.ndim > 1 and kept.all():
                 kept = np.ones(len(places), np.bool_)  # which keeps their shape
-            priorities = values.expand(places.shape).numpy()
             self._chooser.update_priority(places.numpy()[kept], priorities[kept])
 
     # Checkpoints

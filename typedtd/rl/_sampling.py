@@ -86,6 +86,21 @@ def claim(sampler: Any) -> Sampler:
     return sampler
 
 
+def read_priorities(places: Tensor, priority: Tensor | float) -> Floats:
+    """One for each place, from one for each, for each slice, or for all."""
+    values = torch.as_tensor(priority, device="cpu").detach().double()
+    if places.dtype is not torch.int64:
+        raise mismatch("places, as int64", describe(places))
+    if places.ndim == 2 and values.shape == places.shape[:1]:
+        values = values[:, None]
+    elif values.shape not in ((), places.shape):
+        shapes = f"{list(places.shape)}" + f" or {list(places.shape[:1])}" * (places.ndim == 2)
+        raise mismatch(f"priorities of shape {shapes}", describe(priority))
+    if (bad := ~(values.isfinite() & (values >= 0))).any():
+        raise mismatch("finite priorities from 0 up", str(values[bad][0].item()))
+    return values.expand(places.shape).numpy()
+
+
 class Chooser:
     """Keeps a source and its sampler up to date, and checks what the sampler gives."""
 

@@ -122,6 +122,17 @@ class SampleSource(ABC):
         stops = np.append(covered[timeline.last[self._unrank(covered) % self.capacity]], ends.max())
         return np.minimum(stops[stops.searchsorted(ranks)], ends) - ranks + 1  # type: ignore[no-any-return]
 
+    def _count_earlier(self, timeline: Timeline, places: Places, limit: int) -> Places:
+        """The stored steps of each row's episode that lie before it, up to `limit`."""
+        if not len(places):
+            return places
+        numbers = self._number(places)
+        ranks = self._rank(numbers)
+        firsts = ranks - np.minimum((numbers - (self.written - len(self))) // self.streams, limit)
+        covered = _cover(firsts, ranks)
+        stops = np.append(-1, covered[timeline.last[self._unrank(covered) % self.capacity]])
+        return ranks - np.maximum(stops[stops.searchsorted(ranks) - 1] + 1, firsts)  # type: ignore[no-any-return]
+
     def _can_sample(self, places: Places) -> Flags:
         if (limits := self._limits) is None:
             return np.ones(places.shape, np.bool_)
