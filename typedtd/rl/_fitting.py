@@ -91,8 +91,8 @@ def _without_column(value: Array) -> Array:
 
 
 def _to(dtype: torch.dtype, value: Array) -> Array:
-    if type(value) is np.ndarray and dtype in _NUMPY:
-        return value.astype(_NUMPY[dtype])
+    if type(value) is np.ndarray and (own := _NUMPY.get(dtype)) is not None:
+        return value.astype(own)
     return as_tensor(value).to(dtype)
 
 

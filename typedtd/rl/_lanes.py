@@ -35,6 +35,10 @@ class Lanes:
         self._running: dict[int, _Episode] = {}
         self._waiting: deque[_Episode] = deque()
         self._rows: list[deque[_Episode]] = [deque() for _ in range(count)]
+        self._lasts = [_Episode(env, 0, 0) for env in range(count)]
+        """The episode that each row was dealt last."""
+        self._origins = [0] * count
+        """When each row would have begun, had its steps been made without a break until then."""
 
     def enter(self, marks: Marks) -> None:
         """Take note of one step of each environment."""
@@ -50,40 +54,38 @@ class Lanes:
 
     def shortage(self, steps: int) -> int:
         """Deal what has been made, and give how many steps the shortest row lacks."""
-        lengths = [sum([self._length(episode) for episode in row]) for row in self._rows]
-        free = [(lengths[at], at) for at in range(self._count) if self._is_free(at)]
+        now, lasts = self._now, self._lasts
+        pairs = zip(lasts, self._origins, strict=True)
+        lengths = [(now if last.stop is None else last.stop) - origin for last, origin in pairs]
+        free = [(n, at) for at, n in enumerate(lengths) if n < steps and lasts[at].stop is not None]
         heapify(free)
-        while self._waiting and free and free[0][0] < steps:
-            _, at = heappop(free)
-            self._rows[at].append(episode := self._waiting.popleft())
-            lengths[at] += self._length(episode)
-            if self._is_free(at):
+        while self._waiting and free:
+            length, at = heappop(free)
+            episode = lasts[at] = self._waiting.popleft()
+            self._rows[at].append(episode)
+            self._origins[at] = episode.start - length
+            lengths[at] = (now if episode.stop is None else episode.stop) - self._origins[at]
+            if lengths[at] < steps and episode.stop is not None:
                 heappush(free, (lengths[at], at))
         return max(steps - min(lengths), 0)
 
     def take(self, steps: int) -> Any:
         """For so many steps of each row, `time * count + env`."""
-        places: list[int] = []
+        places, count = list[int](), self._count
         for row in self._rows:
             lacking = steps
             while lacking:
                 episode = row[0]
-                taken = min(lacking, self._length(episode))
-                first = episode.start * self._count + episode.env
-                places += range(first, first + taken * self._count, self._count)
-                episode.start += taken
-                lacking -= taken
-                if episode.start == episode.stop:
+                start, stop = episode.start, episode.start + lacking
+                if episode.stop is not None and episode.stop <= stop:
+                    stop = episode.stop
                     row.popleft()
+                places += range(start * count + episode.env, stop * count, count)
+                episode.start, lacking = stop, lacking - (stop - start)
+        self._origins = [origin + steps for origin in self._origins]
         return np.array(places)
 
     def oldest(self) -> int:
         """The time of the first step that is yet to be given."""
-        firsts = [queue[0].start for queue in (self._waiting, *self._rows) if queue]
-        return min(firsts, default=self._now)
-
-    def _is_free(self, at: int) -> bool:
-        return not self._rows[at] or self._rows[at][-1].stop is not None
-
-    def _length(self, episode: _Episode) -> int:
-        return (self._now if episode.stop is None else episode.stop) - episode.start
+        starts = [episode.start for row in self._rows for episode in row]
+        return min([self._waiting[0].start if self._waiting else self._now, *starts])

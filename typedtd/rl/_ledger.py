@@ -29,7 +29,7 @@ class Marks(NamedTuple):
 
 def fetched(steps: list[Marks]) -> list[Marks]:
     """The marks of some steps as NumPy's arrays, for one wait on their device."""
-    if not any([isinstance(value, Tensor) for marks in steps[-1:] for value in marks]):
+    if {type(value) for value in steps[-1]} <= {np.ndarray, type(None)}:
         return steps
     columns: list[list[Any]] = [list(column) for column in zip(*steps, strict=True)]
     for column in columns:

@@ -22,7 +22,7 @@ from ._episodes import TIME
 from ._lanes import Lanes
 from ._ledger import Ledger, Marks, fetched
 from ._moulds import Mould, naming_sources, shared
-from ._values import Values, as_tensor, form_of, joined, misgiven, where
+from ._values import Values, as_tensor, cloned, form_of, joined, misgiven, where
 
 BACKLOG: Final = 5_000
 """How many steps of each environment may wait for a row."""
@@ -67,6 +67,8 @@ class Tape:
         self._has_moulds = all([not field or field.spec.kind == "metadata" for field in fields])
         is_masked = layout.has_mask or (layout.schema is None and envs.hides_ends)
         self._mask_path = layout.stored(("mask",)) if is_masked else None
+        specs = {path: layout.spec(path) for path in (self._ids_path, self._mask_path) if path}
+        self._are_columns = [path for path, spec in specs.items() if spec and spec.shape == (1,)]
         is_uneven = envs.spends_steps and not (layout.flat or is_masked)
         self._lanes = Lanes(envs.count) if is_uneven else None
         self._ticks: list[_Tick] = []
@@ -96,7 +98,7 @@ class Tape:
         self._settle()
         (marks,) = fetched([marks])
         filled = self._complete(values, self._ledger.ids_after(marks.is_first), _kept([marks]))
-        entries = {path: as_tensor(value) for path, value in (self._metadata | filled).items()}
+        entries = self._metadata | {path: cloned(value) for path, value in filled.items()}
         with naming_sources():
             record = self._class._adopt(nest(entries.items()), (self._count,), STRICT)
         return record if self._device is None else record._move_tensors(self._device), filled
@@ -111,7 +113,7 @@ class Tape:
             own[path] = np.ones(len(ids), bool) if is_kept is None else is_kept
         first = next(iter(values.values()))
         for path, value in own.items():
-            if getattr(self._layout.spec(path), "shape", None) == (1,):
+            if path in self._are_columns:
                 value = value[:, None]
             if path == self._mask_path and path in values:
                 value = where(value, values[path], np.zeros(value.shape, bool))
@@ -119,7 +121,8 @@ class Tape:
         return values | own
 
     def _settle(self) -> None:
-        ticks = self._ticks[self._settled :]
+        if not (ticks := self._ticks[self._settled :]):
+            return
         for tick, marks in zip(ticks, fetched([tick.marks for tick in ticks]), strict=True):
             tick.marks, tick.ids = marks, self._ledger.enter(marks)
             self._settled += 1
@@ -146,7 +149,8 @@ class Tape:
             order = np.arange(len(ticks) * count).reshape(-1, count).T.ravel()
         else:
             times, envs = np.divmod(self._lanes.take(steps), count)
-            used, times = np.unique(times - self._first, return_inverse=True)
+            is_used = np.bincount(times := times - self._first) > 0
+            used, times = is_used.nonzero()[0], (is_used.cumsum() - 1)[times]
             self._drop(self._lanes.oldest() - self._first)
             self._backlog = len(self._ticks)
             ticks, order = [ticks[at] for at in used.tolist()], times * count + envs
@@ -167,8 +171,8 @@ class Tape:
         names = None if len(batch) == 1 else (None, TIME)
         runs = [(mould, list(run)) for mould, run in groupby(ticks, attrgetter("mould"))]
         if len(runs) == 1 and (mould := runs[0][0]) is not None:
-            columns = self._columns(ticks)
-            tensors = {path: _rows(columns.pop(path), order, batch) for path in list(columns)}
+            columns, order = self._columns(ticks), order.reshape(batch)
+            tensors = {path: _rows(columns.pop(path), order) for path in list(columns)}
             return mould.cast(tensors, batch, self._device, names)
         parts = []
         for mould, run in runs:
@@ -185,24 +189,26 @@ class Tape:
 
     def _columns(self, ticks: list[_Tick]) -> Values:
         """The arrays of some ticks of one mould, end to end."""
+        is_kept = self._mask_path and _kept([tick.marks for tick in ticks])
+        if len(ticks) == 1:
+            return self._complete(ticks[0].values, ticks[0].ids, is_kept)
         arrays = zip(*[tick.values.values() for tick in ticks], strict=True)
         columns = dict(zip(ticks[0].values, map(joined, arrays), strict=True))
-        is_kept = self._mask_path and _kept([tick.marks for tick in ticks])
         return self._complete(columns, joined([tick.ids for tick in ticks]), is_kept)
 
 
-def _rows(column: Any, order: Any, batch: Shape) -> Tensor:
-    if isinstance(column, Tensor):
-        rows = column.index_select(0, torch.from_numpy(order).to(column.device))
-        return rows if len(batch) == 1 else rows.unflatten(0, batch)
-    return torch.from_numpy(column.take(order.reshape(batch), 0))
+def _rows(column: Any, order: Any) -> Tensor:
+    """A copy of some rows, in the shape of their numbers."""
+    if type(column) is np.ndarray:
+        return torch.from_numpy(column.take(order, 0))
+    return column[torch.from_numpy(order).to(column.device)]  # type: ignore[no-any-return]
 
 
 def _column(marks: list[Any]) -> Any:
     """Marks end to end, of which None is all true."""
-    if (some := next((each for each in marks if each is not None), None)) is None:
+    if not (some := [each for each in marks if each is not None]):
         return None
-    return np.concatenate([np.ones_like(some) if each is None else each for each in marks])
+    return np.concatenate([np.ones_like(some[0]) if each is None else each for each in marks])
 
 
 def _kept(steps: list[Marks]) -> Any:

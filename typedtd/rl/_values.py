@@ -55,7 +55,7 @@ def nested(values: Values) -> dict[str, Any]:
 
 def on_host(value: Array) -> Any:
     """One of NumPy's arrays. This waits for a device."""
-    if isinstance(value, Tensor):
+    if type(value) is not np.ndarray and isinstance(value, Tensor):
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     return value
 
@@ -92,7 +92,7 @@ def where(marks: Array, chosen: Array, other: Array) -> Array:
 
 def joined(arrays: Sequence[Array]) -> Array:
     """Arrays of one kind, end to end in a new one."""
-    return torch.cat(tuple(arrays)) if isinstance(arrays[0], Tensor) else np.concatenate(arrays)
+    return np.concatenate(arrays) if type(arrays[0]) is np.ndarray else torch.cat(tuple(arrays))
 
 
 def form_of(values: Values) -> list[Any] | None:
@@ -108,3 +108,10 @@ def form_of(values: Values) -> list[Any] | None:
 def misgiven(path: Path, expected: str, found: str, hint: str = "") -> ValidationError:
     """The error for something that an environment gave."""
     return ValidationError([Fault(path, expected, found, hint)], SUBJECT)
+
+
+def cloned(value: Any) -> Any:
+    """A copy of an entry, or of an array as a tensor."""
+    if type(value) is np.ndarray:
+        return torch.from_numpy(value.copy())
+    return value.clone() if isinstance(value, Tensor) else value._map(Tensor.clone)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._leaves import describe
-from .._values import Values, copied, misgiven, nested
+from .._values import Array, Values, copied, misgiven, nested
 from .gymnasium import STEP, Vector, autoreset_mode, results
 
 
@@ -45,7 +45,7 @@ class BatchedTensors(Vector):
                 raise misgiven(path, "tensors, as it has num_envs", describe(value), hint)
         return values, info
 
-    def _step(self, decision: Values) -> tuple[Values, Values, Any]:
+    def _step(self, decision: Values) -> tuple[Values, Values, Array, Any]:
         (key,) = self.layout.stored(("action",))
         if (action := decision.get((key,))) is None:
             action = nested({p[1:]: v.clone() for p, v in decision.items() if p[0] == key})
@@ -57,7 +57,12 @@ class BatchedTensors(Vector):
         scalars = {
             path: torch.as_tensor(flag).to(torch.bool, copy=True) for path, flag in flags.items()
         }
-        return copied(obs, self._obs), copied(reward, ("reward",)) | scalars, info
+        return (
+            copied(obs, self._obs),
+            copied(reward, ("reward",)) | scalars,
+            self._ends(scalars),
+            info,
+        )
 
     def random_policy(self, seed: int) -> Any:
         if self._action_space is None:

@@ -66,14 +66,14 @@ class Vector(Environments):
         obs, info = results(self.env.reset(**options), "reset", ("obs", "info"))
         return copied(obs, self._obs), info
 
-    def _step(self, decision: Values) -> tuple[Values, Values, Any]:
-        """The observation, the reward and the flags, and `info`."""
+    def _step(self, decision: Values) -> tuple[Values, Values, Array, Any]:
+        """The observation, the reward and the flags, where an episode has ended, and `info`."""
         action = member(self._action_space, decision, ("action",), self.layout, self._convert)
         obs, reward, terminated, truncated, info = results(self.env.step(action), "step", STEP)
         scalars = copied(reward, _REWARD)
         scalars |= copied(terminated, _TERMINATED)
         scalars |= copied(truncated, _TRUNCATED)
-        return copied(obs, self._obs), scalars, info
+        return copied(obs, self._obs), scalars, self._ends(scalars), info
 
     def reset(self, seed: int | None) -> Values:
         obs, info = self._reset(seed=seed)
@@ -83,8 +83,7 @@ class Vector(Environments):
         return obs | self._held
 
     def step(self, decision: Values, state: Values) -> Transition:
-        obs, scalars, info = self._step(decision)
-        ended = self._flag(scalars, _TERMINATED) | self._flag(scalars, _TRUNCATED)
+        obs, scalars, ended, info = self._step(decision)
         if self._has_done:
             scalars["done",] = ended
         if self._mode == "SAME_STEP":
@@ -106,8 +105,9 @@ class Vector(Environments):
 
     def _read_state(self, info: Any, ended: Array) -> Values:
         """Where an episode has ended it stays as it was: no policy need cope with an empty mask."""
-        if not (values := self._state_info.read(info, ~ended)):
-            return values
+        if not self._state_info.fields:
+            return {}
+        values = self._state_info.read(info, ~ended)
         if np.count_nonzero(ended):
             values |= {path: where(ended, old, values[path]) for path, old in self._held.items()}
         self._held = values
@@ -151,13 +151,13 @@ class Vector(Environments):
                 raise misgiven(("info", "final_obs"), expected, describe(as_tensor(value)))
         return final
 
-    def _flag(self, scalars: Values, path: Path) -> Array:
-        flag = scalars[path]
-        if (flag.dtype is not _BOOL and flag.dtype is not torch.bool) or flag.shape != (
-            self.count,
-        ):
-            raise misgiven(path, f"bool [{self.count}]", describe(as_tensor(flag)))
-        return flag
+    def _ends(self, scalars: Values) -> Array:
+        for path in (_TERMINATED, _TRUNCATED):
+            flag = scalars[path]
+            is_bool = flag.dtype == (_BOOL if type(flag) is np.ndarray else torch.bool)
+            if not is_bool or flag.shape != (self.count,):
+                raise misgiven(path, f"bool [{self.count}]", describe(as_tensor(flag)))
+        return scalars[_TERMINATED] | scalars[_TRUNCATED]
 
     def is_spare(self, path: Path) -> bool:
         return path[0] in FLAGS or self._state_info.has(path)
@@ -183,21 +183,30 @@ class Single(Vector):
         obs, info = results(self.env.reset(seed=options.get("seed")), "reset", ("obs", "info"))
         return as_row(self._space, obs, self._obs), [info]
 
-    def _step(self, decision: Values) -> tuple[Values, Values, Any]:
+    def _step(self, decision: Values) -> tuple[Values, Values, Array, Any]:
         action = member(self._action_space, decision, ("action",), self.layout, self._only)
         obs, reward, terminated, truncated, info = results(self.env.step(action), "step", STEP)
-        scalars = {_REWARD: reward, _TERMINATED: terminated, _TRUNCATED: truncated}
-        for path, value in scalars.items():
-            is_number = type(value) in _NUMBERS
-            scalars[path] = np.array([value]) if is_number else as_row(None, value, path)[path]
-        return as_row(self._space, obs, self._obs), scalars, [info]
+        obs = as_row(self._space, obs, self._obs)
+        scalars = (
+            {_REWARD: np.array([reward])}
+            if type(reward) in _NUMBERS
+            else as_row(None, reward, _REWARD)
+        )
+        if type(terminated) in _TRUTHS and type(truncated) in _TRUTHS:
+            scalars[_TERMINATED], scalars[_TRUNCATED] = _ROWS[terminated], _ROWS[truncated]
+            return obs, scalars, _ROWS[terminated or truncated], [info]
+        scalars |= as_row(None, terminated, _TERMINATED) | as_row(None, truncated, _TRUNCATED)
+        return obs, scalars, self._ends(scalars), [info]
 
     def _only(self, action: Tensor) -> Array:
         return self._convert(action)[0]
 
 
 _BOOL: Final = np.dtype(bool)
-_NUMBERS: Final = frozenset([bool, float, np.bool_, np.float32, np.float64])
+_NUMBERS: Final = frozenset([float, np.float32, np.float64])
+_TRUTHS: Final = frozenset([bool, np.bool_])
+_ROWS: Final = {False: np.array([False]), True: np.array([True])}
+"""All steps share these, so nothing may write to them."""
 
 
 def results(value: Any, method: str, names: tuple[str, ...]) -> Any:

@@ -35,13 +35,13 @@ class InfoFields:
     def __init__(self, layout: Layout, home: Path) -> None:
         taken = {layout.obs_key, "action", "reward", NEXT, *FLAGS, *layout.filled}
         taken |= {"mask"} if layout.has_mask else set()
-        self._fields: list[Field] = []
+        self.fields: list[Field] = []
         for schema in (layout.schema, None if home[:1] == (NEXT,) else layout.state):
             if home:
                 schema = (outer := field_at(schema, home)) and nested_schema(outer.spec)
             for field in schema.fields.values() if schema else ():
                 if taken.isdisjoint((field.name, field.key)):
-                    self._fields.append(field)
+                    self.fields.append(field)
                     taken |= {field.name, field.key}
         self._home = home
         self._seen: dict[Path, tuple[Field, Array]] = {}
@@ -59,11 +59,11 @@ class InfoFields:
             final: Another `info`, for the rows that `ended` marks.
             ended: See `final`.
         """
-        if not self._fields:
+        if not self.fields:
             return {}
-        found = dict(_find(self._fields, info, (), None))
+        found = dict(_find(self.fields, info, (), None))
         if final is not None:
-            found = _merged(found, dict(_find(self._fields, final, (), None)), ended)
+            found = _merged(found, dict(_find(self.fields, final, (), None)), ended)
         for path, (field, value, _) in found.items():
             if (
                 path not in self._seen
