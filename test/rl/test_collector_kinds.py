@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from mpe2 import simple_adversary_v3, simple_spread_v3
 from pettingzoo import ParallelEnv
 from support import refused
 from torch import Tensor
@@ -25,8 +24,13 @@ def declared(name, **fields):
     return type(name, (TypedTensorDict,), {"__annotations__": fields})
 
 
+@pytest.fixture
+def mpe():
+    return lambda name: pytest.importorskip(f"mpe2.simple_{name}_v3")
+
+
 class Race(ParallelEnv):
-    """Runner `n` finishes after `n + 1` steps, but time is up for the last. Its action is its reward."""
+    """Runner `n` ends after `n + 1` steps, the last by truncation. Its action is its reward."""
 
     possible_agents = ("runner_0", "runner_1", "runner_2")
 
@@ -129,7 +133,7 @@ def test_a_record_for_each_agent():
     assert gae(steps, zeros, zeros, gamma=1, lmbda=1, reward_key=key)[0].tolist() == [4, 2, 0] * 2
 
 
-def test_kinds_of_agent_agree_with_the_environment():
+def test_kinds_of_agent_agree_with_the_environment(mpe):
     def both(inner):
         return {"adversary": Annotated[inner, "1"], "agent": Annotated[inner, "2"]}
 
@@ -138,7 +142,7 @@ def test_kinds_of_agent_agree_with_the_environment():
         "adversary": {"action": torch.tensor([[1]])},
         "agent": {"action": torch.tensor([[2, 3]])},
     }
-    env = simple_adversary_v3.parallel_env(max_cycles=4)
+    env = mpe("adversary").parallel_env(max_cycles=4)
     steps = Collector(env, lambda _: action, cls, seed=3).collect(6).validate()
     assert steps.agent.batch_size == (6, 2) and steps.traj_ids.diff().tolist() == [0, 0, 0, 1, 0]
     env.reset(seed=3)
@@ -151,22 +155,22 @@ def test_kinds_of_agent_agree_with_the_environment():
         Collector(env, legal_plus_one, Heat).collect(1)
 
 
-def test_a_plain_class_stacks_agents_that_are_alike():
-    envs = [simple_spread_v3.parallel_env() for _ in range(2)]
+def test_a_plain_class_stacks_agents_that_are_alike(mpe):
+    envs = [mpe("spread").parallel_env() for _ in range(2)]
     steps = Collector(envs, lambda _: torch.ones(2, 3).long(), TensorDict, seed=0).collect(2)
     assert steps["obs"].shape == (4, 3, 18) and not steps["obs"][0].equal(steps["obs"][2])
-    env = simple_adversary_v3.parallel_env()
+    env = mpe("adversary").parallel_env()
     action = {(name, "action"): torch.ones(1).long() for name in env.possible_agents}
     assert Collector(env, lambda _: action, TensorDict).collect(2)["agent_0", "obs"].shape == (
         2,
         10,
     )
     with refused("parallel_env", error=TypeError):
-        Collector(simple_spread_v3.env(), legal_plus_one, TensorDict)
+        Collector(mpe("spread").env(), legal_plus_one, TensorDict)
 
 
 class Simulator:
-    """It counts in buffers that it reuses. The first terminates at 2; the second is cut off at 3."""
+    """It counts in buffers that it reuses. One terminates at 2; the other is cut off at 3."""
 
     num_envs = 2
 

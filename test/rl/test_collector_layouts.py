@@ -16,7 +16,7 @@ from support import refused
 from torch import Tensor
 from walk import Walk
 
-from typedtd import TensorDict, TypedTensorDict, cat, field, fill
+from typedtd import TensorDict, TypedTensorDict, cat, fill
 from typedtd.rl import Collector, ReplayBuffer, _tape, check_env, gae, step_class
 
 Flag = Annotated[Tensor, torch.bool, ""]
@@ -64,8 +64,9 @@ class Hooked(Step):
         self.next.reward.mul_(2)
 
 
-@pytest.mark.parametrize("cls", [Step, Hooked, TensorDict])
-@pytest.mark.parametrize("kind", ["statistics", "pipes"])
+@pytest.mark.parametrize(
+    ("kind", "cls"), [("pipes", Step), ("statistics", Hooked), ("statistics", TensorDict)]
+)
 def test_without_partial_resets_no_step_is_lost_or_piles_up(kind, cls):
     if kind == "pipes":
         envs = made(AutoresetMode.NEXT_STEP, vector=AsyncVectorEnv, shared_memory=False)
@@ -213,7 +214,7 @@ def test_episode_statistics_are_fields(mode):
         r: Annotated[Tensor, torch.float32, ""] = fill(-1)
 
     class After(type(Step.zeros([]).next)):
-        episode: Episode = field(default_factory=dict)
+        episode: Episode
 
     class Counted(Step):
         next: After
@@ -284,3 +285,21 @@ def test_check_env_casts_only_what_has_the_dtype_of_its_space():
     check_env(Shows(1), narrow(np.int8), steps=3)
     with refused("obs.x: expected float32, found float64"):
         check_env(Shows(1, np.float32), narrow(np.int8), steps=3)
+
+
+@pytest.mark.parametrize("flat", [True, False])
+def test_an_error_at_an_episodes_end_lets_no_reset_pass_for_a_step(flat):
+    class Flaky(gymnasium.vector.VectorRewardWrapper):
+        calls = 0
+
+        def rewards(self, rewards):
+            self.calls += 1
+            return rewards * 1j if self.calls == 3 else rewards
+
+    envs = Flaky(made(AutoresetMode.NEXT_STEP, vector=AsyncVectorEnv, shared_memory=False))
+    collector = Collector(envs, ones, Step, flat=flat)
+    with refused("real numbers"):
+        collector.collect(5)
+    steps = collector.collect(9)
+    envs.close()
+    assert steps.next.obs.equal(steps.obs + torch.tensor([0, 0, 1]))

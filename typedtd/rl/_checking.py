@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .._api.collection import TensorDict
 from .._api.typed import TypedTensorDict
-from .._base.errors import ValidationError, brief, gather
+from .._base.errors import Fault, ValidationError, brief, gather
 from .._base.keys import Path
-from .._record import as_tree
+from .._record import as_tree, cat
 from .._schema import RecordSpec, Schema, Scope, ValidationOptions
 from ._collector import Collector
 from ._envs.torchrl import TorchRLEnvironments
-from ._episodes import NEXT
+from ._episodes import NEXT, counted
 from ._spaces import step_class
+from ._values import flattened
 
 
 def check_env(
@@ -43,10 +46,25 @@ def check_env(
         raise TypeError("check_env does not take TorchRL's environments. Use its check_env_specs")
     cls: Any = step_class(env) if step is None else step
     trial = _Trial(env, cls._schema, seed, obs_key)
-    try:
-        _check_fields(cls._schema, trial.collect(steps), trial.whole)
-    except ValidationError as error:
-        raise ValidationError(error.errors, f"{env} as {cls.__name__}") from None
+    faults: dict[tuple[Path, str], Fault] = {}
+
+    @contextmanager
+    def noting() -> Iterator[None]:
+        try:
+            yield
+        except ValidationError as error:
+            faults.update({(fault.path, fault.expected): fault for fault in error.errors})
+
+    alike: dict[frozenset[Path], list[TensorDict]] = {}  # `info` may give a field only later
+    with noting():
+        for _ in range(counted("steps", steps)):
+            made = trial.collect(1)
+            alike.setdefault(frozenset(flattened(made)), []).append(made)
+    for parts in alike.values():
+        with noting():
+            _check_fields(cls._schema, cat(parts), trial.whole)
+    if faults:
+        raise ValidationError([*faults.values()], f"{env} as {cls.__name__}")
 
 
 class _Trial(Collector[TensorDict]):

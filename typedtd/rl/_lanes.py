@@ -42,7 +42,7 @@ class Lanes:
 
     def enter(self, marks: Marks) -> None:
         """Take note of one step of each environment."""
-        for env in marks.is_first.nonzero()[0].tolist():
+        for env in (marks.is_first & marks.is_real).nonzero()[0].tolist():
             if env in self._running:  # an error has cut it short
                 self._running[env].stop = self._now
             self._running[env] = _Episode(env, self._now)

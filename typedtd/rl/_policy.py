@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._api.collection import TensorDict
 from .._base.errors import Fault, ValidationError, brief, mismatch
 from .._base.keys import Path
+from .._base.torch import version_of
 from .._record import Record
 from .._schema import RecordSpec, Scope, nested_schema
 from ._actors import Actor
@@ -20,7 +20,7 @@ from ._episodes import NEXT
 from ._layout import added_rank, field_at, stored_path
 from ._moulds import Mould, naming_sources, shared
 from ._trajectories import declared_part
-from ._values import Array, Values, as_tensor, flattened, form_of, nested
+from ._values import Array, Values, as_tensor, cloned, flattened, form_of, nested
 
 
 class Policy:
@@ -52,7 +52,9 @@ class Policy:
 
     def decide(self, state: Values, is_first: Array) -> Values:
         """Copies of what the policy gives, checked, by stored key."""
-        result = self._call(state, is_first)
+        # The steps hold the state's arrays, and a policy may write to its own.
+        lent = {path: cloned(value) for path, value in state.items()}
+        result = self._call(state, lent, is_first)
         if isinstance(result, Tensor):
             given = {self._action: result}
         elif isinstance(result, (Record, Mapping)):
@@ -65,16 +67,17 @@ class Policy:
             given = self._check(given, state)
             self._form = form if self._is_checked_by_form(given) else None
         for path, held in self._echoes:
-            if not _keeps(given.pop(path), as_tensor(state[held])):
+            entry = given.pop(path)
+            if type(state[held]) is Tensor and entry is lent[held] and version_of(entry) == 0:
+                continue  # nothing wrote to it, and to compare it would wait for its device
+            if not _keeps(entry, as_tensor(state[held])):
                 hint = f"To carry it to the next step, give it under {(NEXT, *path)}"
                 expected = "the state as the policy was given it"
                 raise ValidationError([Fault(path, expected, "other values", hint)], _DECISION)
         # The policy may write its next result into the same tensors.
-        return {path: _clone(value) for path, value in given.items()}
+        return {path: cloned(value) for path, value in given.items()}
 
-    def _call(self, state: Values, is_first: Array) -> Any:
-        """The steps hold the state's arrays, and a policy may write to its own."""
-        tensors = {path: _clone(value) for path, value in state.items()}
+    def _call(self, state: Values, tensors: Values, is_first: Array) -> Any:
         if (form := form_of(state)) != self._state_form or self._mould is None:
             record = self._make_state(tensors)
             if form != self._state_form:
@@ -92,7 +95,7 @@ class Policy:
         if self._class is None:
             return state
         for key, value in self._metadata.items() if self._class._schema else ():
-            state._data[key] = _clone(state._infer(shared(value), self._batch))
+            state._data[key] = cloned(state._infer(shared(value), self._batch))
         with naming_sources():
             state = declared_part(state, self._class)
         # A module with keys writes its outputs to its input, whose class does not declare them.
@@ -153,12 +156,6 @@ class Policy:
 
 
 _DECISION = "what the policy gave"
-
-
-def _clone(value: Any) -> Any:
-    if type(value) is np.ndarray:
-        return torch.from_numpy(value.copy())
-    return value.clone() if isinstance(value, Tensor) else value._map(Tensor.clone)
 
 
 def _keeps(entry: Any, held: Any) -> bool:

@@ -16,6 +16,7 @@ from .._base.errors import mismatch
 from .._base.keys import Path, nest
 from .._leaves import Shape
 from .._record import cat
+from .._schema import Schema, nested_schema
 from .._schema.spec import STRICT
 from ._envs.protocol import Environments
 from ._episodes import TIME
@@ -100,7 +101,8 @@ class Tape:
         filled = self._complete(values, self._ledger.ids_after(marks.is_first), _kept([marks]))
         entries = self._metadata | {path: cloned(value) for path, value in filled.items()}
         with naming_sources():
-            record = self._class._adopt(nest(entries.items()), (self._count,), STRICT)
+            tree = _with_records(self._class._schema, nest(entries.items()))
+            record = self._class._adopt(tree, (self._count,), STRICT)
         return record if self._device is None else record._move_tensors(self._device), filled
 
     def _complete(self, values: Values, ids: Any, is_kept: Any) -> Values:
@@ -195,6 +197,15 @@ class Tape:
         arrays = zip(*[tick.values.values() for tick in ticks], strict=True)
         columns = dict(zip(ticks[0].values, map(joined, arrays), strict=True))
         return self._complete(columns, joined([tick.ids for tick in ticks]), is_kept)
+
+
+def _with_records(schema: Schema | None, tree: dict[str, Any]) -> dict[str, Any]:
+    """With an empty dict for each nested record that is missing, so that its defaults apply."""
+    for key, field in schema.fields.items() if schema else ():
+        inner, given = nested_schema(field.spec), tree.get(key, {} if field.required else None)
+        if inner and isinstance(given, dict):
+            tree[key] = _with_records(inner, dict(given))
+    return tree
 
 
 def _rows(column: Any, order: Any) -> Tensor:

@@ -77,7 +77,8 @@ class Vector(Environments):
 
     def reset(self, seed: int | None) -> Values:
         obs, info = self._reset(seed=seed)
-        self._ended = np.zeros(self.count, bool)
+        if not _resets_twice(self.env):
+            self._ended = np.zeros(self.count, bool)
         self._convert = Tensor.clone if isinstance(next(iter(obs.values())), Tensor) else to_numpy
         self._held = self._state_info.read(info)
         return obs | self._held
@@ -89,10 +90,11 @@ class Vector(Environments):
         if self._mode == "SAME_STEP":
             return self._after_reset(obs, scalars, info, ended)
         ended, reward = on_host(ended), scalars[_REWARD]
-        is_real = ~self._ended if self.spends_steps else None
+        is_new, is_real = self._ended, None
+        if self.spends_steps:
+            is_real, self._ended = ~is_new, ended
         outcome = obs | scalars | self._outcome_info.read(info, is_real)
         if is_real is not None:
-            is_new, self._ended = self._ended, ended
             start = obs | self._read_state(info, ended)
             return Transition(outcome, reward, ended, start, is_new, is_real)
         held = self._read_state(info, ended)
@@ -232,9 +234,12 @@ def _resets_in_part(env: Any) -> bool:
         if type(env).__name__ not in _STATELESS.split():
             return False
         env = env.env
-    # Without shared memory, a worker resets again in the next step.
-    is_async = type(env) is vector.AsyncVectorEnv and env.shared_memory
-    return is_async or type(env) is vector.SyncVectorEnv
+    return type(env) in (vector.SyncVectorEnv, vector.AsyncVectorEnv) and not _resets_twice(env)
+
+
+def _resets_twice(env: Any) -> bool:
+    """Without shared memory, a worker whose episode had ended spends a step even after `reset`."""
+    return getattr(getattr(env, "unwrapped", env), "shared_memory", True) is False
 
 
 def _final_info(info: Any) -> Any:
