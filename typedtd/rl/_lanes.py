@@ -42,11 +42,12 @@ class Lanes:
 
     def enter(self, marks: Marks) -> None:
         """Take note of one step of each environment."""
-        for env in (marks.is_first & marks.is_real).nonzero()[0].tolist():
+        for env in marks.is_first.nonzero()[0].tolist():
             if env in self._running:  # an error has cut it short
-                self._running[env].stop = self._now
-            self._running[env] = _Episode(env, self._now)
-            self._waiting.append(self._running[env])
+                self._running.pop(env).stop = self._now
+            if marks.is_real[env]:
+                self._running[env] = _Episode(env, self._now)
+                self._waiting.append(self._running[env])
         self._now += 1
         for env in marks.ended.nonzero()[0].tolist():
             if env in self._running:
