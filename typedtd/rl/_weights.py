@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -42,17 +44,24 @@ class WeightTree:
     def set(self, places: Places, weights: Floats | float) -> None:
         """Of two weights for one place, the later counts."""
         least = np.where(np.greater(weights, 0), weights, np.inf)
+        at: Any = places
         for sums, leasts in zip(self._sums, self._least, strict=True):
-            sums.reshape(-1)[places], leasts.reshape(-1)[places] = weights, least
-            places = np.unique(places // _FAN)
-            weights, least = sums[places].sum(1), leasts[places].min(1)
+            sums.reshape(-1)[at], leasts.reshape(-1)[at] = weights, least
+            is_most = isinstance(at, slice) or len(at) >= len(sums)
+            at = slice(len(sums)) if is_most else at // _FAN
+            weights, least = sums[at].sum(1), leasts[at].min(1)
 
     def draw(self, count: int, generator: torch.Generator) -> Places:
         """So many places, independently. None has a weight of zero."""
         points = torch.rand(count, dtype=torch.float64, device="cpu", generator=generator)
-        left = points.numpy() * self.total
-        places, rows = np.zeros(count, np.int64), np.arange(count)
-        for sums in reversed(self._sums):
+        # To search a whole level is quicker than to reach it, while it has few nodes.
+        top = next(n for n, level in enumerate(self._sums) if len(level) <= count)
+        flat = self._sums[top].reshape(-1)
+        running = flat.cumsum()
+        left = np.minimum(points.numpy() * running[-1], np.nextafter(running[-1], 0))
+        places, rows = running.searchsorted(left, "right"), np.arange(count)
+        left -= running[places] - flat[places]
+        for sums in reversed(self._sums[:top]):
             children = sums[places]
             running = children.cumsum(1)
             left = left.clip(0, np.nextafter(running[:, -1], 0))  # rounding may have overshot
