@@ -287,6 +287,24 @@ def test_long_turns_are_good_for_slices_but_would_shorten_returns(tmp_path):
             write()
 
 
+def test_one_stream_needs_no_ids():
+    buffer = ReplayBuffer(TensorDict, 9, streams=1, n_step=3)
+    for steps in endless(1, 4).exclude("traj_ids").split(2, 1):
+        buffer.extend(steps)
+    batch, _ = buffer.sample(50, return_info=True)
+    assert batch["next", "n"].unique().tolist() == [2, 3]
+
+
+def test_the_ends_may_be_at_other_keys():
+    steps = TensorDict({"run": [0, 0, 1, 1, 1], ("next", "reward"): torch.ones(5)}, [5])
+    buffer = ReplayBuffer(TensorDict, 9, n_step=3, gamma=1, trajectory_key="run")
+    buffer.extend(steps)
+    batch, info = buffer.sample(50, return_info=True)
+    assert batch["next", "reward"].equal(torch.tensor([2.0, 1, 3])[info.index])
+    with refused("a SliceSampler has its own", error=ValueError):
+        ReplayBuffer(TensorDict, 9, trajectory_key="run")
+
+
 def test_environments_may_not_change_streams():
     buffer, steps = ReplayBuffer(Step, 99, streams=2, n_step=2), endless(2, 3)
     buffer.add(steps[:, 0])

@@ -67,12 +67,13 @@ class Lookahead:
         return torch.from_numpy(total)
 
 
-def check_n_step(n_step: Any, gamma: float | None, *keys: NestedKey | None) -> Any:
+def check_n_step(
+    n_step: int | None, gamma: float | None, reward_key: NestedKey
+) -> tuple[int, float, Path] | None:
     """The settings of n-step transitions, as plain values; or None."""
-    paths = [None if key is None else to_path(key) for key in keys]
     if n_step is None:
-        if gamma is not None or paths != [REWARD, None, None]:
-            raise ValueError("gamma and the keys are for n-step transitions; pass n_step= too")
+        if gamma is not None or to_path(reward_key) != REWARD:
+            raise ValueError("gamma and reward_key are for n-step transitions; pass n_step= too")
         return None
     check_fractions(gamma=(gamma := 0.99 if gamma is None else gamma))
-    return counted("n_step", n_step), float(gamma), *paths
+    return counted("n_step", n_step), float(gamma), to_path(reward_key)

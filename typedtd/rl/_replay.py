@@ -15,7 +15,7 @@ from torch import Tensor
 from .._api.collection import TensorCollection
 from .._api.indexing import RowIndex
 from .._base.errors import brief, mismatch
-from .._base.keys import NestedKey
+from .._base.keys import NestedKey, to_path
 from .._base.processes import Lineage, fork_safe_lock
 from .._base.statements import WriteKind, write_to_index
 from .._io.paths import FilePath, StorageOptions, local, resolve
@@ -71,9 +71,9 @@ class ReplayBuffer(Generic[_Step]):
         sampler: How `sample` chooses; by default a `RandomSampler`.
         n_step: Have `sample` give transitions that each stand for so many steps.
         gamma: The discount of those; by default 0.99.
-        reward_key: For `n_step`, as for `n_step_transitions`. So are the next two.
-        trajectory_key: By default, that of a `SliceSampler`.
-        done_key: Likewise.
+        reward_key: Where the rewards are, for `n_step`.
+        trajectory_key: Where the ids are, for `n_step` and `frames`; by default the sampler's.
+        done_key: Likewise, the flags.
         frames: The observations whose frames are stored once, and stacked when rows are read.
         device: Where the rows are; by default, where the first ones were.
         scratch_dir: Map the dense fields from a temporary file in this directory.
@@ -81,6 +81,9 @@ class ReplayBuffer(Generic[_Step]):
     """
 
     _has_windows = False
+
+    _ends: Sequence[Any] = ()
+    """The keys of the ids and of the flags, if any are given."""
 
     def __init__(
         self,
@@ -103,7 +106,13 @@ class ReplayBuffer(Generic[_Step]):
             raise TypeError(f"expected the class of the rows, not {brief(step)}")
         capacity = counted("capacity", capacity)
         self._streams = None if streams is None else counted("streams", streams)
-        self._n_step = check_n_step(n_step, gamma, reward_key, trajectory_key, done_key)
+        self._n_step = check_n_step(n_step, gamma, reward_key)
+        ends = [None if key is None else to_path(key) for key in (trajectory_key, done_key)]
+        if any(ends) and n_step is None and not frames:
+            raise ValueError(
+                "trajectory_key and done_key are for n_step and frames; a SliceSampler has its own"
+            )
+        self._ends = ends
         if capacity < (least := self.streams * (n_step or 1)):
             raise ValueError(
                 f"capacity is the total over all streams, so it must be at least {least:,}, "
@@ -133,9 +142,9 @@ class ReplayBuffer(Generic[_Step]):
         if isinstance(self._sampler, SliceSampler):
             keys, length = self._sampler._marks, self._sampler._length
             rules.append(keys)
-        span, gamma, reward_key, *own = self._n_step or (1, None, None)
+        keys = EpisodeMarks(*self._ends) if any(self._ends) else keys
+        span, gamma, reward_key = self._n_step or (1, 1.0, REWARD)
         if self._n_step:
-            keys = EpisodeMarks(*own) if any(own) else keys
             rules.insert(0, returns := ReturnMarks(reward_key, *keys))
         self._ring.marks = keys
         self._source = source = RingSource(self._ring, self.streams, span, returns)
@@ -240,7 +249,8 @@ class ReplayBuffer(Generic[_Step]):
             check_even(steps, self.streams)
         runs, time, moved = arrange(rows, None if is_ragged else self._streams)
         rows = (runs._flatten_batch() if len(runs._batch) > 1 else runs)._make_dense()
-        if self._continuity and self.streams == 1 and rows._batch[0] and len(steps._batch) > 1:
+        are_runs = len(steps._batch) > 1 and (is_ragged or self._streams is None)
+        if self._continuity and are_runs and rows._batch[0]:
             self._continuity.check_runs(steps if is_ragged else runs, rows)
         if time == moved:
             return self._append(rows)
@@ -343,6 +353,8 @@ class ReplayBuffer(Generic[_Step]):
                     f"{written:,} rows are no whole number of steps for streams={self.streams}; "
                     "every process must give the same streams="
                 )
+            if written < self._chooser.heard:  # another process has loaded a checkpoint
+                self._ledger.restart()
             self._chooser.catch_up(written)
         return written
 
@@ -393,7 +405,7 @@ class ReplayBuffer(Generic[_Step]):
             places = self._locate_held(index)
             if type(rows) is not self._class:
                 rows = self._take(rows, tuple(places.shape))
-            if rows._batch != places.shape:  # type: ignore[union-attr]
+            if rows._batch != places.shape:
                 raise mismatch(f"rows of batch size {list(places.shape)}", describe(rows))
             self._replace(places, rows, whole=True)
 
@@ -453,7 +465,7 @@ class ReplayBuffer(Generic[_Step]):
             size = min(written := self._catch_up(), self.capacity)
             if (bad := (places < 0) | (places >= size)).any():
                 raise IndexError(f"there is no row at {int(places[bad][0])}: the buffer has {size}")
-            kept = self._ledger.answer(places.numpy(), dates, written)
+            kept: Any = self._ledger.answer(places.numpy(), dates, written)
             if places.ndim == 2 and isinstance(self._sampler, SliceSampler):
                 kept = kept.all(1)
             elif places.ndim > 1 and kept.all():

@@ -120,7 +120,7 @@ class SampleSource(ABC):
         ends = ranks + np.minimum((self.written - 1 - numbers) // self.streams, limit - 1)
         covered = _cover(ranks, ends)
         stops = np.append(covered[timeline.last[self._unrank(covered) % self.capacity]], ends.max())
-        return np.minimum(stops[stops.searchsorted(ranks)], ends) - ranks + 1  # type: ignore[no-any-return]
+        return np.minimum(stops[stops.searchsorted(ranks)], ends) - ranks + 1
 
     def _count_earlier(self, timeline: Timeline, places: Places, limit: int) -> Places:
         """The stored steps of each row's episode that lie before it, up to `limit`."""
@@ -213,7 +213,8 @@ def _cover(firsts: Places, lasts: Places) -> Places:
     firsts[1:] = np.maximum(firsts[1:], lasts[:-1] + 1)
     counts = lasts - firsts + 1
     totals = counts.cumsum()
-    return np.arange(totals[-1]) + np.repeat(firsts - totals + counts, counts)
+    covered: Places = np.arange(totals[-1]) + np.repeat(firsts - totals + counts, counts)
+    return covered
 
 
 class RingSource(SampleSource):

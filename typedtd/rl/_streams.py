@@ -181,7 +181,7 @@ class Continuity:
         """By time and stream: where any flag is set, and where a mask is all false."""
         shape = (rows._count() // self._source.streams, self._source.streams)
 
-        def find_any(tensors: list[Any]) -> list[Flags]:
+        def find_any(tensors: list[Any]) -> list[Any]:
             flags = [t for t in tensors if isinstance(t, Tensor) and t.dtype is torch.bool]
             return [flag.numpy(force=True).reshape(*shape, -1).any(-1) for flag in flags]
 

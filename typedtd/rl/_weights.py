@@ -59,7 +59,8 @@ class WeightTree:
         flat = self._sums[top].reshape(-1)
         running = flat.cumsum()
         left = np.minimum(points.numpy() * running[-1], np.nextafter(running[-1], 0))
-        places, rows = running.searchsorted(left, "right"), np.arange(count)
+        places: Places = running.searchsorted(left, "right")
+        rows = np.arange(count)
         left -= running[places] - flat[places]
         for sums in reversed(self._sums[:top]):
             children = sums[places]
