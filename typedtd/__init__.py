@@ -353,7 +353,7 @@ _PICKLED = {
     "nn._distributions": "_BiasedSoftplus _expln",
     "nn._sequence": "_Function",
     "rl._annex": "_Annex=Annex",
-    "rl._frames": "_FramePool=FramePool",
+    "rl._frame_pool": "_FramePool=FramePool",
     "rl._marks": "_EpisodeMarks=EpisodeMarks",
     "rl._pools": "_RaggedPool=RaggedPool _ValuePool=ValuePool",
     "rl._scratch": "_Slab=Slab",

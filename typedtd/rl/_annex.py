@@ -16,7 +16,8 @@ from .._leaves.partition import Partition
 from .._record import Record
 from ._episodes import NEXT, misfit
 from ._following import Following
-from ._frames import FramePool, Frames, StoredFrames, frames_by_path
+from ._frame_pool import FramePool, StoredFrames
+from ._frames import Frames, frames_by_path
 from ._places import Places
 from ._pools import RaggedPool, ValuePool, pools_for
 from ._rows import blank, rejoined, split, staged
@@ -71,10 +72,11 @@ class Annex:
         count, steps = batch[0] if batch else 1, []
         for path, pool in self.frames.items():
             stacks = entries[path], entries[(NEXT, *path)]
-            step, breaks = pool.stage(first, count, ring.streams, *stacks)
-            if following and (breaks.before | breaks.within).any():
-                self.conform_rest(rest, rows)
-                Following(ring, rows).check(pool.frames, breaks)
+            if (step := pool.stage_quickly(first, count, *stacks)) is None:
+                step, breaks = pool.stage(first, count, ring.streams, *stacks)
+                if following and (breaks.before | breaks.within).any():
+                    self.conform_rest(rest, rows)
+                    Following(ring, rows).check(pool.frames, breaks)
             steps.append(step)
         if count > capacity:
             rest, entries = self.split(rows[-capacity:])

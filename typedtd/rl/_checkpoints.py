@@ -20,7 +20,8 @@ from .._typed.builder import RecordMeta
 from .._typed.migrations import needs_migration
 from ._contents import Contents
 from ._episodes import NEXT
-from ._frames import Frames, StoredFrames
+from ._frame_pool import StoredFrames
+from ._frames import Frames
 
 _MARKER = "typedtd_replay"
 _VERSION = 2

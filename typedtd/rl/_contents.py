@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ._annex import Annex
-from ._frames import FramePool, Frames, StoredFrames, frames_by_path
+from ._frame_pool import FramePool, StoredFrames
+from ._frames import Frames, frames_by_path
 
 _PART_BYTES = 1 << 24
 

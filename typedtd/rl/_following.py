@@ -11,7 +11,8 @@ from torch import Tensor
 from .._base.keys import to_path
 from .._record import Record
 from ._episodes import FLAGS, NEXT, TRAJECTORY, misfit
-from ._frames import Breaks, Frames
+from ._frame_pool import Breaks
+from ._frames import Frames
 from ._places import Flags, Places
 
 
