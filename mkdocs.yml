@@ -104,6 +104,7 @@ nav:
           - reference/spaces.md
           - reference/returns.md
           - reference/replay.md
+          - reference/frames.md
           - reference/samplers.md
       - Between processes:
           - reference/collectives.md

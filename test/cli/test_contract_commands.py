@@ -79,7 +79,7 @@ def classes():
 
 def test_this_repository_keeps_its_contract(run, monkeypatch):
     monkeypatch.chdir(ROOT / "docs")
-    assert run("check") == (0, "ok: 4 snapshots, stubs, 11 functions passed\n")
+    assert run("check") == (0, "ok: 4 snapshots, stubs, 13 functions passed\n")
 
 
 def test_lock_change_check_migrate(run, monkeypatch):

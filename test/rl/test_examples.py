@@ -22,6 +22,11 @@ def test_the_agents_learn(name, iterations, capsys):
     assert returns[0] < 50 and returns[-1] > 90
 
 
+def test_atari_takes_a_frame_a_step(capsys):
+    [frames] = figures(capsys, "atari.py", r"([\d.]+) frames a step", 312, 240, 300, 0)
+    assert 1 < frames <= 1.15
+
+
 def test_the_language_model_learns(capsys):
     before, after = figures(capsys, "finetune.py", r"loss ([\d.]+)", 1)
     assert after < before / 2

@@ -18,12 +18,6 @@ from typedtd.rl import Collector, Frames, ReplayBuffer, SliceSampler
 GOLDEN = ROOT / "test" / "rl" / "golden"
 
 
-def count_frames(buffer):
-    """For each place, the frames that there is memory for."""
-    [pool] = buffer._ring._annex.frames.values()
-    return sum(len(slab.bytes) for slab in pool._slabs) / buffer.capacity
-
-
 @pytest.mark.parametrize("seed", range(16))
 def test_every_read_is_that_of_a_plain_buffer(seed, tmp_path):
     rng = random.Random(seed)
@@ -63,7 +57,7 @@ def test_every_read_is_that_of_a_plain_buffer(seed, tmp_path):
 
 @pytest.mark.parametrize(
     ("length", "padding", "run", "most"),
-    [(100, "zero", 1, 1.08), (100, "reset", 4, 1.08), (10, "reset", 50, 1.17)],
+    [(100, "zero", 1, 1.12), (100, "reset", 4, 1.12), (10, "reset", 50, 1.21)],
 )
 def test_a_step_takes_little_more_than_a_frame(length, padding, run, most, tmp_path):
     games = [Game(seed, (length, length), (32, 64), padding=padding) for seed in range(3)]
@@ -75,8 +69,8 @@ def test_a_step_takes_little_more_than_a_frame(length, padding, run, most, tmp_p
         buffer.extend(part)
     assert (buffer[:] == steps[600:]).all()
     buffer.save(path := tmp_path / "replay")
-    sizes = [path.stat().st_size, len(pickle.dumps(buffer))]
-    assert count_frames(buffer) <= most and max(sizes) <= (most + 0.04) * 600 * 32 * 64
+    sizes = [path.stat().st_size, len(pickle.dumps(buffer)), buffer.nbytes]
+    assert max(sizes) <= most * 600 * 32 * 64
 
 
 class Seen(TypedTensorDict):
@@ -249,4 +243,4 @@ def test_a_collectors_steps_of_gymnasiums_stacks(padding):
         ours.extend(steps := collector.collect(3))
         plain.extend(steps)
     assert_same(ours[:], plain[:])
-    assert count_frames(ours) < 1.6
+    assert ours.nbytes < 0.7 * plain.nbytes

@@ -132,4 +132,4 @@ def test_memory_follows_the_live_elements():
     for length in (1000, 1000, 1000, 10):
         for row in texts(22, length):
             buffer.add(row)
-        assert len(buffer._ring._annex.pools["tokens",]._heap) <= 5 * 20 * length
+        assert buffer.nbytes <= 6 * 20 * length * 8

@@ -57,6 +57,10 @@ class Annex:
         entries: dict[Path, Entry] = {}
         return split(rows, self.paths, entries), entries
 
+    def count_bytes(self) -> int:
+        """What its pools have allocated."""
+        return sum([pool.count_bytes() for pool in (*self.pools.values(), *self.frames.values())])
+
     # Writing
 
     def stage_append(self, ring: Any, rows: Any, following: bool) -> tuple[Any, list[Step]]:

@@ -81,6 +81,10 @@ class FramePool:
     def _allocate(self, count: int) -> Slab:
         return Slab.allocate(self._device, self._directory, count, self._width)
 
+    def count_bytes(self) -> int:
+        """What it has allocated."""
+        return int(self._slots.nbytes) + sum([slab.bytes.nbytes for slab in self._slabs])
+
     def fits(self, entry: Entry, batch: tuple[int, ...]) -> bool:
         """Whether an entry of rows of this batch size can be written as it is."""
         is_alike = isinstance(entry, Tensor) and entry.dtype is self._dtype

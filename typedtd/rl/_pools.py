@@ -31,6 +31,10 @@ class ValuePool:
         self._values = np.empty((capacity, *model.shape[1:]), object)
         self._type = model._type
 
+    def count_bytes(self) -> int:
+        """What it has allocated."""
+        return self._values.nbytes
+
     def fits(self, entry: Entry, batch: Shape) -> bool:
         """Whether an entry of rows of this batch size can be written as it is."""
         shape = batch + self._values.shape[1:]
@@ -69,6 +73,10 @@ class RaggedPool:
         """Each row's first element and its length; and if it is a vector, its shape."""
         self._heap = node.values.new_empty((0, *node.values.shape[1:]))
         self._used = self._live = 0
+
+    def count_bytes(self) -> int:
+        """What it has allocated."""
+        return self._table.nbytes + self._heap.nbytes
 
     def fits(self, entry: Entry, batch: Shape) -> bool:
         """Whether an entry of rows of this batch size can be written as it is."""

@@ -202,6 +202,12 @@ class ReplayBuffer(Generic[_Step]):
         """How many rows have ever been written."""
         return self._dropped + self._ring.count()
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes that are set aside for the rows, apart from Python objects; 0 on a store."""
+        with self._lock:
+            return self._ring.count_bytes()
+
     def __len__(self) -> int:
         return min(self._ring.count(), self._ring.capacity)
 

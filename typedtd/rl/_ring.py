@@ -14,6 +14,7 @@ from torch import Tensor
 from .._api.collection import TensorDict
 from .._base.keys import NestedKey, Path, to_path
 from .._base.processes import keep_for_child
+from .._base.torch import raw_storage_of
 from .._io.paths import FilePath
 from .._leaves import Entry, Index, as_leaf, run
 from .._leaves.steps import joined
@@ -66,6 +67,12 @@ class Ring:
     def count(self) -> int:
         """How many rows have ever been written."""
         return self.written
+
+    def count_bytes(self) -> int:
+        """The memory, or the files, that it has allocated."""
+        tensors = [] if self.rows is None else self.rows._copy()._tensors()
+        storages = {raw_storage_of(t): t.untyped_storage().nbytes() for t in tensors}
+        return sum(storages.values()) + (0 if self._annex is None else self._annex.count_bytes())
 
     def places(self, first: int, count: int) -> Tensor:
         """Where some rows lie, from the one of a number on."""
@@ -282,6 +289,10 @@ class StoreRing(Ring):
         """How many rows have ever been written, by any process."""
         self.rows._data.handle.refresh()
         return self.written
+
+    def count_bytes(self) -> int:
+        """None are in this process."""
+        return 0
 
     def add(self, row: Any) -> int:
         """Write a record of batch size `[]`, and give its number."""
