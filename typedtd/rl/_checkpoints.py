@@ -138,5 +138,6 @@ def _as_saved(rows: Any, saved: Tree) -> Tree:
         key: _as_saved(entry, saved._data[key]) if isinstance(entry, Branch) else entry
         for key, entry in rows._data.items()
     }
-    notes = {"undeclared": saved.undeclared, "unset": saved.unset, "version": saved.version}
-    return Tree(entries, rows._batch, rows._names, **notes)
+    tree = Tree(entries, rows._batch, rows._names, version=saved.version)
+    tree.undeclared, tree.unset = saved.undeclared, saved.unset
+    return tree

@@ -60,10 +60,11 @@ class Following:
                 mark = torch.cat([earlier := stored._find(path), mark.to(earlier)])
             marks[path] = mark[pairs + back]
         last, _ = rule.read(Record._classes.plain(marks, pairs.shape))
-        return last[:, 0].numpy(force=True)
+        return np.asarray(last[:, 0].cpu())
 
     def _locate(self, row: int) -> str:
         streams, batch = self._ring.streams, self._rows._batch
         if streams == 1:
             return f" in row {row}" if batch else ""
-        return f" in stream {row % streams}" + f", at step {row // streams}" * (batch[0] > streams)
+        time = f", at step {row // streams}" if batch[0] > streams else ""
+        return f" in stream {row % streams}{time}"

@@ -107,7 +107,7 @@ class FramePool:
 
     def _gather(self, slots: Places) -> Tensor:
         first, flat = self._slabs[0].bytes, slots.reshape(-1)
-        beyond = (flat >= len(first)).nonzero()[0] if self._used > len(first) else ()
+        beyond = (flat >= len(first)).nonzero()[0]
         if not len(beyond):
             frames = first.index_select(0, _index(flat, first))
         else:

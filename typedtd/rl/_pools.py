@@ -76,7 +76,7 @@ class RaggedPool:
 
     def count_bytes(self) -> int:
         """What it has allocated."""
-        return self._table.nbytes + self._heap.nbytes
+        return self._table.nbytes + int(self._heap.nbytes)
 
     def fits(self, entry: Entry, batch: Shape) -> bool:
         """Whether an entry of rows of this batch size can be written as it is."""

@@ -58,7 +58,7 @@ def split(rows: Any, paths: Container[Path], entries: dict[Path, Entry], path: P
             data[key] = split(entry._make_dense(), paths, entries, here)
         else:
             data[key] = entry
-    return new(Record._classes.plain, data, rows._batch, rows._traits and rows._derived_traits())
+    return new(Record._classes.plain, data, rows._batch, rows._derived_traits())
 
 
 def rejoined(model: Any, rest: Any, entries: Mapping[Path, Entry], path: Path = ()) -> Any:
