@@ -218,8 +218,10 @@ class StoredSteps:
 
     def read(self, numbers: Places, paths: Sequence[Path] | None = None) -> Any:
         """A copy of steps in the shape of their numbers: whole, or some entries, as plain."""
-        unique, back = np.unique(numbers, return_inverse=True)  # as neighbours take one read
-        positions = unique if self._positions is None else self._positions[unique]
+        positions = (numbers if self._positions is None else self._positions[numbers]).reshape(-1)
+        back = None
+        if not self._dataset._shards._is_whole:  # neighbours then take one read
+            positions, back = np.unique(positions, return_inverse=True)
         if self._edges is not None and self._needs_objects(paths):
             rows, homes = np.unique(
                 self._edges.searchsorted(positions, "right") - 1, return_inverse=True
@@ -227,10 +229,10 @@ class StoredSteps:
             shifts = self._edges[rows + 1] - (self._edges[rows + 1] - self._edges[rows]).cumsum()
             steps = self._read_runs(self._reader, rows, paths)._flatten_batch()
             steps = steps if paths is None else steps._keep_keys(paths, True, True)
-            back = (positions - shifts[homes])[back]
+            back = (positions - shifts[homes])[slice(None) if back is None else back]
         else:
             steps = self._reader.read(positions, paths, self._edges)
-        steps = steps._take_rows(torch.from_numpy(back.reshape(-1)))
+        steps = steps if back is None else steps._take_rows(torch.from_numpy(back))
         return self._dataset._detach(steps._reshape_batch(numbers.shape))
 
     def _needs_objects(self, paths: Sequence[Path] | None) -> bool:
