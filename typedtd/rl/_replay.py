@@ -152,7 +152,8 @@ class ReplayBuffer(Generic[_Step]):
         self._lookahead = returns and Lookahead(source, returns, span, gamma)
         self._keys = keys
         least = None if span > 1 or self._has_windows else length or 1
-        rules = rules or [keys] * self._has_windows
+        if self._has_windows and not rules:
+            rules.append(keys)
         self._continuity = Continuity(source, rules, keys, least) if rules else None
 
     def _keep_episodes_whole(self) -> None:
