@@ -22,7 +22,7 @@ from typedtd.nn import (
 )
 from typedtd.rl import Collector, ReplayBuffer
 
-ENVS, GAMMA = 16, 0.95
+ENVS, GAMMA, SOLVED = 16, 0.97, -200
 
 
 class State(TypedTensorDict):
@@ -42,7 +42,7 @@ class Step(State):
 
 
 def network(inputs: int, outputs: int) -> Any:
-    return MLP(inputs, outputs, num_cells=[64, 64], activation_class=nn.ReLU)
+    return MLP(inputs, outputs, num_cells=[128, 128], activation_class=nn.ReLU)
 
 
 def make_actor() -> ProbabilisticTensorDictSequential:
@@ -82,27 +82,30 @@ def train(iterations: int, seed: int) -> None:
     )
     loss.make_value_estimator(gamma=GAMMA)
     targets = SoftUpdate(loss, tau=0.1)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=5e-3)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=3e-3)
 
     envs = gymnasium.make_vec("Pendulum-v1", ENVS)
     collector = Collector(envs, actor, Step, flat=False, seed=seed)
-    buffer = ReplayBuffer(Step, 100_000, streams=ENVS, n_step=3, gamma=GAMMA)
+    buffer = ReplayBuffer(Step, 100_000, streams=ENVS, n_step=5, gamma=GAMMA)
     for iteration in range(1, iterations + 1):
-        buffer.extend(collector.collect(25))
+        buffer.extend(collector.collect(50))
         for _ in range(25):
-            batch, info = buffer.sample(128, return_info=True)
+            batch, info = buffer.sample(256, return_info=True)
             losses = loss(to_torchrl(batch, info, gamma=GAMMA))
             optimizer.zero_grad()
             (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_alpha"]).backward()
             optimizer.step()
             targets.step()
         if iteration % 10 == 0 or iteration == iterations:
-            print(f"iteration {iteration}: evaluation return {evaluate(actor):.1f}", flush=True)
+            score = evaluate(actor)
+            print(f"iteration {iteration}: evaluation return {score:.1f}", flush=True)
+            if score > SOLVED:
+                break
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--iterations", type=int, default=60)
+    parser.add_argument("--iterations", type=int, default=200, help="at most")
     parser.add_argument("--seed", type=int, default=0)
     torch.set_num_threads(1)  # the networks are too small to gain from more
     train(**vars(parser.parse_args()))

@@ -210,6 +210,21 @@ def test_weights_and_padding_reach_a_loss(rollout):
     assert not found.isclose(errors.mean())
 
 
+def test_a_buffers_discounts_reach_a_loss(rollout):
+    buffer = rl.ReplayBuffer(Step, 16, n_step=3, gamma=0.5)
+    buffer.extend(from_torchrl(rollout, Step))
+    batch, info = buffer.sample(32, return_info=True)
+    assert set(info.discount.tolist()) == {0.5, 0.25, 0.125}
+    td, loss = to_torchrl(batch, info, gamma=0.5), dqn(ours)
+    td["action"] = torch.zeros(32, dtype=torch.int64)
+    loss.make_value_estimator(gamma=0.5)
+    objectives.SoftUpdate(loss, tau=0.5)
+    net = loss.value_network[0].module.module
+    after = info.discount * net(batch.next.observation).amax(1) * ~batch.next.terminated
+    errors = net(batch.observation)[:, 0] - batch.next.reward - after
+    assert_close(loss(td)["loss"], errors.square().mean())
+
+
 def test_a_composite_distribution():
     def run(library):
         net = MLP(3, 4, num_cells=[8])

@@ -27,6 +27,12 @@ def test_atari_takes_a_frame_a_step(capsys):
     assert 1 < frames <= 1.15
 
 
+def test_a_short_run_of_sac(capsys):
+    """It takes half a minute to learn, so this only sees it through to an evaluation."""
+    (score,) = figures(capsys, "sac.py", r"evaluation return (\S+)", 2, 0)
+    assert -2000 < score < 0
+
+
 def test_the_language_model_learns(capsys):
     before, after = figures(capsys, "finetune.py", r"loss ([\d.]+)", 1)
     assert after < before / 2

@@ -30,7 +30,10 @@ def gathered(
     if args and isinstance(args[0], dict):
         raise TypeError("expected a record or tensors, not a dict. Wrap it in TensorDict(...)")
     if args and type(args[0]).__module__.startswith("tensordict."):
-        raise TypeError("expected a typedtd record, not one of tensordict's. Convert it first")
+        raise TypeError(
+            "expected a typedtd record, not one of tensordict's. Convert it first, or wrap the "
+            "module with typedtd.interop.to_torchrl_module"
+        )
     values = {key: args[at] for at, key in enumerate(keys[: len(args)])}
     for key in keys:
         name = separator.join(to_path(key))
