@@ -1,10 +1,6 @@
 """Replay buffers beside TorchRL, Stable-Baselines3, Tianshou, cpprb and tensors by hand.
 
-It needs Linux, 16 GB of free memory, the `benchmark` extra, and Tianshou, whose pins of other
-packages are too old to resolve beside ours:
-
-    pip install --no-deps tianshou sensai-utils
-    pip install deepdiff h5py numba overrides pandas pettingzoo tensorboard tqdm
+It needs Linux, 16 GB of free memory, and the `benchmark` extra.
 
 `python replay.py [SIZE ...]` takes multiples of 1,000. Each buffer has a process of its own, and is
 full when it is measured. Its memory is what that process's resident size has grown by. Its samples

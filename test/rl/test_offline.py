@@ -260,6 +260,35 @@ def test_typed_windows_and_bad_arguments(tmp_path):
             rl.Windows(dataset, offsets, **options)
 
 
+class Before(TypedTensorDict, version=1):
+    score: Number
+    tokens: Annotated[Tensor, torch.int64, "~length"]
+    run: Number = typedtd.field(key="episode")
+
+
+class After(TypedTensorDict, version=2):
+    reward: Number = typedtd.field(was="score")
+    tokens: Annotated[Tensor, torch.int64, "~length"]
+    run: Number = typedtd.field(key="episode")
+
+    @staticmethod
+    @typedtd.migration(from_version=1)
+    def double(old: TensorDict) -> TensorDict:
+        return old.replace(reward=old["reward"] * 2)
+
+
+def test_migrated_renamed_and_ragged_fields(tmp_path, large):
+    tokens = torch.nested.nested_tensor([torch.arange(n) for n in (1, 2, 3)], layout=torch.jagged)
+    steps = Before(score=torch.tensor([1, 2, 3]), tokens=tokens, run=torch.tensor([0, 1, 0]))
+    before = rl.Episodes(log(tmp_path, steps, cls=Before), trajectory_key="run")
+    batch = rl.Windows(before, {"tokens": [0, 1], "run": 0}, fill="zeros")[[0, 1]]
+    found = [[step.tolist() for step in window["tokens"].unbind()] for window in batch]
+    assert found == [[[0], [0, 1, 2]], [[0, 1], []]]
+    assert batch["episode"].tolist() == [0, 1]
+    after = rl.Episodes(After.open(tmp_path), trajectory_key="run")
+    assert rl.Windows(after, {"reward": [0, 1]})[0]["reward"].tolist() == [2, 6]
+
+
 class Rewarding(rl.Sampler):
     def choose(self, source, count, generator):
         rewards = source.read(torch.arange(len(source)), [("next", "reward")])["next", "reward"]
