@@ -1,5 +1,6 @@
 """PettingZoo's environments, and those that are batches of tensors."""
 
+from importlib import import_module
 from typing import Annotated
 
 import numpy as np
@@ -26,7 +27,8 @@ def declared(name, **fields):
 
 @pytest.fixture
 def mpe():
-    return lambda name: pytest.importorskip(f"mpe2.simple_{name}_v3")
+    pytest.importorskip("pygame")
+    return lambda name: import_module(f"mpe2.simple_{name}")
 
 
 class Race(ParallelEnv):
@@ -142,7 +144,7 @@ def test_kinds_of_agent_agree_with_the_environment(mpe):
         "adversary": {"action": torch.tensor([[1]])},
         "agent": {"action": torch.tensor([[2, 3]])},
     }
-    env = mpe("adversary").parallel_env(max_cycles=4)
+    env = mpe("adversary_v3").parallel_env(max_cycles=4)
     steps = Collector(env, lambda _: action, cls, seed=3).collect(6).validate()
     assert steps.agent.batch_size == (6, 2) and steps.traj_ids.diff().tolist() == [0, 0, 0, 1, 0]
     env.reset(seed=3)
@@ -156,17 +158,17 @@ def test_kinds_of_agent_agree_with_the_environment(mpe):
 
 
 def test_a_plain_class_stacks_agents_that_are_alike(mpe):
-    envs = [mpe("spread").parallel_env() for _ in range(2)]
+    envs = [mpe("spread_v4").parallel_env() for _ in range(2)]
     steps = Collector(envs, lambda _: torch.ones(2, 3).long(), TensorDict, seed=0).collect(2)
     assert steps["obs"].shape == (4, 3, 18) and not steps["obs"][0].equal(steps["obs"][2])
-    env = mpe("adversary").parallel_env()
+    env = mpe("adversary_v3").parallel_env()
     action = {(name, "action"): torch.ones(1).long() for name in env.possible_agents}
     assert Collector(env, lambda _: action, TensorDict).collect(2)["agent_0", "obs"].shape == (
         2,
         10,
     )
     with refused("parallel_env", error=TypeError):
-        Collector(mpe("spread").env(), legal_plus_one, TensorDict)
+        Collector(mpe("spread_v4").env(), legal_plus_one, TensorDict)
 
 
 class Simulator:

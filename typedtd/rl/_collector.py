@@ -181,13 +181,14 @@ class Collector(Generic[_Step]):
         return state
 
     def _first_values(self, primer: Primer, state: Values, is_first: Array) -> Values:
-        is_known = not isinstance(is_first, Tensor)  # without a wait for a device
-        if is_known and not np.count_nonzero(is_first):
+        if not isinstance(is_first, Tensor) and not np.count_nonzero(is_first):
             return {}
+        fields = primer._class._schema.fields
+        held = {path: as_tensor(value) for path, value in state.items() if path[0] in fields}
         record = TensorDict(nested(state), (self._envs.count,), self._device)
-        primed = flattened(primer(record, as_tensor(is_first) if is_known else None))
-        own = {path: v for path, v in primed.items() if path[0] in primer._class._schema.fields}
-        if is_known:
-            return own
-        held = {path: as_tensor(state[path]) for path in own}
-        return {path: where(is_first, own[path].to(old.dtype), old) for path, old in held.items()}
+        if all([isinstance(value, Tensor) for value in (is_first, *held.values())]):
+            # To read the marks would wait for their device, so all rows are made.
+            first = flattened(primer(record))
+            return {p: where(is_first, first[p].to(old.dtype), old) for p, old in held.items()}
+        primed = flattened(primer(record, as_tensor(is_first)))
+        return {path: value for path, value in primed.items() if path[0] in fields}

@@ -45,7 +45,7 @@ class Lanes:
         for env in marks.is_first.nonzero()[0].tolist():
             if env in self._running:  # an error has cut it short
                 self._running.pop(env).stop = self._now
-            if marks.is_real[env]:
+            if marks.is_real is None or marks.is_real[env]:
                 self._running[env] = _Episode(env, self._now)
                 self._waiting.append(self._running[env])
         self._now += 1

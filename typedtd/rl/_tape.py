@@ -212,7 +212,8 @@ def _rows(column: Any, order: Any) -> Tensor:
     """A copy of some rows, in the shape of their numbers."""
     if type(column) is np.ndarray:
         return torch.from_numpy(column.take(order, 0))
-    return column[torch.from_numpy(order).to(column.device)]  # type: ignore[no-any-return]
+    rows: Tensor = column.index_select(0, torch.from_numpy(order.ravel()).to(column.device))
+    return rows.view(*order.shape, *column.shape[1:])
 
 
 def _column(marks: list[Any]) -> Any:

@@ -65,7 +65,7 @@ def copied(value: Any, path: Path) -> Values:
     if type(value) is np.ndarray and value.dtype in _PLAIN:
         return {path: value.copy()}
     if isinstance(value, Tensor):
-        return {path: value.detach().clone()}
+        return {path: value.clone()}
     if isinstance(value, tuple):
         value = {str(at): item for at, item in enumerate(value)}
     if hasattr(value, "items"):
@@ -83,7 +83,10 @@ _PLAIN = frozenset(map(np.dtype, "?bhiqBHIQefd"))
 
 def where(marks: Array, chosen: Array, other: Array) -> Array:
     """The rows of `chosen` that are marked, and the rest of `other`."""
-    marks = marks.reshape(*marks.shape, *[1] * (other.ndim - marks.ndim))
+    if added := other.ndim - marks.ndim:
+        marks = marks.reshape(*marks.shape, *[1] * added)
+    if type(marks) is type(chosen) is type(other) is Tensor and marks.device == other.device:
+        return torch.where(marks, chosen, other)
     if isinstance(other, Tensor):
         device = other.device
         return torch.where(as_tensor(marks).to(device), as_tensor(chosen).to(device), other)

@@ -53,16 +53,9 @@ class BatchedTensors(Vector):
         if isinstance(given, (tuple, list)) and len(given) == 4:
             given = _with_flags(*given)
         obs, reward, terminated, truncated, info = results(given, "step", STEP)
-        flags = {("terminated",): terminated, ("truncated",): truncated}
-        scalars = {
-            path: torch.as_tensor(flag).to(torch.bool, copy=True) for path, flag in flags.items()
-        }
-        return (
-            copied(obs, self._obs),
-            copied(reward, ("reward",)) | scalars,
-            self._ends(scalars),
-            info,
-        )
+        scalars = copied(reward, ("reward",))
+        scalars["terminated",], scalars["truncated",] = _as_flag(terminated), _as_flag(truncated)
+        return copied(obs, self._obs), scalars, self._ends(scalars), info
 
     def random_policy(self, seed: int) -> Any:
         if self._action_space is None:
@@ -81,3 +74,9 @@ def _with_flags(obs: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:
             truncated = done & info[key].bool()
             return obs, reward, done & ~truncated, truncated, info
     return obs, reward, done, torch.zeros_like(done), info
+
+
+def _as_flag(given: Any) -> Tensor:
+    """A copy. Some simulators give numbers."""
+    flag = given if isinstance(given, Tensor) else torch.as_tensor(given)
+    return flag.clone() if flag.dtype is torch.bool else flag.bool()

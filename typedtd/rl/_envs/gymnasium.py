@@ -35,6 +35,9 @@ _STATELESS: Final = """
 class Vector(Environments):
     """A vector environment."""
 
+    _mode: str
+    _action_space: Any
+
     def __init__(self, env: Any, layout: Layout) -> None:
         super().__init__(env, layout)
         self._describe()
@@ -135,8 +138,10 @@ class Vector(Environments):
             rows = [each.get("final_obs") for each in info]
         else:
             rows = info.get("final_obs", info.get("final_observation"))
-            if rows is None or getattr(rows, "dtype", None) != np.dtype(object):
-                return None if rows is None else self._whole_batch(copied(rows, self._obs))
+            if rows is None:
+                return None
+            if not (isinstance(rows, np.ndarray) and rows.dtype.kind == "O"):
+                return self._whole_batch(rows)
         places = on_host(ended).nonzero()[0].tolist()
         if not places or any([rows[at] is None for at in places]):
             return None
@@ -146,9 +151,10 @@ class Vector(Environments):
         columns = {path: joined([row[path] for row in given])[spread] for path in given[0]}
         return {path: _in_dtype_of(space, path[1:], value) for path, value in columns.items()}
 
-    def _whole_batch(self, final: Values) -> Values:
+    def _whole_batch(self, rows: Any) -> Values:
+        final = {self._obs: rows} if isinstance(rows, Tensor) else copied(rows, self._obs)
         for value in final.values():
-            if value.shape[:1] != (self.count,):
+            if not value.ndim or value.shape[0] != self.count:
                 expected = f"a row for each of {self.count} environments"
                 raise misgiven(("info", "final_obs"), expected, describe(as_tensor(value)))
         return final
@@ -189,7 +195,7 @@ class Single(Vector):
         action = member(self._action_space, decision, ("action",), self.layout, self._only)
         obs, reward, terminated, truncated, info = results(self.env.step(action), "step", STEP)
         obs = as_row(self._space, obs, self._obs)
-        scalars = (
+        scalars: Values = (
             {_REWARD: np.array([reward])}
             if type(reward) in _NUMBERS
             else as_row(None, reward, _REWARD)
@@ -224,7 +230,7 @@ def autoreset_mode(env: Any) -> str | None:
     # The metadata may be a dict that other vector environments of the class write to as well.
     mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
     mode = mode or getattr(env, "metadata", {}).get("autoreset_mode")
-    return mode and library("gymnasium.vector").AutoresetMode(mode).name  # type: ignore[no-any-return]
+    return mode and library("gymnasium.vector").AutoresetMode(mode).name
 
 
 def _resets_in_part(env: Any) -> bool:

@@ -38,7 +38,8 @@ class InfoFields:
         self.fields: list[Field] = []
         for schema in (layout.schema, None if home[:1] == (NEXT,) else layout.state):
             if home:
-                schema = (outer := field_at(schema, home)) and nested_schema(outer.spec)
+                outer = field_at(schema, home)
+                schema = None if outer is None else nested_schema(outer.spec)
             for field in schema.fields.values() if schema else ():
                 if taken.isdisjoint((field.name, field.key)):
                     self.fields.append(field)
@@ -111,7 +112,9 @@ def _find(fields: list[Field], info: Any, home: Path, has: Array) -> Iterator[tu
         elif isinstance(field.spec, TensorSpec) and isinstance(value, list):
             yield path, (field, *_stacked(value, path))
         elif isinstance(field.spec, TensorSpec):
-            is_whole = marks is None or (type(marks) is np.ndarray and marks.all())
+            is_whole = marks is None or (
+                type(marks) is np.ndarray and np.count_nonzero(marks) == len(marks)
+            )
             yield path, (field, _array(value, path), None if is_whole else marks)
 
 

@@ -93,7 +93,7 @@ class ParallelAgents(Environments):
         self.count, self._games = len(envs), [_Game(each) for each in envs]
         self._spaces = {agent: envs[0].action_space(agent) for agent in self._agents}
         self._homes = self._grouped(self._home_of)
-        fields = [(layout.obs_key,), ("action",), ("mask",)]
+        fields: list[Path] = [(layout.obs_key,), ("action",), ("mask",)]
         fields += [(NEXT, name) for name in (layout.obs_key, "reward", *FLAGS)]
         self._groups = {field: self._grouped(partial(self._place_of, field)) for field in fields}
         self.observations = [group.path for group in self._groups[layout.obs_key,]]
@@ -217,7 +217,7 @@ class ParallelAgents(Environments):
         return state
 
     def _observations(self, side: Path, seen: list[dict[Any, Values]]) -> Values:
-        values = {}
+        values: Values = {}
         for group in self._groups[(*side, self.layout.obs_key)]:
             rows = [each[agent] for each in seen for agent in group.agents]
             try:
@@ -230,7 +230,7 @@ class ParallelAgents(Environments):
         return values
 
     def _read_info(self, side: Path, infos: list[Any], live: list[list[Any]]) -> Values:
-        values = {}
+        values: Values = {}
         for home, fields in zip(self._homes, self._infos[side], strict=True):
             rows = [info.get(agent) for info in infos for agent in home.agents]
             read = fields.read(rows, _marks(home, live))
