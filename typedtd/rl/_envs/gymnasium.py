@@ -152,7 +152,7 @@ class Vector(Environments):
         return {path: _in_dtype_of(space, path[1:], value) for path, value in columns.items()}
 
     def _whole_batch(self, rows: Any) -> Values:
-        final = {self._obs: rows} if isinstance(rows, Tensor) else copied(rows, self._obs)
+        final: Values = {self._obs: rows} if isinstance(rows, Tensor) else copied(rows, self._obs)
         for value in final.values():
             if not value.ndim or value.shape[0] != self.count:
                 expected = f"a row for each of {self.count} environments"
