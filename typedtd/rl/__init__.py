@@ -1,7 +1,6 @@
 """The data layer of reinforcement learning, in which the schema is the spec."""
 
 from .._base.exports import publish_all as _publish_all
-from ._checking import check_env
 from ._collector import Collector
 from ._frames import Frames
 from ._offline import Episodes
@@ -19,6 +18,7 @@ from ._sampling import Sampler
 from ._source import SampleSource
 from ._spaces import from_space, step_class, to_space
 from ._trajectories import split_trajectories, step_mdp
+from ._trials import check_env
 from ._windows import Windows
 
 __all__ = [

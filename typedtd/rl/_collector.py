@@ -18,9 +18,9 @@ from ._envs import environments_of
 from ._episodes import NEXT, TRAJECTORY, counted
 from ._fitting import Fitter
 from ._layout import Layout, stored_path
-from ._ledger import Ledger, Marks
 from ._policy import Policy
 from ._primer import Primer
+from ._tally import Marks, Tally
 from ._tape import Tape
 from ._values import Array, Values, as_tensor, flattened, nested, where
 
@@ -93,8 +93,8 @@ class Collector(Generic[_Step]):
         self._fit_outcome = Fitter(layout, (layout.next,), promised)
         spec = ids and layout.spec(ids)
         dtype = spec.made_dtype() if spec and not spec.admits_dtype(torch.int64) else torch.int64
-        self._ledger = Ledger(self._envs.count, dtype, first_id)
-        self._tape = Tape(step, self._envs, self._ledger, ids, self._metadata, self._device)
+        self._tally = Tally(self._envs.count, dtype, first_id)
+        self._tape = Tape(step, self._envs, self._tally, ids, self._metadata, self._device)
         self._acting: Policy | None = None
         self._state: Values | None = None
         """None when the environments need a reset."""
@@ -132,7 +132,7 @@ class Collector(Generic[_Step]):
         some lack an optional field, are dropped.
         """
         steps, made = counted("steps", steps), 0
-        self._ledger.leave_parent()
+        self._tally.leave_parent()
         if self._acting is None or self._acting.function is not self.policy:
             options = (self._class, self._state_class, self._metadata, self._device)
             self._acting = Policy(self.policy, self._envs, *options)
@@ -142,7 +142,7 @@ class Collector(Generic[_Step]):
                     self._advance(self._acting)
                 made += lacking
         batch: _Step = self._tape.take(steps)
-        self.episode_returns, self._ledger.returns = self._ledger.returns, []
+        self.episode_returns, self._tally.returns = self._tally.returns, []
         return batch
 
     def _advance(self, policy: Policy) -> None:

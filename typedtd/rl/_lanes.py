@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ._ledger import Marks
+from ._tally import Marks
 
 
 @dataclass(slots=True)

@@ -21,8 +21,8 @@ from .._schema.spec import STRICT
 from ._envs.protocol import Environments
 from ._episodes import TIME
 from ._lanes import Lanes
-from ._ledger import Ledger, Marks, fetched
 from ._moulds import Mould, naming_sources, shared
+from ._tally import Marks, Tally, fetched
 from ._values import Values, as_tensor, cloned, form_of, joined, misgiven, where
 
 BACKLOG: Final = 5_000
@@ -49,14 +49,14 @@ class Tape:
         self,
         cls: Any,
         envs: Environments,
-        ledger: Ledger,
+        tally: Tally,
         ids_path: Path | None,
         metadata: Mapping[str, Any],
         device: torch.device | None,
     ) -> None:
         layout = self._layout = envs.layout
         self._class, self._count, self._device = cls, envs.count, device
-        self._ledger, self._ids_path = ledger, ids_path and layout.stored(ids_path)
+        self._tally, self._ids_path = tally, ids_path and layout.stored(ids_path)
         given = {layout.stored((key,)): value for key, value in metadata.items()}
         self._constants = {path: value for path, value in given.items() if type(value) is Tensor}
         self._metadata = {
@@ -76,7 +76,7 @@ class Tape:
         self._first = 0
         """The time of the first tick."""
         self._settled = 0
-        """How many of the ticks the ledger has counted."""
+        """How many of the ticks the tally has counted."""
         self._backlog = 0
         self._form: list[Any] | None = None
         self._mould: Mould | None = None
@@ -98,7 +98,7 @@ class Tape:
     def _build(self, values: Values, marks: Marks) -> tuple[Any, Values]:
         self._settle()
         (marks,) = fetched([marks])
-        filled = self._complete(values, self._ledger.ids_after(marks.is_first), _kept([marks]))
+        filled = self._complete(values, self._tally.ids_after(marks.is_first), _kept([marks]))
         entries = self._metadata | {path: cloned(value) for path, value in filled.items()}
         with naming_sources():
             tree = _with_records(self._class._schema, nest(entries.items()))
@@ -109,8 +109,8 @@ class Tape:
         """With the ids and the mask, which lie on the device of the first of the others."""
         own: Values = {}
         if path := self._ids_path:
-            is_wide = self._ledger.dtype is torch.int64
-            own[path] = ids if is_wide else torch.from_numpy(ids).to(self._ledger.dtype)
+            is_wide = self._tally.dtype is torch.int64
+            own[path] = ids if is_wide else torch.from_numpy(ids).to(self._tally.dtype)
         if path := self._mask_path:
             own[path] = np.ones(len(ids), bool) if is_kept is None else is_kept
         first = next(iter(values.values()))
@@ -126,7 +126,7 @@ class Tape:
         if not (ticks := self._ticks[self._settled :]):
             return
         for tick, marks in zip(ticks, fetched([tick.marks for tick in ticks]), strict=True):
-            tick.marks, tick.ids = marks, self._ledger.enter(marks)
+            tick.marks, tick.ids = marks, self._tally.enter(marks)
             self._settled += 1
             if self._lanes is not None:
                 self._lanes.enter(marks)

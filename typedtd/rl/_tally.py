@@ -40,7 +40,7 @@ def fetched(steps: list[Marks]) -> list[Marks]:
     return [Marks(*marks) for marks in zip(*columns, strict=True)]
 
 
-class Ledger:
+class Tally:
     """The id and the return so far of the episode that each environment is in.
 
     Args:
