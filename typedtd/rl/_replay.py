@@ -159,7 +159,7 @@ class ReplayBuffer(Generic[_Step]):
     def _keep_episodes_whole(self) -> None:
         """Refuse an episode in pieces, now and from now on, as windows would be cut short."""
         with self._lock:
-            rules = self._continuity._rules if self._continuity else [self._keys]
+            rules: list[Marks] = self._continuity._rules if self._continuity else [self._keys]
             continuity = Continuity(self._source, rules, self._keys, None)
             if written := self._catch_up():
                 continuity.check_history(self._ring.rows[: len(self)], written)

@@ -212,7 +212,7 @@ class StoredSteps:
 
     def move(self, index: Places, offsets: Places) -> Places:
         """The steps that are so much later in their episodes."""
-        return self.order[self.places[index] + offsets]
+        return self.order.take(self.places[index] + offsets)
 
     # Reading
 

@@ -121,11 +121,12 @@ class Windows(torch.utils.data.Dataset[_Window], Generic[_Window]):
             raise TypeError(f"expected a record class, not {brief(into)}")
         if fill not in ("nearest", "zeros"):
             raise ValueError(f"fill is 'nearest' or 'zeros', not {brief(fill)}")
-        self._source: Any = Episodes(source) if isinstance(source, Dataset) else source
+        steps: Any = Episodes(source) if isinstance(source, Dataset) else source
+        self._source = steps
         self._into, self._fills_zeros = into, fill == "zeros"
         self._mask_path = None if mask_key is None else to_path(mask_key)
-        is_stored = isinstance(self._source, Episodes)
-        cls = self._source._dataset._cls if is_stored else self._source._class
+        is_stored = not isinstance(source, ReplayBuffer)
+        cls = steps._dataset._cls if is_stored else steps._class
         self._offsets = _parse(cls, offsets, self._mask_path)
         self._groups: dict[Any, list[Path]] = {}
         """The keys that have the same offsets, and so are read together."""
@@ -134,7 +135,7 @@ class Windows(torch.utils.data.Dataset[_Window], Generic[_Window]):
         every = np.concatenate([np.ravel(own) for own in self._groups])
         self._reach = -int(every.min(initial=0)), int(every.max(initial=0))
         if not is_stored:
-            self._source._keep_episodes_whole()
+            steps._keep_episodes_whole()
         elif len(self):
             self.__getitems__([0])  # faults show now, and workers share what has been verified
 

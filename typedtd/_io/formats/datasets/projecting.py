@@ -34,7 +34,7 @@ class Projection(ShardReader):
         return super().__getstate__() | {"_cls": None}  # a selection's class has no name
 
     @property
-    def _cache(self) -> Cache:  # type: ignore[override]
+    def _cache(self) -> Cache:
         return self._whole._cache
 
     def _should_hold(self) -> bool:
