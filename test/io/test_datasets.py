@@ -367,3 +367,12 @@ def test_a_typed_lazy_stack_writes_and_opens_a_dataset_of_its_class(tmp_path):
     with stack.writer(tmp_path) as writer:
         writer.append(stack)
     assert_rows(stack.open(tmp_path)[:], ids_of(2, 3))
+
+
+def test_plain_rows_that_hold_a_typed_record_can_be_added_again(tmp_path):
+    rows = TensorDict(inner=Inner.rand([3]), batch_size=[3])
+    for _ in range(2):
+        with TensorDict.writer(tmp_path) as writer:
+            writer.append(rows)
+            writer.append(rows.to_tensordict())
+    assert TensorDict.load(tmp_path)["inner", "x"].equal(rows["inner", "x"].repeat(4, 1))

@@ -93,7 +93,7 @@ class Cutter:
                 hint = "Call flatten() first, or write it to a dataset of plain records"
                 raise mismatch(f"rows of {self._cls.__name__}", "a ragged batch", hint)
             record = self._cls._adopt(record, record._batch, ValidationOptions())
-        elif record._schema is not None:
+        elif _has_class(record):
             record = record._copy(plain=True)
         record = record if record._batch else record[None]
         record._check_deeply()
@@ -185,3 +185,8 @@ def _text_size(values: Values) -> int:
     if isinstance(values, Strings):
         return len(values.used())
     return sum([len(value if isinstance(value, (str, bytes)) else repr(value)) for value in values])
+
+
+def _has_class(record: Any) -> bool:
+    """Whether a record is typed, or holds one that is."""
+    return record._schema is not None or any(map(_has_class, record._children()))
