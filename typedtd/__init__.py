@@ -355,6 +355,7 @@ _PICKLED = {
     "rl._annex": "_Annex=Annex",
     "rl._frame_pool": "_FramePool=FramePool",
     "rl._marks": "_EpisodeMarks=EpisodeMarks",
+    "rl._old_collectors": "_Remains=Remains",
     "rl._pools": "_RaggedPool=RaggedPool _ValuePool=ValuePool",
     "rl._scratch": "_Slab=Slab",
     "rl._places": "_Ledger=Ledger _dated_places=_rebuilt",

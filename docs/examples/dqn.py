@@ -11,8 +11,8 @@ import torch
 from annotated_types import Interval
 from torch import Tensor, nn
 
-from typedtd import Finite, TypedTensorDict, checked, example, fill
-from typedtd.rl import Collector, PrioritizedSampler, ReplayBuffer, n_step_transitions
+from typedtd import Finite, TypedTensorDict, checked, example
+from typedtd.rl import Collector, PrioritizedSampler, ReplayBuffer
 
 Scalar = Annotated[Tensor, torch.float32, "", Finite]
 
@@ -30,7 +30,6 @@ class Step(State):
     action: Annotated[Tensor, torch.int64, "", Interval(ge=0, lt=2)]
     next: Outcome
     traj_ids: Annotated[Tensor, torch.int64, ""]
-    discount: Scalar = fill(1.0)
 
 
 @example("q", "frozen")  # for `typedtd dryrun`
@@ -40,11 +39,16 @@ def network() -> nn.Module:
 
 
 @checked
-def errors(q: nn.Module, frozen: nn.Module, batch: Annotated[Step, "n"]) -> Annotated[Tensor, "n"]:
+def errors(
+    q: nn.Module,
+    frozen: nn.Module,
+    batch: Annotated[Step, "n"],
+    discount: Annotated[Tensor, torch.float32, "n", Interval(ge=0, le=1)],
+) -> Annotated[Tensor, "n"]:
     with torch.no_grad():
         best = q(batch.next.obs).argmax(-1, keepdim=True)
         after: Tensor = frozen(batch.next.obs).gather(-1, best).squeeze(-1)
-        target = batch.next.reward + batch.discount * after * ~batch.next.terminated
+        target = batch.next.reward + discount * after * ~batch.next.terminated
     return torch.gather(q(batch.obs), -1, batch.action[:, None]).squeeze(-1) - target
 
 
@@ -60,15 +64,16 @@ def train(iterations: int, seed: int) -> None:
         return torch.where(exploring, torch.randint(2, [len(state)]), q(state.obs).argmax(-1))
 
     envs = gymnasium.make_vec("CartPole-v1", 8)
-    collector = Collector(envs, policy, Step, state=State, seed=seed)
-    buffer = ReplayBuffer(Step, 100_000, sampler=PrioritizedSampler())
+    collector = Collector(envs, policy, Step, state=State, flat=False, seed=seed)
+    buffer = ReplayBuffer(
+        Step, 100_000, streams=8, n_step=3, gamma=0.99, sampler=PrioritizedSampler()
+    )
     returns: deque[float] = deque(maxlen=20)
     for iteration in range(1, iterations + 1):
-        steps, discount = n_step_transitions(collector.collect(32), 3, gamma=0.99)
-        buffer.extend(steps.replace(discount=discount))
+        buffer.extend(collector.collect(32))
         for _ in range(32):
             batch, info = buffer.sample(128, return_info=True)
-            error = errors(q, frozen, batch)
+            error = errors(q, frozen, batch, info.discount)
             loss = nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
             optimizer.zero_grad()
             torch.autograd.backward((info.weight * loss).mean())

@@ -454,3 +454,39 @@ def test_streams_on_a_store(server):
     ReplayBuffer.from_store(store).add(reader[0])
     with refused("the same streams=", error=ValueError):
         reader.sample(1)
+
+
+def walk(start, length):
+    """Two streams without ids."""
+    obs = torch.arange(start, start + length).float().expand(2, -1)
+    after = {"obs": obs + 1, "reward": torch.ones(2, length), "truncated": obs < 0}
+    return TensorDict(obs=obs, next=after, batch_size=[2, length])
+
+
+def test_new_episodes_are_not_joined_to_those_of_a_checkpoint(tmp_path):
+    buffer = ReplayBuffer(TensorDict, 40, streams=2, n_step=3)
+    buffer.extend(walk(0, 5))
+    buffer.save(path := tmp_path / "replay.safetensors")
+    buffer.load(path)
+    buffer.extend(walk(5, 2))
+    buffer.load(path)
+    with refused("obs", "truncated", "[8, 9]"):
+        buffer.extend(walk(50, 5))
+    buffer.set_at_(("next", "truncated"), True, torch.tensor([8, 9]))
+    buffer.extend(walk(50, 5))
+    batch, _ = buffer.sample(99, return_info=True)
+    assert (batch["next", "obs"] - batch["obs"]).max() == 3
+
+
+def test_one_stream_takes_a_row_of_steps_without_ids():
+    buffer = ReplayBuffer(TensorDict, 40, streams=1, n_step=3)
+    buffer.extend(walk(0, 2)[:1])
+    buffer.extend(walk(2, 1)[:1])
+    assert buffer.sample(1, return_info=True)[0]["next", "obs"] == 3
+
+
+def test_n_step_needs_next():
+    buffer = ReplayBuffer(TensorDict, 40, streams=2, n_step=3, reward_key="r", done_key="done")
+    with refused("next", "what followed the action"):
+        buffer.add({"r": torch.ones(2), "done": torch.zeros(2).bool()})
+    assert not len(buffer)

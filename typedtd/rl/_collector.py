@@ -15,9 +15,10 @@ from .._base.keys import NestedKey, Path, to_path
 from .._record import Device, to_device
 from .._schema import Schema
 from ._envs import environments_of
-from ._episodes import NEXT, TRAJECTORY, counted
+from ._episodes import FLAGS, NEXT, TRAJECTORY, counted
 from ._fitting import Fitter
 from ._layout import Layout, stored_path
+from ._old_collectors import resume
 from ._policy import Policy
 from ._primer import Primer
 from ._tally import Marks, Tally
@@ -102,6 +103,12 @@ class Collector(Generic[_Step]):
         self._places: dict[Path, dict[Path, Path | None]] = {(): {}, (layout.next,): {}}
         """For the state and the outcome, where each entry goes in a step, if anywhere."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_tape" in state:
+            vars(self).update(state)
+        else:
+            resume(self, state)
+
     def _schemas(self) -> tuple[Schema | None, Schema | None]:
         """That which the steps are laid out for, and one that the environment must keep to."""
         return self._class._schema, None
@@ -151,17 +158,33 @@ class Collector(Generic[_Step]):
             first, self._seed = self._envs.reset(self._seed), None
             state = self._start({}, first, np.ones(self._envs.count, bool))
         decision = policy.decide(state, self._is_first)
+        if (mask := self._tape.padding_path) in decision:
+            hint = "The collector marks padding there. Give the policy's own another name"
+            fault = Fault(mask, "nothing", "a value", hint)
+            raise ValidationError([fault], "what the policy gave")
         self._state = None  # until the step has been kept
         result = self._envs.step(decision, state)
         values: Values = {}
         self._place(state, (), values)
         self._place(self._fit_outcome(result.outcome), home := (self._layout.next,), values)
         marks = Marks(self._is_first, result.reward, result.ended, result.is_real, result.is_whole)
-        self._tape.append(values | decision, marks)
+        step, start = values | decision, result.start
         for path, value in decision.items():
-            if path[0] == home[0]:
-                state = state | {stored_path(self._primed, path[1:]): value}
-        self._start(state, result.start, result.is_new)
+            if path[0] != home[0]:
+                continue
+            if path in values and self._is_observed(path):
+                step[path] = values[path]
+                continue
+            state = state | {(held := stored_path(self._primed, path[1:])): value}
+            if self._envs.is_from_info(held):
+                start = {other: given for other, given in start.items() if other != held}
+        self._tape.append(step, marks)
+        self._start(state, start, result.is_new)
+
+    def _is_observed(self, path: Path) -> bool:
+        """Whether an entry of the outcome is one that only the environment can give."""
+        names = (self._layout.obs_key, "reward", *FLAGS)
+        return any([self._layout.stored((NEXT, name)) == path[:2] for name in names])
 
     def _place(self, entries: Values, home: Path, step: Values) -> None:
         places = self._places[home]

@@ -60,8 +60,8 @@ class Layout:
 
     @property
     def has_mask(self) -> bool:
-        """Whether the class can say that a step is padding."""
-        spec = self.spec(("mask",))
+        """Whether the class can say that a step is padding, in a field that is not the user's."""
+        spec = None if "mask" in self.filled else self.spec(("mask",))
         return spec is not None and spec.dtype is torch.bool and spec.shape in ((), (1,))
 
 

@@ -42,6 +42,12 @@ class Lookahead:
         discount = torch.from_numpy(self._powers[further + 1].reshape(places.shape))
         return rows, discount.to(target)
 
+    def check_first(self, rows: Any) -> None:
+        """Raise if a buffer's first rows have their rewards, but nothing to look ahead to."""
+        if rows._has(self._marks.reward_key) and not rows._has((NEXT,)):
+            hint = "Put the next observation there, to be taken from a transition's last step"
+            raise misfit(rows, (NEXT,), "what followed the action, for n_step", "nothing", hint)
+
     def check_single(self, places: Tensor, rows: Any) -> None:
         """Raise if rows that are to replace some steps are the transitions that start at them."""
         stored, merged = self._source._ring.take(places), self.take(places, False)[0]

@@ -11,7 +11,6 @@ from torch import Tensor
 from .._base.keys import Path
 from ._episodes import (
     FLAG_PATHS,
-    ID_PATHS,
     agents_of,
     boundary_paths,
     last_steps,
@@ -126,16 +125,15 @@ class PaddingMarks(NamedTuple):
     masks: tuple[Path, ...]
 
     @classmethod
-    def find(cls, steps: Any, streams: int) -> PaddingMarks | None:
-        """The rule for rows like these, if they are steps and have a mask that can mark padding."""
-        are_steps = any([steps._has(path) for path in [*ID_PATHS, *FLAG_PATHS]])
+    def find(cls, steps: Any) -> PaddingMarks | None:
+        """The rule for rows like these, if they have a mask that can mark padding."""
         agents = agents_of(steps, FLAG_PATHS)
         masks = [
             path
             for path, mask in masks_of(steps, []).items()
             if mask.dtype is torch.bool and (own := tail_of(steps, mask)) == agents[: len(own)]
         ]
-        return cls(tuple(masks)) if masks and (are_steps or streams > 1) else None
+        return cls(tuple(masks)) if masks else None
 
     def list_paths(self) -> list[Path]:
         return list(self.masks)

@@ -70,10 +70,13 @@ class Policy:
             entry = given.pop(path)
             if type(state[held]) is Tensor and entry is lent[held] and version_of(entry) == 0:
                 continue  # nothing wrote to it, and to compare it would wait for its device
-            if not _keeps(entry, as_tensor(state[held])):
+            if _keeps(entry, as_tensor(state[held])):
+                continue
+            if not self._envs.is_from_info(held) or field_at(self._layout.state, held):
                 hint = f"To carry it to the next step, give it under {(NEXT, *path)}"
                 expected = "the state as the policy was given it"
                 raise ValidationError([Fault(path, expected, "other values", hint)], _DECISION)
+            given[path] = entry  # `info` happens to have a key of the policy's
         # The policy may write its next result into the same tensors.
         return {path: cloned(value) for path, value in given.items()}
 

@@ -29,8 +29,9 @@ from ._episodes import REWARD, counted
 from ._frames import Frames
 from ._lookahead import Lookahead, check_n_step
 from ._marks import EpisodeMarks, Marks, ReturnMarks
+from ._masks import refuse_padding
 from ._places import DatedPlace, Ledger, date_of, dated, undated
-from ._resuming import check_settings, fit, upgrade_pickle
+from ._resuming import check_resumed, check_settings, fit, upgrade_pickle
 from ._revisions import check_whole, flatten_once, read_changed_marks, read_revised
 from ._ring import Ring, StoreRing
 from ._samplers import RandomSampler, SliceSampler
@@ -81,6 +82,8 @@ class ReplayBuffer(Generic[_Step]):
     """
 
     _has_windows = False
+    _is_resumed = False
+    """Whether the next write is the first to go on with a checkpoint's streams."""
 
     _ends: Sequence[Any] = ()
     """The keys of the ids and of the flags, if any are given."""
@@ -147,7 +150,7 @@ class ReplayBuffer(Generic[_Step]):
         if self._n_step:
             rules.insert(0, returns := ReturnMarks(reward_key, *keys))
         self._ring.marks = keys
-        self._source = source = RingSource(self._ring, self.streams, span, returns)
+        self._source = source = RingSource(self._ring, self._streams, span, returns)
         self._chooser = Chooser(self._sampler, source, heard)
         self._lookahead = returns and Lookahead(source, returns, span, gamma)
         self._keys = keys
@@ -259,6 +262,8 @@ class ReplayBuffer(Generic[_Step]):
         are_runs = len(steps._batch) > 1 and (is_ragged or self._streams is None)
         if self._continuity and are_runs and rows._batch[0]:
             self._continuity.check_runs(steps if is_ragged else runs, rows)
+        elif are_runs and not (is_ragged or self._streams):
+            refuse_padding(runs)
         if time == moved:
             return self._append(rows)
         return self._append(rows, lambda at: at.view(runs._batch).movedim(moved, time).flatten())
@@ -280,9 +285,15 @@ class ReplayBuffer(Generic[_Step]):
     def _write(self, write: Callable[[Any], int], rows: Any) -> int:
         if (continuity := self._continuity) is None:
             return write(rows)
+        if self._lookahead is not None and not self._ring.written:
+            self._lookahead.check_first(rows)
+        if self._is_resumed and not continuity._find_ids(rows):
+            self._catch_up()
+            check_resumed(self._source, continuity._rules[0], rows)
         checked = continuity.check(rows, None if self._is_shared else self._ring.written)
         first = write(rows)
         continuity.accept(rows, checked, self._ring.written)
+        self._is_resumed = False
         return first
 
     @property
@@ -296,7 +307,10 @@ class ReplayBuffer(Generic[_Step]):
         if is_mapping(value) and batch is not None:
             return self._class._adopt(value, batch, STRICT)
         if not isinstance(value, Record):
-            raise TypeError(f"expected a {self._class.__name__}, not {describe(value)}")
+            name = self._class.__name__
+            make = f"{name}.parse" if self._class._schema else name
+            hint = f". Make one with {make}(steps, batch_size=[...])" * is_mapping(value)
+            raise TypeError(f"expected a {name}, not {describe(value)}{hint}")
         value = value._flatten_batch() if -1 in value._batch else value
         return as_requested(value._make_dense(), self._class)
 
@@ -349,6 +363,8 @@ class ReplayBuffer(Generic[_Step]):
         self._diverge()
         if not self._catch_up():
             raise IndexError("cannot sample from an empty replay buffer; add() steps first")
+        if self._continuity or self._streams:
+            self._source.check_mask(self._keys.done_key)
         return self._chooser.choose(batch_size, self._generator)
 
     def _catch_up(self) -> int:
@@ -517,6 +533,7 @@ class ReplayBuffer(Generic[_Step]):
             self._chooser.catch_up(written)
             self._sampler.load_state_dict(self._source, state, origins)
             self._generator, self._lineage = generator, Lineage()
+            self._is_resumed = bool(self._streams or self._n_step) and not self._is_shared
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _REBUILT}

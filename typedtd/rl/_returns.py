@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._api.collection import TensorCollection
 from .._base.keys import NestedKey, Path, nest, to_path
+from .._base.torch import can_read, unwrapped
 from .._leaves import Index, describe
 from ._episodes import (
     FLAGS,
@@ -29,6 +30,7 @@ from ._episodes import (
     tensor_at,
     time_dim,
 )
+from ._masks import check_meaning
 
 _Steps = TypeVar("_Steps", bound=TensorCollection)
 
@@ -73,7 +75,7 @@ def gae(
     "mask" is false, a step is padding, and its results are 0.
     """
     check_fractions(gamma=gamma, lmbda=lmbda)
-    rewards = Rewards(steps, reward_key, terminated_key, trajectory_key, done_key)
+    rewards = _read_checked(steps, reward_key, terminated_key, trajectory_key, done_key)
     before = rewards.estimates("value", value)
     total = rewards.values + gamma * rewards.bootstrap(next_value, terminated_key) - before
     # Each pass doubles the number of steps that a sum covers.
@@ -104,7 +106,7 @@ def n_step_returns(
     refused without `allow_short`.
     """
     check_fractions(gamma=gamma)
-    rewards = Rewards(steps, reward_key, terminated_key, trajectory_key, done_key)
+    rewards = _read_checked(steps, reward_key, terminated_key, trajectory_key, done_key)
     after = rewards.bootstrap(next_value, terminated_key)
     if (n := counted("n", n)) > 1 and not allow_short:
         _refuse_single_steps(rewards, n)
@@ -130,7 +132,7 @@ def n_step_transitions(
     a batch whose runs are too short for `n`, as those of `collect(1)` are, is refused.
     """
     check_fractions(gamma=gamma)
-    rewards = Rewards(steps, reward_key, None, trajectory_key, done_key)
+    rewards = _read_checked(steps, reward_key, None, trajectory_key, done_key)
     record, batch, n = rewards.steps, rewards.steps._batch, counted("n", n)
     if n > 1 and not allow_short:
         _refuse_single_steps(rewards, n)
@@ -141,6 +143,13 @@ def n_step_transitions(
     shaped = [(key, flat.reshape(tensor_at(record, key).shape)) for key, flat in own]
     merged = dim_moved(record._copy_replacing(nest(shaped)), len(batch) - 1, rewards.time)
     return merged, rewards.batched(discount.reshape(-1))
+
+
+def _read_checked(steps: Any, key: NestedKey, *keys: NestedKey | None) -> Rewards:
+    rewards = Rewards(steps, key, *keys)
+    if rewards.masks and can_read(rewards.ended) and unwrapped(rewards.ended) is rewards.ended:
+        check_meaning(rewards.steps, [*rewards.flags])
+    return rewards
 
 
 def _refuse_single_steps(rewards: Rewards, n: int) -> None:

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from .._api.collection import TensorDict
 from .._base.keys import NestedKey, Path, to_path
-from ._episodes import list_mark_paths
+from ._episodes import FLAG_PATHS, REWARD, list_mark_paths
 from ._marks import EpisodeMarks, Marks, PaddingMarks, Scalars
+from ._masks import check_meaning
 from ._places import Flags, Places
 
 _CHUNK = 2**18  # the rows whose marks are read at once
@@ -170,7 +171,7 @@ class SampleSource(ABC):
         paths = [path for path in list_mark_paths() if self.has(path)]
         if all([path[-1] != "mask" for path in paths]):
             return None
-        return PaddingMarks.find(self._read_first(paths), self.streams)
+        return PaddingMarks.find(self._read_first(paths))
 
     def _read_first(self, paths: list[Path]) -> Any:
         return self.read(torch.zeros(1, dtype=torch.int64, device="cpu"), paths)
@@ -220,9 +221,32 @@ def _cover(firsts: Places, lasts: Places) -> Places:
 class RingSource(SampleSource):
     """The rows of a replay buffer."""
 
-    def __init__(self, ring: Any, streams: int, span: int, returns: Marks | None) -> None:
-        super().__init__(ring.capacity, streams)
+    def __init__(self, ring: Any, streams: int | None, span: int, returns: Marks | None) -> None:
+        super().__init__(ring.capacity, streams or 1)
         self._ring, self._span, self._returns = ring, span, returns
+        self._has_streams = streams is not None
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._doubted: int | None = 0
+        """From which row on to ask what the mask means; None once that is known."""
+
+    def _find_padding(self) -> Marks | None:
+        """Without streams the rows may be anything, and so may what they call a mask."""
+        return super()._find_padding() if self._has_streams else None
+
+    def check_mask(self, done_key: Path | None) -> None:
+        """Raise if the rows so far have a mask that means "not done"."""
+        if self._doubted is None:
+            return
+        flags = [*FLAG_PATHS, *filter(None, [done_key])]
+        paths = [path for path in list_mark_paths(done_key) if self.has(path) and path != REWARD]
+        numbers = np.arange(
+            max(self._doubted - self.streams, self.written - len(self)), self.written
+        )
+        has_mask = any([path[-1] == "mask" for path in paths])
+        pairs = has_mask and self.read(torch.from_numpy(self._list_ahead(numbers, 2)), paths)
+        self._doubted = None if not has_mask or check_meaning(pairs, flags) else self.written
 
     def has(self, key: NestedKey) -> bool:
         """Whether the rows have an entry."""

@@ -64,6 +64,10 @@ class Tally:
         self._owner = os.getpid()
         return limit // 4 + secrets.randbelow(limit // 4 + 1)
 
+    def resume(self, ids: Any, totals: Any, returns: list[Any]) -> None:
+        """Go on within episodes that were counted elsewhere."""
+        self._ids, self._totals, self.returns = ids, totals, returns
+
     def leave_parent(self) -> None:
         """In a fork, go on under other ids than the parent does."""
         if self._owner not in (None, os.getpid()):

@@ -66,8 +66,13 @@ class Tape:
         }
         fields = [layout.field(path) for path in self._metadata]
         self._has_moulds = all([not field or field.spec.kind == "metadata" for field in fields])
-        is_masked = layout.has_mask or (layout.schema is None and envs.hides_ends)
+        pads = envs.hides_ends or (envs.spends_steps and not layout.flat)
+        is_open = layout.schema is None and envs.hides_ends and "mask" not in layout.filled
+        mask = layout.field(("mask",))
+        is_masked = is_open or (layout.has_mask and (pads or (mask is not None and mask.required)))
         self._mask_path = layout.stored(("mask",)) if is_masked else None
+        self.padding_path = self._mask_path if pads else None
+        """Where the steps are told from padding, if there can be any."""
         specs = {path: layout.spec(path) for path in (self._ids_path, self._mask_path) if path}
         self._are_columns = [path for path, spec in specs.items() if spec and spec.shape == (1,)]
         is_uneven = envs.spends_steps and not (layout.flat or is_masked)
@@ -94,6 +99,11 @@ class Tape:
                 self._mould = Mould.of(record, sources) if form and self._has_moulds else None
             values = record if self._mould is None else values
         self._ticks.append(_Tick(values, self._mould, marks))
+
+    def keep(self, record: Any, marks: Marks) -> None:
+        """Keep a finished step of each environment, which the tally has counted."""
+        self._ticks.append(_Tick(record, None, marks))
+        self._settled += 1
 
     def _build(self, values: Values, marks: Marks) -> tuple[Any, Values]:
         self._settle()

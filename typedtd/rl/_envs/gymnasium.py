@@ -86,6 +86,10 @@ class Vector(Environments):
         self._held = self._state_info.read(info)
         return obs | self._held
 
+    def resume(self, ended: Array, takes_tensors: bool) -> None:
+        """Go on without a reset, after a step in which some episodes ended."""
+        self._ended, self._convert = ended, Tensor.clone if takes_tensors else to_numpy
+
     def step(self, decision: Values, state: Values) -> Transition:
         obs, scalars, ended, info = self._step(decision)
         if self._has_done:
@@ -168,7 +172,10 @@ class Vector(Environments):
         return scalars[_TERMINATED] | scalars[_TRUNCATED]
 
     def is_spare(self, path: Path) -> bool:
-        return path[0] in FLAGS or self._state_info.has(path)
+        return path[0] in FLAGS or self.is_from_info(path)
+
+    def is_from_info(self, path: Path) -> bool:
+        return self._state_info.has(path)
 
     def random_policy(self, seed: int) -> Callable[[Any], Any]:
         draw = sampler(self._action_space, self.count, seed)

@@ -73,6 +73,10 @@ class Environments(ABC):
         """Whether an entry of a state or an outcome is left out of a class that lacks its field."""
         return False
 
+    def is_from_info(self, path: Path) -> bool:
+        """Whether an entry of the state came from `info`, so that the policy may give its own."""
+        return False
+
     def random_policy(self, seed: int) -> Callable[[Any], Any]:
         """A policy that acts at random."""
         raise TypeError(f"check_env cannot draw actions for {type(self.env).__name__}")
