@@ -11,6 +11,7 @@ from torch import Tensor
 from .._base.keys import NestedKey, Path, to_path
 from ._episodes import NEXT, REWARD, counted, misfit, tensor_at
 from ._marks import ReturnMarks
+from ._places import Flags, Places
 from ._returns import check_fractions
 from ._source import RingSource
 
@@ -27,16 +28,15 @@ class Lookahead:
         source = self._source
         timeline = source._get_timeline(self._marks)
         ahead = source._list_ahead(source._number(places.numpy().reshape(-1)), self._n)
-        stops = timeline.last[ahead]
-        stops[:, -1] = True
-        further = stops.argmax(1)
+        goes_on = ~np.logical_or.accumulate(timeline.last[ahead.T[:-1]])
+        further = goes_on.sum(0)
         final = torch.from_numpy(ahead[np.arange(len(ahead)), further].reshape(places.shape))
         rows = source._ring.take(places, packed, next_places=final)
         if not timeline.scalars or any([path[0] != NEXT for path in timeline.scalars.flags]):
             paths = [*timeline.paths, self._marks.reward_key]
             own = self._merge(source.read(torch.from_numpy(ahead), [*dict.fromkeys(paths)]))
         else:
-            own = [(self._marks.reward_key, self._sum(torch.from_numpy(ahead), further))]
+            own = [(self._marks.reward_key, self._sum(ahead.T, goes_on))]
         for path, values in own:
             (target := tensor_at(rows, path)).copy_(values.view(target.shape))
         discount = torch.from_numpy(self._powers[further + 1].reshape(places.shape))
@@ -62,15 +62,15 @@ class Lookahead:
         own, _, _ = self._marks.read_rewards(steps).merge(self._n, self._gamma)
         return [(path, values[:: self._n]) for path, values in own]
 
-    def _sum(self, ahead: Tensor, further: Any) -> Tensor:
-        """The fast path of `_merge`, for where "next" has all the flags, each with one value."""
-        key = self._marks.reward_key
-        stored = tensor_at(self._source.read(ahead, [key]), key)
+    def _sum(self, ahead: Places, goes_on: Flags) -> Tensor:
+        """The fast path of `_merge`, for where "next" has all the flags, each with one value.
+
+        Time is the first dimension of both arguments, and `goes_on` starts at the second step.
+        """
+        stored = self._source._ring.read_entry(self._marks.reward_key, torch.from_numpy(ahead))
         rewards = stored.cpu().double().numpy().reshape(*ahead.shape, -1)
-        total = rewards[:, 0].copy()
-        for taken in range(1, self._n):
-            total += np.where(further[:, None] >= taken, self._powers[taken] * rewards[:, taken], 0)
-        return torch.from_numpy(total)
+        np.copyto(rewards[1:], 0, where=~goes_on[..., None])
+        return torch.from_numpy((rewards * self._powers[:-1, None, None]).sum(0))
 
 
 def check_n_step(

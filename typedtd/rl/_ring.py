@@ -192,10 +192,11 @@ class Ring:
                 if key not in data:
                     data[key] = new(Record._classes.plain, {}, batch)
                 data = data[key]._data
-            data[path[-1]] = self._read_entry(path, places)
+            data[path[-1]] = self.read_entry(path, places)
         return rows
 
-    def _read_entry(self, path: Path, places: Tensor) -> Entry:
+    def read_entry(self, path: Path, places: Tensor) -> Entry:
+        """A copy of one entry of rows, in the shape of their places."""
         if (column := self._columns.get(path)) is not None:
             picked = column.index_select(0, places.reshape(-1).to(column.device))
             return picked.view(places.shape + column.shape[1:])
@@ -307,7 +308,7 @@ class StoreRing(Ring):
         rows = self.rows[:0]._copy() if contents.rows is None else contents.build(slice(None))
         self._write(slice(len(rows)), rows, Cursor(written=written))
 
-    def _read_entry(self, path: Path, places: Tensor) -> Entry:
+    def read_entry(self, path: Path, places: Tensor) -> Entry:
         view = live_view(self.rows, Index((places,), self.rows._batch))
         return as_leaf(view._find(path))._map(Tensor.contiguous)
 

@@ -203,9 +203,9 @@ class SampleSource(ABC):
 
     def _list_ahead(self, numbers: Places, count: int) -> Places:
         """The places of so many steps from each row on. The newest stands for those to come."""
-        stored = (self.written - 1 - numbers[:, None]) // self.streams
-        steps = np.minimum(np.arange(count), stored)
-        return (numbers[:, None] + steps * self.streams) % self.capacity  # type: ignore[no-any-return]
+        # NumPy is several times as quick with the long dimension last.
+        steps = np.minimum(np.arange(count)[:, None], (self.written - 1 - numbers) // self.streams)
+        return ((numbers + steps * self.streams) % self.capacity).T  # type: ignore[no-any-return]
 
 
 def _cover(firsts: Places, lasts: Places) -> Places:
