@@ -6,6 +6,7 @@ from typing import Annotated
 import gymnasium
 import pytest
 import torch
+from annotated_types import Interval
 from support import refused
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from torchrl.data import Unbounded
 
 import typedtd.nn as ours
 from typedtd import TensorDict, TypedTensorDict, rl
-from typedtd.interop import from_torchrl, to_torchrl_module
+from typedtd.interop import from_torchrl, to_torchrl, to_torchrl_module
 
 Scalar = Annotated[Tensor, torch.float32, ""]
 Count = Annotated[Tensor, torch.int64, ""]
@@ -131,7 +132,16 @@ def test_our_modules_act_in_its_environments():
     with refused("action: expected shape [2, 1], as in the spec"):
         rl.Collector(pendulums(), lambda _: torch.zeros(2, 3), TensorDict).collect(1)
     with refused("check_env_specs", error=TypeError):
-        rl.check_env(pendulums(), Swing)
+        rl.check_env(pendulums())
+
+
+def test_checking_its_environments():
+    class Narrow(Swing):
+        obs: Annotated[Tensor, torch.float32, "3", Interval(ge=0, le=1e-3)]
+
+    rl.check_env(envs.GymEnv("Pendulum-v1"), Swing, steps=3)
+    with refused("obs: expected"):
+        rl.check_env(pendulums(), Narrow, steps=6)
 
 
 def stateful(kind, key):
@@ -162,6 +172,19 @@ def test_actors_keep_their_state_in_any_environment(kind):
     collector = rl.Collector(plain, stateful(kind, "obs"), Swing, flat=False)
     torch.manual_seed(0)
     assert_close(collector.collect(9).action, wanted["action"])
+
+
+@pytest.mark.parametrize("backend", ["pad", "scan"])
+def test_a_recurrent_module_replays_flat_steps(backend):
+    memory = modules.GRUModule(3, 3, in_key="obs", out_key="embedded", recurrent_backend=backend)
+    head = TensorDictModule(nn.Linear(3, 1), ["embedded"], ["action"])
+    swings = gymnasium.make_vec("Pendulum-v1", 2, max_episode_steps=4)
+    collector = rl.Collector(swings, TensorDictSequential(memory, head), TensorDict, seed=0)
+    for steps in (collector.collect(2), collector.collect(5)):
+        with modules.set_recurrent_mode(True), torch.no_grad():
+            batch = memory(to_torchrl(steps))
+        assert_close(batch["embedded"], steps["embedded"])
+        assert from_torchrl(batch)["is_init"].equal(steps["is_init"][:, 0])
 
 
 def test_actors_explore_unless_either_library_says_no():

@@ -74,17 +74,18 @@ def test_its_estimators_agree_with_ours(steps, form):
     batch, net = FORMS[form](steps), torch.nn.Linear(4, 1)
     critic = to_torchrl_module(TensorDictModule(net, ["obs"], ["state_value"]))
     values = [net(batch[key])[..., 0] for key in ("obs", ("next", "obs"))]
-    real = batch.get("mask", torch.ones(batch.shape, dtype=torch.bool))
     for cls, options, lmbda in ESTIMATORS:
         found = cls(gamma=0.9, value_network=critic, **options)(to_torchrl(batch))
         wanted = rl.gae(batch, *values, gamma=0.9, lmbda=lmbda)
         back = from_torchrl(found)
         for key, tensor in wanted._asdict().items():
-            assert_close(back[key][real], tensor[real], atol=1e-4, rtol=1e-4)
+            assert_close(back[key], tensor, atol=1e-4, rtol=1e-4)
 
 
-def test_sampled_rows_stand_alone_and_slices_share_a_weight(steps):
-    assert to_torchrl(*sampled(steps, rl.RandomSampler(), 200))["next", "done"].all()
+def test_sampled_rows_keep_their_ends_and_slices_share_a_weight(steps):
+    rows, info = sampled(steps, rl.RandomSampler(), 200)
+    done = to_torchrl(rows, info)["next", "done"][:, 0]  # which `skip_done_states` reads
+    assert done.equal(rows.next.terminated | rows.next.truncated)
     td = to_torchrl(*sampled(steps, rl.SliceSampler(5), 6))
     assert td["priority_weight"].shape == (6, 5) and not td["next", "done"][:, :-1].any()
 
@@ -149,14 +150,42 @@ def test_merged_steps_keep_their_discounts(steps):
         to_torchrl(merged, discount=discount)
 
 
-def test_a_plain_conversion_says_when_it_hides_ends(steps):
-    shaped = steps.to_tensordict()
-    shaped["next", "done"] = (steps.next.terminated | steps.next.truncated)[:, None]
+@pytest.mark.parametrize("left_out", [(), (("next", "terminated"),)])
+def test_a_plain_conversion_keeps_runs_apart_and_leaves_samples(steps, left_out):
+    ended = steps.next.terminated | steps.next.truncated
+    steps = steps.to_tensordict().set(("next", "terminated"), ended)
+    shaped = steps.apply(lambda each: each.reshape(160, -1)).exclude(*left_out)
+    shaped["next", "done"] = ended[:, None].clone()
+    critic = to_torchrl_module(TensorDictModule(lambda x: x[..., :1], ["obs"], ["state_value"]))
+    found = GAE(gamma=0.99, lmbda=0.95, value_network=critic)(to_tensordict(shaped))
+    wanted = rl.gae(steps, steps["obs"][:, 0], steps["next", "obs"][:, 0]).advantage
+    assert_close(found["advantage"][:, 0], wanted, atol=1e-4, rtol=1e-4)
+    assert shaped["next", "done"][:, 0].equal(ended)
+    rows = shaped[torch.randperm(160, generator=torch.Generator().manual_seed(0))]
     with pytest.warns(UserWarning, match="Use to_torchrl"):
-        to_tensordict(shaped)
+        assert to_tensordict(rows)["next", "done"] is rows["next", "done"]
+
+
+def test_a_loss_gives_priorities_in_a_column(steps):
+    buffer = rl.ReplayBuffer(Step, 1000, sampler=rl.PrioritizedSampler())
+    buffer.extend(steps)
+    buffer.update_priority(torch.arange(160), 1e12 * (torch.arange(160) == 7)[:, None])
+    assert (buffer.sample(8) == steps[7].expand(8)).all()
+
+
+def test_a_group_of_agents_is_named_and_cuts_reach_the_root():
+    flags = {name: torch.zeros(4, 1, dtype=torch.bool) for name in ("done", "terminated")}
+    after = {"agents": {"reward": torch.ones(4, 3, 1)}, **flags}
+    steps = TensorDict({"next": after, "traj_ids": torch.arange(4) // 2}, [4])
+    with refused("reward_key=('next', 'agents', 'reward')"):
+        to_torchrl(steps)
+    td = to_torchrl(steps, reward_key=("next", "agents", "reward"))
+    assert td["next", "done"][:, 0].tolist() == [False, True] * 2
 
 
 def test_refusals(steps):
+    with refused("in a tensordict already", error=TypeError):
+        to_torchrl(to_torchrl(steps))
     with refused("next.terminated: expected flags"):
         to_torchrl(steps.exclude(("next", "terminated")))
     with refused("a discount for steps of shape [160]"):

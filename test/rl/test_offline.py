@@ -191,6 +191,36 @@ def test_writers_that_count_alike_or_not_at_all_are_kept_apart(tmp_path, ids):
     assert list_episodes(rl.Episodes(TensorDict.open(tmp_path))) == [[1, 3], [2, 4, 6], [5]]
 
 
+@pytest.mark.parametrize(("start", "lengths"), [(2, [4]), (7, [2, 2])])
+def test_a_writer_goes_on_with_an_id_only_from_where_it_stopped(tmp_path, start, lengths):
+    for obs in (torch.arange(2.0), torch.arange(2.0) + start):
+        steps = {"obs": obs, "next": {"obs": obs + 1}, "traj_ids": torch.zeros(2).long()}
+        dataset = log(tmp_path, TensorDict(steps, [2]), cls=TensorDict)
+    assert rl.Episodes(dataset).lengths.tolist() == lengths
+
+
+def test_any_of_several_flags_ends_an_episode(tmp_path):
+    uid = torch.arange(7)
+    steps = TensorDict({"uid": uid, "terminals": uid == 1, "timeouts": uid == 4}, [7])
+    dataset, flags = log(tmp_path, steps, cls=TensorDict), ["terminals", "timeouts"]
+    episodes = rl.Episodes(dataset, sampler=rl.SliceSampler(3), done_key=flags)
+    assert episodes.lengths.tolist() == [2, 3, 2]
+    episodes.load_state_dict(episodes.state_dict())
+    assert episodes.sample(5)["uid"].tolist() == [[2, 3, 4]] * 5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_persistent_worker_follows_a_refresh(tmp_path):
+    dataset = log(tmp_path, (world := World(3)).collect(2).flatten())
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = DataLoader(rl.Windows(dataset, OFFSETS), 12, **options)
+    assert [len(batch) for batch in loader] == [6]
+    log(tmp_path, world.collect(2).flatten())
+    dataset.refresh()
+    check_windows(batch := torch.cat(list(loader)), world.episodes.values())
+    assert len(batch) == 12
+
+
 def test_without_ids_a_writer_goes_on_from_one_of_its_name(tmp_path):
     for uid, name in [(1, "a"), (3, "a")]:
         steps = without_ids(make([uid, uid + 1], [0, 0], [uid == 3, False]))

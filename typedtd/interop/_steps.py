@@ -15,6 +15,7 @@ from .._base.shapes import rank_of
 from .._leaves import describe
 from .._record import Record
 from .._schema import Schema, TensorSpec, nested_schema, spec_of
+from .._storage.foreign import is_foreign
 from ..rl._episodes import (
     COLLECTOR,
     FLAGS,
@@ -30,7 +31,7 @@ from ..rl._episodes import (
 from ..rl._replay import SampleInfo
 from ..rl._returns import Rewards
 from ..rl._trajectories import declared_part
-from ._tensordict import from_tensordict, to_tensordict
+from ._tensordict import from_tensordict, hand_over
 
 _Steps = TypeVar("_Steps", bound=TensorCollection)
 
@@ -38,7 +39,7 @@ _SCALARS = frozenset(
     ["reward", *FLAGS, "advantage", "value_target", "state_value", "state_action_value"]
 ) | {"is_init", "step_count", "episode_reward"}
 """What TorchRL gives a last dimension of 1. Log-probabilities, actions and ids have none."""
-_MASK = "mask"
+_MASK, _IS_INIT = "mask", "is_init"
 
 
 def to_torchrl(
@@ -53,16 +54,23 @@ def to_torchrl(
 
     "done" is set wherever `rl.gae` would stop, also where a run is cut off. Rewards, flags, values
     and advantages get a last dimension of 1, time is named, and the ids and the mask of padding
-    are under "collector" too. No observation or action is copied, and gradients flow.
+    are under "collector" too. An "is_init" is also set after each cut, for recurrent modules. No
+    observation or action is copied, and gradients flow.
 
     Args:
         steps: Flat, `[envs, time]`, slices or padded trajectories.
         info: What a buffer gave with them. Its weights become "priority_weight", and its discount
-            "steps_to_next_obs". In a sample of rows, none follows another.
+            "steps_to_next_obs". A sample of rows has no time, so it is "done" only by its flags.
         discount: For steps from `rl.n_step_transitions`, the discount that it gave.
         gamma: That of the loss. Each discount must be a power of it.
         reward_key: Where the rewards are, if they are a group's. The flags go beside them.
     """
+    if is_foreign(steps):
+        raise TypeError("these steps are in a tensordict already. from_torchrl() gives a record")
+    if not in_time(steps)._has(path := to_path(reward_key)):
+        found = [at for at, _ in steps._walk() if at[0] == NEXT and at[-1] == "reward"]
+        hint = f"Pass reward_key={found[0]}" if found else "Declare them, or pass reward_key="
+        raise misfit(steps, path, "the rewards", "nothing", hint)
     rewards = Rewards(steps, reward_key, None, None, None)
     if not rewards.terminations:
         hint = "A flag that a truncation sets too would bias the values"
@@ -76,14 +84,12 @@ def to_torchrl(
     def spread(marks: Tensor) -> Tensor:
         return column(rewards.batched(marks).expand_as(reward).contiguous())
 
+    given = {path: entry for path, entry in record._walk() if isinstance(entry, Tensor)}
     entries = {
         path: column(entry)
-        for path, entry in record._walk()
-        if path[-1] in _SCALARS
-        and isinstance(entry, Tensor)
-        and entry.shape in (batch, reward.shape)
+        for path, entry in given.items()
+        if path[-1] in _SCALARS and entry.shape in (batch, reward.shape)
     }
-    path = to_path(reward_key)
     home = (NEXT, *path[path[0] == NEXT : -1])
     # A cut is no truncation, so that the way back can tell them apart.
     truncated = torch.zeros_like(rewards.terminated)
@@ -92,7 +98,8 @@ def to_torchrl(
     entries[(*home, "terminated")] = spread(rewards.terminated)
     entries[(*home, "truncated")] = spread(truncated)
     stand_alone = info is not None and len(batch) == 1  # a sample of rows, not of slices
-    entries[(*home, "done")] = spread(rewards.last | stand_alone)
+    entries[(*home, "done")] = spread(rewards.ended if stand_alone else rewards.last)
+    entries |= _mark_cuts(given | entries, rewards, stand_alone, home != (NEXT,))
     if rewards.padding.any() or _is_mask(record, (_MASK,)):
         padding = rewards.batched(rewards.padding)
         reward = reward.masked_fill(padding, 0)
@@ -111,7 +118,28 @@ def to_torchrl(
         entries[("steps_to_next_obs",)] = column(counts)
     record = record._copy_replacing(nest(entries.items()))
     record._rename([TIME if at == rewards.time else n for at, n in enumerate(record._all_names())])
-    return to_tensordict(record)
+    return hand_over(record)
+
+
+def _mark_cuts(
+    entries: dict[Path, Tensor], rewards: Rewards, stand_alone: bool, in_group: bool
+) -> dict[Path, Tensor]:
+    """The other flags by which TorchRL tells trajectories apart, if the steps have them."""
+    marked: dict[Path, Tensor] = {}
+    stops = rewards.batched(rewards.last.unsqueeze(-1).flatten(1).all(-1))
+    if in_group and not stand_alone and (done := entries.get((NEXT, "done"))) is not None:
+        marked[NEXT, "done"] = done | _like(stops, done)
+    if (is_init := entries.get((_IS_INIT,))) is not None:
+        starts = (stops | stand_alone).roll(1, rewards.time)
+        starts.movedim(rewards.time, 0)[:1] = False
+        marked[COLLECTOR, _IS_INIT] = is_init  # for the way back
+        marked[_IS_INIT,] = is_init | _like(starts, is_init)
+    return marked
+
+
+def _like(marks: Tensor, flags: Tensor) -> Tensor:
+    """A mark for each step, with as many dimensions as some flags."""
+    return marks.reshape(*marks.shape, *[1] * (flags.ndim - marks.ndim))
 
 
 def _is_mask(record: Any, path: Path) -> bool:
@@ -153,7 +181,8 @@ def from_torchrl(td: object, into: type[_Steps]) -> _Steps: ...
 def from_torchrl(td: object, into: type[TensorCollection] | None = None) -> TensorCollection:
     """TorchRL's steps in the form of `typedtd.rl`, around the same tensors.
 
-    The ids and the mask move to the root, and scalars lose their last dimension of 1.
+    The ids and the mask move to the root, and scalars lose their last dimension of 1. Padding
+    has an advantage and a value target of 0, as from `rl.gae`.
 
     Args:
         td: A rollout, a collector's batch, or what `to_torchrl` gave.
@@ -169,6 +198,13 @@ def from_torchrl(td: object, into: type[TensorCollection] | None = None) -> Tens
             changes[path] = ends[0] | ends[1]
     moved = [path for name in (TRAJECTORY, _MASK) if (path := (COLLECTOR, name)) in entries]
     changes |= {path[1:]: entries[path] for path in moved if path[1:] not in entries}
+    if (is_init := entries.get((COLLECTOR, _IS_INIT))) is not None:
+        moved.append((COLLECTOR, _IS_INIT))
+        changes[(_IS_INIT,)] = is_init
+    if _is_mask(record, (COLLECTOR, _MASK)):
+        padding = ~entries[(COLLECTOR, _MASK)]
+        for path in entries.keys() & {("advantage",), ("value_target",)}:
+            changes[path] = entries[path].masked_fill(_like(padding, entries[path]), 0)
     record = record._copy_replacing(nest(changes.items()))
     schema = getattr(into, "_schema", None)
     if schema is None:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, TypeVar, overload
-
-from torch import Tensor
 
 from .._api.collection import TensorCollection, TensorDict
 from .._api.typed import TypedTensorDict
@@ -13,8 +10,8 @@ from .._base.errors import brief
 from .._base.libraries import library
 from .._leaves import describe
 from .._storage.foreign import detached, exported, is_foreign, viewed
-from ..rl._episodes import NEXT, TRAJECTORY, time_dim
 from ._alias import is_aliased
+from ._cuts import with_cuts_marked
 
 _R = TypeVar("_R", bound=TypedTensorDict)
 
@@ -24,34 +21,21 @@ def to_tensordict(record: TensorCollection) -> Any:
 
     In-place writes to tensors show in both, and gradients flow. A key that is set on one does not
     appear in the other, so TorchRL can add its outputs. The schema and locks stay behind.
-    For the steps of `typedtd.rl`, use `to_torchrl`: this adds no flags, and changes no shapes.
+
+    For the steps of `typedtd.rl`, use `to_torchrl`. Only if they have TorchRL's form already, and
+    lie in runs whose ends only their ids mark, does this give them a "done" that marks those too.
     """
     if not isinstance(record, TensorCollection):
         raise TypeError(f"expected a typedtd record, not {describe(record)}")
+    return hand_over(record if is_aliased() else with_cuts_marked(record))
+
+
+def hand_over(record: Any) -> Any:
+    """A record as it is, in the class that `tensordict.TensorDict` names."""
     if is_aliased():
         return record._copy(plain=True)
     library("tensordict")
-    if _hides_cuts(record):
-        warnings.warn(
-            'these steps pass from one trajectory to another where "done" is false, so TorchRL\'s '
-            "estimators would join them. Use to_torchrl()",
-            stacklevel=2,
-        )
     return exported(record)
-
-
-def _hides_cuts(record: Any) -> bool:
-    """Whether TorchRL's estimators would take some steps, and miss an end that only ids mark."""
-    paths = [(TRAJECTORY,), (NEXT, "done")]
-    if not record._batch or record._members or not all([record._has(path) for path in paths]):
-        return False
-    ids, done = [record._find(path) for path in paths]
-    if not (type(ids) is type(done) is Tensor and ids.shape == record._batch) or ids.is_meta:
-        return False
-    if done.shape != (*ids.shape, 1) or record._has(("advantage",)):
-        return False
-    ids, done = [each.movedim(time_dim(record), 0) for each in (ids, done[..., 0])]
-    return bool(((ids[:-1] != ids[1:]) & ~done[:-1].bool()).any())
 
 
 @overload

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._base.keys import to_path
+from .._base.keys import Path, to_path
 from .._storage.foreign import exported
 from ..nn import interaction_type
 from ._envs.protocol import Environments
@@ -15,6 +15,8 @@ from ._envs.torchrl import TorchRLEnvironments, rows_of
 from ._episodes import NEXT
 from ._fitting import Fitter
 from ._values import Array, Values, as_tensor
+
+_IS_INIT = ("is_init",)
 
 
 class Actor:
@@ -29,6 +31,10 @@ class Actor:
         written = [to_path(key) for key in getattr(module, "out_keys", ())]
         self._kept = {path[:1] for path in written + envs.actions}
         self._last: dict[Any, Any] = {}
+        self._carried = [path[1:] for path in written if path[0] == NEXT]
+        self._reads_init = _IS_INIT in map(to_path, getattr(module, "in_keys", ()))
+        self.own: set[Path] = set()
+        """What it reads, and neither the environment nor a primer gives. It fills these fields."""
 
     @staticmethod
     def takes(policy: object) -> bool:
@@ -50,16 +56,24 @@ class Actor:
             {
                 path: value
                 for path, value in rows_of(result, envs.count).items()
-                if path[:1] in self._kept and envs.layout.admits(path) and path != ("is_init",)
+                if (path in self.own or (path[:1] in self._kept and path != _IS_INIT))
+                and envs.layout.admits(path)
             }
         )
 
     def _act(self, tensordict: Any, is_first: Tensor) -> Any:
         """In an environment that does not itself hand the outputs on."""
         given = set(tensordict.keys(True))
+        if not self._last:
+            read = [*self._carried, *[_IS_INIT] * self._reads_init]
+            self.own = {path for path in read if path not in tensordict.keys(True)}
         known = self._last | {"is_init": is_first.unsqueeze(-1)}
         tensordict.update({key: value for key, value in known.items() if key not in given})
         result = self._explore(tensordict)
+        for path in self.own - {_IS_INIT}:  # a memory, which starts each episode at zero
+            memory = result.get(path, result.get((NEXT, *path))).clone()
+            memory[is_first if self._last else ...] = 0
+            result.set(path, memory)
         carried = result.exclude(NEXT, "is_init", *self._envs.actions)
         self._last = dict(carried.update(result.get(NEXT, {})).items(True, True))
         return result

@@ -113,17 +113,23 @@ def _ids_at(steps: Any, path: Path) -> Tensor:
     return ids.reshape(steps._batch)
 
 
+def paths_of(keys: NestedKey | frozenset[Path] | None) -> list[Path]:
+    """The paths of a key, of several, or of none."""
+    if isinstance(keys, frozenset):
+        return sorted(keys)
+    return [] if keys is None else [to_path(keys)]
+
+
 def boundary_paths(
     steps: Any,
     trajectory_key: NestedKey | None,
-    done_key: NestedKey | None,
+    done_key: NestedKey | frozenset[Path] | None,
     prefix: Path = (),
     flag_paths: list[Path] = FLAG_PATHS,
 ) -> tuple[list[Path], list[Path]]:
     """Where the ids and the flags are: at the keys given, or if none is, at the usual ones."""
     if trajectory_key is not None or done_key is not None:
-        ids, flags = ([] if key is None else [to_path(key)] for key in (trajectory_key, done_key))
-        return ids, flags
+        return paths_of(trajectory_key), paths_of(done_key)
     ids = [path for path in [(*prefix, TRAJECTORY), *ID_PATHS] if steps._has(path)][:1]
     flags = [path for path in flag_paths if steps._has(path)]
     if not ids and not flags:
@@ -195,9 +201,9 @@ def padding_of(steps: Any, masks: dict[Path, Tensor], tail: Shape, device: torch
     return padding
 
 
-def list_mark_paths(*keys: NestedKey | None, reward: Path = REWARD) -> list[Path]:
+def list_mark_paths(*keys: NestedKey | frozenset[Path] | None, reward: Path = REWARD) -> list[Path]:
     """Every place where ids, flags, masks or the reward may be looked for, with some keys given."""
-    given = [to_path(key) for key in keys if key is not None]
+    given = [path for key in keys for path in paths_of(key)]
     group = reward[reward[0] == NEXT : -1]
     homes = [(NEXT,), (NEXT, *group), reward[:-1]]
     flags = [(*home, flag) for home in homes for flag in FLAGS]
@@ -210,3 +216,17 @@ def agents_of(steps: Any, flag_paths: list[Path]) -> Shape:
     scalars = [steps._find(path) for path in [*flag_paths, REWARD] if steps._has(path)]
     tails = [tail_of(steps, each) for each in scalars if isinstance(each, Tensor)]
     return max(tails, key=len, default=())
+
+
+def find_observations(steps: Any) -> list[Path]:
+    """The tensors that a step has from the "next" of the step before, as they lie there too."""
+    found = []
+    for path, after in steps._walk():
+        if path[0] == NEXT and path[-1] not in (*FLAGS, "reward") and type(after) is Tensor:
+            before = steps._find(path[1:]) if path[1:] and steps._has(path[1:]) else None
+            if type(before) is Tensor and (before.dtype, before.shape) == (
+                after.dtype,
+                after.shape,
+            ):
+                found.append(path[1:])
+    return found

@@ -74,7 +74,7 @@ class EpisodeMarks(NamedTuple):
     """An episode goes on while one of its agents does."""
 
     trajectory_key: Path | None = None
-    done_key: Path | None = None
+    done_key: Path | frozenset[Path] | None = None
 
     def list_paths(self) -> list[Path]:
         return list_mark_paths(*self)

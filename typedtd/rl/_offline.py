@@ -16,7 +16,7 @@ from .._base.keys import NestedKey, to_path
 from .._base.processes import Lineage, fork_safe_lock
 from .._base.torch.loaders import Position
 from .._io.formats.datasets.reading import Dataset, locate, refuse_write
-from ._episodes import counted
+from ._episodes import counted, paths_of
 from ._marks import EpisodeMarks, Marks
 from ._places import Flags, Places
 from ._replay import SampleInfo
@@ -49,12 +49,16 @@ class _StoredSource(SampleSource):
     def _find_padding(self) -> None:
         return None
 
+    def _get_timeline(self, rule: Marks) -> Timeline:
+        """The episodes have been found, also for a sampler that names no keys."""
+        if rule not in (self._steps.marks, EpisodeMarks()):
+            return super()._get_timeline(rule)
+        self._steps.check_episodes()
+        return Timeline([], None, self._last, np.broadcast_to(np.False_, self._last.shape))
+
     def _mark(self, rule: Marks, timeline: Timeline, numbers: Places) -> None:
-        """The episodes have been found. Other keys can only cut them further."""
-        if rule in (self._steps.marks, EpisodeMarks()):
-            self._steps.check_episodes()
-        else:
-            super()._mark(rule, timeline, numbers)
+        """Other keys can only cut the episodes further."""
+        super()._mark(rule, timeline, numbers)
         timeline.last[numbers] |= self._last[numbers]
 
 
@@ -69,7 +73,7 @@ class Episodes(torch.utils.data.Dataset[_Step], Generic[_Step]):
         dataset: What `open` gives. Its rows are steps, or runs of steps, padded or ragged.
         sampler: How `sample` chooses; by default a `RandomSampler`.
         trajectory_key: As for `split_trajectories`; by default, that of a `SliceSampler`.
-        done_key: Likewise.
+        done_key: Likewise, or a list of the flags that end an episode: `["terminals", "timeouts"]`.
         seed: For sampling; by default it is drawn from torch's generator.
     """
 
@@ -79,12 +83,16 @@ class Episodes(torch.utils.data.Dataset[_Step], Generic[_Step]):
         *,
         sampler: Sampler | None = None,
         trajectory_key: NestedKey | None = None,
-        done_key: NestedKey | None = None,
+        done_key: NestedKey | list[NestedKey] | None = None,
         seed: int | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise TypeError(f"expected a dataset, as Step.open(path) gives, not {brief(dataset)}")
-        marks = EpisodeMarks(*[key and to_path(key) for key in (trajectory_key, done_key)])  # type: ignore[arg-type]
+        marks = EpisodeMarks(None if trajectory_key is None else to_path(trajectory_key))
+        if isinstance(done_key, list):
+            marks = marks._replace(done_key=frozenset(map(to_path, done_key)) or None)
+        elif done_key is not None:
+            marks = marks._replace(done_key=to_path(done_key))
         if isinstance(sampler, SliceSampler) and not any(marks):
             marks = sampler._marks
         self._dataset, self._steps = dataset, StoredSteps(dataset, marks)
@@ -176,8 +184,16 @@ class Episodes(torch.utils.data.Dataset[_Step], Generic[_Step]):
         return self.__getitems__(index)
 
     def __getitems__(self, index: Any) -> _Step:
+        self._keep_up(index)
         steps = self._follow()
         return steps.read(to_numbers(index, len(steps)))  # type: ignore[no-any-return]
+
+    def _keep_up(self, index: Any) -> None:
+        """A persistent worker learns that its loader's dataset has grown from what it is asked."""
+        if torch.utils.data.get_worker_info() is not None and not isinstance(index, slice):
+            numbers = np.asarray(index)
+            if numbers.dtype.kind in "iu" and numbers.max(initial=0) >= len(self):
+                self._dataset.refresh()
 
     def __iter__(self) -> Iterator[_Step]:
         for start in range(0, len(self), 1024):
@@ -234,7 +250,7 @@ class Episodes(torch.utils.data.Dataset[_Step], Generic[_Step]):
     # Resuming
 
     def _list_settings(self) -> dict[str, Any]:
-        keys = {name: key and list(key) for name, key in self._steps.marks._asdict().items()}
+        keys = {name: paths_of(key) for name, key in self._steps.marks._asdict().items()}
         return {**self._sampler.settings(), **keys, "sampler": type(self._sampler).__name__}
 
     def _export_state(self) -> dict[str, Any]:

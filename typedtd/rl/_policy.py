@@ -128,7 +128,8 @@ class Policy:
             for action in actions
             if not any([path[: len(action)] == action for path in given])
         ]
-        echoes = [path for path in given if path in held and path not in actions]
+        own = {*actions, *(self._actor.own if self._actor else ())}
+        echoes = [path for path in given if path in held and path not in own]
         entries, scopes = dict(given), dict[Path, Scope]()
         for path in [path for path in given if path not in echoes]:
             try:

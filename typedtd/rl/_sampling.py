@@ -91,6 +91,8 @@ def read_priorities(places: Tensor, priority: Tensor | float) -> Floats:
     values = torch.as_tensor(priority, device="cpu").detach().double()
     if places.dtype is not torch.int64:
         raise mismatch("places, as int64", describe(places))
+    if values.shape == (*places.shape, 1):  # as TorchRL's losses give them
+        values = values[..., 0]
     if places.ndim == 2 and values.shape == places.shape[:1]:
         values = values[:, None]
     elif values.shape not in ((), places.shape):

@@ -60,3 +60,12 @@ def share_ids(keys: Sequence[NDArray[Any]], ended: Flags, writers: Places) -> bo
     """Whether an id whose episode has ended is used again by another writer."""
     order, goes_on = _follow(keys)
     return bool((goes_on & ended[order] & (writers[order] != np.roll(writers[order], -1))).any())
+
+
+def find_handovers(
+    keys: Sequence[NDArray[Any]], ended: Flags, writers: Places
+) -> tuple[Places, Places]:
+    """The steps that by their keys are followed by one of another writer, and those that follow."""
+    order, goes_on = _follow(keys or [np.zeros_like(ended)])
+    at = np.flatnonzero(goes_on & ~ended[order] & (writers[order] != np.roll(writers[order], -1)))
+    return order[at], order[at + 1]

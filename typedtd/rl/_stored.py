@@ -23,10 +23,20 @@ from .._io.selection import Keys
 from .._leaves import as_leaf
 from .._leaves.base import holds_row_objects
 from .._record import Record
-from ._episodes import FLAG_PATHS, ID_PATHS, REWARD, boundary_paths, masks_of, tensor_at, time_dim
+from ._episodes import (
+    FLAG_PATHS,
+    ID_PATHS,
+    NEXT,
+    REWARD,
+    boundary_paths,
+    find_observations,
+    masks_of,
+    tensor_at,
+    time_dim,
+)
 from ._marks import EpisodeMarks
 from ._places import Flags, Places
-from ._stitching import are_successive, number_writers, share_ids, stitch
+from ._stitching import are_successive, find_handovers, number_writers, share_ids, stitch
 
 _STEPS_AT_ONCE = 8192
 _EPISODES_AT_ONCE = 256
@@ -162,7 +172,8 @@ class StoredSteps:
         paths = [*ids, *flags, *masks, *[REWARD] * bool(masks and self.model._has(REWARD))]
         paths = [self.model._stored_path(path) for path in paths]
         steps = reader.read(positions, paths, self._edges)
-        keys = [key and self.model._stored_path(key) for key in self.marks]
+        own = frozenset(paths[len(ids) : len(ids) + len(flags)])
+        keys = (paths[0] if ids else None, own or None) if any(self.marks) else ()
         # Beside itself, a step is the last only by its own flags.
         pairs = steps._unsqueeze_batch(1)._expand_batch((len(positions), 2))
         ended, padding = [marks[:, 0].numpy() for marks in EpisodeMarks(*keys).read(pairs)]
@@ -183,7 +194,24 @@ class StoredSteps:
         writers = np.repeat(numbers, [shard.rows for shard in self._shards])[: self.position.rows]
         writers = writers if self._edges is None else np.repeat(writers, np.diff(self._edges))
         are_apart = share_ids(keys, ended, writers) if ids else not are_successive(self._shards)
-        return [*keys, writers] if are_apart else keys
+        if are_apart or not self._lead_on(*find_handovers(keys, ended | padding, writers)):
+            return [*keys, writers]
+        return keys
+
+    def _lead_on(self, earlier: Places, later: Places) -> bool:
+        """Whether some steps' "next" has the observations of some others, if the steps can tell."""
+        if not len(earlier) or not (paths := find_observations(self.model)):
+            return True
+        reader, after = StepReader(self._dataset, holding=False), [(NEXT, *p) for p in paths]
+        for some in _chunks(0, len(earlier), _EPISODES_AT_ONCE):
+            ends = reader.read(earlier[some], after, self._edges)
+            starts = reader.read(later[some], paths, self._edges)
+            pairs = [(ends._find((NEXT, *path)), starts._find(path)) for path in paths]
+            # One is enough, as a policy's outputs may lie there too.
+            marks = [(one == other) | (one.isnan() & other.isnan()) for one, other in pairs]
+            if not torch.stack([each.reshape(len(some), -1).all(1) for each in marks]).any(0).all():
+                return False
+        return True
 
     def _stitch(self) -> None:
         ended, padding, *_ = self._columns

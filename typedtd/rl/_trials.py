@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._api.collection import TensorDict
@@ -34,7 +34,7 @@ def check_env(
     observation is cast as a collector would cast it, but only if it has the dtype of its space.
 
     Args:
-        env: A gymnasium environment, or one of PettingZoo's parallel ones. It is reset.
+        env: One of gymnasium's or TorchRL's, or of PettingZoo's parallel ones. It is reset.
         step: The class of its steps, whose other fields are ignored; by default, its own spaces.
         steps: How many to take.
         seed: For the environment and the actions.
@@ -42,8 +42,8 @@ def check_env(
     """
     if step is not None and getattr(step, "_schema", None) is None:
         raise TypeError(f"expected a class that declares the steps' fields, not {brief(step)}")
-    if TorchRLEnvironments.takes(env):
-        raise TypeError("check_env does not take TorchRL's environments. Use its check_env_specs")
+    if step is None and TorchRLEnvironments.takes(env):
+        raise TypeError("pass the class of the steps. For TorchRL's own specs, use check_env_specs")
     cls: Any = step_class(env) if step is None else step
     trial = _Trial(env, cls._schema, seed, obs_key)
     faults: dict[tuple[Path, str], Fault] = {}
@@ -71,10 +71,10 @@ class _Trial(Collector[TensorDict]):
     """Collects plain steps at random, with no more fields than the environment fills."""
 
     def __init__(self, env: Any, schema: Schema, seed: int, obs_key: str) -> None:
-        try:
-            self._both: tuple[Schema, Schema | None] = schema, step_class(env)._schema
-        except (TypeError, ValidationError, ImportError):  # it has no spaces that say what it gives
-            self._both = schema, None
+        self._both: tuple[Schema, Schema | None] = schema, None
+        if not TorchRLEnvironments.takes(env):
+            with suppress(TypeError, ValidationError, ImportError):  # no spaces say what it gives
+                self._both = schema, step_class(env)._schema
         super().__init__(env, dict, TensorDict, seed=seed, obs_key=obs_key, trajectory_key=None)
         self.policy = self._envs.random_policy(seed)
         paths = [*self._envs.observations, *self._envs.actions]

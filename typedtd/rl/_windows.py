@@ -158,6 +158,8 @@ class Windows(torch.utils.data.Dataset[_Window], Generic[_Window]):
         return self.__getitems__(index)
 
     def __getitems__(self, index: Any) -> _Window:
+        if isinstance(self._source, Episodes):
+            self._source._keep_up(index)
         with self._hold_steps() as steps:
             return self._cut(steps, to_numbers(index, len(steps)))  # type: ignore[no-any-return]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ..._base.keys import Path, to_path
 from ..._leaves import describe
 from ..._storage.foreign import exported, viewed
 from .._episodes import NEXT
+from .._fitting import Fitter
 from .._layout import Layout, field_at
 from .._values import Values, as_tensor, flattened, misgiven
 from .protocol import Environments, Transition
@@ -86,6 +88,18 @@ class TorchRLEnvironments(Environments):
     def is_spare(self, path: Path) -> bool:
         """Transforms add keys of their own, so the class says which are wanted."""
         return True
+
+    def random_policy(self, seed: int) -> Callable[[Any], Any]:
+        """The actions' spec draws from torch's generator, which is left as it was."""
+        seeds = itertools.count(seed)
+
+        def act(_: Any) -> Values:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(next(seeds))
+                drawn = rows_of(self.env.rand_action(self._current.copy()), self.count)
+            return Fitter(self.layout, ())({path: drawn[path] for path in self.actions})
+
+        return act
 
     def _to_own_shape(self, path: Path, value: Tensor) -> Tensor:
         """A class may have declared a scalar without TorchRL's last dimension of 1."""
