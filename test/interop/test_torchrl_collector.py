@@ -174,9 +174,8 @@ def test_actors_keep_their_state_in_any_environment(kind):
     assert_close(collector.collect(9).action, wanted["action"])
 
 
-@pytest.mark.parametrize("backend", ["pad", "scan"])
-def test_a_recurrent_module_replays_flat_steps(backend):
-    memory = modules.GRUModule(3, 3, in_key="obs", out_key="embedded", recurrent_backend=backend)
+def test_a_recurrent_module_replays_flat_steps():
+    memory = modules.GRUModule(3, 3, in_key="obs", out_key="embedded")
     head = TensorDictModule(nn.Linear(3, 1), ["embedded"], ["action"])
     swings = gymnasium.make_vec("Pendulum-v1", 2, max_episode_steps=4)
     collector = rl.Collector(swings, TensorDictSequential(memory, head), TensorDict, seed=0)

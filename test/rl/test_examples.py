@@ -27,10 +27,22 @@ def test_atari_takes_a_frame_a_step(capsys):
     assert 1 < frames <= 1.15
 
 
-def test_a_short_run_of_sac(capsys):
-    """It takes half a minute to learn, so this only sees it through to an evaluation."""
-    (score,) = figures(capsys, "sac.py", r"evaluation return (\S+)", 2, 0)
-    assert -2000 < score < 0
+def test_sac_trains_the_collecting_actor_and_both_critics():
+    """The returns take half a minute to rise, but the critics soon know which states are good."""
+    sac = runpy.run_path(str(ROOT / "docs" / "examples" / "sac.py"))["train"].__globals__
+    actor, losses = sac["make_actor"](), []
+    before = TensorDict.from_module(actor).detach().clone()
+    update = sac["SoftUpdate"]
+    sac["make_actor"] = lambda: actor
+    sac["SoftUpdate"] = lambda loss, tau: losses.append(loss) or update(loss, tau=tau)
+    sac["train"](2, 0)
+    assert not (TensorDict.from_module(actor) == before).all()
+    envs, (loss,) = sac["gymnasium"].make_vec("Pendulum-v1", 200), losses
+    steps = sac["Collector"](envs, actor, sac["Step"], seed=1).collect(1)
+    for critic in loss.target_qvalue_network_params.unbind(0):
+        with critic.to_module(loss.qvalue_network):
+            values = loss.qvalue_network(sac["to_torchrl"](steps))["state_action_value"]
+        assert torch.stack([values[:, 0], steps.next.reward]).corrcoef()[0, 1] > 0.8
 
 
 def test_the_language_model_learns(capsys):

@@ -134,6 +134,7 @@ def _mark_cuts(
         starts.movedim(rewards.time, 0)[:1] = False
         marked[COLLECTOR, _IS_INIT] = is_init  # for the way back
         marked[_IS_INIT,] = is_init | _like(starts, is_init)
+        marked[NEXT, _IS_INIT] = entries.get((NEXT, _IS_INIT), torch.zeros_like(is_init))
     return marked
 
 
