@@ -98,7 +98,7 @@ class ReturnMarks(NamedTuple):
 
     reward_key: Path
     trajectory_key: Path | None
-    done_key: Path | None
+    done_key: Path | frozenset[Path] | None
 
     def list_paths(self) -> list[Path]:
         return list_mark_paths(self.trajectory_key, self.done_key, reward=self.reward_key)

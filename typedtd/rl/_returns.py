@@ -191,7 +191,7 @@ class Rewards:
         key: NestedKey,
         terminated_key: NestedKey | None,
         trajectory_key: NestedKey | None,
-        done_key: NestedKey | None,
+        done_key: NestedKey | frozenset[Path] | None,
     ) -> None:
         self.steps = in_time(steps)
         self.time, self._rank = time_dim(steps), len(steps._batch)

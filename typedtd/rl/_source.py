@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._api.collection import TensorDict
 from .._base.keys import NestedKey, Path, to_path
-from ._episodes import FLAG_PATHS, REWARD, list_mark_paths
+from ._episodes import FLAG_PATHS, REWARD, list_mark_paths, paths_of
 from ._marks import EpisodeMarks, Marks, PaddingMarks, Scalars
 from ._masks import check_meaning
 from ._places import Flags, Places
@@ -235,11 +235,11 @@ class RingSource(SampleSource):
         """Without streams the rows may be anything, and so may what they call a mask."""
         return super()._find_padding() if self._has_streams else None
 
-    def check_mask(self, done_key: Path | None) -> None:
+    def check_mask(self, done_key: Path | frozenset[Path] | None) -> None:
         """Raise if the rows so far have a mask that means "not done"."""
         if self._doubted is None:
             return
-        flags = [*FLAG_PATHS, *filter(None, [done_key])]
+        flags = [*FLAG_PATHS, *paths_of(done_key)]
         paths = [path for path in list_mark_paths(done_key) if self.has(path) and path != REWARD]
         numbers = np.arange(
             max(self._doubted - self.streams, self.written - len(self)), self.written
