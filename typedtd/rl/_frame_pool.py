@@ -94,10 +94,12 @@ class FramePool:
 
     def read(self, places: Places, side: int) -> Tensor:
         """The observations (0) or the next ones (1), in the shape of their places."""
-        frames = self._gather(self._slots[places.reshape(-1), side])
+        stack, shape = self.frames.stack, self._shape
+        frames = self._gather(self._slots[places.reshape(-1), side]).view(self._dtype)
         if (outer := self._outer) > 1:
-            frames = _interleave(frames.view(*frames.shape[:2], outer, self._width // outer))
-        return frames.view(self._dtype).view(places.shape + self._shape)
+            inner = frames.shape[-1] // outer
+            frames = torch.stack(frames.view(len(frames), stack, outer, inner).unbind(1), 2)
+        return frames.view(places.shape + shape)
 
     def make_blank(self, batch: tuple[int, ...]) -> Tensor:
         """What stands in for observations that are not needed, and takes no memory."""
@@ -324,20 +326,6 @@ class FramePool:
 
 def _index(positions: Places, like: Tensor) -> Tensor:
     return torch.from_numpy(positions.astype(np.int64, copy=False)).to(like.device)
-
-
-def _interleave(frames: Tensor) -> Tensor:
-    """`[count, stack, pieces, bytes]` as `[count, pieces, stack, bytes]`."""
-    count, stack, pieces, size = frames.shape
-    if not frames.is_cpu:
-        return torch.stack(frames.unbind(1), 2)
-    result = frames.new_empty(count, pieces, stack, size)
-    piece = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
-    source, target = [each.numpy().view(piece)[..., 0] for each in (frames, result)]
-    for start in range(0, count, 8):  # a few at a time stay in the cache
-        for at in range(stack):
-            target[start : start + 8, :, at] = source[start : start + 8, at]
-    return result
 
 
 def _to_bytes(tensor: Tensor) -> bytes:
