@@ -38,7 +38,7 @@ def check_meaning(steps: Any, flag_paths: list[Path]) -> bool:
     ended = np.any([*flags.values()], 0)
     # A mask that is false at truncations alone is a collector's, which lacked their observations.
     ends = [flag for path, flag in flags.items() if path[-1] != "truncated"]
-    final = flags.get((NEXT, "terminated"), np.any([ended & ~ended, *ends], 0))
+    final: Any = flags.get((NEXT, "terminated"), np.any([ended & ~ended, *ends], 0))
     is_shown = True
     for path, hidden in padded.items():
         if (final & ~hidden).any() or (hidden & ~ended).any():
