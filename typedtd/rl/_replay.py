@@ -141,7 +141,8 @@ class ReplayBuffer(Generic[_Step]):
     def _connect(self, heard: int | None = None) -> None:
         """Make the parts that follow from the ring, the sampler and the settings."""
         rules: list[Marks] = []
-        keys, length, returns = EpisodeMarks(), None, None
+        keys: Any = EpisodeMarks()
+        length, returns = None, None
         if isinstance(self._sampler, SliceSampler):
             keys, length = self._sampler._marks, self._sampler._length
             rules.append(keys)
