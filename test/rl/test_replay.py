@@ -36,7 +36,7 @@ from typedtd.rl import (
     SliceSampler,
     split_trajectories,
 )
-from typedtd.rl._weights import WeightTree
+from typedtd.rl._sampling.weights import WeightTree
 
 pytestmark = pytest.mark.usefixtures("either_path")
 

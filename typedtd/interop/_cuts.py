@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._base.keys import nest
-from ..rl._episodes import NEXT, TRAJECTORY, dim_moved, find_observations, tail_of, time_dim
+from ..rl._steps.episodes import NEXT, TRAJECTORY, dim_moved, find_observations, tail_of, time_dim
 
 _DONE, _TERMINATED = (NEXT, "done"), (NEXT, "terminated")
 

@@ -16,7 +16,8 @@ from .._leaves import describe
 from .._record import Record
 from .._schema import Schema, TensorSpec, nested_schema, spec_of
 from .._storage.foreign import is_foreign
-from ..rl._episodes import (
+from ..rl._buffer.replay import SampleInfo
+from ..rl._steps.episodes import (
     COLLECTOR,
     FLAGS,
     NEXT,
@@ -28,9 +29,8 @@ from ..rl._episodes import (
     misfit,
     tensor_at,
 )
-from ..rl._replay import SampleInfo
-from ..rl._returns import Rewards
-from ..rl._trajectories import declared_part
+from ..rl._steps.returns import Rewards
+from ..rl._steps.trajectories import declared_part
 from ._tensordict import from_tensordict, hand_over
 
 _Steps = TypeVar("_Steps", bound=TensorCollection)

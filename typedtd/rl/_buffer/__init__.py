@@ -1,0 +1,1 @@
+"""The replay buffer: its writes, its n-step samples and its checkpoints."""

@@ -1,0 +1,1 @@
+"""Episodes and windows from a dataset that stays on disk."""

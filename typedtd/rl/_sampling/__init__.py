@@ -1,0 +1,1 @@
+"""Choosing rows: the protocol of samplers, what they see, and the built-in ones."""

@@ -1,0 +1,1 @@
+"""What steps mean: where episodes end, what is padding, and returns."""

@@ -1,0 +1,1 @@
+"""How a replay buffer holds its rows: packed, and in pools of frames and ragged values."""
