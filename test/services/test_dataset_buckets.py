@@ -1,5 +1,6 @@
 """Datasets in a bucket: many writers, kills, and replies that fail, get lost or come in pages."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -57,6 +58,16 @@ def test_several_writers_and_a_compaction(bucket, s3):
     assert shard_count(bucket) == 1
     loader = DataLoader(Mixed.open(bucket), 16, num_workers=1, multiprocessing_context="fork")
     assert_rows(torch.cat(list(loader)), whole.id)
+
+
+def test_a_fork_leaves_its_parents_connections_alone(bucket, s3):
+    """If they were spoilt, a request would get no answer, and be sent again."""
+    write_rows(bucket, "actor", 0, 3)
+    start(lambda: (write_rows(bucket, "actor", 0, 6), gc.collect())).join()
+    s3.requests.clear()
+    assert len(Mixed.open(bucket)) == 6
+    attempts = [request.headers["amz-sdk-request"] for request in s3.requests]
+    assert {attempt.partition(";")[0] for attempt in attempts} == {"attempt=1"}
 
 
 def test_two_classes_race_for_a_new_dataset(bucket, s3):

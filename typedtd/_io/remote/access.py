@@ -31,6 +31,9 @@ _ERRORS = {
 }
 _pickled: dict[str, Access] = {}
 """Those with secrets that were pickled here, so that this process and its forks can load them."""
+_cached: dict[int, Any] = {}
+"""The file systems in fsspec's cache, which it empties in a fork. Collected there, they would stop
+the parent's event loop from hearing its connections."""
 
 
 class _BadUrl(Exception):  # noqa: N818
@@ -98,7 +101,11 @@ class Access:
                 use_listings_cache=False
             )
         spelled = [link.scheme if link.scheme in CACHES else link.spelled() for link in self.links]
-        return fsspec.core.url_to_fs("::".join(spelled), **options)[0]
+        system = fsspec.core.url_to_fs("::".join(spelled), **options)[0]
+        if driver.async_impl and not given.get("skip_instance_cache"):
+            store = system if isinstance(system, driver) else driver.current()
+            _cached[id(store)] = store
+        return system
 
     def _explain(self, error: BaseException, name: str) -> Exception:
         # fsspec says "not found" of any web request that fails.
