@@ -92,15 +92,16 @@ def seconds(job, *arguments):
 
 def measure(workers):
     flags, schema = ["--ray"] * bool(workers), "__main__:Rollout"
-    return {
+    times = {
         "validate JSON lines": seconds(command, "validate", *flags, schema, "raw"),
         "convert them to a dataset": seconds(
             command, "convert", *flags, "--schema", schema, "raw", f"converted{workers}/"
         ),
-        "read, map_batches, write": seconds(
-            map_with_ray if workers else map_serially, f"mapped{workers}"
-        ),
     }
+    if workers:  # Ray ends idle workers, and a new one has to import torch
+        warm(workers)
+    job = map_with_ray if workers else map_serially
+    return times | {"read, map_batches, write": seconds(job, f"mapped{workers}")}
 
 
 def run(rows):
