@@ -17,7 +17,8 @@ from torch import Tensor
 from walk import Walk
 
 from typedtd import TensorDict, TypedTensorDict, cat, fill
-from typedtd.rl import Collector, ReplayBuffer, _tape, check_env, gae, step_class
+from typedtd.rl import Collector, ReplayBuffer, check_env, gae, step_class
+from typedtd.rl._collecting import tape
 
 Flag = Annotated[Tensor, torch.bool, ""]
 Count = Annotated[Tensor, torch.int64, ""]
@@ -113,7 +114,7 @@ def test_a_class_with_a_mask_has_its_resets_padded():
 
 
 def test_an_endless_episode_beside_short_ones_is_refused(monkeypatch):
-    monkeypatch.setattr(_tape, "BACKLOG", 20)
+    monkeypatch.setattr(tape, "BACKLOG", 20)
     envs = wrappers.RecordEpisodeStatistics(SyncVectorEnv([partial(Walk, n) for n in (1, 999)]))
     collector = Collector(envs, ones, Step, flat=False)
     with refused("at most 20 steps", "'mask'"):

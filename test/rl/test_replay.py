@@ -223,7 +223,7 @@ def test_priorities():
     assert sample.n.equal(info.index)
     assert (sample.n.bincount() / 2000).tolist() == pytest.approx([1, 2, 0, 3, 3], abs=0.1)
     assert info.weight.tolist() == pytest.approx((1 / torch.tensor([1, 2, 0, 3, 3]))[sample.n])
-    for priority, phrase in [(torch.nan, "finite"), (-1.0, "from 0 up"), (torch.ones(2, 1), "[2]")]:
+    for priority, phrase in [(torch.nan, "finite"), (-1.0, "from 0 up"), (torch.ones(1, 2), "[2]")]:
         with refused(phrase):
             buffer.update_priority(torch.arange(2), priority)
     with refused("no row at 5", error=IndexError):

@@ -105,6 +105,7 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     # It also compares a cached function with the cache's own `__call__`.
     hidden.append(r"typedtd\._dryrun\.\w+\.(_silenced_in|_parsed|_context)")
     hidden.append(r"typedtd\._lsp\.reading\.\w+\.(methods|module_of)")
+    hidden.append(r"typedtd\.(_typed\.selections\.selection_of|interop\._modules\._derive)")
     hidden.append(r"(typedtd\.ray\b.*)?")  # which cannot be imported without its extra
     if sys.version_info < (3, 11):  # an enum's `__new__` is not that of its first base
         hidden.append(r"typedtd\.nn\._interaction\.\w+\.__new__")
@@ -114,7 +115,8 @@ def test_stubtest_agrees_with_the_run_time(tmp_path):
     # mypy's own parser refuses `x[(*a, b)]` on Python 3.10, where it is valid.
     ini = f"[mypy]\nnative_parser = {sys.version_info >= (3, 11)}\n"
     (tmp_path / "mypy.ini").write_text(
-        f"{ini}[mypy-accelerate.*,pyarrow.*,webencodings.*]\nignore_missing_imports = true\n"
+        f"{ini}[mypy-accelerate.*,fsspec.*,pyarrow.*,webencodings.*]\n"
+        "ignore_missing_imports = true\n"
         "[mypy-ray.*]\nignore_missing_imports = true\nfollow_imports = skip"
     )
     options = ["--concise", "--allowlist=hidden", "--mypy-config-file=mypy.ini"]

@@ -178,7 +178,13 @@ assert_type(words.truncate(1, "ids", side="left"), Text)
 assert_type(words.cat_ragged("ids", "ids", out_key="ids", into=Text), Text)
 assert_type(next(words.minibatches(max_tokens=4, by=["ids", "ids"])), Text)
 assert_type(words.pack_sequences("ids").tokens, TensorDict)
-assert_type(words.pack_sequences(into=Text).to("cpu").tokens, Text)
+
+
+class Places(TypedTensorDict):
+    ids: Tensor
+
+
+assert_type(words.pack_sequences(into=Places).to("cpu").tokens, Places)
 assert_type(words.pack_sequences().unpack(into=Text), Text)
 assert_type(typedtd.lazy_stack([step, step]), Step)
 assert_type(step.next.to_padded_tensor(into=Outcome), Outcome)

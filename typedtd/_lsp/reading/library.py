@@ -83,4 +83,4 @@ def _takes(parameter: ast.arg) -> Takes | None:
     hint = ast.unparse(parameter.annotation) if parameter.annotation else ""
     if re.search(r"\[NestedKey]|KeySet", hint):
         return "keys"
-    return "key" if "NestedKey" in hint and parameter.arg != "subpath" else None
+    return "key" if re.search("NestedKey|_Costs", hint) and parameter.arg != "subpath" else None

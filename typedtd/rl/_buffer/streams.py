@@ -56,9 +56,9 @@ def check_even(steps: Any, streams: int) -> None:
 class _State(enum.Enum):
     """What has become of a trajectory that no flag has ended."""
 
-    LEFT = enum.auto()
-    RESUMED = enum.auto()
-    LEFT_EARLY = enum.auto()
+    LEFT = 1
+    RESUMED = 2
+    LEFT_EARLY = 3
     """It was resumed, and then left again before it had the steps for a slice."""
 
 
