@@ -100,6 +100,7 @@ def either_path(request):
 
 
 def pytest_collection_modifyitems(items):
-    """The slow checkers first, and then the longest files, so that no worker ends alone."""
+    """The slow checkers and services first, and then the longest files, so that no worker ends alone."""
     counts = Counter(item.path for item in items)
-    items.sort(key=lambda item: (item.path.parent.name != "typing", -counts[item.path], item.path))
+    slow = ("typing", "services")
+    items.sort(key=lambda item: (item.path.parent.name not in slow, -counts[item.path], item.path))

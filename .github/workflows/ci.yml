@@ -39,3 +39,6 @@ jobs:
       # Last, as tensordict, which the tests compare with, asks for torch 2.11.
       - run: pip install '${{ matrix.torch }}' --index-url https://download.pytorch.org/whl/cpu
       - run: pytest -n auto
+      # The plugin under the oldest mypy that it allows.
+      - run: pip install mypy==1.19.1
+      - run: pytest "test/typing/test_checkers.py::test_with_the_plugin[typedtd.mypy]"
