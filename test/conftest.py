@@ -100,7 +100,7 @@ def either_path(request):
 
 
 def pytest_collection_modifyitems(items):
-    """The slow checkers and services first, and then the longest files, so that no worker ends alone."""
+    """The slow folders first, and then the longest files, so that no worker ends alone."""
     counts = Counter(item.path for item in items)
     slow = ("typing", "services")
     items.sort(key=lambda item: (item.path.parent.name not in slow, -counts[item.path], item.path))
