@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..torch import FORWARD_LEVEL, WATCHERS, bump_versions, empty_on_cpu
+from ..torch.dispatch_keys import locate_keys
 from .fields import KINDS
 
 __all__ = [
@@ -42,17 +43,22 @@ def _load() -> str | None:
     except ImportError:
         return "the kernel was not built; install typedtd again with a C compiler"
     dtypes = {kind: dtype for dtype, kind in KINDS.items()}
-    is_bound = all([*WATCHERS, bump_versions, empty_on_cpu]) and native.bind(
+    if not (table := getattr(Tensor, "__dlpack_c_exchange_api__", None)):
+        return f"torch {torch.__version__} lacks the kernel's DLPack table"
+    place = locate_keys() if all([*WATCHERS, bump_versions, empty_on_cpu]) else None
+    is_bound = place and native.bind(
         Tensor,
-        getattr(Tensor, "__dlpack_c_exchange_api__", None),
+        table,
         tuple(map(dtypes.get, range(max(dtypes) + 1))),
         WATCHERS,
         *FORWARD_LEVEL,
         torch.get_num_threads,
         bump_versions,
         empty_on_cpu,
+        Tensor.storage_offset,
+        place,
     )
-    return None if is_bound else f"torch {torch.__version__} lacks the kernel's DLPack table"
+    return None if is_bound else f"the kernel does not know torch {torch.__version__}"
 
 
 _obstacle = _load()

@@ -64,10 +64,10 @@ static struct {
     const DLTable *table;
     PyTypeObject *tensor;
     PyObject *dtypes[KINDS]; /* NULL for a kind that torch lacks */
-    PyObject *watchers, *forward_ad, *forward_level, *count_threads, *bump, *empty;
-    /* Called straight, these take a third less time than through an attribute. */
-    PyGetSetDef *dtype, *requires_grad, *version;
-    PyCFunction is_neg, is_conj, storage_offset;
+    PyObject *watchers, *forward_ad, *forward_level, *count_threads, *bump, *empty, *storage_offset;
+    PyGetSetDef *dtype, *requires_grad; /* called straight, which takes a third less time */
+    Py_ssize_t impl_at, keys_at;        /* these four are a `KeyPlace` */
+    unsigned long long plain_keys, inference_keys;
 } torch;
 
 /* How many of the watchers see the read of a shape, follow a size that is kept, and see calls. */
@@ -127,6 +127,7 @@ typedef struct {
     Shape form;
     char *data;
     int64_t rows, step, bytes; /* the last two are of a row */
+    bool has_version;          /* which a tensor from inference mode lacks */
 } Column;
 
 static inline bool look(PyObject *tensor, DLTensor *seen, Shape *form) {
@@ -140,14 +141,6 @@ static inline bool look(PyObject *tensor, DLTensor *seen, Shape *form) {
     /* The table gives integers of fewer than 8 bits as those of 8. */
     PyObject *dtype = torch.dtypes[form->kind];
     return log_size || seen->code == DL_BOOL || gives(get(torch.dtype, tensor), dtype);
-}
-
-/* Whether a tensor's bytes say all about it. The table reports none of this. */
-static bool is_plain(PyObject *tensor, int code) {
-    bool is_inexact = code == DL_FLOAT || code == DL_BFLOAT || code == DL_COMPLEX;
-    if (is_inexact && !gives(get(torch.requires_grad, tensor), Py_False)) return false;
-    if (code == DL_COMPLEX && !gives(torch.is_conj(tensor, NULL), Py_False)) return false;
-    return code == DL_BOOL || gives(torch.is_neg(tensor, NULL), Py_False);
 }
 
 static bool multiply(int64_t *product, int64_t factor) {
@@ -176,11 +169,20 @@ static bool open_plain(PyObject *tensor, Column *column) {
     /* Once a storage is freed, as FSDP does, a view's address is just its offset. */
     uintptr_t address = (uintptr_t)column->data;
     return address > INT32_MAX ||
-           gives_below(torch.storage_offset(tensor, NULL), (long)(address / size));
+           gives_below(PyObject_CallFunctionObjArgs(torch.storage_offset, tensor, NULL),
+                       (long)(address / size));
 }
 
+/* The same, if its bytes say all about it. The table does not tell, but its dispatch keys do. */
 static bool open_column(PyObject *tensor, Column *column) {
-    return open_plain(tensor, column) && is_plain(tensor, CODE_OF(column->form.kind));
+    if (!open_plain(tensor, column)) return false;
+    const char *impl = *(const char **)((const char *)tensor + torch.impl_at);
+    uint64_t keys = *(const uint64_t *)(impl + torch.keys_at);
+    column->has_version = keys == torch.plain_keys;
+    int code = CODE_OF(column->form.kind);
+    bool is_exact = code == DL_INT || code == DL_UINT || code == DL_BOOL;
+    return (column->has_version || keys == torch.inference_keys) &&
+           (is_exact || gives(get(torch.requires_grad, tensor), Py_False));
 }
 
 /* Whether two have one dtype, and the same shape after so many dimensions of each. */
@@ -697,7 +699,7 @@ static bool open_sources(PyObject *sources, Move *move) {
     for (Py_ssize_t at = 0; at < move->width; at++) {
         Column *target = &move->table[at], *source = &move->batch[at];
         if (!open_column(PyTuple_GetItem(sources, at), source) || target->step < target->bytes ||
-            !are_alike(&target->form, 1, &source->form, lead))
+            !target->has_version || !are_alike(&target->form, 1, &source->form, lead))
             return false;
         if (!lead) { /* its first dimension is then one of the row's */
             if (source->step != source->bytes) return false;
@@ -714,18 +716,11 @@ static bool open_sources(PyObject *sources, Move *move) {
     return true;
 }
 
-/* Tell autograd of a write. A tensor from inference mode has no version, and is left to torch. */
-static bool announce_write(PyObject *tensors, Py_ssize_t distinct) {
-    for (Py_ssize_t at = 0; at < distinct; at++)
-        if (gives(get(torch.version, PyTuple_GetItem(tensors, at)), NULL)) return false;
-    return gives(PyObject_CallFunctionObjArgs(torch.bump, tensors, NULL), Py_None);
-}
-
 static PyObject *scatter(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Move move = {0};
     int64_t bytes = count == 5 ? begin_move(args, &move) : -1;
     bool ok = bytes > 0 && move.width <= MOST_COLUMNS && open_sources(args[4], &move) &&
-              announce_write(args[0], move.row ? 1 : move.width);
+              gives(PyObject_CallFunctionObjArgs(torch.bump, args[0], NULL), Py_None);
     if (ok) {
         PyThreadState *thread = unlock(bytes);
         run_move(&move, true);
@@ -927,18 +922,14 @@ static PyGetSetDef *find_getter(PyTypeObject *type, const char *name) {
     return NULL;
 }
 
-static PyCFunction find_method(PyTypeObject *type, const char *name, int flags) {
-    for (PyMethodDef *each = PyType_GetSlot(type, Py_tp_methods); each && each->ml_name; each++)
-        if (!strcmp(each->ml_name, name) && each->ml_flags == flags) return each->ml_meth;
-    return NULL;
-}
-
 static PyObject *bind_torch(PyObject *module, PyObject *args) {
     PyObject *capsule, *dtypes;
     if (torch.table) Py_RETURN_TRUE;
-    if (!PyArg_ParseTuple(args, "O!OO!OOUOOO", &PyType_Type, &torch.tensor, &capsule, &PyTuple_Type,
-                          &dtypes, &torch.watchers, &torch.forward_ad, &torch.forward_level,
-                          &torch.count_threads, &torch.bump, &torch.empty))
+    if (!PyArg_ParseTuple(args, "O!OO!OOUOOOO(nnKK)", &PyType_Type, &torch.tensor, &capsule,
+                          &PyTuple_Type, &dtypes, &torch.watchers, &torch.forward_ad,
+                          &torch.forward_level, &torch.count_threads, &torch.bump, &torch.empty,
+                          &torch.storage_offset, &torch.impl_at, &torch.keys_at, &torch.plain_keys,
+                          &torch.inference_keys))
         return NULL;
     Py_INCREF(args); /* for good */
     PyTypeObject *base = PyType_GetSlot(torch.tensor, Py_tp_base);
@@ -946,11 +937,7 @@ static PyObject *bind_torch(PyObject *module, PyObject *args) {
     while (table && table->major > 1) table = table->older;
     if (!base || !table || table->major != 1 || !table->describe) return decline();
     if (!(torch.dtype = find_getter(base, "dtype")) ||
-        !(torch.requires_grad = find_getter(base, "requires_grad")) ||
-        !(torch.is_neg = find_method(base, "is_neg", METH_NOARGS)) ||
-        !(torch.is_conj = find_method(base, "is_conj", METH_NOARGS)) ||
-        !(torch.storage_offset = find_method(base, "storage_offset", METH_NOARGS)) ||
-        !(torch.version = find_getter(base, "_version")))
+        !(torch.requires_grad = find_getter(base, "requires_grad")))
         return decline();
     for (int kind = 0; kind < KINDS && kind < PyTuple_Size(dtypes); kind++) {
         PyObject *dtype = PyTuple_GetItem(dtypes, kind);

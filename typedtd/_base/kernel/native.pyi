@@ -15,6 +15,8 @@ def bind(
     count_threads: Callable[[], int],
     bump: Callable[[tuple[Tensor, ...]], None],
     empty: Callable[[tuple[int, ...], tuple[int, ...], dtype], Tensor],
+    storage_offset: Callable[[Tensor], object],
+    keys: tuple[int, int, int, int],
     /,
 ) -> bool | None: ...
 def fits(plan: tuple[Any, ...], data: object, batch: object, /) -> bool | None: ...
