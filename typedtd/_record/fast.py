@@ -20,7 +20,7 @@ from .._base.errors import ValidationError
 from .._base.torch import can_fuse, foreach, is_compiling, raw_storage_of
 from .._leaves import Entry, Rebatch, as_leaf
 from .base import RecordBase, unusual_items
-from .state import _set
+from .state import new
 
 __all__ = [
     "bind_quickly",
@@ -61,11 +61,7 @@ def rows_quickly(record: Any, index: int | slice) -> Any:
     rows, batch = data.copy(), record._batch[1:]
     for key, tensor in data.items():
         rows[key] = view = tensor[index]
-    result = object.__new__(type(record))  # `new`, without the time of a call
-    _set(result, "_data", rows)
-    _set(result, "_batch", batch if type(index) is int else (view.shape[0],) + batch)
-    _set(result, "_traits", None)
-    return result
+    return new(type(record), rows, batch if type(index) is int else (view.shape[0],) + batch)
 
 
 def gather_quickly(entries: Mapping[str, Entry], op: Rebatch) -> dict[str, Entry] | None:

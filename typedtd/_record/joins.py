@@ -79,13 +79,12 @@ def _join_tensors(schema: Schema | None, columns: dict[str, Any], op: Join) -> d
     data: dict[str, Any] = dict.fromkeys(columns)
     dim, join = op.dim, torch.stack if op.stacking else torch.cat
     for key, column in columns.items():
-        if type(first := column[0]) is not Tensor:
+        if type(column[0]) is not Tensor:
             continue
-        is_free = schema is None or key in schema.exact
-        # torch is as quick as the kernel, but it is slow with scalars, and would promote dtypes.
-        if not (dim or (is_free and first.ndim)):
+        if not dim:
             data[key] = kernel.join(column, op.stacking)
-        if is_free and data[key] is None:
+        # torch would promote the dtypes of a field that admits several.
+        if data[key] is None and (schema is None or key in schema.exact):
             try:  # noqa: SIM105 (which is quicker)
                 data[key] = join(column, dim)
             except (RuntimeError, TypeError):

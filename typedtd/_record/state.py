@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from .._base import kernel
 from .._base.errors import DimensionError, mismatch
 from .._base.keys import nest
 from .._leaves import (
@@ -62,6 +63,8 @@ def new(cls: type[_S], data: Mapping[str, Entry], batch: Shape, traits: Traits |
         record._data = data  # type: ignore[assignment]
         record._batch = batch
         record._traits = traits
+        return record
+    if (record := kernel.new(cls, data, batch, traits)) is not None:
         return record
     record = object.__new__(cls)
     _set(record, "_data", data)
@@ -235,6 +238,9 @@ class State(Branch):
             elif as_leaf(entry)._payload() is not None:
                 found.append(as_leaf(theirs)._payload())
         return found
+
+
+kernel.bind_records(State)
 
 
 def read(entry: Entry) -> Any:

@@ -13,6 +13,7 @@ from .._base.torch import shared_bytes
 from .._leaves import Shape
 
 _ALIGNMENT = 16
+_CACHE_LINES = 128  # the bytes that memory gives at once, so a row should not straddle them
 _LARGE_PAGES = 1 << 22  # the bytes from which NumPy asks for them
 
 
@@ -61,7 +62,9 @@ def on_large_pages(shape: Shape, dtype: torch.dtype, device: torch.device) -> Te
     nbytes = torch.Size(shape).numel() * dtype.itemsize
     if device.type != "cpu" or nbytes < _LARGE_PAGES:
         return zeroed(shape, dtype, device)
-    return torch.from_numpy(np.empty(nbytes, np.uint8)).zero_().view(dtype).view(shape)
+    memory = np.empty(nbytes + _CACHE_LINES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINES
+    return torch.from_numpy(memory[start : start + nbytes]).zero_().view(dtype).view(shape)
 
 
 def gathered(

@@ -22,12 +22,14 @@ __all__ = [
     "IS_NATIVE",
     "STATUS",
     "Constructing",
+    "bind_records",
     "draw",
     "fits",
     "gather",
     "gather_runs",
     "interleave",
     "join",
+    "new",
     "scatter",
     "scatter_runs",
     "set_weights",
@@ -73,6 +75,19 @@ if TYPE_CHECKING or not IS_NATIVE:
     """A metaclass whose classes are built in the kernel, if their `__typedtd_plan__` allows."""
 else:
     Constructing = native.Constructing
+
+
+def bind_records(base: type) -> None:
+    """Name the class that all records extend. Until then, the kernel makes none."""
+    if IS_NATIVE:
+        native.bind_records(base)
+
+
+def new(cls: type, data: Any, batch: Any, traits: Any) -> Any:
+    """A record of a class that has no `__new__` of its own, with nothing checked."""
+    if is_dynamo_compiling() or not IS_NATIVE:
+        return None
+    return native.new(cls, data, batch, traits)
 
 
 def fits(plan: tuple[Any, ...], data: Any, batch: Any) -> bool | None:

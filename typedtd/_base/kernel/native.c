@@ -4,7 +4,7 @@
  * Python path takes over and explains. __init__.py says what each does.
  * It sees tensors through torch's DLPack table, so it neither includes nor links any of torch.
  * It trusts no argument: it checks each index and size before it touches memory.
- * Threads: only `bind` writes a global. What it loops over are tuples or its own copies, which no
+ * Threads: only the two that bind write a global. What it loops over are tuples or its own copies, which no
  * other thread can change.
  */
 
@@ -15,6 +15,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <structmember.h>
 
 #ifdef __GNUC__
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
@@ -73,7 +74,10 @@ static struct {
 /* How many of the watchers see the read of a shape, follow a size that is kept, and see calls. */
 enum { OF_READS = 1, OF_SIZES = 2, OF_CALLS = 4 };
 
-static struct { PyObject *batch, *batch_size, *data, *init, *plan, *traits; } names;
+static struct { PyObject *batch, *batch_size, *data, *init, *plan; } names;
+
+/* The class that all records extend, and where they have `_data`, `_batch` and `_traits`. */
+static struct { PyTypeObject *base; Py_ssize_t slots[3]; } records;
 
 /* The answer no. An error on the way is one too, as the Python path will meet it again. */
 static PyObject *decline(void) {
@@ -393,24 +397,36 @@ static PyObject *arrange(const Check *check, PyObject *given) {
     return data;
 }
 
+/* A record with these values in its three slots, or NULL. */
+static PyObject *make_record(PyTypeObject *cls, PyObject *const *state) {
+    newfunc make = (newfunc)PyType_GetSlot(&PyBaseObject_Type, Py_tp_new);
+    if (make != (newfunc)PyType_GetSlot(cls, Py_tp_new) || !PyType_IsSubtype(cls, records.base))
+        return NULL;
+    PyObject *nothing = PyTuple_New(0), *record = nothing ? make(cls, nothing, NULL) : NULL;
+    Py_XDECREF(nothing);
+    for (int at = 0; record && at < 3; at++)
+        *(PyObject **)((char *)record + records.slots[at]) = Py_NewRef(state[at]);
+    return record;
+}
+
+static PyObject *new(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    bool ok = count == 4 && PyType_Check(args[0]);
+    PyObject *record = ok ? make_record((PyTypeObject *)args[0], args + 1) : NULL;
+    return record ? record : decline();
+}
+
 /* What `cls(**values)` would give, or NULL. */
-static PyObject *construct(PyObject *cls, PyObject *plan, PyObject *nothing, PyObject *values) {
+static PyObject *construct(PyObject *cls, PyObject *plan, PyObject *values) {
     Check check;
     PyObject *given, *data = NULL, *record = NULL;
-    newfunc make = (newfunc)PyType_GetSlot((PyTypeObject *)cls, Py_tp_new);
     if (!begin_check(plan, &check) || !gives(PyObject_GetAttr(cls, names.init), check.init) ||
-        make != (newfunc)PyType_GetSlot(&PyBaseObject_Type, Py_tp_new) ||
         !(given = PyDict_Copy(values)))
         return NULL;
     PyObject *sizes = PyDict_GetItemWithError(given, names.batch_size);
-    bool ok = (!sizes || sizes == Py_None || take_batch(&check, sizes)) &&
-              !(sizes && PyDict_DelItem(given, names.batch_size)) &&
-              fits_all(&check, given, check.names) && (data = arrange(&check, given)) &&
-              (record = make((PyTypeObject *)cls, nothing, NULL)) &&
-              !PyObject_GenericSetAttr(record, names.data, data) &&
-              !PyObject_GenericSetAttr(record, names.batch, check.batch) &&
-              !PyObject_GenericSetAttr(record, names.traits, Py_None);
-    if (!ok) Py_CLEAR(record);
+    if ((!sizes || sizes == Py_None || take_batch(&check, sizes)) &&
+        !(sizes && PyDict_DelItem(given, names.batch_size)) &&
+        fits_all(&check, given, check.names) && (data = arrange(&check, given)))
+        record = make_record((PyTypeObject *)cls, (PyObject *[]){data, check.batch, Py_None});
     Py_DECREF(given);
     Py_XDECREF(data);
     Py_XDECREF(check.batch);
@@ -421,7 +437,7 @@ static PyObject *construct(PyObject *cls, PyObject *plan, PyObject *nothing, PyO
 static PyObject *call_class(PyObject *cls, PyObject *args, PyObject *values) {
     if (values && !PyTuple_Size(args)) {
         PyObject *plan = PyObject_GetAttr(cls, names.plan);
-        PyObject *record = plan ? construct(cls, plan, args, values) : NULL;
+        PyObject *record = plan ? construct(cls, plan, values) : NULL;
         Py_XDECREF(plan);
         if (record) return record;
         if (gives(decline(), NULL)) return NULL;
@@ -947,11 +963,23 @@ static PyObject *bind_torch(PyObject *module, PyObject *args) {
     Py_RETURN_TRUE;
 }
 
+static PyObject *bind_records(PyObject *module, PyObject *base) {
+    const char *slots[] = {"_data", "_batch", "_traits"};
+    int found = 0;
+    PyTypeObject *type = PyType_Check(base) && !records.base ? (PyTypeObject *)base : NULL;
+    for (; type; type = PyType_GetSlot(type, Py_tp_base))
+        for (PyMemberDef *each = PyType_GetSlot(type, Py_tp_members); each && each->name; each++)
+            for (int at = 0; at < 3; at++)
+                if (!strcmp(each->name, slots[at])) records.slots[at] = each->offset, found++;
+    if (found == 3) records.base = (PyTypeObject *)Py_NewRef(base);
+    return answer(found == 3);
+}
+
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 
 static PyMethodDef functions[] = {
-    {"bind", bind_torch, METH_VARARGS, NULL},
-    FAST(fits), FAST(gather), FAST(scatter), FAST(join), FAST(interleave),
+    {"bind", bind_torch, METH_VARARGS, NULL}, {"bind_records", bind_records, METH_O, NULL},
+    FAST(fits), FAST(new), FAST(gather), FAST(scatter), FAST(join), FAST(interleave),
     FAST(set_weights), FAST(draw), {NULL, NULL, 0, NULL},
 };
 
@@ -972,7 +1000,6 @@ PyMODINIT_FUNC PyInit_native(void) {
               (names.data = PyUnicode_InternFromString("_data")) &&
               (names.init = PyUnicode_InternFromString("__init__")) &&
               (names.plan = PyUnicode_InternFromString("__typedtd_plan__")) &&
-              (names.traits = PyUnicode_InternFromString("_traits")) &&
               (metaclass = PyType_FromSpecWithBases(&constructing, (PyObject *)&PyType_Type)) &&
               !PyModule_AddObjectRef(module, "Constructing", metaclass);
 #ifdef Py_GIL_DISABLED
