@@ -401,7 +401,7 @@ def test_backward_notices_a_write():
 
 
 def test_copies_are_ordinary_tensors():
-    [copy] = kernel.gather((torch.arange(4.0),), torch.tensor([3, 1]))
+    [copy] = kernel.gather((torch.arange(4.0),), torch.tensor([3, 1])).values()
     assert copy._base is None
     assert copy._version == 0
     assert copy.resize_(100)[:2].tolist() == [3, 1]
@@ -472,14 +472,15 @@ def forged(kinds=1 << KINDS[torch.int64], offset=0, rank=1, dims=(2,)):
         forged(kinds=0),
         forged(kinds=-1),
         forged(kinds=1 << 15),
+        forged(kinds=2**63 - 1),
         compile_field([torch.int64], (1,) * 8),
     ],
     ids=lambda _: "",
 )
 def test_fields_that_lie_outside_their_row_are_declined(fields):
     buffer, index = torch.zeros(4, 2, dtype=torch.int64), torch.tensor([3])
-    assert kernel.gather((buffer,), index, forged())
-    assert kernel.gather((buffer,), index, fields) is None
+    assert kernel.gather((buffer,), index, fields=forged())
+    assert kernel.gather((buffer,), index, fields=fields) is None
     assert kernel.scatter((buffer,), 3, (buffer[0] + 1,), fields) is None
     assert not buffer.any()
 
@@ -502,6 +503,9 @@ def test_any_arguments_at_all_are_answered():
         forged(),
         {"x": odd[0]},
         (16,),
+        {},
+        dict.fromkeys(range(3)),
+        int,
     ]
     others += [plan, plan._replace(fields=forged(-1, dims=(-40,))), plan._replace(keys=())]
     rng, native = random.Random(0), kernel.native
@@ -510,9 +514,11 @@ def test_any_arguments_at_all_are_answered():
         tuples = [tuple(rng.choices(tensors, k=rng.randint(0, 3))), tuple(levels)]
         return rng.choice(rng.choice([tensors, others, [*tuples, (odd[0], *tuples[0])], [None]]))
 
-    arities = {"interleave": 1} | {
+    arities = {
+        "interleave": 1,
         "fits": 3,
-        "gather": 4,
+        "new": 4,
+        "gather": 5,
         "scatter": 5,
         "join": 2,
         "set_weights": 4,
@@ -523,4 +529,6 @@ def test_any_arguments_at_all_are_answered():
             answer = getattr(native, name)(
                 *[anything() for _ in range(count - (rng.random() < 0.02))]
             )
-            assert answer is None or answer is True or isinstance(answer, (Tensor, list))
+            assert answer is None or answer is True or isinstance(answer, (Tensor, dict))
+        assert type(native.copy_if_plain(anything())) in (dict, type(None))
+        assert native.bind_records(anything()) is None

@@ -13,7 +13,7 @@ import rl
 import tensordict
 import torch
 from storage import FORMS, declare
-from timing import interleaved, machine, print_table, ratio
+from timing import LONG_ROUNDS, interleaved, machine, print_table, ratio
 
 import typedtd
 from typedtd._base.kernel import STATUS
@@ -43,8 +43,8 @@ def arrays_of(tensors):
     return {key: tensor.numpy().copy() for key, tensor in tensors.items()}
 
 
-def compared(title, ours, rivals, space, rounds=201):
-    times, *others = interleaved([ours, *rivals.values()], space, rounds)
+def compared(title, ours, rivals, space):
+    times, *others = interleaved([ours, *rivals.values()], space, **LONG_ROUNDS)
     for at, (rival, theirs) in enumerate(zip(rivals, others, strict=True)):
         head = ["", ""] if at else [title, f"{median(times):,.1f}"]
         yield [*head, rival, f"{median(theirs):,.1f}", f"{ratio(theirs, times):.2f}x"]

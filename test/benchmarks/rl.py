@@ -6,7 +6,7 @@ from typing import Annotated
 
 import tensordict
 import torch
-from timing import interleaved, machine, print_table, ratio
+from timing import LONG_ROUNDS, interleaved, machine, print_table, ratio
 from torch import Tensor
 from torchrl.collectors.utils import split_trajectories as their_split
 from torchrl.data import LazyTensorStorage
@@ -89,7 +89,8 @@ def replay_cases():
 
 def replay():
     cases, space = replay_cases()
-    return [[name, *cells(interleaved(statements, space))] for name, statements in cases.items()]
+    for name, statements in cases.items():
+        yield [name, *cells(interleaved(statements, space, **LONG_ROUNDS))]
 
 
 def splitting():

@@ -10,12 +10,14 @@ from pathlib import Path
 
 ROUNDS = 301
 ROUND_SECONDS = 0.001
+LONG_ROUNDS = {"rounds": 61, "seconds": 0.01}
+"""For a slow rival, whose only call in a short round would find the caches cold."""
 
 
-def interleaved(statements, namespace, rounds=ROUNDS):
+def interleaved(statements, namespace, rounds=ROUNDS, seconds=ROUND_SECONDS):
     """For each statement, its time in microseconds in each of many short, alternating rounds."""
     timers = [timeit.Timer(statement, globals=namespace) for statement in statements]
-    counts = [max(1, int(ROUND_SECONDS / (min(t.repeat(3, 20)) / 20))) for t in timers]
+    counts = [max(1, int(seconds / (min(t.repeat(3, 20)) / 20))) for t in timers]
     times = [[] for _ in timers]
     turns, rng = list(zip(times, timers, counts, strict=True)), random.Random(0)
     for _ in range(rounds):

@@ -86,7 +86,7 @@ class Lineage:
 
     def diverge(self, generator: torch.Generator) -> bool:
         """If this is the first use of a new copy, seed its generator anew, and say so."""
-        if not (path := self._trace_path()):
+        if (self._ancestry is _ancestry and not self._path) or not (path := self._trace_path()):
             return False
         if (worker := get_worker_info()) is not None:  # which follows `torch.manual_seed`
             path = (*path[:-1], worker.seed)

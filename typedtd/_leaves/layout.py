@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -101,7 +102,7 @@ class RowLayout:
     """The widest items come first, so that all are aligned with no gaps between them."""
 
     def __init__(self, root: PackedRecord) -> None:
-        self.root = root
+        self.root, self.cls = root, root.cls
         walked = list(root.walk())
         columns = sorted(
             [(item, path) for path, _, item in walked if isinstance(item, PackedField)],
@@ -131,15 +132,13 @@ class RowLayout:
         """For a record and a group, the keys that the record has there, with their positions."""
         for path, (group_index, at) in self.places.items():
             self.siblings.setdefault((path[:-1], group_index), []).append((path[-1], at))
-        self.order = [
-            self.places[path] for path, _, item in walked if isinstance(item, PackedField)
-        ]
+        fields = {path: item for path, _, item in walked if isinstance(item, PackedField)}
+        self.order = [self.places[path] for path in fields]
         """The places, in the order of the keys."""
         self.compiled = b"".join(
             [
                 compile_field([item.dtype], item.shape, offset=self.offsets[path])
-                for path, _, item in walked
-                if isinstance(item, PackedField)
+                for path, item in fields.items()
             ]
         )
         """The fields in that order, for the kernel."""
@@ -152,6 +151,11 @@ class RowLayout:
         schemas = [node.cls._schema for node in self.nodes.values() if node.cls._schema]
         self.scans = any([schema.check_values for schema in schemas])
         """Whether a write has to look at values."""
+        is_quick = () in self.flat and len(fields) > 1 and not self.scans
+        self.get_flat = itemgetter(*self.keys[()]) if is_quick else None
+        """Gives a row's tensors, if it has nothing else and a write needs no scan."""
+        self.labels: dict[Any, Any] = self.keys[()] if is_quick else fields
+        """For each field in that order, its key in such a row, and else its path."""
         self.merges = any([f.options.merge for schema in schemas for f in schema.fields.values()])
         """Whether a join can change metadata, which may give the size of a dimension."""
         self.is_vetted = False

@@ -69,9 +69,9 @@ def gather_quickly(entries: Mapping[str, Entry], op: Rebatch) -> dict[str, Entry
     if type(entries) is not dict or is_compiling():
         return None
     dense = {key: entry for key, entry in entries.items() if type(entry) is Tensor}
-    if not (copies := kernel.gather((*dense.values(),), op.positions)):
+    data: dict[str, Entry] | None = kernel.gather((*dense.values(),), op.positions, dense)
+    if data is None:
         return None
-    data: dict[str, Entry] = dict(zip(dense, copies))  # noqa: B905 (strict takes time)
     if len(data) == len(entries):
         return data
     return {k: data[k] if k in data else as_leaf(e)._rebatch(op) for k, e in entries.items()}

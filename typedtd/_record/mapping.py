@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from .._base import kernel
 from .._base.torch import CPU, can_fuse, foreach, is_compiling
 from .._leaves import (
     Entry,
@@ -93,14 +94,11 @@ class MapPrimitives(State):
         """`_move_tensors` in one pass, if it is on ordinary storage and has nothing to move."""
         if type(self._data) is not dict:
             return None
-        data, is_cpu = self._data.copy(), device is CPU  # `is_cpu` is thrice as quick as `device`
-        for entry in data.values():
-            if type(entry) is not Tensor or not (
-                entry.is_cpu if is_cpu else entry.device == device
-            ):
-                if not _copy_entries_if_on(data, device):
-                    return None
-                break
+        is_cpu = device is CPU
+        if not is_cpu or (data := kernel.copy_if_plain(self._data)) is None:
+            data = self._data.copy()
+            if not _copy_entries_if_on(data, device):
+                return None
         traits = _ON_CPU if is_cpu and self._traits is None else traits_of(self._names, device)
         return new(type(self), data, self._batch, traits)
 

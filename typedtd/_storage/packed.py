@@ -139,28 +139,29 @@ class Block:
         block = Block(self.layout, self.buffer, self.rest, traits)
         return block._holding(iter(copies), (), tuple(self.buffer.shape)[:-1])
 
-    def gathered(self, positions: Tensor, traits: Traits | None) -> Any:
+    def gathered(self, positions: Tensor, batch: Shape, traits: Traits | None) -> Any:
         """`unpacked` of the rows at some positions, with one copy; or None."""
         buffer, layout = self.buffer, self.layout
-        if is_dynamo_compiling() or ((traits or self.rest) and positions.ndim != 1):
+        if (traits or self.rest) and positions.ndim != 1:
             return None
-        copies = kernel.gather((buffer,), positions, layout.compiled) or self._select(positions)
-        if copies is None:
+        copies = kernel.gather((buffer,), positions, layout.labels, layout.compiled)
+        if copies is None and (copies := self._select(positions)) is None:
             return None
-        batch = (*positions.shape,) + (*buffer.shape,)[1:-1]
-        if () in layout.flat:  # which is quicker
-            return new(layout.root.cls, dict(zip(layout.keys[()], copies)), batch, traits)  # noqa: B905
+        if layout.get_flat:  # which is quicker
+            return new(layout.cls, copies, batch, traits)
         op = Rebatch(itemgetter(positions), copies=True)
         rest = {path: as_leaf(entry)._rebatch(op) for path, entry in self.rest.items()}
-        return Block(layout, buffer, rest, traits)._holding(iter(copies), (), batch)
+        return Block(layout, buffer, rest, traits)._holding(iter(copies.values()), (), batch)
 
-    def _select(self, positions: Tensor) -> list[Tensor] | None:
+    def _select(self, positions: Tensor) -> dict[Any, Tensor] | None:
         """Each field's rows, by torch, which takes no negative positions and not every dtype."""
         if positions.ndim != 1 or is_compiling():
             return None
-        index = positions.to(self.buffer.device)
+        index, labels = positions.to(self.buffer.device), self.layout.labels
         try:
-            return [field.index_select(0, index) for field in self._fields()]
+            return {
+                k: f.index_select(0, index) for k, f in zip(labels, self._fields(), strict=True)
+            }
         except (IndexError, RuntimeError):
             return None
 
@@ -183,17 +184,37 @@ class Block:
 
     def put(self, index: Any, rows: Record) -> bool:
         """Write rows that are packed alike, or that have just the same fields."""
-        is_written = self._put(index, rows)
+        layout, batch, theirs = self.layout, rows._batch, getattr(rows._data, "block", None)
+        sources: list[Any] = []
+        if layout.scans:
+            return False
+        if theirs is not None and theirs.layout is layout:
+            is_written = self._put_packed(index, theirs, batch)
+        elif len(batch) != (type(index) is not int) or not self._collect(rows, (), batch, sources):
+            return False
+        else:
+            targets = (self.buffer,) * len(sources)  # its version goes up as if for each view
+            is_written = kernel.scatter(targets, index, (*sources,), layout.compiled) or (
+                type(index) in (int, slice)
+                and put_by_torch(self._fields(), index, sources, len(self.buffer))
+            )
         if self._version is not None:
             self._version = version_of(self.buffer)  # this write has moved no view
         return is_written
 
-    def _put(self, index: Any, rows: Record) -> bool:
-        buffer, theirs = self.buffer, getattr(rows._data, "block", None)
-        if self.layout.scans:
-            return False
-        if theirs is None or theirs.layout is not self.layout:
-            return self._put_unpacked(index, rows)
+    def put_unseen(self, place: int, row: Any) -> bool:
+        """`put` of a record of batch size `[]`, where nothing depends on the buffer's version."""
+        layout, data = self.layout, row._data
+        if layout.get_flat and type(data) is dict and len(data) == len(layout.labels):
+            try:
+                if kernel.scatter((self.buffer,), place, layout.get_flat(data), layout.compiled):
+                    return True
+            except KeyError:
+                return False
+        return self.put(place, row)
+
+    def _put_packed(self, index: Any, theirs: Block, batch: Shape) -> bool:
+        buffer = self.buffer
         for path, entry in self.rest.items():
             if not as_leaf(entry)._is_unchanged_by(theirs.rest[path]):
                 return False
@@ -201,7 +222,7 @@ class Block:
             return True
         if buffer.is_inference() or 0 in buffer.stride():
             return False
-        if (key := self._key(index, rows._batch)) is None:
+        if (key := self._key(index, batch)) is None:
             return False
         source = theirs.buffer if type(key) is int else theirs.buffer.to(buffer.device)
         overlapping = raw_storage_of(source) == raw_storage_of(buffer)
@@ -217,18 +238,6 @@ class Block:
             return index if batch == (len(range(shape[0])[index]), *shape[1:-1]) else None
         parsed = Index.parse(index, shape[:-1]).detached()
         return (parsed.key_for(self.buffer) or ...) if parsed.shape == batch else None
-
-    def _put_unpacked(self, index: Any, rows: Record) -> bool:
-        batch, layout = rows._batch, self.layout
-        sources: list[Any] = []
-        if len(batch) != (type(index) is not int) or not self._collect(rows, (), batch, sources):
-            return False
-        targets = (self.buffer,) * len(sources)  # its version goes up as if by a write to each view
-        if kernel.scatter(targets, index, (*sources,), layout.compiled):
-            return True
-        return type(index) in (int, slice) and put_by_torch(
-            self._fields(), index, sources, len(self.buffer)
-        )
 
     def _collect(self, rows: Any, path: Path, batch: Shape, sources: list[Any]) -> bool:
         """Add a record's entries in the order of the fields, if it has just the layout's keys."""
@@ -347,10 +356,12 @@ class Packed(Storage):
             return None  # the ordinary way explains
 
     def unpack(self, record: Any, positions: Tensor | None = None) -> Any:
-        if (block := self.block) is None:
+        if (block := self.block) is None or (positions is not None and is_dynamo_compiling()):
             return None
         traits = record._derived_traits()
-        return block.unpacked(traits) if positions is None else block.gathered(positions, traits)
+        if positions is None:
+            return block.unpacked(traits)
+        return block.gathered(positions, (*positions.shape,) + record._batch[1:], traits)
 
     def put_rows(self, index: Any, rows: Any) -> bool:
         block = self._block

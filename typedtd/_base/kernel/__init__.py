@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..torch import FORWARD_LEVEL, WATCHERS, bump_versions, empty_on_cpu
+from ..torch import WATCHERS, bump_versions, empty_on_cpu
 from ..torch.dispatch_keys import locate_keys
 from .fields import KINDS
 
@@ -23,6 +23,7 @@ __all__ = [
     "STATUS",
     "Constructing",
     "bind_records",
+    "copy_if_plain",
     "draw",
     "fits",
     "gather",
@@ -34,6 +35,8 @@ __all__ = [
     "scatter_runs",
     "set_weights",
 ]
+
+_ONE = {0: None}
 
 
 def _load() -> str | None:
@@ -53,12 +56,14 @@ def _load() -> str | None:
         table,
         tuple(map(dtypes.get, range(max(dtypes) + 1))),
         WATCHERS,
-        *FORWARD_LEVEL,
         torch.get_num_threads,
         bump_versions,
         empty_on_cpu,
         Tensor.storage_offset,
+        Tensor.dtype,
+        Tensor.requires_grad,
         place,
+        ("_batch", "batch_size", "_data", "__init__", "__typedtd_plan__"),
     )
     return None if is_bound else f"the kernel does not know torch {torch.__version__}"
 
@@ -97,14 +102,24 @@ def fits(plan: tuple[Any, ...], data: Any, batch: Any) -> bool | None:
     return native.fits(plan, data, batch)
 
 
-def gather(tensors: tuple[Any, ...], index: Any, fields: bytes | None = None) -> Any:
+def copy_if_plain(data: dict[str, Any]) -> dict[str, Any] | None:
+    """A shallow copy of a dict, if it has only dense tensors on the CPU."""
+    if is_dynamo_compiling() or not IS_NATIVE:
+        return None
+    return native.copy_if_plain(data)
+
+
+def gather(
+    tensors: tuple[Any, ...], index: Any, keys: dict[Any, Any] = _ONE, fields: bytes | None = None
+) -> Any:
     """A contiguous copy of each tensor's rows at a slice, a mask or int64 positions.
 
-    With compiled `fields`, the one tensor is a buffer of packed rows, and each field is copied.
+    The copies come in a dict like `keys`. With compiled `fields`, the one tensor is a buffer of
+    packed rows, and each field is copied.
     """
     if is_dynamo_compiling() or not IS_NATIVE:
         return None
-    return native.gather(tensors, fields, index, None)
+    return native.gather(tensors, fields, index, None, keys)
 
 
 def scatter(
@@ -124,7 +139,7 @@ def gather_runs(values: Tensor, starts: Tensor, lengths: Tensor) -> Tensor | Non
     """Runs of a tensor's rows, end to end. The starts and the lengths are int64."""
     if is_dynamo_compiling() or not IS_NATIVE:
         return None
-    copies = native.gather((values,), None, starts, lengths)
+    copies = native.gather((values,), None, starts, lengths, _ONE)
     return copies[0] if copies else None
 
 

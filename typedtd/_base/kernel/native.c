@@ -2,10 +2,10 @@
  *
  * Every function only answers yes or no. On no, which is None, it has changed nothing, and the
  * Python path takes over and explains. __init__.py says what each does.
- * It sees tensors through torch's DLPack table, so it neither includes nor links any of torch.
+ * It sees tensors through torch's DLPack table, and their dispatch keys where a trial has found
+ * them, so it neither includes nor links any of torch.
  * It trusts no argument: it checks each index and size before it touches memory.
- * Threads: only the two that bind write a global. What it loops over are tuples or its own copies, which no
- * other thread can change.
+ * Threads: only binding writes a global. It loops over tuples or its own copies, which stay put.
  */
 
 #include <Python.h> /* the build asks for the limited API of 3.10, unless Python is free-threaded */
@@ -18,9 +18,11 @@
 #include <structmember.h>
 
 #ifdef __GNUC__
-#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define PREFETCH(address) __builtin_prefetch(address)
+#define UNROLLED _Pragma("GCC unroll 4")
 #else
 #define PREFETCH(address) ((void)(address))
+#define UNROLLED
 #endif
 
 typedef char needs_64_bits[sizeof(size_t) >= 8 ? 1 : -1]; /* or a size would wrap in malloc */
@@ -35,7 +37,6 @@ typedef char needs_64_bits[sizeof(size_t) >= 8 ? 1 : -1]; /* or a size would wra
 /* ---- DLPack 1: the parts that are used here ---- */
 
 enum { DL_INT, DL_UINT, DL_FLOAT, DL_BFLOAT = 4, DL_COMPLEX, DL_BOOL, DL_CODES };
-enum { DL_CPU = 1 };
 
 typedef struct {
     char *data;
@@ -56,7 +57,6 @@ typedef struct {
 #define SIZES 5
 #define KINDS (DL_CODES * SIZES)
 #define KIND(code, log_size) ((code) * SIZES + (log_size))
-#define CODE_OF(kind) ((kind) / SIZES)
 #define SIZE_OF(kind) (1 << (kind) % SIZES)
 
 /* ---- torch, as `bind` has found it ---- */
@@ -65,14 +65,15 @@ static struct {
     const DLTable *table;
     PyTypeObject *tensor;
     PyObject *dtypes[KINDS]; /* NULL for a kind that torch lacks */
-    PyObject *watchers, *forward_ad, *forward_level, *count_threads, *bump, *empty, *storage_offset;
-    PyGetSetDef *dtype, *requires_grad; /* called straight, which takes a third less time */
-    Py_ssize_t impl_at, keys_at;        /* these four are a `KeyPlace` */
+    PyObject *watchers, *count_threads, *bump, *empty, *storage_offset;
+    PyObject *dtype, *requires_grad; /* descriptors, which `get` calls without a lookup */
+    descrgetfunc get;
+    Py_ssize_t impl_at, keys_at; /* these four are a `KeyPlace` */
     unsigned long long plain_keys, inference_keys;
 } torch;
 
 /* How many of the watchers see the read of a shape, follow a size that is kept, and see calls. */
-enum { OF_READS = 1, OF_SIZES = 2, OF_CALLS = 4 };
+enum { OF_READS = 1, OF_SIZES = 2, OF_CALLS = 5 };
 
 static struct { PyObject *batch, *batch_size, *data, *init, *plan; } names;
 
@@ -88,8 +89,6 @@ static PyObject *decline(void) {
 
 static PyObject *answer(bool yes) { return yes ? Py_NewRef(Py_True) : decline(); }
 
-static PyObject *get(const PyGetSetDef *slot, PyObject *of) { return slot->get(of, slot->closure); }
-
 /* These two use up the result of a call, which may have failed. */
 static bool gives(PyObject *result, PyObject *expected) {
     Py_XDECREF(result);
@@ -102,21 +101,16 @@ static bool gives_below(PyObject *result, long limit) {
     return number < limit && !PyErr_Occurred();
 }
 
-/* Whether none of the first so many watchers would have to see what the kernel does. */
+/* Whether none of the first so many watchers would have to see what the kernel does. One that is
+ * off gives 0, and the last of all -1. */
 static bool is_unwatched(Py_ssize_t count) {
     for (Py_ssize_t at = 0; torch.table && at < count; at++) {
         PyObject *watcher = PySequence_GetItem(torch.watchers, at);
-        bool is_off = watcher && gives_below(PyObject_CallNoArgs(watcher), 1);
+        bool is_off = watcher && gives_below(PyObject_CallNoArgs(watcher), at < OF_CALLS - 1);
         Py_XDECREF(watcher);
         if (!is_off) return false;
     }
     return torch.table;
-}
-
-/* Whether this thread runs torch's operations as they are: under no mode, tracer or transform. */
-static bool is_unhindered(void) {
-    return is_unwatched(OF_CALLS) &&
-           gives_below(PyObject_GetAttr(torch.forward_ad, torch.forward_level), 0);
 }
 
 /* ---- Tensors ---- */
@@ -126,12 +120,14 @@ typedef struct {
     int64_t shape[MOST_RANK];
 } Shape;
 
+typedef enum { SPECIAL, ORDINARY, INFERENCE } Nature;
+
 /* Rows that each lie in one piece. A tensor of rank 0 has one. */
 typedef struct {
     Shape form;
     char *data;
     int64_t rows, step, bytes; /* the last two are of a row */
-    bool has_version;          /* which a tensor from inference mode lacks */
+    Nature nature;
 } Column;
 
 static inline bool look(PyObject *tensor, DLTensor *seen, Shape *form) {
@@ -144,7 +140,24 @@ static inline bool look(PyObject *tensor, DLTensor *seen, Shape *form) {
     for (int dim = 0; dim < form->rank; dim++) form->shape[dim] = seen->shape[dim];
     /* The table gives integers of fewer than 8 bits as those of 8. */
     PyObject *dtype = torch.dtypes[form->kind];
-    return log_size || seen->code == DL_BOOL || gives(get(torch.dtype, tensor), dtype);
+    return log_size || seen->code == DL_BOOL || gives(torch.get(torch.dtype, tensor, NULL), dtype);
+}
+
+/* What a tensor is, of which the table tells too little. Any that is not dense and on the CPU is
+ * SPECIAL, as is a wrapper, or a negated or conjugated view. */
+static Nature nature_of(PyObject *tensor) {
+    if (!Py_IS_TYPE(tensor, torch.tensor)) return SPECIAL;
+    const char *impl = *(const char **)((const char *)tensor + torch.impl_at);
+    uint64_t keys = *(const uint64_t *)(impl + torch.keys_at);
+    return keys == torch.plain_keys ? ORDINARY : keys == torch.inference_keys ? INFERENCE : SPECIAL;
+}
+
+static PyObject *copy_if_plain(PyObject *module, PyObject *data) {
+    if (!PyDict_CheckExact(data) || !is_unwatched(OF_READS)) return decline();
+    PyObject *value, *copy = PyDict_Copy(data);
+    for (Py_ssize_t position = 0; copy && PyDict_Next(copy, &position, NULL, &value);)
+        if (nature_of(value) == SPECIAL) Py_CLEAR(copy);
+    return copy ? copy : decline();
 }
 
 static bool multiply(int64_t *product, int64_t factor) {
@@ -154,11 +167,11 @@ static bool multiply(int64_t *product, int64_t factor) {
     return true;
 }
 
-/* A tensor that is known to be plain, if it is on the CPU and its rows are dense. */
+/* A tensor that is not special, if its rows are dense. */
 static bool open_plain(PyObject *tensor, Column *column) {
     DLTensor seen;
     Shape *form = &column->form;
-    if (!look(tensor, &seen, form) || seen.device_type != DL_CPU) return false;
+    if ((column->nature = nature_of(tensor)) == SPECIAL || !look(tensor, &seen, form)) return false;
     int64_t size = SIZE_OF(form->kind), items = 1;
     for (int dim = form->rank - 1; dim > 0; dim--) {
         if (form->shape[dim] != 1 && seen.strides[dim] != items) return false;
@@ -177,16 +190,12 @@ static bool open_plain(PyObject *tensor, Column *column) {
                        (long)(address / size));
 }
 
-/* The same, if its bytes say all about it. The table does not tell, but its dispatch keys do. */
+/* The same, if it needs no gradient. */
 static bool open_column(PyObject *tensor, Column *column) {
     if (!open_plain(tensor, column)) return false;
-    const char *impl = *(const char **)((const char *)tensor + torch.impl_at);
-    uint64_t keys = *(const uint64_t *)(impl + torch.keys_at);
-    column->has_version = keys == torch.plain_keys;
-    int code = CODE_OF(column->form.kind);
-    bool is_exact = code == DL_INT || code == DL_UINT || code == DL_BOOL;
-    return (column->has_version || keys == torch.inference_keys) &&
-           (is_exact || gives(get(torch.requires_grad, tensor), Py_False));
+    int code = column->form.kind / SIZES;
+    return code == DL_INT || code == DL_UINT || code == DL_BOOL ||
+           gives(torch.get(torch.requires_grad, tensor, NULL), Py_False);
 }
 
 /* Whether two have one dtype, and the same shape after so many dimensions of each. */
@@ -207,22 +216,27 @@ static PyObject *sizes_of(const Shape *form) {
     return sizes;
 }
 
-/* A new tensor from torch's own allocator; one from the table's could not be resized. */
-static PyObject *allocate(const Shape *form, Column *column) {
-    Shape dense = {.rank = form->rank};
-    int64_t items = 1;
-    for (int dim = form->rank - 1; dim >= 0; dim--) {
-        dense.shape[dim] = items;
-        if (form->shape[dim] && !multiply(&items, form->shape[dim])) return NULL;
+/* A new tensor from torch's own allocator; one from the table's could not be resized. `order`
+ * keeps the arguments for another of this form. It starts as NULL, and is the caller's to free. */
+static PyObject *allocate(const Shape *form, Column *column, PyObject **order) {
+    if (!*order) {
+        Shape dense = {.rank = form->rank};
+        for (int64_t dim = form->rank - 1, items = 1; dim >= 0; dim--) {
+            dense.shape[dim] = items;
+            if (form->shape[dim] && !multiply(&items, form->shape[dim])) return NULL;
+        }
+        *order = Py_BuildValue("NNO", sizes_of(form), sizes_of(&dense), torch.dtypes[form->kind]);
     }
-    PyObject *sizes = sizes_of(form), *strides = sizes ? sizes_of(&dense) : NULL, *tensor = NULL;
-    PyObject *dtype = torch.dtypes[form->kind];
-    if (strides) tensor = PyObject_CallFunctionObjArgs(torch.empty, sizes, strides, dtype, NULL);
-    Py_XDECREF(sizes);
-    Py_XDECREF(strides);
+    PyObject *tensor = *order ? PyObject_Call(torch.empty, *order, NULL) : NULL;
     if (tensor && open_plain(tensor, column) && are_alike(form, 0, &column->form, 0)) return tensor;
     Py_XDECREF(tensor);
     return NULL;
+}
+
+static PyObject *allocate_one(const Shape *form, Column *column) {
+    PyObject *order = NULL, *tensor = allocate(form, column, &order);
+    Py_XDECREF(order);
+    return tensor;
 }
 
 /* With a constant size, a copy is a move or two, and many wait for memory at once. */
@@ -282,7 +296,7 @@ typedef struct {
 static bool begin_check(PyObject *plan, Check *check) {
     check->batch = NULL;
     check->in_order = check->settled = 0;
-    if (!PyTuple_Check(plan) || PyTuple_Size(plan) != 5) return false;
+    if (!plan || !PyTuple_Check(plan) || PyTuple_Size(plan) != 5) return false;
     check->keys = PyTuple_GetItem(plan, 1);
     check->names = PyTuple_GetItem(plan, 2);
     check->classes = PyTuple_GetItem(plan, 3);
@@ -416,18 +430,18 @@ static PyObject *new(PyObject *module, PyObject *const *args, Py_ssize_t count) 
 }
 
 /* What `cls(**values)` would give, or NULL. */
-static PyObject *construct(PyObject *cls, PyObject *plan, PyObject *values) {
+static PyObject *construct(PyObject *cls, PyObject *values) {
     Check check;
-    PyObject *given, *data = NULL, *record = NULL;
-    if (!begin_check(plan, &check) || !gives(PyObject_GetAttr(cls, names.init), check.init) ||
-        !(given = PyDict_Copy(values)))
-        return NULL;
-    PyObject *sizes = PyDict_GetItemWithError(given, names.batch_size);
-    if ((!sizes || sizes == Py_None || take_batch(&check, sizes)) &&
+    PyObject *plan = PyObject_GetAttr(cls, names.plan), *given = NULL, *data = NULL, *record = NULL;
+    bool ok = begin_check(plan, &check) &&
+              gives(PyObject_GetAttr(cls, names.init), check.init) && (given = PyDict_Copy(values));
+    PyObject *sizes = ok ? PyDict_GetItemWithError(given, names.batch_size) : NULL;
+    if (ok && (!sizes || sizes == Py_None || take_batch(&check, sizes)) &&
         !(sizes && PyDict_DelItem(given, names.batch_size)) &&
         fits_all(&check, given, check.names) && (data = arrange(&check, given)))
         record = make_record((PyTypeObject *)cls, (PyObject *[]){data, check.batch, Py_None});
-    Py_DECREF(given);
+    Py_XDECREF(plan);
+    Py_XDECREF(given);
     Py_XDECREF(data);
     Py_XDECREF(check.batch);
     return record;
@@ -435,13 +449,8 @@ static PyObject *construct(PyObject *cls, PyObject *plan, PyObject *values) {
 
 /* The call of a class. It lies on the metaclass, so that Dynamo still finds a Python `__init__`. */
 static PyObject *call_class(PyObject *cls, PyObject *args, PyObject *values) {
-    if (values && !PyTuple_Size(args)) {
-        PyObject *plan = PyObject_GetAttr(cls, names.plan);
-        PyObject *record = plan ? construct(cls, plan, values) : NULL;
-        Py_XDECREF(plan);
-        if (record) return record;
-        if (gives(decline(), NULL)) return NULL;
-    }
+    PyObject *record = torch.table && values && !PyTuple_Size(args) ? construct(cls, values) : NULL;
+    if (record || gives(decline(), NULL)) return record;
     return ((ternaryfunc)PyType_GetSlot(&PyType_Type, Py_tp_call))(cls, args, values);
 }
 
@@ -530,8 +539,21 @@ static bool choose(PyObject *index, PyObject *lengths, int64_t rows, Choice *cho
 
 /* ---- Moving rows ---- */
 
-#define BLOCK 256 /* how many rows go through all their steps together, and so stay in the cache */
-#define AHEAD 16  /* how many rows ahead memory is asked for */
+#define BLOCK 32 /* how many packed rows go through all their fields together, in the cache */
+#define AHEAD 16 /* how many other rows ahead memory is asked for */
+
+/* Whether to copy so many bytes into one tensor. torch's threads, if it has any, are quicker. */
+static bool is_worthwhile(int64_t bytes) {
+    return bytes < THREADED_BYTES || gives_below(PyObject_CallNoArgs(torch.count_threads), 2);
+}
+
+static PyThreadState *unlock(int64_t bytes) {
+    return bytes >= UNLOCKED_BYTES ? PyEval_SaveThread() : NULL;
+}
+
+static void relock(PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread);
+}
 
 /* Between some rows of a table's column, from `first` on, and those of a batch from `done` on. */
 static void move_range(const Column *table, int64_t first, int64_t step, const Column *batch,
@@ -543,15 +565,15 @@ static void move_range(const Column *table, int64_t first, int64_t step, const C
 }
 
 static void move_listed(const Column *table, const int64_t *list, const Column *batch,
-                        int64_t done, int64_t rows, bool writing) {
+                        int64_t done, int64_t rows, bool writing, bool prefetching) {
     if (!table->bytes) return;
     char *stored = table->data, *given = batch->data + done * batch->step;
-    const int64_t step = table->step, given_step = batch->step, last = table->bytes - 1;
+    const int64_t step = table->step, given_step = batch->step;
     list += done;
-    WITH_SIZE(table->bytes, for (int64_t at = 0; at < rows; at++) {
-        if (at + AHEAD < rows) {
+    WITH_SIZE(table->bytes, UNROLLED for (int64_t at = 0; at < rows; at++) {
+        if (prefetching && at + AHEAD < rows) {
             PREFETCH(stored + list[at + AHEAD] * step);
-            if (size > 8) PREFETCH(stored + list[at + AHEAD] * step + last);
+            if (size > 8) PREFETCH(stored + list[at + AHEAD] * step + size - 1);
         }
         if (writing) memcpy(stored + list[at] * step, given + at * given_step, size);
         else memcpy(given + at * given_step, stored + list[at] * step, size);
@@ -567,38 +589,35 @@ typedef struct {
     int64_t row_bytes;
 } Move;
 
-static void move_runs(const Column *table, const Choice *runs, const Column *batch, bool writing) {
-    for (int64_t run = 0, done = 0; run < runs->count; done += runs->lengths[run++])
-        move_range(table, runs->list[run], 1, batch, done, runs->lengths[run], writing);
-}
-
-/* Columns that are not packed may overlap, so each is finished before the next, as in torch. */
-static void run_move(const Move *move, bool writing) {
-    const Choice *choice = &move->choice;
-    bool by_blocks = move->row && !choice->lengths;
-    for (int64_t done = 0, rows; (rows = choice->total - done); done += rows) {
-        if (by_blocks && rows > BLOCK) rows = BLOCK;
-        int64_t first = choice->first + done * choice->step;
-        for (Py_ssize_t at = 0; at < move->width; at++) {
-            const Column *table = &move->table[at], *batch = &move->batch[at];
-            if (choice->lengths) move_runs(table, choice, batch, writing);
-            else if (choice->list) move_listed(table, choice->list, batch, done, rows, writing);
-            else move_range(table, first, choice->step, batch, done, rows, writing);
-        }
+/* Ask for a column's share of some listed, packed rows, which arrive while it is worked on. */
+static void prefetch_share(const Move *move, Py_ssize_t column, int64_t first, int64_t end) {
+    if (!move->row || move->choice.lengths || move->row_bytes > 512) return;
+    for (int64_t at = first + column; at < end && at < move->choice.count; at += move->width) {
+        const char *row = move->row + move->choice.list[at] * move->table->step;
+        for (int64_t line = 0; line < move->row_bytes; line += 64) PREFETCH(row + line);
+        PREFETCH(row + move->row_bytes - 1);
     }
 }
 
-/* Whether to copy so many bytes into one tensor. torch's threads, if it has any, are quicker. */
-static bool is_worthwhile(int64_t bytes) {
-    return bytes < THREADED_BYTES || gives_below(PyObject_CallNoArgs(torch.count_threads), 2);
-}
-
-static PyThreadState *unlock(int64_t bytes) {
-    return bytes >= UNLOCKED_BYTES ? PyEval_SaveThread() : NULL;
-}
-
-static void relock(PyThreadState *thread) {
-    if (thread) PyEval_RestoreThread(thread);
+/* Columns that are not packed may overlap, so each is finished before the next, as in torch. */
+static void run_move(const Move *move, int64_t bytes, bool writing) {
+    const Choice *choice = &move->choice;
+    PyThreadState *thread = unlock(bytes);
+    const int64_t *lengths = choice->lengths;
+    bool by_blocks = move->row && !lengths;
+    for (int64_t done = 0, rows; (rows = choice->total - done); done += rows) {
+        if (by_blocks && rows > BLOCK) rows = BLOCK;
+        int64_t first = choice->first + done * choice->step, *list = choice->list;
+        for (Py_ssize_t at = 0; at < move->width; at++) {
+            const Column *table = &move->table[at], *batch = &move->batch[at];
+            prefetch_share(move, at, done + rows, done + rows + BLOCK);
+            if (!list) move_range(table, first, choice->step, batch, done, rows, writing);
+            else if (!lengths) move_listed(table, list, batch, done, rows, writing, !by_blocks);
+            else for (int64_t run = 0, past = 0; run < choice->count; past += lengths[run++])
+                move_range(table, list[run], 1, batch, past, lengths[run], writing);
+        }
+    }
+    relock(thread);
 }
 
 /* ---- Gathering and scattering ---- */
@@ -611,9 +630,8 @@ static bool open_packed(PyObject *tensor, const Fields *fields, Move *move) {
     for (Py_ssize_t at = 0; at < fields->count; at++) {
         const Field field = fields->all[at];
         Column *column = &move->table[at];
-        int kind = 0;
-        while (kind < KINDS && field.kinds != 1LL << kind) kind++;
-        if (kind == KINDS || !torch.dtypes[kind] || field.rank == ANY) return false;
+        int kind = field.kinds > 0 ? ilogb((double)field.kinds) : KINDS;
+        if (kind >= KINDS || !torch.dtypes[kind] || field.rank == ANY) return false;
         *column = buffer;
         column->form.kind = kind;
         column->form.rank = 1 + (int)field.rank;
@@ -633,11 +651,11 @@ static bool open_packed(PyObject *tensor, const Fields *fields, Move *move) {
 static int64_t begin_move(PyObject *const *args, Move *move) {
     PyObject *tensors = args[0], *compiled = args[1];
     Fields fields = {0};
-    if (!PyTuple_CheckExact(tensors) || !PyTuple_Size(tensors) || !is_unhindered()) return -1;
     bool is_packed = compiled != Py_None;
-    if (is_packed && (!open_fields(compiled, &fields) || !fields.count)) return -1;
+    if (!PyTuple_CheckExact(tensors) || !PyTuple_Size(tensors)) return -1;
+    if (!is_unwatched(OF_CALLS) || (is_packed && !open_fields(compiled, &fields))) return -1;
     move->width = is_packed ? fields.count : PyTuple_Size(tensors);
-    if (!(move->table = malloc(2 * (size_t)move->width * sizeof(Column)))) return -1;
+    if (!move->width || !(move->table = malloc(2 * move->width * sizeof(Column)))) return -1;
     move->batch = move->table + move->width;
     if (is_packed && !open_packed(PyTuple_GetItem(tensors, 0), &fields, move)) return -1;
     int64_t row_bytes = 0, widest = 0;
@@ -661,41 +679,35 @@ static void end_move(Move *move) {
     free(move->choice.lengths);
 }
 
-/* A tensor for the chosen rows of a column. */
-static PyObject *allocate_batch(const Column *table, const Choice *choice, Column *batch) {
-    Shape form = choice->form;
-    if (form.rank + table->form.rank - 1 > MOST_RANK) return NULL;
-    form.kind = table->form.kind;
-    for (int dim = 1; dim < table->form.rank; dim++)
-        form.shape[form.rank++] = table->form.shape[dim];
-    PyObject *tensor = allocate(&form, batch);
-    batch->step = table->bytes;
-    return tensor;
-}
-
-/* Ask for a column's share of the first packed rows, which then arrive while torch allocates. */
-static void prefetch_share(const Move *move, Py_ssize_t column) {
-    if (!move->row || move->choice.lengths || move->row_bytes > 512) return;
-    for (int64_t at = column; at < move->choice.count && at < BLOCK; at += move->width) {
-        const char *row = move->row + move->choice.list[at] * move->table->step;
-        for (int64_t line = 0; line < move->row_bytes + 63; line += 64) PREFETCH(row + line);
+/* Bind the keys of a dict, in turn, to new tensors for the chosen rows of each column. */
+static bool allocate_batch(Move *move, PyObject *copies) {
+    PyObject *key, *order = NULL;
+    Py_ssize_t at = 0, position = 0;
+    for (; at < move->width && PyDict_Next(copies, &position, &key, NULL); at++) {
+        const Column *table = &move->table[at];
+        Shape form = move->choice.form;
+        if (form.rank + table->form.rank - 1 > MOST_RANK) break;
+        form.kind = table->form.kind;
+        for (int dim = 1; dim < table->form.rank; dim++)
+            form.shape[form.rank++] = table->form.shape[dim];
+        if (at && !are_alike(&form, 0, &move->batch[at - 1].form, 0)) Py_CLEAR(order);
+        prefetch_share(move, at, 0, 4 * BLOCK);
+        PyObject *copy = allocate(&form, &move->batch[at], &order);
+        move->batch[at].step = table->bytes;
+        bool is_bound = copy && !PyDict_SetItem(copies, key, copy);
+        Py_XDECREF(copy);
+        if (!is_bound) break;
     }
+    Py_XDECREF(order);
+    return at == move->width;
 }
 
 static PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Move move = {0};
-    int64_t bytes = count == 4 ? begin_move(args, &move) : -1;
-    PyObject *copies = bytes >= 0 && move.choice.form.rank ? PyList_New(move.width) : NULL;
-    for (Py_ssize_t at = 0; copies && at < move.width; at++) {
-        prefetch_share(&move, at);
-        PyObject *copy = allocate_batch(&move.table[at], &move.choice, &move.batch[at]);
-        if (!copy || PyList_SetItem(copies, at, copy)) Py_CLEAR(copies);
-    }
-    if (copies) {
-        PyThreadState *thread = unlock(bytes);
-        run_move(&move, false);
-        relock(thread);
-    }
+    int64_t bytes = count == 5 && PyDict_CheckExact(args[4]) ? begin_move(args, &move) : -1;
+    PyObject *copies = bytes >= 0 && move.choice.form.rank ? PyDict_Copy(args[4]) : NULL;
+    if (copies && allocate_batch(&move, copies)) run_move(&move, bytes, false);
+    else Py_CLEAR(copies);
     end_move(&move);
     return copies ? copies : decline();
 }
@@ -715,7 +727,7 @@ static bool open_sources(PyObject *sources, Move *move) {
     for (Py_ssize_t at = 0; at < move->width; at++) {
         Column *target = &move->table[at], *source = &move->batch[at];
         if (!open_column(PyTuple_GetItem(sources, at), source) || target->step < target->bytes ||
-            !target->has_version || !are_alike(&target->form, 1, &source->form, lead))
+            target->nature != ORDINARY || !are_alike(&target->form, 1, &source->form, lead))
             return false;
         if (!lead) { /* its first dimension is then one of the row's */
             if (source->step != source->bytes) return false;
@@ -737,11 +749,7 @@ static PyObject *scatter(PyObject *module, PyObject *const *args, Py_ssize_t cou
     int64_t bytes = count == 5 ? begin_move(args, &move) : -1;
     bool ok = bytes > 0 && move.width <= MOST_COLUMNS && open_sources(args[4], &move) &&
               gives(PyObject_CallFunctionObjArgs(torch.bump, args[0], NULL), Py_None);
-    if (ok) {
-        PyThreadState *thread = unlock(bytes);
-        run_move(&move, true);
-        relock(thread);
-    }
+    if (ok) run_move(&move, bytes, true);
     end_move(&move);
     return answer(ok);
 }
@@ -751,30 +759,28 @@ static PyObject *scatter(PyObject *module, PyObject *const *args, Py_ssize_t cou
 /* The form of the join of some tensors, and its bytes, or -1. */
 static int64_t open_parts(PyObject *tensors, bool stacking, Column *parts, Shape *whole) {
     int64_t rows = 0, bytes = 0, count = PyTuple_Size(tensors);
-    for (Py_ssize_t at = 0; at < count; at++) {
-        Column *part = &parts[at];
-        if (!open_column(PyTuple_GetItem(tensors, at), part) ||
-            !are_alike(&parts->form, !stacking, &part->form, !stacking))
-            return -1;
+    for (Column *part = parts; part < parts + count; part++) {
+        if (!open_column(PyTuple_GetItem(tensors, part - parts), part)) return -1;
+        if (part == parts) *whole = part->form;
+        if (!are_alike(whole, !stacking, &part->form, !stacking)) return -1;
         int64_t own = part->bytes;
         if (!multiply(&own, part->rows) || (bytes += own) > MOST_BYTES || !own) return -1;
         PREFETCH(part->data);
         rows += part->rows;
     }
-    *whole = parts->form;
     if (stacking && whole->rank == MOST_RANK) return -1;
-    if (stacking) memcpy(whole->shape + 1, parts->form.shape, whole->rank++ * sizeof(int64_t));
+    if (stacking) memmove(whole->shape + 1, whole->shape, whole->rank++ * sizeof(int64_t));
     whole->shape[0] = stacking ? count : rows;
     return bytes;
 }
 
 static PyObject *join(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !PyTuple_CheckExact(args[0]) || !is_unhindered()) return decline();
+    if (count != 2 || !PyTuple_CheckExact(args[0]) || !is_unwatched(OF_CALLS)) return decline();
     Py_ssize_t size = PyTuple_Size(args[0]);
     Column joined, *parts = size ? malloc((size_t)size * sizeof(Column)) : NULL;
-    Shape whole;
+    Shape whole = {0};
     int64_t bytes = parts ? open_parts(args[0], args[1] == Py_True, parts, &whole) : -1;
-    PyObject *tensor = bytes > 0 && is_worthwhile(bytes) ? allocate(&whole, &joined) : NULL;
+    PyObject *tensor = bytes > 0 && is_worthwhile(bytes) ? allocate_one(&whole, &joined) : NULL;
     if (tensor) {
         PyThreadState *thread = unlock(bytes);
         for (const Column *part = parts; part < parts + size; part++) {
@@ -795,14 +801,15 @@ static void weave(char *to, const char *from, int64_t size) {
 
 static PyObject *interleave(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Column from, to;
-    if (count != 1 || !is_unhindered() || !open_column(args[0], &from) || !from.bytes ||
+    if (count != 1 || !is_unwatched(OF_CALLS) || !open_column(args[0], &from) || !from.bytes ||
         from.form.rank != 3 || from.form.shape[1] != 4 || SIZE_OF(from.form.kind) != 1)
         return decline();
-    PyObject *woven = allocate(&(Shape){from.form.kind, 3, {from.rows, from.bytes / 4, 4}}, &to);
+    int64_t size = from.bytes / 4;
+    PyObject *woven = allocate_one(&(Shape){from.form.kind, 3, {from.rows, size, 4}}, &to);
     if (!woven) return decline();
     PyThreadState *thread = unlock(from.rows * from.bytes);
     for (int64_t row = 0; row < from.rows; row++)
-        weave(to.data + row * to.step, from.data + row * from.step, from.bytes / 4);
+        weave(to.data + row * to.step, from.data + row * from.step, size);
     relock(thread);
     return woven;
 }
@@ -857,7 +864,7 @@ static void refresh_node(const Level *sums, const Level *leasts, int64_t node) {
 static PyObject *set_weights(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Level sums[MOST_LEVELS], leasts[MOST_LEVELS], weights;
     Choice choice = {0};
-    int height = count == 4 && is_unhindered() ? open_tree(args[0], sums) : 0;
+    int height = count == 4 && is_unwatched(OF_CALLS) ? open_tree(args[0], sums) : 0;
     bool ok = height && open_tree(args[1], leasts) == height && open_level(args[3], &weights) &&
               choose(args[2], Py_None, sums->count, &choice) && choice.list &&
               choice.count == weights.count;
@@ -898,9 +905,9 @@ static int pick_child(const double *weights, double *point) {
 static bool descend(const Level *sums, int height, double *points, int64_t *nodes, int64_t count) {
     for (int level = height - 2; level >= 0; level--) {
         for (int64_t at = 0; at < count; at++) {
-            if (nodes[at] >= sums[level].count / FAN) return false;
-            nodes[at] *= FAN;
-            nodes[at] += pick_child(sums[level].nodes + nodes[at], points + at);
+            int64_t node = level == height - 2 ? 0 : nodes[at];
+            if (node >= sums[level].count / FAN) return false;
+            nodes[at] = node * FAN + pick_child(sums[level].nodes + node * FAN, points + at);
             if (level) prefetch_node(&sums[level - 1], nodes[at]);
         }
     }
@@ -910,55 +917,40 @@ static bool descend(const Level *sums, int height, double *points, int64_t *node
 static PyObject *draw(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Level sums[MOST_LEVELS], fractions;
     Column places;
-    int height = count == 2 && is_unhindered() ? open_tree(args[0], sums) : 0;
+    int height = count == 2 && is_unwatched(OF_CALLS) ? open_tree(args[0], sums) : 0;
     if (!height || !open_level(args[1], &fractions)) return decline();
-    PyObject *tensor = allocate(&(Shape){KIND(DL_INT, 3), 1, {fractions.count}}, &places);
+    PyObject *tensor = allocate_one(&(Shape){KIND(DL_INT, 3), 1, {fractions.count}}, &places);
+    double *points = tensor ? malloc((size_t)(fractions.count + 1) * sizeof(double)) : NULL;
     PyThreadState *thread = unlock(fractions.count * FAN * (int64_t)sizeof(double));
-    bool ok = tensor;
-    for (int64_t done = 0; ok && done < fractions.count; done += BLOCK) {
-        int64_t *nodes = (int64_t *)places.data + done, left = fractions.count - done;
-        double points[BLOCK];
-        if (left > BLOCK) left = BLOCK;
-        for (int64_t at = 0; at < left; at++) {
-            points[at] = fractions.nodes[done + at] * sums[height - 1].nodes[0];
-            nodes[at] = 0;
-        }
-        ok = descend(sums, height, points, nodes, left);
-    }
+    for (int64_t at = 0; points && at < fractions.count; at++)
+        points[at] = fractions.nodes[at] * sums[height - 1].nodes[0];
+    bool ok = points && descend(sums, height, points, (int64_t *)places.data, fractions.count);
     relock(thread);
+    free(points);
     if (!ok) Py_CLEAR(tensor);
     return tensor ? tensor : decline();
 }
 
 /* ---- The module ---- */
 
-static PyGetSetDef *find_getter(PyTypeObject *type, const char *name) {
-    for (PyGetSetDef *each = PyType_GetSlot(type, Py_tp_getset); each && each->name; each++)
-        if (!strcmp(each->name, name)) return each;
-    return NULL;
-}
-
 static PyObject *bind_torch(PyObject *module, PyObject *args) {
     PyObject *capsule, *dtypes;
+    PyTypeObject *getter = &PyGetSetDescr_Type;
     if (torch.table) Py_RETURN_TRUE;
-    if (!PyArg_ParseTuple(args, "O!OO!OOUOOOO(nnKK)", &PyType_Type, &torch.tensor, &capsule,
-                          &PyTuple_Type, &dtypes, &torch.watchers, &torch.forward_ad,
-                          &torch.forward_level, &torch.count_threads, &torch.bump, &torch.empty,
-                          &torch.storage_offset, &torch.impl_at, &torch.keys_at, &torch.plain_keys,
-                          &torch.inference_keys))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "O!OO!OOOOOO!O!(nnKK)(UUUUU)", &PyType_Type, &torch.tensor,
+                          &capsule, &PyTuple_Type, &dtypes, &torch.watchers, &torch.count_threads,
+                          &torch.bump, &torch.empty, &torch.storage_offset, getter, &torch.dtype,
+                          getter, &torch.requires_grad, &torch.impl_at, &torch.keys_at,
+                          &torch.plain_keys, &torch.inference_keys, &names.batch, &names.batch_size,
+                          &names.data, &names.init, &names.plan))
+        return decline();
     Py_INCREF(args); /* for good */
-    PyTypeObject *base = PyType_GetSlot(torch.tensor, Py_tp_base);
     const DLTable *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     while (table && table->major > 1) table = table->older;
-    if (!base || !table || table->major != 1 || !table->describe) return decline();
-    if (!(torch.dtype = find_getter(base, "dtype")) ||
-        !(torch.requires_grad = find_getter(base, "requires_grad")))
-        return decline();
-    for (int kind = 0; kind < KINDS && kind < PyTuple_Size(dtypes); kind++) {
-        PyObject *dtype = PyTuple_GetItem(dtypes, kind);
-        torch.dtypes[kind] = dtype == Py_None ? NULL : dtype;
-    }
+    if (!table || table->major != 1 || !table->describe) return decline();
+    for (int kind = 0; kind < KINDS && kind < PyTuple_Size(dtypes); kind++)
+        if ((torch.dtypes[kind] = PyTuple_GetItem(dtypes, kind)) == Py_None) torch.dtypes[kind] = 0;
+    torch.get = (descrgetfunc)PyType_GetSlot(getter, Py_tp_descr_get);
     torch.table = table;
     Py_RETURN_TRUE;
 }
@@ -979,6 +971,7 @@ static PyObject *bind_records(PyObject *module, PyObject *base) {
 
 static PyMethodDef functions[] = {
     {"bind", bind_torch, METH_VARARGS, NULL}, {"bind_records", bind_records, METH_O, NULL},
+    {"copy_if_plain", copy_if_plain, METH_O, NULL},
     FAST(fits), FAST(new), FAST(gather), FAST(scatter), FAST(join), FAST(interleave),
     FAST(set_weights), FAST(draw), {NULL, NULL, 0, NULL},
 };
@@ -994,14 +987,9 @@ static struct PyModuleDef definition = {
 };
 
 PyMODINIT_FUNC PyInit_native(void) {
-    PyObject *module = PyModule_Create(&definition), *metaclass = NULL;
-    bool ok = module && (names.batch = PyUnicode_InternFromString("_batch")) &&
-              (names.batch_size = PyUnicode_InternFromString("batch_size")) &&
-              (names.data = PyUnicode_InternFromString("_data")) &&
-              (names.init = PyUnicode_InternFromString("__init__")) &&
-              (names.plan = PyUnicode_InternFromString("__typedtd_plan__")) &&
-              (metaclass = PyType_FromSpecWithBases(&constructing, (PyObject *)&PyType_Type)) &&
-              !PyModule_AddObjectRef(module, "Constructing", metaclass);
+    PyObject *metaclass = PyType_FromSpecWithBases(&constructing, (PyObject *)&PyType_Type);
+    PyObject *module = metaclass ? PyModule_Create(&definition) : NULL;
+    bool ok = module && !PyModule_AddObjectRef(module, "Constructing", metaclass);
 #ifdef Py_GIL_DISABLED
     ok = ok && !PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif

@@ -1,30 +1,38 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, dtype
+import torch
+from torch import Tensor
 
 class Constructing(type): ...
 
 def bind(
     tensor: type[Tensor],
     table: object,
-    dtypes: tuple[dtype | None, ...],
+    dtypes: tuple[torch.dtype | None, ...],
     watchers: list[Callable[[], int]],
-    forward_ad: object,
-    forward_level: str,
     count_threads: Callable[[], int],
     bump: Callable[[tuple[Tensor, ...]], None],
-    empty: Callable[[tuple[int, ...], tuple[int, ...], dtype], Tensor],
+    empty: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor],
     storage_offset: Callable[[Tensor], object],
+    dtype: object,
+    requires_grad: object,
     keys: tuple[int, int, int, int],
+    names: tuple[str, str, str, str, str],
     /,
 ) -> bool | None: ...
 def bind_records(base: type, /) -> bool | None: ...
 def new(cls: type, data: object, batch: object, traits: object, /) -> Any: ...
 def fits(plan: tuple[Any, ...], data: object, batch: object, /) -> bool | None: ...
+def copy_if_plain(data: dict[str, Any], /) -> dict[str, Any] | None: ...
 def gather(
-    tensors: tuple[Any, ...], fields: bytes | None, index: object, lengths: Tensor | None, /
-) -> list[Tensor] | None: ...
+    tensors: tuple[Any, ...],
+    fields: bytes | None,
+    index: object,
+    lengths: Tensor | None,
+    keys: dict[Any, Any],
+    /,
+) -> dict[Any, Tensor] | None: ...
 def scatter(
     tensors: tuple[Any, ...],
     fields: bytes | None,

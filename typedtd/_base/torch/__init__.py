@@ -5,6 +5,7 @@ If a release lacks one of those, the feature that needs it raises, and the impor
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
@@ -15,7 +16,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 __all__ = [
     "CPU",
-    "FORWARD_LEVEL",
     "WATCHERS",
     "MappingKey",
     "assert_in_graph",
@@ -125,10 +125,12 @@ WATCHERS: list[Callable[[], int]] = [
     find("_C._is_tracing"),
     find("_C._len_torch_dispatch_stack"),
     find("_C._are_functorch_transforms_active"),
+    functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
 ]
-"""Each tells of something in this thread that sees torch's calls, in the kernel's order."""
-FORWARD_LEVEL = torch.autograd.forward_ad, "_current_level"
-"""Where a number lies that is negative outside forward-mode autograd."""
+"""Each tells of something in this thread that sees torch's calls, in the kernel's order.
+
+The last is forward-mode autograd, outside of which it gives -1.
+"""
 bump_versions = find("_C._increment_version")
 empty_on_cpu = find("_C._dynamo.guards._empty_strided_cpu")
 """What compiled code allocates with, in half the time of `torch.empty`."""

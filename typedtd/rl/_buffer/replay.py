@@ -42,8 +42,13 @@ from .streams import Continuity, arrange, check_even
 _Step = TypeVar("_Step", bound=TensorCollection)
 
 _ATTEMPTS = 100
-_REBUILT = ("_lock", "_source", "_chooser", "_lookahead", "_continuity", "_keys")
+_REBUILT = ("_lock", "_source", "_chooser", "_lookahead", "_continuity", "_keys", "_room")
 _READS = (None, WriteKind.IN_PLACE_KEPT, WriteKind.PART_IN_PLACE_KEPT)
+
+
+def _make_room(count: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(count, dtype=torch.int64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -159,6 +164,10 @@ class ReplayBuffer(Generic[_Step]):
         if self._has_windows and not rules:
             rules.append(keys)
         self._continuity = Continuity(source, rules, keys, least) if rules else None
+        is_plain = not (rules or self._streams or self._is_shared)
+        is_uniform = is_plain and type(self._sampler) is RandomSampler
+        self._room = functools.lru_cache(2)(_make_room) if is_uniform else None
+        """Gives a tensor to draw places into, if every stored row is as likely."""
 
     def _keep_episodes_whole(self) -> None:
         """Refuse an episode in pieces, now and from now on, as windows would be cut short."""
@@ -168,7 +177,7 @@ class ReplayBuffer(Generic[_Step]):
             if written := self._catch_up():
                 continuity.check_history(self._ring.rows[: len(self)], written)
                 continuity.check_trail(written)
-            self._continuity, self._has_windows = continuity, True
+            self._continuity, self._has_windows, self._room = continuity, True, None
 
     @classmethod
     def from_store(
@@ -229,16 +238,9 @@ class ReplayBuffer(Generic[_Step]):
 
         With `streams`, copy in a step of each, of batch size `[streams]`, and give a tensor.
         """
-        streams = self._streams
         row = step if type(step) is self._class else self._take_step(step)
-        if row._batch == (streams,):
-            return self._append(row._make_dense())
-        if streams not in (None, 1):
-            expected = f"a step of each stream, of batch size [{streams}]"
-            raise mismatch(expected, describe(row), "Use extend() for [streams, time]")
-        if row._batch:
-            hint = "Use extend() for several, or streams= if each is from another environment"
-            raise mismatch("one step, of batch size []", describe(row), hint)
+        if row._batch or self._streams not in (None, 1):
+            return self._add_to_streams(row)
         with self._lock:
             ring = self._ring
             number = ring.add(row) if self._continuity is None else self._write(ring.add, row)
@@ -247,6 +249,16 @@ class ReplayBuffer(Generic[_Step]):
             place = DatedPlace(number % ring.capacity)
             place._date = self._ledger.date(number + 1)
             return place
+
+    def _add_to_streams(self, row: Any) -> Tensor:
+        streams = self._streams
+        if row._batch == (streams,):
+            return self._append(row._make_dense())
+        if streams not in (None, 1):
+            expected = f"a step of each stream, of batch size [{streams}]"
+            raise mismatch(expected, describe(row), "Use extend() for [streams, time]")
+        hint = "Use extend() for several, or streams= if each is from another environment"
+        raise mismatch("one step, of batch size []", describe(row), hint)
 
     def extend(self, steps: _Step) -> Tensor:
         """Copy in steps, and give their places, in the order of `steps.flatten()`.
@@ -339,19 +351,26 @@ class ReplayBuffer(Generic[_Step]):
                 "info.discount in place of gamma; use batch, info = sample(..., return_info=True)"
             )
         with self._lock:
+            ring = self._ring
+            if self._room and ring.written and not return_info:
+                # What a `RandomSampler` would choose, as it need not hear of the new rows.
+                self._diverge()
+                size = ring.written if ring.written < ring.capacity else ring.capacity
+                places = self._room(batch_size).random_(size, generator=self._generator)
+                return ring.take(places, packed)
             for _ in range(_ATTEMPTS):
                 places, written = self._choose(batch_size), self._source.written
                 if self._lookahead is None:
-                    rows, discount = self._ring.take(places, packed), None
+                    rows, discount = ring.take(places, packed), None
                 else:
                     rows, discount = self._lookahead.take(places, packed)
-                if self._ring.written == written or not self._are_spoiled(places, written):
+                if ring.written == written or not self._are_spoiled(places, written):
                     break
             else:
                 raise RuntimeError("rows are overwritten faster than read; raise the capacity")
             if not return_info:
                 return rows
-            return rows, self._describe(places, self._ring.find_device(rows), discount)
+            return rows, self._describe(places, ring.find_device(rows), discount)
 
     def _describe(self, places: Tensor, device: Any, discount: Tensor | None) -> SampleInfo:
         """The info of the places that were just chosen, for which priorities may now come."""
@@ -372,7 +391,7 @@ class ReplayBuffer(Generic[_Step]):
         """Let the sampler hear of the rows so far, and say how many have been written."""
         written = self._ring.count()
         if written != self._source.written or written != self._chooser.heard:
-            if written % self.streams:
+            if written % self._source.streams:
                 raise ValueError(
                     f"{written:,} rows are no whole number of steps for streams={self.streams}; "
                     "every process must give the same streams="

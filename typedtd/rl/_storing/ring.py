@@ -22,7 +22,7 @@ from ..._record import Record, new
 from ..._record.fast import put_quickly
 from ..._storage.buffers import on_large_pages, zeroed
 from ..._storage.fetching import is_fetched
-from ..._storage.packed import block_of, pack
+from ..._storage.packed import Block, block_of, pack
 from ..._storage.views import live_view
 from ..._store.server import Cursor
 from .._steps.episodes import NEXT
@@ -43,6 +43,8 @@ class Ring:
 
     _scratch: Scratch | None = None
     _annex: Annex | None = None
+    _block: Block | None = None
+    """That of `rows`. No view of its fields leaves the ring, so none needs to be checked."""
     _frames: tuple[Frames, ...] = ()
     streams = 1
     marks = EpisodeMarks()
@@ -88,7 +90,7 @@ class Ring:
         place = self.written % self.capacity
         if self._annex is not None:
             self._append(self.rows, self._annex, row._make_dense(), place, True)
-        elif self.rows is None or not put_quickly(self.rows, place, row):
+        elif not (self._block and self._block.intact and self._block.put_unseen(place, row)):
             return self.extend(row[None])
         self.written += 1
         return self.written - 1
@@ -109,7 +111,9 @@ class Ring:
                 run(staged(target, index, kept))
         if self.rows is None and block_of(target):
             target = target._copy()  # without views of the fields, which every use would check
-        self.rows, self._annex, self.written = target, annex, first + count
+        if self.rows is None:
+            self._hold(target, annex)
+        self.written = first + count
         return first
 
     def _append(self, target: Any, annex: Annex, rows: Any, index: Any, following: bool) -> None:
@@ -176,10 +180,11 @@ class Ring:
         return pack(rows, zeroed) if packed else rows
 
     def _take_packed(self, places: Tensor, packed: bool = False) -> Any:
-        stored = self.rows
-        is_unpacking = not packed and type(stored._data) is not dict
-        if is_unpacking and (rows := stored._storage.unpack(stored, places)) is not None:
-            return rows
+        stored, block = self.rows, self._block
+        if block and block.intact and not packed:
+            rows = block.gathered(places, (*places.shape,), block.traits)
+            if rows is not None:
+                return rows
         if places.ndim != 1:
             rows = stored._take_rows(places.reshape(-1))._reshape_batch(tuple(places.shape))
         else:
@@ -239,8 +244,11 @@ class Ring:
         else:
             for rows in contents.build_parts(bool(self._frames)):
                 fresh._extend(rows, False)
-        self.rows, self._annex, self.written = fresh.rows, fresh._annex, written
-        self._scratch, self._is_lent = fresh._scratch, False
+        self._hold(fresh.rows, fresh._annex)
+        self.written, self._scratch, self._is_lent = written, fresh._scratch, False
+
+    def _hold(self, rows: Any, annex: Annex | None) -> None:
+        self.rows, self._annex, self._block = rows, annex, None if rows is None else block_of(rows)
         vars(self).pop("_columns", None)
 
     def _unshare(self) -> None:
@@ -252,6 +260,7 @@ class Ring:
         rows = self._view_stored(self.written)  # the blank ones need not fit their class
         state = vars(self) | {"rows": rows, "_scratch": None, "_is_lent": rows is not None}
         state.pop("_columns", None)
+        state.pop("_block", None)
         return state | {"_annex": self._annex and self._annex.trimmed(len(rows))}
 
     def _reduce_for_process(self) -> tuple[Any, ...]:
