@@ -16,6 +16,7 @@ import pytest
 import torch
 from support import without_kernel
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from typedtd import Floating, TensorDict, TypedTensorDict, ValidationError, field
 from typedtd._base import kernel
 from typedtd._base.kernel.fields import KINDS, compile_field
+from typedtd._base.torch.dispatch_keys import locate_keys
 from typedtd.rl._sampling.weights import WeightTree
 
 pytestmark = pytest.mark.skipif(
@@ -153,6 +155,19 @@ def test_gathering():
         return record[draw_index(rng, batch[0])]
 
     compare("gather", scenario)
+
+
+def test_moving_to_the_cpu_and_making_contiguous():
+    def scenario(rng, kept):
+        forms = {key: form for key, form in draw_forms(rng).items() if key != "c"}
+        kept.append(record := draw_record(rng, forms, draw_batch(rng), oddness=0.5))
+        result = rng.choice([record.cpu, record.contiguous])()
+        shared = sum([result[key] is record[key] for key in forms])
+        result["shared"] = torch.full(result.batch_size, shared)
+        assert result.keys() != record.keys()
+        return result
+
+    compare("copy_if_plain", scenario)
 
 
 def test_writing():
@@ -332,6 +347,109 @@ def test_a_view_of_a_freed_storage_is_declined(offset):
     assert answers == [None] * 4
 
 
+class Functions(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+class Operators(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def rebound(data):
+    tensor = torch.zeros(2)
+    tensor.data = data
+    return tensor
+
+
+def escaped(transform):
+    found = []
+    transform(lambda inner: found.append(inner) or inner.sum())(torch.ones(2, 2))
+    return found[0]
+
+
+SPECIAL = {
+    "negated": lambda: torch.tensor([1j, 2j]).conj().imag,
+    "negated integers": lambda: torch._neg_view(torch.arange(2)),
+    "negated through .data": lambda: rebound(torch._neg_view(torch.ones(2))),
+    "conjugated": lambda: torch.tensor([1j, 2j]).conj(),
+    "zeros without memory": lambda: torch._efficientzerotensor(2),
+    "functional": lambda: torch._to_functional_tensor(torch.ones(2)),
+    "from vmap": lambda: escaped(torch.vmap),
+    "from grad": lambda: escaped(torch.func.grad),
+    "sparse": lambda: torch.ones(2).to_sparse(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(2)] * 2),
+    "meta": lambda: torch.ones(2, device="meta"),
+    "a parameter": lambda: torch.nn.Parameter(torch.ones(2), requires_grad=False),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", SPECIAL)
+def test_a_tensor_that_is_more_than_its_bytes_is_declined(kind):
+    def answers(tensor):
+        other = torch.ones(2, dtype=tensor.dtype)
+        return [
+            kernel.gather((tensor,), slice(None)),
+            kernel.scatter((tensor,), slice(None), (other,)),
+            kernel.scatter((other,), slice(None), (tensor,)),
+            kernel.join([other, tensor], True),
+            kernel.copy_if_plain({"a": other, "b": tensor}),
+        ]
+
+    tensor = SPECIAL[kind]()
+    assert answers(tensor) == [None] * 5
+    assert all([answer is not None for answer in answers(torch.ones(2, dtype=tensor.dtype))])
+
+
+def test_a_tensor_from_inference_mode_is_read_but_not_written():
+    with torch.inference_mode():
+        made = torch.ones(2)
+    for tensor in (made, rebound(made)):
+        assert kernel.scatter((torch.zeros(2),), slice(None), (tensor,))
+        assert kernel.scatter((tensor,), slice(None), (torch.zeros(2),)) is None
+    assert made.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [torch.inference_mode, lambda: torch.device("meta"), FakeTensorMode, Functions, Operators],
+)
+def test_the_dispatch_keys_are_found_under_any_mode(mode):
+    expected = locate_keys()
+    with mode():
+        assert locate_keys() == expected
+    assert expected.plain_keys == torch._C._dispatch_keys(torch.ones(3)[1:]).raw_repr()
+
+
+def keys_stored_otherwise(tensor, real=getattr(torch._C, "_dispatch_keys", None)):
+    return mock.Mock(raw_repr=lambda: ~real(tensor).raw_repr() % 2**64)
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in"),
+    [
+        ("_dispatch_keys", None),
+        ("_dispatch_keys", keys_stored_otherwise),
+        ("_set_neg", lambda *_: None),
+        ("_set_conj", lambda *_: None),
+    ],
+)
+def test_it_is_off_with_a_torch_whose_keys_tell_too_little(name, stand_in):
+    with mock.patch.object(torch._C, name, stand_in):
+        assert "does not know torch" in kernel._load()
+
+
+def test_an_abstract_class_is_not_built():
+    class Abstract(Child):
+        pass
+
+    Abstract.__abstractmethods__ = frozenset({"act"})
+    with pytest.raises(TypeError, match="abstract"):
+        Abstract(x=torch.zeros((), dtype=torch.uint8))
+
+
 @pytest.mark.parametrize("size", [1, 16, 17, 300, 5000])
 def test_both_trees_hold_and_draw_the_same(size):
     def run():
@@ -354,16 +472,6 @@ def test_a_point_at_the_very_end_draws_the_last_place_that_has_weight():
     tree = WeightTree(300)
     tree.set(torch.tensor([3, 200]), np.array([0.1, 0.2]))
     assert kernel.draw(tree._tensors[0], torch.tensor([0, 1.0]).double()).tolist() == [3, 200]
-
-
-class Functions(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
-
-
-class Operators(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("mode", [nullcontext, Functions, Operators, forward_ad.dual_level])
@@ -438,7 +546,7 @@ def test_nothing_is_leaked():
 
     def use():
         record = Child(x=x, batch_size=batch)
-        record[index] = torch.cat([record, record])[index]
+        record[index] = torch.cat([record, record])[index].to("cpu").contiguous()
         with pytest.raises(ValidationError):
             Child(x=bad, batch_size=batch)
 

@@ -101,6 +101,29 @@ def test_every_kind_of_field_and_storage(build, mapped, tmp_path):
         assert not list((tmp_path / "new").iterdir())
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_seed_gives_the_same_rows_with_info_and_without(packed):
+    buffer, generator = ReplayBuffer(Mixed, 5, seed=3), torch.Generator().manual_seed(3)
+    samples = []
+    for n, count in enumerate([4, 4, 1, 9, 4, 2, 4, 4, 4]):
+        buffer.add(mixed(torch.tensor(n)))
+        places = torch.randint(len(buffer), (count,), generator=generator)
+        rows = buffer.sample(count, packed=packed, return_info=n % 4 == 2)
+        samples.append((rows[0] if n % 4 == 2 else rows, buffer[places].id))
+        buffer = pickle.loads(pickle.dumps(buffer)) if n == 6 else buffer
+    for rows, ids in samples:
+        assert_rows(rows, ids)
+
+
+def test_a_step_with_other_keys_changes_nothing():
+    buffer, one = ReplayBuffer(TensorDict, 1), torch.ones(())
+    buffer.add(TensorDict(a=one, b=one))
+    with refused("settle its keys"):
+        buffer.add(TensorDict(a=one + 1, c=one))
+    buffer.add(TensorDict(b=one + 2, a=buffer[0]["a"]))
+    assert listed(buffer.sample(1).to_dict()) == {"a": [1], "b": [3]}
+
+
 @pytest.mark.parametrize("count", [1, 3, 50_000])
 def test_a_sample_is_not_changed_by_later_calls(count):
     buffer = filled(8, 8)

@@ -40,7 +40,7 @@ class CastPrimitives(RecordBase):
         record, cast, refused = source._cast(dtype, only, (), False)
         if refused and (only or not cast):
             raise ValidationError(refused, type(self).__name__)
-        if _is_all_new(record, source):
+        if _list_shared(record, source) != _MIXED:
             return record  # type: ignore[return-value]
         return record._separate_from(source)  # type: ignore[return-value]
 
@@ -74,13 +74,17 @@ class CastPrimitives(RecordBase):
         return record._recheck(), cast, refused
 
 
-def _is_all_new(record: RecordBase, source: RecordBase) -> bool:
-    """A quick yes for the commonest result, which shares nothing."""
+_MIXED = {True, False}
+
+
+def _list_shared(record: RecordBase, source: RecordBase) -> set[bool]:
+    """For each tensor of a result, whether it is its source's. In doubt, both."""
     if type(record._data) is not dict or type(source._data) is not dict:
-        return False
+        return _MIXED
+    found = set()
     for entry, old in zip(record._data.values(), source._data.values(), strict=True):
-        if entry is old or not (
-            type(entry) is Tensor or (isinstance(entry, RecordBase) and _is_all_new(entry, old))
-        ):
-            return False
-    return True
+        if type(entry) is Tensor:
+            found.add(entry is old)
+        else:
+            found |= _list_shared(entry, old) if isinstance(entry, RecordBase) else _MIXED
+    return found

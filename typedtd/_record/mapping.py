@@ -155,8 +155,10 @@ class MapPrimitives(State):
         """An ordinary record of contiguous tensors."""
         if type(self._data) is not dict and (record := self._storage.unpack(self)) is not None:
             return record  # type: ignore[no-any-return]
-        is_flat = type(self._data) is dict and {*map(type, self._data.values())} == {Tensor}
-        dense: Self = self if is_flat else self._densify_deeply(torch.strided)
+        data = kernel.copy_if_plain(self._data)
+        if data and all(map(Tensor.is_contiguous, data.values())):
+            return new(type(self), data, self._batch, self._traits and self._derived_traits())
+        dense: Self = self if data else self._densify_deeply(torch.strided)
         return dense._map(Tensor.contiguous)
 
 

@@ -102,7 +102,7 @@ def fits(plan: tuple[Any, ...], data: Any, batch: Any) -> bool | None:
     return native.fits(plan, data, batch)
 
 
-def copy_if_plain(data: dict[str, Any]) -> dict[str, Any] | None:
+def copy_if_plain(data: object) -> dict[str, Any] | None:
     """A shallow copy of a dict, if it has only dense tensors on the CPU."""
     if is_dynamo_compiling() or not IS_NATIVE:
         return None

@@ -127,6 +127,7 @@ typedef struct {
     Shape form;
     char *data;
     int64_t rows, step, bytes; /* the last two are of a row */
+    uintptr_t end;             /* of the tensor's last row */
     Nature nature;
 } Column;
 
@@ -182,9 +183,10 @@ static bool open_plain(PyObject *tensor, Column *column) {
     if (column->rows > 1) column->step = size;
     if (column->rows > 1 && !multiply(&column->step, seen.strides[0])) return false;
     column->data = seen.data ? seen.data + seen.byte_offset : NULL;
+    uintptr_t address = column->end = (uintptr_t)column->data;
     if (!column->rows || !column->bytes) return true;
+    column->end += (uintptr_t)(column->rows - 1) * column->step + column->bytes;
     /* Once a storage is freed, as FSDP does, a view's address is just its offset. */
-    uintptr_t address = (uintptr_t)column->data;
     return address > INT32_MAX ||
            gives_below(PyObject_CallFunctionObjArgs(torch.storage_offset, tensor, NULL),
                        (long)(address / size));
@@ -712,11 +714,6 @@ static PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t coun
     return copies ? copies : decline();
 }
 
-static uintptr_t end_of(const Column *column) {
-    int64_t span = column->rows ? (column->rows - 1) * column->step + column->bytes : 0;
-    return (uintptr_t)column->data + (uintptr_t)span;
-}
-
 /* Whether the sources are just the chosen rows, and lie apart from every target. */
 static bool open_sources(PyObject *sources, Move *move) {
     int lead = move->choice.form.rank;
@@ -736,11 +733,10 @@ static bool open_sources(PyObject *sources, Move *move) {
         }
         if (source->rows != move->choice.total) return false;
     }
-    for (const Column *target = move->table; target < move->batch; target++) {
-        uintptr_t start = (uintptr_t)target->data, end = end_of(target);
+    for (const Column *target = move->table; target < move->batch; target++)
         for (const Column *source = move->batch; source < move->batch + move->width; source++)
-            if ((uintptr_t)source->data < end && start < end_of(source)) return false;
-    }
+            if ((uintptr_t)source->data < target->end && (uintptr_t)target->data < source->end)
+                return false;
     return true;
 }
 

@@ -263,6 +263,10 @@ class Ring:
         state.pop("_block", None)
         return state | {"_annex": self._annex and self._annex.trimmed(len(rows))}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hold(self.rows, self._annex)
+
     def _reduce_for_process(self) -> tuple[Any, ...]:
         """Rows in a file are not copied: the file goes as its descriptor."""
         state, parts = self.__getstate__(), None
@@ -277,10 +281,11 @@ class Ring:
 
 
 def _received(state: dict[str, Any], parts: dict[str, Any] | None) -> Ring:
-    ring = object.__new__(Ring)
-    vars(ring).update(state)
     if parts is not None:
-        ring.rows = TensorDict._from_parts(parts | {"buffer": parts["buffer"][: parts["batch"][0]]})
+        parts = parts | {"buffer": parts["buffer"][: parts["batch"][0]]}
+        state = state | {"rows": TensorDict._from_parts(parts)}
+    ring = object.__new__(Ring)
+    ring.__setstate__(state)
     return ring
 
 
