@@ -423,7 +423,7 @@ def test_the_dispatch_keys_are_found_under_any_mode(mode):
     assert expected.plain_keys == torch._C._dispatch_keys(torch.ones(3)[1:]).raw_repr()
 
 
-def keys_stored_otherwise(tensor, real=getattr(torch._C, "_dispatch_keys", None)):
+def keys_stored_otherwise(tensor, real=torch._C._dispatch_keys):
     return mock.Mock(raw_repr=lambda: ~real(tensor).raw_repr() % 2**64)
 
 

@@ -121,7 +121,7 @@ def test_a_step_with_other_keys_changes_nothing():
     with refused("settle its keys"):
         buffer.add(TensorDict(a=one + 1, c=one))
     buffer.add(TensorDict(b=one + 2, a=buffer[0]["a"]))
-    assert listed(buffer.sample(1).to_dict()) == {"a": [1], "b": [3]}
+    assert {key: t.item() for key, t in buffer.sample(1).items()} == {"a": 1, "b": 3}
 
 
 @pytest.mark.parametrize("count", [1, 3, 50_000])
