@@ -155,6 +155,20 @@ def portable(ids):
     return Portable(**fields, batch_size=ids.shape)
 
 
+def _exported(function, tensor):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda _, x: function(x)})
+    return torch.export.export(module(), (tensor,))
+
+
+TRANSFORMS = {
+    "grad": lambda function, tensor: torch.func.grad(function)(tensor),
+    "jvp": lambda function, tensor: torch.func.jvp(function, (tensor,), (tensor,)),
+    "functionalize": lambda function, tensor: torch.func.functionalize(function)(tensor),
+    "export": _exported,
+}
+"""Ways to call a function, under which the tensors that it makes are not ordinary ones."""
+
+
 @contextmanager
 def without_kernel():
     """The kernel declines every call, as it does under a mode."""

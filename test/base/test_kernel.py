@@ -32,6 +32,7 @@ pytestmark = pytest.mark.skipif(
 )
 CASES = 400
 TAILS = [(), (), (1,), (2,), (3,), (8,), (17,), (2, 3), (1, 1), (0,), (2, 1, 2)]
+TAILS += [(1, 2, 2), (3, 1, 1)]  # whose channels may come last though they are contiguous
 
 
 def values(rng, shape, dtype):
@@ -42,7 +43,7 @@ def values(rng, shape, dtype):
 
 def laid_out(rng, shape, dtype, oddness=0.25):
     """A tensor that lies in memory in one of many ways."""
-    way = rng.randrange(9) if rng.random() < oddness else rng.randrange(-3, 0)
+    way = rng.randrange(10) if rng.random() < oddness else rng.randrange(-3, 0)
     if way == -1 or not shape:
         return values(rng, (2, *shape), dtype)[1]
     if way == -2:
@@ -59,6 +60,9 @@ def laid_out(rng, shape, dtype, oddness=0.25):
         7: lambda: torch.nn.Parameter(tensor, requires_grad=False),
         8: lambda: (
             values(rng, (shape[0] + 2,), dtype).unfold(0, 3, 1) if shape[1:] == (3,) else tensor
+        ),
+        9: lambda: values(rng, (shape[0], *shape[2:], *shape[1:2]), dtype).movedim(
+            -1, min(1, len(shape) - 1)
         ),
     }
     return ways.get(way, lambda: tensor)()
@@ -107,6 +111,7 @@ def facts(record):
             t.dtype,
             t.shape,
             t.is_contiguous(),
+            t.ndim > 3 and t.numel() and t.stride()[1:],
             t.requires_grad,
             t.is_inference() or t._version,
             t.resolve_conj().resolve_neg().tolist(),
@@ -182,7 +187,8 @@ def test_writing():
         if rng.random() < 0.1:
             forms |= {"a": draw_forms(rng)["a"]}
         kept.append(rows := maybe_packed(rng, draw_record(rng, forms, shape)))
-        record[index] = rows
+        with torch.inference_mode(rng.random() < 0.2):
+            record[index] = rows
 
     compare("scatter", scenario)
 
@@ -498,6 +504,22 @@ def test_tracers_and_transforms_see_the_rows_move():
     assert torch.vmap(picked)(x[None]).tolist() == [expected]
     assert torch.func.functionalize(picked)(x).tolist() == expected
     assert torch.func.jvp(picked, (x,), (x,))[1].tolist() == expected
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 4, 4), (2, 3, 1, 1), (2, 1, 2, 2, 2)])
+def test_images_keep_their_channels_last(shape):
+    images = torch.rand(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+    record = TensorDict({"x": images}, [2])
+    assert torch.cat([record] * 2)["x"].stride() == torch.cat([images] * 2).stride()
+    assert torch.stack([*record])["x"].stride() == torch.stack([*images]).stride()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_has_a_contiguous_that_changed_nothing():
+    def flat(tensor):
+        return TensorDict({"a": tensor}).contiguous()["a"].view(-1)
+
+    assert torch.jit.trace(flat, torch.ones(2, 3))(torch.ones(3, 2).T).tolist() == [1] * 6
 
 
 def test_backward_notices_a_write():

@@ -13,7 +13,7 @@ import torch
 from annotated_types import Gt
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Mixed, assert_rows, ids_of, listed, mixed, refused
+from support import TRANSFORMS, Mixed, assert_rows, ids_of, listed, mixed, refused
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
@@ -113,6 +113,26 @@ def test_a_seed_gives_the_same_rows_with_info_and_without(packed):
         buffer = pickle.loads(pickle.dumps(buffer)) if n == 6 else buffer
     for rows, ids in samples:
         assert_rows(rows, ids)
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_sample_under_a_transform_leaves_the_buffer_as_it_was(transform, is_first):
+    buffer = filled(8, 5)
+    if not is_first:
+        buffer.sample(4)
+    TRANSFORMS[transform](lambda weight: (buffer.sample(4).obs * weight).sum(), torch.ones(2))
+    buffer.add(steps(5, 6)[0])
+    sample = buffer.sample(4)
+    assert type(sample.obs) is Tensor
+    assert sample.obs[:, 0].tolist() == sample.n.tolist()
+
+
+def test_slices_keep_the_names_of_a_nested_record():
+    buffer = ReplayBuffer(TensorDict, 16, sampler=SliceSampler(4))
+    agents = TensorDict({"x": torch.rand(8, 3)}, [8, 3], names=[None, "agent"])
+    buffer.extend(TensorDict({"traj_ids": torch.zeros(8).long(), "agents": agents}, [8]))
+    assert buffer.sample(2)["agents"].names == [None, None, "agent"]
 
 
 def test_a_step_with_other_keys_changes_nothing():

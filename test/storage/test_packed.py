@@ -11,7 +11,18 @@ import torch
 from annotated_types import Ge
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, Inner, Mixed, assert_rows, ids_of, listed, mixed, refused, without_kernel
+from support import (
+    ROOT,
+    TRANSFORMS,
+    Inner,
+    Mixed,
+    assert_rows,
+    ids_of,
+    listed,
+    mixed,
+    refused,
+    without_kernel,
+)
 from torch import Tensor
 
 import typedtd
@@ -36,6 +47,19 @@ def small(ids):
 
 def packed(ids):
     return small(ids).consolidate(layout="rows")
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_a_field_that_is_first_read_under_a_transform_stays_real(transform):
+    record = packed(ids_of(3))
+
+    def use(weight):
+        return ((record.contiguous().inner.x + record.inner.x) * weight).sum()
+
+    TRANSFORMS[transform](use, torch.ones(2))
+    record[0] = small(torch.tensor(7))
+    assert type(record.inner.x) is Tensor
+    assert record[torch.tensor([1, 0])].inner.x.tolist() == [[1, -1], [7, -7]]
 
 
 def assert_small(record, ids):

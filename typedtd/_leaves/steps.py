@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from .._base.dtypes import SIGNED
@@ -31,6 +32,8 @@ class Assignment:
         if target.dtype in SIGNED:  # torch cannot assign to some rows of these
             target, source = target.view(SIGNED[target.dtype]), source.view(SIGNED[target.dtype])
         target[self.key or ...] = source
+        if target is not self.target and not is_compiling() and torch.is_inference_mode_enabled():
+            torch.autograd.graph.increment_version(self.target)  # there, such a view has none
 
     def apart(self, writers: _Writers) -> Step:
         """This step, with a copy of what it reads if another may overwrite that."""

@@ -16,8 +16,10 @@ from .._base.errors import ValidationError
 from .._base.keys import Path
 from .._base.torch import (
     is_compiling,
+    is_intercepted,
     raw_storage_of,
     requires_grad,
+    unintercepted,
     version_of,
 )
 from .._leaves import Entry, Index, Join, Rebatch, Shape, as_leaf
@@ -44,6 +46,7 @@ class Block:
 
     __slots__ = (
         "_addresses",
+        "_is_real",
         "_typed",
         "_version",
         "buffer",
@@ -61,6 +64,8 @@ class Block:
         self.made: dict[int, Sequence[Tensor]] = {}
         """The views so far, by group."""
         self._typed: dict[torch.dtype, Tensor] = {}
+        self._is_real = not is_intercepted()
+        """If so, the views that it keeps must be real too, wherever they are first needed."""
         self._version: int | None = None
         self._addresses: list[int] | None = None
         """These two are quick to compare, and one changes whenever a view moves."""
@@ -73,19 +78,24 @@ class Block:
         node, traits = self.layout.nodes[path], self.traits
         batch = tuple(self.buffer.shape)[:-1]
         if path and (traits or any(node.names)):
-            traits = self.nested_traits(node)
+            traits = self.nested_traits(node, len(batch))
         return new(node.cls, Packed(self, path), batch + node.extra, traits)
 
-    def nested_traits(self, node: PackedRecord) -> Traits | None:
-        """What a nested record has from the outermost one and from the layout."""
+    def nested_traits(self, node: PackedRecord, rank: int) -> Traits | None:
+        """What a nested record has from the layout, and from the outermost one of this rank."""
         traits = self.traits
-        names = (traits and traits.names) or (None,) * (self.buffer.ndim - 1)
+        names = (traits and traits.names) or (None,) * rank
         return traits_of(names + node.names, traits and traits.device)
 
     def views(self, group: int) -> Sequence[Tensor]:
         """A group's fields, which are made on first use."""
         if group not in self.made:
-            self.made.setdefault(group, self._stacked(self.layout.groups[group]).unbind())
+            if self._is_real and is_intercepted():
+                with unintercepted():
+                    views = self._stacked(self.layout.groups[group]).unbind()
+            else:
+                views = self._stacked(self.layout.groups[group]).unbind()
+            self.made.setdefault(group, views)
         return self.made[group]
 
     def _views_so_far(self) -> Iterator[Tensor]:
@@ -134,9 +144,9 @@ class Block:
 
     def unpacked(self, traits: Traits | None) -> Any:
         """An ordinary record of contiguous copies of the fields."""
-        groups = [_unbind_copy(self._stacked(group)) for group in self.layout.groups]
+        block = Block(self.layout, self.buffer, self.rest, traits)  # whose views are not kept
+        groups = [_unbind_copy(block._stacked(group)) for group in self.layout.groups]
         copies = [groups[group][at] for group, at in self.layout.order]
-        block = Block(self.layout, self.buffer, self.rest, traits)
         return block._holding(iter(copies), (), tuple(self.buffer.shape)[:-1])
 
     def gathered(self, positions: Tensor, batch: Shape, traits: Traits | None) -> Any:
@@ -177,7 +187,7 @@ class Block:
                 data[key] = self._holding(tensors, (*path, key), batch)
         node = layout.nodes[path]
         if path and (traits or any(node.names)):
-            traits = self.nested_traits(node)
+            traits = self.nested_traits(node, len(batch))
         return new(node.cls, data, batch + node.extra, traits)
 
     # Writing rows. Like the fast paths, these answer yes or no.
@@ -400,7 +410,7 @@ class Packed(Storage):
         block = self._block
         if not self._path:
             block.traits = traits
-        elif traits != block.nested_traits(block.layout.nodes[self._path]):
+        elif traits != block.nested_traits(block.layout.nodes[self._path], block.buffer.ndim - 1):
             block.intact = False
 
     def abandon(self) -> None:

@@ -29,6 +29,7 @@ __all__ = [
     "gather",
     "gather_runs",
     "interleave",
+    "is_alone",
     "join",
     "new",
     "scatter",
@@ -86,6 +87,13 @@ def bind_records(base: type) -> None:
     """Name the class that all records extend. Until then, the kernel makes none."""
     if IS_NATIVE:
         native.bind_records(base)
+
+
+def is_alone() -> bool | None:
+    """Whether no mode, transform or tracer sees what this thread does with tensors."""
+    if is_dynamo_compiling() or not IS_NATIVE:
+        return None
+    return native.is_alone()
 
 
 def new(cls: type, data: Any, batch: Any, traits: Any) -> Any:

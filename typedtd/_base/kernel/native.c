@@ -113,6 +113,8 @@ static bool is_unwatched(Py_ssize_t count) {
     return torch.table;
 }
 
+static PyObject *is_alone(PyObject *module, PyObject *_) { return answer(is_unwatched(OF_CALLS)); }
+
 /* ---- Tensors ---- */
 
 typedef struct {
@@ -154,7 +156,7 @@ static Nature nature_of(PyObject *tensor) {
 }
 
 static PyObject *copy_if_plain(PyObject *module, PyObject *data) {
-    if (!PyDict_CheckExact(data) || !is_unwatched(OF_READS)) return decline();
+    if (!PyDict_CheckExact(data) || !is_unwatched(OF_SIZES)) return decline();
     PyObject *value, *copy = PyDict_Copy(data);
     for (Py_ssize_t position = 0; copy && PyDict_Next(copy, &position, NULL, &value);)
         if (nature_of(value) == SPECIAL) Py_CLEAR(copy);
@@ -175,7 +177,8 @@ static bool open_plain(PyObject *tensor, Column *column) {
     if ((column->nature = nature_of(tensor)) == SPECIAL || !look(tensor, &seen, form)) return false;
     int64_t size = SIZE_OF(form->kind), items = 1;
     for (int dim = form->rank - 1; dim > 0; dim--) {
-        if (form->shape[dim] != 1 && seen.strides[dim] != items) return false;
+        /* In an image, even the stride of a size of 1 may say that its channels come last. */
+        if ((form->shape[dim] != 1 || form->rank > 2) && seen.strides[dim] != items) return false;
         if (!multiply(&items, form->shape[dim])) return false;
     }
     column->rows = form->rank ? form->shape[0] : 1;
@@ -967,7 +970,7 @@ static PyObject *bind_records(PyObject *module, PyObject *base) {
 
 static PyMethodDef functions[] = {
     {"bind", bind_torch, METH_VARARGS, NULL}, {"bind_records", bind_records, METH_O, NULL},
-    {"copy_if_plain", copy_if_plain, METH_O, NULL},
+    {"is_alone", is_alone, METH_NOARGS, NULL}, {"copy_if_plain", copy_if_plain, METH_O, NULL},
     FAST(fits), FAST(new), FAST(gather), FAST(scatter), FAST(join), FAST(interleave),
     FAST(set_weights), FAST(draw), {NULL, NULL, 0, NULL},
 };

@@ -5,9 +5,10 @@ If a release lacks one of those, the feature that needs it raises, and the impor
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -31,6 +32,7 @@ __all__ = [
     "in_compiled_call",
     "is_bare",
     "is_compiling",
+    "is_intercepted",
     "is_mapped",
     "join_as_is",
     "lacking",
@@ -51,6 +53,7 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
+    "unintercepted",
     "unwrapped",
     "version_of",
     "view_base",
@@ -102,9 +105,12 @@ _TRANSFORMS = "allowing for torch.func"
 _is_transforming = _private("_C._are_functorch_transforms_active", _TRANSFORMS)
 _is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor", _TRANSFORMS)
 _is_batched = _private("_C._functorch.is_batchedtensor", _TRANSFORMS)
+_without_transforms = _private("_C._DisableFuncTorch", _TRANSFORMS)
 _unwrap = _private("_C._functorch.get_unwrapped", _TRANSFORMS)
 
 without_modes = _private("_C.DisableTorchFunction", "a dry run")
+_count_dispatch_modes = find("_C._len_torch_dispatch_stack") or int
+_without_dispatch_modes = _private("utils._python_dispatch._disable_current_modes", "packed rows")
 without_subclasses = _private("_C.DisableTorchFunctionSubclass", "this kind of tensor")
 no_torch_function = _private("_C._disabled_torch_function_impl", "a memory-mapped tensor")
 _new_shared = _private("UntypedStorage._new_shared", "packing rows in shared memory")
@@ -134,6 +140,18 @@ The last is forward-mode autograd, outside of which it gives -1.
 bump_versions = find("_C._increment_version")
 empty_on_cpu = find("_C._dynamo.guards._empty_strided_cpu")
 """What compiled code allocates with, in half the time of `torch.empty`."""
+
+
+def is_intercepted() -> bool:
+    """Whether a transform or a dispatch mode may wrap or replace the tensors that are made now."""
+    return not is_dynamo_compiling() and bool(_is_transforming() or _count_dispatch_modes())
+
+
+@contextlib.contextmanager
+def unintercepted() -> Iterator[None]:
+    """Make ordinary tensors, which may outlive the transforms and modes that are on."""
+    with _without_transforms(), _without_dispatch_modes(), without_modes():
+        yield
 
 
 def shared_bytes(count: int) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..._api.collection import TensorCollection
 from ..._api.indexing import RowIndex
+from ..._base import kernel
 from ..._base.errors import brief, mismatch
 from ..._base.keys import NestedKey, to_path
 from ..._base.processes import Lineage, fork_safe_lock
@@ -352,7 +353,7 @@ class ReplayBuffer(Generic[_Step]):
             )
         with self._lock:
             ring = self._ring
-            if self._room and ring.written and not return_info:
+            if self._room and ring.written and not return_info and kernel.is_alone():
                 # What a `RandomSampler` would choose, as it need not hear of the new rows.
                 self._diverge()
                 size = ring.written if ring.written < ring.capacity else ring.capacity

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._api.collection import TensorDict
 from ..._base.keys import NestedKey, Path, to_path
 from ..._base.processes import keep_for_child
-from ..._base.torch import raw_storage_of
+from ..._base.torch import raw_storage_of, unintercepted
 from ..._io.paths import FilePath
 from ..._leaves import Entry, Index, as_leaf, run
 from ..._leaves.steps import joined
@@ -220,7 +220,8 @@ class Ring:
         """Views of the packed tensors, made apart from `rows`, whose every use would check them."""
         if block_of(self.rows) is None:
             return {}
-        return {path: e for path, e in self.rows._copy()._walk() if type(e) is Tensor}
+        with unintercepted():
+            return {path: e for path, e in self.rows._copy()._walk() if type(e) is Tensor}
 
     # Checkpoints, pickles and other processes
 
