@@ -9,6 +9,7 @@ from typing import Annotated
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it keeps the group alive and may abort the exit
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 
