@@ -152,7 +152,7 @@ class Block:
     def gathered(self, positions: Tensor, batch: Shape, traits: Traits | None) -> Any:
         """`unpacked` of the rows at some positions, with one copy; or None."""
         buffer, layout = self.buffer, self.layout
-        if (traits or self.rest) and positions.ndim != 1:
+        if not self.intact or ((traits or self.rest) and positions.ndim != 1):
             return None
         copies = kernel.gather((buffer,), positions, layout.labels, layout.compiled)
         if copies is None and (copies := self._select(positions)) is None:
@@ -215,6 +215,8 @@ class Block:
     def put_unseen(self, place: int, row: Any) -> bool:
         """`put` of a record of batch size `[]`, where nothing depends on the buffer's version."""
         layout, data = self.layout, row._data
+        if not self.intact:
+            return False
         if layout.get_flat and type(data) is dict and len(data) == len(layout.labels):
             try:
                 if kernel.scatter((self.buffer,), place, layout.get_flat(data), layout.compiled):

@@ -165,8 +165,7 @@ class ReplayBuffer(Generic[_Step]):
         if self._has_windows and not rules:
             rules.append(keys)
         self._continuity = Continuity(source, rules, keys, least) if rules else None
-        is_plain = not (rules or self._streams or self._is_shared)
-        is_uniform = is_plain and type(self._sampler) is RandomSampler
+        is_uniform = type(self._sampler) is RandomSampler and not (rules or self._streams)
         self._room = functools.lru_cache(2)(_make_room) if is_uniform else None
         """Gives a tensor to draw places into, if every stored row is as likely."""
 
@@ -352,13 +351,14 @@ class ReplayBuffer(Generic[_Step]):
                 "info.discount in place of gamma; use batch, info = sample(..., return_info=True)"
             )
         with self._lock:
-            ring = self._ring
-            if self._room and ring.written and not return_info and kernel.is_alone():
+            ring, block = self._ring, self._ring.whole_block
+            if self._room and block and not (packed or return_info) and kernel.is_alone():
                 # What a `RandomSampler` would choose, as it need not hear of the new rows.
-                self._diverge()
+                self._lineage.diverge(self._generator)
                 size = ring.written if ring.written < ring.capacity else ring.capacity
                 places = self._room(batch_size).random_(size, generator=self._generator)
-                return ring.take(places, packed)
+                rows = block.gathered(places, (batch_size,), block.traits)
+                return ring.take(places) if rows is None else rows
             for _ in range(_ATTEMPTS):
                 places, written = self._choose(batch_size), self._source.written
                 if self._lookahead is None:

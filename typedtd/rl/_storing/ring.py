@@ -33,6 +33,8 @@ from .frames import Frames, listed_frames
 from .rows import blank, staged
 from .scratch import Scratch
 
+_REBUILT = ("_block", "whole_block", "_columns")
+
 
 class Ring:
     """Row number `n`, counting all that were ever written, lies at `n % capacity`.
@@ -45,6 +47,8 @@ class Ring:
     _annex: Annex | None = None
     _block: Block | None = None
     """That of `rows`. No view of its fields leaves the ring, so none needs to be checked."""
+    whole_block: Block | None = None
+    """The same, if it has all that there is of the rows."""
     _frames: tuple[Frames, ...] = ()
     streams = 1
     marks = EpisodeMarks()
@@ -87,10 +91,10 @@ class Ring:
     def add(self, row: Any) -> int:
         """Write a record of batch size `[]`, and give its number."""
         self._unshare()
-        place = self.written % self.capacity
+        place, block = self.written % self.capacity, self.whole_block
         if self._annex is not None:
             self._append(self.rows, self._annex, row._make_dense(), place, True)
-        elif not (self._block and self._block.intact and self._block.put_unseen(place, row)):
+        elif not (block and block.put_unseen(place, row)):
             return self.extend(row[None])
         self.written += 1
         return self.written - 1
@@ -181,7 +185,7 @@ class Ring:
 
     def _take_packed(self, places: Tensor, packed: bool = False) -> Any:
         stored, block = self.rows, self._block
-        if block and block.intact and not packed:
+        if block and not packed:
             rows = block.gathered(places, (*places.shape,), block.traits)
             if rows is not None:
                 return rows
@@ -250,6 +254,7 @@ class Ring:
 
     def _hold(self, rows: Any, annex: Annex | None) -> None:
         self.rows, self._annex, self._block = rows, annex, None if rows is None else block_of(rows)
+        self.whole_block = self._block if annex is None else None
         vars(self).pop("_columns", None)
 
     def _unshare(self) -> None:
@@ -260,8 +265,7 @@ class Ring:
     def __getstate__(self) -> dict[str, Any]:
         rows = self._view_stored(self.written)  # the blank ones need not fit their class
         state = vars(self) | {"rows": rows, "_scratch": None, "_is_lent": rows is not None}
-        state.pop("_columns", None)
-        state.pop("_block", None)
+        state = {name: value for name, value in state.items() if name not in _REBUILT}
         return state | {"_annex": self._annex and self._annex.trimmed(len(rows))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
