@@ -140,7 +140,8 @@ static inline bool look(PyObject *tensor, DLTensor *seen, Shape *form) {
     form->kind = KIND(seen->code, log_size);
     if (seen->ndim > MOST_RANK || !torch.dtypes[form->kind]) return false;
     form->rank = seen->ndim;
-    for (int dim = 0; dim < form->rank; dim++) form->shape[dim] = seen->shape[dim];
+    for (int dim = 0; dim < MOST_RANK && dim < form->rank; dim++) /* unrolled, not a memcpy */
+        form->shape[dim] = seen->shape[dim];
     /* The table gives integers of fewer than 8 bits as those of 8. */
     PyObject *dtype = torch.dtypes[form->kind];
     return log_size || seen->code == DL_BOOL || gives(torch.get(torch.dtype, tensor, NULL), dtype);
