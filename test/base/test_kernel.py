@@ -231,6 +231,18 @@ def test_joining():
     compare("join", scenario)
 
 
+def test_rows_of_every_size():
+    index = torch.randperm(40, generator=torch.Generator().manual_seed(0))
+    for size in range(1, 150):
+        memory = values(random.Random(size), (40, size + 2), torch.uint8)
+        table, expected = memory[:, 1:-1], memory.clone()
+        for rows in (index, slice(None, None, 3)):
+            assert kernel.gather((table,), rows)[0].equal(table[rows])
+            assert kernel.scatter((table,), rows, (table[rows] + 1,))
+            expected[rows, 1:-1] += 1
+        assert memory.equal(expected)
+
+
 def test_runs_of_rows():
     for seed in range(CASES):
         rng = random.Random(seed)

@@ -245,24 +245,28 @@ static PyObject *allocate_one(const Shape *form, Column *column) {
     return tensor;
 }
 
-/* With a constant size, a copy is a move or two, and many wait for memory at once. */
-#define WITH_SIZE(bytes, loop) \
-    switch (bytes) { \
-    case 0: break; \
-    case 1: { const size_t size = 1; loop; } break; \
-    case 2: { const size_t size = 2; loop; } break; \
-    case 4: { const size_t size = 4; loop; } break; \
-    case 8: { const size_t size = 8; loop; } break; \
-    case 16: { const size_t size = 16; loop; } break; \
-    case 32: { const size_t size = 32; loop; } break; \
-    default: { const size_t size = (size_t)(bytes); loop; } \
-    }
+/* A small row moves as one or two pieces of constant size, which is quicker than a call. */
+#define WITH_PIECE(bytes, loop) \
+    if (bytes > 128) { const size_t piece = (size_t)bytes; loop; } \
+    else if (bytes >= 64) { const size_t piece = 64; loop; } \
+    else if (bytes >= 32) { const size_t piece = 32; loop; } \
+    else if (bytes >= 16) { const size_t piece = 16; loop; } \
+    else if (bytes >= 8) { const size_t piece = 8; loop; } \
+    else if (bytes >= 4) { const size_t piece = 4; loop; } \
+    else if (bytes >= 2) { const size_t piece = 2; loop; } \
+    else if (bytes) { const size_t piece = 1; loop; }
+
+static inline void copy_row(char *to, const char *from, size_t bytes, size_t piece) {
+    memcpy(to, from, piece);
+    if (piece > 16 && bytes <= piece + 16) memcpy(to + bytes - 16, from + bytes - 16, 16);
+    else if (bytes > piece) memcpy(to + bytes - piece, from + bytes - piece, piece);
+}
 
 static void copy_range(char *to, int64_t to_step, const char *from, int64_t from_step,
                        int64_t rows, int64_t bytes) {
     if (to_step == bytes && from_step == bytes) memcpy(to, from, (size_t)(rows * bytes));
-    else WITH_SIZE(bytes, for (int64_t at = 0; at < rows; at++)
-                              memcpy(to + at * to_step, from + at * from_step, size))
+    else WITH_PIECE(bytes, for (int64_t at = 0; at < rows; at++)
+                               copy_row(to + at * to_step, from + at * from_step, bytes, piece))
 }
 
 /* ---- Compiled schemas ---- */
@@ -469,11 +473,6 @@ typedef struct {
     Shape form;                     /* what they make of the table's first dimension */
 } Choice;
 
-static bool settle(Choice *choice, int64_t total) {
-    choice->form = (Shape){.rank = 1, .shape = {choice->total = total}};
-    return true;
-}
-
 static int64_t *copy_numbers(const Column *column, int64_t *count) {
     *count = column->bytes / (int64_t)sizeof(int64_t);
     if (column->form.kind != KIND(DL_INT, 3) || !column->form.rank) return NULL;
@@ -491,7 +490,8 @@ static bool choose_marked(const Column *mask, int64_t rows, Choice *choice) {
         choice->list[choice->count] = at;
         choice->count += mask->data[at * mask->step] != 0;
     }
-    return settle(choice, choice->count);
+    choice->total = choice->count;
+    return true;
 }
 
 static bool choose_runs(PyObject *lengths, int64_t rows, Choice *choice) {
@@ -507,13 +507,14 @@ static bool choose_runs(PyObject *lengths, int64_t rows, Choice *choice) {
             return false;
         choice->total += length;
     }
-    return settle(choice, choice->total);
+    return true;
 }
 
 /* `choice` starts as zeros, and its lists are the caller's to free. */
 static bool choose(PyObject *index, PyObject *lengths, int64_t rows, Choice *choice) {
     choice->step = 1;
-    if (PyLong_CheckExact(index) && lengths == Py_None) {
+    choice->form.rank = !PyLong_CheckExact(index);
+    if (!choice->form.rank && lengths == Py_None) {
         int64_t at = PyLong_AsLongLong(index);
         choice->total = 1;
         choice->first = at < 0 ? at + rows : at;
@@ -523,10 +524,10 @@ static bool choose(PyObject *index, PyObject *lengths, int64_t rows, Choice *cho
         Py_ssize_t start, stop, step;
         if (PySlice_Unpack(index, &start, &stop, &step) || step < 1 || step > INT32_MAX)
             return false;
-        int64_t total = PySlice_AdjustIndices((Py_ssize_t)rows, &start, &stop, step);
+        choice->total = PySlice_AdjustIndices((Py_ssize_t)rows, &start, &stop, step);
         choice->first = start;
-        choice->step = total > 1 ? step : 1;
-        return settle(choice, total);
+        choice->step = choice->total > 1 ? step : 1;
+        return true;
     }
     Column column;
     if (!open_column(index, &column)) return false;
@@ -574,15 +575,14 @@ static void move_listed(const Column *table, const int64_t *list, const Column *
                         int64_t done, int64_t rows, bool writing, bool prefetching) {
     if (!table->bytes) return;
     char *stored = table->data, *given = batch->data + done * batch->step;
-    const int64_t step = table->step, given_step = batch->step;
-    list += done;
-    WITH_SIZE(table->bytes, UNROLLED for (int64_t at = 0; at < rows; at++) {
+    const int64_t step = table->step, given_step = batch->step, bytes = table->bytes;
+    WITH_PIECE(bytes, UNROLLED for (int64_t at = 0; at < rows; at++) {
         if (prefetching && at + AHEAD < rows) {
             PREFETCH(stored + list[at + AHEAD] * step);
-            if (size > 8) PREFETCH(stored + list[at + AHEAD] * step + size - 1);
+            if (piece >= 8) PREFETCH(stored + list[at + AHEAD] * step + bytes - 1);
         }
-        if (writing) memcpy(stored + list[at] * step, given + at * given_step, size);
-        else memcpy(given + at * given_step, stored + list[at] * step, size);
+        if (writing) copy_row(stored + list[at] * step, given + at * given_step, bytes, piece);
+        else copy_row(given + at * given_step, stored + list[at] * step, bytes, piece);
     })
 }
 
@@ -610,15 +610,15 @@ static void run_move(const Move *move, int64_t bytes, bool writing) {
     const Choice *choice = &move->choice;
     PyThreadState *thread = unlock(bytes);
     const int64_t *lengths = choice->lengths;
-    bool by_blocks = move->row && !lengths;
+    bool packed = move->row && !lengths;
     for (int64_t done = 0, rows; (rows = choice->total - done); done += rows) {
-        if (by_blocks && rows > BLOCK) rows = BLOCK;
+        if (packed && rows > BLOCK) rows = BLOCK;
         int64_t first = choice->first + done * choice->step, *list = choice->list;
         for (Py_ssize_t at = 0; at < move->width; at++) {
             const Column *table = &move->table[at], *batch = &move->batch[at];
             prefetch_share(move, at, done + rows, done + rows + BLOCK);
             if (!list) move_range(table, first, choice->step, batch, done, rows, writing);
-            else if (!lengths) move_listed(table, list, batch, done, rows, writing, !by_blocks);
+            else if (!lengths) move_listed(table, list + done, batch, done, rows, writing, !packed);
             else for (int64_t run = 0, past = 0; run < choice->count; past += lengths[run++])
                 move_range(table, list[run], 1, batch, past, lengths[run], writing);
         }
@@ -664,19 +664,19 @@ static int64_t begin_move(PyObject *const *args, Move *move) {
     if (!move->width || !(move->table = malloc(2 * move->width * sizeof(Column)))) return -1;
     move->batch = move->table + move->width;
     if (is_packed && !open_packed(PyTuple_GetItem(tensors, 0), &fields, move)) return -1;
-    int64_t row_bytes = 0, widest = 0;
+    int64_t widest = 0;
     for (Py_ssize_t at = 0; at < move->width; at++) {
         Column *column = &move->table[at];
         if (!is_packed && !open_column(PyTuple_GetItem(tensors, at), column)) return -1;
         if (!column->form.rank || column->rows != move->table->rows) return -1;
-        if ((row_bytes += column->bytes) > MOST_BYTES) return -1;
+        if ((move->row_bytes += column->bytes) > MOST_BYTES) return -1;
         if (column->bytes > widest) widest = column->bytes;
     }
     if (!choose(args[2], args[3], move->table->rows, &move->choice)) return -1;
-    int64_t rows = move->choice.total;
-    move->row_bytes = row_bytes;
+    int64_t rows = move->choice.total, bytes = move->row_bytes;
+    if (move->choice.form.rank == 1) move->choice.form.shape[0] = rows;
     if (move->choice.lengths && widest < 64) widest = 0; /* torch would first need an index */
-    return multiply(&row_bytes, rows) && is_worthwhile(widest * rows) ? row_bytes : -1;
+    return multiply(&bytes, rows) && is_worthwhile(widest * rows) ? bytes : -1;
 }
 
 static void end_move(Move *move) {
