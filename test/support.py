@@ -157,7 +157,7 @@ def portable(ids):
 
 def _exported(function, tensor):
     module = type("Module", (torch.nn.Module,), {"forward": lambda _, x: function(x)})
-    return torch.export.export(module(), (tensor,))
+    return torch.export.export(module(), (tensor,), strict=False)
 
 
 TRANSFORMS = {

@@ -504,15 +504,15 @@ def test_it_declines_under_modes(mode):
     assert [answer is None for answer in answers] == [mode is not nullcontext] * 3
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_tracers_and_transforms_see_the_rows_move():
-    def picked(tensor):
-        record = TensorDict({"a": tensor.clone()}, [3])
-        record[0] = record[2].clone()
-        return torch.stack([record[torch.tensor([1, 0])]] * 2)["a"]
+def picked(tensor):
+    record = TensorDict({"a": tensor.clone()}, [3])
+    record[0] = record[2].clone()
+    return torch.stack([record[torch.tensor([1, 0])]] * 2)["a"]
 
+
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_see_the_rows_move():
     x, expected = torch.tensor([1.0, 2, 3]), [[2, 3], [2, 3]]
-    assert torch.jit.trace(picked, torch.zeros(3))(x).tolist() == expected
     assert torch.vmap(picked)(x[None]).tolist() == [expected]
     assert torch.func.functionalize(picked)(x).tolist() == expected
     assert torch.func.jvp(picked, (x,), (x,))[1].tolist() == expected
@@ -526,11 +526,13 @@ def test_images_keep_their_channels_last(shape):
     assert torch.stack([*record])["x"].stride() == torch.stack([*images]).stride()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
-def test_a_trace_has_a_contiguous_that_changed_nothing():
+def test_a_trace_has_the_rows_that_moved_and_a_contiguous_that_changed_nothing():
     def flat(tensor):
         return TensorDict({"a": tensor}).contiguous()["a"].view(-1)
 
+    assert torch.jit.trace(picked, torch.zeros(3))(torch.arange(3.0)).tolist() == [[1, 2]] * 2
     assert torch.jit.trace(flat, torch.ones(2, 3))(torch.ones(3, 2).T).tolist() == [1] * 6
 
 

@@ -118,6 +118,8 @@ def test_a_seed_gives_the_same_rows_with_info_and_without(packed):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("is_first", [False, True])
 def test_a_sample_under_a_transform_leaves_the_buffer_as_it_was(transform, is_first):
+    if transform == "export" and torch.__version__ < "2.13":
+        pytest.skip("torch 2.7 cannot export a call that takes a generator")
     buffer = filled(8, 5)
     if not is_first:
         buffer.sample(4)
