@@ -19,7 +19,7 @@ from typedtd import (
     ValidationError,
     lazy_stack,
 )
-from typedtd._base.torch import WATCHERS
+from typedtd._base.torch.watchers import WATCHERS
 
 ROOT = Path(__file__).parents[1]
 

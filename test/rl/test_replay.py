@@ -4,6 +4,7 @@ import pickle
 import threading
 import uuid
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -128,6 +129,113 @@ def test_a_sample_under_a_transform_leaves_the_buffer_as_it_was(transform, is_fi
     sample = buffer.sample(4)
     assert type(sample.obs) is Tensor
     assert sample.obs[:, 0].tolist() == sample.n.tolist()
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_an_index_under_a_transform_leaves_the_buffer_as_it_was(transform):
+    buffer = filled(8, 5)
+    TRANSFORMS[transform](lambda weight: (buffer[:2].obs * weight).sum(), torch.ones(2))
+    assert pickle.loads(pickle.dumps(buffer))[:].n.tolist() == buffer[:].n.tolist() == [*range(5)]
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("sampler", [PrioritizedSampler, SamplerWithoutReplacement])
+def test_a_sampler_with_a_state_refuses_a_transform(transform, sampler):
+    buffer = ReplayBuffer(Step, 8, sampler=sampler())
+    buffer.extend(steps(0, 5))
+    with pytest.raises(RuntimeError, match="Sample first"):
+        TRANSFORMS[transform](lambda weight: (buffer.sample(4).obs * weight).sum(), torch.ones(2))
+    assert {n for _ in range(40) for n in buffer.sample(5).n.tolist()} == {*range(5)}
+
+
+def team(agents=3, features=2):
+    inner = TensorDict({"obs": torch.zeros(agents, features)}, [agents])
+    return TensorDict({"state": torch.zeros(features), "agents": inner}, [])
+
+
+@pytest.mark.parametrize("names", [False, True])
+@pytest.mark.parametrize(
+    ("row", "phrase"),
+    [
+        (team(features=1), "state: expected shape"),
+        (team().set("state", torch.ones(())), "state: expected shape"),
+        (team(agents=1), "agents: expected batch size"),
+    ],
+)
+def test_a_plain_step_is_not_broadcast(row, phrase, names):
+    buffer, extra = ReplayBuffer(TensorDict, 4), {"name": "a"} if names else {}
+    buffer.add(team().update(extra))
+    row = row.clone().update(extra)
+    for write in buffer.add, lambda row: buffer.extend(row[None]), partial(buffer.__setitem__, 0):
+        with refused(phrase):
+            write(row)
+    assert buffer.write_count == 1
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_field_of_each_agent_can_be_revised(count):
+    buffer, obs = ReplayBuffer(TensorDict, 4), torch.rand(count, 3, 2)
+    buffer.extend(team().expand(4))
+    buffer.set_at_(("agents", "obs"), obs, torch.arange(count))
+    assert buffer[:]["agents", "obs"].equal(torch.cat([obs, torch.zeros(4 - count, 3, 2)]))
+
+
+class Interruption:
+    """Calls a function in the middle of a pickle, as another thread might."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __reduce__(self):
+        self.function()
+        return int, ()
+
+
+def through_torch(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("written", [0, 3, 6])
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize(
+    "through", [through_torch, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
+)
+def test_a_pickle_is_of_one_moment(through, mapped, written, tmp_path):
+    def build(sampler):
+        directory = tmp_path if mapped else None
+        buffer = ReplayBuffer(Step, 4, sampler=sampler, seed=0, scratch_dir=directory)
+        buffer.extend(steps(0, written))
+        return buffer
+
+    def go_on(buffer, n):
+        buffer.add(steps(n, n + 1)[0])
+        batch, info = buffer.sample(8, return_info=True)
+        buffer.update_priority(info.index, batch.n * 5.0)
+        return batch.n.tolist(), info.weight.tolist(), buffer.sample(8).n.tolist()
+
+    buffer, control = build(sampler := PrioritizedSampler()), build(PrioritizedSampler())
+    hook = Interruption(lambda: [go_on(buffer, n) for n in (20, 21)])
+    buffer.__dict__ = {"first": hook, **vars(buffer)}
+    twin, its_sampler = through((buffer, sampler))
+    assert (twin.write_count, buffer.write_count) == (written, written + 2)
+    assert go_on(twin, 9) == go_on(control, 9)
+    assert twin[:].n.tolist() == control[:].n.tolist()
+    assert twin._sampler is its_sampler
+
+
+def test_a_finished_pickle_costs_no_copy_and_a_shallow_copy_goes_its_own_way():
+    buffer = ReplayBuffer(Step, 4, sampler=PrioritizedSampler())
+    buffer.extend(steps(0, 4))
+    rows = buffer._ring.rows
+    through_torch(buffer)
+    buffer.add(steps(4, 5)[0])
+    assert buffer._ring.rows is rows
+    twin = copy.copy(buffer)
+    buffer.update_priority(buffer.add(steps(5, 6)[0]), 1e9)
+    twin.add(steps(9, 10)[0])
+    assert (buffer[:].n.tolist(), twin[:].n.tolist()) == ([4, 5, 2, 3], [4, 9, 2, 3])
+    assert {*twin.sample(100).n.tolist()} == {4, 9, 2, 3}
 
 
 def test_slices_keep_the_names_of_a_nested_record():

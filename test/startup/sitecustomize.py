@@ -5,6 +5,12 @@ Looking through torch's objects for garbage would take a third of a short proces
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def spare_the_last_collection():
+    if "triton" not in sys.modules:  # which would list its frozen objects as leaks
+        gc.freeze()

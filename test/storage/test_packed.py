@@ -3,6 +3,7 @@
 import pickle
 import threading
 from contextlib import nullcontext
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -24,6 +25,9 @@ from support import (
     without_kernel,
 )
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import typedtd
 from typedtd import Floating, MetaData, TensorDict, TypedTensorDict, field, fill
@@ -60,6 +64,60 @@ def test_a_field_that_is_first_read_under_a_transform_stays_real(transform):
     record[0] = small(torch.tensor(7))
     assert type(record.inner.x) is Tensor
     assert record[torch.tensor([1, 0])].inner.x.tolist() == [[1, -1], [7, -7]]
+
+
+def test_rows_that_were_taken_under_a_mode_stay_real():
+    with FlopCounterMode(display=False):
+        record = packed(ids_of(3))[1:]
+    TRANSFORMS["export"](lambda weight: (record.inner.x * weight).sum(), torch.ones(2))
+    assert record.inner.x.tolist() == [[1, -1], [2, -2]]
+
+
+def overwritten(record):
+    record[0] = packed(ids_of(3))[2]
+    return record
+
+
+USES = {
+    "slice": lambda record: record[:2],
+    "gather": lambda record: record[torch.tensor([2, 0])].contiguous(),
+    "to": lambda record: record.to("cpu"),
+    "clone": lambda record: record.clone(),
+    "cat": lambda record: torch.cat([record, record]),
+    "split": lambda record: record.split(2)[1],
+    "pack": lambda record: record.contiguous().consolidate(layout="rows"),
+    "write": overwritten,
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@pytest.mark.parametrize("make", [packed, small])
+def test_a_graph_follows_its_input(make, use, pre_dispatch):
+    graph = make_fx(lambda rows: use(rows).inner.x, pre_dispatch=pre_dispatch)(make(ids_of(3)))
+    assert graph(make(ids_of(3) + 5)).equal(use(make(ids_of(3) + 5)).inner.x)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_reads_packed_rows():
+    record = packed(ids_of(3))
+    traced = torch.jit.trace(lambda index: record[index].inner.x, torch.tensor([0, 1]))
+    assert traced(torch.tensor([2, 1])).tolist() == [[2, -2], [1, -1]]
+
+
+@pytest.mark.parametrize("use", ["gather", "slice"])
+def test_selective_checkpoints_see_the_same_calls_twice(use):
+    def gradient(record):
+        def loss(weight):
+            return (USES[use](record).inner.x.float() @ weight).sin().sum()
+
+        weight = torch.ones(2, 2, requires_grad=True)
+        saved = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        checkpoint(loss, weight, use_reentrant=False, context_fn=saved).backward()
+        return weight.grad
+
+    assert gradient(packed(ids_of(3))).equal(gradient(small(ids_of(3))))
 
 
 def assert_small(record, ids):

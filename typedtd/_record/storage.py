@@ -51,6 +51,8 @@ class Mode(NamedTuple):
     """`record[index] = rows`, which must give every field of a typed record."""
     creating: bool = False
     """A write to rows may add keys to a plain record."""
+    stretching: bool = True
+    """A tensor or a nested record may be broadcast to the shape of the rows."""
     scanning: bool = False
     """A record further up checks values on every write."""
     verdicts: list[Any] | None = None

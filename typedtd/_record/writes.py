@@ -271,6 +271,8 @@ class WritePrimitives(RecordBase):
             if behind and behind[0].has_written(rows, self, index):
                 return []
             if rows._batch != index.shape:
+                if not mode.stretching:
+                    raise mismatch(f"batch size {list(index.shape)}", str(list(rows._batch)))
                 rows = rows._rebatch(expansion(rows._batch, index.shape))
         elif not isinstance(rows, Mapping):
             rows = {key: rows for key, entry in data.items() if _is_filled(entry, index)}
@@ -334,6 +336,8 @@ class WritePrimitives(RecordBase):
                 replaced[key] = as_leaf(value)._make_blank(self._batch, len(index.shape))
             leaf = as_leaf(replaced[key] if key in replaced else self._data[key])
             incoming = leaf._take_incoming(index, value, key in fields)
+            if not mode.stretching and type(incoming) is Tensor and value.shape != incoming.shape:
+                raise mismatch(f"shape {list(incoming.shape)}", f"shape {list(value.shape)}")
             if mode.scanning and key in fields:
                 fields[key].spec.scan(incoming, len(index.shape), mode.verdicts)
             outcome = leaf._put(index, incoming)

@@ -14,14 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from .._base import kernel
 from .._base.errors import ValidationError
 from .._base.keys import Path
-from .._base.torch import (
-    is_compiling,
-    is_intercepted,
-    raw_storage_of,
-    requires_grad,
-    unintercepted,
-    version_of,
-)
+from .._base.torch import is_compiling, raw_storage_of, requires_grad, version_of
+from .._base.torch.watchers import aside, is_recorded
 from .._leaves import Entry, Index, Join, Rebatch, Shape, as_leaf
 from .._leaves.layout import (
     FieldGroup,
@@ -46,7 +40,6 @@ class Block:
 
     __slots__ = (
         "_addresses",
-        "_is_real",
         "_typed",
         "_version",
         "buffer",
@@ -64,8 +57,6 @@ class Block:
         self.made: dict[int, Sequence[Tensor]] = {}
         """The views so far, by group."""
         self._typed: dict[torch.dtype, Tensor] = {}
-        self._is_real = not is_intercepted()
-        """If so, the views that it keeps must be real too, wherever they are first needed."""
         self._version: int | None = None
         self._addresses: list[int] | None = None
         """These two are quick to compare, and one changes whenever a view moves."""
@@ -90,12 +81,8 @@ class Block:
     def views(self, group: int) -> Sequence[Tensor]:
         """A group's fields, which are made on first use."""
         if group not in self.made:
-            if self._is_real and is_intercepted():
-                with unintercepted():
-                    views = self._stacked(self.layout.groups[group]).unbind()
-            else:
-                views = self._stacked(self.layout.groups[group]).unbind()
-            self.made.setdefault(group, views)
+            with aside(self.buffer):
+                self.made.setdefault(group, self._stacked(self.layout.groups[group]).unbind())
         return self.made[group]
 
     def _views_so_far(self) -> Iterator[Tensor]:
@@ -122,7 +109,8 @@ class Block:
             version = version_of(self.buffer)
             if version is None or (version, addresses) != (self._version, self._addresses):
                 self._version, self._addresses = version, addresses
-                self.intact = all(map(self._lies_in_buffer, self.made.copy()))
+                with aside(self.buffer):
+                    self.intact = all(map(self._lies_in_buffer, self.made.copy()))
         return self.intact
 
     def _lies_in_buffer(self, group: int) -> bool:
@@ -297,6 +285,10 @@ class Packed(Storage):
 
         A nested record has none of its own, so that its operations copy only its fields.
         """
+        return None if is_recorded() else self._eager_block
+
+    @property
+    def _eager_block(self) -> Block | None:
         block = self._block
         usable = not self._path and block.is_true() and not (block.made and block.is_tracked())
         return block if usable else None
@@ -348,9 +340,11 @@ class Packed(Storage):
         )
 
     def join(self, parts: Sequence[Any], op: Join) -> Any:
+        if is_recorded():
+            return None
         layout, blocks = self._block.layout, []
         for part in parts:
-            block = getattr(getattr(part, "_data", None), "block", None)
+            block = getattr(getattr(part, "_data", None), "_eager_block", None)
             if block is None or block.layout is not layout:
                 return None
             blocks.append(block)
@@ -493,7 +487,7 @@ def pack(
 ) -> Any:
     """A packed copy, or without `copying` a blank. A record with no dense tensor stays ordinary."""
     layout, tensors, rest = _surveyed(record)
-    if not tensors or is_compiling():
+    if not tensors or is_compiling() or is_recorded():
         return record._map(torch.clone)
     device = next(iter(tensors.values())).device
     buffer = allocate((*record._batch, layout.width), layout.unit, device)

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..torch import WATCHERS, bump_versions, empty_on_cpu
+from ..torch import bump_versions, empty_on_cpu
 from ..torch.dispatch_keys import locate_keys
+from ..torch.watchers import WATCHERS
 from .fields import KINDS
 
 __all__ = [

@@ -73,7 +73,7 @@ static struct {
 } torch;
 
 /* How many of the watchers see the read of a shape, follow a size that is kept, and see calls. */
-enum { OF_READS = 1, OF_SIZES = 2, OF_CALLS = 5 };
+enum { OF_READS = 1, OF_SIZES = 2, OF_CALLS = 6 };
 
 static struct { PyObject *batch, *batch_size, *data, *init, *plan; } names;
 

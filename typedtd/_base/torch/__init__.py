@@ -5,10 +5,8 @@ If a release lacks one of those, the feature that needs it raises, and the impor
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,7 +15,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 __all__ = [
     "CPU",
-    "WATCHERS",
     "MappingKey",
     "assert_in_graph",
     "bump_versions",
@@ -32,7 +29,6 @@ __all__ = [
     "in_compiled_call",
     "is_bare",
     "is_compiling",
-    "is_intercepted",
     "is_mapped",
     "join_as_is",
     "lacking",
@@ -53,7 +49,6 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "tree_unflatten",
-    "unintercepted",
     "unwrapped",
     "version_of",
     "view_base",
@@ -82,39 +77,36 @@ def lacking(path: str, feature: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _private(path: str, feature: str) -> Any:
+def needed(path: str, feature: str) -> Any:
     return find(path) or lacking(path, feature)
 
 
 _TREES = "taking a record apart as a pytree"
-MappingKey = _private("utils._pytree.MappingKey", _TREES)
-tree_flatten = _private("utils._pytree.tree_flatten", _TREES)
-tree_flatten_with_path = _private("utils._pytree.tree_flatten_with_path", _TREES)
-tree_leaves = _private("utils._pytree.tree_leaves", _TREES)
-tree_map_only = _private("utils._pytree.tree_map_only", _TREES)
-tree_unflatten = _private("utils._pytree.tree_unflatten", _TREES)
+MappingKey = needed("utils._pytree.MappingKey", _TREES)
+tree_flatten = needed("utils._pytree.tree_flatten", _TREES)
+tree_flatten_with_path = needed("utils._pytree.tree_flatten_with_path", _TREES)
+tree_leaves = needed("utils._pytree.tree_leaves", _TREES)
+tree_map_only = needed("utils._pytree.tree_map_only", _TREES)
+tree_unflatten = needed("utils._pytree.tree_unflatten", _TREES)
 register_pytree_node = find("utils._pytree.register_pytree_node") or (lambda *_, **__: None)
 """Every record class calls it. Without it, torch's transforms themselves refuse records."""
 
 _ALIASES = "telling whether tensors share memory"
-raw_storage_of: Callable[[Tensor], int] = _private("_C._storage_address", _ALIASES)
+raw_storage_of: Callable[[Tensor], int] = needed("_C._storage_address", _ALIASES)
 """`storage_of`, for an ordinary tensor outside `torch.func`."""
-_has_storage: Callable[[Tensor], bool] = _private("_C._has_storage", _ALIASES)
+_has_storage: Callable[[Tensor], bool] = needed("_C._has_storage", _ALIASES)
 
 _TRANSFORMS = "allowing for torch.func"
-_is_transforming = _private("_C._are_functorch_transforms_active", _TRANSFORMS)
-_is_wrapped = _private("_C._functorch.is_functorch_wrapped_tensor", _TRANSFORMS)
-_is_batched = _private("_C._functorch.is_batchedtensor", _TRANSFORMS)
-_without_transforms = _private("_C._DisableFuncTorch", _TRANSFORMS)
-_unwrap = _private("_C._functorch.get_unwrapped", _TRANSFORMS)
+is_transforming = needed("_C._are_functorch_transforms_active", _TRANSFORMS)
+_is_wrapped = needed("_C._functorch.is_functorch_wrapped_tensor", _TRANSFORMS)
+_is_batched = needed("_C._functorch.is_batchedtensor", _TRANSFORMS)
+_unwrap = needed("_C._functorch.get_unwrapped", _TRANSFORMS)
 
-without_modes = _private("_C.DisableTorchFunction", "a dry run")
-_count_dispatch_modes = find("_C._len_torch_dispatch_stack") or int
-_without_dispatch_modes = _private("utils._python_dispatch._disable_current_modes", "packed rows")
-without_subclasses = _private("_C.DisableTorchFunctionSubclass", "this kind of tensor")
-no_torch_function = _private("_C._disabled_torch_function_impl", "a memory-mapped tensor")
-_new_shared = _private("UntypedStorage._new_shared", "packing rows in shared memory")
-_assert_async = _private("_assert_async", "checking values in compiled code")
+without_modes = needed("_C.DisableTorchFunction", "a dry run")
+without_subclasses = needed("_C.DisableTorchFunctionSubclass", "this kind of tensor")
+no_torch_function = needed("_C._disabled_torch_function_impl", "a memory-mapped tensor")
+_new_shared = needed("UntypedStorage._new_shared", "packing rows in shared memory")
+_assert_async = needed("_assert_async", "checking values in compiled code")
 
 # Where torch has no such class, nothing is one.
 _FAKE_TENSOR = find("_subclasses.fake_tensor.FakeTensor") or ()
@@ -126,32 +118,9 @@ requires_grad = operator.attrgetter("requires_grad")
 CPU = torch.device("cpu")
 """For hot paths, as a string is parsed at each call."""
 
-WATCHERS: list[Callable[[], int]] = [
-    find("_C._is_torch_function_mode_enabled"),
-    find("_C._is_tracing"),
-    find("_C._len_torch_dispatch_stack"),
-    find("_C._are_functorch_transforms_active"),
-    functools.partial(getattr, torch.autograd.forward_ad, "_current_level"),
-]
-"""Each tells of something in this thread that sees torch's calls, in the kernel's order.
-
-The last is forward-mode autograd, outside of which it gives -1.
-"""
 bump_versions = find("_C._increment_version")
 empty_on_cpu = find("_C._dynamo.guards._empty_strided_cpu")
 """What compiled code allocates with, in half the time of `torch.empty`."""
-
-
-def is_intercepted() -> bool:
-    """Whether a transform or a dispatch mode may wrap or replace the tensors that are made now."""
-    return not is_dynamo_compiling() and bool(_is_transforming() or _count_dispatch_modes())
-
-
-@contextlib.contextmanager
-def unintercepted() -> Iterator[None]:
-    """Make ordinary tensors, which may outlive the transforms and modes that are on."""
-    with _without_transforms(), _without_dispatch_modes(), without_modes():
-        yield
 
 
 def shared_bytes(count: int) -> Tensor:
@@ -171,7 +140,7 @@ def can_fuse(tensors: Iterable[Tensor]) -> bool:
     It has no rules for `torch.func`, and under autograd it ties all of its results to one node.
     """
     return not (
-        _is_transforming()
+        is_transforming()
         or torch.autograd.forward_ad._current_level >= 0
         or (torch.is_grad_enabled() and any(map(requires_grad, tensors)))
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, Generic, Literal, TypeVar, overload
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from ..._api.collection import TensorCollection
 from ..._api.indexing import RowIndex
@@ -19,6 +21,7 @@ from ..._base.errors import brief, mismatch
 from ..._base.keys import NestedKey, to_path
 from ..._base.processes import Lineage, fork_safe_lock
 from ..._base.statements import WriteKind, write_to_index
+from ..._base.torch.watchers import is_transformed, unintercepted
 from ..._io.paths import FilePath, StorageOptions, local, resolve
 from ..._leaves import Index, Shape, describe, is_mapping
 from ..._record import Device, Record, to_device
@@ -43,7 +46,8 @@ from .streams import Continuity, arrange, check_even
 _Step = TypeVar("_Step", bound=TensorCollection)
 
 _ATTEMPTS = 100
-_REBUILT = ("_lock", "_source", "_chooser", "_lookahead", "_continuity", "_keys", "_room")
+_REBUILT = ("_lock", "_source", "_chooser", "_lookahead", "_continuity", "_keys")
+_CACHED = ("_room", "_every_place")
 _READS = (None, WriteKind.IN_PLACE_KEPT, WriteKind.PART_IN_PLACE_KEPT)
 
 
@@ -390,6 +394,11 @@ class ReplayBuffer(Generic[_Step]):
 
     def _catch_up(self) -> int:
         """Let the sampler hear of the rows so far, and say how many have been written."""
+        if (self._continuity or type(self._sampler) is not RandomSampler) and is_transformed():
+            raise RuntimeError(
+                "a sampler keeps its state in NumPy's arrays, which torch.func, export and tracing "
+                "cannot follow. Sample first, and pass the batch to the function"
+            )
         written = self._ring.count()
         if written != self._source.written or written != self._chooser.heard:
             if written % self._source.streams:
@@ -414,7 +423,8 @@ class ReplayBuffer(Generic[_Step]):
 
     @functools.cached_property
     def _every_place(self) -> Tensor:
-        return torch.arange(self.capacity, device="cpu")
+        with unintercepted():
+            return torch.arange(self.capacity, device="cpu")
 
     def _locate(self, index: RowIndex) -> Tensor:
         if not (size := len(self)):
@@ -557,11 +567,22 @@ class ReplayBuffer(Generic[_Step]):
             self._is_resumed = bool(self._streams or self._n_step) and not self._is_shared
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return state | {"_heard": self._chooser.heard}
+        """As it is at one moment, though other threads write while that is being pickled."""
+        with self._lock:
+            state = {k: v for k, v in vars(self).items() if k not in _REBUILT + _CACHED}
+            state |= copy.deepcopy({"_ledger": self._ledger, "_generator": self._generator})
+            # The sampler itself stays in, as the user may pickle another reference to it.
+            sampled = {"_heard": self._chooser.heard, "_sampled": self._sampler._copy_progress()}
+            return state | sampled | {"_ring": self._ring.lend()}
+
+    def __copy__(self) -> Self:
+        twin, state = object.__new__(type(self)), self.__getstate__()
+        twin.__setstate__(state | {"_sampler": copy.copy(self._sampler)})
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state) if "_heard" in state else upgrade_pickle(state)
         heard = state.pop("_heard")
+        vars(state["_sampler"]).update(state.pop("_sampled", {}))
         vars(self).update(state, _lock=fork_safe_lock())
         self._connect(heard)

@@ -70,6 +70,10 @@ class Sampler:
         The row at place `i` was saved at `origins[i]`. Rows move only into a larger capacity.
         """
 
+    def _copy_progress(self) -> dict[str, Any]:
+        """Copies of the attributes that typedtd's samplers change as they are used."""
+        return {}
+
 
 def defines(sampler: Sampler, method: str) -> bool:
     """Whether a sampler has its own version of a method."""

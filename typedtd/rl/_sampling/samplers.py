@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, Literal
 
@@ -110,6 +111,9 @@ class SamplerWithoutReplacement(Sampler):
         left, (saved, places) = state["left"], origins.sort()
         self._left = places[torch.searchsorted(saved, left[torch.isin(left, saved)])]
 
+    def _copy_progress(self) -> dict[str, Any]:
+        return {"_left": self._left}  # which is replaced, and never written to
+
 
 class _Weighted(Sampler):
     """Draws in proportion to a weight for each place, which is 0 where nothing can start."""
@@ -132,6 +136,9 @@ class _Weighted(Sampler):
             self._check_starts(source)
             raise ValueError("cannot sample: every priority is 0")
         return self._tree.draw(count, generator)
+
+    def _copy_progress(self) -> dict[str, Any]:
+        return {"_tree": copy.copy(self._tree)}
 
     def _refresh(self, source: SampleSource, places: Tensor) -> None:
         at = places.numpy()
@@ -177,6 +184,10 @@ class PrioritizedSampler(_Weighted):
         self._weights: Floats = np.zeros(source.capacity)
         """Also of the rows that cannot be sampled now."""
         self._greatest: float = (1 + self._eps) ** self._alpha
+
+    def _copy_progress(self) -> dict[str, Any]:
+        own = {"_weights": self._weights.copy(), "_greatest": self._greatest}
+        return super()._copy_progress() | own
 
     def _get_weights(self, places: Places) -> Floats:
         return self._weights[places]

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch import Tensor
 from ..._api.collection import TensorDict
 from ..._base.keys import NestedKey, Path, to_path
 from ..._base.processes import keep_for_child
-from ..._base.torch import raw_storage_of, unintercepted
+from ..._base.torch import raw_storage_of
+from ..._base.torch.watchers import unintercepted
 from ..._io.paths import FilePath
 from ..._leaves import Entry, Index, as_leaf, run
 from ..._leaves.steps import joined
@@ -33,14 +35,18 @@ from .frames import Frames, listed_frames
 from .rows import blank, staged
 from .scratch import Scratch
 
-_REBUILT = ("_block", "whole_block", "_columns")
+_REBUILT = ("_block", "whole_block", "_columns", "_sharers")
+
+
+class _Elsewhere:
+    """Stands for another process or a pickle, which may have the same memory for good."""
 
 
 class Ring:
     """Row number `n`, counting all that were ever written, lies at `n % capacity`.
 
-    The first rows settle the dtypes, shapes, optional fields and metadata of all. Another process
-    that is given the ring may read the same memory, until either of the two has a row to write.
+    The first rows settle the dtypes, shapes, optional fields and metadata of all. Another ring, in
+    this process or another, may read the same memory, until either of the two has a row to write.
     """
 
     _scratch: Scratch | None = None
@@ -53,8 +59,6 @@ class Ring:
     streams = 1
     marks = EpisodeMarks()
     """With frames, a row must follow on from the last of its stream, unless these part them."""
-    _is_lent = False
-    """Whether the rows have gone to another process, or have come from a pickle."""
 
     def __init__(
         self,
@@ -69,6 +73,8 @@ class Ring:
         self.rows: Any = None
         """The packed entries. If the annex has others, it is a plain record."""
         self.written = 0
+        self._sharers: WeakSet[Any] = WeakSet()
+        """The others that have its memory. All the rings that share it have the same set."""
 
     def count(self) -> int:
         """How many rows have ever been written."""
@@ -168,8 +174,12 @@ class Ring:
 
     def has(self, path: Path) -> bool:
         """Whether the rows have an entry."""
-        model = self.rows if self._annex is None else self._annex.model
-        return model is not None and bool(model._has(path))
+        return self._model is not None and bool(self._model._has(path))
+
+    @property
+    def _model(self) -> Any:
+        """Some rows that have every entry."""
+        return self.rows if self._annex is None else self._annex.model
 
     def take(self, places: Tensor, packed: bool = False, next_places: Tensor | None = None) -> Any:
         """A copy of whole rows, in the shape of their places. Their "next" may be from others."""
@@ -203,9 +213,10 @@ class Ring:
         rows = new(Record._classes.plain, {}, batch)
         for path in map(to_path, keys):
             data = rows._data
-            for key in path[:-1]:
+            for depth, key in enumerate(path[:-1], 1):
                 if key not in data:
-                    data[key] = new(Record._classes.plain, {}, batch)
+                    extra = self._model._find(path[:depth])._batch[1:]
+                    data[key] = new(Record._classes.plain, {}, batch + extra)
                 data = data[key]._data
             data[path[-1]] = self.read_entry(path, places)
         return rows
@@ -250,32 +261,41 @@ class Ring:
             for rows in contents.build_parts(bool(self._frames)):
                 fresh._extend(rows, False)
         self._hold(fresh.rows, fresh._annex)
-        self.written, self._scratch, self._is_lent = written, fresh._scratch, False
+        self._sharers.discard(self)
+        self.written, self._scratch, self._sharers = written, fresh._scratch, fresh._sharers
 
     def _hold(self, rows: Any, annex: Annex | None) -> None:
         self.rows, self._annex, self._block = rows, annex, None if rows is None else block_of(rows)
         self.whole_block = self._block if annex is None else None
         vars(self).pop("_columns", None)
 
+    def lend(self) -> Ring:
+        """A ring that keeps the rows as they are now. None is copied, unless one is written."""
+        twin = object.__new__(Ring)
+        vars(twin).update(vars(self))
+        self._sharers.add(twin)
+        return twin
+
     def _unshare(self) -> None:
         """Move to a copy of the rows, unless this ring alone has them, with room for all."""
-        if self._is_lent or (self._scratch is not None and self._scratch.is_shared()):
+        if self._sharers or (self._scratch is not None and self._scratch.is_shared()):
             self.restore(self.export(self.written), self.written)
 
     def __getstate__(self) -> dict[str, Any]:
         rows = self._view_stored(self.written)  # the blank ones need not fit their class
-        state = vars(self) | {"rows": rows, "_scratch": None, "_is_lent": rows is not None}
+        state = vars(self) | {"rows": rows, "_scratch": None}
         state = {name: value for name, value in state.items() if name not in _REBUILT}
         return state | {"_annex": self._annex and self._annex.trimmed(len(rows))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _sharers=WeakSet([_Elsewhere]))
         self._hold(self.rows, self._annex)
 
     def _reduce_for_process(self) -> tuple[Any, ...]:
         """Rows in a file are not copied: the file goes as its descriptor."""
         state, parts = self.__getstate__(), None
-        self._is_lent, rows = state["_is_lent"], state["rows"]
+        self._sharers.add(_Elsewhere)
+        rows = state["rows"]
         block = rows is not None and block_of(rows)
         if block and self._scratch is not None and sys.platform != "win32":
             state["rows"] = None
@@ -298,7 +318,11 @@ class StoreRing(Ring):
     """A ring on a store, whose server keeps the count. `written` is that of the last request."""
 
     def __init__(self, rows: Any) -> None:
-        self.rows, self.capacity = rows, rows._batch[0]
+        self.rows, self.capacity, self._sharers = rows, rows._batch[0], WeakSet()
+
+    def lend(self) -> Ring:
+        """Itself, as the rows are not in this process."""
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Like the store itself, it pickles as its data, and only to a process as a reference."""

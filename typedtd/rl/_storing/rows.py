@@ -12,6 +12,8 @@ from ..._base.keys import Path
 from ..._leaves import Entry, Index, Step, as_leaf
 from ..._record import Mode, Record, new, traits_of
 
+_EXACTLY = Mode(stretching=False)
+
 
 def blank(model: Any, capacity: int) -> Any:
     """So many empty rows like those of a record. Its dense tensors take no memory."""
@@ -45,7 +47,7 @@ def staged(target: Any, index: Any, rows: Any, whole: bool = True) -> list[Step]
     faults += [Fault(path, "nothing", "a value", hint) for path in theirs if path not in ours]
     if faults:
         raise ValidationError(faults, type(target).__name__)
-    return target._put_rows(Index.parse(index, target._batch), rows, Mode())  # type: ignore[no-any-return]
+    return target._put_rows(Index.parse(index, target._batch), rows, _EXACTLY)  # type: ignore[no-any-return]
 
 
 def split(rows: Any, paths: Container[Path], entries: dict[Path, Entry], path: Path = ()) -> Any:
