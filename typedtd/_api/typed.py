@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, ove
 import torch
 from typing_extensions import Self
 
+from .._base import kernel
 from .._base.errors import Fault, mismatch, under
 from .._base.keys import Patch, nest
 from .._leaves import Shape, Tree, describe, run
@@ -492,6 +493,9 @@ class _Typed(TensorCollection):
             for name, size in scope.dims.items()
             if name[0] != "~" or not self._batch
         }
+
+
+kernel.bind_records(_Typed)
 
 
 class TypedTensorDict(_Typed, metaclass=RecordMeta):

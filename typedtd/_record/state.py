@@ -240,9 +240,6 @@ class State(Branch):
         return found
 
 
-kernel.bind_records(State)
-
-
 def read(entry: Entry) -> Any:
     """An entry as users see it."""
     return entry._read() if isinstance(entry, Leaf) else entry

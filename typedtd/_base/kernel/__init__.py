@@ -85,7 +85,7 @@ else:
 
 
 def bind_records(base: type) -> None:
-    """Name the class that all records extend. Until then, the kernel makes none."""
+    """Name the class that all typed records extend. Until then, the kernel makes none."""
     if IS_NATIVE:
         native.bind_records(base)
 

@@ -77,7 +77,7 @@ enum { OF_READS = 1, OF_SIZES = 2, OF_CALLS = 6 };
 
 static struct { PyObject *batch, *batch_size, *data, *init, *plan; } names;
 
-/* The class that all records extend, and where they have `_data`, `_batch` and `_traits`. */
+/* The class that typed records extend, and where they have `_data`, `_batch` and `_traits`. */
 static struct { PyTypeObject *base; Py_ssize_t slots[3]; } records;
 
 /* The answer no. An error on the way is one too, as the Python path will meet it again. */
@@ -96,19 +96,17 @@ static bool gives(PyObject *result, PyObject *expected) {
 }
 
 static bool gives_below(PyObject *result, long limit) {
-    long number = result ? PyLong_AsLong(result) : limit;
+    long number = result == Py_False ? 0 : result ? PyLong_AsLong(result) : limit;
     Py_XDECREF(result);
-    return number < limit && !PyErr_Occurred();
+    return number < limit && (number != -1 || !PyErr_Occurred());
 }
 
 /* Whether none of the first so many watchers would have to see what the kernel does. One that is
  * off gives 0, and the last of all -1. */
 static bool is_unwatched(Py_ssize_t count) {
     for (Py_ssize_t at = 0; torch.table && at < count; at++) {
-        PyObject *watcher = PySequence_GetItem(torch.watchers, at);
-        bool is_off = watcher && gives_below(PyObject_CallNoArgs(watcher), at < OF_CALLS - 1);
-        Py_XDECREF(watcher);
-        if (!is_off) return false;
+        PyObject *watcher = PyList_GetItem(torch.watchers, at);
+        if (!watcher || !gives_below(PyObject_CallNoArgs(watcher), at < OF_CALLS - 1)) return false;
     }
     return torch.table;
 }
@@ -135,7 +133,8 @@ typedef struct {
 
 static inline bool look(PyObject *tensor, DLTensor *seen, Shape *form) {
     if (!Py_IS_TYPE(tensor, torch.tensor) || torch.table->describe(tensor, seen)) return false;
-    int bits = seen->bits, log_size = (bits > 8) + (bits > 16) + (bits > 32) + (bits > 64);
+    static const uint8_t logs[32] = {[2] = 1, [4] = 2, [8] = 3, [16] = 4};
+    int bits = seen->bits, log_size = logs[bits / 8];
     if (seen->code >= DL_CODES || bits != 8 << log_size || seen->lanes != 1) return false;
     form->kind = KIND(seen->code, log_size);
     if (seen->ndim > MOST_RANK || !torch.dtypes[form->kind]) return false;
@@ -287,8 +286,6 @@ static bool open_fields(PyObject *compiled, Fields *fields) {
     const char *bytes = PyBytes_AsString(compiled);
     if (!bytes || (uintptr_t)bytes % sizeof(int64_t)) return false;
     *fields = (Fields){(const Field *)bytes, PyBytes_Size(compiled) / (Py_ssize_t)sizeof(Field)};
-    for (Py_ssize_t at = 0; at < fields->count; at++)
-        if (fields->all[at].rank < ANY || fields->all[at].rank >= MOST_RANK) return false;
     return true;
 }
 
@@ -344,6 +341,7 @@ static bool imply_batch(Check *check, const Field *field, const Shape *form) {
 static bool fits_tensor(Check *check, const Field *field, PyObject *tensor) {
     DLTensor seen;
     Shape form;
+    if (field->rank < ANY || field->rank >= MOST_RANK) return false;
     if (!look(tensor, &seen, &form) || !(field->kinds >> form.kind & 1)) return false;
     if (!check->batch && (field->rank == ANY || !imply_batch(check, field, &form))) return false;
     int lead = check->leading.rank;
@@ -637,7 +635,7 @@ static bool open_packed(PyObject *tensor, const Fields *fields, Move *move) {
         const Field field = fields->all[at];
         Column *column = &move->table[at];
         int kind = field.kinds > 0 ? ilogb((double)field.kinds) : KINDS;
-        if (kind >= KINDS || !torch.dtypes[kind] || field.rank == ANY) return false;
+        if (kind >= KINDS || !torch.dtypes[kind] || (uint64_t)field.rank >= MOST_RANK) return false;
         *column = buffer;
         column->form.kind = kind;
         column->form.rank = 1 + (int)field.rank;
