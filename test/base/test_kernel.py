@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from typedtd import Floating, TensorDict, TypedTensorDict, ValidationError, field
 from typedtd._base import kernel
 from typedtd._base.kernel.fields import KINDS, compile_field
-from typedtd._base.torch.dispatch_keys import locate_keys
+from typedtd._base.torch.places import locate
 from typedtd.rl._sampling.weights import WeightTree
 
 pytestmark = pytest.mark.skipif(
@@ -434,11 +434,25 @@ def test_a_tensor_from_inference_mode_is_read_but_not_written():
     "mode",
     [torch.inference_mode, lambda: torch.device("meta"), FakeTensorMode, Functions, Operators],
 )
-def test_the_dispatch_keys_are_found_under_any_mode(mode):
-    expected = locate_keys()
+def test_the_places_are_found_under_any_mode(mode):
+    expected = locate()
     with mode():
-        assert locate_keys() == expected
+        assert locate() == expected
     assert expected.plain_keys == torch._C._dispatch_keys(torch.ones(3)[1:]).raw_repr()
+
+
+def test_it_declines_just_the_tensors_that_need_gradients():
+    base, index = torch.ones(3, 2), torch.tensor([0])
+    view, late = base[1:], torch.ones(3)
+    assert kernel.gather((view,), index) and kernel.gather((late,), index)
+    late[0] = base.requires_grad_()[0, 0]
+    with torch.no_grad():
+        unrecorded = base[1:]
+    with torch.inference_mode():
+        inferred = torch.ones(3, requires_grad=True)
+    former = torch.ones(3, requires_grad=True).requires_grad_(False)
+    for tensor in base, view, late, unrecorded, inferred, former, base.detach(), base * 1j:
+        assert (kernel.gather((tensor,), index) is None) == tensor.requires_grad
 
 
 def keys_stored_otherwise(tensor, real=torch._C._dispatch_keys):

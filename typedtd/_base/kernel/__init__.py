@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..torch import bump_versions, empty_on_cpu
-from ..torch.dispatch_keys import locate_keys
+from ..torch.places import locate
 from ..torch.watchers import WATCHERS
 from .fields import KINDS
 
@@ -52,8 +52,8 @@ def _load() -> str | None:
     dtypes = {kind: dtype for dtype, kind in KINDS.items()}
     if not (table := getattr(Tensor, "__dlpack_c_exchange_api__", None)):
         return f"torch {torch.__version__} lacks the kernel's DLPack table"
-    place = locate_keys() if all([*WATCHERS, bump_versions, empty_on_cpu]) else None
-    is_bound = place and native.bind(
+    places = locate() if all([*WATCHERS, bump_versions, empty_on_cpu]) else None
+    is_bound = places and native.bind(
         Tensor,
         table,
         tuple(map(dtypes.get, range(max(dtypes) + 1))),
@@ -64,7 +64,7 @@ def _load() -> str | None:
         Tensor.storage_offset,
         Tensor.dtype,
         Tensor.requires_grad,
-        place,
+        places,
         ("_batch", "batch_size", "_data", "__init__", "__typedtd_plan__"),
     )
     return None if is_bound else f"the kernel does not know torch {torch.__version__}"

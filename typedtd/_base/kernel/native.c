@@ -2,7 +2,7 @@
  *
  * Every function only answers yes or no. On no, which is None, it has changed nothing, and the
  * Python path takes over and explains. __init__.py says what each does.
- * It sees tensors through torch's DLPack table, and their dispatch keys where a trial has found
+ * It sees tensors through torch's DLPack table, and two more words of each where a trial has found
  * them, so it neither includes nor links any of torch.
  * It trusts no argument: it checks each index and size before it touches memory.
  * Threads: only binding writes a global. It loops over tuples or its own copies, which stay put.
@@ -68,7 +68,7 @@ static struct {
     PyObject *watchers, *count_threads, *bump, *empty, *storage_offset;
     PyObject *dtype, *requires_grad; /* descriptors, which `get` calls without a lookup */
     descrgetfunc get;
-    Py_ssize_t impl_at, keys_at; /* these four are a `KeyPlace` */
+    Py_ssize_t impl_at, keys_at, autograd_at; /* these five are `Places` */
     unsigned long long plain_keys, inference_keys;
 } torch;
 
@@ -146,12 +146,15 @@ static inline bool look(PyObject *tensor, DLTensor *seen, Shape *form) {
     return log_size || seen->code == DL_BOOL || gives(torch.get(torch.dtype, tensor, NULL), dtype);
 }
 
+static uint64_t read_word(PyObject *tensor, Py_ssize_t offset) {
+    return *(const uint64_t *)(*(const char **)((const char *)tensor + torch.impl_at) + offset);
+}
+
 /* What a tensor is, of which the table tells too little. Any that is not dense and on the CPU is
  * SPECIAL, as is a wrapper, or a negated or conjugated view. */
 static Nature nature_of(PyObject *tensor) {
     if (!Py_IS_TYPE(tensor, torch.tensor)) return SPECIAL;
-    const char *impl = *(const char **)((const char *)tensor + torch.impl_at);
-    uint64_t keys = *(const uint64_t *)(impl + torch.keys_at);
+    uint64_t keys = read_word(tensor, torch.keys_at);
     return keys == torch.plain_keys ? ORDINARY : keys == torch.inference_keys ? INFERENCE : SPECIAL;
 }
 
@@ -195,12 +198,11 @@ static bool open_plain(PyObject *tensor, Column *column) {
                        (long)(address / size));
 }
 
-/* The same, if it needs no gradient. */
+/* The same, if it needs no gradient. None does of which autograd has no record. */
 static bool open_column(PyObject *tensor, Column *column) {
     if (!open_plain(tensor, column)) return false;
-    int code = column->form.kind / SIZES;
-    return code == DL_INT || code == DL_UINT || code == DL_BOOL ||
-           gives(torch.get(torch.requires_grad, tensor, NULL), Py_False);
+    if (column->form.kind < KIND(DL_FLOAT, 0) || !read_word(tensor, torch.autograd_at)) return true;
+    return gives(torch.get(torch.requires_grad, tensor, NULL), Py_False);
 }
 
 /* Whether two have one dtype, and the same shape after so many dimensions of each. */
@@ -935,12 +937,12 @@ static PyObject *bind_torch(PyObject *module, PyObject *args) {
     PyObject *capsule, *dtypes;
     PyTypeObject *getter = &PyGetSetDescr_Type;
     if (torch.table) Py_RETURN_TRUE;
-    if (!PyArg_ParseTuple(args, "O!OO!OOOOOO!O!(nnKK)(UUUUU)", &PyType_Type, &torch.tensor,
+    if (!PyArg_ParseTuple(args, "O!OO!OOOOOO!O!(nnnKK)(UUUUU)", &PyType_Type, &torch.tensor,
                           &capsule, &PyTuple_Type, &dtypes, &torch.watchers, &torch.count_threads,
                           &torch.bump, &torch.empty, &torch.storage_offset, getter, &torch.dtype,
                           getter, &torch.requires_grad, &torch.impl_at, &torch.keys_at,
-                          &torch.plain_keys, &torch.inference_keys, &names.batch, &names.batch_size,
-                          &names.data, &names.init, &names.plan))
+                          &torch.autograd_at, &torch.plain_keys, &torch.inference_keys,
+                          &names.batch, &names.batch_size, &names.data, &names.init, &names.plan))
         return decline();
     Py_INCREF(args); /* for good */
     const DLTable *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");

@@ -17,7 +17,7 @@ def bind(
     storage_offset: Callable[[Tensor], object],
     dtype: object,
     requires_grad: object,
-    keys: tuple[int, int, int, int],
+    places: tuple[int, int, int, int, int],
     names: tuple[str, str, str, str, str],
     /,
 ) -> bool | None: ...
