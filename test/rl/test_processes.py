@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import threading
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -173,6 +174,20 @@ def test_no_process_overwrites_anothers_frames(method, tmp_path):
             assert_same(buffer[:], steps[6:] if at < 2 else steps[:6])
             assert_same(child(at, "__getitem__", slice(None)), other)
     assert not list(tmp_path.iterdir())
+
+
+def test_sending_a_buffer_moves_no_memory_that_a_thread_may_be_reading():
+    sampler = SamplerWithoutReplacement()
+    buffer = ReplayBuffer(TensorDict, 6, frames=Frames(stack=4), sampler=sampler)
+    buffer.extend(steps := Game(0).run(6))
+    buffer.sample(2)
+    [pool] = buffer._ring._annex.frames.values()
+    in_use = [sampler._left, *[slab.bytes for slab in pool._slabs]]
+    addresses = [*map(torch.Tensor.data_ptr, in_use)]
+    sent = ForkingPickler.loads(ForkingPickler.dumps(buffer))
+    assert [*map(torch.Tensor.data_ptr, in_use)] == addresses
+    assert_same(sent[:], steps)
+    assert_same(buffer[:], steps)
 
 
 @forks

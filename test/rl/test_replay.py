@@ -148,6 +148,17 @@ def test_a_sampler_with_a_state_refuses_a_transform(transform, sampler):
     assert {n for _ in range(40) for n in buffer.sample(5).n.tolist()} == {*range(5)}
 
 
+def test_vmap_may_share_a_sample_but_not_draw_one_for_each():
+    def loss(weight):
+        return buffer.sample(5).n.sum() * weight
+
+    buffer = ReplayBuffer(Step, 8, sampler=SamplerWithoutReplacement())
+    buffer.extend(steps(0, 5))
+    with pytest.raises(RuntimeError, match="Sample first"):
+        torch.vmap(loss, randomness="different")(torch.ones(2))
+    assert torch.vmap(loss, randomness="same")(torch.ones(2)).tolist() == [10, 10]
+
+
 def team(agents=3, features=2):
     inner = TensorDict({"obs": torch.zeros(agents, features)}, [agents])
     return TensorDict({"state": torch.zeros(features), "agents": inner}, [])
@@ -157,7 +168,7 @@ def team(agents=3, features=2):
 @pytest.mark.parametrize(
     ("row", "phrase"),
     [
-        (team(features=1), "state: expected shape"),
+        (team(features=1), "state: expected shape [2] in each row, found shape [1]"),
         (team().set("state", torch.ones(())), "state: expected shape"),
         (team(agents=1), "agents: expected batch size"),
     ],
@@ -225,7 +236,8 @@ def test_a_pickle_is_of_one_moment(through, mapped, written, tmp_path):
 
 
 def test_a_finished_pickle_costs_no_copy_and_a_shallow_copy_goes_its_own_way():
-    buffer = ReplayBuffer(Step, 4, sampler=PrioritizedSampler())
+    buffer = ReplayBuffer(Step, 4, sampler=(sampler := PrioritizedSampler()))
+    sampler.own = torch.zeros(4)
     buffer.extend(steps(0, 4))
     rows = buffer._ring.rows
     through_torch(buffer)
@@ -236,6 +248,7 @@ def test_a_finished_pickle_costs_no_copy_and_a_shallow_copy_goes_its_own_way():
     twin.add(steps(9, 10)[0])
     assert (buffer[:].n.tolist(), twin[:].n.tolist()) == ([4, 5, 2, 3], [4, 9, 2, 3])
     assert {*twin.sample(100).n.tolist()} == {4, 9, 2, 3}
+    assert twin._sampler.own is not sampler.own
 
 
 def test_slices_keep_the_names_of_a_nested_record():

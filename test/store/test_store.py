@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -634,3 +635,15 @@ def test_a_buffer_on_a_store_acts_as_one_in_memory(server, name, tmp_path):
     assert remote.write_count == local.write_count
     with refused("on a store", error=TypeError):
         ReplayBuffer.from_store(rows)
+
+
+def test_a_buffers_pickle_is_of_one_moment_though_a_thread_adds(server, name):
+    rows = TensorDict({"n": torch.arange(5)}, [5])
+    buffer = ReplayBuffer.from_store(rows.to_store(name, server.url))
+    buffer.extend(rows)
+    with ThreadPoolExecutor(1) as pool:
+        adding = pool.submit(lambda: [buffer.add({"n": n}) for n in range(5, 300)])
+        twins = [pickle.loads(pickle.dumps(buffer)) for _ in range(30)]
+        adding.result()
+    for twin in twins:
+        assert sorted(twin[:]["n"].tolist()) == [*range(twin.write_count - 5, twin.write_count)]

@@ -337,7 +337,8 @@ class WritePrimitives(RecordBase):
             leaf = as_leaf(replaced[key] if key in replaced else self._data[key])
             incoming = leaf._take_incoming(index, value, key in fields)
             if not mode.stretching and type(incoming) is Tensor and value.shape != incoming.shape:
-                raise mismatch(f"shape {list(incoming.shape)}", f"shape {list(value.shape)}")
+                ours, theirs = [list(each.shape[len(index.shape) :]) for each in (incoming, value)]
+                raise mismatch(f"shape {ours} in each row", f"shape {theirs}")
             if mode.scanning and key in fields:
                 fields[key].spec.scan(incoming, len(index.shape), mode.verdicts)
             outcome = leaf._put(index, incoming)

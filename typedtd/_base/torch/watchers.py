@@ -55,14 +55,16 @@ def is_recorded() -> bool:
     return bool(is_proxied or _is_tracing() or _is_pre_dispatch())
 
 
-def is_transformed() -> bool:
-    """Whether this runs in a `torch.func` transform, or is recorded."""
-    return is_recorded() or (not is_dynamo_compiling() and is_transforming())
+def is_transformed(make: Callable[[int], Tensor]) -> bool:
+    """Whether what a function such as `torch.rand` makes is recorded, or wrapped by a transform."""
+    if is_dynamo_compiling():
+        return False
+    return is_recorded() or (is_transforming() and unwrapped(tensor := make(0)) is not tensor)
 
 
 def aside(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
     """For making views that are kept. Those of an ordinary tensor are then ordinary too."""
-    if is_dynamo_compiling() or not (_count_dispatch_modes() or is_transformed()):
+    if is_dynamo_compiling() or not (_count_dispatch_modes() or is_transforming() or is_recorded()):
         return _AS_IT_IS
     is_special = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return _AS_IT_IS if is_special or unwrapped(tensor) is not tensor else unintercepted()

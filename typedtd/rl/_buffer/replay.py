@@ -385,6 +385,7 @@ class ReplayBuffer(Generic[_Step]):
         return SampleInfo(dated(places, date), weights.to(device), discount)
 
     def _choose(self, batch_size: int) -> Tensor:
+        self._refuse_transforms(torch.rand)
         self._diverge()
         if not self._catch_up():
             raise IndexError("cannot sample from an empty replay buffer; add() steps first")
@@ -392,13 +393,17 @@ class ReplayBuffer(Generic[_Step]):
             self._source.check_mask(self._keys.done_key)
         return self._chooser.choose(batch_size, self._generator)
 
+    def _refuse_transforms(self, make: Callable[[int], Tensor]) -> None:
+        is_plain = type(self._sampler) is RandomSampler and self._ring.whole_block
+        if (self._continuity or not is_plain) and is_transformed(make):
+            raise RuntimeError(
+                "this buffer chooses and finds its rows with NumPy, which torch.func, export and "
+                "tracing cannot follow. Sample first, and pass the batch to the function"
+            )
+
     def _catch_up(self) -> int:
         """Let the sampler hear of the rows so far, and say how many have been written."""
-        if (self._continuity or type(self._sampler) is not RandomSampler) and is_transformed():
-            raise RuntimeError(
-                "a sampler keeps its state in NumPy's arrays, which torch.func, export and tracing "
-                "cannot follow. Sample first, and pass the batch to the function"
-            )
+        self._refuse_transforms(torch.empty)
         written = self._ring.count()
         if written != self._source.written or written != self._chooser.heard:
             if written % self._source.streams:
@@ -573,11 +578,13 @@ class ReplayBuffer(Generic[_Step]):
             state |= copy.deepcopy({"_ledger": self._ledger, "_generator": self._generator})
             # The sampler itself stays in, as the user may pickle another reference to it.
             sampled = {"_heard": self._chooser.heard, "_sampled": self._sampler._copy_progress()}
-            return state | sampled | {"_ring": self._ring.lend()}
+            return state | sampled | {"_ring": self._ring.lend(self._lock)}
 
     def __copy__(self) -> Self:
-        twin, state = object.__new__(type(self)), self.__getstate__()
-        twin.__setstate__(state | {"_sampler": copy.copy(self._sampler)})
+        with self._lock:
+            state = self.__getstate__() | {"_sampler": copy.deepcopy(self._sampler)}
+        twin = object.__new__(type(self))
+        twin.__setstate__(state)
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._base.errors import brief
 from ..._base.keys import NestedKey, to_path
+from ..._base.processes import keep_for_child
 from ..._base.torch import CPU
 from .._steps.episodes import counted
 from .._steps.marks import EpisodeMarks
@@ -112,7 +113,12 @@ class SamplerWithoutReplacement(Sampler):
         self._left = places[torch.searchsorted(saved, left[torch.isin(left, saved)])]
 
     def _copy_progress(self) -> dict[str, Any]:
-        return {"_left": self._left}  # which is replaced, and never written to
+        keep_for_child(left := self._left.clone())
+        return {"_left": left}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`multiprocessing` would move the tensor that is in use to shared memory."""
+        return vars(self) | self._copy_progress()
 
 
 class _Weighted(Sampler):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 from weakref import WeakSet
@@ -269,7 +270,7 @@ class Ring:
         self.whole_block = self._block if annex is None else None
         vars(self).pop("_columns", None)
 
-    def lend(self) -> Ring:
+    def lend(self, lock: object) -> Ring:
         """A ring that keeps the rows as they are now. None is copied, unless one is written."""
         twin = object.__new__(Ring)
         vars(twin).update(vars(self))
@@ -319,15 +320,20 @@ class StoreRing(Ring):
 
     def __init__(self, rows: Any) -> None:
         self.rows, self.capacity, self._sharers = rows, rows._batch[0], WeakSet()
+        self._lock: Any = nullcontext()
 
-    def lend(self) -> Ring:
-        """Itself, as the rows are not in this process."""
+    def lend(self, lock: object) -> Ring:
+        """Itself. Only a pickle by value fetches the rows, under the lock of their writers."""
+        self._lock = lock
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Like the store itself, it pickles as its data, and only to a process as a reference."""
         local = Ring(self.capacity, None, None)
-        local.rows, local.written = self.rows, self.count()
+        with self._lock:
+            local.rows, local.written = self.rows, self.count()
+            if local.written:
+                local.rows = local._view_stored(local.written)._make_contiguous()
         return _received, (local.__getstate__(), None)
 
     @property

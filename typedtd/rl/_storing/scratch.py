@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._base.processes import fork_count, keep_for_child
+from ..._base.torch import shared_bytes
 from ..._io.mapped_tensors import MemoryMappedTensor
 from ..._io.maps import map_of, private_map
 from ..._io.paths import FilePath
@@ -95,8 +96,8 @@ class Slab:
             return cls(scratch.allocate(shape, torch.uint8, device), scratch)
 
     def head(self, count: int) -> Slab:
-        """A view of the first rows."""
-        return Slab(self.bytes[:count], self._scratch)
+        """A view of the first rows; itself, if those are all."""
+        return self if count >= len(self.bytes) else Slab(self.bytes[:count], self._scratch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         rows = self.bytes
@@ -105,10 +106,13 @@ class Slab:
         return Slab, (rows,)
 
     def _reduce_for_process(self) -> tuple[Any, ...]:
-        if self._scratch is None or sys.platform == "win32":
-            return self.__reduce__()
-        keep_for_child(self._scratch)
-        return _received_slab, (self._scratch, len(self.bytes))
+        if self._scratch is not None and sys.platform != "win32":
+            keep_for_child(self._scratch)
+            return _received_slab, (self._scratch, len(self.bytes))
+        if (rows := self.bytes).is_cpu and not rows.is_shared():  # type: ignore[no-untyped-call]
+            # torch would move the rows there in place, and free them under a thread that reads.
+            self.bytes = shared_bytes(rows.nbytes).view(rows.shape).copy_(rows)
+        return self.__reduce__()
 
 
 def _received_slab(rows: Tensor, count: int) -> Slab:
